@@ -1,0 +1,100 @@
+"""Reads. Only a task's members may make them."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any, Literal
+
+from . import records
+from .envelope import Envelope, Identity
+from .refusal import Refusal, parse
+from .state import State, TaskState
+
+PAGE_SIZE = 1000
+
+
+class TaskQuery(records.Strict):
+    task_id: records.Name
+
+
+class NodeQuery(TaskQuery):
+    node_id: records.Name
+
+
+class DataQuery(NodeQuery):
+    round_id: records.RoundId
+
+
+class MetadataQuery(TaskQuery):
+    round_id: records.RoundId | None = None
+    node_id: records.Name | None = None
+    role: Literal["global", "local"] | None = None
+    bookmark: records.Text | None = None
+
+    def matches(self, envelope: Envelope) -> bool:
+        """Whether the query asks for this transaction. A decline counts as a local answer."""
+        fields = envelope["fields"]
+        return (
+            envelope["method"] in ("metadataPublish", "roundDecline")
+            and fields["task_id"] == self.task_id
+            and self.round_id in (None, fields["round_id"])
+            and self.node_id in (None, fields["node_id"])
+            and self.role in (None, fields.get("role", "local"))
+        )
+
+
+def _task_get(task: TaskState, query: TaskQuery, caller: str) -> dict[str, Any]:
+    return {
+        "task": task.get("task"),
+        "changes": [change for _, change in task.scan("change")],
+        "finish": task.get("finish"),
+    }
+
+
+def _node_get(task: TaskState, query: NodeQuery, caller: str) -> dict[str, Any]:
+    return {"join": task.get("join", query.node_id)}
+
+
+def _metadata_get(task: TaskState, query: MetadataQuery, caller: str) -> dict[str, Any]:
+    node_id = query.node_id or (task.rules["owner"] if query.role == "global" else None)
+    bookmark = None
+    if query.round_id and node_id:
+        found = [task.get("record", query.round_id, node_id)]
+    else:
+        place = [query.round_id] if query.round_id else []
+        page = list(islice(task.scan("record", *place, after=query.bookmark or ""), PAGE_SIZE))
+        found = [stored for _, stored in page]
+        if len(page) == PAGE_SIZE:
+            bookmark = page[-1][0]
+    envelopes = [stored["envelope"] for stored in found if stored]
+    return {"records": list(filter(query.matches, envelopes)), "bookmark": bookmark}
+
+
+def _data_get(task: TaskState, query: DataQuery, caller: str) -> dict[str, Any]:
+    owner = task.rules["owner"]
+    if query.node_id != owner and caller not in (owner, query.node_id):
+        raise Refusal("no-right", f"only {owner} may fetch the models of {query.node_id}")
+    stored = task.get("record", query.round_id, query.node_id)
+    if stored is None or stored["envelope"]["method"] != "metadataPublish":
+        raise Refusal("no-model", f"{query.node_id} published no model in round {query.round_id}")
+    private = task.get_address(query.node_id)
+    if private is None:
+        raise Refusal("no-address", f"this ledger does not hold the address of {query.node_id}")
+    return {"address": private["address"]}
+
+
+QUERIES: dict[str, tuple[type[TaskQuery], Callable[[TaskState, Any, str], dict[str, Any]]]] = {
+    "taskGet": (TaskQuery, _task_get),
+    "nodeGet": (NodeQuery, _node_get),
+    "metadataGet": (MetadataQuery, _metadata_get),
+    "dataGet": (DataQuery, _data_get),
+}
+
+
+def evaluate(state: State, method: str, params: Any, caller: Identity) -> dict[str, Any]:
+    if method not in QUERIES:
+        raise Refusal("malformed", f"{method!r} is not a query")
+    shape, answer = QUERIES[method]
+    query = parse(shape, params)
+    task = TaskState(state, query.task_id)
+    task.require_member(caller)
+    return answer(task, query, caller.node_id)

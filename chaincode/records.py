@@ -1,0 +1,189 @@
+"""What nodes sign. Every field is bounded, and an unknown field is refused."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+import rfc8785
+from pydantic import BaseModel, ConfigDict, Field
+
+MAX_MEMBERS = 100_000
+MAX_ROUNDS = 1_000_000
+MAX_SAMPLES = 10**10
+MAX_MODEL_BYTES = 4 * 2**30
+# Canonical JSON writes a larger float as an integer that it then cannot read back.
+MAX_NUMBER = 1e15
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
+
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+Text = Annotated[str, Field(max_length=256)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+PublicKey = Annotated[str, Field(pattern=r"^0[23][0-9a-f]{64}$")]
+RoundId = Annotated[int, Field(ge=1, le=MAX_ROUNDS + 1)]
+SampleCount = Annotated[int, Field(ge=0, le=MAX_SAMPLES)]
+ClientCount = Annotated[int, Field(ge=1, le=MAX_MEMBERS)]
+Accuracy = Annotated[float, Field(ge=0, le=1)]
+Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
+Whole = Annotated[int, Field(ge=-int(MAX_NUMBER), le=int(MAX_NUMBER))]
+Parameters = Annotated[dict[Name, bool | Whole | Number | Text | None], Field(max_length=32)]
+Nodes = Annotated[list[Name], Field(max_length=MAX_MEMBERS)]
+
+Dtype = Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"]
+TransferFault = Literal["fetch-timeout", "unreachable", "damaged", "wrong-digest"]
+FileFault = Literal["unreadable", "wrong-shape", "wrong-dtype", "non-finite"]
+MetadataFault = Literal["too-few-samples", "too-large"]
+Exclusion = Literal["absent", "declined", "too-few-clients", MetadataFault, TransferFault, FileFault]
+DeclineReason = Literal["by-choice", "record-refused", "too-large", TransferFault, FileFault]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Member(Strict):
+    node_id: Name
+    public_key: PublicKey
+
+
+class Tensor(Strict):
+    name: Text
+    shape: Annotated[list[Annotated[int, Field(ge=0, le=MAX_MODEL_BYTES)]], Field(max_length=8)]
+    dtype: Dtype
+    buffer: bool
+
+
+class ModelSpec(Strict):
+    name: Text
+    input_mean: Annotated[list[Number], Field(max_length=64)]
+    input_std: Annotated[list[Number], Field(max_length=64)]
+    tensors: Annotated[list[Tensor], Field(min_length=1, max_length=10_000)]
+
+
+class CohortRule(Strict):
+    name: Literal["uniform"]
+    size: ClientCount
+    seed: Digest
+
+
+class Rule(Strict):
+    name: Text
+    parameters: Parameters
+
+
+class Parent(Strict):
+    task_id: Name
+    round_id: RoundId
+    sha256: Digest
+    reason: Text
+
+
+class Record(Strict):
+    """`node_id` is always the signer."""
+
+    task_id: Name
+    node_id: Name
+
+
+class Task(Record):
+    public_key: PublicKey
+    members: Annotated[list[Member], Field(max_length=MAX_MEMBERS)]
+    model: ModelSpec
+    cohort_rule: CohortRule
+    aggregator: Rule
+    server_learning_rate: Annotated[Number, Field(gt=0)]
+    defenses: Annotated[list[Rule], Field(max_length=32)]
+    min_clients: ClientCount
+    min_samples: Annotated[SampleCount, Field(ge=1)]
+    max_samples: SampleCount
+    max_model_size: Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]
+    rounds: Annotated[int, Field(ge=1, le=MAX_ROUNDS)]
+    stop_at_accuracy: Accuracy | None
+    keep_models: Literal["all"]
+    parent: Parent | None
+
+
+class MembershipChange(Record):
+    sequence: Annotated[int, Field(ge=1, le=2 * MAX_MEMBERS)]
+
+
+class Admission(MembershipChange):
+    member: Member
+
+
+class Removal(MembershipChange):
+    member_id: Name
+
+
+class Join(Record):
+    task_tx_id: Digest
+    num_samples: SampleCount
+    address_sha256: Digest
+
+
+class PrivateAddress(Strict):
+    """Sent beside a join, and kept out of the blocks."""
+
+    address: Text
+    salt: Digest
+
+
+class ModelRecord(Record):
+    round_id: RoundId
+    role: Literal["global", "local"]
+    num_samples: Annotated[Whole, Field(ge=0)]
+    training_accuracy: Accuracy | None
+    test_accuracy: Accuracy | None
+    training_loss: Number | None
+    hyperparameters: Parameters
+    weights_file: Text
+    sha256: Digest
+    size: Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]
+    base_sha256: Digest | None
+
+
+class LocalModel(ModelRecord):
+    role: Literal["local"]
+    base_accuracy: Accuracy | None
+
+
+class GlobalModel(ModelRecord):
+    role: Literal["global"]
+    min_clients: ClientCount
+    membership: Annotated[int, Field(ge=0, le=2 * MAX_MEMBERS)]
+    cohort: Nodes
+    included: Nodes
+    excluded: Annotated[dict[Name, Exclusion], Field(max_length=MAX_MEMBERS)]
+    inputs_sha256: Digest
+    skipped: Literal["too-few-clients"] | None
+
+
+class Decline(Record):
+    round_id: RoundId
+    reason: DeclineReason
+
+
+class Finish(Record):
+    round_id: RoundId
+    sha256: Digest
+    reason: Literal["rounds", "accuracy"]
+    accuracy: Accuracy
+
+
+def digest_of(value: Any) -> str:
+    """SHA-256 of the canonical JSON (RFC 8785) of `value`."""
+    return hashlib.sha256(rfc8785.dumps(value)).hexdigest()
+
+
+def inputs_digest(tx_ids: Mapping[str, str]) -> str:
+    """Binds a global model to the very answers that its server read, so nobody can swap one later."""
+    return digest_of(dict(tx_ids))
+
+
+def weights_file(sha256: str) -> str:
+    return f"{sha256}.safetensors"
+
+
+def in_node_order(node_ids: Iterable[str]) -> list[str]:
+    """Shorter names first, so that client-2 comes before client-10. Every sum runs in this order."""
+    return sorted(node_ids, key=lambda node_id: (len(node_id), node_id))

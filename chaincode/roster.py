@@ -1,0 +1,30 @@
+"""Who belongs to a task, and who is drawn for a round. The server and the audit share this."""
+
+import hashlib
+import heapq
+
+from . import records
+
+
+class Roster:
+    def __init__(self, task: records.Task) -> None:
+        self._rule = task.cohort_rule
+        self.changes = 0
+        self.clients = {member.node_id: member.public_key for member in task.members}
+        self.pinned_keys = {task.node_id: task.public_key, **self.clients}
+
+    def change(self, change: records.MembershipChange) -> None:
+        if isinstance(change, records.Admission):
+            member = change.member
+            self.clients[member.node_id] = self.pinned_keys[member.node_id] = member.public_key
+        elif isinstance(change, records.Removal):
+            del self.clients[change.member_id]
+        self.changes = change.sequence
+
+    def draw_cohort(self, round_id: int) -> list[str]:
+        """The clients with the lowest SHA-256 of `seed/round/node`, which anyone can work out again."""
+
+        def ticket(node_id: str) -> bytes:
+            return hashlib.sha256(f"{self._rule.seed}/{round_id}/{node_id}".encode()).digest()
+
+        return records.in_node_order(heapq.nsmallest(self._rule.size, self.clients, key=ticket))

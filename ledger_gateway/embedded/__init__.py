@@ -1,0 +1,1 @@
+"""The embedded ledger: one party's signed, hash-chained log in a SQLite file."""

@@ -1,0 +1,95 @@
+"""Runs the contract and appends a block for each transaction that it accepts."""
+
+import json
+import threading
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from fedwitness.chaincode import contract, queries
+from fedwitness.chaincode.envelope import Envelope, Identity, open_envelope
+
+from ..identity import Signer, TrustRoots
+from ..ledger import CannotOpenLedger, Receipt
+from ..world_state import Draft, KeyValues
+from .blocks import ChainVerifier, genesis_block, seal_block
+from .storage import BlockFile, verified_blocks
+
+_PAGE_BYTES = 2**21
+
+
+def create_ledger(folder: Path, writer: Signer, roots: TrustRoots) -> str:
+    """Write block 0, and return the ledger's id."""
+    genesis = genesis_block(writer, roots)
+    BlockFile.create(folder, genesis)
+    return genesis.hash
+
+
+class EmbeddedLedger:
+    """Opening verifies the blocks and rebuilds the state from them. Addresses live in `private_file`."""
+
+    def __init__(self, folder: Path, private_file: Path, writer: Signer) -> None:
+        self._writer = writer
+        self._state = KeyValues()
+        self._block_of_tx = KeyValues()
+        chain = ChainVerifier()
+        for block in verified_blocks(folder, chain):
+            for transaction in block.transactions:
+                draft = Draft(self._state)
+                contract.apply(draft, transaction)
+                self._remember(draft, Receipt(transaction.tx_id, block.number))
+        if chain.writer.public_key != writer.identity.public_key:
+            raise CannotOpenLedger(f"the ledger in {folder} is written with another key")
+        self.ledger_id = chain.ledger_id
+        self.last_block = chain.height - 1
+        self._head = chain.head
+        self._roots = chain.roots
+        self._private = KeyValues(private_file)
+        self._blocks = BlockFile(folder)
+        self._changed = threading.Condition()
+
+    def submit(self, envelope: Envelope, private: Any = None) -> Receipt:
+        transaction = open_envelope(envelope, self.ledger_id)
+        self._roots.require_issued(transaction.signer, datetime.now(UTC))
+        with self._changed:
+            draft = Draft(self._state, self._private)
+            if not contract.submit(draft, transaction, private):
+                first_block = self._block_of_tx.get(transaction.tx_id)
+                assert first_block is not None
+                return Receipt(transaction.tx_id, int(first_block))
+            block = seal_block(self.last_block + 1, self._head, {"transactions": [envelope]}, self._writer)
+            # The address goes first: a crash in between leaves a spare address, never a join without one.
+            self._private.update(draft.private_writes)
+            self._blocks.append(block)
+            receipt = Receipt(transaction.tx_id, block.number)
+            self._remember(draft, receipt)
+            self.last_block, self._head = block.number, block.hash
+            self._changed.notify_all()
+            return receipt
+
+    def evaluate(self, method: str, params: Any, caller: Identity) -> dict[str, Any]:
+        with self._changed:
+            return queries.evaluate(Draft(self._state, self._private), method, params, caller)
+
+    def wait_for_block(self, after: int, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.last_block > after, seconds)
+
+    def committed_after(self, block: int) -> tuple[list[Envelope], int]:
+        bodies, size, through = [], 0, block
+        with self._changed:
+            for through, body in self._blocks.bodies_after(block):  # noqa: B007
+                bodies.append(body)
+                size += len(body)
+                if size >= _PAGE_BYTES:
+                    break
+        return [envelope for body in bodies for envelope in json.loads(body)["transactions"]], through
+
+    def close(self) -> None:
+        with self._changed:
+            for store in self._blocks, self._private, self._state, self._block_of_tx:
+                store.close()
+
+    def _remember(self, draft: Draft, receipt: Receipt) -> None:
+        self._state.update(draft.writes)
+        self._block_of_tx.update({receipt.tx_id: b"%d" % receipt.block})

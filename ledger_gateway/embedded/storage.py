@@ -1,0 +1,92 @@
+"""The SQLite file that holds the blocks, and nothing else."""
+
+import sqlite3
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from ..checkpoint import Checkpoint
+from ..ledger import BrokenChain, CannotOpenLedger, VerifiedBlock
+from .blocks import Block, ChainVerifier
+
+FILE_NAME = "ledger.sqlite"
+MAX_BLOCK_BYTES = 64 * 2**20
+
+_SCHEMA = """
+CREATE TABLE blocks (
+    number INTEGER PRIMARY KEY, header BLOB NOT NULL, body BLOB NOT NULL, signature BLOB NOT NULL
+)"""
+_AS_BYTES = ", ".join(f"CAST(IFNULL({name}, '') AS BLOB)" for name in ("header", "body", "signature"))
+_CANNOT_READ = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM)
+
+
+class BlockFile:
+    """The writer's handle. A block is on the disk by the time `append` returns."""
+
+    def __init__(self, folder: Path) -> None:
+        self._db = sqlite3.connect(folder / FILE_NAME, check_same_thread=False)
+        self._db.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA fullfsync=ON")
+
+    @staticmethod
+    def create(folder: Path, genesis: Block) -> None:
+        """The file appears with its first block in it, so a crash leaves no empty ledger."""
+        folder.mkdir(parents=True, exist_ok=True)
+        if (folder / FILE_NAME).exists():
+            raise FileExistsError(f"{folder} holds a ledger already")
+        draft = folder / f"{FILE_NAME}.part"
+        draft.unlink(missing_ok=True)
+        with closing(sqlite3.connect(draft)) as db, db:
+            db.execute(_SCHEMA)
+            db.execute("INSERT INTO blocks VALUES (?, ?, ?, ?)", genesis)
+        draft.rename(folder / FILE_NAME)
+
+    def append(self, block: Block) -> None:
+        with self._db:
+            self._db.execute("INSERT INTO blocks VALUES (?, ?, ?, ?)", block)
+
+    def bodies_after(self, number: int) -> Iterator[tuple[int, bytes]]:
+        return self._db.execute("SELECT number, body FROM blocks WHERE number > ? ORDER BY number", (number,))
+
+    def close(self) -> None:
+        # Back to one file that opens on read-only media. With a reader attached, the log stays, and is read.
+        with suppress(sqlite3.OperationalError):
+            self._db.executescript("PRAGMA busy_timeout=500; PRAGMA journal_mode=DELETE")
+        self._db.close()
+
+
+def stored_blocks(folder: Path) -> Iterator[Block]:
+    """The rows as they are, unverified. The file is only read, and may come from anyone."""
+    path = folder / FILE_NAME
+    if not path.is_file():
+        raise CannotOpenLedger(f"there is no ledger at {path}")
+    try:
+        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as db:
+            db.text_factory = bytes
+            db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_BLOCK_BYTES)
+            db.execute("PRAGMA trusted_schema=OFF")
+            # A view of this name could run without end.
+            if not db.execute("SELECT 1 FROM sqlite_master WHERE type='table' AND name='blocks'").fetchone():
+                raise BrokenChain("ledger-unreadable", None, f"{FILE_NAME} has no table of blocks")
+            for row in db.execute(f"SELECT number, {_AS_BYTES} FROM blocks ORDER BY number"):
+                yield Block(*row)
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _CANNOT_READ:
+            raise CannotOpenLedger(f"cannot read {path}: {error}") from None
+        raise BrokenChain("ledger-unreadable", None, f"SQLite cannot read {FILE_NAME}: {error}") from None
+
+
+def verified_blocks(folder: Path, chain: ChainVerifier | None = None) -> Iterator[VerifiedBlock]:
+    """Every block in order, up to the first damage, where it raises `BrokenChain`."""
+    chain = chain or ChainVerifier()
+    for block in stored_blocks(folder):
+        yield chain.verify(block)
+    if chain.height == 0:
+        raise BrokenChain("block-missing", 0, "the ledger holds no block at all")
+
+
+def take_checkpoint(folder: Path) -> Checkpoint:
+    blocks = stored_blocks(folder)
+    first = next(blocks)
+    (last,) = deque(blocks, maxlen=1) or [first]
+    return Checkpoint(format=1, trust_root=first.hash, height=last.number + 1, head=last.hash)

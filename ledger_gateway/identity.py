@@ -1,0 +1,76 @@
+"""A signer holds a key. Identities and trust roots are public, and are all that an audit needs."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
+
+from fedwitness.chaincode.envelope import Envelope, Identity, read_identity, signed_bytes, to_base64
+from fedwitness.chaincode.refusal import Refusal
+
+
+class Signer:
+    """A node's P-256 key and certificate, from one PEM file. The same pair signs records and speaks TLS."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        certificate = x509.load_pem_x509_certificate(path.read_bytes())
+        self.identity = read_identity(certificate.public_bytes(Encoding.DER))
+        self.node_id = self.identity.node_id
+
+    @cached_property
+    def _key(self) -> ec.EllipticCurvePrivateKey:
+        key = load_pem_private_key(self.path.read_bytes(), password=None)
+        if not isinstance(key, ec.EllipticCurvePrivateKey):
+            raise ValueError(f"{self.path} does not hold an elliptic-curve key")
+        return key
+
+    def sign(self, message: bytes) -> bytes:
+        return self._key.sign(message, ec.ECDSA(hashes.SHA256()))
+
+    def seal(self, ledger_id: str, method: str, fields: dict[str, Any]) -> Envelope:
+        return {
+            "ledger_id": ledger_id,
+            "method": method,
+            "fields": fields,
+            "certificate": to_base64(self.identity.der),
+            "signature": to_base64(self.sign(signed_bytes(ledger_id, method, fields))),
+        }
+
+
+class TrustRoots:
+    """The certificate authorities of the consortium's organisations, and no others."""
+
+    def __init__(self, certificates: Iterable[x509.Certificate]) -> None:
+        self.certificates = tuple(certificates)
+
+    @cached_property
+    def der(self) -> list[bytes]:
+        return [certificate.public_bytes(Encoding.DER) for certificate in self.certificates]
+
+    def require_issued(self, identity: Identity, when: datetime) -> None:
+        certificate = identity.certificate
+        if not any(_has_issued(root, certificate) for root in self.certificates):
+            raise Refusal(
+                "untrusted-certificate", f"no organisation issued the certificate of {identity.node_id!r}"
+            )
+        if not certificate.not_valid_before_utc <= when <= certificate.not_valid_after_utc:
+            raise Refusal(
+                "untrusted-certificate", f"the certificate of {identity.node_id!r} is not valid at {when}"
+            )
+
+
+@lru_cache(maxsize=16_384)
+def _has_issued(root: x509.Certificate, certificate: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(root)
+    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
+        return False
+    return True

@@ -1,0 +1,72 @@
+"""JSON-RPC 2.0 (https://www.jsonrpc.org/specification): bytes in, bytes out."""
+
+import json
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import pydantic_core
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+REFUSED = -32001
+
+MAX_BATCH = 100
+MAX_MESSAGE_BYTES = 32 * 2**20
+
+Dispatch = Callable[[str, dict[str, Any] | list[Any]], Any]
+
+_log = logging.getLogger(__name__)
+
+
+class RpcError(Exception):
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.data = data
+
+
+def answer(body: bytes, dispatch: Dispatch) -> bytes | None:
+    """The reply to a request or a batch, or None if it held only notifications."""
+    reply: Any
+    try:
+        message = pydantic_core.from_json(body, allow_inf_nan=False)  # Also bounds the nesting.
+    except ValueError as error:
+        reply = _failure(None, RpcError(PARSE_ERROR, f"Parse error: {error}"))
+    else:
+        if not isinstance(message, list):
+            reply = _answer_one(message, dispatch)
+        elif not 1 <= len(message) <= MAX_BATCH:
+            reply = _failure(None, RpcError(INVALID_REQUEST, f"A batch holds 1 to {MAX_BATCH} requests"))
+        else:
+            reply = [one for request in message if (one := _answer_one(request, dispatch))]
+    return json.dumps(reply, separators=(",", ":")).encode() if reply else None
+
+
+def _answer_one(request: Any, dispatch: Dispatch) -> dict[str, Any] | None:
+    if not isinstance(request, dict) or not _is_id(request.get("id")):
+        return _failure(None, RpcError(INVALID_REQUEST, "Invalid Request"))
+    request_id, method, params = request.get("id"), request.get("method"), request.get("params", {})
+    if request.get("jsonrpc") != "2.0" or not isinstance(method, str) or not isinstance(params, dict | list):
+        return _failure(request_id, RpcError(INVALID_REQUEST, "Invalid Request"))
+    try:
+        reply = {"jsonrpc": "2.0", "result": dispatch(method, params), "id": request_id}
+    except RpcError as error:
+        reply = _failure(request_id, error)
+    except Exception as error:
+        _log.exception("%r failed", method)
+        reply = _failure(request_id, RpcError(INTERNAL_ERROR, f"Internal error: {error}"))
+    return reply if "id" in request else None
+
+
+def _is_id(value: Any) -> bool:
+    return value is None or type(value) in (str, int) or (type(value) is float and math.isfinite(value))
+
+
+def _failure(request_id: Any, error: RpcError) -> dict[str, Any]:
+    details = {"code": error.code, "message": str(error)} | ({"data": error.data} if error.data else {})
+    return {"jsonrpc": "2.0", "error": details, "id": request_id}

@@ -1,0 +1,119 @@
+"""The gateway: the contract's methods as JSON-RPC over mutual TLS. It holds no node's key."""
+
+import socket
+import time
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import flask
+from pydantic import Field
+
+from fedwitness.chaincode.envelope import TRANSACTIONS, Identity, to_base64
+from fedwitness.chaincode.queries import QUERIES, MetadataQuery
+from fedwitness.chaincode.records import Strict, Whole
+from fedwitness.chaincode.refusal import Refusal, parse
+
+from . import jsonrpc
+from .identity import Signer, TrustRoots
+from .jsonrpc import RpcError
+from .ledger import Ledger
+from .transport import tls
+from .transport.serving import HttpServer
+
+MAX_WAIT_SECONDS = 60
+
+_CALLER = "fedwitness.caller"
+# For each query that can wait, the part of its answer that it waits for.
+_AWAITED = {"taskGet": "task", "nodeGet": "join", "metadataGet": "records"}
+
+
+class _Submission(Strict):
+    envelope: dict[str, Any]
+    private: dict[str, Any] | None = None
+
+
+class _Poll(Strict):
+    wait: Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)] = 0
+    after_block: Annotated[Whole, Field(ge=0)] | None = None
+
+
+def gateway_server(listener: socket.socket, ledger: Ledger, me: Signer, roots: TrustRoots) -> HttpServer:
+    def greet(sock: socket.socket) -> tuple[socket.socket, dict[str, Any]]:
+        secured, caller = tls.accept(sock, me, roots)
+        return secured, {_CALLER: caller}
+
+    app = flask.Flask(__name__, static_folder=None)
+
+    @app.post("/")
+    def rpc() -> flask.Response:
+        session = _Session(ledger, flask.request.environ[_CALLER])
+        reply = jsonrpc.answer(flask.request.get_data(), session.dispatch)
+        return flask.Response(reply, status=200 if reply else 204, mimetype="application/json")
+
+    app.config["MAX_CONTENT_LENGTH"] = jsonrpc.MAX_MESSAGE_BYTES
+    return HttpServer(listener, app, greet, max_body=jsonrpc.MAX_MESSAGE_BYTES)
+
+
+class _Session:
+    """One HTTP request. Waits count from its start, so a batch of polls takes no longer than one."""
+
+    def __init__(self, ledger: Ledger, caller: Identity) -> None:
+        self._ledger = ledger
+        self._caller = caller
+        self._started = time.monotonic()
+
+    def dispatch(self, method: str, params: dict[str, Any] | list[Any]) -> dict[str, Any]:
+        if method != "ledgerInfo" and method not in TRANSACTIONS and method not in QUERIES:
+            raise RpcError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+        if params and (isinstance(params, list) or method == "ledgerInfo"):
+            raise RpcError(jsonrpc.INVALID_PARAMS, "Invalid params: give them by name, and ledgerInfo none")
+        try:
+            if method == "ledgerInfo":
+                return {"ledger_id": self._ledger.ledger_id, "last_block": self._ledger.last_block}
+            if method in TRANSACTIONS:
+                return self._submit(method, parse(_Submission, dict(params)))
+            return self._query(method, dict(params))
+        except Refusal as refusal:
+            code = jsonrpc.INVALID_PARAMS if refusal.reason == "malformed" else jsonrpc.REFUSED
+            raise RpcError(code, str(refusal), {"reason": refusal.reason}) from None
+
+    def _submit(self, method: str, submission: _Submission) -> dict[str, Any]:
+        if submission.envelope.get("method") != method:
+            raise Refusal("malformed", f"the envelope was not signed for {method}")
+        if submission.envelope.get("certificate") != to_base64(self._caller.der):
+            raise Refusal("wrong-signer", "a node submits only the records that it signed itself")
+        return asdict(self._ledger.submit(submission.envelope, submission.private))
+
+    def _query(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        if method not in _AWAITED:
+            return self._ledger.evaluate(method, params, self._caller)
+        poll = parse(_Poll, {name: params.pop(name) for name in _Poll.model_fields if name in params})
+        if poll.after_block is not None:
+            if method != "metadataGet":
+                raise Refusal("malformed", "only metadataGet takes after_block")
+            return self._follow(parse(MetadataQuery, params), poll.after_block, poll.wait)
+        while True:
+            seen = self._ledger.last_block
+            try:
+                found = self._ledger.evaluate(method, params, self._caller)
+                if found[_AWAITED[method]] or found.get("bookmark") or not self._left(poll.wait):
+                    return found | {"through_block": seen}
+            except Refusal as refusal:
+                if refusal.reason != "no-task" or not self._left(poll.wait):
+                    raise
+            self._ledger.wait_for_block(seen, self._left(poll.wait))
+
+    def _follow(self, query: MetadataQuery, after: int, wait: float) -> dict[str, Any]:
+        """Only what was committed since `after`, so that following a round costs no more than its records."""
+        while True:
+            envelopes, after = self._ledger.committed_after(after)
+            found = list(filter(query.matches, envelopes))
+            if found or not self._left(wait):
+                break
+            self._ledger.wait_for_block(after, self._left(wait))
+        # The blocks know nothing of rights: the contract refuses this query to a non-member.
+        self._ledger.evaluate("nodeGet", {"task_id": query.task_id, "node_id": "none"}, self._caller)
+        return {"records": found, "bookmark": None, "through_block": after}
+
+    def _left(self, wait: float) -> float:
+        return max(0.0, self._started + wait - time.monotonic())

@@ -1,0 +1,46 @@
+"""A socket as HTTP parsers want it, with a limit on silence and on the whole exchange."""
+
+import io
+import socket
+import time
+from typing import Any
+
+
+class Wire:
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        self._silence = self._deadline = 0.0
+
+    def allow(self, *, silence: float, total: float) -> None:
+        """Start the clocks. A peer that trickles bytes meets `total`, one that sends none meets `silence`."""
+        self._silence, self._deadline = silence, time.monotonic() + total
+
+    def receive_into(self, buffer: Any) -> int:
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            raise TimeoutError("timed out")
+        self.socket.settimeout(min(self._silence, left))
+        return self.socket.recv_into(buffer)
+
+    def sendall(self, data: bytes) -> None:
+        self.socket.settimeout(self._silence)
+        self.socket.sendall(data)
+
+    write = sendall
+
+    def makefile(self, mode: str = "rb") -> io.BufferedReader:
+        return io.BufferedReader(_Reader(self))
+
+    def close(self) -> None:
+        """Parsers call this while a body is still being read, so the owner closes `socket` itself."""
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._wire.receive_into(buffer)

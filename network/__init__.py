@@ -1,0 +1,1 @@
+"""Who exists: organisations, their certificate authorities, and each node's identity."""

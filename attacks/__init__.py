@@ -1,0 +1,1 @@
+"""The attack interface, and the built-in attacks: one to a file."""

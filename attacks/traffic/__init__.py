@@ -1,0 +1,1 @@
+"""Attacks on the exchange, through the interceptor."""

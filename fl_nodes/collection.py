@@ -1,0 +1,97 @@
+"""The server's side of one round: read the answers, select on metadata, fetch as they arrive."""
+
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+
+from fedwitness.chaincode import records
+
+from .node import Node, describe
+from .round_rules import fault_in_metadata
+from .task_view import TaskView
+from .transfers import Transfers
+from .weights import UnusableModel, load_weights
+
+
+@dataclass(frozen=True)
+class Harvest:
+    """An account of every member of a cohort, in node order."""
+
+    included: list[records.LocalModel] = field(default_factory=list)
+    excluded: dict[str, records.Exclusion] = field(default_factory=dict)
+    tx_ids: dict[str, str] = field(default_factory=dict)
+
+
+class Collector:
+    def __init__(self, node: Node, view: TaskView, transfers: Transfers, round_timeout: float) -> None:
+        self._node = node
+        self._view = view
+        self._transfers = transfers
+        self._round_timeout = round_timeout
+        self._one_model_in_memory = threading.Lock()
+
+    def collect(self, opening: records.GlobalModel, block: int) -> Harvest:
+        """Returns as soon as each member of the cohort is accounted for."""
+        node, task = self._node, self._view.task
+        deadline = time.monotonic() + self._round_timeout
+        awaited = set(opening.cohort)
+        faults: dict[str, records.Exclusion] = {}
+        fetches: dict[str, tuple[records.LocalModel, Future[records.Exclusion | None]]] = {}
+        tx_ids = {}
+        while awaited:
+            left = max(0.0, deadline - time.monotonic())
+            answers, block = self._view.answers(node.line, opening.round_id, block, left)
+            answers = [answer for answer in answers if answer.record.node_id in awaited]
+            if not answers and not left:
+                break
+            for answer in answers:
+                record = answer.record
+                awaited.discard(record.node_id)
+                tx_ids[record.node_id] = answer.tx_id
+                if isinstance(record, records.Decline):
+                    faults[record.node_id] = "declined"
+                    continue
+                node.report("metadataGet", node_id=node.node_id, **describe(record))
+                if fault := fault_in_metadata(record, task):
+                    faults[record.node_id] = fault
+                    self._report(
+                        record.round_id, record.node_id, fault, "it was not selected, so not fetched"
+                    )
+                else:
+                    fetches[record.node_id] = record, self._transfers.start(partial(self._fetch, record))
+        for node_id in records.in_node_order(awaited):
+            faults[node_id] = "absent"
+            self._report(opening.round_id, node_id, "absent", f"no answer in {self._round_timeout:g} s")
+
+        usable = {}
+        for node_id, (model, fetch) in fetches.items():
+            if failure := fetch.result():
+                faults[node_id] = failure
+            else:
+                usable[node_id] = model
+        if len(usable) < task.min_clients:
+            faults.update(dict.fromkeys(usable, "too-few-clients"))
+        return Harvest(
+            included=[usable[node_id] for node_id in opening.cohort if node_id not in faults],
+            excluded={node_id: faults[node_id] for node_id in opening.cohort if node_id in faults},
+            tx_ids=tx_ids,
+        )
+
+    def _fetch(self, record: records.LocalModel) -> records.Exclusion | None:
+        store = self._node.store
+        try:
+            with store.scratch() as path:
+                self._node.fetch(self._view, record, path)
+                # Kept before it is judged: a bad file is the evidence for its own exclusion.
+                store.keep_fetched(path, record.sha256, record.node_id)
+            with self._one_model_in_memory:
+                load_weights(store.path(record.sha256), self._view.task.model.tensors)
+        except UnusableModel as error:
+            self._report(record.round_id, record.node_id, error.reason, str(error))
+            return error.reason
+        return None
+
+    def _report(self, round_id: int, node_id: str, reason: records.Exclusion, detail: str) -> None:
+        self._node.report("excluded", node_id=node_id, round_id=round_id, reason=reason, detail=detail)

@@ -1,0 +1,1 @@
+"""Data sets, and the ways to share them out among clients."""

@@ -1,0 +1,42 @@
+"""The IDX files of MNIST and its look-alikes."""
+
+import gzip
+import math
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .samples import DataError
+
+MAX_IDX_BYTES = 2**31
+
+
+def find_idx(folder: Path, name: str) -> Path:
+    """Under its original name, unpacked, or with the dot that the archive's own member name has."""
+    plain = name.removesuffix(".gz")
+    for candidate in name, plain, plain.replace("-idx", ".idx"):
+        if (folder / candidate).is_file():
+            return folder / candidate
+    raise DataError(
+        "path", f"{folder} holds no {name}" if folder.is_dir() else f"there is no folder {folder}"
+    )
+
+
+def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            magic, *shape = struct.unpack(f">{1 + dimensions}I", file.read(4 + 4 * dimensions))
+            if magic != 0x800 + dimensions:
+                raise ValueError(f"it is not an IDX file of bytes in {dimensions} dimensions")
+            size = math.prod(shape)
+            if not 0 < size <= MAX_IDX_BYTES:
+                raise ValueError(f"it declares {size} bytes; 1 to {MAX_IDX_BYTES} are allowed")
+            data = file.read(size)
+            if len(data) != size or file.read(1):
+                raise ValueError(f"it does not hold the {size} bytes that it declares")
+    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+        raise DataError("path", f"cannot read {path}: {error}") from None
+    return np.frombuffer(data, np.uint8).reshape(shape)

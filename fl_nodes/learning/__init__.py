@@ -1,0 +1,1 @@
+"""Models, and the engine that trains them."""

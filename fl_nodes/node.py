@@ -1,0 +1,38 @@
+"""What the server and a client are both made of."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedwitness.chaincode.records import ModelRecord
+from fedwitness.ledger_gateway.client import GatewayClient
+
+from .exchange import Exchange
+from .hooks import Hooks, Report
+from .store import ModelStore
+from .task_view import TaskView
+
+
+@dataclass(frozen=True)
+class Node:
+    line: GatewayClient
+    exchange: Exchange
+    address: str
+    store: ModelStore
+    hooks: Hooks
+    report: Report
+
+    @property
+    def node_id(self) -> str:
+        return self.line.signer.node_id
+
+    def fetch(self, view: TaskView, model: ModelRecord, into: Path) -> None:
+        """Ask the ledger where the model is, then get it from there. Raises `UnusableModel`."""
+        self.report("dataGet", node_id=self.node_id, **describe(model))
+        address = view.address(self.line, model)
+        self.exchange.fetch(self.line.signer, model, view.roster.pinned_keys[model.node_id], address, into)
+
+
+def describe(model: ModelRecord) -> dict[str, object]:
+    """The details of a model that a report carries."""
+    shown = {"round_id", "role", "sha256", "size", "training_accuracy", "test_accuracy"}
+    return {"holder": model.node_id, **model.model_dump(include=shown)}

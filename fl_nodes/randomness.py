@@ -1,0 +1,24 @@
+"""Every random choice comes from (seed, round, node, purpose), never from the order of events."""
+
+import hashlib
+import random
+import sys
+
+import numpy as np
+
+
+def derive(seed: int, round_id: int, node_id: str, purpose: str) -> bytes:
+    return hashlib.sha256(f"{seed}/{round_id}/{node_id}/{purpose}".encode()).digest()
+
+
+def generator(seed: int, round_id: int, node_id: str, purpose: str) -> np.random.Generator:
+    return np.random.default_rng(int.from_bytes(derive(seed, round_id, node_id, purpose)))
+
+
+def seed_libraries(rng: np.random.Generator) -> None:
+    """Pin the global generators, which dropout and users' code draw on."""
+    seed = int(rng.integers(2**32))
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)

@@ -1,0 +1,138 @@
+"""One task as a node sees it through a gateway that it need not trust: every record is verified."""
+
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fedwitness.chaincode import records
+from fedwitness.chaincode.envelope import Transaction, open_envelope
+from fedwitness.chaincode.queries import MetadataQuery
+from fedwitness.chaincode.refusal import Refusal
+from fedwitness.chaincode.roster import Roster
+from fedwitness.ledger_gateway.client import GatewayClient, GatewayError
+
+POLL_SECONDS = 30.0
+
+Kind = TypeVar("Kind", bound=records.Record)
+
+
+class ForgedRecord(GatewayError):
+    """The gateway answered with something that the pinned key did not sign, or that was not asked for."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a client said in a round."""
+
+    tx_id: str
+    record: records.LocalModel | records.Decline
+
+
+class TaskView:
+    """Waits until the task exists. The nodes of one process share a view, and each brings its own line."""
+
+    def __init__(self, line: GatewayClient, task_id: str, owner_key: str) -> None:
+        self._ledger_id = line.gateway.ledger_id
+        self.task_id = task_id
+        reply = None
+        while reply is None:
+            try:
+                reply = line.call("taskGet", task_id=task_id, wait=POLL_SECONDS)
+            except Refusal as refusal:
+                if refusal.reason != "no-task":
+                    raise
+        created = self._open(reply["task"])
+        if not isinstance(created.record, records.Task) or created.signer.public_key != owner_key:
+            raise ForgedRecord(f"task {task_id} was not signed by its owner")
+        self.task, self.task_tx_id = created.record, created.tx_id
+        self.roster = Roster(self.task)
+        self._apply_changes(reply["changes"])
+
+    def refresh_roster(self, line: GatewayClient) -> None:
+        self._apply_changes(line.call("taskGet", task_id=self.task_id)["changes"])
+
+    def join(self, line: GatewayClient, num_samples: int, address: str) -> None:
+        private = {"address": address, "salt": secrets.token_hex(32)}
+        join = records.Join(
+            task_id=self.task_id,
+            node_id=line.signer.node_id,
+            task_tx_id=self.task_tx_id,
+            num_samples=num_samples,
+            address_sha256=records.digest_of(private),
+        )
+        line.submit("nodeJoin", join, private)
+
+    def has_joined(self, line: GatewayClient, node_id: str, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            if line.call("nodeGet", task_id=self.task_id, node_id=node_id, wait=min(left, POLL_SECONDS))[
+                "join"
+            ]:
+                return True
+        return False
+
+    def global_model(self, line: GatewayClient, round_id: int) -> records.GlobalModel:
+        """Waits for the round to open."""
+        query = MetadataQuery(task_id=self.task_id, round_id=round_id, role="global")
+        while not (found := self._search(line, query, wait=POLL_SECONDS)[0]):
+            pass
+        return self._from_owner(found[0], records.GlobalModel)
+
+    def newest_global_model(self, line: GatewayClient, after_block: int) -> tuple[records.GlobalModel, int]:
+        """Waits for one past `after_block`. Also gives the block to go on from."""
+        query = MetadataQuery(task_id=self.task_id, role="global")
+        while True:
+            found, after_block = self._search(line, query, wait=POLL_SECONDS, after_block=after_block)
+            if found:
+                return self._from_owner(found[-1], records.GlobalModel), after_block
+
+    def answers(
+        self, line: GatewayClient, round_id: int, after_block: int, seconds: float
+    ) -> tuple[list[Answer], int]:
+        query = MetadataQuery(task_id=self.task_id, round_id=round_id, role="local")
+        found, after_block = self._search(
+            line, query, wait=min(seconds, POLL_SECONDS), after_block=after_block
+        )
+        answers = []
+        for transaction in found:
+            record = transaction.record
+            assert isinstance(record, records.LocalModel | records.Decline)
+            if transaction.signer.public_key != self.roster.pinned_keys.get(record.node_id):
+                raise ForgedRecord(f"a record of {record.node_id} was not signed with its pinned key")
+            answers.append(Answer(transaction.tx_id, record))
+        return answers, after_block
+
+    def address(self, line: GatewayClient, model: records.ModelRecord) -> str:
+        reply = line.call("dataGet", task_id=self.task_id, round_id=model.round_id, node_id=model.node_id)
+        return str(reply["address"])
+
+    def _search(
+        self, line: GatewayClient, query: MetadataQuery, **poll: Any
+    ) -> tuple[list[Transaction], int]:
+        reply = line.call("metadataGet", **query.model_dump(exclude_none=True), **poll)
+        found = [self._open(envelope) for envelope in reply["records"]]
+        if not all(query.matches(transaction.envelope) for transaction in found):
+            raise ForgedRecord("the gateway answered with a record that was not asked for")
+        return found, reply["through_block"]
+
+    def _apply_changes(self, envelopes: list[Any]) -> None:
+        for envelope in envelopes[self.roster.changes :]:
+            change = self._from_owner(self._open(envelope), records.MembershipChange)
+            if change.sequence != self.roster.changes + 1:
+                raise ForgedRecord("the gateway left out a change of membership")
+            self.roster.change(change)
+
+    def _from_owner(self, transaction: Transaction, kind: type[Kind]) -> Kind:
+        if transaction.signer.public_key != self.task.public_key or not isinstance(transaction.record, kind):
+            raise ForgedRecord(f"a record of {transaction.record.node_id} was not signed by the task's owner")
+        return transaction.record
+
+    def _open(self, envelope: Any) -> Transaction:
+        try:
+            transaction = open_envelope(envelope, self._ledger_id)
+        except Refusal as refusal:
+            raise ForgedRecord(f"the gateway answered with a forged record: {refusal}") from None
+        if transaction.record.task_id != self.task_id:
+            raise ForgedRecord("the gateway answered with a record of another task")
+        return transaction

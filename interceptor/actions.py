@@ -1,0 +1,40 @@
+"""What a tap may do with the bytes that it has read."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Pass the bytes on as they are."""
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Lose the bytes. A stream cannot go on past a hole, so that direction stays silent from here on."""
+
+
+@dataclass(frozen=True)
+class Reset:
+    """Tear the connection down at both ends."""
+
+
+@dataclass(frozen=True)
+class Delay:
+    """Hold the bytes, and those behind them on this connection, then pass them on."""
+
+    seconds: float
+
+    def __post_init__(self) -> None:
+        if not (math.isfinite(self.seconds) and self.seconds >= 0):
+            raise ValueError(f"a delay must be 0 seconds or more, not {self.seconds!r}")
+
+
+@dataclass(frozen=True)
+class Modify:
+    """Pass on other bytes in their place."""
+
+    data: bytes
+
+
+Action = Forward | Drop | Reset | Delay | Modify

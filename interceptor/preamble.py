@@ -1,0 +1,65 @@
+"""The first bytes of a relayed connection, which name its two ends.
+
+A caller sends them to the relay. The relay sends them on with the secret of the callee's door, and a
+door opens for nothing else: that is why no node can go round the relay.
+"""
+
+import hmac
+import secrets
+import socket
+from dataclasses import dataclass, field
+
+SIZE = 192
+_VERSION = "FW1"
+
+
+class BadPreamble(ConnectionError):
+    pass
+
+
+def encode(caller: str, callee: str, secret: str = "-") -> bytes:
+    return f"{_VERSION} {caller} {callee} {secret}".encode("ascii").ljust(SIZE)
+
+
+def decode(preamble: bytes) -> tuple[str, str, str]:
+    words = preamble.decode("latin-1").split()
+    if len(preamble) != SIZE or not preamble.isascii() or len(words) != 4 or words[0] != _VERSION:
+        raise BadPreamble("the connection did not start with a preamble")
+    return words[1], words[2], words[3]
+
+
+@dataclass(frozen=True)
+class Door:
+    """A listener behind the relay."""
+
+    address: tuple[str, int]
+    secret: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)
+
+    def admit(self, sock: socket.socket) -> tuple[str, str]:
+        """The caller and callee of a connection that came through the relay."""
+        preamble = b""
+        while len(preamble) < SIZE and (more := sock.recv(SIZE - len(preamble))):
+            preamble += more
+        caller, callee, secret = decode(preamble)
+        if not hmac.compare_digest(secret, self.secret):
+            raise BadPreamble("the connection did not come through the relay")
+        return caller, callee
+
+
+@dataclass(frozen=True)
+class Dialer:
+    """Reaches other nodes through the relay, and refuses any other address that a node may publish."""
+
+    relay: tuple[str, int]
+
+    @property
+    def address(self) -> str:
+        return f"{self.relay[0]}:{self.relay[1]}"
+
+    def __call__(self, caller: str, callee: str, address: str, timeout: float) -> socket.socket:
+        if address != self.address:
+            raise ConnectionRefusedError(f"{callee} published an address that is not behind the relay")
+        sock = socket.create_connection(self.relay, timeout)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.sendall(encode(caller, callee))
+        return sock

@@ -1,0 +1,132 @@
+"""A user-space TCP relay that shows selected bytes to taps and does what they decide."""
+
+import asyncio
+import itertools
+import socket
+import struct
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from . import preamble
+from .actions import Delay, Drop, Modify, Reset
+from .taps import Chunk, Direction, Flow, Tap
+
+PREAMBLE_SECONDS = 30.0
+_CHUNK_BYTES = 2**18
+_BACKLOG = 4096
+
+
+class _TapFailed(Exception):
+    """Keeps a tap's own OSError apart from a connection that ends."""
+
+
+@dataclass
+class _Conversation:
+    flow: Flow
+    writers: dict[Direction, asyncio.StreamWriter]
+    speaking: Direction | None = None
+    offset: int = 0
+    silenced: set[Direction] = field(default_factory=set)
+
+    def heard(self, direction: Direction, data: bytes) -> Chunk:
+        start = self.offset if direction == self.speaking else 0
+        self.speaking, self.offset = direction, start + len(data)
+        return Chunk(self.flow, direction, data, start, time.monotonic())
+
+    def reset(self) -> None:
+        for writer in self.writers.values():
+            with suppress(OSError):
+                no_linger = struct.pack("ii", 1, 0)
+                writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+            writer.transport.abort()
+
+
+class Relay:
+    """Connects only the nodes in `doors`. Taps act in order, each on what the one before passed on."""
+
+    def __init__(
+        self, listener: socket.socket, doors: Mapping[str, preamble.Door], taps: Sequence[Tap]
+    ) -> None:
+        self._listener = listener
+        self._doors = doors
+        self._taps = taps
+        self._flow_numbers = itertools.count()
+
+    async def serve(self) -> None:
+        """Relay until cancelled. If a tap raises, so does this: a broken attack must not pass for none."""
+        failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        async def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            try:
+                await self._connect(reader, writer)
+            except (preamble.BadPreamble, asyncio.IncompleteReadError, TimeoutError, ConnectionError):
+                pass
+            except Exception as error:
+                if not failure.done():
+                    cause = error.__cause__ if isinstance(error, _TapFailed) else None
+                    failure.set_exception(cause or error)
+            finally:
+                writer.close()
+
+        server = await asyncio.start_server(
+            connected, sock=self._listener, limit=_CHUNK_BYTES, backlog=_BACKLOG
+        )
+        try:
+            await failure
+        finally:
+            server.close()
+
+    async def _connect(self, from_caller: asyncio.StreamReader, to_caller: asyncio.StreamWriter) -> None:
+        first_bytes = await asyncio.wait_for(from_caller.readexactly(preamble.SIZE), PREAMBLE_SECONDS)
+        caller, callee, _ = preamble.decode(first_bytes)
+        if caller not in self._doors or callee not in self._doors:
+            raise preamble.BadPreamble("an end is not a node of this run")
+        # asyncio does this itself only for sockets made with an explicit protocol number.
+        to_caller.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        door = self._doors[callee]
+        from_callee, to_callee = await asyncio.open_connection(*door.address, limit=_CHUNK_BYTES)
+        to_callee.write(preamble.encode(caller, callee, door.secret))
+        flow = Flow(next(self._flow_numbers), caller, callee)
+        conversation = _Conversation(flow, {"request": to_callee, "reply": to_caller})
+        try:
+            await asyncio.gather(
+                self._carry(conversation, "request", from_caller),
+                self._carry(conversation, "reply", from_callee),
+            )
+        finally:
+            to_callee.close()
+
+    async def _carry(
+        self, conversation: _Conversation, direction: Direction, reader: asyncio.StreamReader
+    ) -> None:
+        writer = conversation.writers[direction]
+        taps = [tap for tap in self._taps if tap.selects(conversation.flow, direction)]
+        with suppress(OSError):
+            while data := await reader.read(_CHUNK_BYTES):
+                if direction not in conversation.silenced:
+                    writer.write(await self._judge(conversation, taps, conversation.heard(direction, data)))
+                    await writer.drain()
+        # A drop swallows the close too, or the victim would learn at once what it can only time out on.
+        if direction not in conversation.silenced or len(conversation.silenced) == 2:
+            writer.close()
+
+    async def _judge(self, conversation: _Conversation, taps: list[Tap], chunk: Chunk) -> bytes:
+        for tap in taps:
+            try:
+                action = tap.decide(chunk, tap.state)
+            except Exception as error:
+                raise _TapFailed from error
+            match action:
+                case Drop():
+                    conversation.silenced.add(chunk.direction)
+                    return b""
+                case Reset():
+                    conversation.reset()
+                    raise ConnectionResetError
+                case Delay(seconds):
+                    await asyncio.sleep(seconds)
+                case Modify(data):
+                    chunk = replace(chunk, data=data)
+        return chunk.data

@@ -1,0 +1,62 @@
+"""The level `files`: every copy of every model against its digest."""
+
+from pathlib import Path
+
+from fedwitness.chaincode.records import ModelRecord, weights_file
+from fedwitness.fl_nodes.store import file_digest, models_folder
+
+from ..run_folder import RunFolder
+from .findings import AuditReport, Place
+
+
+class ModelFiles:
+    def __init__(self, folder: RunFolder, report: AuditReport) -> None:
+        self._folder = folder
+        self._report = report
+        # By inode, so that hard links are hashed, and reported, once.
+        self._digests: dict[tuple[int, int], bytes] = {}
+        self._reported: set[tuple[int, int]] = set()
+
+    def locate(self, record: ModelRecord, owner: str, place: Place) -> Path | None:
+        """A copy that has the signed digest, from the signer's folder or the server's."""
+        holders = dict.fromkeys([record.node_id, owner])
+        paths = [
+            models_folder(self._folder.nodes, holder) / weights_file(record.sha256) for holder in holders
+        ]
+        intact = {path: self._is_intact(path, place) for path in paths if path.is_file()}
+        good = next((path for path in intact if intact[path]), None)
+        if not intact:
+            message = f"{record.node_id}'s model {record.weights_file} is not in nodes/."
+            place.cannot_check("model-missing", record.node_id, message)
+        elif good and (size := good.stat().st_size) != record.size:
+            place.prove(
+                "wrong-size",
+                record.node_id,
+                f"{record.node_id} signed a size of {record.size} bytes for a file that has {size}.",
+            )
+        return good
+
+    def check_the_rest(self) -> None:
+        """Files that no record led to, such as one stored just before a crash."""
+        for path in sorted(self._folder.nodes.glob(f"*/models/{weights_file('[0-9a-f]' * 64)}")):
+            if path.is_file():
+                self._is_intact(path, Place(self._report))
+
+    def _is_intact(self, path: Path, place: Place) -> bool:
+        name = path.relative_to(self._folder.path)
+        try:
+            status = path.stat()
+            inode = status.st_dev, status.st_ino
+            if inode not in self._digests:
+                self._digests[inode] = bytes.fromhex(file_digest(path))
+                self._report.checked["model files"] += 1
+        except OSError as error:
+            place.cannot_check("model-unreadable", None, f"Cannot read {name}: {error.strerror}.")
+            return False
+        found = self._digests[inode].hex()
+        if found != path.stem and inode not in self._reported:
+            self._reported.add(inode)
+            place.prove(
+                "model-damaged", None, f"{name} was changed after it was stored: it hashes to {found}."
+            )
+        return found == path.stem

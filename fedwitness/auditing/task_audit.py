@@ -1,0 +1,68 @@
+"""Follows one task's accepted transactions, and runs each check when its evidence is complete."""
+
+from typing import get_args
+
+from fedwitness.chaincode import records
+from fedwitness.chaincode.roster import Roster
+
+from .aggregation import check_aggregate, check_first_model
+from .exclusions import check_exclusions
+from .files import ModelFiles
+from .findings import AuditReport, Place
+from .protocol import check_cohort, check_figures
+from .rounds import Published, Round
+
+
+class TaskAudit:
+    """It holds one round at a time, so its memory does not grow with the history."""
+
+    _round: Round
+
+    def __init__(self, task: records.Task, files: ModelFiles, report: AuditReport) -> None:
+        self._task = task
+        self._files = files
+        self._report = report
+        self._roster = Roster(task)
+        self.finished = False
+
+    def see(self, record: records.Record, block: int) -> None:
+        match record:
+            case records.MembershipChange():
+                self._roster.change(record)
+            case records.GlobalModel():
+                self._see_global(record, block)
+            case records.LocalModel():
+                file = self._files.locate(
+                    record, self._task.node_id, Place(self._report, record.round_id, block)
+                )
+                self._round.models[record.node_id] = Published(record, block, file)
+                self._round.answered_in[record.node_id] = block
+            case records.Decline():
+                self._see_decline(record, block)
+            case records.Finish():
+                self.finished = True
+
+    def _see_global(self, record: records.GlobalModel, block: int) -> None:
+        task = self._task
+        opening = Place(self._report, record.round_id, block)
+        published = Published(record, block, self._files.locate(record, task.node_id, opening))
+        if record.round_id == 1:
+            check_figures(None, record, opening)
+            check_first_model(task, published, opening)
+        else:
+            closing = Place(self._report, record.round_id - 1, block)
+            check_figures(self._round, record, closing)
+            check_exclusions(task, self._round, record, closing)
+            check_aggregate(task, self._round, published, closing)
+        check_cohort(task, self._roster, record, opening)
+        self._round = Round(published)
+
+    def _see_decline(self, record: records.Decline, block: int) -> None:
+        self._round.answered_in[record.node_id] = block
+        if record.reason in get_args(records.TransferFault):
+            Place(self._report, record.round_id, block).suspect(
+                "download-failed",
+                record.node_id,
+                f"{record.node_id} says that the global model did not reach it ({record.reason}). "
+                "The network, the client or the server may be at fault.",
+            )

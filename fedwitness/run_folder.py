@@ -1,0 +1,42 @@
+"""Where things are in a run folder."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def existing(cls, path: PathLike) -> "RunFolder":
+        folder = cls(Path(path).expanduser())
+        if not folder.ledger.is_dir():
+            problem = "holds no ledger/" if folder.path.is_dir() else "is not a folder"
+            raise InputError(f"{folder.path} {problem}. Name the folder that a run wrote.")
+        return folder
+
+    @property
+    def scenario(self) -> Path:
+        return self.path / "scenario.yaml"
+
+    @property
+    def ledger(self) -> Path:
+        return self.path / "ledger"
+
+    @property
+    def nodes(self) -> Path:
+        return self.path / "nodes"
+
+    @property
+    def private(self) -> Path:
+        return self.path / "private"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.json"

@@ -1,0 +1,137 @@
+"""The first process of a run: it prepares once, forks the roles, and ends them all together.
+
+Forking shares torch and the data between the processes, and never runs the user's script again.
+Each process watches a pipe from its parent, so none outlives even a parent that was killed.
+"""
+
+import gc
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from fedwitness.attacks.campaign import AttackFailed
+from fedwitness.fl_nodes.hooks import Report
+from fedwitness.fl_nodes.server import TrainingFailed
+
+from ..errors import BadSetting
+from ..run_folder import RunFolder
+from ..scenarios.schema import Scenario
+from ..scenarios.yaml_text import read_own_yaml
+from .events import EventWriter
+from .experiment import prepare
+from .roles import Role, Roles
+
+GRACE_SECONDS = 3.0
+# Not 0, which a plug-in could exit with in the middle of a round.
+_PLAYED_TO_THE_END = 64
+
+
+def launch(folder: RunFolder, report: Report) -> None:
+    _end_with_parent(sys.stdin.fileno())
+    _raise_open_file_limit()
+    try:
+        experiment = prepare(Scenario.check(read_own_yaml(folder.scenario)), report)
+    except BadSetting as error:
+        report("bad-setting", key=error.key, problem=error.problem)
+        return
+    report("started", data_sha256=experiment.data.digest())
+    _supervise(Roles(experiment, folder, report), report)
+
+
+def _supervise(roles: Roles, report: Report) -> None:
+    cast = [roles.gateway, roles.relay, roles.server, *roles.workers]
+    lifeline = os.pipe()
+    fork = multiprocessing.get_context("fork")
+    processes = [
+        fork.Process(target=_play, args=(role, cast, lifeline, report), name=role.name) for role in cast
+    ]
+    gateway, _, server, *_ = processes
+    gc.freeze()  # Or the collector would make each child copy the pages that it shares.
+    for process in processes:
+        process.start()
+    for role in cast:
+        role.listener.close()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    try:
+        running = list(processes)
+        while server in running:
+            ended = wait([process.sentinel for process in running])
+            for process in [process for process in running if process.sentinel in ended]:
+                process.join()
+                running.remove(process)
+                if process.exitcode != _PLAYED_TO_THE_END:
+                    report("error", message=f"{process.name} {_fate(process.exitcode or 0)}")
+                    return
+        report("completed")
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # The gateway goes first, so that no node records another's death as a failed transfer.
+        gateway.terminate()
+        gateway.join(GRACE_SECONDS)
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
+
+
+def _play(role: Role, cast: list[Role], lifeline: tuple[int, int], report: Report) -> None:
+    os.close(lifeline[1])
+    _end_with_parent(lifeline[0])
+    for other in cast:
+        if other is not role:
+            other.listener.close()
+    code = 1
+    try:
+        role.play()
+        code = _PLAYED_TO_THE_END
+    except Exception as error:
+        _report_failure(role.name, error, report)
+    finally:
+        os._exit(code)  # Without waiting for transfers that an attack has stalled.
+
+
+def _report_failure(who: str, error: Exception, report: Report) -> None:
+    explains_itself = isinstance(error, AttackFailed | TrainingFailed)
+    message = str(error) if explains_itself else f"{who} failed: {type(error).__name__}: {error}"
+    report("error", message=message, traceback="".join(traceback.format_exception(error)))
+
+
+def _fate(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited early, with code {exit_code}"
+    return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+
+
+def _end_with_parent(pipe: int) -> None:
+    def watch() -> None:
+        os.read(pipe, 1)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        time.sleep(2 * GRACE_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _raise_open_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_240 if hard == resource.RLIM_INFINITY else hard  # macOS refuses more.
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+if __name__ == "__main__":
+    _report = EventWriter(int(sys.argv[2]))
+    try:
+        launch(RunFolder(Path(sys.argv[1])), _report)
+    except Exception as _error:
+        _report_failure("starting the run", _error, _report)
+    finally:
+        os._exit(0)  # Tearing torch down would take a third of a second.

@@ -1,0 +1,73 @@
+"""Starts the launcher in a process group of its own, and makes sure that the group ends."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from ..run_folder import RunFolder
+from .events import Event, EventLog
+
+_POLL_SECONDS = 0.05
+_SHUTDOWN_SECONDS = 5.0
+_THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+def run_processes(folder: RunFolder, on_event: Callable[[Event], None]) -> None:
+    """Returns, or raises, only when every process has ended and all its events are delivered."""
+    # Every process inherits `held`, so `all_gone` reads as closed when the last of them ends.
+    all_gone, held = os.pipe()
+    with closing(EventLog()) as log, open(all_gone, "rb"):
+        with open(held, "wb"):
+            launcher = _start_launcher(folder, log.descriptor, held)
+        assert launcher.stdin
+        try:
+            while launcher.poll() is None and not _is_closed(all_gone, _POLL_SECONDS):
+                for event in log.news():
+                    on_event(event)
+        finally:
+            launcher.stdin.close()
+            if not _is_closed(all_gone, _SHUTDOWN_SECONDS):
+                with suppress(ProcessLookupError):
+                    os.killpg(launcher.pid, signal.SIGKILL)
+                _is_closed(all_gone, _SHUTDOWN_SECONDS)
+            launcher.wait()
+            for event in log.news():
+                on_event(event)
+
+
+def _start_launcher(folder: RunFolder, events: int, held: int) -> subprocess.Popen[bytes]:
+    environment = os.environ | dict.fromkeys(_THREAD_SETTINGS, "1")
+    environment["PYTHONHASHSEED"] = "0"  # A plug-in that loops over a set must repeat too.
+    environment["PYTHONPATH"] = os.pathsep.join(_import_path())
+    return subprocess.Popen(
+        [
+            sys.executable,
+            "-P",
+            "-u",
+            "-m",
+            "fedwitness.running.launcher",
+            folder.path.absolute(),
+            str(events),
+        ],
+        stdin=subprocess.PIPE,
+        stdout=2,  # What a plug-in prints must not land in the JSON on standard output.
+        pass_fds=(events, held),
+        env=environment,
+        start_new_session=True,  # Ctrl-C reaches the runner alone, which then ends the others in order.
+    )
+
+
+def _import_path() -> list[str]:
+    """The runner's own path, but with the user's folder last, where its files shadow no library."""
+    first, *rest = (os.path.abspath(entry) for entry in sys.path)
+    return [first, *rest] if sys.flags.safe_path else [*rest, first]
+
+
+def _is_closed(pipe: int, seconds: float) -> bool:
+    poll = select.poll()
+    poll.register(pipe, select.POLLIN)
+    return bool(poll.poll(1000 * seconds))

@@ -1,0 +1,153 @@
+"""Turns a run's events into metrics.csv, truth.json and summary.json."""
+
+import csv
+import json
+import math
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, get_args
+
+from fedwitness.chaincode.records import TransferFault
+
+from ..errors import BadSetting
+from ..run_folder import RunFolder
+from ..scenarios.schema import Scenario
+from ..version import __version__
+from .events import Event
+
+FORMAT = 1
+METRICS = (
+    "round",
+    "accuracy",
+    "loss",
+    "reported_training_accuracy",
+    "reported_test_accuracy",
+    "included",
+    "excluded",
+    "seconds",
+)
+
+_TRAFFIC_ACTIONS = ("drop", "reset", "delay", "modify")
+_SHOWN = 5
+
+
+class Recorder:
+    def __init__(self, folder: RunFolder, scenario: Scenario) -> None:
+        self._folder = folder
+        self._scenario = scenario
+        self.metrics: list[dict[str, Any]] = []
+        self.bad_setting: BadSetting | None = None
+        self.error: Event | None = None
+        self.completed = False
+        self._facts: dict[str, Any] = {"final_model": None, "stop_reason": None, "data_sha256": None}
+        self._acts: list[list[tuple[int, str, str]]] = [[] for _ in scenario.attacks]
+        self._losses: list[tuple[int, str, str]] = []
+        self._skipped: list[int] = []
+
+    def record(self, event: Event) -> None:
+        match event["kind"]:
+            case "started":
+                self._facts["data_sha256"] = event["data_sha256"]
+                self._append_row(METRICS)
+            case "round":
+                self._record_round(event)
+            case "act":
+                self._acts[event["attack"]].append((event["round_id"], event["node_id"], event["action"]))
+            case "excluded" | "roundDecline":
+                if event["reason"] in ("absent", *get_args(TransferFault)):
+                    self._losses.append((event["round_id"], event["node_id"], event["reason"]))
+            case "taskFinish":
+                self._facts["stop_reason"] = event["reason"]
+            case "bad-setting":
+                self.bad_setting = BadSetting(event["key"], event["problem"])
+            case "error":
+                self.error = self.error or event
+            case "completed":
+                self.completed = True
+
+    def write_truth(self) -> None:
+        attacks = [
+            entry.model_dump(include={"name", "from_round", "to_round"})
+            | {
+                "clients": self._scenario.named_clients(entry.clients),
+                "acted": _has_acted(acts),
+                "acts": [
+                    dict(zip(("round_id", "node_id", "action"), act, strict=True)) for act in sorted(acts)
+                ],
+            }
+            for entry, acts in zip(self._scenario.attacks, self._acts, strict=True)
+        ]
+        write_json(self._folder.path / "truth.json", {"format": FORMAT, "attacks": attacks})
+
+    def write_summary(self, status: str, seconds: float, **more: Any) -> dict[str, Any]:
+        last = self.metrics[-1] if self.metrics else {}
+        loss = last.get("loss")
+        summary = {
+            "format": FORMAT,
+            "status": status,
+            "rounds": len(self.metrics),
+            "accuracy": last.get("accuracy"),
+            "loss": loss if loss is not None and math.isfinite(loss) else None,
+            **self._facts,
+            "seconds": round(seconds, 3),
+            **more,
+            "warnings": self._warnings(),
+            "versions": {"fedwitness": __version__, "python": platform.python_version()}
+            | {name: version(name) for name in ("torch", "numpy", "safetensors")},
+        }
+        write_json(self._folder.path / "summary.json", summary)
+        return summary
+
+    def _record_round(self, event: Event) -> None:
+        row = {name: event[name] for name in METRICS}
+        row.update(excluded=len(event["excluded"]), seconds=round(event["seconds"], 4))
+        self.metrics.append(row)
+        self._append_row(tuple(row.values()))
+        self._facts["final_model"] = event["sha256"]
+        if event["skipped"]:
+            self._skipped.append(event["round"])
+
+    def _append_row(self, row: tuple[Any, ...]) -> None:
+        with (self._folder.path / "metrics.csv").open("a", newline="", encoding="utf-8") as file:
+            csv.writer(file, lineterminator="\n").writerow(row)
+
+    def _warnings(self) -> list[str]:
+        warnings = [
+            f"attacks.{n} ({entry.name}) never acted: it changed nothing in this run."
+            for n, (entry, acts) in enumerate(zip(self._scenario.attacks, self._acts, strict=True))
+            if not _has_acted(acts)
+        ]
+        attacked = {
+            (r, node) for acts in self._acts for r, node, action in acts if action in _TRAFFIC_ACTIONS
+        }
+        lost = [
+            f"{node} in round {r} ({why})"
+            for r, node, why in sorted(self._losses)
+            if (r, node) not in attacked
+        ]
+        if lost:
+            warnings.append(
+                f"Timeouts or failed transfers that no traffic attack caused: {_some(lost)}. "
+                "The same seed may give another model. Raise server.round_timeout or server.fetch_timeout."
+            )
+        if self._skipped:
+            rounds = _some([str(number) for number in self._skipped])
+            warnings.append(f"Rounds that left the model unchanged, with too few usable models: {rounds}.")
+        return warnings
+
+
+def write_json(path: Path, value: Any) -> None:
+    """A reader finds the whole file or none."""
+    draft = path.with_suffix(".part")
+    draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def _has_acted(acts: list[tuple[int, str, str]]) -> bool:
+    return any(action != "read" for _, _, action in acts)
+
+
+def _some(items: list[str]) -> str:
+    more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
+    return ", ".join(items[:_SHOWN]) + more

@@ -1,0 +1,137 @@
+"""`fedwitness.run`: from a scenario to a finished run folder."""
+
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedwitness.fl_nodes.store import remove_scratch_files
+from fedwitness.ledger_gateway.embedded.storage import take_checkpoint
+from fedwitness.ledger_gateway.ledger import CannotOpenLedger
+
+from ..auditing.audit import audit
+from ..auditing.findings import AuditReport
+from ..errors import InputError, RunFailed
+from ..run_folder import PathLike, RunFolder
+from ..scenarios.loading import Origin, Source, load_scenario
+from ..scenarios.resolving import as_written
+from ..scenarios.schema import Scenario
+from ..scenarios.yaml_text import write_yaml
+from .events import Event
+from .processes import run_processes
+from .recorder import Recorder, write_json
+
+Watcher = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """`summary` and `metrics` are what summary.json and metrics.csv hold. `audit` needs `report: true`."""
+
+    folder: Path
+    summary: dict[str, Any]
+    metrics: list[dict[str, Any]]
+    audit: AuditReport | None
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.summary["accuracy"])
+
+    @property
+    def final_model(self) -> str:
+        return str(self.summary["final_model"])
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def run(
+    scenario: Source, out: PathLike | None = None, overrides: Mapping[str, Any] | None = None
+) -> RunResult:
+    """Run a scenario: a file, the name of a bundled one, or a mapping. `overrides` has dotted keys.
+
+    Raises `InputError` before anything is written, or `RunFailed` with the folder left for audit.
+    """
+    return run_loaded(*load_scenario(scenario, overrides), out, watch=lambda event: None)
+
+
+def demo(out: PathLike | None = None) -> RunResult:
+    return run("demo", out)
+
+
+def run_loaded(scenario: Scenario, origin: Origin, out: PathLike | None, watch: Watcher) -> RunResult:
+    started = time.monotonic()
+    folder, created = _claim_folder(out, origin, write_yaml(as_written(scenario)))
+    recorder = Recorder(folder, scenario)
+
+    def on_event(event: Event) -> None:
+        recorder.record(event)
+        watch(event)
+
+    def summarise(status: str, **more: Any) -> dict[str, Any]:
+        return recorder.write_summary(status, time.monotonic() - started, **more)
+
+    try:
+        watch({"kind": "folder", "path": str(folder.path)})
+        try:
+            run_processes(folder, on_event)
+        finally:
+            if not recorder.bad_setting:
+                _close_folder(folder, recorder)
+        report = audit(folder.path) if recorder.completed and scenario.report else None
+    except BaseException as error:
+        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        summarise("completed" if recorder.completed else status)
+        raise
+
+    if recorder.bad_setting:
+        folder.scenario.unlink()
+        with suppress(OSError):  # Another run may have come to share a parent.
+            for path in created:
+                path.rmdir()
+        raise origin.blame(recorder.bad_setting)
+    if not recorder.completed:
+        message = _explain_failure(folder, recorder.error)
+        summarise("failed", error=message)
+        raise RunFailed(f"{message}\nWhat the run did so far is in {folder.path}")
+    summary = summarise("completed", verdict=report and report.verdict)
+    return RunResult(folder.path, summary, recorder.metrics, report)
+
+
+def _claim_folder(out: PathLike | None, origin: Origin, scenario_text: str) -> tuple[RunFolder, list[Path]]:
+    """The run's folder, and the folders that had to be made for it."""
+    stem = f"runs/{Path(origin.label).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    unused_names = (Path(stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
+    for path in [Path(out).expanduser()] if out is not None else unused_names:
+        folder = RunFolder(path)
+        try:
+            missing = [parent for parent in (path, *path.parents) if not parent.exists()]
+            if not missing and (not path.is_dir() or any(path.iterdir())):
+                continue
+            path.mkdir(parents=True, exist_ok=True)
+            # Of two runs that found the folder empty, only one can create this file.
+            with suppress(FileExistsError), folder.scenario.open("x", encoding="utf-8") as file:
+                file.write(scenario_text)
+                return folder, missing
+        except OSError as error:
+            raise InputError(f"cannot write to {path}: {error.strerror}. Choose another --out.") from None
+    raise InputError(f"{out} already holds something, and a run never overwrites. Choose another --out.")
+
+
+def _close_folder(folder: RunFolder, recorder: Recorder) -> None:
+    remove_scratch_files(folder.nodes)
+    with suppress(CannotOpenLedger):  # The run may have ended before its first block.
+        write_json(folder.checkpoint, take_checkpoint(folder.ledger).model_dump())
+    recorder.write_truth()
+
+
+def _explain_failure(folder: RunFolder, error: Event | None) -> str:
+    if error is None:
+        return "the run's first process died without a word; it may have been killed for lack of memory"
+    if "traceback" not in error:
+        return str(error["message"])
+    (folder.path / "error.txt").write_text(error["traceback"], encoding="utf-8", errors="backslashreplace")
+    return f"{error['message']} (the traceback is in error.txt)"

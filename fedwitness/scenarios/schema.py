@@ -1,0 +1,131 @@
+"""A scenario's keys, with their defaults and limits."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, StrictInt, model_validator
+
+from fedwitness.attacks.campaign import Transfers
+from fedwitness.chaincode.records import MAX_MEMBERS, MAX_ROUNDS, MAX_SAMPLES
+
+from .section import Section
+
+MAX_WORKERS = 256
+
+Round = Annotated[int, Field(ge=1, le=MAX_ROUNDS)]
+ClientCount = Annotated[int, Field(ge=1, le=MAX_MEMBERS)]
+SampleCount = Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Seconds = Annotated[float, Field(gt=0, le=1e6)]
+Rate = Annotated[float, Field(gt=0, le=1e12)]
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+ClientNames = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class Group(Section):
+    @model_validator(mode="before")
+    @classmethod
+    def _read_shorthand(cls, value: Any) -> Any:
+        """A bare name stands for `{name: ...}`, and a heading with nothing under it for its defaults."""
+        if isinstance(value, str) and "name" in cls.model_fields:
+            return {"name": value}
+        if not isinstance(value, dict):
+            return value
+        headings = {name for name, field in cls.model_fields.items() if field.default_factory}
+        return {key: item for key, item in value.items() if item is not None or key not in headings}
+
+
+class PlugIn(Group, extra="allow"):
+    """Its other keys are the plug-in's parameters."""
+
+    name: Annotated[str, Field(max_length=4096)]
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class AttackEntry(PlugIn):
+    clients: ClientNames = ["all"]
+    from_round: Round = 1
+    to_round: Round | None = None
+    direction: Transfers | None = None
+
+
+class Data(Group):
+    name: str = "mnist-sample"
+    path: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
+    partition: PlugIn = PlugIn(name="iid")
+    samples_per_client: SampleCount | None = None
+
+
+class DeclineRule(Group):
+    clients: ClientNames = ["all"]
+    rounds: Annotated[list[Annotated[StrictInt, Field(ge=1)]], BeforeValidator(_listed)] | None = None
+    above_accuracy: Share | None = None
+
+    def applies(self, round_id: int, accuracy: float | None) -> bool:
+        in_round = self.rounds is None or round_id in self.rounds
+        return in_round and (self.above_accuracy is None or (accuracy or 0) > self.above_accuracy)
+
+
+class Clients(Group):
+    count: ClientCount = 2
+    per_round: ClientCount | None = None
+    epochs: Annotated[int, Field(ge=1, le=10_000)] = 1
+    batch_size: SampleCount = 32
+    learning_rate: Rate = 0.05
+    decline: list[DeclineRule] = Field(default_factory=list, max_length=1000)
+
+
+class Server(Group):
+    aggregator: PlugIn = PlugIn(name="fedavg")
+    learning_rate: Rate = 1.0
+    min_clients: ClientCount = 1
+    min_samples: SampleCount = 1
+    round_timeout: Seconds = 600.0
+    fetch_timeout: Seconds = 10.0
+
+
+class Network(Group):
+    tls: bool = True
+    interceptor: Literal["relay"] = "relay"
+
+
+def cores() -> int:
+    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(available or 1, MAX_WORKERS)
+
+
+class Scenario(Group):
+    seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
+    rounds: Round = 5
+    stop_at_accuracy: Share | None = None
+    data: Data = Field(default_factory=Data)
+    model: PlugIn = PlugIn(name="mlp")
+    clients: Clients = Field(default_factory=Clients)
+    server: Server = Field(default_factory=Server)
+    defenses: list[PlugIn] = Field(default_factory=list, max_length=32)
+    attacks: list[AttackEntry] = Field(default_factory=list, max_length=1000)
+    ledger: Literal["embedded"] = "embedded"
+    network: Network = Field(default_factory=Network)
+    workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] = Field(default_factory=cores)
+    device: Literal["cpu"] = "cpu"
+    report: bool = True
+    extra: dict[Any, Any] = Field(default_factory=dict)
+
+    @property
+    def client_ids(self) -> list[str]:
+        return [f"client-{number}" for number in range(self.clients.count)]
+
+    @property
+    def cohort_size(self) -> int:
+        return self.clients.per_round or self.clients.count
+
+    def named_clients(self, names: list[str]) -> list[str]:
+        return self.client_ids if names == ["all"] else list(dict.fromkeys(names))

@@ -1,0 +1,81 @@
+"""How any group of settings is checked, and how its problems are worded."""
+
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWrapHandler, field_validator
+
+from ..errors import BadSetting, suggestion
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        arbitrary_types_allowed=True,
+        protected_namespaces=(),
+    )
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_guesses(cls, given: Any, convert: ValidatorFunctionWrapHandler) -> Any:
+        """`true` is not 1, and `1.000` may be a thousand."""
+        value = convert(given)
+        if isinstance(given, bool) and not isinstance(value, bool):
+            raise ValueError(f"expected a number, not {str(given).lower()}")
+        if type(value) is int and (isinstance(given, float) or "." in str(given)):
+            raise ValueError(f"write a whole number in digits alone, with no point (this reads as {given})")
+        return value
+
+    @classmethod
+    def check(cls, values: Any) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = error.errors()
+        # A misspelt key also makes the right one seem missing, so it is told first.
+        problem = min(problems, key=lambda p: p["type"] != "extra_forbidden")
+        key, given = ".".join(map(str, problem["loc"]))[:200], problem["input"]
+        match problem["type"]:
+            case "extra_forbidden":
+                message = _unknown_key(cls, problem["loc"])
+            case "invalid_key":
+                message = "a key must be a name. If this is part of a number, write it with no comma"
+            case "missing":
+                message = "this key is required"
+            case "model_type" | "dict_type":
+                message = f"expected `key: value` pairs, not {given!r:.60}"
+            case "value_error":
+                message = str(problem["ctx"]["error"])
+            case _:
+                message = f"{problem['msg'].removeprefix('Input ')}, not {given!r:.60}"
+        raise BadSetting(key, message)
+
+
+def _unknown_key(root: type[BaseModel], place: tuple[int | str, ...]) -> str:
+    section = root
+    for name in place[:-1]:
+        if isinstance(name, str) and (inner := _section_in(section.model_fields[name].annotation)):
+            section = inner
+    key = str(place[-1])
+    homes = [
+        f"{name}.{key}" for name, field in root.model_fields.items() if key in _keys_in(field.annotation)
+    ]
+    if section is not root and key in root.model_fields:
+        return "unknown key here. It belongs at the top level, with no indent."
+    if homes:
+        return f"unknown key here. Did you mean {' or '.join(homes)}?"
+    own = " Values of your own go under `extra`." if "extra" in section.model_fields else ""
+    return f"unknown key. {suggestion(key, section.model_fields)}{own}"
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    for candidate in annotation, *get_args(annotation):
+        if isinstance(candidate, type) and issubclass(candidate, BaseModel):
+            return candidate
+    return None
+
+
+def _keys_in(annotation: Any) -> list[str]:
+    section = None if get_args(annotation) else _section_in(annotation)
+    return list(section.model_fields) if section else []

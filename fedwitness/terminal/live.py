@@ -1,0 +1,160 @@
+"""What is shown while a run goes on: a progress bar, or the demo's account of the protocol."""
+
+from collections import Counter
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from ..running.events import Event
+from ..scenarios.schema import Scenario
+from .output import counted, err, figure, out, say, text
+
+_NAMED = 3
+
+
+class RunDisplay:
+    """A line for each round, and on a terminal a bar with the time left. All on standard error."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._rounds = scenario.rounds
+        self._steps_in_round = scenario.cohort_size + 1
+        self._seconds = 0.0
+        self.folder: str | None = None
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=err,
+            transient=True,
+            disable=not err.is_terminal,
+            redirect_stdout=False,
+            speed_estimate_period=3600,
+        )
+        self._task = self._bar.add_task("starting", total=None, start=False)
+        self._downloads: dict[str, TaskID] = {}
+
+    def __enter__(self) -> "RunDisplay":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def __call__(self, event: Event) -> None:
+        match event["kind"]:
+            case "folder":
+                self.folder = event["path"]
+            case "download":
+                self._show_download(event)
+            case "metadataPublish" if "cohort" in event:
+                self._show_opening(event["round_id"])
+            case "metadataPublish":
+                self._bar.advance(self._task)
+            case "roundDecline":
+                self._bar.advance(self._task)
+                if event["reason"] == "record-refused":
+                    say(f"round {event['round_id']}: {event['node_id']}: {event['detail']}", console=err)
+            case "round":
+                self._seconds += event["seconds"]
+                left = timedelta(
+                    seconds=round(self._seconds / event["round"] * (self._rounds - event["round"]))
+                )
+                say(_result(event, self._rounds), "" if err.is_terminal else f"  [{left} left]", console=err)
+
+    def _show_opening(self, round_id: int) -> None:
+        for download in self._downloads.values():
+            self._bar.update(download, visible=False)
+        self._bar.start_task(self._task)
+        self._bar.update(
+            self._task,
+            description=f"round {round_id}/{self._rounds}" if round_id <= self._rounds else "finishing",
+            total=self._rounds * self._steps_in_round,
+            completed=(round_id - 1) * self._steps_in_round,
+        )
+
+    def _show_download(self, event: Event) -> None:
+        if event["file"] not in self._downloads:
+            say(f"downloading {event['file']}", console=err)
+            self._downloads[event["file"]] = self._bar.add_task(event["file"], total=event["total"])
+        self._bar.update(self._downloads[event["file"]], completed=event["done"])
+
+
+class Narrator:
+    """Every step of the protocol, as it happens."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._rounds = scenario.rounds
+        self.folder: str | None = None
+        self._held: list[Event] = []
+        self._awaits_result = False
+
+    def __enter__(self) -> "Narrator":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._release()
+
+    def __call__(self, event: Event) -> None:
+        # The server scores a model while the next round trains. Its line still belongs before that round's.
+        if event["kind"] == "folder":
+            self.folder = event["path"]
+        elif event["kind"] == "round":
+            say(text(_result(event, self._rounds), "bold green"))
+            self._release()
+        elif self._awaits_result or ("cohort" in event and event["round_id"] > 1):
+            self._awaits_result = True
+            self._held.append(event)
+        else:
+            self._tell(event)
+
+    def _release(self) -> None:
+        held, self._held, self._awaits_result = self._held, [], False
+        for event in held[:1]:
+            self._tell(event)
+        for event in held[1:]:
+            self(event)
+
+    def _tell(self, event: Event) -> None:
+        if step := _step(event):
+            if "cohort" in event:
+                out.print()
+                say(text(f"Round {event['round_id']}" if event["cohort"] else "The final model", "bold"))
+            colour = "yellow" if event["kind"] in ("excluded", "roundDecline") else "cyan"
+            say(f"  {event['node_id']:<9} ", text(f"{event['kind']:<16}", colour), step)
+
+
+def _step(event: Event) -> str | None:
+    model = f"{event.get('role')} model {str(event.get('sha256'))[:8]}"
+    match event["kind"]:
+        case "taskCreate":
+            return f"{counted(event['clients'], 'client')}, {counted(event['rounds'], 'round')}"
+        case "metadataPublish" if event["training_accuracy"] is not None:
+            return (
+                f"{model}  train {figure(event['training_accuracy'])}  test {figure(event['test_accuracy'])}"
+            )
+        case "metadataPublish":
+            return model
+        case "metadataGet":
+            return f"finds {model} of {event['holder']}"
+        case "dataGet":
+            return f"fetches {event['size'] / 1000:.0f} kB from {event['holder']}"
+        case "excluded" | "roundDecline":
+            return f"{event['reason']}: {event['detail']}"
+        case "taskFinish":
+            return f"stopped on {event['reason']}"
+    return None
+
+
+def _result(event: Event, rounds: int) -> str:
+    excluded = event["excluded"]
+    line = (
+        f"round {event['round']}/{rounds}  accuracy {figure(event['accuracy'])}  loss {event['loss']:.4g}  "
+        f"included {event['included']}"
+    )
+    if len(excluded) > _NAMED:
+        line += "  excluded " + ", ".join(f"{n} {reason}" for reason, n in Counter(excluded.values()).items())
+    elif excluded:
+        line += "  excluded " + ", ".join(f"{node} ({reason})" for node, reason in excluded.items())
+    return line + ("  model unchanged" if event["skipped"] else "")

@@ -1,0 +1,138 @@
+"""The text form of an audit, a ledger, a finished run and the catalogue."""
+
+import json
+import shlex
+import shutil
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.padding import Padding
+
+from ..auditing.findings import AuditReport, Finding
+from .output import counted, err, figure, out, print_table, say, text
+
+if TYPE_CHECKING:
+    from ..running.runner import RunResult
+
+_COLOURS = {"valid": "green", "invalid": "red", "incomplete": "yellow", "proof": "red"}
+_ALIKE_SHOWN = 3
+
+
+def print_audit(report: AuditReport) -> None:
+    groups: dict[tuple[str, str, str | None], list[Finding]] = defaultdict(list)
+    for finding in sorted([*report.findings, *report.unchecked], key=lambda f: f.kind != "proof"):
+        groups[finding.kind, finding.code, finding.node_id].append(finding)
+    for alike in groups.values():
+        for finding in alike[:_ALIKE_SHOWN]:
+            _print_finding(finding)
+        if len(alike) > _ALIKE_SHOWN:
+            say(f"  ... and {len(alike) - _ALIKE_SHOWN} more like it, which --json lists.")
+    if groups:
+        out.print()
+
+    proofs = sum(finding.kind == "proof" for finding in report.findings)
+    tally = [counted(proofs, "proof"), counted(len(report.findings) - proofs, "suspicion")]
+    tally += [f"{len(report.unchecked)} unchecked"] if report.unchecked else []
+    say(text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}"), f" ({', '.join(tally)})")
+    checked = (
+        counted(report.checked[f"{noun}s"], noun) for noun in ("block", "transaction", "model file", "round")
+    )
+    say(f"Checked: {', '.join(checked)}.")
+    if report.anchored_through is not None:
+        say(f"Assurance: anchored through block {report.anchored_through}.")
+    elif report.verdict != "invalid":
+        say("Assurance: self-consistent. Only --checkpoint can show a history cut short or signed anew.")
+    for task_id in report.unfinished_tasks:
+        say(f"Task {task_id} has not finished: it is running, was stopped, or lost its last blocks.")
+
+
+def _print_finding(finding: Finding) -> None:
+    if finding.kind == "proof":
+        heading = f"PROOF against {finding.node_id or 'the folder'}"
+    else:
+        heading = finding.kind.upper() + (f" about {finding.node_id}" if finding.node_id else "")
+    places = [
+        f", {n} {v}" for n, v in (("round", finding.round_id), ("block", finding.block)) if v is not None
+    ]
+    say(text(heading, f"bold {_COLOURS.get(finding.kind, 'yellow')}"), *places, f" [{finding.code}]")
+    if out.is_terminal:
+        out.print(Padding.indent(text(finding.message), 2))
+    else:
+        say(f"  {finding.message}")
+
+
+def print_records(records: list[dict[str, Any]]) -> None:
+    if not records:
+        say("No model record matches.")
+        return
+    print_table(
+        ("block", "round", "node", "role", "samples", "train", "test", "model", "excluded"),
+        (
+            (
+                *(record[name] for name in ("block", "round_id", "node_id", "role", "num_samples")),
+                figure(record["training_accuracy"]),
+                figure(record["test_accuracy"]),
+                record["sha256"][:8],
+                ", ".join(f"{node} ({why})" for node, why in record.get("excluded", {}).items()),
+            )
+            for record in records
+        ),
+        numeric=(0, 1, 4, 5, 6),
+    )
+
+
+def print_warnings(result: "RunResult") -> None:
+    for warning in result.summary["warnings"]:
+        say(text("Warning: ", "bold yellow"), warning, console=err)
+
+
+def print_result(result: "RunResult") -> None:
+    summary = result.summary
+    rounds = counted(summary["rounds"], "round")
+    out.print()
+    if result.audit:
+        print_audit(result.audit)
+        out.print()
+    say(f"Accuracy {figure(result.accuracy)} after {rounds}, in {summary['seconds']:.1f} s.")
+    say(f"Final model: {result.final_model}")
+    say(f"Run folder: {result.folder}")
+
+
+def print_next_steps(folder: Path) -> None:
+    run, checkpoint = shlex.quote(str(folder)), shlex.quote(str(folder / "checkpoint.json"))
+    out.print()
+    say(text("Try next", "bold"))
+    for command in (
+        f"ledger {run} --round 2",
+        f"audit {run} --checkpoint {checkpoint}",
+        "run drop",
+        "run cheating-server",
+        "list",
+    ):
+        say(f"  {_program()} {command}")
+
+
+def _program() -> str:
+    """A command that works in the user's shell, where the environment may not be active."""
+    script = Path(sys.executable).with_name("fedwitness")
+    if shutil.which("fedwitness"):
+        return "fedwitness"
+    if not script.exists():
+        return f"{shlex.quote(sys.executable)} -m fedwitness"
+    return shlex.quote(str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script))
+
+
+def print_catalogue(catalogue: dict[str, list[dict[str, Any]]]) -> None:
+    width = max(len(entry["name"]) for entries in catalogue.values() for entry in entries)
+    for kind, entries in catalogue.items():
+        say(text(kind, "bold"))
+        print_table(("", ""), ((f"  {entry['name']:<{width}}", _about(entry)) for entry in entries))
+        out.print()
+    say("Every attack also takes clients, from_round and to_round, and one on traffic takes direction.")
+
+
+def _about(entry: dict[str, Any]) -> str:
+    parameters = ", ".join(f"{name}: {json.dumps(value)}" for name, value in entry["parameters"].items())
+    return str(entry["about"]) + (f" ({parameters})" if parameters else "")

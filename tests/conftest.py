@@ -1,0 +1,73 @@
+from contextlib import closing
+
+import pytest
+from hypothesis import settings
+
+import fedwitness
+from fedwitness.ledger_gateway.client import Gateway, GatewayClient
+from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
+from fedwitness.ledger_gateway.service import gateway_server
+from fedwitness.ledger_gateway.transport.calling import Connections
+from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
+from fedwitness.network.authority import Authority
+from fedwitness.network.consortium import found_consortium
+from tests.support.history import History
+from tests.support.running import SMALL
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def consortium(tmp_path_factory):
+    """client-0 to client-2 are a `history`'s members. The others have good certificates, and no more."""
+    return found_consortium(tmp_path_factory.mktemp("keys"), [f"client-{n}" for n in range(103)])
+
+
+@pytest.fixture(scope="session")
+def foreigner(tmp_path_factory):
+    """Calls itself client-0, with a certificate from an authority outside the consortium."""
+    return Authority("org2", tmp_path_factory.mktemp("foreign") / "org2").enrol("client-0")
+
+
+@pytest.fixture
+def ledger(tmp_path, consortium):
+    create_ledger(tmp_path / "ledger", consortium.gateway, consortium.roots)
+    with closing(EmbeddedLedger(tmp_path / "ledger", tmp_path / "addresses", consortium.gateway)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def history(ledger, consortium, tmp_path):
+    return History(ledger, consortium, tmp_path / "nodes")
+
+
+@pytest.fixture
+def gateway(ledger, consortium):
+    listener = listen_on_loopback()
+    with gateway_server(listener, ledger, consortium.gateway, consortium.roots):
+        key = consortium.gateway.identity.public_key
+        yield Gateway(address_of(listener), key, ledger.ledger_id, consortium.roots)
+
+
+@pytest.fixture
+def connections():
+    with closing(Connections()) as pool:
+        yield pool
+
+
+@pytest.fixture
+def line(gateway, history, connections):
+    return lambda node: GatewayClient(gateway, history.signers[node], connections)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A small real run. Keyword arguments replace the scenario's top-level keys."""
+    folders = (tmp_path / f"run-{n}" for n in range(100))
+    return lambda **keys: fedwitness.run(SMALL | keys, next(folders))
+
+
+@pytest.fixture(scope="session")
+def clean_run(tmp_path_factory):
+    return fedwitness.run(SMALL, tmp_path_factory.mktemp("clean"))

@@ -1,0 +1,89 @@
+"""The tuned training path against PyTorch's ordinary one."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fedwitness.fl_nodes.data.sets import DATA_SETS
+from fedwitness.fl_nodes.learning import models
+from fedwitness.fl_nodes.learning.engine import Hyperparameters, Score, UnfitModel
+from fedwitness.fl_nodes.learning.torch_engine import TorchEngine
+
+
+@pytest.fixture(scope="module")
+def data():
+    return DATA_SETS["mnist-sample"].load(None, print)
+
+
+def engine_for(build, data):
+    engine = TorchEngine(build, data)
+    engine.initialize(np.random.default_rng(0))
+    return engine
+
+
+def textbook(name):
+    if name == "mlp":
+        return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    convolutions = [
+        (nn.Conv2d(i, o, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for i, o in ((1, 16), (16, 32))
+    ]
+    head = nn.Flatten(), nn.Linear(1568, 64), nn.ReLU(), nn.Linear(64, 10)
+    return nn.Sequential(*convolutions[0], *convolutions[1], *head)
+
+
+@pytest.mark.parametrize("name", ["mlp", "cnn"])
+def test_training_and_scores_equal_the_textbook_loop(data, name):
+    engine, reference = engine_for(lambda: getattr(models, name)((1, 28, 28), 10), data), textbook(name)
+    reference.load_state_dict(
+        {key: torch.from_numpy(value) for key, value in engine.get_parameters().items()}
+    )
+    samples = data.train[:110]
+    x, y = (torch.tensor(samples.x).float() - data.mean) / data.std, torch.tensor(samples.y)
+
+    score = engine.train(samples, Hyperparameters(1, 32, 0.05), np.random.default_rng(1))
+    rng, optimiser, loss_sum = np.random.default_rng(1), torch.optim.SGD(reference.parameters(), lr=0.05), 0
+    rng.integers(2**32)  # The engine's first draw seeds the libraries.
+    for batch in torch.from_numpy(rng.permutation(110)).split(32):
+        optimiser.zero_grad()
+        loss = nn.functional.cross_entropy(reference(x[batch]), y[batch])
+        loss.backward()
+        optimiser.step()
+        loss_sum += loss.item() * len(batch)
+
+    for key, value in engine.get_parameters().items():
+        np.testing.assert_allclose(value, reference.state_dict()[key], atol=1e-4)
+    assert score.loss == pytest.approx(loss_sum / 110, abs=1e-4)
+    scores = reference(x).detach()
+    expected = Score(
+        int((scores.argmax(1) == y).sum()) / 110,
+        pytest.approx(nn.functional.cross_entropy(scores, y).item(), abs=1e-3),
+    )
+    assert engine.evaluate(samples) == expected
+
+
+def test_a_model_of_nans_is_never_right(data):
+    engine = engine_for(lambda: textbook("mlp"), data)
+    engine.set_parameters({key: value * np.nan for key, value in engine.get_parameters().items()})
+    assert engine.evaluate(data.test).accuracy == 0
+
+
+def test_no_samples_give_no_figures(data):
+    engine = engine_for(lambda: textbook("mlp"), data)
+    assert engine.train(data.train[:0], Hyperparameters(1, 32, 0.1), np.random.default_rng(0)) == Score(
+        None, None
+    )
+    assert engine.evaluate(data.test[:0]) == Score(None, None)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: "a model", "torch.nn.Module, not str"),
+        (lambda: nn.Linear(784, 10), r"fails on inputs of shape \[2, 1, 28, 28\]"),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 3)), r"\[2, 10\], not \[2, 3\]"),
+    ],
+)
+def test_an_unfit_model_is_explained(data, build, message):
+    with pytest.raises(UnfitModel, match=message):
+        engine_for(build, data)

@@ -55,7 +55,7 @@ def ledger(run: PathLike, round: int | None = None, node: str | None = None) -> 
     try:
         for entry in replay(blocks_of(folder)):
             if entry.refusal:
-                raise BrokenChain("refused", entry.block, str(entry.refusal))
+                raise BrokenChain("refused-transaction", entry.block, str(entry.refusal))
             record = entry.transaction.record
             nodes.add(record.node_id)
             if (

@@ -74,8 +74,10 @@ def _read(name: str) -> Any:
         raise BadSetting("", "this is a folder. Name a scenario file; a run's own is scenario.yaml") from None
     except OSError as error:
         raise BadSetting("", f"cannot read it: {error.strerror}") from None
+    if values is None:
+        raise BadSetting("", "it holds no key. To run the defaults, write {}")
     _anchor_paths(values, path.absolute().parent)
-    return {} if values is None else values
+    return values
 
 
 def _override(holder: Any, parts: list[str], value: Any, key: str) -> Any:

@@ -27,6 +27,10 @@ def resolve(values: Any) -> Scenario:
     _check_counts(scenario)
     if (name := scenario.data.name) not in DATA_SETS:
         raise BadSetting("data.name", f"no data set is named {name!r:.80}. {suggestion(name, DATA_SETS)}")
+    if scenario.data.path and "name" not in scenario.data.model_fields_set:
+        raise BadSetting(
+            "data.name", "name the data set that data.path holds, such as mnist or fashion-mnist"
+        )
     for n, rule in enumerate(scenario.clients.decline):
         with at(f"clients.decline.{n}"):
             _check_clients(rule.clients, scenario)

@@ -42,7 +42,7 @@ def load(tmp_path):
 
 
 def test_every_key_has_its_documented_default(load):
-    values = as_written(load(""))
+    values = as_written(load("{}"))
     assert values.pop("workers") >= 1
     assert values == {
         "seed": 0,
@@ -106,6 +106,8 @@ def test_a_file_as_people_write_it_reads_like_the_clean_one(load, variant):
         ("clients: {learningrate: 1}", "clients.learningrate: unknown key. Did you mean 'learning_rate'?"),
         ("epochs: 3", "Did you mean clients.epochs?"),
         ("clients:\n  count: 3\n  rounds: 3", "belongs at the top level"),
+        ("# nothing", "it holds no key"),
+        ("data: {path: sets/a}", "data.name: name the data set that data.path holds"),
         ("my_note: 3", "go under `extra`"),
         ("rounds: 0", "rounds: should be greater than or equal to 1, not 0"),
         ("rounds: true", "rounds: expected a number"),
@@ -197,8 +199,8 @@ def test_paths_follow_the_file_and_overrides_the_current_folder(
 ):
     elsewhere = tmp_path_factory.mktemp("elsewhere")
     monkeypatch.chdir(elsewhere)
-    assert load("data: {path: sets/a}").data.path == str(tmp_path / "sets" / "a")
-    assert load("", "data.path=sets/a").data.path == str(elsewhere / "sets" / "a")
+    assert load("data: {name: mnist, path: sets/a}").data.path == str(tmp_path / "sets" / "a")
+    assert load("data: mnist", "data.path=sets/a").data.path == str(elsewhere / "sets" / "a")
 
 
 def test_a_filled_scenario_reads_back_the_same(load, tmp_path):

@@ -1,0 +1,56 @@
+"""The examples in the docs are run, so they cannot go stale."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import fedwitness
+from fedwitness.scenarios.loading import load_scenario
+from tests.support.running import ROOT, write
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("page", "number"),
+    [("README.md", 0), ("docs/scenarios.md", 1), ("docs/scenarios.md", 2), ("docs/attacks.md", 0)],
+)
+def test_a_documented_scenario_runs(page, number, tmp_path):
+    for code in examples(page, "python"):
+        write(tmp_path / code.split()[1], code)
+    result = fedwitness.run(write(tmp_path / "s.yaml", examples(page, "yaml")[number]), tmp_path / "run")
+    assert (result.audit.verdict, result.summary["warnings"]) == ("valid", [])
+
+
+def test_the_documented_defaults_are_the_defaults(tmp_path):
+    documented = write(tmp_path / "s.yaml", examples("docs/scenarios.md", "yaml")[0])
+    assert load_scenario(documented)[0] == load_scenario({})[0]
+
+
+def test_the_python_example_runs(tmp_path):
+    (code,) = examples("docs/commands.md", "python")
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert "valid []" in done.stdout
+
+
+def test_every_finding_is_documented():
+    sources = [*ROOT.glob("fedwitness/auditing/*.py"), *ROOT.glob("ledger_gateway/**/*.py")]
+    pattern = r'(?:\.prove|\.suspect|BrokenChain)\(\s*"([a-z-]+)"'
+    codes = {code for path in sources for code in re.findall(pattern, path.read_text())}
+    assert len(codes) > 20
+    assert {code for code in codes if f"`{code}`" not in (ROOT / "docs" / "audit.md").read_text()} == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]

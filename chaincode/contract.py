@@ -45,7 +45,7 @@ def apply(state: State, transaction: Transaction) -> bool:
             raise Refusal("wrong-signer", "the task names a key that did not sign it")
     else:
         task.require_pinned(transaction.signer)
-    if task.get("tx", transaction.tx_id):
+    if has_applied(state, transaction):
         return False
     if not isinstance(record, records.Task):
         task.require_member(transaction.signer)
@@ -54,3 +54,7 @@ def apply(state: State, transaction: Transaction) -> bool:
     _RULES[type(record)](task, record, transaction)
     task.put("tx", transaction.tx_id, value=True)
     return True
+
+
+def has_applied(state: State, transaction: Transaction) -> bool:
+    return bool(TaskState(state, transaction.record.task_id).get("tx", transaction.tx_id))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from .anchors import anchor
     from .attacks.base import Attack, Context, NodeContext
     from .auditing.audit import audit
     from .auditing.findings import AuditReport, Finding
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that a command pays only for what it needs.
 _HOMES = {
+    ".anchors": ("anchor",),
     ".attacks.base": ("Attack", "Context", "NodeContext"),
     ".auditing.audit": ("audit",),
     ".auditing.findings": ("AuditReport", "Finding"),
@@ -49,6 +51,7 @@ __all__ = [
     "RunFailed",
     "RunResult",
     "Samples",
+    "anchor",
     "audit",
     "catalogue",
     "demo",

@@ -38,5 +38,9 @@ class RunFolder:
         return self.path / "private"
 
     @property
+    def keys(self) -> Path:
+        return self.private / "keys"
+
+    @property
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.json"

@@ -60,10 +60,11 @@ class Client:
                 self._decline(round_id, error.reason, str(error))
         return None
 
-    def contribute(self, assignment: Assignment) -> None:
-        """The part that computes. The engine may be shared, so one client at a time does this."""
-        round_id = assignment.opening.round_id
-        fields = self.node.hooks.record(self._train(assignment), round_id, assignment.base)
+    def compute(self, assignment: Assignment) -> dict[str, Any]:
+        """Trains, stores the model, and gives its record. The engine may be shared: one at a time."""
+        return self.node.hooks.record(self._train(assignment), assignment.opening.round_id, assignment.base)
+
+    def publish(self, fields: dict[str, Any], round_id: int) -> None:
         try:
             self.node.report("metadataPublish", **{name: fields.get(name) for name in _REPORTED})
             self._answer("metadataPublish", fields, round_id)

@@ -157,5 +157,6 @@ class Server:
             excluded=closing_record.excluded,
             skipped=closing_record.skipped,
             sha256=closing_record.sha256,
+            is_final=not closing_record.cohort,
             seconds=seconds,
         )

@@ -35,13 +35,7 @@ class TaskView:
     def __init__(self, line: GatewayClient, task_id: str, owner_key: str) -> None:
         self._ledger_id = line.gateway.ledger_id
         self.task_id = task_id
-        reply = None
-        while reply is None:
-            try:
-                reply = line.call("taskGet", task_id=task_id, wait=POLL_SECONDS)
-            except Refusal as refusal:
-                if refusal.reason != "no-task":
-                    raise
+        reply = self._await_task(line)
         created = self._open(reply["task"])
         if not isinstance(created.record, records.Task) or created.signer.public_key != owner_key:
             raise ForgedRecord(f"task {task_id} was not signed by its owner")
@@ -61,7 +55,13 @@ class TaskView:
             num_samples=num_samples,
             address_sha256=records.digest_of(private),
         )
-        line.submit("nodeJoin", join, private)
+        try:
+            line.submit("nodeJoin", join, private)
+        except Refusal as refusal:
+            if refusal.reason != "no-task":
+                raise
+            self._await_task(line)  # This node's gateway lags behind the one that showed the task.
+            line.submit("nodeJoin", join, private)
 
     def has_joined(self, line: GatewayClient, node_id: str, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -106,6 +106,14 @@ class TaskView:
     def address(self, line: GatewayClient, model: records.ModelRecord) -> str:
         reply = line.call("dataGet", task_id=self.task_id, round_id=model.round_id, node_id=model.node_id)
         return str(reply["address"])
+
+    def _await_task(self, line: GatewayClient) -> dict[str, Any]:
+        while True:
+            try:
+                return line.call("taskGet", task_id=self.task_id, wait=POLL_SECONDS)
+            except Refusal as refusal:
+                if refusal.reason != "no-task":
+                    raise
 
     def _search(
         self, line: GatewayClient, query: MetadataQuery, **poll: Any

@@ -8,7 +8,7 @@ from fedwitness.chaincode.records import Digest, Strict
 
 
 class Checkpoint(Strict):
-    """`trust_root` is the hash of block 0, which holds the authorities. `head` is that of the last block."""
+    """`trust_root` stands for block 0, which holds the authorities. `head` is the last block's hash."""
 
     format: Literal[1]
     trust_root: Digest

@@ -17,12 +17,16 @@ from .ledger import Receipt
 from .transport import tls
 from .transport.calling import Connections, open_socket
 
-REPLY_SECONDS = 60.0
+REPLY_SECONDS = 120.0
 _RETRY_PAUSES = (0.05, 0.25, 1.0)
 
 
 class GatewayError(Exception):
     """No usable answer came. A transaction may have been committed even so; sending it again is safe."""
+
+
+class NothingWritten(GatewayError):
+    """The gateway could not reach the ledger, and knows that it sent nothing."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class GatewayClient:
                 return result
             case {"error": {"message": str() as message, "data": {"reason": str() as reason}}}:
                 raise Refusal(reason, message)
+            case {"error": {"message": str() as message, "code": jsonrpc.LEDGER_UNAVAILABLE}}:
+                raise NothingWritten(f"{method} was not carried out: {message}")
             case {"error": {"message": str() as message}}:
                 raise GatewayError(f"the gateway failed on {method}: {message}")
         raise GatewayError(f"the gateway's reply to {method} is not JSON-RPC")

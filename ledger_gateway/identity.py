@@ -26,14 +26,14 @@ class Signer:
         self.node_id = self.identity.node_id
 
     @cached_property
-    def _key(self) -> ec.EllipticCurvePrivateKey:
+    def key(self) -> ec.EllipticCurvePrivateKey:
         key = load_pem_private_key(self.path.read_bytes(), password=None)
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise ValueError(f"{self.path} does not hold an elliptic-curve key")
         return key
 
     def sign(self, message: bytes) -> bytes:
-        return self._key.sign(message, ec.ECDSA(hashes.SHA256()))
+        return self.key.sign(message, ec.ECDSA(hashes.SHA256()))
 
     def seal(self, ledger_id: str, method: str, fields: dict[str, Any]) -> Envelope:
         return {
@@ -57,7 +57,7 @@ class TrustRoots:
 
     def require_issued(self, identity: Identity, when: datetime) -> None:
         certificate = identity.certificate
-        if not any(_has_issued(root, certificate) for root in self.certificates):
+        if not any(has_issued(root, certificate) for root in self.certificates):
             raise Refusal(
                 "untrusted-certificate", f"no organisation issued the certificate of {identity.node_id!r}"
             )
@@ -68,7 +68,7 @@ class TrustRoots:
 
 
 @lru_cache(maxsize=16_384)
-def _has_issued(root: x509.Certificate, certificate: x509.Certificate) -> bool:
+def has_issued(root: x509.Certificate, certificate: x509.Certificate) -> bool:
     try:
         certificate.verify_directly_issued_by(root)
     except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):

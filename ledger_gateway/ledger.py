@@ -1,9 +1,13 @@
 """What the gateway and the audit ask of any ledger."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from fedwitness.chaincode.envelope import Envelope, Identity, Transaction
+
+PAGE_BYTES = 2**21
+# Marks a folder as an export of Fabric's blocks. It is named here, where no extra is needed to see it.
+FABRIC_MANIFEST = "fabric.json"
 
 
 @dataclass(frozen=True)
@@ -13,13 +17,30 @@ class Receipt:
 
 
 @dataclass(frozen=True)
+class Rejected:
+    """A signed record in a transaction that Fabric rightly marked invalid, with Fabric's code."""
+
+    transaction: Transaction
+    code: str
+
+
+@dataclass(frozen=True)
 class VerifiedBlock:
     """A block whose links, signatures and certificates hold. The contract has not judged it yet."""
 
     number: int
     hash: str
-    ledger_id: str
+    trust_root: str
     transactions: list[Transaction]
+    rejected: list[Rejected] = field(default_factory=list)
+
+
+class LedgerUnavailable(Exception):
+    """The ledger could not be reached, and nothing was written."""
+
+
+class OutcomeUnknown(Exception):
+    """The transaction was sent, and may or may not be committed. Sending it again is safe."""
 
 
 class BrokenChain(Exception):
@@ -36,7 +57,7 @@ class CannotOpenLedger(Exception):
 
 
 class Ledger(Protocol):
-    """`submit` waits for the commit, `evaluate` only reads. Both raise `Refusal`."""
+    """`submit` waits for the commit, `evaluate` only reads. They raise `Refusal`, or an error above."""
 
     @property
     def ledger_id(self) -> str: ...

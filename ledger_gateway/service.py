@@ -16,7 +16,7 @@ from fedwitness.chaincode.refusal import Refusal, parse
 from . import jsonrpc
 from .identity import Signer, TrustRoots
 from .jsonrpc import RpcError
-from .ledger import Ledger
+from .ledger import Ledger, LedgerUnavailable, OutcomeUnknown
 from .transport import tls
 from .transport.serving import HttpServer
 
@@ -76,6 +76,10 @@ class _Session:
         except Refusal as refusal:
             code = jsonrpc.INVALID_PARAMS if refusal.reason == "malformed" else jsonrpc.REFUSED
             raise RpcError(code, str(refusal), {"reason": refusal.reason}) from None
+        except LedgerUnavailable as error:
+            raise RpcError(jsonrpc.LEDGER_UNAVAILABLE, f"the ledger is unavailable: {error}") from None
+        except OutcomeUnknown as error:
+            raise RpcError(jsonrpc.OUTCOME_UNKNOWN, f"the outcome is unknown: {error}") from None
 
     def _submit(self, method: str, submission: _Submission) -> dict[str, Any]:
         if submission.envelope.get("method") != method:

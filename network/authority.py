@@ -1,5 +1,6 @@
 """An organisation's certificate authority."""
 
+import ipaddress
 import os
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -13,69 +14,104 @@ from fedwitness.ledger_gateway.identity import Signer
 
 LIFETIME = timedelta(days=3650)
 _CLOCK_SKEW = timedelta(days=1)
+_PEM = serialization.Encoding.PEM
 
 
 class Authority:
     """Its keys come from the operating system, never from a scenario's seed, which is public."""
 
-    def __init__(self, organisation: str, folder: Path) -> None:
-        self.organisation = organisation
-        self._folder = folder
-        self._key = ec.generate_private_key(ec.SECP256R1())
-        self._name = self._subject(f"ca.{organisation}")
-        self.certificate = self._certify(self._name, self._key.public_key(), is_authority=True)
-        folder.mkdir(mode=0o700, parents=True)
-        _write_pem(folder / f"ca.{organisation}.pem", self._key, self.certificate)
+    def __init__(self, path: Path) -> None:
+        self._own = Signer(path)
+        self.certificate = self._own.identity.certificate
+        self.organisation = self._own.node_id.removeprefix("ca.")
 
-    def enrol(self, node_id: str) -> Signer:
-        key = ec.generate_private_key(ec.SECP256R1())
-        path = self._folder / f"{node_id}.pem"
-        _write_pem(path, key, self._certify(self._subject(node_id), key.public_key(), is_authority=False))
+    @classmethod
+    def found(cls, organisation: str, path: Path) -> "Authority":
+        key, name = ec.generate_private_key(ec.SECP256R1()), _subject(organisation, f"ca.{organisation}")
+        _write_pem(path, key, _unsigned(name, name, key, key, is_authority=True).sign(key, hashes.SHA256()))
+        return cls(path)
+
+    @property
+    def pem(self) -> bytes:
+        return self.certificate.public_bytes(_PEM)
+
+    def enrol(self, node_id: str, path: Path, *, unit: str | None = None, host: str | None = None) -> Signer:
+        """Without a `unit`, Fabric's peers do not accept it. A `host` is for TLS that checks one."""
+        key, subject = ec.generate_private_key(ec.SECP256R1()), _subject(self.organisation, node_id, unit)
+        certificate = _unsigned(subject, self.certificate.subject, key, self._own.key, is_authority=False)
+        if host:
+            certificate = certificate.add_extension(x509.SubjectAlternativeName([_host_name(host)]), False)
+        _write_pem(path, key, certificate.sign(self._own.key, hashes.SHA256()))
         return Signer(path)
 
-    def _subject(self, common_name: str) -> x509.Name:
-        return x509.Name(
-            [
-                x509.NameAttribute(NameOID.ORGANIZATION_NAME, self.organisation),
-                x509.NameAttribute(NameOID.COMMON_NAME, common_name),
-            ]
-        )
 
-    def _certify(
-        self, subject: x509.Name, key: ec.EllipticCurvePublicKey, *, is_authority: bool
-    ) -> x509.Certificate:
-        now = datetime.now(UTC)
-        usage = x509.KeyUsage(
-            digital_signature=True,
-            key_cert_sign=is_authority,
-            crl_sign=is_authority,
-            content_commitment=False,
-            key_encipherment=False,
-            data_encipherment=False,
-            key_agreement=False,
-            encipher_only=False,
-            decipher_only=False,
-        )
-        purposes = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
-        return (
-            x509.CertificateBuilder()
-            .subject_name(subject)
-            .issuer_name(self._name)
-            .public_key(key)
-            .serial_number(x509.random_serial_number())
-            .not_valid_before(now - _CLOCK_SKEW)
-            .not_valid_after(now + LIFETIME)
-            .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
-            .add_extension(usage, critical=True)
-            .add_extension(purposes, critical=False)
-            .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
-            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), False)
-            .sign(self._key, hashes.SHA256())
-        )
+def write_secret(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)
+
+
+def pem_halves(signer: Signer) -> tuple[bytes, bytes]:
+    """The key and the certificate, for programs that want them apart."""
+    return _key_pem(signer.key), signer.identity.certificate.public_bytes(_PEM)
 
 
 def _write_pem(path: Path, key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> None:
-    pem = serialization.Encoding.PEM
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
-        file.write(certificate.public_bytes(pem))
+    write_secret(path, _key_pem(key) + certificate.public_bytes(_PEM))
+
+
+def _key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def _subject(organisation: str, common_name: str, unit: str | None = None) -> x509.Name:
+    parts = {
+        NameOID.ORGANIZATION_NAME: organisation,
+        NameOID.ORGANIZATIONAL_UNIT_NAME: unit,
+        NameOID.COMMON_NAME: common_name,
+    }
+    return x509.Name(x509.NameAttribute(kind, value) for kind, value in parts.items() if value)
+
+
+def _host_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _unsigned(
+    subject: x509.Name,
+    issuer: x509.Name,
+    key: ec.EllipticCurvePrivateKey,
+    issuer_key: ec.EllipticCurvePrivateKey,
+    *,
+    is_authority: bool,
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    usage = x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=is_authority,
+        crl_sign=is_authority,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    purposes = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - _CLOCK_SKEW)
+        .not_valid_after(now + LIFETIME)
+        .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(purposes, critical=False)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key()), False)
+    )

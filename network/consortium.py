@@ -10,23 +10,42 @@ from fedwitness.ledger_gateway.identity import Signer, TrustRoots
 from .authority import Authority
 
 SERVER = "server"
-GATEWAY = "gateway"
+ORGANISATIONS = 3
 
 
 @dataclass(frozen=True)
 class Consortium:
+    """`gateways` has one identity for each organisation, and `homes` gives each node's place in it."""
+
     roots: TrustRoots
-    gateway: Signer
+    gateways: list[Signer]
     server: Signer
     clients: dict[str, Signer]
+    homes: dict[str, int]
+
+    @property
+    def gateway(self) -> Signer:
+        return self.gateways[0]
 
 
-def found_consortium(folder: Path, client_ids: Sequence[str], organisations: int = 3) -> Consortium:
-    """The first organisation runs the server and the gateway. The clients are dealt out over the others."""
-    host, *silos = (Authority(f"org{n}", folder / f"org{n}") for n in range(1, organisations + 1))
+def found_consortium(
+    folder: Path, client_ids: Sequence[str], authorities: Sequence[Authority] = ()
+) -> Consortium:
+    """The first organisation runs the server, and the clients are dealt out over the others.
+
+    With no `authorities`, three are founded. The nodes' keys go into `folder`.
+    """
+    names = (f"org{n + 1}" for n in range(ORGANISATIONS))
+    authorities = authorities or [Authority.found(name, folder / name / f"ca.{name}.pem") for name in names]
+    homes = {SERVER: 0} | dict(zip(client_ids, cycle(range(1, len(authorities)) or [0])))
+
+    def enrol(node_id: str, authority: Authority) -> Signer:
+        return authority.enrol(node_id, folder / authority.organisation / f"{node_id}.pem")
+
     return Consortium(
-        roots=TrustRoots(authority.certificate for authority in (host, *silos)),
-        gateway=host.enrol(GATEWAY),
-        server=host.enrol(SERVER),
-        clients={node_id: silo.enrol(node_id) for node_id, silo in zip(client_ids, cycle(silos))},
+        roots=TrustRoots(authority.certificate for authority in authorities),
+        gateways=[enrol("gateway", authority) for authority in authorities],
+        server=enrol(SERVER, authorities[0]),
+        clients={node_id: enrol(node_id, authorities[homes[node_id]]) for node_id in client_ids},
+        homes=homes,
     )

@@ -1,13 +1,17 @@
-"""Compares a chain with a checkpoint that was kept elsewhere."""
+"""Compares a chain with checkpoints that were kept elsewhere: in a file, or on an EVM chain."""
 
 import json
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fedwitness.chaincode.refusal import Refusal, parse
 from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.ledger import VerifiedBlock
 
 from ..errors import InputError
+from ..extras import needing
 from ..run_folder import PathLike
 from .findings import AuditReport, Place
 
@@ -26,39 +30,58 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         ) from None
 
 
-class Anchor:
-    def __init__(self, checkpoint: Checkpoint, report: AuditReport) -> None:
-        self._checkpoint = checkpoint
+def read_anchors(sender: str, rpc: Any) -> list[Checkpoint]:
+    with needing("evm"):
+        from fedwitness.ledger_gateway.evm import EvmError
+
+        from ..evm_access import open_chain
+    try:
+        return open_chain(rpc).read(sender)
+    except EvmError as error:
+        raise InputError(str(error)) from None
+
+
+class Witness:
+    """Holds the chain to every checkpoint with its trust root, so a later anchor cannot undo an earlier."""
+
+    def __init__(self, name: str, checkpoints: Sequence[Checkpoint], report: AuditReport) -> None:
+        self._name = name
+        self._checkpoints = checkpoints
         self._report = report
         self._height = 0
-        self._is_settled = False
+        self._heads: dict[int, set[str]] = defaultdict(set)
 
     def see(self, block: VerifiedBlock) -> None:
-        kept, place = self._checkpoint, Place(self._report, block=block.number)
+        place = Place(self._report, block=block.number)
         self._height = block.number + 1
-        if block.number == 0 and block.hash != kept.trust_root:
-            self._is_settled = True
+        if block.number == 0:
+            self._choose_checkpoints(block.trust_root, place)
+        if self._height not in self._heads:
+            return
+        if others := self._heads.pop(self._height) - {block.hash}:
+            self._heads.clear()
+            message = f"{self._name} has {min(others)} here, and the ledger {block.hash}: it was rewritten."
+            place.prove("checkpoint-head", None, message)
+        else:
+            self._report.anchored_through = block.number
+
+    def see_end(self) -> None:
+        if self._heads:
+            message = (
+                f"{self._name} has {max(self._heads)} blocks and the ledger {self._height}: its tail was cut."
+            )
+            Place(self._report, block=self._height).prove("checkpoint-height", None, message)
+
+    def _choose_checkpoints(self, trust_root: str, place: Place) -> None:
+        for checkpoint in self._checkpoints:
+            if checkpoint.trust_root == trust_root:
+                self._heads[checkpoint.height].add(checkpoint.head)
+        if not self._checkpoints:
+            place.cannot_check("no-anchor", None, f"{self._name} does not exist on that chain.")
+        elif not self._heads:
             place.prove(
                 "checkpoint-root",
                 None,
-                f"The checkpoint's first block is {kept.trust_root}, and this ledger's is {block.hash}: "
-                "it was signed anew, or the checkpoint is that of another run.",
-            )
-        elif self._height == kept.height and not self._is_settled:
-            self._is_settled = True
-            if block.hash == kept.head:
-                self._report.anchored_through = block.number
-            else:
-                message = (
-                    f"The checkpoint has {kept.head} here, and the ledger {block.hash}: it was rewritten."
-                )
-                place.prove("checkpoint-head", None, message)
-
-    def see_end(self) -> None:
-        if not self._is_settled:
-            Place(self._report, block=self._height).prove(
-                "checkpoint-height",
-                None,
-                f"The checkpoint has {self._checkpoint.height} blocks and the ledger {self._height}: "
-                "its tail was cut.",
+                f"{self._name} has the trust root {self._checkpoints[-1].trust_root}, "
+                f"and this ledger {trust_root}: it was signed anew, or it is another run.",
             )

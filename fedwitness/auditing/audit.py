@@ -1,74 +1,105 @@
 """`fedwitness.audit`: one pass over the blocks, through every level."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 from fedwitness.chaincode import records
+from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 
+from ..errors import InputError
 from ..run_folder import PathLike, RunFolder
-from .anchoring import Anchor, read_checkpoint
+from ..stored_ledger import task_in_scope, verified_blocks
+from .anchoring import Witness, read_anchors, read_checkpoint
 from .files import ModelFiles
 from .findings import AuditReport, Place
-from .history import Entry, blocks_of, replay
+from .history import replay
+from .refusals import Refusals
 from .task_audit import TaskAudit
 
 
-def audit(run: PathLike, checkpoint: PathLike | None = None) -> AuditReport:
-    """Audit a run folder. Only `checkpoint`, kept elsewhere, can show a history cut short or signed anew."""
-    folder = RunFolder.existing(run)
-    report = AuditReport()
-    anchor = None if checkpoint is None else Anchor(read_checkpoint(checkpoint), report)
+def audit(
+    run: PathLike,
+    checkpoint: PathLike | None = None,
+    *,
+    anchor: str | None = None,
+    rpc: Any = None,
+    network: PathLike | None = None,
+) -> AuditReport:
+    """Audit a run folder.
+
+    Only a `checkpoint` kept elsewhere, or one that the account `anchor` sent to the EVM node `rpc`, can show
+    a history cut short or signed anew. With `network`, the blocks come from that live Fabric channel.
+    """
+    folder, report = RunFolder.existing(run), AuditReport()
+    witnesses = []
+    if checkpoint is not None:
+        witnesses.append(Witness("The checkpoint", [read_checkpoint(checkpoint)], report))
+    if anchor is not None:
+        witnesses.append(Witness(f"An anchor from {anchor}", read_anchors(anchor, rpc), report))
+    elif rpc is not None:
+        raise InputError("--rpc needs --anchor, the address of the account whose anchors you trust")
+    blocks = _witnessed(
+        verified_blocks(folder, None if network is None else Path(network)), witnesses, report
+    )
     files = ModelFiles(folder, report)
-    tasks: dict[str, TaskAudit] = {}
     try:
-        for entry in replay(_counted(blocks_of(folder), anchor, report)):
-            record = entry.transaction.record
-            if entry.refusal:
-                _report_refused(entry, report)
-            elif isinstance(record, records.Task):
-                tasks[record.task_id] = TaskAudit(record, files, report)
-            else:
-                tasks[record.task_id].see(record, entry.block)
+        _audit_tasks(blocks, task_in_scope(folder), files, report)
     except BrokenChain as damage:
         place = Place(report, block=damage.block)
-        subject = "The ledger" if damage.block is None else f"Block {damage.block}"
-        place.prove(damage.code, None, f"{subject} is damaged: {damage}.")
+        place.prove(damage.code, None, _in_words(damage))
         place.cannot_check(
             "after-damage", None, "Nothing from the damage on can be trusted, so it was not read."
         )
-    else:
-        report.unfinished_tasks = [task_id for task_id, task in tasks.items() if not task.finished]
-        if not tasks:
-            Place(report).cannot_check(
-                "no-task", None, "The ledger holds no task, so there is nothing to check."
-            )
     files.check_the_rest()
     return report
 
 
-def _counted(
-    blocks: Iterator[VerifiedBlock], anchor: Anchor | None, report: AuditReport
+def chain_damage(folder: RunFolder, checkpoints: Sequence[Checkpoint]) -> str | None:
+    """The level `chain` alone: what is wrong with the blocks, in words, if anything is."""
+    report = AuditReport()
+    witnesses = [Witness("The run's checkpoint", checkpoints, report)] if checkpoints else []
+    try:
+        for _ in _witnessed(verified_blocks(folder), witnesses, report):
+            pass
+    except BrokenChain as damage:
+        return _in_words(damage)
+    return report.findings[0].message if report.findings else None
+
+
+def _audit_tasks(
+    blocks: Iterator[VerifiedBlock], scope: str | None, files: ModelFiles, report: AuditReport
+) -> None:
+    tasks: dict[str, TaskAudit] = {}
+    refusals = Refusals(report)
+    for entry in replay(blocks, scope):
+        record = entry.transaction.record
+        if refusals.sets_aside(entry):
+            continue
+        if isinstance(record, records.Task):
+            tasks[record.task_id] = TaskAudit(record, files, report)
+        else:
+            tasks[record.task_id].see(record, entry.block)
+    refusals.see_end()
+    report.unfinished_tasks = [task_id for task_id, task in tasks.items() if not task.finished]
+    if not tasks:
+        Place(report).cannot_check(
+            "no-task", None, f"The ledger holds no task{f' {scope}' if scope else ''} to check."
+        )
+
+
+def _witnessed(
+    blocks: Iterator[VerifiedBlock], witnesses: list[Witness], report: AuditReport
 ) -> Iterator[VerifiedBlock]:
     for block in blocks:
         report.checked.update(blocks=1, transactions=len(block.transactions))
-        if anchor:
-            anchor.see(block)
+        for witness in witnesses:
+            witness.see(block)
         yield block
-    if anchor:
-        anchor.see_end()
+    for witness in witnesses:
+        witness.see_end()
 
 
-def _report_refused(entry: Entry, report: AuditReport) -> None:
-    """The ledger let it in. Its signer may be blameless: an honest record can be late, or be moved."""
-    assert entry.refusal
-    record, method = entry.transaction.record, entry.transaction.envelope["method"]
-    place = Place(report, getattr(record, "round_id", None), entry.block)
-    message = f"The ledger holds a {method} of {record.node_id} that the contract refuses: {entry.refusal}."
-    if entry.refusal.reason == "duplicate":
-        place.prove("duplicate-transaction", None, message)
-    elif report.checked["refused"]:
-        # It may only follow from the first, as every later round does from a round that was cut out.
-        place.cannot_check("after-refusal", None, message)
-    else:
-        place.prove("refused-transaction", None, message)
-        report.checked["refused"] += 1
+def _in_words(damage: BrokenChain) -> str:
+    return f"{'The ledger' if damage.block is None else f'Block {damage.block}'} is damaged: {damage}."

@@ -9,43 +9,52 @@ from fedwitness.chaincode import contract
 from fedwitness.chaincode.envelope import Transaction
 from fedwitness.chaincode.records import ModelRecord
 from fedwitness.chaincode.refusal import Refusal
-from fedwitness.ledger_gateway.embedded.storage import verified_blocks
-from fedwitness.ledger_gateway.ledger import BrokenChain, CannotOpenLedger, VerifiedBlock
+from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 from fedwitness.ledger_gateway.world_state import Draft, KeyValues
 
 from ..errors import DamagedLedger, InputError, suggestion
 from ..run_folder import PathLike, RunFolder
+from ..stored_ledger import task_in_scope, verified_blocks
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A transaction in a block. With a `refusal`, the contract would not have let it in."""
+    """A transaction in a block.
+
+    With a `refusal`, the contract would not have let it in. `invalid` is Fabric's reason to void it.
+    """
 
     block: int
     transaction: Transaction
     refusal: Refusal | None = None
+    invalid: str | None = None
+    is_repeat: bool = False
 
 
-def blocks_of(folder: RunFolder) -> Iterator[VerifiedBlock]:
-    try:
-        yield from verified_blocks(folder.ledger)
-    except CannotOpenLedger as error:
-        raise InputError(str(error)) from None
-
-
-def replay(blocks: Iterable[VerifiedBlock]) -> Iterator[Entry]:
+def replay(blocks: Iterable[VerifiedBlock], task_id: str | None) -> Iterator[Entry]:
+    """The entries of one task, or of all. Other tasks are replayed too, as one may be its parent."""
     with closing(KeyValues()) as state:
         for block in blocks:
-            for transaction in block.transactions:
-                draft = Draft(state)
-                try:
-                    if not contract.apply(draft, transaction):
-                        raise Refusal("duplicate", "an earlier block holds it already")
-                except Refusal as refusal:
-                    yield Entry(block.number, transaction, refusal)
-                else:
-                    state.update(draft.writes)
-                    yield Entry(block.number, transaction)
+            entries = [_apply(state, block.number, transaction) for transaction in block.transactions]
+            for rejected in block.rejected:
+                is_repeat = contract.has_applied(Draft(state), rejected.transaction)
+                entries.append(
+                    Entry(block.number, rejected.transaction, invalid=rejected.code, is_repeat=is_repeat)
+                )
+            yield from (entry for entry in entries if task_id in (None, entry.transaction.record.task_id))
+
+
+def _apply(state: KeyValues, block: int, transaction: Transaction) -> Entry:
+    draft = Draft(state)
+    try:
+        if not contract.apply(draft, transaction):
+            return Entry(
+                block, transaction, Refusal("duplicate", "an earlier block holds it already"), is_repeat=True
+            )
+    except Refusal as refusal:
+        return Entry(block, transaction, refusal)
+    state.update(draft.writes)
+    return Entry(block, transaction)
 
 
 def ledger(run: PathLike, round: int | None = None, node: str | None = None) -> list[dict[str, Any]]:
@@ -53,7 +62,9 @@ def ledger(run: PathLike, round: int | None = None, node: str | None = None) -> 
     folder = RunFolder.existing(run)
     found, nodes = [], set()
     try:
-        for entry in replay(blocks_of(folder)):
+        for entry in replay(verified_blocks(folder), task_in_scope(folder)):
+            if entry.invalid:
+                continue
             if entry.refusal:
                 raise BrokenChain("refused-transaction", entry.block, str(entry.refusal))
             record = entry.transaction.record

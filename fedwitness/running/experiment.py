@@ -21,8 +21,6 @@ from ..errors import BadSetting
 from ..scenarios.plugins import ATTACK, MODEL, PARTITION, split_file_reference
 from ..scenarios.schema import Scenario
 
-TASK_ID = "task-1"
-
 
 @dataclass(frozen=True)
 class Experiment:
@@ -33,10 +31,10 @@ class Experiment:
     model: records.ModelSpec
     campaigns: list[Campaign]
 
-    def task(self, consortium: Consortium) -> records.Task:
+    def task(self, task_id: str, consortium: Consortium) -> records.Task:
         scenario, server = self.scenario, self.scenario.server
         return records.Task(
-            task_id=TASK_ID,
+            task_id=task_id,
             node_id=SERVER,
             public_key=consortium.server.identity.public_key,
             members=[

@@ -20,13 +20,15 @@ from pathlib import Path
 from fedwitness.attacks.campaign import AttackFailed
 from fedwitness.fl_nodes.hooks import Report
 from fedwitness.fl_nodes.server import TrainingFailed
+from fedwitness.network.fabric.plan import NetworkError
 
 from ..errors import BadSetting
 from ..run_folder import RunFolder
 from ..scenarios.schema import Scenario
-from ..scenarios.yaml_text import read_own_yaml
+from ..settings.yaml_text import read_own_yaml
 from .events import EventWriter
 from .experiment import prepare
+from .ledgers import RunLedger, embedded_ledger
 from .roles import Role, Roles
 
 GRACE_SECONDS = 3.0
@@ -42,8 +44,18 @@ def launch(folder: RunFolder, report: Report) -> None:
     except BadSetting as error:
         report("bad-setting", key=error.key, problem=error.problem)
         return
-    report("started", data_sha256=experiment.data.digest())
-    _supervise(Roles(experiment, folder, report), report)
+    folder.private.mkdir(mode=0o700)
+    ledger = _make_ledger(experiment.scenario, folder)
+    report("started", data_sha256=experiment.data.digest(), ledger=ledger.about)
+    _supervise(Roles(experiment, ledger, folder, report), report)
+
+
+def _make_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
+    if scenario.ledger.name == "embedded":
+        return embedded_ledger(scenario, folder)
+    from .on_fabric import fabric_ledger
+
+    return fabric_ledger(scenario, folder)
 
 
 def _supervise(roles: Roles, report: Report) -> None:
@@ -57,19 +69,23 @@ def _supervise(roles: Roles, report: Report) -> None:
     gc.freeze()  # Or the collector would make each child copy the pages that it shares.
     for process in processes:
         process.start()
-    for role in cast:
-        role.listener.close()
+    _close_listeners(cast)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         running = list(processes)
-        while server in running:
+        while gateway in running:
+            if server not in running:
+                gateway.terminate()  # The run is complete only once its ledger is closed.
             ended = wait([process.sentinel for process in running])
             for process in [process for process in running if process.sentinel in ended]:
                 process.join()
-                running.remove(process)
-                if process.exitcode != _PLAYED_TO_THE_END:
+                if process.exitcode != _PLAYED_TO_THE_END or (process is gateway and server in running):
                     report("error", message=f"{process.name} {_fate(process.exitcode or 0)}")
                     return
+                running.remove(process)
+                if process is server:
+                    running = [gateway]  # The others have no more to do, and fail without a gateway.
+                    break
         report("completed")
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -85,9 +101,7 @@ def _supervise(roles: Roles, report: Report) -> None:
 def _play(role: Role, cast: list[Role], lifeline: tuple[int, int], report: Report) -> None:
     os.close(lifeline[1])
     _end_with_parent(lifeline[0])
-    for other in cast:
-        if other is not role:
-            other.listener.close()
+    _close_listeners([other for other in cast if other is not role])
     code = 1
     try:
         role.play()
@@ -98,8 +112,14 @@ def _play(role: Role, cast: list[Role], lifeline: tuple[int, int], report: Repor
         os._exit(code)  # Without waiting for transfers that an attack has stalled.
 
 
+def _close_listeners(roles: list[Role]) -> None:
+    for role in roles:
+        for listener in role.listeners:
+            listener.close()
+
+
 def _report_failure(who: str, error: Exception, report: Report) -> None:
-    explains_itself = isinstance(error, AttackFailed | TrainingFailed)
+    explains_itself = isinstance(error, AttackFailed | TrainingFailed | NetworkError)
     message = str(error) if explains_itself else f"{who} failed: {type(error).__name__}: {error}"
     report("error", message=message, traceback="".join(traceback.format_exception(error)))
 

@@ -40,7 +40,8 @@ def run_processes(folder: RunFolder, on_event: Callable[[Event], None]) -> None:
 
 
 def _start_launcher(folder: RunFolder, events: int, held: int) -> subprocess.Popen[bytes]:
-    environment = os.environ | dict.fromkeys(_THREAD_SETTINGS, "1")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("FEDWITNESS_EVM_")}
+    environment |= dict.fromkeys(_THREAD_SETTINGS, "1")
     environment["PYTHONHASHSEED"] = "0"  # A plug-in that loops over a set must repeat too.
     environment["PYTHONPATH"] = os.pathsep.join(_import_path())
     return subprocess.Popen(

@@ -40,7 +40,8 @@ class Recorder:
         self.bad_setting: BadSetting | None = None
         self.error: Event | None = None
         self.completed = False
-        self._facts: dict[str, Any] = {"final_model": None, "stop_reason": None, "data_sha256": None}
+        self.more_warnings: list[str] = []
+        self._facts: dict[str, Any] = dict.fromkeys(["final_model", "stop_reason", "data_sha256", "ledger"])
         self._acts: list[list[tuple[int, str, str]]] = [[] for _ in scenario.attacks]
         self._losses: list[tuple[int, str, str]] = []
         self._skipped: list[int] = []
@@ -48,7 +49,7 @@ class Recorder:
     def record(self, event: Event) -> None:
         match event["kind"]:
             case "started":
-                self._facts["data_sha256"] = event["data_sha256"]
+                self._facts.update(data_sha256=event["data_sha256"], ledger=event["ledger"])
                 self._append_row(METRICS)
             case "round":
                 self._record_round(event)
@@ -134,7 +135,7 @@ class Recorder:
         if self._skipped:
             rounds = _some([str(number) for number in self._skipped])
             warnings.append(f"Rounds that left the model unchanged, with too few usable models: {rounds}.")
-        return warnings
+        return warnings + self.more_warnings
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -5,9 +5,9 @@ import logging
 import multiprocessing
 import signal
 import socket
-import sys
+import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -31,71 +31,74 @@ from fedwitness.fl_nodes.worker import run_clients
 from fedwitness.interceptor.preamble import Dialer, Door
 from fedwitness.interceptor.relay import Relay
 from fedwitness.ledger_gateway.client import Gateway, GatewayClient
-from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.ledger_gateway.identity import Signer
 from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.transport.calling import Connections
 from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
-from fedwitness.network.consortium import SERVER, found_consortium
+from fedwitness.network.consortium import SERVER
 
 from ..run_folder import RunFolder
-from .experiment import TASK_ID, Experiment
+from .experiment import Experiment
+from .ledgers import RunLedger
 
 
 @dataclass(frozen=True)
 class Role:
     name: str
-    listener: socket.socket
+    listeners: list[socket.socket]
     play: Callable[[], None]
 
 
 class Roles:
     """Made once, before the processes fork. Every port is bound here, so they may start in any order."""
 
-    def __init__(self, experiment: Experiment, folder: RunFolder, report: Report) -> None:
+    def __init__(self, experiment: Experiment, ledger: RunLedger, folder: RunFolder, report: Report) -> None:
         self._experiment = experiment
         self._scenario = scenario = experiment.scenario
+        self._ledger = ledger
+        self._consortium = consortium = ledger.consortium
         self._folder = folder
         self._report = report
-        folder.private.mkdir(mode=0o700)
-        self._consortium = consortium = found_consortium(folder.private / "keys", scenario.client_ids)
         self._round_in_progress = multiprocessing.RawValue("q", 0)
         self._doors: dict[str, Door] = {}
 
-        self.gateway = Role("the gateway", listen_on_loopback(), self._play_gateway)
-        self.relay = Role("the interceptor", listen_on_loopback(), self._play_relay)
+        self.gateway = Role(
+            "the gateway", [listen_on_loopback() for _ in range(ledger.gateways)], self._play_gateway
+        )
+        self.relay = Role("the interceptor", [listen_on_loopback()], self._play_relay)
         self.server = self._behind_door("the server", [SERVER], self._play_server)
         count = min(scenario.workers, scenario.clients.count)
         groups = [scenario.client_ids[n::count] for n in range(count)]
         self.workers = [self._behind_door(_worker_name(g), g, partial(self._play_clients, g)) for g in groups]
 
-        self._dialer = Dialer(self.relay.listener.getsockname())
-        self._gateway = Gateway(
-            address=address_of(self.gateway.listener),
-            public_key=consortium.gateway.identity.public_key,
-            ledger_id=create_ledger(folder.ledger, consortium.gateway, consortium.roots),
-            roots=consortium.roots,
-        )
+        self._dialer = Dialer(self.relay.listeners[0].getsockname())
+        self._gateways = [
+            Gateway(address_of(listener), signer.identity.public_key, ledger.ledger_id, consortium.roots)
+            for listener, signer in zip(self.gateway.listeners, consortium.gateways, strict=False)
+        ]
 
     def _behind_door(self, name: str, node_ids: list[str], play: Callable[[socket.socket], None]) -> Role:
         listener = listen_on_loopback()
         self._doors.update(dict.fromkeys(node_ids, Door(listener.getsockname())))
-        return Role(name, listener, partial(play, listener))
+        return Role(name, [listener], partial(play, listener))
 
     def _play_gateway(self) -> None:
-        signer, roots = self._consortium.gateway, self._consortium.roots
-        signal.signal(signal.SIGTERM, _exit_once)
-        ledger = EmbeddedLedger(self._folder.ledger, self._folder.private / "addresses.sqlite", signer)
-        with closing(ledger), gateway_server(self.gateway.listener, ledger, signer, roots):
+        consortium = self._consortium
+        signal.signal(signal.SIGTERM, _stop_once)
+        with suppress(_Stop), self._ledger.open() as ledgers, ExitStack() as servers:
+            for listener, ledger, signer in zip(
+                self.gateway.listeners, ledgers, consortium.gateways, strict=False
+            ):
+                servers.enter_context(gateway_server(listener, ledger, signer, consortium.roots))
             while True:
-                signal.pause()
+                time.sleep(0.1)  # A signal that reaches another thread would not end a longer wait.
 
     def _play_relay(self) -> None:
         taps = [
             tap_for(campaign, SERVER, lambda: int(self._round_in_progress.value), self._report)
             for campaign in self._campaigns(TRAFFIC_HOOKS)
         ]
-        asyncio.run(Relay(self.relay.listener, self._doors, taps).serve())
+        asyncio.run(Relay(self.relay.listeners[0], self._doors, taps).serve())
 
     def _play_server(self, listener: socket.socket) -> None:
         experiment, settings, signer = self._experiment, self._scenario.clients, self._consortium.server
@@ -112,7 +115,7 @@ class Roles:
 
         server = Server(
             self._node(signer, self._campaigns(SERVER_HOOKS), report),
-            experiment.task(self._consortium),
+            experiment.task(self._ledger.task_id, self._consortium),
             Hyperparameters(settings.epochs, settings.batch_size, settings.learning_rate),
             measure,
             self._scenario.server.round_timeout,
@@ -132,7 +135,7 @@ class Roles:
             )
             for node_id in node_ids
         ]
-        view = TaskView(nodes[0].line, TASK_ID, self._consortium.server.identity.public_key)
+        view = TaskView(nodes[0].line, self._ledger.task_id, self._consortium.server.identity.public_key)
         clients = {
             node.node_id: Client(
                 node,
@@ -158,8 +161,9 @@ class Roles:
 
     def _node(self, signer: Signer, campaigns: list[Campaign], report: Report) -> Node:
         tensors, classes = self._experiment.model.tensors, self._experiment.data.classes
+        gateway = self._gateways[self._consortium.homes[signer.node_id] if len(self._gateways) > 1 else 0]
         return Node(
-            line=GatewayClient(self._gateway, signer, self._exchange.connections),
+            line=GatewayClient(gateway, signer, self._exchange.connections),
             exchange=self._exchange,
             address=self._dialer.address,
             store=ModelStore(self._folder.nodes, signer.node_id),
@@ -187,7 +191,11 @@ def _worker_name(node_ids: list[str]) -> str:
     return f"the worker of {', '.join(node_ids[:3])}{' and others' if len(node_ids) > 3 else ''}"
 
 
-def _exit_once(*_: object) -> None:
+class _Stop(BaseException):
+    pass
+
+
+def _stop_once(*_: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second signal must not cut the ledger's closing short.
     logging.disable()  # Requests in flight are about to fail, as they should.
-    sys.exit(0)
+    raise _Stop

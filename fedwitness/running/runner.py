@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from fedwitness.fl_nodes.store import remove_scratch_files
-from fedwitness.ledger_gateway.embedded.storage import take_checkpoint
-from fedwitness.ledger_gateway.ledger import CannotOpenLedger
 
 from ..auditing.audit import audit
 from ..auditing.findings import AuditReport
-from ..errors import InputError, RunFailed
+from ..errors import BadSetting, FedwitnessError, InputError, RunFailed
+from ..extras import needing
 from ..run_folder import PathLike, RunFolder
 from ..scenarios.loading import Origin, Source, load_scenario
 from ..scenarios.resolving import as_written
 from ..scenarios.schema import Scenario
-from ..scenarios.yaml_text import write_yaml
+from ..settings.yaml_text import write_yaml
+from ..stored_ledger import NoLedger, current_checkpoint
+from .anchoring import RunAnchors
 from .events import Event
 from .processes import run_processes
 from .recorder import Recorder, write_json
@@ -64,16 +65,20 @@ def demo(out: PathLike | None = None) -> RunResult:
 
 def run_loaded(scenario: Scenario, origin: Origin, out: PathLike | None, watch: Watcher) -> RunResult:
     started = time.monotonic()
+    anchors = _check_surroundings(scenario, origin)
     folder, created = _claim_folder(out, origin, write_yaml(as_written(scenario)))
     recorder = Recorder(folder, scenario)
 
     def on_event(event: Event) -> None:
         recorder.record(event)
+        if anchors:
+            anchors.see(event, folder)
         watch(event)
 
     def summarise(status: str, **more: Any) -> dict[str, Any]:
         return recorder.write_summary(status, time.monotonic() - started, **more)
 
+    anchored = None
     try:
         watch({"kind": "folder", "path": str(folder.path)})
         try:
@@ -81,6 +86,8 @@ def run_loaded(scenario: Scenario, origin: Origin, out: PathLike | None, watch: 
         finally:
             if not recorder.bad_setting:
                 _close_folder(folder, recorder)
+        if recorder.completed and anchors:
+            anchored = _anchor_at_the_end(anchors, folder, recorder)
         report = audit(folder.path) if recorder.completed and scenario.report else None
     except BaseException as error:
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -97,8 +104,31 @@ def run_loaded(scenario: Scenario, origin: Origin, out: PathLike | None, watch: 
         message = _explain_failure(folder, recorder.error)
         summarise("failed", error=message)
         raise RunFailed(f"{message}\nWhat the run did so far is in {folder.path}")
-    summary = summarise("completed", verdict=report and report.verdict)
+    summary = summarise("completed", verdict=report and report.verdict, anchor=anchored)
     return RunResult(folder.path, summary, recorder.metrics, report)
+
+
+def _check_surroundings(scenario: Scenario, origin: Origin) -> RunAnchors | None:
+    try:
+        if scenario.ledger.name == "fabric":
+            with needing("fabric"):
+                from .on_fabric import check_fabric
+            check_fabric(scenario.ledger)
+        return RunAnchors(scenario.anchor) if scenario.anchor else None
+    except BadSetting as error:
+        raise origin.blame(error) from None
+
+
+def _anchor_at_the_end(anchors: RunAnchors, folder: RunFolder, recorder: Recorder) -> dict[str, Any]:
+    try:
+        return anchors.finish(folder)
+    except FedwitnessError as error:
+        anchors.warnings.append(f"At the end, {error}")
+        raise RunFailed(
+            f"training is complete, but {error}\nTry again with: fedwitness anchor {folder.path}"
+        ) from None
+    finally:
+        recorder.more_warnings += anchors.warnings
 
 
 def _claim_folder(out: PathLike | None, origin: Origin, scenario_text: str) -> tuple[RunFolder, list[Path]]:
@@ -123,8 +153,8 @@ def _claim_folder(out: PathLike | None, origin: Origin, scenario_text: str) -> t
 
 def _close_folder(folder: RunFolder, recorder: Recorder) -> None:
     remove_scratch_files(folder.nodes)
-    with suppress(CannotOpenLedger):  # The run may have ended before its first block.
-        write_json(folder.checkpoint, take_checkpoint(folder.ledger).model_dump())
+    with suppress(NoLedger):  # The run may have ended before its first block.
+        write_json(folder.checkpoint, current_checkpoint(folder).model_dump())
     recorder.write_truth()
 
 

@@ -8,12 +8,14 @@ from typing import Any
 
 from ..errors import BadSetting, InputError, suggestion
 from ..run_folder import PathLike
+from ..settings.yaml_text import plain_copy, read_yaml, read_yaml_file
 from .plugins import split_file_reference
 from .resolving import resolve
 from .schema import Scenario
-from .yaml_text import MAX_BYTES, plain_copy, read_yaml
 
 BUNDLED = {path.stem: path for path in sorted(Path(__file__).with_name("bundled").glob("*.yaml"))}
+
+_PATHS = (("data", "path"), ("ledger", "network"), ("ledger", "programs"), ("anchor", "keystore"))
 
 Source = PathLike | Mapping[str, Any]
 
@@ -64,16 +66,11 @@ def _read(name: str) -> Any:
     # A folder may well bear a scenario's name: `run drop --out drop`.
     if name in BUNDLED and not path.is_file():
         path = BUNDLED[name]
-    try:
-        with path.open("rb") as file:
-            values = plain_copy(read_yaml(file.read(MAX_BYTES + 1)))
-    except FileNotFoundError:
-        hint = "" if path.suffix else f", and no bundled scenario of that name. {suggestion(name, BUNDLED)}"
-        raise BadSetting("", f"there is no such file{hint}") from None
-    except IsADirectoryError:
-        raise BadSetting("", "this is a folder. Name a scenario file; a run's own is scenario.yaml") from None
-    except OSError as error:
-        raise BadSetting("", f"cannot read it: {error.strerror}") from None
+    if not path.exists() and not path.suffix:
+        raise BadSetting("", f"no file or bundled scenario has this name. {suggestion(name, BUNDLED)}")
+    if path.is_dir():
+        raise BadSetting("", "this is a folder. Name a scenario file; a run's own is scenario.yaml")
+    values = read_yaml_file(path)
     if values is None:
         raise BadSetting("", "it holds no key. To run the defaults, write {}")
     _anchor_paths(values, path.absolute().parent)
@@ -112,8 +109,9 @@ def _anchor_paths(values: Any, folder: Path) -> None:
 
     if not isinstance(values, dict):
         return
-    if isinstance(data := values.get("data"), dict) and isinstance(data.get("path"), str) and data["path"]:
-        data["path"] = absolute(data["path"])
+    for section, key in _PATHS:
+        if isinstance(keys := values.get(section), dict) and isinstance(keys.get(key), str) and keys[key]:
+            keys[key] = absolute(keys[key])
     if "model" in values:
         values["model"] = anchored(values["model"])
     if isinstance(values.get("attacks"), list):

@@ -21,8 +21,8 @@ from fedwitness.fl_nodes.defenses.fedavg import AGGREGATORS
 from fedwitness.fl_nodes.learning import models
 
 from ..errors import BadSetting, suggestion
+from ..settings.section import Section
 from .schema import PlugIn
-from .section import Section
 
 Factory = Callable[..., Any]
 

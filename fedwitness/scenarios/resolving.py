@@ -31,6 +31,8 @@ def resolve(values: Any) -> Scenario:
         raise BadSetting(
             "data.name", "name the data set that data.path holds, such as mnist or fashion-mnist"
         )
+    if scenario.ledger.name != "fabric" and (keys := scenario.ledger.model_dump(exclude_defaults=True)):
+        raise BadSetting(f"ledger.{min(keys)}", "this is a setting of Fabric. Add `name: fabric` beside it.")
     for n, rule in enumerate(scenario.clients.decline):
         with at(f"clients.decline.{n}"):
             _check_clients(rule.clients, scenario)
@@ -55,6 +57,11 @@ def as_written(scenario: Scenario) -> dict[str, Any]:
     for section, key in (values, "model"), (values["data"], "partition"), (values["server"], "aggregator"):
         if section[key].keys() == {"name"}:
             section[key] = section[key]["name"]
+    values["ledger"] = scenario.ledger.model_dump(exclude_none=True)
+    if values["ledger"].keys() == {"name"}:
+        values["ledger"] = scenario.ledger.name
+    if scenario.anchor:
+        values["anchor"]["rpc"] = None  # A node's URL often holds an access key, and run folders get shared.
     for attack in values["attacks"]:
         if attack["direction"] is None:
             del attack["direction"]

@@ -7,8 +7,9 @@ from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
 from fedwitness.attacks.campaign import Transfers
 from fedwitness.chaincode.records import MAX_MEMBERS, MAX_ROUNDS, MAX_SAMPLES
+from fedwitness.network.fabric.plan import MAX_ORDERERS, MAX_ORGANISATIONS
 
-from .section import Section
+from ..settings.section import Section, listed
 
 MAX_WORKERS = 256
 
@@ -17,14 +18,11 @@ ClientCount = Annotated[int, Field(ge=1, le=MAX_MEMBERS)]
 SampleCount = Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
+FilePath = Annotated[str, Field(min_length=1, max_length=4096)]
 Rate = Annotated[float, Field(gt=0, le=1e12)]
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else value
-
-
-ClientNames = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+ClientNames = Annotated[list[str], BeforeValidator(listed), Field(min_length=1)]
 
 
 class Group(Section):
@@ -59,14 +57,14 @@ class AttackEntry(PlugIn):
 
 class Data(Group):
     name: str = "mnist-sample"
-    path: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
+    path: FilePath | None = None
     partition: PlugIn = PlugIn(name="iid")
     samples_per_client: SampleCount | None = None
 
 
 class DeclineRule(Group):
     clients: ClientNames = ["all"]
-    rounds: Annotated[list[Annotated[StrictInt, Field(ge=1)]], BeforeValidator(_listed)] | None = None
+    rounds: Annotated[list[Annotated[StrictInt, Field(ge=1)]], BeforeValidator(listed)] | None = None
     above_accuracy: Share | None = None
 
     def applies(self, round_id: int, accuracy: float | None) -> bool:
@@ -97,6 +95,20 @@ class Network(Group):
     interceptor: Literal["relay"] = "relay"
 
 
+class Ledger(Group):
+    name: Literal["embedded", "fabric"] = "embedded"
+    network: FilePath | None = None
+    organisations: Annotated[int, Field(ge=1, le=MAX_ORGANISATIONS)] | None = None
+    orderers: Annotated[int, Field(ge=1, le=MAX_ORDERERS)] | None = None
+    programs: FilePath | None = None
+
+
+class Anchor(Group):
+    every: Round | None = None
+    rpc: str | None = None
+    keystore: FilePath | None = None
+
+
 def cores() -> int:
     available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(available or 1, MAX_WORKERS)
@@ -112,7 +124,8 @@ class Scenario(Group):
     server: Server = Field(default_factory=Server)
     defenses: list[PlugIn] = Field(default_factory=list, max_length=32)
     attacks: list[AttackEntry] = Field(default_factory=list, max_length=1000)
-    ledger: Literal["embedded"] = "embedded"
+    ledger: Ledger = Field(default_factory=Ledger)
+    anchor: Anchor | None = None
     network: Network = Field(default_factory=Network)
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] = Field(default_factory=cores)
     device: Literal["cpu"] = "cpu"

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that the others stay quick."""
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import typer
 import fedwitness
 
 from ..errors import FedwitnessError
-from . import reports
+from . import network_cli, reports
 from .output import err, out, print_json, say, text
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ _AUDIT_EXIT_CODES = {"valid": 0, "invalid": 1, "incomplete": 3}
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+app.add_typer(network_cli.app, name="network")
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Out = Annotated[
@@ -30,6 +32,9 @@ Out = Annotated[
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as clients.count=10."),
+]
+Rpc = Annotated[
+    str | None, typer.Option("--rpc", metavar="URL", help="An EVM node. Default: FEDWITNESS_EVM_RPC.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
@@ -43,7 +48,11 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 
 @app.command()
-def demo(folder: Out = None, settings: Settings = None) -> None:
+def demo(
+    folder: Out = None,
+    ledger: Annotated[str, typer.Option(metavar="NAME", help="embedded or fabric.")] = "embedded",
+    settings: Settings = None,
+) -> None:
     """Train on MNIST with two clients, and show each step."""
     say(
         text(
@@ -51,7 +60,7 @@ def demo(folder: Out = None, settings: Settings = None) -> None:
             "bold",
         )
     )
-    result = _run("demo", folder, settings, narrate=True)
+    result = _run("demo", folder, [f"ledger={ledger}", *(settings or [])], narrate=True)
     out.print()
     say(text("The ledger's model records", "bold"))
     reports.print_records(fedwitness.ledger(result.folder))
@@ -103,15 +112,38 @@ def audit(
     checkpoint: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A checkpoint.json that was kept elsewhere.")
     ] = None,
+    anchor: Annotated[
+        str | None, typer.Option(metavar="SENDER", help="Check against the anchors that this account sent.")
+    ] = None,
+    rpc: Rpc = None,
+    network: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="Read a live channel: a network's folder or a connection file."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check a run's history. Exits 0 if valid, 1 if invalid, 3 if incomplete."""
-    report = fedwitness.audit(run, checkpoint)
+    report = fedwitness.audit(run, checkpoint, anchor=anchor, rpc=rpc, network=network)
     if as_json:
         print_json(report.as_json())
     else:
         reports.print_audit(report)
     raise typer.Exit(_AUDIT_EXIT_CODES[report.verdict])
+
+
+@app.command()
+def anchor(
+    run: Run,
+    rpc: Rpc = None,
+    keystore: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The account. Default: the key in FEDWITNESS_EVM_KEY.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a run's checkpoint to an EVM chain."""
+    must_ask = keystore and "FEDWITNESS_EVM_PASSWORD" not in os.environ and sys.stdin.isatty()
+    password = typer.prompt("Keystore password", hide_input=True, err=True) if must_ask else None
+    (print_json if as_json else reports.print_anchor)(fedwitness.anchor(run, rpc, keystore, password))
 
 
 @app.command("list")
@@ -138,7 +170,7 @@ def _run(source: str, folder: Path | None, settings: list[str] | None, *, narrat
 def _print_scenario(source: str, settings: list[str] | None, as_json: bool) -> None:
     from ..scenarios.loading import load_scenario, parse_overrides
     from ..scenarios.resolving import as_written
-    from ..scenarios.yaml_text import write_yaml
+    from ..settings.yaml_text import write_yaml
 
     values = as_written(load_scenario(source, parse_overrides(settings or []))[0])
     if as_json:

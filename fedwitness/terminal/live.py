@@ -46,6 +46,8 @@ class RunDisplay:
         match event["kind"]:
             case "folder":
                 self.folder = event["path"]
+            case "started" if event["ledger"] != "embedded":
+                say(f"ledger: {event['ledger']}", console=err)
             case "download":
                 self._show_download(event)
             case "metadataPublish" if "cohort" in event:
@@ -100,6 +102,8 @@ class Narrator:
         # The server scores a model while the next round trains. Its line still belongs before that round's.
         if event["kind"] == "folder":
             self.folder = event["path"]
+        elif event["kind"] == "started":
+            say(f"The ledger is {event['ledger']}.")
         elif event["kind"] == "round":
             say(text(_result(event, self._rounds), "bold green"))
             self._release()

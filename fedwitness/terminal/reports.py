@@ -43,7 +43,7 @@ def print_audit(report: AuditReport) -> None:
     if report.anchored_through is not None:
         say(f"Assurance: anchored through block {report.anchored_through}.")
     elif report.verdict != "invalid":
-        say("Assurance: self-consistent. Only --checkpoint can show a history cut short or signed anew.")
+        say("Assurance: self-consistent. Only --checkpoint or --anchor shows a history cut or signed anew.")
     for task_id in report.unfinished_tasks:
         say(f"Task {task_id} has not finished: it is running, was stopped, or lost its last blocks.")
 
@@ -97,7 +97,15 @@ def print_result(result: "RunResult") -> None:
         out.print()
     say(f"Accuracy {figure(result.accuracy)} after {rounds}, in {summary['seconds']:.1f} s.")
     say(f"Final model: {result.final_model}")
+    if summary["anchor"]:
+        print_anchor(summary["anchor"])
     say(f"Run folder: {result.folder}")
+
+
+def print_anchor(receipt: dict[str, Any]) -> None:
+    block = receipt["checkpoint"]["height"] - 1
+    say(f"Anchored through block {block} on chain {receipt['chain_id']}, in {receipt['transaction']}")
+    say(f"An auditor checks it with --anchor {receipt['sender']}")
 
 
 def print_next_steps(folder: Path) -> None:

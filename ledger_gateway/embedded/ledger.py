@@ -10,12 +10,10 @@ from fedwitness.chaincode import contract, queries
 from fedwitness.chaincode.envelope import Envelope, Identity, open_envelope
 
 from ..identity import Signer, TrustRoots
-from ..ledger import CannotOpenLedger, Receipt
+from ..ledger import PAGE_BYTES, CannotOpenLedger, Receipt
 from ..world_state import Draft, KeyValues
 from .blocks import ChainVerifier, genesis_block, seal_block
 from .storage import BlockFile, verified_blocks
-
-_PAGE_BYTES = 2**21
 
 
 def create_ledger(folder: Path, writer: Signer, roots: TrustRoots) -> str:
@@ -81,7 +79,7 @@ class EmbeddedLedger:
             for through, body in self._blocks.bodies_after(block):  # noqa: B007
                 bodies.append(body)
                 size += len(body)
-                if size >= _PAGE_BYTES:
+                if size >= PAGE_BYTES:
                     break
         return [envelope for body in bodies for envelope in json.loads(body)["transactions"]], through
 

@@ -1,7 +1,6 @@
 """The SQLite file that holds the blocks, and nothing else."""
 
 import sqlite3
-from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
@@ -55,7 +54,7 @@ class BlockFile:
         self._db.close()
 
 
-def stored_blocks(folder: Path) -> Iterator[Block]:
+def stored_blocks(folder: Path, *, newest_first: bool = False) -> Iterator[Block]:
     """The rows as they are, unverified. The file is only read, and may come from anyone."""
     path = folder / FILE_NAME
     if not path.is_file():
@@ -68,7 +67,8 @@ def stored_blocks(folder: Path) -> Iterator[Block]:
             # A view of this name could run without end.
             if not db.execute("SELECT 1 FROM sqlite_master WHERE type='table' AND name='blocks'").fetchone():
                 raise BrokenChain("ledger-unreadable", None, f"{FILE_NAME} has no table of blocks")
-            for row in db.execute(f"SELECT number, {_AS_BYTES} FROM blocks ORDER BY number"):
+            order = "DESC" if newest_first else "ASC"
+            for row in db.execute(f"SELECT number, {_AS_BYTES} FROM blocks ORDER BY number {order}"):
                 yield Block(*row)
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
         if getattr(error, "sqlite_errorcode", 0) & 0xFF in _CANNOT_READ:
@@ -86,7 +86,5 @@ def verified_blocks(folder: Path, chain: ChainVerifier | None = None) -> Iterato
 
 
 def take_checkpoint(folder: Path) -> Checkpoint:
-    blocks = stored_blocks(folder)
-    first = next(blocks)
-    (last,) = deque(blocks, maxlen=1) or [first]
+    first, last = next(stored_blocks(folder)), next(stored_blocks(folder, newest_first=True))
     return Checkpoint(format=1, trust_root=first.hash, height=last.number + 1, head=last.hash)

@@ -3,7 +3,7 @@ import pytest
 from fedwitness import InputError
 from fedwitness.scenarios.loading import BUNDLED, load_scenario, parse_overrides
 from fedwitness.scenarios.resolving import as_written
-from fedwitness.scenarios.yaml_text import write_yaml
+from fedwitness.settings.yaml_text import write_yaml
 from tests.support.running import write
 
 PLUG_INS = """
@@ -69,6 +69,7 @@ def test_every_key_has_its_documented_default(load):
         "defenses": [],
         "attacks": [],
         "ledger": "embedded",
+        "anchor": None,
         "network": {"tls": True, "interceptor": "relay"},
         "device": "cpu",
         "report": True,

@@ -36,6 +36,16 @@ def read_yaml(text: bytes | str) -> Any:
         raise BadSetting("", f"it is not YAML in UTF-8: {' '.join(str(error).split()):.200}") from None
 
 
+def read_yaml_file(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return plain_copy(read_yaml(file.read(MAX_BYTES + 1)))
+    except FileNotFoundError:
+        raise BadSetting("", "there is no such file") from None
+    except OSError as error:
+        raise BadSetting("", f"cannot read it: {error.strerror}") from None
+
+
 def write_yaml(value: Any) -> str:
     yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = False

@@ -7,6 +7,11 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWr
 from ..errors import BadSetting, suggestion
 
 
+def listed(value: Any) -> Any:
+    """One item may stand for a list of one."""
+    return [value] if isinstance(value, str | int) else value
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",

@@ -1,0 +1,59 @@
+"""`fedwitness.anchor`: write a run's checkpoint to an EVM chain."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from .auditing.anchoring import read_checkpoint
+from .auditing.audit import chain_damage
+from .errors import DamagedLedger, FedwitnessError, InputError
+from .extras import needing
+from .run_folder import PathLike, RunFolder
+from .stored_ledger import current_checkpoint
+
+FORMAT = 1
+
+
+class Notary:
+    """A funded account on a chain. Its key is held in memory alone."""
+
+    def __init__(self, rpc: Any, keystore: PathLike | None, password: str | None = None) -> None:
+        with needing("evm"):
+            from fedwitness.ledger_gateway.evm import EvmError
+
+            from .evm_access import open_account, open_chain
+
+        self._account, self._chain = open_account(keystore, password), open_chain(rpc)
+        try:
+            self._chain.require_funds(self._account)
+        except EvmError as error:
+            raise InputError(str(error)) from None
+
+    def anchor(self, folder: RunFolder) -> dict[str, Any]:
+        from fedwitness.ledger_gateway.evm import EvmError
+
+        checkpoint = current_checkpoint(folder)
+        try:
+            anchored = self._chain.write(self._account, checkpoint)
+        except EvmError as error:
+            raise FedwitnessError(f"the checkpoint was not anchored: {error}") from None
+        receipt = asdict(anchored) | {"checkpoint": checkpoint.model_dump()}
+        with (folder.path / "anchors.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"format": FORMAT} | receipt) + "\n")
+        return receipt
+
+
+def anchor(
+    run: PathLike, rpc: Any = None, keystore: PathLike | None = None, password: str | None = None
+) -> dict[str, Any]:
+    """Anchor the run's ledger as it is now. `rpc` is a URL or a web3 provider.
+
+    With no `keystore`, the key comes from FEDWITNESS_EVM_KEY. Only two hashes and a height are sent.
+    """
+    folder = RunFolder.existing(run)
+    notary = Notary(rpc, keystore, password)
+    # An anchor cannot be taken back, so it must not be set on a chain that is damaged already.
+    kept = [read_checkpoint(folder.checkpoint)] if folder.checkpoint.exists() else []
+    if damage := chain_damage(folder, kept):
+        raise DamagedLedger(f"{folder.path} was not anchored. {damage}")
+    return notary.anchor(folder)

@@ -1,0 +1,101 @@
+"""A run's ledger on Fabric: a network of its own, one that is up already, or the user's. Needs the extra."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+from fedwitness.ledger_gateway.fabric.block_files import Manifest
+from fedwitness.ledger_gateway.fabric.calls import ledger_id_of
+from fedwitness.ledger_gateway.fabric.connection import Connection
+from fedwitness.ledger_gateway.fabric.export import BlockExport
+from fedwitness.ledger_gateway.fabric.ledger import FabricLedger, require_contract
+from fedwitness.ledger_gateway.ledger import Ledger
+from fedwitness.network.consortium import ORGANISATIONS, found_consortium
+from fedwitness.network.fabric.administration import bring_up
+from fedwitness.network.fabric.folder import NetworkFolder
+from fedwitness.network.fabric.plan import DEFAULT_FOLDER, PLAN_FILE, BadNetwork
+from fedwitness.network.fabric.processes import mortal_group, stop_all
+from fedwitness.network.fabric.programs import find_programs
+
+from ..channels import connections_of, first_contact
+from ..errors import BadSetting, InputError
+from ..run_folder import RunFolder
+from ..scenarios.schema import Ledger as Settings
+from ..scenarios.schema import Scenario
+from .ledgers import RunLedger
+
+
+def check_fabric(settings: Settings) -> None:
+    """Before anything is written: the programs are there, or the channel can endorse the contract."""
+    try:
+        if (network := _existing_network(settings)) is None:
+            find_programs(settings.programs)
+            return
+        connection = connections_of(network)[0]
+        if network.is_dir():
+            NetworkFolder(network).require_size(settings.organisations, settings.orderers)
+        elif settings.organisations or settings.orderers:
+            raise InputError("organisations and orderers do not apply to a network of your own")
+        with first_contact(connection) as peers:
+            require_contract(peers, connection)
+    except (BadNetwork, InputError) as error:
+        raise BadSetting("ledger", str(error)) from None
+
+
+def fabric_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
+    """Only files are made here. gRPC starts in the gateway's process, since it does not survive a fork."""
+    settings, own = scenario.ledger, None
+    if network := _existing_network(settings):
+        about, connections = f"Fabric, on the network of {network}", connections_of(network)
+        members = NetworkFolder(network) if network.is_dir() else None
+    else:
+        sizes = settings.organisations or ORGANISATIONS, settings.orderers or 1
+        members = own = NetworkFolder.create(
+            folder.private / "fabric", find_programs(settings.programs), *sizes
+        )
+        about, connections = (
+            "Fabric, on a network of the run's own",
+            [own.connection(m) for m in own.plan.organisations],
+        )
+    authorities = [members.authority(member.name) for member in members.plan.organisations] if members else []
+    # Runs share a channel, so the name must be new.
+    manifest = Manifest(chaincode=connections[0].chaincode, task_id=f"task-{secrets.token_hex(6)}")
+    return RunLedger(
+        about=about,
+        consortium=found_consortium(folder.keys, scenario.client_ids, authorities),
+        ledger_id=ledger_id_of(connections[0].channel, connections[0].chaincode),
+        task_id=manifest.task_id,
+        gateways=len(connections),
+        open=partial(_open, connections, own, folder, manifest),
+    )
+
+
+def _existing_network(settings: Settings) -> Path | None:
+    if settings.network:
+        return Path(settings.network)
+    return (
+        DEFAULT_FOLDER
+        if (DEFAULT_FOLDER / PLAN_FILE).exists() and NetworkFolder(DEFAULT_FOLDER).is_up
+        else None
+    )
+
+
+@contextmanager
+def _open(
+    connections: list[Connection], own: NetworkFolder | None, folder: RunFolder, manifest: Manifest
+) -> Iterator[Sequence[Ledger]]:
+    with ExitStack() as stack:
+        if own:
+            group = stack.enter_context(mortal_group())
+            stack.callback(own.remove_ledgers)  # The run keeps the export.
+            stack.callback(stop_all, own.nodes, gently=False)
+            bring_up(own, group)
+        export = stack.enter_context(closing(BlockExport(connections[0], folder.ledger, manifest)))
+        export.wait_for(0)
+        ledgers = [stack.enter_context(closing(FabricLedger(connection))) for connection in connections]
+        try:
+            yield ledgers
+        finally:
+            export.wait_for(max(ledger.last_block for ledger in ledgers))

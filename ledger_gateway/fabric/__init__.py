@@ -1,0 +1,1 @@
+"""Hyperledger Fabric as the ledger. Everything in here needs the extra `fabric`."""

@@ -1,0 +1,38 @@
+"""How the contract is called on Fabric. A channel keeps these forms for good, so they have a version.
+
+A transaction's arguments are its method and its envelope. Its event is its id, a space and its envelope.
+A query's arguments are its method, its parameters and the certificate of the node that asks.
+"""
+
+from typing import Any
+
+import pydantic_core
+
+from fedwitness.chaincode.envelope import Transaction, open_envelope
+from fedwitness.chaincode.refusal import Refusal
+
+FORMAT = 1
+INFO = b"fedwitness %d" % FORMAT
+COLLECTION = "addresses"
+
+
+def ledger_id_of(channel: str, chaincode: str) -> str:
+    """All that a chaincode can know of where it runs."""
+    return f"fabric/{channel}/{chaincode}"
+
+
+def read_json(argument: bytes) -> Any:
+    try:
+        return pydantic_core.from_json(argument, allow_inf_nan=False)
+    except ValueError as error:
+        raise Refusal("malformed", f"an argument is not JSON: {error}") from None
+
+
+def read_transaction(arguments: list[bytes], ledger_id: str) -> Transaction:
+    """The audit reads blocks with this too, so that it sees just what the endorsers saw."""
+    if len(arguments) != 2:
+        raise Refusal("malformed", "a transaction's arguments are its method and its envelope")
+    transaction = open_envelope(read_json(arguments[1]), ledger_id)
+    if transaction.envelope["method"].encode() != arguments[0]:
+        raise Refusal("malformed", "the envelope was signed for another method")
+    return transaction

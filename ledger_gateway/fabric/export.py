@@ -1,0 +1,57 @@
+"""Copies a channel's blocks into a folder as they are committed."""
+
+import threading
+from pathlib import Path
+
+from ..ledger import LedgerUnavailable
+from .block_files import Manifest, block_path
+from .connection import Connection
+from .messages import Message, packed
+from .peer import CALL_SECONDS
+from .peers import Peers
+
+
+class BlockExport:
+    """At any moment the folder holds the blocks from 0 to some number, so a crash leaves a ledger."""
+
+    def __init__(self, connection: Connection, folder: Path, manifest: Manifest) -> None:
+        self._folder = folder
+        self._manifest = manifest
+        self._peers = Peers(connection)
+        self._last = -1
+        self._failure: OSError | None = None
+        self._changed = threading.Condition()
+        block_path(folder, 0).parent.mkdir(parents=True, exist_ok=True)
+        self._follower = threading.Thread(target=self._follow, daemon=True)
+        self._follower.start()
+
+    def wait_for(self, number: int) -> None:
+        """Waits for as long as blocks keep coming."""
+        with self._changed:
+            while self._last < number:
+                if self._failure:
+                    raise self._failure
+                if not self._changed.wait(CALL_SECONDS):
+                    raise LedgerUnavailable(f"no peer delivered block {self._last + 1} for the export")
+
+    def close(self) -> None:
+        self._peers.close()
+        self._follower.join()
+
+    def _follow(self) -> None:
+        try:
+            self._peers.follow_blocks(self._store)
+        except OSError as error:
+            with self._changed:
+                self._failure = error
+                self._changed.notify_all()
+
+    def _store(self, number: int, block: Message) -> None:
+        draft = self._folder / ".block.part"
+        draft.write_bytes(packed(block))
+        draft.replace(block_path(self._folder, number))
+        if number == 0:  # Not before, or an export that never began would look like one that lost its blocks.
+            self._manifest.write(self._folder)
+        with self._changed:
+            self._last = number
+            self._changed.notify_all()

@@ -1,0 +1,168 @@
+"""One peer, through Fabric's Gateway, Endorser and Deliver services."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from fabric_protos.common import common_pb2, ledger_pb2
+from fabric_protos.gateway import gateway_pb2, gateway_pb2_grpc
+from fabric_protos.orderer import ab_pb2
+from fabric_protos.peer import events_pb2_grpc, peer_pb2_grpc, transaction_pb2
+from google.rpc import status_pb2
+
+from .connection import Connection
+from .messages import Message, Proposal, packed, signed_envelope
+from .msp import MspSigner
+
+MAX_MESSAGE_BYTES = 100 * 2**20
+CALL_SECONDS = 15.0
+_PROBE_SECONDS = 3.0
+
+GRPC_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.so_reuseport", 0),
+]
+
+_CHAINCODE_SAID = re.compile(r"chaincode response 400, (.*)", re.DOTALL)
+
+
+class FabricError(Exception):
+    """A call failed. `chaincode_said` is set if the chaincode, on the first peer asked, turned it down."""
+
+    def __init__(
+        self, message: str, *, is_silence: bool = False, chaincode_said: str | None = None, msp_id: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.is_silence = is_silence
+        self.chaincode_said = chaincode_said
+        self.msp_id = msp_id
+
+
+def open_channel(address: str, tls_roots: bytes, tls_name: str | None = None) -> Any:
+    override = [("grpc.ssl_target_name_override", tls_name)] if tls_name else []
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(tls_roots), GRPC_OPTIONS + override)
+
+
+@contextmanager
+def explained(address: str) -> Iterator[None]:
+    """Turns gRPC's error into ours. The cause is in a trailer, with an entry for each node that was asked."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        trailer = dict(error.trailing_metadata() or ()).get("grpc-status-details-bin", b"")
+        details = [
+            gateway_pb2.ErrorDetail.FromString(d.value) for d in status_pb2.Status.FromString(trailer).details
+        ]
+        summary = error.details() or error.code().name
+        # Later endorsers disagree with the first only while their ledgers differ, which passes.
+        is_first = details and not summary.startswith("failed to collect enough")
+        said = _CHAINCODE_SAID.match(details[-1].message) if is_first else None
+        raise FabricError(
+            f"{address}: {'; '.join([summary, *(detail.message for detail in details)]):.600}",
+            is_silence=error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED),
+            chaincode_said=said[1] if said else None,
+            msp_id=details[0].msp_id if details else "",
+        ) from None
+
+
+class Peer:
+    def __init__(self, address: str, connection: Connection, signer: MspSigner) -> None:
+        self.address = address
+        self.signer = signer
+        self._channel = connection.channel
+        self._chaincode = connection.chaincode
+        self._line = open_channel(address, connection.tls_roots, connection.tls_name)
+        self._gateway = gateway_pb2_grpc.GatewayStub(self._line)
+        self._endorser = peer_pb2_grpc.EndorserStub(self._line)
+        self._deliver = events_pb2_grpc.DeliverStub(self._line)
+
+    def evaluate(self, proposal: Proposal) -> bytes:
+        request = gateway_pb2.EvaluateRequest(
+            transaction_id=proposal.tx_id, channel_id=self._channel, proposed_transaction=proposal.signed
+        )
+        return bytes(self._call(self._gateway.Evaluate, request).result.payload)
+
+    def endorse(self, proposal: Proposal) -> bytes:
+        """The payload of the transaction, for the caller to sign. Nothing is written yet."""
+        request = gateway_pb2.EndorseRequest(
+            transaction_id=proposal.tx_id, channel_id=self._channel, proposed_transaction=proposal.signed
+        )
+        return bytes(self._call(self._gateway.Endorse, request).prepared_transaction.payload)
+
+    def submit(self, tx_id: str, envelope: Message) -> None:
+        request = gateway_pb2.SubmitRequest(
+            transaction_id=tx_id, channel_id=self._channel, prepared_transaction=envelope
+        )
+        self._call(self._gateway.Submit, request)
+
+    def commit_status(self, tx_id: str) -> tuple[str, int]:
+        """Waits for the commit, and gives the name of its validation code and its block."""
+        request = gateway_pb2.CommitStatusRequest(
+            transaction_id=tx_id, channel_id=self._channel, identity=self.signer.creator
+        )
+        reply = self._call(
+            self._gateway.CommitStatus, self._signed(gateway_pb2.SignedCommitStatusRequest, request)
+        )
+        return transaction_pb2.TxValidationCode.Name(reply.result), reply.block_number
+
+    def events(self, first_block: int, seconds: float) -> Iterator[tuple[int, list[bytes]]]:
+        """For `seconds`, each block's chaincode events. Only valid transactions have any."""
+        request = gateway_pb2.ChaincodeEventsRequest(
+            channel_id=self._channel,
+            chaincode_id=self._chaincode,
+            identity=self.signer.creator,
+            start_position={"specified": {"number": first_block}},
+        )
+        signed = self._signed(gateway_pb2.SignedChaincodeEventsRequest, request)
+        for reply in self._stream(self._gateway.ChaincodeEvents, signed, seconds):
+            yield reply.block_number, [event.payload for event in reply.events]
+
+    def blocks(self, first: int, last: int, seconds: float) -> Iterator[Message]:
+        """Whole blocks as this peer stored them, up to `last` or for `seconds`, whichever ends sooner."""
+        seek = ab_pb2.SeekInfo(start={"specified": {"number": first}}, stop={"specified": {"number": last}})
+        request = signed_envelope(self.signer, common_pb2.DELIVER_SEEK_INFO, self._channel, seek)
+        for reply in self._stream(self._deliver.Deliver, iter([request]), seconds):
+            if reply.HasField("block"):
+                yield reply.block
+            elif reply.status != common_pb2.SUCCESS:
+                raise FabricError(
+                    f"{self.address} will not deliver blocks: {common_pb2.Status.Name(reply.status)}"
+                )
+
+    def last_block(self) -> int:
+        proposal = Proposal.new(self.signer, self._channel, "qscc", [b"GetChainInfo", self._channel.encode()])
+        info = ledger_pb2.BlockchainInfo.FromString(self.process(proposal, _PROBE_SECONDS).response.payload)
+        return int(info.height) - 1
+
+    def process(self, proposal: Proposal, seconds: float = CALL_SECONDS) -> Message:
+        """This peer's own answer to a proposal, with its endorsement."""
+        reply = self._call(self._endorser.ProcessProposal, proposal.signed, seconds)
+        if reply.response.status >= common_pb2.BAD_REQUEST:
+            raise FabricError(f"{self.address}: {reply.response.message:.600}")
+        return reply
+
+    def close(self) -> None:
+        self._line.close()
+
+    def _signed(self, kind: Any, request: Message) -> Message:
+        content = packed(request)
+        return kind(request=content, signature=self.signer.sign(content))
+
+    def _call(self, method: Any, request: Message, seconds: float = CALL_SECONDS) -> Message:
+        with explained(self.address):
+            return method(request, timeout=seconds)
+
+    def _stream(self, method: Any, request: Any, seconds: float) -> Iterator[Message]:
+        with explained(self.address):
+            try:
+                yield from method(request, timeout=seconds)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                    raise

@@ -1,0 +1,128 @@
+"""An organisation's choice of peer: its own, or another while that one is down or behind."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import TypeVar
+
+from fedwitness.chaincode.refusal import Refusal
+
+from ..ledger import LedgerUnavailable
+from .connection import Connection
+from .messages import Message, Proposal
+from .msp import MspSigner
+from .peer import FabricError, Peer
+
+Result = TypeVar("Result")
+
+# With the calls then under way, this stays under the time that a node waits for its gateway.
+PATIENCE_SECONDS = 40.0
+# A stream is opened anew this often. That finds a peer that hangs, and the own one when it is back.
+_STREAM_SECONDS = 5.0
+_NO_END = 2**63
+
+
+class Peers:
+    def __init__(self, connection: Connection, patience: float = PATIENCE_SECONDS) -> None:
+        self.signer = MspSigner.from_folder(
+            connection.msp, connection.msp_id or _msp_id_of_own_peer(connection)
+        )
+        self._patience = patience
+        self._peers = [Peer(address, connection, self.signer) for address in connection.peers]
+        self._has_block = dict.fromkeys(self._peers, -1)
+        self._silent: set[Peer] = set()
+        self._closed = threading.Event()
+
+    def attempt(self, action: Callable[[Peer], Result], at_least: int = 0) -> Result:
+        """Try `action` on one peer after another, until it works or the contract refuses.
+
+        Only a peer that has block `at_least` is asked: one that lags would refuse what is right.
+        """
+        deadline, pause = time.monotonic() + self._patience, 0.01
+        failure: FabricError | str = f"no peer has block {at_least}"
+        while not self._closed.is_set():
+            for peer in sorted(self._peers, key=self._silent.__contains__):
+                try:
+                    if self._has_block[peer] >= at_least or self._probe(peer) >= at_least:
+                        return action(peer)
+                except FabricError as error:
+                    if error.chaincode_said:
+                        reason, _, message = error.chaincode_said.partition(": ")
+                        raise Refusal(reason, message) from None
+                    if error.is_silence:
+                        self._silent.add(peer)
+                    failure = error
+                if time.monotonic() > deadline:
+                    raise LedgerUnavailable(str(failure))
+            self._closed.wait(pause := min(2 * pause, 0.5))
+        raise LedgerUnavailable("the connection to Fabric was closed")
+
+    def follow_events(self, receive: Callable[[int, list[bytes]], None]) -> None:
+        """Until closed: each block's events once and in order, across any break."""
+        self._follow(lambda peer, first: peer.events(first, _STREAM_SECONDS), receive)
+
+    def follow_blocks(self, receive: Callable[[int, Message], None]) -> None:
+        def stream(peer: Peer, first: int) -> Iterator[tuple[int, Message]]:
+            return ((block.header.number, block) for block in peer.blocks(first, _NO_END, _STREAM_SECONDS))
+
+        self._follow(stream, receive)
+
+    def blocks_so_far(self) -> Iterator[Message]:
+        last, number = self.attempt(Peer.last_block), 0
+
+        def page(peer: Peer) -> list[Message]:
+            if found := list(peer.blocks(number, min(last, number + 99), _STREAM_SECONDS)):
+                return found
+            raise FabricError(f"{peer.address} did not deliver block {number}")
+
+        while number <= last:
+            blocks = self.attempt(page, last)
+            number += len(blocks)
+            yield from blocks
+
+    def close(self) -> None:
+        self._closed.set()
+        for peer in self._peers:
+            peer.close()
+
+    def _follow(
+        self,
+        stream: Callable[[Peer, int], Iterator[tuple[int, Result]]],
+        receive: Callable[[int, Result], None],
+    ) -> None:
+        last = -1
+        while not self._closed.is_set():
+            for peer in self._peers:
+                try:
+                    if self._probe(peer) < last:
+                        continue
+                    for last, item in stream(peer, last + 1):  # noqa: B020
+                        self._has_block[peer] = max(self._has_block[peer], last)
+                        receive(last, item)
+                    break
+                except FabricError:
+                    self._silent.add(peer)
+                except ValueError:  # What gRPC raises for a call on a closed channel.
+                    if not self._closed.is_set():
+                        raise
+            else:
+                self._closed.wait(0.2)
+
+    def _probe(self, peer: Peer) -> int:
+        self._has_block[peer] = last = peer.last_block()
+        self._silent.discard(peer)
+        return last
+
+
+def _msp_id_of_own_peer(connection: Connection) -> str:
+    """An MSP folder does not hold its id. A peer names its own when it turns an unknown one away."""
+    nameless = MspSigner.from_folder(connection.msp, "unknown")
+    with closing(Peer(connection.peers[0], connection, nameless)) as peer:
+        try:
+            peer.endorse(Proposal.new(nameless, connection.channel, connection.chaincode, [b"ledgerInfo"]))
+        except FabricError as error:
+            if not error.msp_id:
+                raise LedgerUnavailable(str(error)) from None
+            return error.msp_id
+    return nameless.msp_id

@@ -1,0 +1,140 @@
+"""Fabric's blocks in, the same verified transactions out that the embedded ledger gives."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+
+from fabric_protos.common import common_pb2, configtx_pb2
+from google.protobuf.message import DecodeError
+
+from fedwitness.chaincode.envelope import Transaction
+from fedwitness.chaincode.refusal import Refusal
+
+from ...ledger import BrokenChain, Rejected, VerifiedBlock
+from ..block_files import Manifest, header_bytes, header_hash
+from ..calls import ledger_id_of, read_transaction
+from ..messages import Message, packed
+from .channel_config import ChannelConfig, UnauthorisedChange
+from .transactions import EndorsedTransaction
+from .validity import VALID, Judgement, Validator
+
+
+def verified_blocks(blocks: Iterable[Message], manifest: Manifest) -> Iterator[VerifiedBlock]:
+    """Every block in order, up to the first damage, where it raises `BrokenChain`."""
+    with closing(Validator(manifest.chaincode)) as validator:
+        chain = _Chain(manifest, validator)
+        for number, block in enumerate(blocks):
+            try:
+                verified = chain.verify(number, block)
+            except DecodeError:
+                raise BrokenChain("block-unreadable", number, "it is not a Fabric block") from None
+            yield verified
+
+
+class _Chain:
+    """Nobody signs block 0. It names the organisations, and all that follows is checked against them."""
+
+    _config: ChannelConfig
+    _trust_root: str
+
+    def __init__(self, manifest: Manifest, validator: Validator) -> None:
+        self._manifest = manifest
+        self._validator = validator
+        self._head = b""
+
+    def verify(self, number: int, block: Message) -> VerifiedBlock:
+        envelopes = self._check_links(number, block)
+        metadata = [*block.metadata.metadata, b"", b"", b""]
+        if number:
+            self._check_signature(number, block.header, metadata[common_pb2.SIGNATURES])
+        flags = metadata[common_pb2.TRANSACTIONS_FILTER]
+        if len(flags) != len(envelopes):
+            raise BrokenChain("validation-flag", number, "it does not have one flag for each transaction")
+        if number == 0 or _is_config(envelopes):
+            self._configure(number, block, EndorsedTransaction(envelopes[0].payload))
+            judgements = [Judgement(VALID)]
+        else:
+            judgements = self._validator.judge_block(number, envelopes, flags, self._config)
+        for position, (judgement, flag) in enumerate(zip(judgements, flags, strict=False)):
+            if (judgement.code == VALID) != (flag == 0):
+                said = "invalid" if flag else "valid"
+                message = f"transaction {position} is flagged {said}, but the rules make it {judgement.code}"
+                raise BrokenChain("validation-flag", number, message)
+        self._head = header_hash(block.header)
+        return VerifiedBlock(number, self._head.hex(), self._trust_root, *self._records(number, judgements))
+
+    def _check_links(self, number: int, block: Message) -> list[Message]:
+        header, data = block.header, block.data.data
+        if header.number != number:
+            raise BrokenChain("block-order", number, f"this place holds block {header.number}")
+        if header.previous_hash != self._head:
+            message = (
+                f"it follows {header.previous_hash.hex():.64}, but the block before is {self._head.hex()}"
+            )
+            raise BrokenChain("block-link", number, message)
+        if (found := hashlib.sha256(b"".join(data)).digest()) != header.data_hash:
+            message = f"its data hashes to {found.hex()}, its header says {header.data_hash.hex():.64}"
+            raise BrokenChain("block-content", number, message)
+        envelopes = [common_pb2.Envelope.FromString(raw) for raw in data]
+        # The hash is over the transactions joined, so it does not show where one ends and the next begins.
+        is_whole = [
+            e.payload and (e.signature or not number) and packed(e) == raw
+            for e, raw in zip(envelopes, data, strict=True)
+        ]
+        if not envelopes or not all(is_whole):
+            raise BrokenChain("block-content", number, "its data is not a list of whole transactions")
+        return envelopes
+
+    def _check_signature(self, number: int, header: Message, metadata: bytes) -> None:
+        signed = common_pb2.Metadata.FromString(metadata)
+        signatures = [
+            (
+                common_pb2.SignatureHeader.FromString(one.signature_header).creator,
+                signed.value + one.signature_header + header_bytes(header),
+                one.signature,
+            )
+            for one in signed.signatures
+        ]
+        signers = self._config.membership.signers(signatures)
+        if not self._config.policies.named("/Channel/Orderer/BlockValidation", signers):
+            raise BrokenChain("block-signature", number, "no orderer of the channel signed its header")
+
+    def _configure(self, number: int, block: Message, transaction: EndorsedTransaction) -> None:
+        envelope = configtx_pb2.ConfigEnvelope.FromString(transaction.data)
+        if number == 0:
+            self._config = ChannelConfig(transaction.header.channel_id, envelope.config)
+            self._trust_root = self._manifest.trust_root(block)
+            return
+        try:
+            self._config = self._config.changed_by(envelope)
+        except UnauthorisedChange as error:
+            raise BrokenChain(
+                "channel-change", number, f"it changes the channel without the right: {error}"
+            ) from None
+
+    def _records(self, number: int, judgements: list[Judgement]) -> tuple[list[Transaction], list[Rejected]]:
+        ledger_id = ledger_id_of(self._config.channel, self._manifest.chaincode)
+        accepted, rejected = [], []
+        for judgement in judgements:
+            sent = judgement.transaction
+            # A query, or a record that was there already, writes nothing even if it is sent for ordering.
+            if sent is None or not any(key.namespace == self._manifest.chaincode for key in sent.writes):
+                continue
+            if judgement.code != VALID:
+                with suppress(Refusal, DecodeError):
+                    rejected.append(Rejected(read_transaction(sent.arguments, ledger_id), judgement.code))
+                continue
+            try:
+                accepted.append(read_transaction(sent.arguments, ledger_id))
+            except Refusal as refusal:
+                message = f"the peers endorsed a write that is no signed record: {refusal}"
+                raise BrokenChain("transaction-signature", number, message) from None
+        return accepted, rejected
+
+
+def _is_config(envelopes: list[Message]) -> bool:
+    with suppress(DecodeError):
+        return (
+            len(envelopes) == 1 and EndorsedTransaction(envelopes[0].payload).header.type == common_pb2.CONFIG
+        )
+    return False

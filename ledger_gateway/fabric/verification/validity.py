@@ -1,0 +1,125 @@
+"""Works out each transaction's validity again, since whoever holds a block can flip its flags."""
+
+import json
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+
+from fabric_protos.common import common_pb2
+from fabric_protos.peer import transaction_pb2
+from google.protobuf.message import DecodeError
+
+from ...world_state import KeyValues
+from ..messages import Message
+from .channel_config import ChannelConfig
+from .endorsement import LIFECYCLE, Definitions
+from .transactions import EndorsedTransaction, Key, version_of
+
+VALID = "VALID"
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`code` is one of Fabric's. `transaction` is given only if it concerns the contract."""
+
+    code: str
+    transaction: EndorsedTransaction | None = None
+
+
+class Validator:
+    """Judges what concerns one chaincode or its definition. For other chaincodes, the flag stands."""
+
+    def __init__(self, chaincode: str) -> None:
+        self._chaincode = chaincode
+        self._definitions = Definitions()
+        self._seen = KeyValues()
+
+    def judge_block(
+        self, number: int, envelopes: list[Message], flags: bytes, config: ChannelConfig
+    ) -> list[Judgement]:
+        block = _BlockInProgress(self._seen)
+        judgements = []
+        for position, (envelope, flag) in enumerate(zip(envelopes, flags, strict=True)):
+            judgement = Judgement("BAD_PAYLOAD")
+            with suppress(DecodeError):
+                transaction = EndorsedTransaction(envelope.payload)
+                block.ids.add(transaction.header.tx_id)
+                touched = {transaction.chaincode, *(key.namespace for key in transaction.writes)}
+                if touched & {self._chaincode, LIFECYCLE}:
+                    code = self._judge(transaction, envelope, flag, block, config)
+                else:
+                    code = VALID if flag == transaction_pb2.VALID else "INVALID_OTHER_REASON"
+                if code == VALID:
+                    block.write(transaction.writes, version_of(number, position))
+                judgement = Judgement(code, transaction if self._chaincode in touched else None)
+            judgements.append(judgement)
+        self._definitions.commit(block.commit())
+        return judgements
+
+    def close(self) -> None:
+        self._seen.close()
+
+    def _judge(
+        self,
+        transaction: EndorsedTransaction,
+        envelope: Message,
+        flag: int,
+        block: "_BlockInProgress",
+        config: ChannelConfig,
+    ) -> str:
+        """In the order of Fabric's own checks."""
+        header = transaction.header
+        if (header.type, header.epoch, header.channel_id) != (
+            common_pb2.ENDORSER_TRANSACTION,
+            0,
+            config.channel,
+        ):
+            return "BAD_COMMON_HEADER"
+        if not config.membership.signers(
+            [(transaction.signed_by.creator, envelope.payload, envelope.signature)]
+        ):
+            return "BAD_CREATOR_SIGNATURE"
+        if not transaction.has_its_own_id:
+            return "BAD_PROPOSAL_TXID"
+        if not transaction.is_consistent:
+            return "INVALID_ENDORSER_TRANSACTION"
+        if block.is_taken(header.tx_id):
+            return "DUPLICATE_TXID"
+        if not self._definitions.is_endorsed(transaction, config):
+            return "ENDORSEMENT_POLICY_FAILURE"
+        block.endorsed_ids.add(header.tx_id)
+        if not all(block.is_current(key, version) for key, version in transaction.reads()):
+            return "MVCC_READ_CONFLICT"
+        # Only a query reads a range. Sent for ordering anyway, it changes nothing whichever way it went.
+        if (
+            transaction.reads_a_range
+            and not transaction.writes
+            and flag == transaction_pb2.PHANTOM_READ_CONFLICT
+        ):
+            return "PHANTOM_READ_CONFLICT"
+        return VALID
+
+
+class _BlockInProgress:
+    """The transaction ids and key versions before a block, and what the block has added so far."""
+
+    def __init__(self, before: KeyValues) -> None:
+        self._before = before
+        self.ids: set[str] = set()
+        self.endorsed_ids: set[str] = set()
+        self._versions: dict[Key, bytes] = {}
+        self._writes: dict[Key, bytes | None] = {}
+
+    def is_taken(self, tx_id: str) -> bool:
+        return tx_id in self.endorsed_ids or self._before.get(json.dumps(tx_id)) is not None
+
+    def is_current(self, key: Key, version: bytes) -> bool:
+        return key not in self._versions and (self._before.get(json.dumps(astuple(key))) or b"") == version
+
+    def write(self, writes: dict[Key, bytes | None], version: bytes) -> None:
+        self._writes |= writes
+        self._versions |= {key: b"" if value is None else version for key, value in writes.items()}
+
+    def commit(self) -> dict[Key, bytes | None]:
+        versions = {json.dumps(astuple(key)): version for key, version in self._versions.items()}
+        self._before.update(versions | {json.dumps(tx_id): b"" for tx_id in self.ids})
+        return self._writes

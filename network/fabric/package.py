@@ -1,0 +1,89 @@
+"""The chaincode's package, which tells a peer where the service is, and the service's own half."""
+
+import gzip
+import hashlib
+import io
+import json
+import re
+import tarfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedwitness.ledger_gateway.fabric.calls import COLLECTION
+
+from ..authority import Authority, pem_halves, write_secret
+from .plan import BadNetwork
+
+LABEL = "fedwitness"
+PACKAGE_FILE = "fedwitness.tar.gz"
+SERVICE_FILE = "service.json"
+
+_ADDRESS = re.compile(r"([A-Za-z0-9.-]+):(\d{1,5})")
+
+
+def write_package(folder: Path, address: str) -> str:
+    """Gives the package id. A fresh authority, whose key is then deleted, ties peer to service."""
+    if not (parts := _ADDRESS.fullmatch(address)) or not 0 < int(parts[2]) < 2**16:
+        raise BadNetwork(f"{address!r} is not HOST:PORT")
+    authority = Authority.found("chaincode", folder / "ca.pem")
+    service = authority.enrol("service", folder / "service.pem", host=parts[1])
+    peer = authority.enrol("peer", folder / "peer.pem")
+    key, certificate = pem_halves(peer)
+    connection = {
+        "address": address,
+        "dial_timeout": "3s",
+        "tls_required": True,
+        "client_auth_required": True,
+        "client_key": key.decode(),
+        "client_cert": certificate.decode(),
+        "root_cert": authority.pem.decode(),
+    }
+    code = _archive({"connection.json": json.dumps(connection).encode()})
+    package = _archive(
+        {"metadata.json": json.dumps({"type": "ccaas", "label": LABEL}).encode(), "code.tar.gz": code}
+    )
+    write_secret(folder / PACKAGE_FILE, package)
+    settings = {
+        "format": 1,
+        "address": address,
+        "package_id": package_id(package),
+        "identity": service.path.read_text("ascii"),
+        "peers_root": authority.pem.decode(),
+    }
+    write_secret(folder / SERVICE_FILE, json.dumps(settings, indent=2).encode())
+    for path in folder / "ca.pem", service.path, peer.path:
+        path.unlink()
+    return package_id(package)
+
+
+def package_id(package: bytes) -> str:
+    return f"{LABEL}:{hashlib.sha256(package).hexdigest()}"
+
+
+def collections_file(msp_ids: Sequence[str]) -> list[dict[str, Any]]:
+    """The private collection for addresses, as `peer lifecycle chaincode --collections-config` reads it."""
+    if not all(re.fullmatch(r"[A-Za-z0-9.-]+", msp_id) for msp_id in msp_ids):
+        raise BadNetwork("an MSP id holds only letters, digits, dots and hyphens")
+    members = ", ".join(f"'{msp_id}.member'" for msp_id in msp_ids)
+    return [
+        {
+            "name": COLLECTION,
+            "policy": f"OR({members})",
+            "requiredPeerCount": 0,
+            "maxPeerCount": len(msp_ids),
+            "blockToLive": 0,
+            "memberOnlyRead": True,
+            "memberOnlyWrite": True,
+        }
+    ]
+
+
+def _archive(files: Mapping[str, bytes]) -> bytes:
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w", format=tarfile.USTAR_FORMAT) as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return gzip.compress(content.getvalue(), mtime=0)

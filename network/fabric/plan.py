@@ -1,0 +1,79 @@
+"""What a network folder holds: the organisations, their nodes, and each node's port."""
+
+import secrets
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+HOST = "127.0.0.1"
+DEFAULT_FOLDER = Path("fabric-network")
+PLAN_FILE = "network.json"
+CHANNEL = CHAINCODE = "fedwitness"
+ORDERING = "ordering"
+MAX_ORGANISATIONS = 20
+MAX_ORDERERS = 9
+
+# Below the ports that systems hand to outgoing connections, so a stopped node finds its own still free.
+_PORTS = range(20_000, 32_000)
+_claims: list[socket.socket] = []
+
+
+class NetworkError(Exception):
+    """The network could not be started or changed. The message says why."""
+
+
+class BadNetwork(NetworkError):
+    """What was asked for cannot be done as asked, and nothing was changed."""
+
+
+class Organisation(BaseModel):
+    """Its name is also its MSP id."""
+
+    name: str
+    peer_port: int
+    chaincode_port: int
+
+    @property
+    def peer_address(self) -> str:
+        return f"{HOST}:{self.peer_port}"
+
+
+class Orderer(BaseModel):
+    name: str
+    port: int
+    admin_port: int
+
+    @property
+    def address(self) -> str:
+        return f"{HOST}:{self.port}"
+
+
+class Plan(BaseModel):
+    format: Literal[1] = 1
+    programs: dict[str, str]
+    organisations: list[Organisation]
+    orderers: list[Orderer]
+
+
+def new_organisation(name: str) -> Organisation:
+    return Organisation(name=name, peer_port=free_port(), chaincode_port=free_port())
+
+
+def new_orderer(name: str) -> Orderer:
+    return Orderer(name=name, port=free_port(), admin_port=free_port())
+
+
+def free_port() -> int:
+    """Its UDP twin is held until this process ends, so a network being made beside this one skips it."""
+    for _ in range(1000):
+        port, claim = secrets.choice(_PORTS), socket.socket(type=socket.SOCK_DGRAM)
+        with suppress(OSError), socket.socket() as probe:
+            claim.bind((HOST, port))
+            probe.bind((HOST, port))
+            _claims.append(claim)
+            return port
+        claim.close()
+    raise NetworkError(f"there is no free port from {_PORTS.start} to {_PORTS.stop}")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedwitness.fl_nodes.hooks import Report
-from fedwitness.interceptor.actions import Action, Forward
+from fedwitness.interceptor.actions import Action, Delay, Forward, Modify
 from fedwitness.interceptor.taps import Chunk, Selector, Tap
 
 from .base import TRAFFIC_HOOKS, Context, overridden
@@ -55,7 +55,9 @@ class _Decider:
                 round_id, client, campaign.clients, rng, state, campaign.extra
             )
         action = campaign.call(f"attack_{chunk.direction}", chunk, self._contexts[client, transfer], _action)
-        name = "read" if isinstance(action, Forward) else type(action).__name__.lower()
+        name = (
+            "read" if action in (Forward(), Modify(chunk.data), Delay(0)) else type(action).__name__.lower()
+        )
         if (client, name) not in self._reported:
             self._reported.add((client, name))
             self._report("act", attack=campaign.index, round_id=round_id, node_id=client, action=name)

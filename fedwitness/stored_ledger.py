@@ -13,10 +13,6 @@ from .extras import needing
 from .run_folder import RunFolder
 
 
-class NoLedger(InputError):
-    pass
-
-
 def task_in_scope(folder: RunFolder) -> str | None:
     """On a channel, the run's own task. An embedded ledger is the run's as a whole."""
     with _opening():
@@ -70,4 +66,4 @@ def _opening() -> Iterator[None]:
         with needing("fabric"):
             yield
     except CannotOpenLedger as error:
-        raise NoLedger(str(error)) from None
+        raise InputError(str(error)) from None

@@ -70,6 +70,10 @@ class Client:
             self._answer("metadataPublish", fields, round_id)
         except Refusal as refusal:
             self._decline(round_id, "record-refused", f"the contract refused its record: {refusal}")
+            return
+        # An old record passes as a retry, and would leave the server waiting for this round's.
+        if (fields["task_id"], fields["round_id"]) != (self.view.task_id, round_id):
+            self._decline(round_id, "record-refused", f"its record was not for round {round_id}")
 
     def _train(self, assignment: Assignment) -> dict[str, Any]:
         node, engine, tensors = self.node, self.engine, self.view.task.model.tensors

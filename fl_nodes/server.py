@@ -64,10 +64,10 @@ class Server:
             told: Future[None] | None = None
             while opening.cohort:
                 harvest = collector.collect(opening, block)
+                if told:
+                    told.result()  # Before any hook, since scoring borrows the global generator.
                 if harvest.included:
                     weights = self._aggregate(weights, harvest.included, opening.round_id)
-                if told:
-                    told.result()
                 # Unless the stop rule needs it first, the score is worked out while the clients train.
                 score = evaluator.submit(self._measure, weights)
                 reached = self._has_reached_target(score)

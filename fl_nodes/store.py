@@ -66,7 +66,8 @@ class ModelStore:
             save_file({name: np.asarray(values, order="C") for name, values in weights.items()}, path)
             path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors makes it owner-only.
             stored = StoredModel(file_digest(path), path.stat().st_size)
-            self._commit(path, stored.sha256)
+            if not self.path(stored.sha256).exists():
+                self._commit(path, stored.sha256)
         return stored
 
     def keep_fetched(self, fetched: Path, sha256: str, holder: str) -> None:

@@ -1,9 +1,10 @@
 """Runs transfers side by side, so that one that stalls holds up no other."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
@@ -20,18 +21,20 @@ class Transfers:
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(MAX_OPEN)
-        self._recent: dict[Future[object], float] = {}
+        self._recent: dict[Future[Any], float] = {}
+        self._turn = threading.Lock()
 
     def start(self, job: Callable[[], Result]) -> Future[Result]:
-        while True:
-            now = time.monotonic()
-            self._recent = {f: end for f, end in self._recent.items() if end > now and not f.done()}
-            if len(self._recent) < _WINDOW:
-                break
-            wait(self._recent, min(self._recent.values()) - now, FIRST_COMPLETED)
-        future = self._pool.submit(job)
-        self._recent[future] = now + _PATIENCE_SECONDS  # type: ignore[index]
-        return future
+        with self._turn:
+            while True:
+                now = time.monotonic()
+                self._recent = {f: end for f, end in self._recent.items() if end > now and not f.done()}
+                if len(self._recent) < _WINDOW:
+                    break
+                wait(self._recent, min(self._recent.values()) - now, FIRST_COMPLETED)
+            future = self._pool.submit(job)
+            self._recent[future] = now + _PATIENCE_SECONDS
+            return future
 
     def as_done(self, jobs: Iterable[Callable[[], Result]]) -> Iterator[Result]:
         """The results in the order that they come. Jobs start only while the caller keeps up."""

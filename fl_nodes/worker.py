@@ -1,40 +1,79 @@
 """Runs the clients of one process: their traffic side by side, their training one at a time."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
+from queue import Queue
 
 from .client import Assignment, Client
 from .transfers import Transfers
 
+# Downloads run at most this far ahead of training, since each holds a model in memory.
+_READY_AHEAD = 4
+
 
 def run_clients(clients: Mapping[str, Client]) -> None:
     """Join, then take part in each round until the final global model."""
-    # One long poll wakes the whole process, so idle clients cost nothing.
-    lookout = next(iter(clients.values()))
-    block = 0
     with closing(Transfers()) as transfers:
         for _ in transfers.as_done(client.join for client in clients.values()):
             pass
+        _Worker(clients, transfers).run()
+
+
+class _Worker:
+    """Only training runs on the calling thread, so nothing that waits on the network can hold it up."""
+
+    def __init__(self, clients: Mapping[str, Client], transfers: Transfers) -> None:
+        self._clients = clients
+        self._transfers = transfers
+        self._open_round = 0
+        # Work, a failure on another thread, or None at the end.
+        self._inbox: Queue[tuple[Client, Assignment] | BaseException | None] = Queue(_READY_AHEAD)
+
+    def run(self) -> None:
+        self._in_background(self._watch_rounds)
+        while (item := self._inbox.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            client, assignment = item
+            round_id = assignment.opening.round_id
+            if round_id == self._open_round:
+                publish = partial(client.publish, client.compute(assignment), round_id)
+                self._transfers.start(publish).add_done_callback(self._pass_on_failure)
+
+    def _watch_rounds(self) -> None:
+        # One long poll wakes the whole process, so idle clients cost nothing.
+        lookout, block = next(iter(self._clients.values())), 0
         while True:
             opening, block = lookout.view.newest_global_model(lookout.node.line, block)
+            self._open_round = opening.round_id
             if not opening.cohort:
+                self._inbox.put(None)
                 return
-            _play_round(
-                [clients[node_id] for node_id in opening.cohort if node_id in clients],
-                opening.round_id,
-                transfers,
-            )
+            drawn = [self._clients[node_id] for node_id in opening.cohort if node_id in self._clients]
+            self._in_background(partial(self._download, drawn, opening.round_id))
 
+    def _download(self, drawn: list[Client], round_id: int) -> None:
+        jobs = (partial(_prepare, client, round_id) for client in drawn if round_id == self._open_round)
+        for client, assignment in self._transfers.as_done(jobs):
+            if assignment:
+                self._inbox.put((client, assignment))
 
-def _play_round(drawn: list[Client], round_id: int, transfers: Transfers) -> None:
-    """The next client trains while the last one's record waits for its block."""
-    publishing = []
-    for client, assignment in transfers.as_done(partial(_prepare, client, round_id) for client in drawn):
-        if assignment:
-            publishing.append(transfers.start(partial(client.publish, client.compute(assignment), round_id)))
-    for published in publishing:
-        published.result()
+    def _in_background(self, job: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                job()
+            except Exception as error:
+                self._inbox.put(error)
+
+        threading.Thread(target=guarded, daemon=True).start()
+
+    def _pass_on_failure(self, done: Future[None]) -> None:
+        # On a thread of its own, as this may be called by the very thread that empties the inbox.
+        if not done.cancelled() and done.exception():
+            self._in_background(done.result)
 
 
 def _prepare(client: Client, round_id: int) -> tuple[Client, Assignment | None]:

@@ -36,5 +36,9 @@ class Modify:
 
     data: bytes
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, bytes | bytearray):
+            raise TypeError(f"Modify takes bytes, not {type(self.data).__name__}")
+
 
 Action = Forward | Drop | Reset | Delay | Modify

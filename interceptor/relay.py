@@ -58,6 +58,8 @@ class Relay:
         """Relay until cancelled. If a tap raises, so does this: a broken attack must not pass for none."""
         failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
+        spared: list[asyncio.StreamWriter] = []
+
         async def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             try:
                 await self._connect(reader, writer)
@@ -67,8 +69,9 @@ class Relay:
                 if not failure.done():
                     cause = error.__cause__ if isinstance(error, _TapFailed) else None
                     failure.set_exception(cause or error)
-            finally:
-                writer.close()
+                spared.append(writer)  # Closing it would look like the attack's own doing.
+                return
+            writer.close()
 
         server = await asyncio.start_server(
             connected, sock=self._listener, limit=_CHUNK_BYTES, backlog=_BACKLOG
@@ -90,13 +93,10 @@ class Relay:
         to_callee.write(preamble.encode(caller, callee, door.secret))
         flow = Flow(next(self._flow_numbers), caller, callee)
         conversation = _Conversation(flow, {"request": to_callee, "reply": to_caller})
-        try:
-            await asyncio.gather(
-                self._carry(conversation, "request", from_caller),
-                self._carry(conversation, "reply", from_callee),
-            )
-        finally:
-            to_callee.close()
+        await asyncio.gather(
+            self._carry(conversation, "request", from_caller), self._carry(conversation, "reply", from_callee)
+        )
+        to_callee.close()
 
     async def _carry(
         self, conversation: _Conversation, direction: Direction, reader: asyncio.StreamReader

@@ -1,6 +1,9 @@
 """What the gateway and the audit ask of any ledger."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from fedwitness.chaincode.envelope import Envelope, Identity, Transaction
@@ -54,6 +57,15 @@ class BrokenChain(Exception):
 
 class CannotOpenLedger(Exception):
     """Nothing can be said about the blocks: there are none here, or this release cannot read them."""
+
+
+@contextmanager
+def appearing_whole(folder: Path) -> Iterator[Path]:
+    """A ledger's folder appears with its first block in it, so an empty one is always damage."""
+    draft = folder.with_name(f".{folder.name}.part")
+    draft.mkdir(parents=True)
+    yield draft
+    draft.rename(folder)
 
 
 class Ledger(Protocol):

@@ -11,6 +11,8 @@ from fedwitness.ledger_gateway.transport.calling import Connections
 from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
 from fedwitness.network.authority import Authority
 from fedwitness.network.consortium import found_consortium
+from fedwitness.ledger_gateway.fabric.ledger import FabricLedger
+from tests.support.fabric import running_network
 from tests.support.history import History
 from tests.support.running import SMALL
 
@@ -27,7 +29,21 @@ def consortium(tmp_path_factory):
 @pytest.fixture(scope="session")
 def foreigner(tmp_path_factory):
     """Calls itself client-0, with a certificate from an authority outside the consortium."""
-    return Authority("org2", tmp_path_factory.mktemp("foreign") / "org2").enrol("client-0")
+    folder = tmp_path_factory.mktemp("foreign")
+    return Authority.found("org2", folder / "ca.org2.pem").enrol("client-0", folder / "client-0.pem")
+
+
+@pytest.fixture(scope="session")
+def fabric(tmp_path_factory):
+    """A running network that tests share, so they must leave it as they found it."""
+    with running_network(tmp_path_factory.mktemp("fabric")) as network:
+        yield network.folder
+
+
+@pytest.fixture(scope="session")
+def fabric_ledger(fabric):
+    with closing(FabricLedger(fabric.connection(fabric.plan.organisations[0]))) as opened:
+        yield opened
 
 
 @pytest.fixture

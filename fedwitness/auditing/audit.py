@@ -82,7 +82,9 @@ def _audit_tasks(
         else:
             tasks[record.task_id].see(record, entry.block)
     refusals.see_end()
-    report.unfinished_tasks = [task_id for task_id, task in tasks.items() if not task.finished]
+    for task_id in (task_id for task_id, task in tasks.items() if not task.finished):
+        message = f"Task {task_id} has not finished: it is running, was stopped, or lost its last blocks."
+        Place(report).note("unfinished", None, message)
     if not tasks:
         Place(report).cannot_check(
             "no-task", None, f"The ledger holds no task{f' {scope}' if scope else ''} to check."

@@ -13,9 +13,9 @@ class ModelFiles:
     def __init__(self, folder: RunFolder, report: AuditReport) -> None:
         self._folder = folder
         self._report = report
-        # By inode, so that hard links are hashed, and reported, once.
-        self._digests: dict[tuple[int, int], bytes] = {}
-        self._reported: set[tuple[int, int]] = set()
+        # By inode, so that hard links are hashed, and reported, once. By name too, as inodes are reused.
+        self._digests: dict[tuple[int, int, str], bytes] = {}
+        self._reported: set[tuple[int, int, str]] = set()
 
     def locate(self, record: ModelRecord, owner: str, place: Place) -> Path | None:
         """A copy that has the signed digest, from the signer's folder or the server's."""
@@ -46,7 +46,7 @@ class ModelFiles:
         name = path.relative_to(self._folder.path)
         try:
             status = path.stat()
-            inode = status.st_dev, status.st_ino
+            inode = status.st_dev, status.st_ino, path.name
             if inode not in self._digests:
                 self._digests[inode] = bytes.fromhex(file_digest(path))
                 self._report.checked["model files"] += 1

@@ -11,7 +11,7 @@ Verdict = Literal["valid", "invalid", "incomplete"]
 class Finding:
     """A proof with no `node_id` is against the folder, and so against whoever kept it."""
 
-    kind: Literal["proof", "suspicion", "unchecked"]
+    kind: Literal["proof", "suspicion", "unchecked", "note"]
     code: str
     round_id: int | None
     node_id: str | None
@@ -25,7 +25,8 @@ class AuditReport:
     unchecked: list[Finding] = field(default_factory=list)
     anchored_through: int | None = None
     checked: Counter[str] = field(default_factory=Counter)
-    unfinished_tasks: list[str] = field(default_factory=list)
+    # Within the rules, but a reader should know of them.
+    notes: list[Finding] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
@@ -39,7 +40,7 @@ class AuditReport:
             "anchored_through": self.anchored_through,
             "findings": [asdict(finding) for finding in self.findings],
             "unchecked": [asdict(finding) for finding in self.unchecked],
-        }
+        } | ({"notes": [asdict(note) for note in self.notes]} if self.notes else {})
 
 
 @dataclass(frozen=True)
@@ -58,3 +59,6 @@ class Place:
 
     def cannot_check(self, code: str, node_id: str | None, message: str) -> None:
         self.report.unchecked.append(Finding("unchecked", code, self.round_id, node_id, self.block, message))
+
+    def note(self, code: str, node_id: str | None, message: str) -> None:
+        self.report.notes.append(Finding("note", code, self.round_id, node_id, self.block, message))

@@ -27,8 +27,8 @@ class TaskAudit:
 
     def see(self, record: records.Record, block: int) -> None:
         match record:
-            case records.MembershipChange():
-                self._roster.change(record)
+            case records.Admission() | records.Removal():
+                self._see_change(record, block)
             case records.GlobalModel():
                 self._see_global(record, block)
             case records.LocalModel():
@@ -42,6 +42,15 @@ class TaskAudit:
             case records.Finish():
                 self.finished = True
 
+    def _see_change(self, record: records.Admission | records.Removal, block: int) -> None:
+        self._roster.change(record)
+        verb, client = (
+            ("admitted", record.member.node_id)
+            if isinstance(record, records.Admission)
+            else ("removed", record.member_id)
+        )
+        Place(self._report, block=block).note("members-changed", client, f"{record.node_id} {verb} {client}.")
+
     def _see_global(self, record: records.GlobalModel, block: int) -> None:
         task = self._task
         opening = Place(self._report, record.round_id, block)
@@ -54,6 +63,11 @@ class TaskAudit:
             check_figures(self._round, record, closing)
             check_exclusions(task, self._round, record, closing)
             check_aggregate(task, self._round, published, closing)
+            if record.hyperparameters != (before := self._round.opening.record.hyperparameters):
+                message = (
+                    f"{task.node_id} changed the hyperparameters from {before} to {record.hyperparameters}."
+                )
+                opening.note("hyperparameters-changed", task.node_id, message)
         check_cohort(task, self._roster, record, opening)
         self._round = Round(published)
 

@@ -85,7 +85,7 @@ def _load_data(scenario: Scenario, report: Report) -> tuple[DataSet, dict[str, S
         partition = PARTITION.build(settings.partition)
         shares = share_out(data, partition, scenario.clients.count, settings.samples_per_client, rng)
     except DataError as error:
-        raise BadSetting(f"data.{error.key}", str(error)) from None
+        raise BadSetting(error.key, str(error)) from None
     return data, dict(zip(scenario.client_ids, shares, strict=True))
 
 

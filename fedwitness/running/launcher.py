@@ -67,18 +67,18 @@ def _supervise(roles: Roles, report: Report) -> None:
     ]
     gateway, _, server, *_ = processes
     gc.freeze()  # Or the collector would make each child copy the pages that it shares.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     for process in processes:
         process.start()
     _close_listeners(cast)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         running = list(processes)
         while gateway in running:
             if server not in running:
                 gateway.terminate()  # The run is complete only once its ledger is closed.
-            ended = wait([process.sentinel for process in running])
-            for process in [process for process in running if process.sentinel in ended]:
-                process.join()
+            # With a timeout, as a plug-in's own child would hold a dead worker's sentinel open.
+            wait([process.sentinel for process in running], 0.1)
+            for process in [process for process in running if process.exitcode is not None]:
                 if process.exitcode != _PLAYED_TO_THE_END or (process is gateway and server in running):
                     report("error", message=f"{process.name} {_fate(process.exitcode or 0)}")
                     return
@@ -102,12 +102,17 @@ def _play(role: Role, cast: list[Role], lifeline: tuple[int, int], report: Repor
     os.close(lifeline[1])
     _end_with_parent(lifeline[0])
     _close_listeners([other for other in cast if other is not role])
-    code = 1
+    code, launcher = 1, os.getppid()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
         role.play()
         code = _PLAYED_TO_THE_END
     except Exception as error:
         _report_failure(role.name, error, report)
+        if role is not cast[0]:
+            # Its sockets stay open until the gateway is closed, or others would record failed transfers.
+            os.kill(launcher, signal.SIGTERM)
+            time.sleep(2 * GRACE_SECONDS)
     finally:
         os._exit(code)  # Without waiting for transfers that an attack has stalled.
 
@@ -154,4 +159,4 @@ if __name__ == "__main__":
     except Exception as _error:
         _report_failure("starting the run", _error, _report)
     finally:
-        os._exit(0)  # Tearing torch down would take a third of a second.
+        os.killpg(os.getpid(), signal.SIGKILL)  # Its own group: itself, and whatever a plug-in left running.

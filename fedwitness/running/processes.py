@@ -30,10 +30,10 @@ def run_processes(folder: RunFolder, on_event: Callable[[Event], None]) -> None:
                     on_event(event)
         finally:
             launcher.stdin.close()
-            if not _is_closed(all_gone, _SHUTDOWN_SECONDS):
-                with suppress(ProcessLookupError):
-                    os.killpg(launcher.pid, signal.SIGKILL)
-                _is_closed(all_gone, _SHUTDOWN_SECONDS)
+            _is_closed(all_gone, _SHUTDOWN_SECONDS)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(launcher.pid, signal.SIGKILL)
+            _is_closed(all_gone, _SHUTDOWN_SECONDS)
             launcher.wait()
             for event in log.news():
                 on_event(event)

@@ -98,7 +98,8 @@ class Roles:
             tap_for(campaign, SERVER, lambda: int(self._round_in_progress.value), self._report)
             for campaign in self._campaigns(TRAFFIC_HOOKS)
         ]
-        asyncio.run(Relay(self.relay.listeners[0], self._doors, taps).serve())
+        # Not asyncio.run, which on a failure would tear down every connection.
+        asyncio.new_event_loop().run_until_complete(Relay(self.relay.listeners[0], self._doors, taps).serve())
 
     def _play_server(self, listener: socket.socket) -> None:
         experiment, settings, signer = self._experiment, self._scenario.clients, self._consortium.server
@@ -120,10 +121,10 @@ class Roles:
             measure,
             self._scenario.server.round_timeout,
         )
-        with self._exchange.server(
+        self._exchange.server(
             listener, self._doors[SERVER].admit, {SERVER: Holder(signer, server.file_for)}
-        ):
-            server.run(engine.get_parameters())
+        ).start()
+        server.run(engine.get_parameters())
 
     def _play_clients(self, node_ids: list[str], listener: socket.socket) -> None:
         campaigns = self._campaigns(CLIENT_HOOKS)
@@ -150,8 +151,8 @@ class Roles:
         holders = {
             node_id: Holder(client.node.line.signer, client.file_for) for node_id, client in clients.items()
         }
-        with self._exchange.server(listener, self._doors[node_ids[0]].admit, holders):
-            run_clients(clients)
+        self._exchange.server(listener, self._doors[node_ids[0]].admit, holders).start()
+        run_clients(clients)
 
     @cached_property
     def _exchange(self) -> Exchange:

@@ -19,7 +19,7 @@ from ..scenarios.loading import Origin, Source, load_scenario
 from ..scenarios.resolving import as_written
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import write_yaml
-from ..stored_ledger import NoLedger, current_checkpoint
+from ..stored_ledger import current_checkpoint
 from .anchoring import RunAnchors
 from .events import Event
 from .processes import run_processes
@@ -153,7 +153,7 @@ def _claim_folder(out: PathLike | None, origin: Origin, scenario_text: str) -> t
 
 def _close_folder(folder: RunFolder, recorder: Recorder) -> None:
     remove_scratch_files(folder.nodes)
-    with suppress(NoLedger):  # The run may have ended before its first block.
+    if folder.ledger.exists():  # The run may have ended before its first block.
         write_json(folder.checkpoint, current_checkpoint(folder).model_dump())
     recorder.write_truth()
 

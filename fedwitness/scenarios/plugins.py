@@ -80,9 +80,8 @@ class Kind:
             raise BadSetting(
                 "name", f"its parameter {min(taken)!r} is a key of the scenario's own. Rename it."
             )
-        known = [*type(entry).model_fields, *parameters]
         if unknown := entry.parameters.keys() - parameters.keys():
-            raise BadSetting(min(unknown), f"unknown key. {suggestion(min(unknown), known)}")
+            raise BadSetting(min(unknown), f"unknown key. {self._hint(min(unknown), entry, factory)}")
         # A default needs no check, and need not match its own annotation.
         defaults = [(name, type(value), value) for name, value in self.defaults(factory).items()]
         given = {n: v for n, v in entry.parameters.items() if (n, type(v), v) not in defaults}
@@ -90,6 +89,13 @@ class Kind:
         checked = _guarded("reading its parameters", partial(_shape_of, factory, due)).check(given)
         wanted = {n: v for n, v in supplied.items() if n in inspect.signature(factory).parameters}
         return partial(factory, **{name: getattr(checked, name) for name in given}, **wanted)
+
+    def _hint(self, key: str, entry: PlugIn, factory: Factory) -> str:
+        if key in getattr(factory, "__annotations__", ()) and isinstance(factory, type):
+            return f"{factory.__name__} declares it, but needs @dataclass to take it as a parameter."
+        if owners := [name for name, other in self.built_in.items() if key in self.parameters(other)]:
+            return f"{entry.name} does not take it; {' and '.join(owners)} does."
+        return suggestion(key, [*type(entry).model_fields, *self.parameters(factory)])
 
     def build(self, entry: PlugIn) -> Any:
         return _guarded(f"creating {entry.name}", self.bind(entry))

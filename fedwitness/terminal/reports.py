@@ -22,7 +22,9 @@ _ALIKE_SHOWN = 3
 
 def print_audit(report: AuditReport) -> None:
     groups: dict[tuple[str, str, str | None], list[Finding]] = defaultdict(list)
-    for finding in sorted([*report.findings, *report.unchecked], key=lambda f: f.kind != "proof"):
+    for finding in sorted(
+        [*report.findings, *report.unchecked, *report.notes], key=lambda f: f.kind != "proof"
+    ):
         groups[finding.kind, finding.code, finding.node_id].append(finding)
     for alike in groups.values():
         for finding in alike[:_ALIKE_SHOWN]:
@@ -44,8 +46,6 @@ def print_audit(report: AuditReport) -> None:
         say(f"Assurance: anchored through block {report.anchored_through}.")
     elif report.verdict != "invalid":
         say("Assurance: self-consistent. Only --checkpoint or --anchor shows a history cut or signed anew.")
-    for task_id in report.unfinished_tasks:
-        say(f"Task {task_id} has not finished: it is running, was stopped, or lost its last blocks.")
 
 
 def _print_finding(finding: Finding) -> None:

@@ -34,14 +34,16 @@ def download_once(url: str, md5: str, target: Path, progress: Progress) -> None:
             while piece := response.read(2**18):
                 file.write(piece)
                 if file.tell() > MAX_DOWNLOAD_BYTES:
-                    raise DataError("path", f"{url} sends more than {MAX_DOWNLOAD_BYTES} bytes")
+                    raise DataError("data.path", f"{url} sends more than {MAX_DOWNLOAD_BYTES} bytes")
                 progress(target.name, file.tell(), total)
         if (found := _md5(partial)) != md5:
-            raise DataError("path", f"{url} has MD5 {found}, not {md5}; name a folder that holds the files")
+            raise DataError(
+                "data.path", f"{url} has MD5 {found}, not {md5}; name a folder that holds the files"
+            )
         partial.replace(target)
     except (OSError, http.client.HTTPException) as error:
         raise DataError(
-            "path", f"cannot download {url} ({error}); name a folder that holds the files"
+            "data.path", f"cannot download {url} ({error}); name a folder that holds the files"
         ) from None
     finally:
         if partial.exists():

@@ -21,7 +21,7 @@ def find_idx(folder: Path, name: str) -> Path:
         if (folder / candidate).is_file():
             return folder / candidate
     raise DataError(
-        "path", f"{folder} holds no {name}" if folder.is_dir() else f"there is no folder {folder}"
+        "data.path", f"{folder} holds no {name}" if folder.is_dir() else f"there is no folder {folder}"
     )
 
 
@@ -38,5 +38,5 @@ def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
             if len(data) != size or file.read(1):
                 raise ValueError(f"it does not hold the {size} bytes that it declares")
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        raise DataError("path", f"cannot read {path}: {error}") from None
+        raise DataError("data.path", f"cannot read {path}: {error}") from None
     return np.frombuffer(data, np.uint8).reshape(shape)

@@ -87,7 +87,7 @@ def share_out(
     """A client's share of each class of the test split follows its share of that class in training."""
     if clients * (each or 1) > len(data.train):
         raise DataError(
-            "samples_per_client" if each else "name",
+            "data.samples_per_client" if each else "clients.count",
             f"{clients} clients need {clients * (each or 1)} training samples; there are {len(data.train)}",
         )
     trains = partition(data.train.y, clients, each, rng)

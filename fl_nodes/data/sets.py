@@ -39,7 +39,7 @@ class IdxSet:
         labels = hashlib.sha256(train.y.astype(np.uint8).tobytes()).hexdigest()
         for other in DATA_SETS.values():
             if labels == other.labels_sha256 != self.labels_sha256:
-                raise DataError("name", f"{folder} holds {other.name}, not {self.name}")
+                raise DataError("data.name", f"{folder} holds {other.name}, not {self.name}")
         return DataSet(train, test, _CLASSES, self.mean, self.std)
 
     def _own_folder(self, progress: Progress) -> Path:
@@ -54,9 +54,9 @@ class IdxSet:
 def _read_samples(images_path: Path, labels_path: Path) -> Samples:
     images, labels = read_idx(images_path, 3), read_idx(labels_path, 1)
     if images.shape != (len(labels), 28, 28):
-        raise DataError("path", f"{images_path} has shape {images.shape}, not ({len(labels)}, 28, 28)")
+        raise DataError("data.path", f"{images_path} has shape {images.shape}, not ({len(labels)}, 28, 28)")
     if labels.max() >= _CLASSES:
-        raise DataError("path", f"{labels_path} holds the label {labels.max()}; 0 to 9 are allowed")
+        raise DataError("data.path", f"{labels_path} holds the label {labels.max()}; 0 to 9 are allowed")
     return Samples(images[:, np.newaxis], labels.astype(np.int64))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +22,13 @@ class Hyperparameters:
     epochs: int
     batch_size: int
     learning_rate: float
+
+    def __post_init__(self) -> None:
+        for name, least in ("epochs", 0), ("batch_size", 1):
+            if not isinstance(value := getattr(self, name), Integral) or int(value) < least:
+                raise ValueError(f"{name} must be a whole number from {least}, not {value!r}")
+        if not isinstance(self.learning_rate, Real):
+            raise ValueError(f"learning_rate must be a number, not {self.learning_rate!r}")
 
     @classmethod
     def read(cls, published: Mapping[str, Any]) -> "Hyperparameters":
@@ -42,7 +50,8 @@ class Engine(Protocol):
     def get_parameters(self) -> Weights:
         """A copy of the weights and buffers."""
 
-    def set_parameters(self, weights: Weights) -> None: ...
+    def set_parameters(self, weights: Weights) -> None:
+        """Start afresh from these weights: nothing else of the last use may remain."""
 
     def train(self, samples: Samples, settings: Hyperparameters, rng: np.random.Generator) -> Score:
         """The score is the running mean over the last epoch's batches."""

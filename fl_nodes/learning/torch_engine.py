@@ -1,10 +1,13 @@
 """Trains a PyTorch classifier with plain SGD and cross-entropy, on one thread."""
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
 
 from fedwitness.chaincode.records import Tensor
 
@@ -31,14 +34,18 @@ class TorchEngine:
         model = self._build()
         if not isinstance(model, torch.nn.Module):
             raise UnfitModel(f"it must return a torch.nn.Module, not {type(model).__name__}")
-        self._model = model
+        try:
+            self._model = copy.deepcopy(model)
+        except Exception as error:
+            raise UnfitModel(
+                f"each client needs its own copy of it, and copy.deepcopy fails: {error}"
+            ) from None
         self._probe()
-        self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if not self._trainable:
+        if not any(parameter.requires_grad for parameter in model.parameters()):
             raise UnfitModel("it has no parameter to train")
-        self._has_batch_norm = any(
-            isinstance(m, torch.nn.modules.batchnorm._BatchNorm) for m in model.modules()
-        )
+        # Lazy layers get their shapes from the probe.
+        self._pristine = self._model if any(map(is_lazy, model.state_dict().values())) else model
+        model = self._model = copy.deepcopy(self._pristine)
         parameters = dict(model.named_parameters(remove_duplicate=False))
         return [_describe(name, value, name not in parameters) for name, value in model.state_dict().items()]
 
@@ -46,6 +53,8 @@ class TorchEngine:
         return {name: value.numpy().copy(order="C") for name, value in self._model.state_dict().items()}
 
     def set_parameters(self, weights: Weights) -> None:
+        # A fresh copy, or what a module keeps outside its weights would pass from client to client.
+        self._model = copy.deepcopy(self._pristine)
         for name, value in self._model.state_dict().items():
             value.numpy()[...] = weights[name]
 
@@ -55,11 +64,10 @@ class TorchEngine:
         seed_libraries(rng)
         self._model.train()
         inputs, labels = self._inputs(samples), torch.tensor(samples.y, dtype=torch.int64)
+        self._trainable = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         for _ in range(settings.epochs):
             order = torch.from_numpy(rng.permutation(len(samples)))
-            batches = list(torch.split(order, settings.batch_size))
-            if self._has_batch_norm and len(batches) > 1 and len(batches[-1]) == 1:
-                batches[-2:] = [torch.cat(batches[-2:])]  # One sample has no variance.
+            batches = torch.split(order, int(settings.batch_size))
             outputs = [self._step(inputs[b], labels[b], settings.learning_rate) for b in batches]
         return _score(torch.cat(outputs), labels[order])
 
@@ -75,7 +83,17 @@ class TorchEngine:
             return _score(torch.cat(outputs), torch.tensor(samples.y, dtype=torch.int64))
 
     def _step(self, inputs: torch.Tensor, labels: torch.Tensor, learning_rate: float) -> torch.Tensor:
+        # One sample has no variance, so for such a batch BatchNorm goes by its running statistics.
+        paused = (
+            [m for m in self._model.modules() if isinstance(m, _BatchNorm) and m.training]
+            if len(labels) == 1
+            else []
+        )
+        for module in paused:
+            module.eval()
         outputs: torch.Tensor = self._model(inputs)
+        for module in paused:
+            module.train()
         loss = cross_entropy(outputs, labels)
         gradients = torch.autograd.grad(loss, self._trainable, allow_unused=True)
         # By hand, because the first call into torch.optim costs each process a second of imports.

@@ -41,7 +41,10 @@ class _Header(Strict):
 
 
 class _Format(Strict, extra="ignore"):
+    """What block 0 holds in every format."""
+
     format: int
+    writer: str
 
 
 class _Genesis(Strict):
@@ -91,8 +94,8 @@ class ChainVerifier:
             header = self._read_header(block)
             if number == 0:
                 self._read_genesis(block, header)
-            if not self.writer.has_signed(block.header, block.signature):
-                raise BrokenChain("block-signature", number, "the ledger's writer did not sign this header")
+            else:
+                self._check_signature(block)
             if header.number != number:
                 raise BrokenChain("block-order", number, f"this place holds the signed block {header.number}")
             if header.previous != self.head:
@@ -110,6 +113,10 @@ class ChainVerifier:
             raise BrokenChain(code, number, str(refusal)) from None
         self.height, self.head = number + 1, block.hash
         return VerifiedBlock(number, block.hash, self.ledger_id, transactions)
+
+    def _check_signature(self, block: Block) -> None:
+        if not self.writer.has_signed(block.header, block.signature):
+            raise BrokenChain("block-signature", self.height, "the ledger's writer did not sign this header")
 
     def _read_header(self, block: Block) -> _Header:
         if block.number != self.height:
@@ -131,12 +138,15 @@ class ChainVerifier:
     def _read_genesis(self, block: Block, header: _Header) -> None:
         if header.number != 0:
             raise BrokenChain("block-order", 0, f"this place holds block {header.number}")
-        version = _Format.model_validate_json(block.body).format
-        if version != FORMAT:
-            raise CannotOpenLedger(f"the ledger has format {version}; this release reads format {FORMAT}")
+        declared = _Format.model_validate_json(block.body)
+        self.writer = read_identity(from_base64(declared.writer))
+        self._check_signature(block)
+        if declared.format != FORMAT:
+            raise CannotOpenLedger(
+                f"the ledger has format {declared.format}; this release reads format {FORMAT}"
+            )
         genesis = _Genesis.model_validate_json(block.body)
         self.ledger_id = block.hash
-        self.writer = read_identity(from_base64(genesis.writer))
         try:
             self.roots = TrustRoots(x509.load_der_x509_certificate(from_base64(der)) for der in genesis.roots)
         except (ValueError, x509.InvalidVersion):

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from ..checkpoint import Checkpoint
-from ..ledger import BrokenChain, CannotOpenLedger, VerifiedBlock
+from ..ledger import BrokenChain, CannotOpenLedger, VerifiedBlock, appearing_whole
 from .blocks import Block, ChainVerifier
 
 FILE_NAME = "ledger.sqlite"
@@ -29,16 +29,11 @@ class BlockFile:
 
     @staticmethod
     def create(folder: Path, genesis: Block) -> None:
-        """The file appears with its first block in it, so a crash leaves no empty ledger."""
-        folder.mkdir(parents=True, exist_ok=True)
-        if (folder / FILE_NAME).exists():
-            raise FileExistsError(f"{folder} holds a ledger already")
-        draft = folder / f"{FILE_NAME}.part"
-        draft.unlink(missing_ok=True)
-        with closing(sqlite3.connect(draft)) as db, db:
+        if folder.exists():
+            raise FileExistsError(f"{folder} exists already")
+        with appearing_whole(folder) as draft, closing(sqlite3.connect(draft / FILE_NAME)) as db, db:
             db.execute(_SCHEMA)
             db.execute("INSERT INTO blocks VALUES (?, ?, ?, ?)", genesis)
-        draft.rename(folder / FILE_NAME)
 
     def append(self, block: Block) -> None:
         with self._db:
@@ -57,8 +52,10 @@ class BlockFile:
 def stored_blocks(folder: Path, *, newest_first: bool = False) -> Iterator[Block]:
     """The rows as they are, unverified. The file is only read, and may come from anyone."""
     path = folder / FILE_NAME
+    if not folder.is_dir():
+        raise CannotOpenLedger(f"there is no folder {folder}")
     if not path.is_file():
-        raise CannotOpenLedger(f"there is no ledger at {path}")
+        raise BrokenChain("ledger-unreadable", None, f"its folder holds no {FILE_NAME}")
     try:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as db:
             db.text_factory = bytes

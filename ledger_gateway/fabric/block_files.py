@@ -73,8 +73,6 @@ def stored_blocks(folder: Path) -> Iterator[Message]:
 
 
 def take_checkpoint(folder: Path) -> Checkpoint:
-    if not block_path(folder, 0).exists():
-        raise CannotOpenLedger(f"{folder} holds no block")
     height = _height(folder)
     root, head = Manifest.read(folder).trust_root(_read_block(folder, 0)), _read_block(folder, height - 1)
     return Checkpoint(format=1, trust_root=root, height=height, head=header_hash(head.header).hex())

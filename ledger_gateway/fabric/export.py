@@ -3,7 +3,7 @@
 import threading
 from pathlib import Path
 
-from ..ledger import LedgerUnavailable
+from ..ledger import LedgerUnavailable, appearing_whole
 from .block_files import Manifest, block_path
 from .connection import Connection
 from .messages import Message, packed
@@ -21,7 +21,6 @@ class BlockExport:
         self._last = -1
         self._failure: OSError | None = None
         self._changed = threading.Condition()
-        block_path(folder, 0).parent.mkdir(parents=True, exist_ok=True)
         self._follower = threading.Thread(target=self._follow, daemon=True)
         self._follower.start()
 
@@ -47,11 +46,15 @@ class BlockExport:
                 self._changed.notify_all()
 
     def _store(self, number: int, block: Message) -> None:
-        draft = self._folder / ".block.part"
-        draft.write_bytes(packed(block))
-        draft.replace(block_path(self._folder, number))
-        if number == 0:  # Not before, or an export that never began would look like one that lost its blocks.
-            self._manifest.write(self._folder)
+        if number == 0:
+            with appearing_whole(self._folder) as folder:
+                self._manifest.write(folder)
+                block_path(folder, 0).parent.mkdir()
+                block_path(folder, 0).write_bytes(packed(block))
+        else:
+            draft = self._folder / ".block.part"
+            draft.write_bytes(packed(block))
+            draft.replace(block_path(self._folder, number))
         with self._changed:
             self._last = number
             self._changed.notify_all()

@@ -59,8 +59,12 @@ class HttpServer:
         self._stopping = threading.Event()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
 
-    def __enter__(self) -> "HttpServer":
+    def start(self) -> None:
+        """Serve until the process ends. As a context manager, it stops with its block."""
         self._acceptor.start()
+
+    def __enter__(self) -> "HttpServer":
+        self.start()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -97,3 +97,10 @@ def test_label_noise_makes_exactly_its_share_wrong_and_keeps_it():
     first = noisy(1)
     assert (first != 9).sum() == 700 and set(first) == set(range(10))
     assert (noisy(2) == first).all()
+
+
+def test_a_download_that_outlasts_its_round_does_not_keep_others_from_the_next(run):
+    attack = {"name": "drop", "clients": ["client-1"], "direction": "download", "to_round": 1}
+    result = run(workers=1, server={"round_timeout": 3, "fetch_timeout": 60}, attacks=[attack])
+    assert exclusions(result) == [{"client-1": "absent"}, {}]
+    assert result.summary["warnings"] == []

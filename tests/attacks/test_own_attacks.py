@@ -31,7 +31,7 @@ ATTACKS = """
             return weights
 
         def attack_reply(self, chunk, context):
-            return fedwitness.Forward()
+            return fedwitness.Modify(chunk.data)
 
     @dataclass(frozen=True)
     class Spoil(fedwitness.Attack):
@@ -64,6 +64,10 @@ ATTACKS = """
             self.calls += 1
             noise = np.random.rand() + random.random() + float(torch.rand(1)) + context.extra["shift"]
             return {name: delta * self.calls * noise for name, delta in update.items()}
+
+    class Replay(fedwitness.Attack):
+        def attack_record(self, fields, context):
+            return context.state.setdefault("first", fields)
 
     class BrokenTap(fedwitness.Attack):
         def attack_request(self, chunk, context):
@@ -117,6 +121,10 @@ def test_when_every_client_reports_no_samples_the_model_stays(run, own):
     assert "nan" not in (result.folder / "metrics.csv").read_text() and result.audit.verdict == "valid"
 
 
+def test_a_replayed_record_does_not_leave_the_server_waiting(run, own):
+    assert last_exclusions(run(attacks=[own("Replay", "client-0")])) == {"client-0": "declined"}
+
+
 def test_global_generators_and_attributes_do_not_depend_on_the_workers(run, own, clean_run):
     one, three = (run(attacks=[own("Careless")], extra={"shift": 0.1}, workers=n) for n in (1, 3))
     assert one.final_model == three.final_model != clean_run.final_model
@@ -138,10 +146,12 @@ def test_a_hung_client_is_timed_out_named_and_reported(run, own):
         ("BrokenTap", {}, "failed in attack_request: ZeroDivisionError"),
     ],
 )
-def test_a_plug_in_that_raises_fails_the_run(run, own, tmp_path, name, keys, message):
+def test_a_plug_in_that_raises_fails_the_run(run, own, tmp_path, capfd, name, keys, message):
     with pytest.raises(fedwitness.RunFailed, match=message):
         run(attacks=[own(name, from_round=2, **keys)])
     summary = read_json(tmp_path / "run-0" / "summary.json")
     assert summary["status"] == "failed" and message in summary["error"]
     assert "Traceback" in (tmp_path / "run-0" / "error.txt").read_text()
-    assert fedwitness.audit(tmp_path / "run-0").verdict == "valid"
+    assert capfd.readouterr().err == ""
+    report = fedwitness.audit(tmp_path / "run-0")
+    assert (report.verdict, report.findings) == ("valid", [])

@@ -1,11 +1,22 @@
-"""The contract through a ledger: each rule refuses with its own reason, and writes nothing."""
+"""The contract through each ledger: each rule refuses with its own reason, and writes nothing."""
 
+import uuid
 from contextlib import contextmanager
 
 import pytest
 
 from fedwitness.chaincode.refusal import Refusal
 from tests.support.history import ADDRESS, History, member, model
+
+
+@pytest.fixture(params=["embedded", "fabric"])
+def ledger(request, ledger):
+    return request.getfixturevalue("fabric_ledger") if request.param == "fabric" else ledger
+
+
+@pytest.fixture
+def history(ledger, consortium, tmp_path):
+    return History(ledger, consortium, tmp_path / "nodes", uuid.uuid4().hex)
 
 
 @pytest.fixture
@@ -238,8 +249,8 @@ def test_no_round_opens_past_the_last(history, refused):
 
 def test_a_child_task_starts_from_the_model_that_it_names(history, ledger, consortium, refused):
     history.start()
-    parent = {"task_id": "task", "round_id": 1, "sha256": history.opening["sha256"], "reason": "a repair"}
-    child = History(ledger, consortium, history.nodes, "child")
+    parent = {"task_id": history.task_id, "round_id": 1, "sha256": history.opening["sha256"], "reason": "a repair"}
+    child = History(ledger, consortium, history.nodes, f"{history.task_id}-child")
     with refused("wrong-base"):
         child.create(parent=parent | {"round_id": 2})
     child.create(parent=parent).join("server")
@@ -262,7 +273,7 @@ def test_a_child_task_starts_from_the_model_that_it_names(history, ledger, conso
 )
 def test_metadata_is_searched_by_task_round_node_and_role(history, ledger, consortium, search, expected):
     history.start().play_to_the_end()
-    History(ledger, consortium, history.nodes, "task-2").start()
+    History(ledger, consortium, history.nodes, f"{history.task_id}-2").start()
     found = history.ask("client-0", "metadataGet", **search)["records"]
     assert [(e["fields"]["round_id"], e["fields"]["node_id"]) for e in found] == expected
 

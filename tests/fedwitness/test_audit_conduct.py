@@ -187,3 +187,13 @@ def test_a_rule_that_the_ledger_names_is_never_run_and_never_passed(history, tmp
 
 def test_nothing_checked_is_no_pass(ledger, tmp_path):
     assert fedwitness.audit(tmp_path).verdict == "incomplete"
+
+
+def test_what_the_owner_may_do_is_no_finding_but_is_shown(history, findings, tmp_path):
+    history.start(rounds=1).change_members("nodeRemove", member_id="client-1")
+    history.all_publish()
+    history.publish_global(hyperparameters={"epochs": 0})
+    history.finish()
+    assert findings() == []
+    notes = [(note.code, note.node_id) for note in fedwitness.audit(tmp_path).notes]
+    assert notes == [("members-changed", "client-1"), ("hyperparameters-changed", "server")]

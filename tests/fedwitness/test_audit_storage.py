@@ -12,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedwitness
+from fedwitness.auditing.files import ModelFiles
 from fedwitness.ledger_gateway.embedded import blocks
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.ledger_gateway.embedded.storage import stored_blocks, take_checkpoint
 from fedwitness.network.consortium import found_consortium
+from fedwitness.run_folder import RunFolder
 from tests.support.history import History, member, model, rewrite, sql
 
 # Blocks: 0 genesis, 1 task, 2-5 joins, 6 global, 7-9 local, 10 global, 11-13 local, 14 global, 15 finish.
@@ -102,6 +104,7 @@ def test_the_untouched_history_is_valid_and_the_audit_changes_nothing(folder):
         (lambda f: repeat(f, 8), ("block-order", 9)),
         (lambda f: repeat(f, LAST), ("block-order", LAST + 1)),
         (lambda f: sql(f, "UPDATE blocks SET body = 5 WHERE number = 3"), ("block-content", 3)),
+        (lambda f: (f / "ledger" / "ledger.sqlite").unlink(), ("ledger-unreadable", None)),
         (lambda f: sql(f, "DROP TABLE blocks"), ("ledger-unreadable", None)),
         (
             lambda f: (f / "ledger" / "ledger.sqlite").write_text("no database" * 99),
@@ -178,7 +181,7 @@ def test_an_operator_cannot_frame_the_server_by_hiding_a_removal(history, tmp_pa
 def test_a_cut_tail_shows_only_against_a_checkpoint(folder):
     sql(folder, "DELETE FROM blocks WHERE number > 12")
     assert findings(folder) == []
-    assert fedwitness.audit(folder).unfinished_tasks == ["task"]
+    assert [note["code"] for note in fedwitness.audit(folder).as_json()["notes"]] == ["unfinished"]
     assert findings(folder, folder / "checkpoint.json") == [("checkpoint-height", 13)]
 
 
@@ -220,6 +223,26 @@ def test_a_ledger_of_a_later_format_is_bad_input_and_no_verdict(tmp_path, consor
         create_ledger(tmp_path / "ledger", consortium.gateway, consortium.roots)
     with pytest.raises(fedwitness.InputError, match="has format 2"):
         fedwitness.audit(tmp_path)
+
+
+def test_a_later_format_must_be_signed_to_be_believed(folder, consortium):
+    body = json.loads(next(stored_blocks(folder / "ledger")).body) | {"format": 2}
+    sql(
+        folder,
+        "REPLACE INTO blocks VALUES (?, ?, ?, ?)",
+        *blocks.seal_block(0, "0" * 64, body, consortium.server),
+    )
+    assert findings(folder) == [("block-signature", 0)]
+
+
+def test_a_reused_inode_is_not_taken_for_damage(folder):
+    report, (first, second) = fedwitness.AuditReport(), (model_of(folder, "client-1", r) for r in (1, 2))
+    files = ModelFiles(RunFolder(folder), report)
+    files.check_the_rest()
+    first.write_bytes(second.read_bytes())
+    first.replace(second)
+    files.check_the_rest()
+    assert report.findings == []
 
 
 def model_of(folder, node, round_id):

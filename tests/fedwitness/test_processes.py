@@ -61,7 +61,7 @@ def start(tmp_path):
 
 def assert_auditable(folder):
     report = fedwitness.audit(folder, next(folder.glob("checkpoint.json"), None))
-    assert (report.verdict, report.unfinished_tasks) == ("valid", ["task-1"])
+    assert (report.verdict, [note.code for note in report.notes]) == ("valid", ["unfinished"])
     assert report.checked["rounds"] >= 2
 
 
@@ -100,6 +100,23 @@ def test_a_worker_that_exits_with_zero_still_fails_the_run(run, tmp_path):
     quits = "import os, fedwitness\nclass Quit(fedwitness.Attack):\n  def attack_data(self, *_): os._exit(0)"
     with pytest.raises(fedwitness.RunFailed, match="exited early"):
         run(attacks=[f"{write(tmp_path / 'quit.py', quits)}:Quit"])
+
+
+def test_a_plug_ins_own_children_hide_no_crash_and_end_with_the_run(run, tmp_path):
+    forks = f"""
+        import os, pathlib, time, fedwitness
+
+        class Fork(fedwitness.Attack):
+            def attack_data(self, *_):
+                if child := os.fork():
+                    pathlib.Path({str(tmp_path / "child")!r}).write_text(str(child))
+                    os.kill(os.getpid(), 9)
+                time.sleep(600)
+    """
+    with pytest.raises(fedwitness.RunFailed, match="ended by signal 9"):
+        run(attacks=[{"name": f"{write(tmp_path / 'fork.py', forks)}:Fork", "clients": ["client-0"]}])
+    with suppress(psutil.NoSuchProcess):
+        assert not is_alive(psutil.Process(int((tmp_path / "child").read_text())))
 
 
 def test_all_sockets_are_on_loopback_and_all_models_cross_the_relay(start):

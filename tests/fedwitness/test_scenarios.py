@@ -24,6 +24,9 @@ PLUG_INS = """
         def attack_after_train(self, update, context):
             return update
 
+    class Undecorated(fedwitness.Attack):
+        factor: float = 0.5
+
     class NoAttack:
         pass
 """
@@ -123,7 +126,9 @@ def test_a_file_as_people_write_it_reads_like_the_clean_one(load, variant):
         ("server: {min_clients: 3}", "server.min_clients: 3 is more than"),
         ("data: {name: MNIST}", "data.name: no data set is named 'MNIST'. Did you mean 'mnist'?"),
         ("data: {partition: {name: dirichlet, alpha: 0}}", "data.partition.alpha: should be greater"),
-        ("data: {partition: {name: iid, alpha: 1}}", "data.partition.alpha: unknown key"),
+        ("data: {partition: {name: iid, alpha: 1}}", "iid does not take it; dirichlet does"),
+        ("attacks: [{name: mine.py:Undecorated, factor: 1}]", "needs @dataclass"),
+        ("ledger: {orderers: 3}", "ledger.orderers: this is a setting of Fabric"),
         ("model: resnet", "no model is named 'resnet'. Choose from: mlp, cnn."),
         ("attacks: [dorp]", "attacks.0.name: no attack is named 'dorp'. Did you mean 'drop'?"),
         (

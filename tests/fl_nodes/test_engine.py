@@ -87,3 +87,34 @@ def test_no_samples_give_no_figures(data):
 def test_an_unfit_model_is_explained(data, build, message):
     with pytest.raises(UnfitModel, match=message):
         engine_for(build, data)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls = nn.LazyLinear(10), 0
+
+    def forward(self, inputs):
+        self.calls += 1
+        return self.layer(inputs.flatten(1)) / self.calls
+
+
+def test_nothing_passes_from_one_client_to_the_next(data):
+    engine = engine_for(Counting, data)
+    base = engine.get_parameters()
+
+    def trained():
+        engine.set_parameters(base)
+        engine.train(data.train[:100], Hyperparameters(1, 32, 0.05), np.random.default_rng(0))
+        return engine.get_parameters()["layer.weight"]
+
+    first = trained()
+    assert (first == trained()).all() and (first != base["layer.weight"]).any()
+
+
+def test_batch_norm_trains_on_a_client_with_one_sample(data):
+    engine = engine_for(lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.BatchNorm1d(10)), data)
+    base = engine.get_parameters()
+    engine.train(data.train[:1], Hyperparameters(2, 32, 0.05), np.random.default_rng(0))
+    trained = engine.get_parameters()
+    assert (trained["1.weight"] != base["1.weight"]).any() and (trained["2.running_var"] == 1).all()

@@ -6,12 +6,12 @@ from hypothesis import settings
 import fedwitness
 from fedwitness.ledger_gateway.client import Gateway, GatewayClient
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
+from fedwitness.ledger_gateway.fabric.ledger import FabricLedger
 from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.transport.calling import Connections
 from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
 from fedwitness.network.authority import Authority
 from fedwitness.network.consortium import found_consortium
-from fedwitness.ledger_gateway.fabric.ledger import FabricLedger
 from tests.support.fabric import running_network
 from tests.support.history import History
 from tests.support.running import SMALL
@@ -80,7 +80,7 @@ def line(gateway, history, connections):
 @pytest.fixture
 def run(tmp_path):
     """A small real run. Keyword arguments replace the scenario's top-level keys."""
-    folders = (tmp_path / f"run-{n}" for n in range(100))
+    folders = iter([tmp_path / f"run-{n}" for n in range(10)])
     return lambda **keys: fedwitness.run(SMALL | keys, next(folders))
 
 

@@ -249,7 +249,12 @@ def test_no_round_opens_past_the_last(history, refused):
 
 def test_a_child_task_starts_from_the_model_that_it_names(history, ledger, consortium, refused):
     history.start()
-    parent = {"task_id": history.task_id, "round_id": 1, "sha256": history.opening["sha256"], "reason": "a repair"}
+    parent = {
+        "task_id": history.task_id,
+        "round_id": 1,
+        "sha256": history.opening["sha256"],
+        "reason": "a repair",
+    }
     child = History(ledger, consortium, history.nodes, f"{history.task_id}-child")
     with refused("wrong-base"):
         child.create(parent=parent | {"round_id": 2})

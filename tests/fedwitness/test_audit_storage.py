@@ -19,6 +19,7 @@ from fedwitness.ledger_gateway.embedded.storage import stored_blocks, take_check
 from fedwitness.network.consortium import found_consortium
 from fedwitness.run_folder import RunFolder
 from tests.support.history import History, member, model, rewrite, sql
+from tests.support.running import ROOT
 
 # Blocks: 0 genesis, 1 task, 2-5 joins, 6 global, 7-9 local, 10 global, 11-13 local, 14 global, 15 finish.
 LAST = 15
@@ -308,3 +309,9 @@ def test_a_bit_flipped_anywhere_in_the_file_never_passes_for_another_history(ori
         path.write_bytes(flipped(path.read_bytes(), bit))
         if not findings(folder, original / "checkpoint.json"):
             assert list(stored_blocks(folder / "ledger")) == list(stored_blocks(original / "ledger"))
+
+
+def test_a_ledger_stored_in_format_1_still_opens():
+    stored = ROOT / "tests" / "fixtures" / "embedded-1"
+    report = fedwitness.audit(stored, stored / "checkpoint.json")
+    assert (report.verdict, report.anchored_through, len(fedwitness.ledger(stored))) == ("valid", LAST, 9)

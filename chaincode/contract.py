@@ -6,7 +6,7 @@ from typing import Any
 from . import records, rounds, tasks
 from .envelope import Transaction
 from .refusal import Refusal, parse
-from .state import State, TaskState
+from .state import State, TaskState, membership_keys
 
 _RULES: dict[type[records.Record], Callable[[TaskState, Any, Transaction], None]] = {
     records.Task: tasks.create,
@@ -44,6 +44,9 @@ def apply(state: State, transaction: Transaction) -> bool:
         if record.public_key != transaction.signer.public_key:
             raise Refusal("wrong-signer", "the task names a key that did not sign it")
     else:
+        task.prefetch(
+            ("tx", transaction.tx_id), *membership_keys(record.node_id), *rounds.keys_read_for(record)
+        )
         task.require_pinned(transaction.signer)
     if has_applied(state, transaction):
         return False

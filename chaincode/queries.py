@@ -7,7 +7,7 @@ from typing import Any, Literal
 from . import records
 from .envelope import Envelope, Identity
 from .refusal import Refusal, parse
-from .state import State, TaskState
+from .state import State, TaskState, membership_keys
 
 PAGE_SIZE = 1000
 
@@ -96,5 +96,6 @@ def evaluate(state: State, method: str, params: Any, caller: Identity) -> dict[s
     shape, answer = QUERIES[method]
     query = parse(shape, params)
     task = TaskState(state, query.task_id)
+    task.prefetch(*membership_keys(caller.node_id))
     task.require_member(caller)
     return answer(task, query, caller.node_id)

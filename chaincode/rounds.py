@@ -5,7 +5,21 @@ from typing import Any
 from . import records
 from .envelope import Transaction
 from .refusal import Refusal
-from .state import TaskState
+from .state import Parts, TaskState
+
+
+def keys_read_for(record: records.Record) -> list[Parts]:
+    """Only keys that an accepted record reads anyway: one more would be one more cause of conflicts."""
+    if not isinstance(record, records.ModelRecord | records.Decline):
+        return []
+    now, node_id = record.round_id, record.node_id
+    keys: list[Parts] = [("join", node_id), ("round", now)]
+    if not isinstance(record, records.GlobalModel):
+        return [*keys, ("seat", now, node_id), ("record", now, node_id), ("round", now + 1)]
+    answered = [*record.included, *(client for client, why in record.excluded.items() if why != "absent")]
+    keys += [("record", now - 1, signer) for signer in (node_id, *answered) if now > 1]
+    keys += [(kind, client) for client in record.cohort for kind in ("member", "removed")]
+    return [*keys, ("change", record.membership + 1)]
 
 
 def publish_local(task: TaskState, record: records.LocalModel, transaction: Transaction) -> None:

@@ -8,11 +8,16 @@ from typing import Any, Protocol
 from .envelope import Identity
 from .refusal import Refusal
 
+Parts = tuple[str | int, ...]
+
 
 class State(Protocol):
     """As on Fabric, a transaction does not see its own writes, and only a query may scan."""
 
     def get(self, key: str) -> bytes | None: ...
+
+    def prefetch(self, keys: list[str]) -> None:
+        """These keys are about to be read. Where each read is a round trip, make them in one."""
 
     def put(self, key: str, value: bytes) -> None: ...
 
@@ -22,6 +27,11 @@ class State(Protocol):
     def get_private(self, key: str) -> bytes | None: ...
 
     def put_private(self, key: str, value: bytes) -> None: ...
+
+
+def membership_keys(node_id: str) -> list[Parts]:
+    """What `TaskState.require_member` reads."""
+    return [("rules",), ("member", node_id), ("removed", node_id)]
 
 
 class TaskState:
@@ -39,6 +49,7 @@ class TaskState:
     record/R/NODE         a signed model record or decline
     finish                the signed end
     tx/ID                 a transaction that was applied
+    organisation/NODE     on Fabric, the MSP that it joined through
     address/NODE          private data
     """
 
@@ -54,6 +65,9 @@ class TaskState:
 
     def get(self, *parts: str | int) -> Any:
         return _decode(self._state.get(self.key(*parts)))
+
+    def prefetch(self, *keys: Parts) -> None:
+        self._state.prefetch([self.key(*parts) for parts in keys])
 
     def put(self, *parts: str | int, value: Any) -> None:
         self._state.put(self.key(*parts), _encode(value))

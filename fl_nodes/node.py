@@ -1,6 +1,6 @@
 """What the server and a client are both made of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedwitness.chaincode.records import ModelRecord
@@ -20,16 +20,23 @@ class Node:
     store: ModelStore
     hooks: Hooks
     report: Report
+    _addresses: dict[str, str] = field(default_factory=dict)
 
     @property
     def node_id(self) -> str:
         return self.line.signer.node_id
 
     def fetch(self, view: TaskView, model: ModelRecord, into: Path) -> None:
-        """Ask the ledger where the model is, then get it from there. Raises `UnusableModel`."""
-        self.report("dataGet", node_id=self.node_id, **describe(model))
-        address = view.address(self.line, model)
-        self.exchange.fetch(self.line.signer, model, view.roster.pinned_keys[model.node_id], address, into)
+        """Ask the ledger where the model's holder is, unless that is known, then get it from there.
+
+        Raises `UnusableModel`. The holder checks the right to each file itself.
+        """
+        holder = model.node_id
+        known = self._addresses.pop(holder, None)  # After a failure, it is asked for again.
+        self.report("dataGet", node_id=self.node_id, is_cached=known is not None, **describe(model))
+        address = known or view.address(self.line, model)
+        self.exchange.fetch(self.line.signer, model, view.roster.pinned_keys[holder], address, into)
+        self._addresses[holder] = address
 
 
 def describe(model: ModelRecord) -> dict[str, object]:

@@ -41,6 +41,9 @@ class Draft:
         self.writes: dict[str, bytes] = {}
         self.private_writes: dict[str, bytes] = {}
 
+    def prefetch(self, keys: list[str]) -> None:
+        """A read is cheap here."""
+
     def put(self, key: str, value: bytes) -> None:
         self.writes[key] = value
 

@@ -143,7 +143,8 @@ def _step(event: Event) -> str | None:
         case "metadataGet":
             return f"finds {model} of {event['holder']}"
         case "dataGet":
-            return f"fetches {event['size'] / 1000:.0f} kB from {event['holder']}"
+            cached = " (address cached)" if event["is_cached"] else ""
+            return f"fetches {event['size'] / 1000:.0f} kB from {event['holder']}{cached}"
         case "excluded" | "roundDecline":
             return f"{event['reason']}: {event['detail']}"
         case "taskFinish":

@@ -25,6 +25,9 @@ class _State:
             self._read[key] = self._call.get(key)
         return self._read[key]
 
+    def prefetch(self, keys: list[str]) -> None:
+        self._read.update(zip(keys, self._call.get_many(keys), strict=True))
+
     def get_private(self, key: str) -> bytes | None:
         return self._call.get(key, COLLECTION)
 

@@ -41,7 +41,7 @@ class Reply:
 class Call:
     """One invocation: who made it, with what, and the state that it sees. Writes are sent at its end."""
 
-    def __init__(self, message: Message, ask: Callable[[int, Message], bytes]) -> None:
+    def __init__(self, message: Message, ask: Callable[[int, Message], bytes], read_batch: int) -> None:
         proposal = proposal_pb2.Proposal.FromString(message.proposal.proposal_bytes)
         header = common_pb2.Header.FromString(proposal.header)
         creator = common_pb2.SignatureHeader.FromString(header.signature_header).creator
@@ -53,9 +53,21 @@ class Call:
         self.transient = dict(proposal_pb2.ChaincodeProposalPayload.FromString(proposal.payload).TransientMap)
         self.writes: list[dict[str, Any]] = []
         self._ask = ask
+        self._read_batch = read_batch
 
     def get(self, key: str, collection: str = "") -> bytes | None:
         return self._ask(_Kind.GET_STATE, protocol.GetState(key=key, collection=collection)) or None
+
+    def get_many(self, keys: list[str]) -> list[bytes | None]:
+        if not self._read_batch:  # A peer older than 3.1.
+            return [self.get(key) for key in keys]
+        values = []
+        for start in range(0, len(keys), self._read_batch):
+            request = protocol.GetStateMultiple(keys=keys[start : start + self._read_batch])
+            values += protocol.GetStateMultipleResult.FromString(
+                self._ask(_Kind.GET_STATE_MULTIPLE, request)
+            ).values
+        return [value or None for value in values]
 
     def put(self, key: str, value: bytes, collection: str = "") -> None:
         self.writes.append({"key": key, "value": value, "collection": collection})
@@ -101,7 +113,7 @@ class _Session:
         self._calls = calls
         self._outgoing: SimpleQueue[Message] = SimpleQueue()
         self._answers: dict[tuple[str, str], SimpleQueue[Message]] = {}
-        self._write_batch = 0
+        self._read_batch = self._write_batch = 0
 
     def converse(self, package_id: str, incoming: Iterator[Message]) -> Iterator[Message]:
         self._outgoing.put(
@@ -124,6 +136,7 @@ class _Session:
                     self._outgoing.put(message)
                 elif message.type == _Kind.READY:
                     offer = chaincode_pb2.ChaincodeAdditionalParams.FromString(message.payload)
+                    self._read_batch = offer.max_size_get_multiple_keys if offer.use_get_multiple_keys else 0
                     self._write_batch = offer.max_size_write_batch if offer.use_write_batch else 0
         for waiting in list(self._answers.values()):
             waiting.put(_Kind(type=_Kind.ERROR, payload=b"the peer went away"))
@@ -140,7 +153,7 @@ class _Session:
             return bytes(answer.payload)
 
         try:
-            call = Call(message, ask)
+            call = Call(message, ask, self._read_batch)
             reply = self._handler(call)
             if reply.status == common_pb2.SUCCESS:
                 self._send_writes(call.writes, ask)

@@ -131,7 +131,12 @@ def _peer_settings(organisation: Organisation) -> dict[str, Any]:
             "executetimeout": "30s",
             "mode": "net",
             "system": dict.fromkeys(["_lifecycle", "cscc", "lscc", "qscc"], "enable"),
-            "runtimeParams": {"useWriteBatch": True, "maxSizeWriteBatch": 1000},
+            "runtimeParams": {
+                "useWriteBatch": True,
+                "maxSizeWriteBatch": 1000,
+                "useGetMultipleKeys": True,
+                "maxSizeGetMultipleKeys": 1000,
+            },
         },
         "ledger": {
             "state": {"stateDatabase": "goleveldb", "totalQueryLimit": 1_000_000},

@@ -28,8 +28,10 @@ class WatchedLedger:
         draft, reads = Draft(self.state), set()
         draft.get = lambda key: reads.add(key) or self.state.get(key)
         draft.scan = lambda *_: pytest.fail("a transaction read a range")
+        draft.prefetch = (prefetched := set()).update
         transaction = open_envelope(envelope, self.ledger_id)
         contract.submit(draft, transaction, private)
+        assert prefetched <= reads
         self.state.update(draft.writes)
         self.uses.append((reads, set(draft.writes)))
         return Receipt(transaction.tx_id, len(self.uses))
@@ -44,6 +46,8 @@ def test_keys_are_written_once_and_clients_never_touch_each_others(consortium, t
     history.all_publish()
     (reads_a, writes_a), (reads_b, writes_b) = ledger.uses[-2:]
     assert not writes_a & (reads_b | writes_b) and not writes_b & reads_a
+    history.publish_global(excluded={"client-2": "absent"})
+    assert "task/record/00000001/client-2" not in ledger.uses[-1][0]
     history.play_to_the_end()
     assert set(Counter(key for _, writes in ledger.uses for key in writes).values()) == {1}
 

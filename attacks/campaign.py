@@ -52,6 +52,4 @@ class Campaign:
         try:
             return check(getattr(self.attack, hook)(value, context))
         except (Exception, SystemExit) as error:
-            raise AttackFailed(
-                f"attack {self.name} failed in {hook}: {type(error).__name__}: {error}"
-            ) from error
+            raise AttackFailed(f"attack {self.name} failed in {hook}: {type(error).__name__}: {error}") from error

@@ -1,21 +1,22 @@
 """Puts attacks into a node's hooks, and reports each time that one changes something."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-
-from fedwitness.chaincode.records import Tensor
+from fedwitness.chaincode.records import GlobalModel, Tensor
 from fedwitness.fl_nodes.data.samples import Samples
-from fedwitness.fl_nodes.hooks import Hooks, Report
+from fedwitness.fl_nodes.hooks import Hooks, Report, Train
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.fl_nodes.weights import Weights
 
-from .base import NodeContext, overridden
+from .base import NodeContext, TrainingContext, overridden
 from .campaign import Campaign
+from .checks import as_arrays, as_fields, as_same_model, as_samples, is_same, require
+from .collusion import Collusion
 
 Value = TypeVar("Value")
 
@@ -30,30 +31,48 @@ class NodeAttacks(Hooks):
         tensors: Sequence[Tensor],
         classes: int,
         report: Report,
+        collusion: Collusion | None = None,
     ) -> None:
         self._node_id = node_id
         self._campaigns: list[tuple[Campaign, dict[Any, Any]]] = [(c.for_one_node(), {}) for c in campaigns]
         self._buffers = {tensor.name for tensor in tensors if tensor.buffer}
         self._classes = classes
         self._report = report
+        self._collusion = collusion
 
     def data(self, samples: Samples, round_id: int, base: Weights) -> Samples:
-        return self._run("attack_data", samples, partial(_samples, samples, self._classes), round_id, base)
+        return self._run("attack_data", samples, partial(as_samples, samples, self._classes), round_id, base)
 
-    def training(self, settings: Hyperparameters, round_id: int, base: Weights) -> Hyperparameters:
-        return self._run("attack_training", settings, partial(_require, Hyperparameters), round_id, base)
+    def hyperparameters(self, settings: Hyperparameters, round_id: int, base: Weights) -> Hyperparameters:
+        return self._run("attack_hyperparameters", settings, partial(require, Hyperparameters), round_id, base)
+
+    def training(
+        self, samples: Samples, train: Train, settings: Hyperparameters, round_id: int, base: Weights
+    ) -> Weights:
+        """The first attack that returns an update has trained in the client's place."""
+
+        def check(result: object) -> Weights | None:
+            return None if result is None else as_arrays(base, result)
+
+        for campaign, known in self._turns("attack_training", round_id, base):
+            context = TrainingContext(**known, train=train, hyperparameters=settings)
+            if (update := campaign.call("attack_training", copy.deepcopy(samples), context, check)) is not None:
+                self._report_act(campaign, "attack_training", round_id)
+                return update
+        return train(samples)
+
+    def together(self, update: Weights | None, opening: GlobalModel, base: Weights | None) -> Future[Weights] | None:
+        return self._collusion.meet(self._node_id, update, opening, base) if self._collusion else None
 
     def update(self, update: Weights, round_id: int, base: Weights) -> Weights:
-        return self._run("attack_after_training", update, partial(_arrays, base), round_id, base)
+        return self._run("attack_after_training", update, partial(as_arrays, base), round_id, base)
 
     def record(self, fields: dict[str, Any], round_id: int, base: Weights) -> dict[str, Any]:
-        return self._run("attack_record", fields, _fields, round_id, base)
+        return self._run("attack_record", fields, as_fields, round_id, base)
 
-    def aggregate(
-        self, weights: Weights, round_id: int, base: Weights, included: Mapping[str, int]
-    ) -> Weights:
+    def aggregate(self, weights: Weights, round_id: int, base: Weights, included: Mapping[str, int]) -> Weights:
         trained = {name: values for name, values in weights.items() if name not in self._buffers}
-        check = partial(_same_model, trained)
+        check = partial(as_same_model, trained)
         return weights | self._run("attack_aggregate", trained, check, round_id, base, included)
 
     def _run(
@@ -65,72 +84,32 @@ class NodeAttacks(Hooks):
         base: Weights,
         included: Mapping[str, int] | None = None,
     ) -> Value:
-        for campaign, state in self._campaigns:
-            if not (campaign.is_active(round_id) and overridden(campaign.attack, (hook,))):
-                continue
-            seed_libraries(campaign.rng(round_id, self._node_id, f"{hook}/libraries"))
-            context = NodeContext(
-                round_id=round_id,
-                node_id=self._node_id,
-                clients=campaign.clients,
-                rng=campaign.rng(round_id, self._node_id, hook),
-                state=state,
-                extra=campaign.extra,
-                classes=self._classes,
-                global_model=copy.deepcopy(base),
-                included=dict(included or {}),
+        for campaign, known in self._turns(hook, round_id, base):
+            result = campaign.call(
+                hook, copy.deepcopy(value), NodeContext(**known, included=dict(included or {})), check
             )
-            result = campaign.call(hook, copy.deepcopy(value), context, check)
-            if not _same(result, value):
-                action = hook.removeprefix("attack_").replace("_", "-")
-                self._report(
-                    "act", attack=campaign.index, round_id=round_id, node_id=self._node_id, action=action
-                )
+            if not is_same(result, value):
+                self._report_act(campaign, hook, round_id)
             value = result
         return value
 
+    def _turns(self, hook: str, round_id: int, base: Weights) -> Iterator[tuple[Campaign, dict[str, Any]]]:
+        """Each campaign that has this hook now, with what its context holds."""
+        for campaign, state in self._campaigns:
+            if campaign.is_active(round_id) and overridden(campaign.attack, (hook,)):
+                seed_libraries(campaign.rng(round_id, self._node_id, f"{hook}/libraries"))
+                known = {
+                    "round_id": round_id,
+                    "node_id": self._node_id,
+                    "clients": campaign.clients,
+                    "rng": campaign.rng(round_id, self._node_id, hook),
+                    "state": state,
+                    "extra": campaign.extra,
+                    "classes": self._classes,
+                    "global_model": copy.deepcopy(base),
+                }
+                yield campaign, known
 
-def _require(kind: type[Value], result: object) -> Value:
-    if not isinstance(result, kind):
-        raise TypeError(f"it must return {kind.__name__}, not {type(result).__name__}")
-    return result
-
-
-def _samples(given: Samples, classes: int, result: object) -> Samples:
-    samples = _require(Samples, result)
-    x, y = np.asarray(samples.x), np.asarray(samples.y)
-    if x.shape[1:] != given.x.shape[1:]:
-        raise ValueError(f"each input must keep the shape {given.x.shape[1:]}, not {x.shape[1:]}")
-    if y.ndim != 1 or not np.isin(y, range(classes)).all():
-        raise ValueError(f"each label must be a whole number from 0 to {classes - 1}")
-    return Samples(x, y.astype(np.int64))
-
-
-def _arrays(base: Weights, result: object) -> Weights:
-    """NumPy widens to float64 at the slightest cause, which must not get an attack excluded for its dtype."""
-    with np.errstate(over="ignore"):
-        return {
-            name: np.asarray(values, dtype=base[name].dtype if name in base else np.float32)
-            for name, values in _require(dict, result).items()
-        }
-
-
-def _same_model(given: Weights, result: object) -> Weights:
-    weights = _arrays(given, result)
-    if {name: values.shape for name, values in weights.items()} != {n: v.shape for n, v in given.items()}:
-        raise ValueError("it must return the same tensors, with the same shapes")
-    return weights
-
-
-def _fields(result: object) -> dict[str, Any]:
-    return {k: v.item() if isinstance(v, np.generic) else v for k, v in _require(dict, result).items()}
-
-
-def _same(one: Any, other: Any) -> bool:
-    if isinstance(one, Samples):
-        return _same(one.x, other.x) and _same(one.y, other.y)
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
-    if isinstance(one, np.ndarray):
-        return np.array_equal(one, other, equal_nan=True)
-    return bool(one == other)
+    def _report_act(self, campaign: Campaign, hook: str, round_id: int) -> None:
+        action = hook.removeprefix("attack_").replace("_", "-")
+        self._report("act", attack=campaign.index, round_id=round_id, node_id=self._node_id, action=action)

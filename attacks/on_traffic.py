@@ -28,9 +28,7 @@ def tap_for(campaign: Campaign, server_id: str, current_round: Callable[[], int]
 
 
 class _Decider:
-    def __init__(
-        self, campaign: Campaign, server_id: str, current_round: Callable[[], int], report: Report
-    ) -> None:
+    def __init__(self, campaign: Campaign, server_id: str, current_round: Callable[[], int], report: Report) -> None:
         self._campaign = campaign
         self._server_id = server_id
         self._current_round = current_round
@@ -46,18 +44,12 @@ class _Decider:
         if round_id != self._round_id:
             self._round_id, self._contexts, self._reported = round_id, {}, set()
         flow = chunk.flow
-        client, transfer = (
-            (flow.callee, "upload") if flow.caller == self._server_id else (flow.caller, "download")
-        )
+        client, transfer = (flow.callee, "upload") if flow.caller == self._server_id else (flow.caller, "download")
         if (client, transfer) not in self._contexts:
             rng = campaign.rng(round_id, client, transfer)
-            self._contexts[client, transfer] = Context(
-                round_id, client, campaign.clients, rng, state, campaign.extra
-            )
+            self._contexts[client, transfer] = Context(round_id, client, campaign.clients, rng, state, campaign.extra)
         action = campaign.call(f"attack_{chunk.direction}", chunk, self._contexts[client, transfer], _action)
-        name = (
-            "read" if action in (Forward(), Modify(chunk.data), Delay(0)) else type(action).__name__.lower()
-        )
+        name = "read" if action in (Forward(), Modify(chunk.data), Delay(0)) else type(action).__name__.lower()
         if (client, name) not in self._reported:
             self._reported.add((client, name))
             self._report("act", attack=campaign.index, round_id=round_id, node_id=client, action=name)

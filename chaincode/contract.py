@@ -44,9 +44,7 @@ def apply(state: State, transaction: Transaction) -> bool:
         if record.public_key != transaction.signer.public_key:
             raise Refusal("wrong-signer", "the task names a key that did not sign it")
     else:
-        task.prefetch(
-            ("tx", transaction.tx_id), *membership_keys(record.node_id), *rounds.keys_read_for(record)
-        )
+        task.prefetch(("tx", transaction.tx_id), *membership_keys(record.node_id), *rounds.keys_read_for(record))
         task.require_pinned(transaction.signer)
     if has_applied(state, transaction):
         return False

@@ -26,14 +26,21 @@ ClientCount = Annotated[int, Field(ge=1, le=MAX_MEMBERS)]
 Accuracy = Annotated[float, Field(ge=0, le=1)]
 Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 Whole = Annotated[int, Field(ge=-int(MAX_NUMBER), le=int(MAX_NUMBER))]
-Parameters = Annotated[dict[Name, bool | Whole | Number | Text | None], Field(max_length=32)]
+Scalar = bool | Whole | Number | Text | None
+Parameters = Annotated[
+    dict[Annotated[str, Field(max_length=63)], Scalar | Annotated[list[Scalar], Field(max_length=64)]],
+    Field(max_length=32),
+]
 Nodes = Annotated[list[Name], Field(max_length=MAX_MEMBERS)]
 
 Dtype = Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"]
 TransferFault = Literal["fetch-timeout", "unreachable", "damaged", "wrong-digest"]
 FileFault = Literal["unreadable", "wrong-shape", "wrong-dtype", "non-finite"]
 MetadataFault = Literal["too-few-samples", "too-large"]
-Exclusion = Literal["absent", "declined", "too-few-clients", MetadataFault, TransferFault, FileFault]
+# What a rule did with a usable model, and which rule.
+RULE_REASONS = ("filtered:", "precondition:")
+RuleReason = Annotated[str, Field(pattern=r"^(filtered|precondition):[A-Za-z0-9._-]{1,70}$")]
+Exclusion = Literal["absent", "declined", "too-few-clients", MetadataFault, TransferFault, FileFault] | RuleReason
 DeclineReason = Literal["by-choice", "record-refused", "too-large", TransferFault, FileFault]
 
 
@@ -60,15 +67,17 @@ class ModelSpec(Strict):
     tensors: Annotated[list[Tensor], Field(min_length=1, max_length=10_000)]
 
 
-class CohortRule(Strict):
-    name: Literal["uniform"]
+class Rule(Strict):
+    """`source_sha256` is that of a user's own file, so that an auditor can tell that it has the same."""
+
+    name: Text
+    parameters: Parameters = {}
+    source_sha256: Digest | None = None
+
+
+class CohortRule(Rule):
     size: ClientCount
     seed: Digest
-
-
-class Rule(Strict):
-    name: Text
-    parameters: Parameters
 
 
 class Parent(Strict):
@@ -101,6 +110,8 @@ class Task(Record):
     stop_at_accuracy: Accuracy | None
     keep_models: Literal["all"]
     parent: Parent | None
+    weighting: Literal["samples", "equal"] = "samples"
+    secret_sha256: Digest | None = None
 
 
 class MembershipChange(Record):
@@ -155,7 +166,8 @@ class GlobalModel(ModelRecord):
     included: Nodes
     excluded: Annotated[dict[Name, Exclusion], Field(max_length=MAX_MEMBERS)]
     inputs_sha256: Digest
-    skipped: Literal["too-few-clients"] | None
+    skipped: Literal["too-few-clients", "by-rule"] | None
+    root_sha256: Digest | None = None
 
 
 class Decline(Record):

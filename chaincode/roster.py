@@ -2,13 +2,13 @@
 
 import hashlib
 import heapq
+from collections.abc import Iterable
 
 from . import records
 
 
 class Roster:
     def __init__(self, task: records.Task) -> None:
-        self._rule = task.cohort_rule
         self.changes = 0
         self.clients = {member.node_id: member.public_key for member in task.members}
         self.pinned_keys = {task.node_id: task.public_key, **self.clients}
@@ -21,10 +21,11 @@ class Roster:
             del self.clients[change.member_id]
         self.changes = change.sequence
 
-    def draw_cohort(self, round_id: int) -> list[str]:
-        """The clients with the lowest SHA-256 of `seed/round/node`, which anyone can work out again."""
 
-        def ticket(node_id: str) -> bytes:
-            return hashlib.sha256(f"{self._rule.seed}/{round_id}/{node_id}".encode()).digest()
+def lowest_tickets(clients: Iterable[str], size: int, seed: str, round_id: int) -> list[str]:
+    """The rule `uniform`: the lowest SHA-256 of `seed/round/node`, which anyone can work out again."""
 
-        return records.in_node_order(heapq.nsmallest(self._rule.size, self.clients, key=ticket))
+    def ticket(node_id: str) -> bytes:
+        return hashlib.sha256(f"{seed}/{round_id}/{node_id}".encode()).digest()
+
+    return records.in_node_order(heapq.nsmallest(size, clients, key=ticket))

@@ -67,8 +67,7 @@ def join(task: TaskState, record: records.Join, transaction: Transaction) -> Non
     if record.num_samples > task.rules["max_samples"]:
         raise Refusal(
             "too-many-samples",
-            f"{record.node_id} claims {record.num_samples} samples; "
-            f"the task allows {task.rules['max_samples']}",
+            f"{record.node_id} claims {record.num_samples} samples; the task allows {task.rules['max_samples']}",
         )
     task.put("join", record.node_id, value=transaction.envelope)
 

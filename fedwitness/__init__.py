@@ -7,38 +7,52 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .anchors import anchor
-    from .attacks.base import Attack, Context, NodeContext
+    from .api import demo, resume, run
+    from .attacks.base import Attack, CollusionContext, Context, NodeContext, TrainingContext
     from .auditing.audit import audit
     from .auditing.findings import AuditReport, Finding
     from .auditing.history import ledger
     from .errors import DamagedLedger, FedwitnessError, InputError, RunFailed
-    from .fl_nodes.data.samples import Samples
+    from .fl_nodes.data.samples import DataSet, Samples
+    from .fl_nodes.data.source import DataSource
+    from .fl_nodes.defenses.base import Aggregator, CannotRun, Defense, RuleContext
     from .interceptor.actions import Delay, Drop, Forward, Modify, Reset
     from .interceptor.taps import Chunk
     from .listing import catalogue
-    from .running.runner import RunResult, demo, run
+    from .running.runner import RunResult
+    from .sweeps.sweep import SweepResult
 
 # Loaded on first use, so that a command pays only for what it needs.
 _HOMES = {
     ".anchors": ("anchor",),
-    ".attacks.base": ("Attack", "Context", "NodeContext"),
+    ".api": ("demo", "resume", "run"),
+    ".attacks.base": ("Attack", "CollusionContext", "Context", "NodeContext", "TrainingContext"),
     ".auditing.audit": ("audit",),
     ".auditing.findings": ("AuditReport", "Finding"),
     ".auditing.history": ("ledger",),
     ".errors": ("DamagedLedger", "FedwitnessError", "InputError", "RunFailed"),
-    ".fl_nodes.data.samples": ("Samples",),
+    ".fl_nodes.data.samples": ("DataSet", "Samples"),
+    ".fl_nodes.data.source": ("DataSource",),
+    ".fl_nodes.defenses.base": ("Aggregator", "CannotRun", "Defense", "RuleContext"),
     ".interceptor.actions": ("Delay", "Drop", "Forward", "Modify", "Reset"),
     ".interceptor.taps": ("Chunk",),
     ".listing": ("catalogue",),
-    ".running.runner": ("RunResult", "demo", "run"),
+    ".running.runner": ("RunResult",),
+    ".sweeps.sweep": ("SweepResult",),
 }
 
 __all__ = [
+    "Aggregator",
     "Attack",
     "AuditReport",
+    "CannotRun",
     "Chunk",
+    "CollusionContext",
     "Context",
     "DamagedLedger",
+    "DataSet",
+    "DataSource",
+    "Defense",
     "Delay",
     "Drop",
     "FedwitnessError",
@@ -48,14 +62,18 @@ __all__ = [
     "Modify",
     "NodeContext",
     "Reset",
+    "RuleContext",
     "RunFailed",
     "RunResult",
     "Samples",
+    "SweepResult",
+    "TrainingContext",
     "anchor",
     "audit",
     "catalogue",
     "demo",
     "ledger",
+    "resume",
     "run",
 ]
 

@@ -58,9 +58,7 @@ def connections_of(network: Path) -> list[Connection]:
     except BadNetwork as error:
         raise InputError(str(error)) from None
     if not folder.is_up:
-        raise InputError(
-            f"the network in {network} is down. Start it with `fedwitness network up --dir {network}`."
-        )
+        raise InputError(f"the network in {network} is down. Start it with `fedwitness network up --dir {network}`.")
     return [folder.connection(organisation) for organisation in folder.plan.organisations]
 
 

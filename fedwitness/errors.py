@@ -1,7 +1,8 @@
 """The errors that users see. Each explains itself, and has its exit code."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class FedwitnessError(Exception):
@@ -32,6 +33,15 @@ class BadSetting(InputError):
 
     def under(self, prefix: str) -> "BadSetting":
         return BadSetting(f"{prefix}.{self.key}".strip("."), self.problem)
+
+
+@contextmanager
+def at(key: str) -> Iterator[None]:
+    """Problems inside are problems under `key`."""
+    try:
+        yield
+    except BadSetting as error:
+        raise error.under(key) from error.__cause__
 
 
 def suggestion(given: str, choices: Iterable[str]) -> str:

@@ -41,9 +41,7 @@ def open_account(keystore: PathLike | None, password: str | None) -> LocalAccoun
         raise InputError(f"put the keystore's password in {PASSWORD_SETTING}")
     try:
         with Path(keystore).expanduser().open("rb") as file:
-            return cast(
-                LocalAccount, Account.from_key(Account.decrypt(json.loads(file.read(2**16)), password))
-            )
+            return cast(LocalAccount, Account.from_key(Account.decrypt(json.loads(file.read(2**16)), password)))
     except OSError as error:
         raise InputError(f"cannot read the keystore: {error.strerror}") from None
     except Exception:

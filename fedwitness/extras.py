@@ -5,7 +5,18 @@ from contextlib import contextmanager
 
 from .errors import InputError
 
-_MODULES = {"fabric": {"fabric_protos", "grpc", "google"}, "evm": {"web3", "eth_account", "eth_utils", "rlp"}}
+_MODULES = {
+    "fabric": {"fabric_protos", "grpc", "google"},
+    "evm": {"web3", "eth_account", "eth_utils", "rlp"},
+    "keras": {"keras", "tensorflow"},
+    "ray": {"ray"},
+}
+
+
+def install_hint(error: BaseException) -> str:
+    """If the error is that an extra is missing, a sentence with the line that installs it."""
+    module = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+    return next((f". {_advice(extra)}" for extra, modules in _MODULES.items() if module in modules), "")
 
 
 @contextmanager
@@ -16,7 +27,9 @@ def needing(extra: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _MODULES[extra]:
             raise
-        raise InputError(
-            f'this needs the extra "{extra}". In a clone of fedwitness, run `scripts/setup {extra}` '
-            f'or `pip install ".[{extra}]"`.'
-        ) from None
+        raise InputError(_advice(extra)) from None
+
+
+def _advice(extra: str) -> str:
+    commands = f'`scripts/setup {extra}` or `pip install ".[{extra}]"`'
+    return f'This needs the extra "{extra}". In a clone of fedwitness, run {commands}.'

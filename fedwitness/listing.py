@@ -1,39 +1,43 @@
 """Everything that a scenario can name."""
 
 import inspect
+import re
 from typing import Any
 
-from fedwitness.fl_nodes.data.sets import DATA_SETS
-
+from .plugins.experiments import ATTACK, DATA, METRIC, MODEL, PARTITION
+from .plugins.kind import Factory, Kind
+from .plugins.rules import AGGREGATOR, DEFENSE, SELECTOR
 from .scenarios.loading import BUNDLED
-from .scenarios.plugins import AGGREGATOR, ATTACK, MODEL, PARTITION, Kind
+
+_KINDS = {
+    "attacks": ATTACK,
+    "aggregators": AGGREGATOR,
+    "defenses": DEFENSE,
+    "selectors": SELECTOR,
+    "metrics": METRIC,
+    "data": DATA,
+    "partitions": PARTITION,
+    "models": MODEL,
+}
 
 
 def catalogue() -> dict[str, list[dict[str, Any]]]:
-    """For each kind, a list of `name`, `about` and `parameters` (their defaults)."""
+    """For each kind, a list of `name`, `about`, `parameters` (their defaults) and `paper`."""
+    scenarios = [_entry(name, path.read_text("utf-8").removeprefix("# "), {}) for name, path in BUNDLED.items()]
+    plugins = {title: [_plugin(kind, name, kind.find(name)) for name in kind.names()] for title, kind in _KINDS.items()}
+    return {"scenarios": scenarios, **plugins}
+
+
+def _plugin(kind: Kind, name: str, factory: Factory) -> dict[str, Any]:
+    return _entry(name, inspect.getdoc(factory) or "", dict.fromkeys(kind.parameters(factory)) | kind.defaults(factory))
+
+
+def _entry(name: str, text: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """The paper is what follows "Source:" in a docstring, up to its year."""
+    paper = re.search(r"^Source: (.*?(, \d{4}|\")(?=\.$))", text, re.MULTILINE | re.DOTALL)
     return {
-        "scenarios": [
-            _entry(name, path.read_text("utf-8").removeprefix("# ")) for name, path in BUNDLED.items()
-        ],
-        "attacks": _plugins(ATTACK),
-        "data": [_entry(name, data_set.about) for name, data_set in DATA_SETS.items()],
-        "partitions": _plugins(PARTITION),
-        "models": _plugins(MODEL),
-        "aggregators": _plugins(AGGREGATOR),
+        "name": name,
+        "about": text.partition("\n")[0],
+        "parameters": parameters,
+        "paper": paper and " ".join(paper[1].split()),
     }
-
-
-def _plugins(kind: Kind) -> list[dict[str, Any]]:
-    factories = {name: kind.find(name) for name in kind.names()}
-    return [
-        _entry(
-            name,
-            inspect.getdoc(factory) or "",
-            dict.fromkeys(kind.parameters(factory)) | kind.defaults(factory),
-        )
-        for name, factory in factories.items()
-    ]
-
-
-def _entry(name: str, text: str, parameters: dict[str, Any] | None = None) -> dict[str, Any]:
-    return {"name": name, "about": text.partition("\n")[0], "parameters": parameters or {}}

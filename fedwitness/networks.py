@@ -64,8 +64,7 @@ def status(path: Path) -> dict[str, Any]:
     folder = NetworkFolder(path)
     blocks = last_blocks(folder)
     nodes = [
-        {"name": n.name, "address": n.address, "pid": n.pid, "last_block": blocks.get(n.address)}
-        for n in folder.nodes
+        {"name": n.name, "address": n.address, "pid": n.pid, "last_block": blocks.get(n.address)} for n in folder.nodes
     ]
     running = sum(node["pid"] is not None for node in nodes)
     state = "up" if running == len(nodes) else "partly up" if running else "down"

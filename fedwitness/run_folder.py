@@ -42,5 +42,9 @@ class RunFolder:
         return self.private / "keys"
 
     @property
+    def secret(self) -> Path:
+        return self.private / "noise.secret"
+
+    @property
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.json"

@@ -1,20 +1,26 @@
 """A client: it finds the round's global model, trains on its own data, and publishes what it made."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
 
 from .data.samples import Samples
+from .defenses.base import Defense
+from .defenses.pipeline import RuleFailed
 from .learning.engine import Engine, Hyperparameters
 from .node import Node, describe
-from .randomness import generator
+from .randomness import generator, seed_libraries
 from .task_view import TaskView
-from .weights import UnusableModel, Weights, load_weights, update_of, with_update
+from .training import Training
+from .weights import UnusableModel, Weights, flatten, load_weights, unflatten
 
 Willing = Callable[[records.GlobalModel], bool]
 
@@ -28,6 +34,16 @@ class Assignment:
 
 
 @dataclass(frozen=True)
+class Draft:
+    """A trained model that is not stored yet, since colluders may still change its update."""
+
+    assignment: Assignment
+    training: Training
+    update: Weights
+    figures: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Client:
     node: Node
     view: TaskView
@@ -35,6 +51,7 @@ class Client:
     load_data: Callable[[], tuple[Samples, Samples]]
     willing: Willing
     seed: int
+    defenses: Sequence[Defense] = ()
 
     def file_for(self, sha256: str, caller: Identity) -> Path | None:
         return self.node.store.path(sha256) if caller.public_key == self.view.task.public_key else None
@@ -58,11 +75,49 @@ class Client:
                     return Assignment(opening, load_weights(path, task.model.tensors))
             except UnusableModel as error:
                 self._decline(round_id, error.reason, str(error))
+        node.hooks.together(None, opening, None)
         return None
 
-    def compute(self, assignment: Assignment) -> dict[str, Any]:
-        """Trains, stores the model, and gives its record. The engine may be shared: one at a time."""
-        return self.node.hooks.record(self._train(assignment), assignment.opening.round_id, assignment.base)
+    def train(self, assignment: Assignment) -> Draft:
+        """The engine may be shared, so one client at a time does this."""
+        node, engine, started = self.node, self.engine, time.monotonic()
+        base, round_id = assignment.base, assignment.opening.round_id
+        own_samples, test_samples = self.load_data()
+        asked = Hyperparameters.read(assignment.opening.hyperparameters)
+
+        samples = node.hooks.data(own_samples, round_id, base)
+        settings = node.hooks.hyperparameters(asked, round_id, base)
+        engine.set_parameters(base)
+        before = engine.evaluate(test_samples)
+        rng = generator(self.seed, round_id, node.node_id, "training")
+        training = Training(engine, base, self.view.task.model.tensors, settings, rng)
+        update = node.hooks.training(samples, training, settings, round_id, base)
+        # The test accuracy is that of the trained model: an attacker does not report its own damage.
+        figures = {
+            "num_samples": min(len(samples), len(own_samples)),
+            "training_accuracy": training.score.accuracy,
+            "test_accuracy": engine.evaluate(test_samples).accuracy,
+            "training_loss": _publishable(training.score.loss),
+            "hyperparameters": asdict(asked),
+            "base_accuracy": before.accuracy,
+        }
+        update = node.hooks.update(self._defended(update, round_id), round_id, base)
+        node.report("phase", round_id=round_id, seconds_training=time.monotonic() - started)
+        return Draft(assignment, training, update, figures)
+
+    def store(self, draft: Draft, update: Weights) -> dict[str, Any]:
+        """Stores the model, and gives its record."""
+        opening = draft.assignment.opening
+        fields = {
+            "task_id": opening.task_id,
+            "round_id": opening.round_id,
+            "node_id": self.node.node_id,
+            "role": "local",
+            **draft.figures,
+            **self.node.store.save(draft.training.model(update)).fields,
+            "base_sha256": opening.sha256,
+        }
+        return self.node.hooks.record(fields, opening.round_id, draft.assignment.base)
 
     def publish(self, fields: dict[str, Any], round_id: int) -> None:
         try:
@@ -75,43 +130,24 @@ class Client:
         if (fields["task_id"], fields["round_id"]) != (self.view.task_id, round_id):
             self._decline(round_id, "record-refused", f"its record was not for round {round_id}")
 
-    def _train(self, assignment: Assignment) -> dict[str, Any]:
-        node, engine, tensors = self.node, self.engine, self.view.task.model.tensors
-        opening, base, round_id = assignment.opening, assignment.base, assignment.opening.round_id
-        own_samples, test_samples = self.load_data()
-        asked = Hyperparameters.read(opening.hyperparameters)
-
-        samples = node.hooks.data(own_samples, round_id, base)
-        settings = node.hooks.training(asked, round_id, base)
-        engine.set_parameters(base)
-        before = engine.evaluate(test_samples)
-        training = engine.train(samples, settings, generator(self.seed, round_id, node.node_id, "training"))
-        trained = engine.get_parameters()
-        update = node.hooks.update(update_of(trained, base, tensors), round_id, base)
-        # The test accuracy is that of the trained model: an attacker does not report its own damage.
-        after = engine.evaluate(test_samples)
-        stored = node.store.save(with_update(base, update, trained, tensors))
-        return {
-            "task_id": opening.task_id,
-            "round_id": round_id,
-            "node_id": node.node_id,
-            "role": "local",
-            "num_samples": min(len(samples), len(own_samples)),
-            "training_accuracy": training.accuracy,
-            "test_accuracy": after.accuracy,
-            "training_loss": _publishable(training.loss),
-            "hyperparameters": asdict(asked),
-            **stored.fields,
-            "base_sha256": opening.sha256,
-            "base_accuracy": before.accuracy,
-        }
+    def _defended(self, update: Weights, round_id: int) -> Weights:
+        tensors = self.view.task.model.tensors
+        for n, defense in enumerate(self.defenses):
+            rng = generator(self.seed, round_id, self.node.node_id, f"secret/{n}")
+            seed_libraries(generator(self.seed, round_id, self.node.node_id, f"libraries/{n}"))
+            try:
+                with np.errstate(all="ignore"):
+                    given = flatten(update, tensors)
+                    update = unflatten(np.reshape(defense.on_client(given, rng), given.shape), tensors)
+            except (Exception, SystemExit) as error:
+                name = type(defense).__name__
+                raise RuleFailed(f"{name} failed in on_client: {type(error).__name__}: {error}") from error
+        return update
 
     def _decline(self, round_id: int, reason: records.DeclineReason, detail: str) -> None:
         node_id = self.node.node_id
         self.node.report("roundDecline", node_id=node_id, round_id=round_id, reason=reason, detail=detail)
-        decline = records.Decline(
-            task_id=self.view.task_id, node_id=node_id, round_id=round_id, reason=reason
-        )
+        decline = records.Decline(task_id=self.view.task_id, node_id=node_id, round_id=round_id, reason=reason)
         self._answer("roundDecline", decline.model_dump(), round_id)
 
     def _answer(self, method: str, fields: dict[str, Any], round_id: int) -> None:

@@ -22,6 +22,8 @@ class Harvest:
     included: list[records.LocalModel] = field(default_factory=list)
     excluded: dict[str, records.Exclusion] = field(default_factory=dict)
     tx_ids: dict[str, str] = field(default_factory=dict)
+    skipped: str | None = None
+    root_sha256: str | None = None
 
 
 class Collector:
@@ -56,9 +58,7 @@ class Collector:
                 node.report("metadataGet", node_id=node.node_id, **describe(record))
                 if fault := fault_in_metadata(record, task):
                     faults[record.node_id] = fault
-                    self._report(
-                        record.round_id, record.node_id, fault, "it was not selected, so not fetched"
-                    )
+                    self._report(record.round_id, record.node_id, fault, "it was not selected, so not fetched")
                 else:
                     fetches[record.node_id] = record, self._transfers.start(partial(self._fetch, record))
         for node_id in records.in_node_order(awaited):
@@ -77,6 +77,7 @@ class Collector:
             included=[usable[node_id] for node_id in opening.cohort if node_id not in faults],
             excluded={node_id: faults[node_id] for node_id in opening.cohort if node_id in faults},
             tx_ids=tx_ids,
+            skipped="too-few-clients" if len(usable) < task.min_clients else None,
         )
 
     def _fetch(self, record: records.LocalModel) -> records.Exclusion | None:

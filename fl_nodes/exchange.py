@@ -80,9 +80,7 @@ class Exchange:
         if (found := digest.hexdigest()) != record.sha256:
             raise UnusableModel("wrong-digest", f"the bytes received hash to {found}, not {record.sha256}")
 
-    def _download(
-        self, me: Signer, record: ModelRecord, connect: Callable[[], socket.socket]
-    ) -> Iterator[bytes]:
+    def _download(self, me: Signer, record: ModelRecord, connect: Callable[[], socket.socket]) -> Iterator[bytes]:
         headers = {}
         if not self.tls:
             signature = me.sign(_request_bytes(record.node_id, record.sha256))
@@ -105,9 +103,7 @@ class Exchange:
                 if response.length:
                     raise UnusableModel("unreachable", "the connection closed before the end of the file")
         except TimeoutError:
-            raise UnusableModel(
-                "fetch-timeout", f"the transfer stalled for {self.fetch_timeout:g} s"
-            ) from None
+            raise UnusableModel("fetch-timeout", f"the transfer stalled for {self.fetch_timeout:g} s") from None
         except (*_CLOSED, ssl.SSLCertVerificationError, ConnectionError, socket.gaierror) as error:
             raise UnusableModel("unreachable", f"the connection failed: {error}") from None
         except (ssl.SSLError, http.client.HTTPException) as error:
@@ -122,9 +118,7 @@ def _signer_of_request(authorization: str, holder_id: str, sha256: str) -> Ident
     try:
         _, certificate, signature = authorization.split()
         caller = read_identity(from_base64(certificate))
-        return (
-            caller if caller.has_signed(_request_bytes(holder_id, sha256), from_base64(signature)) else None
-        )
+        return caller if caller.has_signed(_request_bytes(holder_id, sha256), from_base64(signature)) else None
     except (ValueError, Refusal):
         return None
 

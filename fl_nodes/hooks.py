@@ -1,11 +1,21 @@
 """The points at which a node can be made to misbehave. Honest nodes pass through the very same ones."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any, Protocol
+
+from fedwitness.chaincode.records import GlobalModel
 
 from .data.samples import Samples
 from .learning.engine import Hyperparameters
 from .weights import Weights
+
+
+class Train(Protocol):
+    def __call__(
+        self, samples: Samples, hyperparameters: Hyperparameters | None = None, start: Weights | None = None
+    ) -> Weights:
+        """Train from the global model, plus the update `start` if given. Gives the result minus the global model."""
 
 
 class Hooks:
@@ -14,18 +24,25 @@ class Hooks:
     def data(self, samples: Samples, round_id: int, base: Weights) -> Samples:
         return samples
 
-    def training(self, settings: Hyperparameters, round_id: int, base: Weights) -> Hyperparameters:
+    def hyperparameters(self, settings: Hyperparameters, round_id: int, base: Weights) -> Hyperparameters:
         return settings
+
+    def training(
+        self, samples: Samples, train: Train, settings: Hyperparameters, round_id: int, base: Weights
+    ) -> Weights:
+        return train(samples)
 
     def update(self, update: Weights, round_id: int, base: Weights) -> Weights:
         return update
 
+    def together(self, update: Weights | None, opening: GlobalModel, base: Weights | None) -> Future[Weights] | None:
+        """Also called, with no update, by a client that declines. A future holds the update to use instead."""
+        return None
+
     def record(self, fields: dict[str, Any], round_id: int, base: Weights) -> dict[str, Any]:
         return fields
 
-    def aggregate(
-        self, weights: Weights, round_id: int, base: Weights, included: Mapping[str, int]
-    ) -> Weights:
+    def aggregate(self, weights: Weights, round_id: int, base: Weights, included: Mapping[str, int]) -> Weights:
         """The server's one hook: the model that it is about to publish as the result of `round_id`."""
         return weights
 

@@ -1,5 +1,6 @@
 """What the server and a client are both made of."""
 
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,9 +35,12 @@ class Node:
         holder = model.node_id
         known = self._addresses.pop(holder, None)  # After a failure, it is asked for again.
         self.report("dataGet", node_id=self.node_id, is_cached=known is not None, **describe(model))
+        started, phase = time.monotonic(), "download" if model.role == "global" else "upload"
         address = known or view.address(self.line, model)
         self.exchange.fetch(self.line.signer, model, view.roster.pinned_keys[holder], address, into)
         self._addresses[holder] = address
+        spent = {f"seconds_{phase}": time.monotonic() - started, f"bytes_{phase}": model.size}
+        self.report("phase", round_id=model.round_id, **spent)
 
 
 def describe(model: ModelRecord) -> dict[str, object]:

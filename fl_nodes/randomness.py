@@ -7,11 +7,11 @@ import sys
 import numpy as np
 
 
-def derive(seed: int, round_id: int, node_id: str, purpose: str) -> bytes:
+def derive(seed: int | str, round_id: int, node_id: str, purpose: str) -> bytes:
     return hashlib.sha256(f"{seed}/{round_id}/{node_id}/{purpose}".encode()).digest()
 
 
-def generator(seed: int, round_id: int, node_id: str, purpose: str) -> np.random.Generator:
+def generator(seed: int | str, round_id: int, node_id: str, purpose: str) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(derive(seed, round_id, node_id, purpose)))
 
 
@@ -22,3 +22,7 @@ def seed_libraries(rng: np.random.Generator) -> None:
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
+    if keras := sys.modules.get("keras"):
+        keras.utils.set_random_seed(seed)

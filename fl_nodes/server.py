@@ -1,21 +1,25 @@
 """The server: it owns the task, opens each round, and closes it with the next global model."""
 
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
 
 from .collection import Collector, Harvest
-from .defenses.fedavg import AGGREGATORS, next_global_model
-from .learning.engine import Hyperparameters, Score
+from .defenses.pipeline import Candidate, Pipeline
+from .learning.engine import Hyperparameters
+from .measuring import ServerData
 from .node import Node, describe
+from .randomness import generator
 from .round_rules import summarise
+from .selection import Selection
 from .store import StoredModel
 from .task_view import TaskView
 from .transfers import Transfers
@@ -34,13 +38,15 @@ class Server:
         node: Node,
         task: records.Task,
         hyperparameters: Hyperparameters,
-        measure: Callable[[Weights], Score],
+        rules: tuple[Selection, Pipeline],
+        own: ServerData,
         round_timeout: float,
     ) -> None:
         self.node = node
         self._task = task
         self._hyperparameters = hyperparameters
-        self._measure = measure
+        self._selection, self._pipeline = rules
+        self._own = own
         self._round_timeout = round_timeout
         self._global_digests: set[str] = set()
         node.report("taskCreate", node_id=node.node_id, clients=len(task.members), rounds=task.rounds)
@@ -60,22 +66,24 @@ class Server:
         with closing(Transfers()) as transfers, ThreadPoolExecutor(1) as evaluator:
             collector = Collector(node, self._view, transfers, self._round_timeout)
             started = time.monotonic()
-            opening, block = self._publish(node.store.save(weights), None, Harvest(), final=False)
+            cohort = self._selection.draw(self._view.roster, 1, [])
+            opening, block = self._publish(node.store.save(weights), None, Harvest(), cohort)
             told: Future[None] | None = None
             while opening.cohort:
-                harvest = collector.collect(opening, block)
+                round_id, harvest = opening.round_id, collector.collect(opening, block)
                 if told:
-                    told.result()  # Before any hook, since scoring borrows the global generator.
+                    told.result()  # Before any plug-in, since scoring borrows the engine and the generators.
                 if harvest.included:
-                    weights = self._aggregate(weights, harvest.included, opening.round_id)
+                    weights, harvest = self._aggregate(weights, harvest, round_id)
+                is_last = round_id == task.rounds
+                cohort = [] if is_last else self._selection.draw(self._view.roster, round_id + 1, harvest.included)
                 # Unless the stop rule needs it first, the score is worked out while the clients train.
-                score = evaluator.submit(self._measure, weights)
+                score = evaluator.submit(self._own.measure, weights, round_id)
                 reached = self._has_reached_target(score)
-                final = reached or opening.round_id == task.rounds
-                opening, block = self._publish(node.store.save(weights), opening, harvest, final=final)
+                opening, block = self._publish(node.store.save(weights), opening, harvest, [] if reached else cohort)
                 seconds, started = time.monotonic() - started, time.monotonic()
                 told = evaluator.submit(self._tell_result, opening, score, seconds)
-            if told is None or not final:
+            if told is None or not (is_last or reached):
                 raise TrainingFailed("the task has no clients left")
             told.result()
         finish = records.Finish(
@@ -84,32 +92,45 @@ class Server:
             round_id=opening.round_id,
             sha256=opening.sha256,
             reason="accuracy" if reached else "rounds",
-            accuracy=score.result().accuracy or 0.0,
+            accuracy=score.result()["accuracy"] or 0.0,
         )
         node.report("taskFinish", node_id=node.node_id, reason=finish.reason)
         node.line.submit("taskFinish", finish)
         return finish
 
-    def _has_reached_target(self, score: Future[Score]) -> bool:
+    def _has_reached_target(self, score: Future[dict[str, Any]]) -> bool:
         target = self._task.stop_at_accuracy
-        return target is not None and (score.result().accuracy or 0.0) >= target
+        return target is not None and (score.result()["accuracy"] or 0.0) >= target
 
-    def _aggregate(self, base: Weights, included: list[records.LocalModel], round_id: int) -> Weights:
-        task, store = self._task, self.node.store
-        tensors = task.model.tensors
-        rule = AGGREGATORS[task.aggregator.name](**task.aggregator.parameters)
-        mean = rule((load_weights(store.path(r.sha256), tensors), r.num_samples) for r in included)
-        weights = next_global_model(base, mean, task.server_learning_rate, tensors)
-        if name := first_non_finite(weights):
-            raise TrainingFailed(
-                f"round {round_id}: the server's step overflows {name!r}; lower its learning rate"
-            )
-        return self.node.hooks.aggregate(
-            weights, round_id, base, {r.node_id: r.num_samples for r in included}
-        )
+    def _aggregate(self, base: Weights, harvest: Harvest, round_id: int) -> tuple[Weights, Harvest]:
+        node, tensors, started = self.node, self._task.model.tensors, time.monotonic()
+        root = None
+        if self._pipeline.aggregator.root_samples:
+            rng = generator(self._task.cohort_rule.seed, round_id, node.node_id, "root")
+            root = self._own.root_model(base, self._hyperparameters, rng)
+            if first_non_finite(root):
+                root = base  # Its training diverged, so it vouches for no direction.
+            harvest = replace(harvest, root_sha256=node.store.save(root).sha256)
+        candidates = [
+            Candidate(r.node_id, r.num_samples, partial(load_weights, node.store.path(r.sha256), tensors))
+            for r in harvest.included
+        ]
+        outcome = self._pipeline.run(round_id, base, candidates, root)
+        for label, seen in outcome.seen.items():
+            rejected = [client for client in seen if outcome.excluded.get(client) == f"filtered:{label}"]
+            filters = bool(self._pipeline.rules[label].filters)
+            node.report("rule", round_id=round_id, label=label, seen=seen, rejected=rejected, filters=filters)
+        node.report("phase", round_id=round_id, seconds_aggregation=time.monotonic() - started)
+        included = [record for record in harvest.included if record.node_id not in outcome.excluded]
+        harvest = replace(harvest, included=included, excluded=harvest.excluded | outcome.excluded)
+        if outcome.weights is None:
+            node.report("skip", round_id=round_id, why=outcome.why_skipped)
+            return base, replace(harvest, skipped="by-rule")
+        samples = {record.node_id: record.num_samples for record in included}
+        return node.hooks.aggregate(outcome.weights, round_id, base, samples), harvest
 
     def _publish(
-        self, model: StoredModel, last: records.GlobalModel | None, harvest: Harvest, *, final: bool
+        self, model: StoredModel, last: records.GlobalModel | None, harvest: Harvest, cohort: list[str]
     ) -> tuple[records.GlobalModel, int]:
         node, task, roster = self.node, self._task, self._view.roster
         round_id = last.round_id + 1 if last else 1
@@ -127,16 +148,15 @@ class Server:
                     "base_sha256": last.sha256 if last else task.parent and task.parent.sha256,
                     "min_clients": task.min_clients,
                     "membership": roster.changes,
-                    "cohort": [] if final else roster.draw_cohort(round_id),
+                    "cohort": cohort,
                     "included": [local.node_id for local in harvest.included],
                     "excluded": harvest.excluded,
                     "inputs_sha256": records.inputs_digest(harvest.tx_ids),
-                    "skipped": "too-few-clients" if last and not harvest.included else None,
+                    "skipped": harvest.skipped,
+                    "root_sha256": harvest.root_sha256,
                 }
             )
-            node.report(
-                "metadataPublish", node_id=node.node_id, cohort=len(record.cohort), **describe(record)
-            )
+            node.report("metadataPublish", node_id=node.node_id, cohort=len(record.cohort), **describe(record))
             try:
                 return record, node.line.submit("metadataPublish", record).block
             except Refusal as refusal:
@@ -145,15 +165,16 @@ class Server:
                 self._view.refresh_roster(node.line)
                 if roster.changes == record.membership:
                     raise
+                cohort = cohort and self._selection.draw(roster, round_id, harvest.included)
 
-    def _tell_result(self, closing_record: records.GlobalModel, score: Future[Score], seconds: float) -> None:
+    def _tell_result(self, closing_record: records.GlobalModel, score: Future[dict[str, Any]], seconds: float) -> None:
         self.node.report(
             "round",
             round=closing_record.round_id - 1,
-            **asdict(score.result()),
+            **score.result(),
             reported_training_accuracy=closing_record.training_accuracy,
             reported_test_accuracy=closing_record.test_accuracy,
-            included=len(closing_record.included),
+            included=closing_record.included,
             excluded=closing_record.excluded,
             skipped=closing_record.skipped,
             sha256=closing_record.sha256,

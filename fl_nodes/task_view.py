@@ -66,9 +66,7 @@ class TaskView:
     def has_joined(self, line: GatewayClient, node_id: str, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
-            if line.call("nodeGet", task_id=self.task_id, node_id=node_id, wait=min(left, POLL_SECONDS))[
-                "join"
-            ]:
+            if line.call("nodeGet", task_id=self.task_id, node_id=node_id, wait=min(left, POLL_SECONDS))["join"]:
                 return True
         return False
 
@@ -87,13 +85,9 @@ class TaskView:
             if found:
                 return self._from_owner(found[-1], records.GlobalModel), after_block
 
-    def answers(
-        self, line: GatewayClient, round_id: int, after_block: int, seconds: float
-    ) -> tuple[list[Answer], int]:
+    def answers(self, line: GatewayClient, round_id: int, after_block: int, seconds: float) -> tuple[list[Answer], int]:
         query = MetadataQuery(task_id=self.task_id, round_id=round_id, role="local")
-        found, after_block = self._search(
-            line, query, wait=min(seconds, POLL_SECONDS), after_block=after_block
-        )
+        found, after_block = self._search(line, query, wait=min(seconds, POLL_SECONDS), after_block=after_block)
         answers = []
         for transaction in found:
             record = transaction.record
@@ -115,9 +109,7 @@ class TaskView:
                 if refusal.reason != "no-task":
                     raise
 
-    def _search(
-        self, line: GatewayClient, query: MetadataQuery, **poll: Any
-    ) -> tuple[list[Transaction], int]:
+    def _search(self, line: GatewayClient, query: MetadataQuery, **poll: Any) -> tuple[list[Transaction], int]:
         reply = line.call("metadataGet", **query.model_dump(exclude_none=True), **poll)
         found = [self._open(envelope) for envelope in reply["records"]]
         if not all(query.matches(transaction.envelope) for transaction in found):

@@ -43,9 +43,7 @@ def load_weights(path: Path, tensors: Sequence[Tensor]) -> Weights:
             for tensor in tensors:
                 stored = file.get_slice(tensor.name)
                 if (shape := stored.get_shape()) != tensor.shape:
-                    raise UnusableModel(
-                        "wrong-shape", f"{tensor.name!r} has shape {shape[:8]}, not {tensor.shape}"
-                    )
+                    raise UnusableModel("wrong-shape", f"{tensor.name!r} has shape {shape[:8]}, not {tensor.shape}")
                 if (dtype := stored.get_dtype()) != SAFETENSORS_DTYPES[tensor.dtype]:
                     raise UnusableModel("wrong-dtype", f"{tensor.name!r} is {dtype}, not {tensor.dtype}")
             weights = {tensor.name: file.get_tensor(tensor.name) for tensor in tensors}
@@ -80,3 +78,20 @@ def with_update(base: Weights, update: Weights, trained: Weights, tensors: Seque
             fits = name in base and delta.shape == base[name].shape
             model[name] = np.asarray(base[name] + delta, dtype=base[name].dtype) if fits else delta
     return model
+
+
+def flatten(weights: Weights, tensors: Sequence[Tensor]) -> NDArray[Any]:
+    """The trained tensors as one vector, in the task's order and in float32 at least."""
+    trained = [tensor for tensor in tensors if not tensor.buffer]
+    dtype = np.result_type(np.float32, *{tensor.dtype for tensor in trained})
+    return np.concatenate([np.ravel(weights[tensor.name]) for tensor in trained], dtype=dtype)
+
+
+def unflatten(vector: NDArray[Any], tensors: Sequence[Tensor], *, buffers: bool = False) -> Weights:
+    """The inverse of `flatten`, or the same for the buffers. Integers are rounded."""
+    weights, start = {}, 0
+    for tensor in (tensor for tensor in tensors if tensor.buffer == buffers):
+        values = vector[start : (start := start + math.prod(tensor.shape))]
+        values = values if tensor.dtype.startswith("float") else np.rint(values)
+        weights[tensor.name] = values.astype(tensor.dtype).reshape(tensor.shape)
+    return weights

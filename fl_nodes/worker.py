@@ -7,8 +7,9 @@ from contextlib import closing
 from functools import partial
 from queue import Queue
 
-from .client import Assignment, Client
+from .client import Assignment, Client, Draft
 from .transfers import Transfers
+from .weights import Weights
 
 # Downloads run at most this far ahead of training, since each holds a model in memory.
 _READY_AHEAD = 4
@@ -30,18 +31,32 @@ class _Worker:
         self._transfers = transfers
         self._open_round = 0
         # Work, a failure on another thread, or None at the end.
-        self._inbox: Queue[tuple[Client, Assignment] | BaseException | None] = Queue(_READY_AHEAD)
+        self._inbox: Queue[Callable[[], None] | BaseException | None] = Queue(_READY_AHEAD)
 
     def run(self) -> None:
         self._in_background(self._watch_rounds)
         while (item := self._inbox.get()) is not None:
             if isinstance(item, BaseException):
                 raise item
-            client, assignment = item
-            round_id = assignment.opening.round_id
-            if round_id == self._open_round:
-                publish = partial(client.publish, client.compute(assignment), round_id)
-                self._transfers.start(publish).add_done_callback(self._pass_on_failure)
+            item()
+
+    def _train(self, client: Client, assignment: Assignment) -> None:
+        if assignment.opening.round_id != self._open_round:
+            return
+        draft = client.train(assignment)
+        agreed = client.node.hooks.together(draft.update, assignment.opening, assignment.base)
+        if agreed is None:
+            self._publish(client, draft, draft.update)
+            return
+
+        def resume() -> None:
+            self._inbox.put(partial(self._publish, client, draft, agreed.result()))
+
+        agreed.add_done_callback(lambda _: self._in_background(resume))
+
+    def _publish(self, client: Client, draft: Draft, update: Weights) -> None:
+        publish = partial(client.publish, client.store(draft, update), draft.assignment.opening.round_id)
+        self._transfers.start(publish).add_done_callback(self._pass_on_failure)
 
     def _watch_rounds(self) -> None:
         # One long poll wakes the whole process, so idle clients cost nothing.
@@ -59,7 +74,7 @@ class _Worker:
         jobs = (partial(_prepare, client, round_id) for client in drawn if round_id == self._open_round)
         for client, assignment in self._transfers.as_done(jobs):
             if assignment:
-                self._inbox.put((client, assignment))
+                self._inbox.put(partial(self._train, client, assignment))
 
     def _in_background(self, job: Callable[[], None]) -> None:
         def guarded() -> None:

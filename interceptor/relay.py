@@ -46,9 +46,7 @@ class _Conversation:
 class Relay:
     """Connects only the nodes in `doors`. Taps act in order, each on what the one before passed on."""
 
-    def __init__(
-        self, listener: socket.socket, doors: Mapping[str, preamble.Door], taps: Sequence[Tap]
-    ) -> None:
+    def __init__(self, listener: socket.socket, doors: Mapping[str, preamble.Door], taps: Sequence[Tap]) -> None:
         self._listener = listener
         self._doors = doors
         self._taps = taps
@@ -73,9 +71,7 @@ class Relay:
                 return
             writer.close()
 
-        server = await asyncio.start_server(
-            connected, sock=self._listener, limit=_CHUNK_BYTES, backlog=_BACKLOG
-        )
+        server = await asyncio.start_server(connected, sock=self._listener, limit=_CHUNK_BYTES, backlog=_BACKLOG)
         try:
             await failure
         finally:
@@ -98,9 +94,7 @@ class Relay:
         )
         to_callee.close()
 
-    async def _carry(
-        self, conversation: _Conversation, direction: Direction, reader: asyncio.StreamReader
-    ) -> None:
+    async def _carry(self, conversation: _Conversation, direction: Direction, reader: asyncio.StreamReader) -> None:
         writer = conversation.writers[direction]
         taps = [tap for tap in self._taps if tap.selects(conversation.flow, direction)]
         with suppress(OSError):

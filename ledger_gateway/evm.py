@@ -5,6 +5,7 @@ nonce, so all of a sender's anchors can be found with no registry, log search or
 can add one, and nobody can change one.
 """
 
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,16 +44,17 @@ class Anchored:
 class EvmChain:
     def __init__(self, node: Any) -> None:
         """`node` is an HTTP URL or a web3 provider."""
+        self._secret_parts = re.findall(r"[^/?&=:@.]{8,}", node) if isinstance(node, str) else []
         if isinstance(node, str):
             if not node.startswith(("http://", "https://")):
                 raise EvmError("the EVM node's URL must start with http:// or https://")
             node = HTTPProvider(node, request_kwargs={"timeout": 30})
         self._eth = Web3(node).eth
-        with _explained():
-            self.chain_id = self._eth.chain_id
+        with self._explained():
+            self.chain_id = int(self._eth.chain_id)
 
     def require_funds(self, account: LocalAccount) -> None:
-        with _explained():
+        with self._explained():
             if not self._eth.get_balance(account.address) and self._eth.gas_price:
                 raise EvmError(f"{account.address} has no funds on chain {self.chain_id}")
 
@@ -60,7 +62,7 @@ class EvmChain:
         code = _CODE.pack(
             _MARK, bytes.fromhex(checkpoint.trust_root), checkpoint.height, bytes.fromhex(checkpoint.head)
         )
-        with _explained():
+        with self._explained():
             call: Any = {"from": account.address, "data": Web3.to_hex(_CONSTRUCTOR + code)}
             call["gas"] = self._eth.estimate_gas(call)
             call["nonce"] = self._eth.get_transaction_count(account.address, "pending")
@@ -69,9 +71,7 @@ class EvmChain:
             try:
                 receipt = self._eth.wait_for_transaction_receipt(sent, RECEIPT_SECONDS)
             except TimeExhausted:
-                raise EvmError(
-                    f"{Web3.to_hex(sent)} was sent, but is not mined yet; it may still be"
-                ) from None
+                raise EvmError(f"{Web3.to_hex(sent)} was sent, but is not mined yet; it may still be") from None
             address = receipt["contractAddress"]
             if not receipt["status"] or address is None:
                 raise EvmError(f"the chain rejected transaction {Web3.to_hex(sent)}")
@@ -83,29 +83,27 @@ class EvmChain:
         if not Web3.is_address(sender) or not (is_one_case or Web3.is_checksum_address(sender)):
             raise EvmError(f"{sender!r:.12}... is not an account's address, or has a typing error")
         account = Web3.to_checksum_address(sender)
-        with _explained():
+        with self._explained():
             if (count := self._eth.get_transaction_count(account)) > MAX_SENDER_TRANSACTIONS:
-                raise EvmError(
-                    f"{account} has sent {count} transactions; at most {MAX_SENDER_TRANSACTIONS} are read"
-                )
+                raise EvmError(f"{account} has sent {count} transactions; at most {MAX_SENDER_TRANSACTIONS} are read")
             codes = (bytes(self._eth.get_code(get_create_address(account, n))) for n in range(count))  # type: ignore[arg-type]
-            fields = [
-                _CODE.unpack(code) for code in codes if len(code) == _CODE.size and code.startswith(_MARK)
-            ]
+            fields = [_CODE.unpack(code) for code in codes if len(code) == _CODE.size and code.startswith(_MARK)]
         return [
             Checkpoint(format=1, trust_root=root.hex(), height=height, head=head.hex())
             for _, root, height, head in fields
             if height
         ]
 
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except Web3RPCError as error:
-        raise EvmError(f"the EVM node refused: {error.message:.300}") from None
-    except (OSError, Web3Exception, ValueError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = f"HTTP status {status}" if status else type(error).__name__
-        raise EvmError(f"the EVM node gave no usable answer ({cause}). Check its URL.") from None
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Web3RPCError as error:
+            said = error.message
+            for part in self._secret_parts:  # A node may repeat the URL that it was asked at.
+                said = said.replace(part, "...")
+            raise EvmError(f"the EVM node refused: {said:.300}") from None
+        except (OSError, Web3Exception, ValueError, TypeError, KeyError) as error:
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            cause = f"HTTP status {status}" if status else type(error).__name__
+            raise EvmError(f"the EVM node gave no usable answer ({cause}). Check its URL.") from None

@@ -58,13 +58,9 @@ class TrustRoots:
     def require_issued(self, identity: Identity, when: datetime) -> None:
         certificate = identity.certificate
         if not any(has_issued(root, certificate) for root in self.certificates):
-            raise Refusal(
-                "untrusted-certificate", f"no organisation issued the certificate of {identity.node_id!r}"
-            )
+            raise Refusal("untrusted-certificate", f"no organisation issued the certificate of {identity.node_id!r}")
         if not certificate.not_valid_before_utc <= when <= certificate.not_valid_after_utc:
-            raise Refusal(
-                "untrusted-certificate", f"the certificate of {identity.node_id!r} is not valid at {when}"
-            )
+            raise Refusal("untrusted-certificate", f"the certificate of {identity.node_id!r} is not valid at {when}")
 
 
 @lru_cache(maxsize=16_384)

@@ -19,9 +19,7 @@ class KeyValues:
         return None if row is None else bytes(row[0])
 
     def scan(self, start: str, end: str) -> Iterator[tuple[str, bytes]]:
-        return self._db.execute(
-            "SELECT key, value FROM state WHERE key >= ? AND key < ? ORDER BY key", (start, end)
-        )
+        return self._db.execute("SELECT key, value FROM state WHERE key >= ? AND key < ? ORDER BY key", (start, end))
 
     def update(self, values: Mapping[str, bytes]) -> None:
         with self._db:

@@ -28,9 +28,7 @@ class Consortium:
         return self.gateways[0]
 
 
-def found_consortium(
-    folder: Path, client_ids: Sequence[str], authorities: Sequence[Authority] = ()
-) -> Consortium:
+def found_consortium(folder: Path, client_ids: Sequence[str], authorities: Sequence[Authority] = ()) -> Consortium:
     """The first organisation runs the server, and the clients are dealt out over the others.
 
     With no `authorities`, three are founded. The nodes' keys go into `folder`.

@@ -39,9 +39,7 @@ def wheel(checkout, tmp_path_factory):
 
 
 def test_the_wheel_holds_every_source_and_data_file_and_nothing_else(wheel, checkout):
-    files = {
-        path for name in ("fedwitness", *FOLDERS) for path in (checkout / name).rglob("*") if path.is_file()
-    }
+    files = {path for name in ("fedwitness", *FOLDERS) for path in (checkout / name).rglob("*") if path.is_file()}
     expected = {"fedwitness/" + str(path.relative_to(checkout)).removeprefix("fedwitness/") for path in files}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected

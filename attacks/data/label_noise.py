@@ -14,6 +14,8 @@ class LabelNoise(Attack):
 
     Each of those becomes one of the other classes, at random. The same labels stay wrong in the same
     way for the whole attack, as in a badly labelled data set.
+
+    Source: Gill, Anwar and Gulzar, "FedDebug: Systematic Debugging for Federated Learning Applications", 2023.
     """
 
     rate: Annotated[float, Field(ge=0, le=1)] = 0.5

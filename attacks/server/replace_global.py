@@ -14,9 +14,7 @@ class ReplaceGlobal(Attack):
     """
 
     def attack_aggregate(self, weights: Weights, context: NodeContext) -> Weights:
-        share = sum(context.included.get(victim, 0) for victim in context.clients) / sum(
-            context.included.values()
-        )
+        share = sum(context.included.get(victim, 0) for victim in context.clients) / sum(context.included.values())
         return {
             name: (1 - share) * values + share * context.rng.normal(0, values.std(), values.shape)
             for name, values in weights.items()

@@ -1,121 +1,182 @@
-"""The level `aggregation`: each global model, recomputed from the models that it claims to include."""
+"""The level `aggregation`: each global model, recomputed from the usable models and the declared rules."""
 
+import copy
 import hashlib
-from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save
 
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.defenses.fedavg import AGGREGATORS, next_global_model
+from fedwitness.fl_nodes.defenses.pipeline import Candidate, Outcome, Pipeline, RuleFailed
 from fedwitness.fl_nodes.round_rules import fault_in_metadata
 from fedwitness.fl_nodes.weights import UnusableModel, Weights, load_weights
 
+from ..plugins.rules import AGGREGATOR, DEFENSE
+from .files import ModelFiles
 from .findings import Place
+from .replays import NotSupplied, Supplied
 from .rounds import Published, Round
 
-# In units of the dtype's precision, at the size of the value before and after the round.
+# In units of the dtype's precision, at the size of the value and of the tensor's largest step.
 TOLERANCE = 4
 
 
-class _WronglyIncluded(Exception):
+class _WronglyIncluded(BaseException):
+    """Not an Exception, so that it passes through a rule that is reading the updates."""
+
+
+class _CannotRecompute(Exception):
     pass
 
 
 def check_first_model(task: records.Task, first: Published[records.GlobalModel], place: Place) -> None:
     try:
         if first.file:
-            _load(task, first)
+            load_weights(first.file, task.model.tensors)
     except UnusableModel as fault:
         message = f"{task.node_id} signed a first model that does not fit its own task: {fault}."
         place.prove("unusable-global-model", task.node_id, message)
 
 
-def check_aggregate(
-    task: records.Task, closed: Round, closing: Published[records.GlobalModel], place: Place
-) -> None:
-    server, signed = task.node_id, closing.record
-    if not signed.included:
-        if signed.sha256 != signed.base_sha256:
+class AggregationReplay:
+    def __init__(self, task: records.Task, supplied: Supplied, files: ModelFiles) -> None:
+        self._task = task
+        self._files = files
+        self._has_own_rule = task.aggregator.name not in AGGREGATOR.built_in or any(
+            rule.name not in DEFENSE.built_in for rule in task.defenses
+        )
+        self._has_missed_a_round = False
+        self._pipeline: Pipeline | str
+        try:
+            self._pipeline = supplied.pipeline(task)
+        except NotSupplied as error:
+            self._pipeline = str(error)
+
+    def check(self, closed: Round, closing: Published[records.GlobalModel], place: Place) -> None:
+        server, signed = self._task.node_id, closing.record
+        if not signed.included and signed.sha256 != signed.base_sha256:
             place.prove("wrong-aggregate", server, f"{server} included no model, yet changed the global one.")
-        place.report.checked["rounds"] += 1
-        return
-    try:
-        recomputed = _recompute(task, closed, signed.included)
-    except _WronglyIncluded as error:
-        place.prove("wrong-inclusion", server, f"{server} included {error}.")
-        return
-    if isinstance(recomputed, str):
-        place.cannot_check("aggregate", None, f"The round's result cannot be recomputed: {recomputed}.")
-        return
-    base, expected = recomputed
-    digest = hashlib.sha256(save(expected)).hexdigest()
-    if digest != signed.sha256:
-        if closing.file is None:
-            message = (
-                "The recomputed model has another digest, and only the signed file could show by how much."
-            )
-            place.cannot_check("aggregate", None, message)
-            return
-        if difference := _difference(task, closing, expected, base):
-            place.prove(
-                "wrong-aggregate",
-                server,
-                f"{server} signed {signed.sha256[:12]}, the global model of round {signed.round_id}, as the "
-                f"{task.aggregator.name} of {len(signed.included)} models. "
-                f"They give {digest[:12]}: {difference}.",
-            )
-    place.report.checked["rounds"] += 1
+        by_rule = {node_id: why for node_id, why in signed.excluded.items() if why.startswith(records.RULE_REASONS)}
+        try:
+            if usable := records.in_node_order([*signed.included, *by_rule]):
+                self._recompute(closed, closing, usable, by_rule, place)
+        except _WronglyIncluded as error:
+            place.prove("wrong-inclusion", server, f"{server} used {error}.")
+        except _CannotRecompute as error:
+            self._has_missed_a_round = True
+            place.cannot_check("aggregate", None, f"The round's result cannot be recomputed: {error}.")
+        else:
+            place.report.checked["rounds"] += 1
 
+    def _recompute(
+        self,
+        closed: Round,
+        closing: Published[records.GlobalModel],
+        usable: list[str],
+        by_rule: dict[str, str],
+        place: Place,
+    ) -> None:
+        task, signed, pipeline = self._task, closing.record, self._pipeline
+        candidates = self._candidates([closed.models[node_id] for node_id in usable])
+        if isinstance(pipeline, str):
+            raise _CannotRecompute(pipeline)
+        base, root = self._load(closed.opening.file, "the global model that opened it"), None
+        if pipeline.aggregator.root_samples:
+            file = self._files.find(signed.root_sha256, [task.node_id], place) if signed.root_sha256 else None
+            root = self._load(file, "the server's own model")
+        twin = copy.deepcopy(pipeline) if self._has_own_rule else None
 
-def _recompute(task: records.Task, closed: Round, included: list[str]) -> tuple[Weights, Weights] | str:
-    """The round's base and its rightful result, or why they cannot be had."""
-    inputs = [closed.models[node_id] for node_id in included]
-    for local in inputs:
-        if fault := fault_in_metadata(local.record, task):
-            raise _WronglyIncluded(f"{local.record.node_id}, whose record in block {local.block} is {fault}")
-    if task.aggregator.name not in AGGREGATORS or task.aggregator.parameters or task.defenses:
-        return f"this release does not have the rule {task.aggregator.name!r} as the task declares it"
-    needed: list[Published[Any]] = [closed.opening, *inputs]
-    if lacking := [model.record.node_id for model in needed if model.file is None]:
-        return f"there is no intact copy of the model of {', '.join(lacking[:5])}"
-    try:
-        base = _load(task, closed.opening)
-    except UnusableModel as fault:
-        return f"the round began with an unusable model ({fault})"
-
-    def models() -> Iterator[tuple[Weights, int]]:
-        for local in inputs:
+        def outcome_of(rules: Pipeline) -> Outcome:
             try:
-                yield _load(task, local), local.record.num_samples
+                return rules.run(signed.round_id - 1, base, candidates, root)
+            except RuleFailed as error:
+                raise _CannotRecompute(str(error)) from None
+
+        outcome = outcome_of(pipeline)
+        if not (fault := self._fault(outcome, closing, by_rule, base)):
+            return
+        if outcome.has_near_tie:
+            raise _CannotRecompute(
+                "it differs, but a rule's choice was so close that another CPU might make it otherwise"
+            )
+        if self._has_missed_a_round and (pipeline.has_state or twin):
+            raise _CannotRecompute("it differs, but a rule remembers earlier rounds, and one of them was not checked")
+        if twin and _fingerprint(outcome_of(twin)) != _fingerprint(outcome):
+            self._pipeline = "a rule does not give the same result twice; it must draw on context.rng alone"
+            raise _CannotRecompute(self._pipeline)
+        place.prove(fault[0], task.node_id, f"{task.node_id} {fault[1]}.")
+
+    def _candidates(self, models: list[Published[records.LocalModel]]) -> list[Candidate]:
+        def load(local: Published[records.LocalModel]) -> Weights:
+            assert local.file
+            try:
+                return load_weights(local.file, self._task.model.tensors)
             except UnusableModel as fault:
                 raise _WronglyIncluded(f"{local.record.node_id}, whose model is unusable: {fault}") from None
 
-    mean = AGGREGATORS[task.aggregator.name]()(models())
-    return base, next_global_model(base, mean, task.server_learning_rate, task.model.tensors)
+        for local in models:
+            if fault := fault_in_metadata(local.record, self._task):
+                raise _WronglyIncluded(f"{local.record.node_id}, whose record in block {local.block} is {fault}")
+        if lacking := [local.record.node_id for local in models if local.file is None]:
+            raise _CannotRecompute(f"there is no intact copy of the model of {', '.join(lacking[:5])}")
+        return [Candidate(local.record.node_id, local.record.num_samples, partial(load, local)) for local in models]
 
+    def _load(self, file: Path | None, what: str) -> Weights:
+        if file is None:
+            raise _CannotRecompute(f"there is no intact copy of {what}")
+        try:
+            return load_weights(file, self._task.model.tensors)
+        except UnusableModel as fault:
+            raise _CannotRecompute(f"{what} is unusable ({fault})") from None
 
-def _difference(
-    task: records.Task, closing: Published[records.GlobalModel], expected: Weights, base: Weights
-) -> str:
-    """The first difference that rounding cannot explain, in words."""
-    try:
-        signed = _load(task, closing)
-    except UnusableModel as fault:
-        return f"in the signed file, {fault}"
-    for name, values in expected.items():
-        precision = np.finfo(values.dtype).eps if values.dtype.kind == "f" else 0
-        right, given, before = (
-            np.ravel(model[name]).astype(np.float64) for model in (expected, signed, base)
+    def _fault(
+        self,
+        outcome: Outcome,
+        closing: Published[records.GlobalModel],
+        by_rule: dict[str, str],
+        base: Weights,
+    ) -> tuple[str, str] | None:
+        """A finding's code and its evidence, if the signed result is not the recomputed one."""
+        signed = closing.record
+        for client in records.in_node_order(by_rule.keys() | outcome.excluded.keys()):
+            if (said := by_rule.get(client, "included")) != (due := outcome.excluded.get(client, "included")):
+                code = "wrong-inclusion" if said == "included" else "false-exclusion"
+                return code, f"recorded {client} as {said}, where the declared rules make it {due}"
+        if outcome.weights is None or (digest := _fingerprint(outcome)[0]) == signed.sha256:
+            return None
+        if closing.file is None:
+            raise _CannotRecompute("it has another digest, and only the signed file could show by how much")
+        try:
+            difference = _difference(load_weights(closing.file, self._task.model.tensors), outcome.weights, base)
+        except UnusableModel as fault:
+            difference = f"in the signed file, {fault}"
+        rule, count = self._task.aggregator.name, len(signed.included)
+        claim = f"the global model of round {signed.round_id}, as the {rule} of {count} models"
+        return (
+            (
+                "wrong-aggregate",
+                f"signed {signed.sha256[:12]}, {claim}. They give {digest[:12]}: {difference}",
+            )
+            if difference
+            else None
         )
-        gaps = np.abs(given - right)
-        beyond = (gaps > TOLERANCE * float(precision) * (np.abs(right) + np.abs(before))) | np.isinf(right)
-        if beyond.any():
+
+
+def _fingerprint(outcome: Outcome) -> tuple[str, dict[str, str]]:
+    return hashlib.sha256(save(outcome.weights or {})).hexdigest(), outcome.excluded
+
+
+def _difference(signed: Weights, expected: Weights, base: Weights) -> str:
+    """The first difference that rounding cannot explain, in words."""
+    for name, values in expected.items():
+        precision = float(np.finfo(values.dtype).eps) if values.dtype.kind == "f" else 0
+        right, given, before = (np.ravel(model[name]).astype(np.float64) for model in (expected, signed, base))
+        gaps, size = (
+            np.abs(given - right),
+            np.abs(right) + np.abs(before) + np.abs(right - before).max(initial=0),
+        )
+        if (beyond := gaps > TOLERANCE * precision * size).any():
             return f"{beyond.sum()} of the {beyond.size} values of {name!r} differ, by up to {gaps.max():.3g}"
     return ""
-
-
-def _load(task: records.Task, model: Published[Any]) -> Weights:
-    assert model.file
-    return load_weights(model.file, task.model.tensors)

@@ -25,9 +25,7 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
     except OSError as error:
         raise InputError(f"cannot read the checkpoint {path}: {error.strerror}") from None
     except (ValueError, RecursionError, Refusal) as error:
-        raise InputError(
-            f"{path} is not a checkpoint ({error}). Name a copy of a run's checkpoint.json."
-        ) from None
+        raise InputError(f"{path} is not a checkpoint ({error}). Name a copy of a run's checkpoint.json.") from None
 
 
 def read_anchors(sender: str, rpc: Any) -> list[Checkpoint]:
@@ -65,17 +63,23 @@ class Witness:
         else:
             self._report.anchored_through = block.number
 
-    def see_end(self) -> None:
-        if self._heads:
-            message = (
-                f"{self._name} has {max(self._heads)} blocks and the ledger {self._height}: its tail was cut."
-            )
-            Place(self._report, block=self._height).prove("checkpoint-height", None, message)
+    def see_end(self, *, is_live: bool) -> None:
+        if not self._heads:
+            return
+        place, message = Place(self._report, block=self._height), f"{self._name} has {max(self._heads)} blocks"
+        if is_live:
+            place.cannot_check("peer-behind", None, f"{message}, and the peers that answered only {self._height}.")
+        else:
+            place.prove("checkpoint-height", None, f"{message} and the ledger {self._height}: its tail was cut.")
 
     def _choose_checkpoints(self, trust_root: str, place: Place) -> None:
         for checkpoint in self._checkpoints:
             if checkpoint.trust_root == trust_root:
                 self._heads[checkpoint.height].add(checkpoint.head)
+        others = {checkpoint.trust_root for checkpoint in self._checkpoints} - {trust_root}
+        if self._heads and others:
+            message = f"This history's trust root is {trust_root}. The sender has anchored {len(others)} more."
+            place.note("other-anchors", None, message)
         if not self._checkpoints:
             place.cannot_check("no-anchor", None, f"{self._name} does not exist on that chain.")
         elif not self._heads:

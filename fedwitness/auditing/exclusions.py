@@ -35,9 +35,7 @@ def check_exclusions(task: records.Task, closed: Round, closing: records.GlobalM
     _check_quorum(task, closing, place)
 
 
-def _check_metadata_reason(
-    task: records.Task, local: Published[records.LocalModel], reason: str, place: Place
-) -> None:
+def _check_metadata_reason(task: records.Task, local: Published[records.LocalModel], reason: str, place: Place) -> None:
     record = local.record
     if fault_in_metadata(record, task) != reason:
         evidence = (
@@ -47,14 +45,10 @@ def _check_metadata_reason(
         _prove_false_reason(task, record, reason, evidence, place)
 
 
-def _check_file_reason(
-    task: records.Task, local: Published[records.LocalModel], reason: str, place: Place
-) -> None:
+def _check_file_reason(task: records.Task, local: Published[records.LocalModel], reason: str, place: Place) -> None:
     record, client = local.record, local.record.node_id
     if local.file is None or local.file.stat().st_size > task.max_model_size:
-        place.cannot_check(
-            "exclusion", client, f"No usable file shows whether {client}'s model was {reason}."
-        )
+        place.cannot_check("exclusion", client, f"No usable file shows whether {client}'s model was {reason}.")
         return
     try:
         load_weights(local.file, task.model.tensors)
@@ -62,14 +56,10 @@ def _check_file_reason(
         if fault.reason != reason:
             _prove_false_reason(task, record, reason, f"the file is {fault.reason} instead", place)
         # No proof against the client: honest training can diverge.
-        message = (
-            f"{client} signed a model in block {local.block} that is unusable, and was excluded: {fault}."
-        )
+        message = f"{client} signed a model in block {local.block} that is unusable, and was excluded: {fault}."
         place.suspect("unusable-model", client, message)
     else:
-        _prove_false_reason(
-            task, record, reason, f"the file that it signed in block {local.block} is sound", place
-        )
+        _prove_false_reason(task, record, reason, f"the file that it signed in block {local.block} is sound", place)
 
 
 def _prove_false_reason(
@@ -81,11 +71,12 @@ def _prove_false_reason(
 
 def _check_quorum(task: records.Task, closing: records.GlobalModel, place: Place) -> None:
     held_back = sum(reason == "too-few-clients" for reason in closing.excluded.values())
-    usable = len(closing.included) + held_back
+    by_rule = sum(reason.startswith(records.RULE_REASONS) for reason in closing.excluded.values())
+    usable = len(closing.included) + held_back + by_rule
     if usable >= task.min_clients:
-        is_right = not held_back and not closing.skipped
+        is_right = not held_back and closing.skipped == (None if closing.included else "by-rule")
     else:
-        is_right = not closing.included and bool(closing.skipped)
+        is_right = usable == held_back and closing.skipped == "too-few-clients"
     if not is_right:
         place.prove(
             "wrong-quorum",

@@ -19,22 +19,22 @@ class ModelFiles:
 
     def locate(self, record: ModelRecord, owner: str, place: Place) -> Path | None:
         """A copy that has the signed digest, from the signer's folder or the server's."""
-        holders = dict.fromkeys([record.node_id, owner])
-        paths = [
-            models_folder(self._folder.nodes, holder) / weights_file(record.sha256) for holder in holders
-        ]
-        intact = {path: self._is_intact(path, place) for path in paths if path.is_file()}
-        good = next((path for path in intact if intact[path]), None)
-        if not intact:
-            message = f"{record.node_id}'s model {record.weights_file} is not in nodes/."
-            place.cannot_check("model-missing", record.node_id, message)
-        elif good and (size := good.stat().st_size) != record.size:
+        good = self.find(record.sha256, [record.node_id, owner], place)
+        if good and (size := good.stat().st_size) != record.size:
             place.prove(
                 "wrong-size",
                 record.node_id,
                 f"{record.node_id} signed a size of {record.size} bytes for a file that has {size}.",
             )
         return good
+
+    def find(self, sha256: str, holders: list[str], place: Place) -> Path | None:
+        """`holders` starts with the model's maker."""
+        paths = [models_folder(self._folder.nodes, holder) / weights_file(sha256) for holder in dict.fromkeys(holders)]
+        intact = {path: self._is_intact(path, place) for path in paths if path.is_file()}
+        if not intact:
+            place.cannot_check("model-missing", holders[0], f"{holders[0]}'s model {paths[0].name} is not in nodes/.")
+        return next((path for path in intact if intact[path]), None)
 
     def check_the_rest(self) -> None:
         """Files that no record led to, such as one stored just before a crash."""
@@ -56,7 +56,5 @@ class ModelFiles:
         found = self._digests[inode].hex()
         if found != path.stem and inode not in self._reported:
             self._reported.add(inode)
-            place.prove(
-                "model-damaged", None, f"{name} was changed after it was stored: it hashes to {found}."
-            )
+            place.prove("model-damaged", None, f"{name} was changed after it was stored: it hashes to {found}.")
         return found == path.stem

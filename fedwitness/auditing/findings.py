@@ -24,6 +24,7 @@ class AuditReport:
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[Finding] = field(default_factory=list)
     anchored_through: int | None = None
+    tasks: list[str] = field(default_factory=list)
     checked: Counter[str] = field(default_factory=Counter)
     # Within the rules, but a reader should know of them.
     notes: list[Finding] = field(default_factory=list)

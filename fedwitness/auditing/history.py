@@ -38,9 +38,7 @@ def replay(blocks: Iterable[VerifiedBlock], task_id: str | None) -> Iterator[Ent
             entries = [_apply(state, block.number, transaction) for transaction in block.transactions]
             for rejected in block.rejected:
                 is_repeat = contract.has_applied(Draft(state), rejected.transaction)
-                entries.append(
-                    Entry(block.number, rejected.transaction, invalid=rejected.code, is_repeat=is_repeat)
-                )
+                entries.append(Entry(block.number, rejected.transaction, invalid=rejected.code, is_repeat=is_repeat))
             yield from (entry for entry in entries if task_id in (None, entry.transaction.record.task_id))
 
 
@@ -48,9 +46,7 @@ def _apply(state: KeyValues, block: int, transaction: Transaction) -> Entry:
     draft = Draft(state)
     try:
         if not contract.apply(draft, transaction):
-            return Entry(
-                block, transaction, Refusal("duplicate", "an earlier block holds it already"), is_repeat=True
-            )
+            return Entry(block, transaction, Refusal("duplicate", "an earlier block holds it already"), is_repeat=True)
     except Refusal as refusal:
         return Entry(block, transaction, refusal)
     state.update(draft.writes)
@@ -69,11 +65,7 @@ def ledger(run: PathLike, round: int | None = None, node: str | None = None) -> 
                 raise BrokenChain("refused-transaction", entry.block, str(entry.refusal))
             record = entry.transaction.record
             nodes.add(record.node_id)
-            if (
-                isinstance(record, ModelRecord)
-                and round in (None, record.round_id)
-                and node in (None, record.node_id)
-            ):
+            if isinstance(record, ModelRecord) and round in (None, record.round_id) and node in (None, record.node_id):
                 found.append(record.model_dump() | {"block": entry.block, "tx_id": entry.transaction.tx_id})
     except BrokenChain as damage:
         where = "" if damage.block is None else f" at block {damage.block}"

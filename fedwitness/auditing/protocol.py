@@ -1,9 +1,9 @@
 """The level `protocol`, beyond the contract: what the server signed against what the rules give."""
 
 import math
+from collections.abc import Callable
 
 from fedwitness.chaincode import records
-from fedwitness.chaincode.roster import Roster
 from fedwitness.fl_nodes.round_rules import summarise
 
 from .findings import Place
@@ -12,18 +12,21 @@ from .rounds import Round
 _SHOWN = 5
 
 
-def check_cohort(task: records.Task, roster: Roster, record: records.GlobalModel, place: Place) -> None:
-    may_be_final = record.round_id > task.rounds or (
-        record.round_id > 1 and task.stop_at_accuracy is not None
-    )
+def check_cohort(
+    task: records.Task, draw: Callable[[], list[str] | str], record: records.GlobalModel, place: Place
+) -> None:
+    """`draw` gives the rightful cohort, or why it cannot be had."""
+    may_be_final = record.round_id > task.rounds or (record.round_id > 1 and task.stop_at_accuracy is not None)
     if may_be_final and not record.cohort:
         return
-    drawn = roster.draw_cohort(record.round_id)
-    if record.cohort != drawn:
+    drawn = draw()
+    if isinstance(drawn, str):
+        place.cannot_check("cohort", None, f"The cohort cannot be drawn again: {drawn}.")
+    elif record.cohort != drawn:
         place.prove(
             "wrong-cohort",
             task.node_id,
-            f"{task.node_id} signed a cohort that the task's seed does not draw: "
+            f"{task.node_id} signed a cohort that the task's rule and seed do not draw: "
             f"it added {_names(record.cohort, drawn)} and left out {_names(drawn, record.cohort)}.",
         )
 

@@ -1,15 +1,17 @@
 """Follows one task's accepted transactions, and runs each check when its evidence is complete."""
 
+from functools import partial
 from typing import get_args
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.roster import Roster
 
-from .aggregation import check_aggregate, check_first_model
+from .aggregation import AggregationReplay, check_first_model
 from .exclusions import check_exclusions
 from .files import ModelFiles
 from .findings import AuditReport, Place
 from .protocol import check_cohort, check_figures
+from .replays import CohortReplay, Supplied
 from .rounds import Published, Round
 
 
@@ -18,11 +20,13 @@ class TaskAudit:
 
     _round: Round
 
-    def __init__(self, task: records.Task, files: ModelFiles, report: AuditReport) -> None:
+    def __init__(self, task: records.Task, files: ModelFiles, supplied: Supplied, report: AuditReport) -> None:
         self._task = task
         self._files = files
         self._report = report
         self._roster = Roster(task)
+        self._cohorts = CohortReplay(task, supplied)
+        self._aggregation = AggregationReplay(task, supplied, files)
         self.finished = False
 
     def see(self, record: records.Record, block: int) -> None:
@@ -32,9 +36,7 @@ class TaskAudit:
             case records.GlobalModel():
                 self._see_global(record, block)
             case records.LocalModel():
-                file = self._files.locate(
-                    record, self._task.node_id, Place(self._report, record.round_id, block)
-                )
+                file = self._files.locate(record, self._task.node_id, Place(self._report, record.round_id, block))
                 self._round.models[record.node_id] = Published(record, block, file)
                 self._round.answered_in[record.node_id] = block
             case records.Decline():
@@ -62,13 +64,12 @@ class TaskAudit:
             closing = Place(self._report, record.round_id - 1, block)
             check_figures(self._round, record, closing)
             check_exclusions(task, self._round, record, closing)
-            check_aggregate(task, self._round, published, closing)
+            self._aggregation.check(self._round, published, closing)
             if record.hyperparameters != (before := self._round.opening.record.hyperparameters):
-                message = (
-                    f"{task.node_id} changed the hyperparameters from {before} to {record.hyperparameters}."
-                )
+                message = f"{task.node_id} changed the hyperparameters from {before} to {record.hyperparameters}."
                 opening.note("hyperparameters-changed", task.node_id, message)
-        check_cohort(task, self._roster, record, opening)
+        included = [self._round.models[node_id].record for node_id in record.included]
+        check_cohort(task, partial(self._cohorts.draw, self._roster, record, included), record, opening)
         self._round = Round(published)
 
     def _see_decline(self, record: records.Decline, block: int) -> None:

@@ -1,6 +1,7 @@
 """Anchors a run every few rounds, in the background, and once more at its end."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 from typing import Any
 
 from ..anchors import Notary
@@ -19,19 +20,19 @@ class RunAnchors:
         except InputError as error:
             raise BadSetting("anchor", str(error)) from None
         self._every = settings.every
-        self._sender = ThreadPoolExecutor(1)
         self._sent: dict[int, Future[dict[str, Any]]] = {}
         self.warnings: list[str] = []
 
     def see(self, event: Event, folder: RunFolder) -> None:
         if event["kind"] != "round" or event["is_final"] or not self._every or event["round"] % self._every:
             return
-        if all(anchoring.done() for anchoring in self._sent.values()):
-            self._sent[event["round"]] = self._sender.submit(self._notary.anchor, folder)
+        if not self.is_pending:
+            sent = self._sent[event["round"]] = Future()
+            # A daemon, so that Ctrl-C does not wait for the chain.
+            threading.Thread(target=self._send, args=(folder, sent), daemon=True).start()
         elif not self.warnings:
             self.warnings.append(
-                f"Some anchors were left out, first after round {event['round']}: "
-                "the one before was not mined yet."
+                f"Some anchors were left out, first after round {event['round']}: the one before was not mined yet."
             )
 
     def finish(self, folder: RunFolder) -> dict[str, Any]:
@@ -40,5 +41,14 @@ class RunAnchors:
                 anchoring.result()
             except FedwitnessError as error:
                 self.warnings.append(f"After round {round_id}, {error}")
-        self._sender.shutdown()
         return self._notary.anchor(folder)
+
+    @property
+    def is_pending(self) -> bool:
+        return not all(anchoring.done() for anchoring in self._sent.values())
+
+    def _send(self, folder: RunFolder, sent: Future[dict[str, Any]]) -> None:
+        try:
+            sent.set_result(self._notary.anchor(folder))
+        except Exception as error:
+            sent.set_exception(error)

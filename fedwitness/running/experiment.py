@@ -1,38 +1,66 @@
-"""What a scenario becomes before any node starts: its data, shares, model and attacks."""
+"""What a scenario becomes before any node starts: its data, model, rules and attacks."""
 
+import hashlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
 
+from fedwitness.attacks.base import Attack, overridden
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.chaincode import records
-from fedwitness.chaincode.refusal import Refusal, parse
-from fedwitness.fl_nodes.data.partitions import Share, share_out
-from fedwitness.fl_nodes.data.samples import DataError, DataSet
-from fedwitness.fl_nodes.data.sets import DATA_SETS
+from fedwitness.fl_nodes.data.sharing import set_aside
+from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, has_step
+from fedwitness.fl_nodes.defenses.pipeline import Pipeline
 from fedwitness.fl_nodes.hooks import Report
-from fedwitness.fl_nodes.learning.engine import Engine, UnfitModel
+from fedwitness.fl_nodes.measuring import ServerData
+from fedwitness.fl_nodes.metrics import Metric
 from fedwitness.fl_nodes.randomness import derive, generator, seed_libraries
-from fedwitness.fl_nodes.weights import first_non_finite, size_limit
+from fedwitness.fl_nodes.selection import Selection
+from fedwitness.fl_nodes.weights import size_limit
 from fedwitness.network.consortium import SERVER, Consortium
 
-from ..errors import BadSetting
-from ..scenarios.plugins import ATTACK, MODEL, PARTITION, split_file_reference
+from ..plugins.experiments import ATTACK, DATA, METRIC
+from ..plugins.files import public_name
+from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR, declaration
 from ..scenarios.schema import Scenario
+from .data import blamed_on, load_data, share_data
+from .learner import Learner, is_fork_safe
 
 
-@dataclass(frozen=True)
 class Experiment:
-    scenario: Scenario
-    data: DataSet
-    shares: dict[str, Share]
-    engine: Engine
-    model: records.ModelSpec
-    campaigns: list[Campaign]
+    """Creating one raises `BadSetting` for whatever only the data or the model could reveal."""
+
+    def __init__(self, scenario: Scenario, report: Report) -> None:
+        self.scenario = scenario
+        is_built_in = scenario.data.name in DATA.built_in and not (scenario.data.shaper or scenario.data.downloader)
+        with ThreadPoolExecutor(1) as background:
+            # Importing torch is as slow as unpacking the data, so they go side by side.
+            loading = background.submit(load_data, scenario.data, report) if is_built_in else None
+            if is_fork_safe(scenario):
+                import_module("fedwitness.fl_nodes.learning.torch_engine")
+            self._seed("data")
+            self.data = loading.result() if loading else load_data(scenario.data, report)
+        self._seed("partition")
+        shares, self._root = share_data(scenario, self.data), None
+        self._seed("rules")
+        self._aggregator: Aggregator = AGGREGATOR.build(scenario.server.aggregator, Aggregator)
+        self._defenses: list[Defense] = [DEFENSE.build(entry, Defense) for entry in scenario.defenses]
+        if count := self._aggregator.root_samples:
+            with blamed_on("server.aggregator"):
+                rows, shares = set_aside(
+                    shares, len(self.data.train), count, generator(scenario.seed, 0, SERVER, "root")
+                )
+            self._root = self.data.train[rows]
+        self.shares = dict(zip(scenario.client_ids, shares, strict=True))
+        # In an experiment the noise follows from the seed, so that the run repeats.
+        needs_secret = any(defense.needs_secret for defense in self._defenses)
+        self.secret = derive(scenario.seed, 0, SERVER, "secret").hex() if needs_secret else None
+        self.campaigns = [self._campaign(index) for index in range(len(scenario.attacks))]
+        self._metrics = self._checked_metrics()
+        self.learner = Learner(scenario, self.data)
 
     def task(self, task_id: str, consortium: Consortium) -> records.Task:
-        scenario, server = self.scenario, self.scenario.server
+        scenario, server, model = self.scenario, self.scenario.server, self.learner.spec
+        cohort_seed = derive(scenario.seed, 0, SERVER, "cohort").hex()
         return records.Task(
             task_id=task_id,
             node_id=SERVER,
@@ -41,89 +69,62 @@ class Experiment:
                 records.Member(node_id=node_id, public_key=signer.identity.public_key)
                 for node_id, signer in consortium.clients.items()
             ],
-            model=self.model,
-            cohort_rule=records.CohortRule(
-                name="uniform",
-                size=scenario.cohort_size,
-                seed=derive(scenario.seed, 0, SERVER, "cohort").hex(),
-            ),
-            aggregator=records.Rule(name=server.aggregator.name, parameters=server.aggregator.parameters),
+            model=model,
+            cohort_rule=records.CohortRule(**declaration(server.selector), size=scenario.cohort_size, seed=cohort_seed),
+            aggregator=records.Rule(**declaration(server.aggregator)),
             server_learning_rate=server.learning_rate,
-            defenses=[],
+            weighting=server.weighting,
+            defenses=[records.Rule(**declaration(entry)) for entry in scenario.defenses],
+            secret_sha256=self.secret and hashlib.sha256(self.secret.encode()).hexdigest(),
             min_clients=server.min_clients,
             min_samples=server.min_samples,
-            max_samples=len(self.data.train),
-            max_model_size=size_limit(self.model.tensors),
+            max_samples=max(len(self.data.train), *(len(share.train) for share in self.shares.values())),
+            max_model_size=size_limit(model.tensors),
             rounds=scenario.rounds,
             stop_at_accuracy=scenario.stop_at_accuracy,
             keep_models="all",
             parent=None,
         )
 
+    def server_rules(self, task: records.Task) -> tuple[Selection, Pipeline]:
+        selection = Selection(task, SELECTOR.build(self.scenario.server.selector))
+        return selection, Pipeline(task, self._aggregator, self._defenses, self.secret)
 
-def prepare(scenario: Scenario, report: Report) -> Experiment:
-    """Raises `BadSetting` for whatever only the data or the model could reveal."""
-    with ThreadPoolExecutor(1) as background:
-        loading = background.submit(_load_data, scenario, report)
-        engines = import_module("fedwitness.fl_nodes.learning.torch_engine")  # As slow as unpacking the data.
-        data, shares = loading.result()
-    build = MODEL.bind(scenario.model, input_shape=data.train.x.shape[1:], classes=data.classes)
-    engine: Engine = engines.TorchEngine(build, data)
-    return Experiment(
-        scenario, data, shares, engine, _initialize(engine, scenario, data), _campaigns(scenario)
-    )
+    def server_data(self) -> ServerData:
+        return ServerData(self.learner.engine, self.data, self._metrics, self._root)
 
+    @property
+    def client_defenses(self) -> list[Defense]:
+        return [defense for defense in self._defenses if has_step(defense, "on_client")]
 
-def _load_data(scenario: Scenario, report: Report) -> tuple[DataSet, dict[str, Share]]:
-    def progress(file: str, done: int, total: int | None) -> None:
-        report("download", file=file, done=done, total=total)
-
-    settings = scenario.data
-    try:
-        data = DATA_SETS[settings.name].load(Path(settings.path) if settings.path else None, progress)
-        rng = generator(scenario.seed, 0, SERVER, "partition")
-        partition = PARTITION.build(settings.partition)
-        shares = share_out(data, partition, scenario.clients.count, settings.samples_per_client, rng)
-    except DataError as error:
-        raise BadSetting(error.key, str(error)) from None
-    return data, dict(zip(scenario.client_ids, shares, strict=True))
-
-
-def _initialize(engine: Engine, scenario: Scenario, data: DataSet) -> records.ModelSpec:
-    name = scenario.model.name
-    if reference := split_file_reference(name):
-        name = (
-            f"{Path(reference[0]).name}:{reference[1]}"  # The ledger is public; the user's folders are not.
+    def _campaign(self, index: int) -> Campaign:
+        scenario, entry = self.scenario, self.scenario.attacks[index]
+        self._seed(f"attack/{index}")
+        attack: Attack = ATTACK.build(entry, Attack)
+        with blamed_on(f"attacks.{index}"):
+            attack.check(self.data)
+        return Campaign(
+            index=index,
+            name=entry.name,
+            attack=attack,
+            clients=tuple(scenario.named_clients(entry.clients)),
+            from_round=entry.from_round,
+            to_round=entry.to_round or scenario.rounds,
+            direction=entry.direction or "upload",
+            seed=scenario.seed,
+            extra=scenario.extra,
         )
-    try:
-        tensors = engine.initialize(generator(scenario.seed, 0, SERVER, "model"))
-        if broken := first_non_finite(engine.get_parameters()):
-            raise UnfitModel(f"{broken!r} holds NaN or infinity. Register a mask with persistent=False")
-        if size_limit(tensors) > records.MAX_MODEL_BYTES:
-            raise UnfitModel(f"it is larger than {records.MAX_MODEL_BYTES} bytes")
-        spec = {"name": name, "input_mean": [data.mean], "input_std": [data.std], "tensors": tensors}
-        return parse(records.ModelSpec, spec)
-    except (UnfitModel, Refusal) as error:
-        raise BadSetting("model", f"{name}: {error}") from None
-    except Exception as error:
-        raise BadSetting("model", f"building {name} failed: {type(error).__name__}: {error}") from None
 
+    def _checked_metrics(self) -> list[tuple[str, Metric]]:
+        metrics: list[tuple[str, Metric]] = [
+            (c.name, c.attack.measure) for c in self.campaigns if overridden(c.attack, ("measure",))
+        ]
+        for n, entry in enumerate(self.scenario.metrics):
+            metric = METRIC.build(entry)
+            with blamed_on(f"metrics.{n}"):
+                getattr(metric, "check", lambda data: None)(self.data)
+            metrics.append((public_name(entry.name), metric))
+        return metrics
 
-def _campaigns(scenario: Scenario) -> list[Campaign]:
-    campaigns = []
-    for index, entry in enumerate(scenario.attacks):
-        seed_libraries(generator(scenario.seed, 0, SERVER, f"attack/{index}"))
-        campaigns.append(
-            Campaign(
-                index=index,
-                name=entry.name,
-                attack=ATTACK.build(entry),
-                clients=tuple(scenario.named_clients(entry.clients)),
-                from_round=entry.from_round,
-                to_round=entry.to_round or scenario.rounds,
-                direction=entry.direction or "upload",
-                seed=scenario.seed,
-                extra=scenario.extra,
-            )
-        )
-    return campaigns
+    def _seed(self, purpose: str) -> None:
+        seed_libraries(generator(self.scenario.seed, 0, SERVER, f"libraries/{purpose}"))

@@ -18,6 +18,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from fedwitness.attacks.campaign import AttackFailed
+from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
 from fedwitness.fl_nodes.hooks import Report
 from fedwitness.fl_nodes.server import TrainingFailed
 from fedwitness.network.fabric.plan import NetworkError
@@ -27,7 +28,7 @@ from ..run_folder import RunFolder
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_own_yaml
 from .events import EventWriter
-from .experiment import prepare
+from .experiment import Experiment
 from .ledgers import RunLedger, embedded_ledger
 from .roles import Role, Roles
 
@@ -40,11 +41,13 @@ def launch(folder: RunFolder, report: Report) -> None:
     _end_with_parent(sys.stdin.fileno())
     _raise_open_file_limit()
     try:
-        experiment = prepare(Scenario.check(read_own_yaml(folder.scenario)), report)
+        experiment = Experiment(Scenario.check(read_own_yaml(folder.scenario)), report)
     except BadSetting as error:
         report("bad-setting", key=error.key, problem=error.problem)
         return
     folder.private.mkdir(mode=0o700)
+    if experiment.secret:
+        folder.secret.write_text(experiment.secret + "\n", encoding="ascii")
     ledger = _make_ledger(experiment.scenario, folder)
     report("started", data_sha256=experiment.data.digest(), ledger=ledger.about)
     _supervise(Roles(experiment, ledger, folder, report), report)
@@ -59,12 +62,10 @@ def _make_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
 
 
 def _supervise(roles: Roles, report: Report) -> None:
-    cast = [roles.gateway, roles.relay, roles.server, *roles.workers]
+    cast = [roles.gateway, roles.relay, roles.server, *roles.workers, *roles.adversaries]
     lifeline = os.pipe()
     fork = multiprocessing.get_context("fork")
-    processes = [
-        fork.Process(target=_play, args=(role, cast, lifeline, report), name=role.name) for role in cast
-    ]
+    processes = [fork.Process(target=_play, args=(role, cast, lifeline, report), name=role.name) for role in cast]
     gateway, _, server, *_ = processes
     gc.freeze()  # Or the collector would make each child copy the pages that it shares.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -124,7 +125,7 @@ def _close_listeners(roles: list[Role]) -> None:
 
 
 def _report_failure(who: str, error: Exception, report: Report) -> None:
-    explains_itself = isinstance(error, AttackFailed | TrainingFailed | NetworkError)
+    explains_itself = isinstance(error, AttackFailed | RuleFailed | TrainingFailed | NetworkError)
     message = str(error) if explains_itself else f"{who} failed: {type(error).__name__}: {error}"
     report("error", message=message, traceback="".join(traceback.format_exception(error)))
 

@@ -29,9 +29,7 @@ def embedded_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
 
     @contextmanager
     def open_ledger() -> Iterator[Sequence[Ledger]]:
-        with closing(
-            EmbeddedLedger(folder.ledger, folder.private / "addresses.sqlite", consortium.gateway)
-        ) as ledger:
+        with closing(EmbeddedLedger(folder.ledger, folder.private / "addresses.sqlite", consortium.gateway)) as ledger:
             yield [ledger]
 
     ledger_id = create_ledger(folder.ledger, consortium.gateway, consortium.roots)

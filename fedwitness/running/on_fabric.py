@@ -52,9 +52,7 @@ def fabric_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
         members = NetworkFolder(network) if network.is_dir() else None
     else:
         sizes = settings.organisations or ORGANISATIONS, settings.orderers or 1
-        members = own = NetworkFolder.create(
-            folder.private / "fabric", find_programs(settings.programs), *sizes
-        )
+        members = own = NetworkFolder.create(folder.private / "fabric", find_programs(settings.programs), *sizes)
         about, connections = (
             "Fabric, on a network of the run's own",
             [own.connection(m) for m in own.plan.organisations],
@@ -75,11 +73,7 @@ def fabric_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
 def _existing_network(settings: Settings) -> Path | None:
     if settings.network:
         return Path(settings.network)
-    return (
-        DEFAULT_FOLDER
-        if (DEFAULT_FOLDER / PLAN_FILE).exists() and NetworkFolder(DEFAULT_FOLDER).is_up
-        else None
-    )
+    return DEFAULT_FOLDER if (DEFAULT_FOLDER / PLAN_FILE).exists() and NetworkFolder(DEFAULT_FOLDER).is_up else None
 
 
 @contextmanager

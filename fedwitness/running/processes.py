@@ -13,7 +13,14 @@ from .events import Event, EventLog
 
 _POLL_SECONDS = 0.05
 _SHUTDOWN_SECONDS = 5.0
-_THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_THREAD_SETTINGS = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+    "TF_NUM_INTEROP_THREADS",
+)
 
 
 def run_processes(folder: RunFolder, on_event: Callable[[Event], None]) -> None:
@@ -39,11 +46,15 @@ def run_processes(folder: RunFolder, on_event: Callable[[Event], None]) -> None:
                 on_event(event)
 
 
+def python_environment() -> dict[str, str]:
+    """For a process that must find what this one finds, and compute on one thread."""
+    # With a fixed hash seed, a plug-in that loops over a set repeats too.
+    fixed = {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(_import_path())}
+    return {"TF_CPP_MIN_LOG_LEVEL": "2"} | dict(os.environ) | dict.fromkeys(_THREAD_SETTINGS, "1") | fixed
+
+
 def _start_launcher(folder: RunFolder, events: int, held: int) -> subprocess.Popen[bytes]:
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("FEDWITNESS_EVM_")}
-    environment |= dict.fromkeys(_THREAD_SETTINGS, "1")
-    environment["PYTHONHASHSEED"] = "0"  # A plug-in that loops over a set must repeat too.
-    environment["PYTHONPATH"] = os.pathsep.join(_import_path())
+    environment = {key: value for key, value in python_environment().items() if not key.startswith("FEDWITNESS_EVM_")}
     return subprocess.Popen(
         [
             sys.executable,

@@ -1,9 +1,9 @@
 """Turns a run's events into metrics.csv, truth.json and summary.json."""
 
-import csv
 import json
 import math
 import platform
+from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
@@ -15,6 +15,8 @@ from ..run_folder import RunFolder
 from ..scenarios.schema import Scenario
 from ..version import __version__
 from .events import Event
+from .tables import append_csv, write_csv
+from .tallies import Detection, PrivacySpent
 
 FORMAT = 1
 METRICS = (
@@ -26,6 +28,16 @@ METRICS = (
     "included",
     "excluded",
     "seconds",
+)
+
+COSTS = (
+    "bytes_download",
+    "bytes_upload",
+    "seconds_download",
+    "seconds_training",
+    "seconds_upload",
+    "seconds_aggregation",
+    "seconds_evaluation",
 )
 
 _TRAFFIC_ACTIONS = ("drop", "reset", "delay", "modify")
@@ -44,15 +56,29 @@ class Recorder:
         self._facts: dict[str, Any] = dict.fromkeys(["final_model", "stop_reason", "data_sha256", "ledger"])
         self._acts: list[list[tuple[int, str, str]]] = [[] for _ in scenario.attacks]
         self._losses: list[tuple[int, str, str]] = []
-        self._skipped: list[int] = []
+        self._skipped: dict[int, str] = {}
+        self._columns = [*METRICS, *COSTS]
+        self._measured: dict[str, float | None] = {}
+        self._costs: dict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(COSTS, 0))
+        self._detection = Detection(scenario)
+        self._privacy = PrivacySpent(scenario)
 
     def record(self, event: Event) -> None:
         match event["kind"]:
             case "started":
                 self._facts.update(data_sha256=event["data_sha256"], ledger=event["ledger"])
-                self._append_row(METRICS)
+                write_csv(self._folder.path / "metrics.csv", self._columns, [])
             case "round":
                 self._record_round(event)
+            case "metadataPublish":
+                self._privacy.see(event)
+            case "rule":
+                self._detection.see(event)
+            case "skip":
+                self._skipped[event["round_id"]] = event["why"]
+            case "phase":
+                for name in event.keys() & COSTS:
+                    self._costs[event["round_id"]][name] += event[name]
             case "act":
                 self._acts[event["attack"]].append((event["round_id"], event["node_id"], event["action"]))
             case "excluded" | "roundDecline":
@@ -73,9 +99,7 @@ class Recorder:
             | {
                 "clients": self._scenario.named_clients(entry.clients),
                 "acted": _has_acted(acts),
-                "acts": [
-                    dict(zip(("round_id", "node_id", "action"), act, strict=True)) for act in sorted(acts)
-                ],
+                "acts": [dict(zip(("round_id", "node_id", "action"), act, strict=True)) for act in sorted(acts)],
             }
             for entry, acts in zip(self._scenario.attacks, self._acts, strict=True)
         ]
@@ -83,13 +107,15 @@ class Recorder:
 
     def write_summary(self, status: str, seconds: float, **more: Any) -> dict[str, Any]:
         last = self.metrics[-1] if self.metrics else {}
-        loss = last.get("loss")
         summary = {
             "format": FORMAT,
             "status": status,
             "rounds": len(self.metrics),
             "accuracy": last.get("accuracy"),
-            "loss": loss if loss is not None and math.isfinite(loss) else None,
+            "loss": _finite(last.get("loss")),
+            "metrics": {name: _finite(value) for name, value in self._measured.items()} | self._detection.rates(),
+            "costs": {name: round(sum(row[name] for row in self.metrics), 4) for name in COSTS},
+            "privacy": self._privacy.summary(),
             **self._facts,
             "seconds": round(seconds, 3),
             **more,
@@ -101,17 +127,28 @@ class Recorder:
         return summary
 
     def _record_round(self, event: Event) -> None:
-        row = {name: event[name] for name in METRICS}
-        row.update(excluded=len(event["excluded"]), seconds=round(event["seconds"], 4))
-        self.metrics.append(row)
-        self._append_row(tuple(row.values()))
+        self._privacy.see(event)
+        costs = self._costs[event["round"]] | {"seconds_evaluation": event["seconds_evaluation"]}
+        # A user's column must not take the place of one of ours.
+        self._measured = {f"own_{n}" if n in (*METRICS, *COSTS) else n: value for n, value in event["metrics"].items()}
+        row = {name: event[name] for name in METRICS} | self._measured | self._detection.rates(event["round"])
+        row.update(
+            included=len(event["included"]),
+            excluded=len(event["excluded"]),
+            seconds=round(event["seconds"], 4),
+        )
+        self.metrics.append(row := row | {name: round(value, 4) for name, value in costs.items()})
+        if new := [name for name in row if name not in self._columns]:
+            self._columns[-len(COSTS) : -len(COSTS)] = new
+            self.metrics[:] = [
+                dict.fromkeys(self._columns) | self._detection.rates(old["round"]) | old for old in self.metrics
+            ]
+            write_csv(self._folder.path / "metrics.csv", self._columns, self.metrics)
+        else:
+            append_csv(self._folder.path / "metrics.csv", self._columns, row)
         self._facts["final_model"] = event["sha256"]
         if event["skipped"]:
-            self._skipped.append(event["round"])
-
-    def _append_row(self, row: tuple[Any, ...]) -> None:
-        with (self._folder.path / "metrics.csv").open("a", newline="", encoding="utf-8") as file:
-            csv.writer(file, lineterminator="\n").writerow(row)
+            self._skipped.setdefault(event["round"], "too few usable models")
 
     def _warnings(self) -> list[str]:
         warnings = [
@@ -119,22 +156,16 @@ class Recorder:
             for n, (entry, acts) in enumerate(zip(self._scenario.attacks, self._acts, strict=True))
             if not _has_acted(acts)
         ]
-        attacked = {
-            (r, node) for acts in self._acts for r, node, action in acts if action in _TRAFFIC_ACTIONS
-        }
-        lost = [
-            f"{node} in round {r} ({why})"
-            for r, node, why in sorted(self._losses)
-            if (r, node) not in attacked
-        ]
+        attacked = {(r, node) for acts in self._acts for r, node, action in acts if action in _TRAFFIC_ACTIONS}
+        lost = [f"{node} in round {r} ({why})" for r, node, why in sorted(self._losses) if (r, node) not in attacked]
         if lost:
             warnings.append(
                 f"Timeouts or failed transfers that no traffic attack caused: {_some(lost)}. "
                 "The same seed may give another model. Raise server.round_timeout or server.fetch_timeout."
             )
         if self._skipped:
-            rounds = _some([str(number) for number in self._skipped])
-            warnings.append(f"Rounds that left the model unchanged, with too few usable models: {rounds}.")
+            rounds = _some([f"{number} ({why})" for number, why in self._skipped.items()])
+            warnings.append(f"Rounds that left the model unchanged: {rounds}.")
         return warnings + self.more_warnings
 
 
@@ -143,6 +174,10 @@ def write_json(path: Path, value: Any) -> None:
     draft = path.with_suffix(".part")
     draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
     draft.replace(path)
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
 
 
 def _has_acted(acts: list[tuple[int, str, str]]) -> bool:

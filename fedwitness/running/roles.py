@@ -1,6 +1,7 @@
 """What each process of a run does: the gateway, the relay, the server, and workers that host clients."""
 
 import asyncio
+import copy
 import logging
 import multiprocessing
 import signal
@@ -14,6 +15,7 @@ from typing import Any
 
 from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS, TRAFFIC_HOOKS, overridden
 from fedwitness.attacks.campaign import Campaign
+from fedwitness.attacks.collusion import Collusion
 from fedwitness.attacks.on_nodes import NodeAttacks
 from fedwitness.attacks.on_traffic import tap_for
 from fedwitness.chaincode.records import GlobalModel
@@ -21,12 +23,11 @@ from fedwitness.fl_nodes.client import Client, Willing
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.exchange import Exchange, Holder
 from fedwitness.fl_nodes.hooks import Report
-from fedwitness.fl_nodes.learning.engine import Hyperparameters, Score
+from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.node import Node
 from fedwitness.fl_nodes.server import Server
 from fedwitness.fl_nodes.store import ModelStore
 from fedwitness.fl_nodes.task_view import TaskView
-from fedwitness.fl_nodes.weights import Weights
 from fedwitness.fl_nodes.worker import run_clients
 from fedwitness.interceptor.preamble import Dialer, Door
 from fedwitness.interceptor.relay import Relay
@@ -62,14 +63,17 @@ class Roles:
         self._round_in_progress = multiprocessing.RawValue("q", 0)
         self._doors: dict[str, Door] = {}
 
-        self.gateway = Role(
-            "the gateway", [listen_on_loopback() for _ in range(ledger.gateways)], self._play_gateway
-        )
+        self.gateway = Role("the gateway", [listen_on_loopback() for _ in range(ledger.gateways)], self._play_gateway)
         self.relay = Role("the interceptor", [listen_on_loopback()], self._play_relay)
         self.server = self._behind_door("the server", [SERVER], self._play_server)
         count = min(scenario.workers, scenario.clients.count)
         groups = [scenario.client_ids[n::count] for n in range(count)]
-        self.workers = [self._behind_door(_worker_name(g), g, partial(self._play_clients, g)) for g in groups]
+        self.workers = [
+            self._behind_door(_worker_name(g), g, partial(self._play_clients, n, g)) for n, g in enumerate(groups)
+        ]
+        together = self._campaigns(("attack_together",))
+        self._collusion = Collusion(together, count, experiment.data.classes, report) if together else None
+        self.adversaries = [Role("the colluders", [], self._collusion.serve)] if self._collusion else []
 
         self._dialer = Dialer(self.relay.listeners[0].getsockname())
         self._gateways = [
@@ -86,9 +90,7 @@ class Roles:
         consortium = self._consortium
         signal.signal(signal.SIGTERM, _stop_once)
         with suppress(_Stop), self._ledger.open() as ledgers, ExitStack() as servers:
-            for listener, ledger, signer in zip(
-                self.gateway.listeners, ledgers, consortium.gateways, strict=False
-            ):
+            for listener, ledger, signer in zip(self.gateway.listeners, ledgers, consortium.gateways, strict=False):
                 servers.enter_context(gateway_server(listener, ledger, signer, consortium.roots))
             while True:
                 time.sleep(0.1)  # A signal that reaches another thread would not end a longer wait.
@@ -103,31 +105,28 @@ class Roles:
 
     def _play_server(self, listener: socket.socket) -> None:
         experiment, settings, signer = self._experiment, self._scenario.clients, self._consortium.server
-        engine = experiment.engine
+        task, own = experiment.task(self._ledger.task_id, self._consortium), experiment.server_data()
 
         def report(kind: str, /, **details: Any) -> None:
             if kind == "metadataPublish":
                 self._round_in_progress.value = details["round_id"]
             self._report(kind, **details)
 
-        def measure(weights: Weights) -> Score:
-            engine.set_parameters(weights)
-            return engine.evaluate(experiment.data.test)
-
         server = Server(
             self._node(signer, self._campaigns(SERVER_HOOKS), report),
-            experiment.task(self._ledger.task_id, self._consortium),
-            Hyperparameters(settings.epochs, settings.batch_size, settings.learning_rate),
-            measure,
+            task,
+            Hyperparameters.read(settings.model_dump()),
+            experiment.server_rules(task),
+            own,
             self._scenario.server.round_timeout,
         )
-        self._exchange.server(
-            listener, self._doors[SERVER].admit, {SERVER: Holder(signer, server.file_for)}
-        ).start()
-        server.run(engine.get_parameters())
+        self._exchange.server(listener, self._doors[SERVER].admit, {SERVER: Holder(signer, server.file_for)}).start()
+        server.run(own.engine.get_parameters())
 
-    def _play_clients(self, node_ids: list[str], listener: socket.socket) -> None:
+    def _play_clients(self, number: int, node_ids: list[str], listener: socket.socket) -> None:
         campaigns = self._campaigns(CLIENT_HOOKS)
+        if self._collusion:
+            self._collusion.listen(number)
         nodes = [
             self._node(
                 self._consortium.clients[node_id],
@@ -141,16 +140,15 @@ class Roles:
             node.node_id: Client(
                 node,
                 view,
-                self._experiment.engine,
+                self._experiment.learner.engine,
                 partial(self._own_data, node.node_id),
                 self._willingness(node.node_id),
                 self._scenario.seed,
+                copy.deepcopy(self._experiment.client_defenses),
             )
             for node in nodes
         }
-        holders = {
-            node_id: Holder(client.node.line.signer, client.file_for) for node_id, client in clients.items()
-        }
+        holders = {node_id: Holder(client.node.line.signer, client.file_for) for node_id, client in clients.items()}
         self._exchange.server(listener, self._doors[node_ids[0]].admit, holders).start()
         run_clients(clients)
 
@@ -161,14 +159,14 @@ class Roles:
         return Exchange(self._consortium.roots, tls, self._dialer, Connections(), timeout)
 
     def _node(self, signer: Signer, campaigns: list[Campaign], report: Report) -> Node:
-        tensors, classes = self._experiment.model.tensors, self._experiment.data.classes
+        tensors, classes = self._experiment.learner.spec.tensors, self._experiment.data.classes
         gateway = self._gateways[self._consortium.homes[signer.node_id] if len(self._gateways) > 1 else 0]
         return Node(
             line=GatewayClient(gateway, signer, self._exchange.connections),
             exchange=self._exchange,
             address=self._dialer.address,
             store=ModelStore(self._folder.nodes, signer.node_id),
-            hooks=NodeAttacks(signer.node_id, campaigns, tensors, classes, report),
+            hooks=NodeAttacks(signer.node_id, campaigns, tensors, classes, report, self._collusion),
             report=report,
         )
 

@@ -1,8 +1,8 @@
-"""`fedwitness.run`: from a scenario to a finished run folder."""
+"""From one scenario to a finished run folder."""
 
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from ..auditing.findings import AuditReport
 from ..errors import BadSetting, FedwitnessError, InputError, RunFailed
 from ..extras import needing
 from ..run_folder import PathLike, RunFolder
-from ..scenarios.loading import Origin, Source, load_scenario
+from ..scenarios.loading import Origin
 from ..scenarios.resolving import as_written
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import write_yaml
@@ -49,21 +49,7 @@ class RunResult:
         return str(self.folder)
 
 
-def run(
-    scenario: Source, out: PathLike | None = None, overrides: Mapping[str, Any] | None = None
-) -> RunResult:
-    """Run a scenario: a file, the name of a bundled one, or a mapping. `overrides` has dotted keys.
-
-    Raises `InputError` before anything is written, or `RunFailed` with the folder left for audit.
-    """
-    return run_loaded(*load_scenario(scenario, overrides), out, watch=lambda event: None)
-
-
-def demo(out: PathLike | None = None) -> RunResult:
-    return run("demo", out)
-
-
-def run_loaded(scenario: Scenario, origin: Origin, out: PathLike | None, watch: Watcher) -> RunResult:
+def run_scenario(scenario: Scenario, origin: Origin, out: PathLike | None, watch: Watcher) -> RunResult:
     started = time.monotonic()
     anchors = _check_surroundings(scenario, origin)
     folder, created = _claim_folder(out, origin, write_yaml(as_written(scenario)))
@@ -76,6 +62,8 @@ def run_loaded(scenario: Scenario, origin: Origin, out: PathLike | None, watch: 
         watch(event)
 
     def summarise(status: str, **more: Any) -> dict[str, Any]:
+        if anchors and anchors.is_pending:
+            recorder.more_warnings.append("An anchor was under way when the run ended. It may still be mined.")
         return recorder.write_summary(status, time.monotonic() - started, **more)
 
     anchored = None
@@ -88,7 +76,7 @@ def run_loaded(scenario: Scenario, origin: Origin, out: PathLike | None, watch: 
                 _close_folder(folder, recorder)
         if recorder.completed and anchors:
             anchored = _anchor_at_the_end(anchors, folder, recorder)
-        report = audit(folder.path) if recorder.completed and scenario.report else None
+        report = _closing_audit(scenario, folder) if recorder.completed and scenario.report else None
     except BaseException as error:
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         summarise("completed" if recorder.completed else status)
@@ -124,18 +112,25 @@ def _anchor_at_the_end(anchors: RunAnchors, folder: RunFolder, recorder: Recorde
         return anchors.finish(folder)
     except FedwitnessError as error:
         anchors.warnings.append(f"At the end, {error}")
-        raise RunFailed(
-            f"training is complete, but {error}\nTry again with: fedwitness anchor {folder.path}"
-        ) from None
+        raise RunFailed(f"training is complete, but {error}\nTry again with: fedwitness anchor {folder.path}") from None
     finally:
         recorder.more_warnings += anchors.warnings
 
 
+def _closing_audit(scenario: Scenario, folder: RunFolder) -> AuditReport:
+    """The experimenter has all that an auditor might be given."""
+    rules = [entry.name for entry in (scenario.server.aggregator, scenario.server.selector, *scenario.defenses)]
+    return audit(folder.path, rules=rules, secret=folder.secret if folder.secret.exists() else None)
+
+
+def default_folders(origin: Origin) -> Iterator[Path]:
+    stem = f"runs/{Path(origin.label).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    return (Path(stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
+
+
 def _claim_folder(out: PathLike | None, origin: Origin, scenario_text: str) -> tuple[RunFolder, list[Path]]:
     """The run's folder, and the folders that had to be made for it."""
-    stem = f"runs/{Path(origin.label).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
-    unused_names = (Path(stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
-    for path in [Path(out).expanduser()] if out is not None else unused_names:
+    for path in [Path(out).expanduser()] if out is not None else default_folders(origin):
         folder = RunFolder(path)
         try:
             missing = [parent for parent in (path, *path.parents) if not parent.exists()]

@@ -1,21 +1,23 @@
-"""From a file, a bundled name or a mapping, with overrides, to a checked scenario."""
+"""From a file, a bundled name or a mapping, with overrides, to the scenarios that are to be run."""
 
+import itertools
+import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import BadSetting, InputError, suggestion
 from ..run_folder import PathLike
 from ..settings.yaml_text import plain_copy, read_yaml, read_yaml_file
-from .plugins import split_file_reference
+from . import fado
+from .overrides import anchored, overridden
 from .resolving import resolve
 from .schema import Scenario
 
 BUNDLED = {path.stem: path for path in sorted(Path(__file__).with_name("bundled").glob("*.yaml"))}
-
-_PATHS = (("data", "path"), ("ledger", "network"), ("ledger", "programs"), ("anchor", "keystore"))
+MAX_RUNS = 10_000
 
 Source = PathLike | Mapping[str, Any]
 
@@ -27,23 +29,54 @@ class Origin:
     label: str
     overridden: tuple[str, ...]
 
-    def blame(self, error: BadSetting) -> InputError:
+    def blame(self, error: BadSetting, choice: Mapping[str, Any] | None = None) -> InputError:
         is_override = any(f"{error.key}.".startswith(f"{key}.") for key in self.overridden)
-        return InputError(f"{self.label}{' (with --set)' if is_override else ''}: {error}")
+        run = f" (in the run with {dict(choice)!r:.300})" if choice else ""
+        return InputError(f"{self.label}{' (with --set)' if is_override else ''}: {error}{run}")
 
 
-def load_scenario(source: Source, overrides: Mapping[str, Any] | None = None) -> tuple[Scenario, Origin]:
+@dataclass(frozen=True)
+class Plan:
+    """Each run, with its choice from each of `axes`. With no axes there is one run, and it is no sweep.
+
+    `notes` say how a FADO config was read. With an `obstacle`, the plan can be shown but not run.
+    """
+
+    origin: Origin
+    axes: dict[str, list[Any]]
+    runs: list[tuple[dict[str, Any], Scenario]]
+    notes: list[str] = field(default_factory=list)
+    obstacle: str | None = None
+
+
+def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Plan:
     """Paths in a file are relative to that file. All others are relative to the current folder."""
-    overrides = overrides or {}
-    origin = Origin("scenario" if isinstance(source, Mapping) else os.fspath(source), tuple(overrides))
+    origin = Origin("scenario" if isinstance(source, Mapping) else os.fspath(source), tuple(overrides or ()))
+    choice: dict[str, Any] = {}
     try:
-        values = plain_copy(source) if isinstance(source, Mapping) else _read(origin.label)
-        for key, value in overrides.items():
-            values = _override(values, key.split("."), plain_copy(value), key)
-        _anchor_paths(values, Path.cwd())
-        return resolve(values), origin
+        values, folder = (plain_copy(source), Path.cwd()) if isinstance(source, Mapping) else _read(origin.label)
+        changes = {key: anchored(plain_copy(value), Path.cwd(), key) for key, value in (overrides or {}).items()}
+        config = fado.Config(values, folder, changes) if fado.is_config(values) else None
+        if config:
+            axes, changes = config.axes, config.other_changes
+        else:
+            values, axes, changes = _split_sweep(anchored(values, folder), changes)
+        if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+            raise BadSetting("sweep", f"it has {count} runs, and at most {MAX_RUNS} are allowed")
+        runs = []
+        for combination in itertools.product(*axes.values()):
+            choice = dict(zip(axes, combination, strict=True))
+            one = anchored(config.scenario(choice), folder) if config else plain_copy(values)
+            # From the outside in, so that `attacks` does not undo `attacks.0.rate`.
+            swept = [] if config else sorted(choice.items(), key=lambda item: item[0].count("."))
+            for key, value in *swept, *changes.items():
+                one = overridden(one, key, plain_copy(value))
+            if axes and isinstance(one, dict):
+                one = {"workers": 1} | one  # The runs side by side fill the cores.
+            runs.append((choice, resolve(one)))
     except BadSetting as error:
-        raise origin.blame(error) from error.__cause__
+        raise origin.blame(error, choice) from error.__cause__
+    return Plan(origin, axes, runs, *((config.notes(), config.obstacle) if config else ()))
 
 
 def parse_overrides(texts: Iterable[str]) -> dict[str, Any]:
@@ -51,8 +84,8 @@ def parse_overrides(texts: Iterable[str]) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     for text in texts:
         key, equals, value = (part.strip() for part in text.partition("="))
-        if not (key and equals and value):
-            raise InputError(f"--set {text}: write KEY=VALUE, such as clients.count=10")
+        if not (key and equals and value) or ":" in key:
+            raise InputError(f"--set {key.partition(':')[0]}: write KEY=VALUE, such as clients.count=10")
         overrides.pop(key, None)
         try:
             overrides[key] = read_yaml(value)
@@ -61,7 +94,7 @@ def parse_overrides(texts: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def _read(name: str) -> Any:
+def _read(name: str) -> tuple[Any, Path]:
     path = Path(name).expanduser()
     # A folder may well bear a scenario's name: `run drop --out drop`.
     if name in BUNDLED and not path.is_file():
@@ -73,46 +106,26 @@ def _read(name: str) -> Any:
     values = read_yaml_file(path)
     if values is None:
         raise BadSetting("", "it holds no key. To run the defaults, write {}")
-    _anchor_paths(values, path.absolute().parent)
-    return values
+    return values, path.absolute().parent
 
 
-def _override(holder: Any, parts: list[str], value: Any, key: str) -> Any:
-    if not parts:
-        return value
-    first, *rest = parts
-    if isinstance(holder, list):
-        if not (first.isdecimal() and int(first) < len(holder)):
-            raise BadSetting(key, f"{first!r} is no place in a list of {len(holder)}. Places count from 0.")
-        holder[int(first)] = _override(holder[int(first)], rest, value, key)
-        return holder
-    if isinstance(holder, str):
-        holder = {"name": holder}
-    if holder is not None and not isinstance(holder, dict):
-        raise BadSetting(key, f"{holder!r:.60} has no key {first!r}")
-    holder = holder or {}
-    return holder | {first: _override(holder.get(first), rest, value, key)}
-
-
-def _anchor_paths(values: Any, folder: Path) -> None:
-    """Make the paths absolute, in place. Whatever has the wrong form is left for the schema to refuse."""
-
-    def absolute(path: str) -> str:
-        return os.path.normpath(folder / os.path.expanduser(path))
-
-    def anchored(entry: Any) -> Any:
-        if isinstance(entry, dict) and "name" in entry:
-            return entry | {"name": anchored(entry["name"])}
-        if isinstance(entry, str) and (reference := split_file_reference(entry)):
-            return f"{absolute(reference[0])}:{reference[1]}"
-        return entry
-
+def _split_sweep(values: Any, changes: dict[str, Any]) -> tuple[Any, dict[str, list[Any]], dict[str, Any]]:
+    """The scenario without its sweep, the sweep, and the overrides that are left. Setting a swept key pins it."""
     if not isinstance(values, dict):
-        return
-    for section, key in _PATHS:
-        if isinstance(keys := values.get(section), dict) and isinstance(keys.get(key), str) and keys[key]:
-            keys[key] = absolute(keys[key])
-    if "model" in values:
-        values["model"] = anchored(values["model"])
-    if isinstance(values.get("attacks"), list):
-        values["attacks"] = [anchored(entry) for entry in values["attacks"]]
+        return values, {}, changes
+    axes = changes.get("sweep", values.get("sweep")) or {}
+    if not isinstance(axes, dict):
+        raise BadSetting("sweep", "expected dotted keys, each with a list of values")
+    axes = axes | {key.removeprefix("sweep."): value for key, value in changes.items() if key.startswith("sweep.")}
+    changes = {key: value for key, value in changes.items() if key.partition(".")[0] != "sweep"}
+    axes = {str(key): options for key, options in axes.items() if key not in changes}
+    for key, options in axes.items():
+        if not isinstance(options, list) or not options:
+            raise BadSetting(
+                f"sweep.{key}", "expected a list of values. Write a nested key with dots: server.aggregator"
+            )
+        if any(repr(option) in map(repr, options[:n]) for n, option in enumerate(options[:MAX_RUNS])):
+            raise BadSetting(f"sweep.{key}", "a value is listed twice")
+        if outer := [changed for changed in changes if key.startswith(f"{changed}.")]:
+            raise BadSetting(f"sweep.{key}", f"setting all of {outer[0]} would undo this. Set its keys one by one.")
+    return {key: value for key, value in values.items() if key != "sweep"}, axes, changes

@@ -1,60 +1,73 @@
 """Checks what spans several keys, and fills in every default, the plug-ins' own included."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS, TRAFFIC_HOOKS, Attack, overridden
-from fedwitness.fl_nodes.data.sets import DATA_SETS
 
-from ..errors import BadSetting, suggestion
-from .plugins import AGGREGATOR, ATTACK, DEFENSE, MODEL, PARTITION, Kind
-from .schema import AttackEntry, PlugIn, Scenario
+from ..errors import BadSetting, at, suggestion
+from ..plugins.experiments import ATTACK, DATA, METRIC, MODEL, PARTITION
+from ..plugins.kind import Kind
+from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR
+from ..settings.groups import PlugIn
+from .rule_checks import check_rules
+from .schema import AttackEntry, Data, Scenario
 
 _HOOKS = (*CLIENT_HOOKS, *SERVER_HOOKS, *TRAFFIC_HOOKS)
-
-
-@contextmanager
-def at(key: str) -> Iterator[None]:
-    try:
-        yield
-    except BadSetting as error:
-        raise error.under(key) from error.__cause__
 
 
 def resolve(values: Any) -> Scenario:
     scenario = Scenario.check(values)
     _check_counts(scenario)
-    if (name := scenario.data.name) not in DATA_SETS:
-        raise BadSetting("data.name", f"no data set is named {name!r:.80}. {suggestion(name, DATA_SETS)}")
-    if scenario.data.path and "name" not in scenario.data.model_fields_set:
-        raise BadSetting(
-            "data.name", "name the data set that data.path holds, such as mnist or fashion-mnist"
-        )
     if scenario.ledger.name != "fabric" and (keys := scenario.ledger.model_dump(exclude_defaults=True)):
         raise BadSetting(f"ledger.{min(keys)}", "this is a setting of Fabric. Add `name: fabric` beside it.")
+    if scenario.clients.momentum and scenario.clients.optimizer != "sgd":
+        raise BadSetting("clients.momentum", "this is a setting of sgd, not of adam")
     for n, rule in enumerate(scenario.clients.decline):
         with at(f"clients.decline.{n}"):
             _check_clients(rule.clients, scenario)
 
     filled = scenario.model_dump()
     filled["clients"]["per_round"] = scenario.cohort_size
-    filled["model"] = _filled("model", MODEL, scenario.model)
-    filled["data"]["partition"] = _filled("data.partition", PARTITION, scenario.data.partition)
-    filled["server"]["aggregator"] = _filled("server.aggregator", AGGREGATOR, scenario.server.aggregator)
-    filled["defenses"] = [
-        _filled(f"defenses.{n}", DEFENSE, entry) for n, entry in enumerate(scenario.defenses)
-    ]
+    filled["data"], usual_model = _filled_data(scenario.data)
+    model = scenario.model if "model" in scenario.model_fields_set else PlugIn(name=usual_model)
+    filled["model"] = _filled("model", MODEL, model)
+    for key, kind in ("aggregator", AGGREGATOR), ("selector", SELECTOR):
+        filled["server"][key] = _filled(f"server.{key}", kind, getattr(scenario.server, key))
+    for key, kind in ("defenses", DEFENSE), ("metrics", METRIC):
+        filled[key] = [_filled(f"{key}.{n}", kind, entry) for n, entry in enumerate(getattr(scenario, key))]
     for n, entry in enumerate(scenario.attacks):
         with at(f"attacks.{n}"):
             filled["attacks"][n] = _filled_attack(entry, scenario)
-    return Scenario.check(filled)
+    scenario = Scenario.check(filled)
+    check_rules(scenario)
+    return scenario
+
+
+def _filled_data(data: Data) -> tuple[dict[str, Any], str]:
+    """With the name of the model that suits it."""
+    with at("data"):
+        if data.path and "name" not in data.model_fields_set and not data.shaper:
+            raise BadSetting("name", "name the data set that data.path holds, such as mnist or fashion-mnist")
+        if data.path and data.downloader:
+            raise BadSetting("downloader", "with data.path there is nothing to download. Remove one of them.")
+        for key in "downloader", "shaper":
+            if name := getattr(data, key):
+                with at(key):
+                    DATA.find(name)
+        filled = _filled("", DATA, data) | {"partition": _filled("partition", PARTITION, data.partition)}
+        return filled, getattr(DATA.find(data.name), "default_model", "mlp")
 
 
 def as_written(scenario: Scenario) -> dict[str, Any]:
     """As `scenario.yaml` holds it: a plug-in with no parameters is its bare name."""
     values = scenario.model_dump()
-    for section, key in (values, "model"), (values["data"], "partition"), (values["server"], "aggregator"):
+    server = values["server"]
+    for section, key in (
+        (values, "model"),
+        (values["data"], "partition"),
+        (server, "aggregator"),
+        (server, "selector"),
+    ):
         if section[key].keys() == {"name"}:
             section[key] = section[key]["name"]
     values["ledger"] = scenario.ledger.model_dump(exclude_none=True)
@@ -76,12 +89,16 @@ def _check_counts(scenario: Scenario) -> None:
         raise BadSetting("server.min_clients", f"{needed} is more than the {cohort} clients of a round")
 
 
-def _check_clients(names: list[str], scenario: Scenario) -> None:
-    if names != ["all"] and (strangers := set(names).difference(scenario.client_ids)):
+def _check_clients(names: list[str] | int | float, scenario: Scenario) -> None:
+    if not isinstance(names, list):
+        count = scenario.clients.count
+        if names > count:
+            raise BadSetting("clients", f"{names} is more than clients.count, which is {count}")
+        if names and not scenario.named_clients(names):
+            raise BadSetting("clients", f"a share of {names} of {count} clients is nobody")
+    elif names != ["all"] and (strangers := set(names).difference(scenario.client_ids)):
         last = scenario.client_ids[-1]
-        raise BadSetting(
-            "clients", f"there is no {min(strangers)!r:.80}. The clients are client-0 to {last}."
-        )
+        raise BadSetting("clients", f"there is no {min(strangers)!r:.80}. The clients are client-0 to {last}.")
 
 
 def _filled(key: str, kind: Kind, entry: PlugIn) -> dict[str, Any]:
@@ -95,14 +112,10 @@ def _filled_attack(entry: AttackEntry, scenario: Scenario) -> dict[str, Any]:
     _check_clients(entry.clients, scenario)
     if entry.to_round is not None and entry.to_round < entry.from_round:
         raise BadSetting("to_round", f"{entry.to_round} comes before from_round, which is {entry.from_round}")
-    attack = ATTACK.build(entry)
-    if not isinstance(attack, Attack):
-        raise BadSetting("name", f"{entry.name} must be a subclass of fedwitness.Attack")
+    attack = ATTACK.build(entry, Attack)
     for name in dir(type(attack)):
         if name.startswith("attack_") and name not in _HOOKS and callable(getattr(attack, name)):
-            raise BadSetting(
-                "name", f"{entry.name} defines {name}, which is no hook. {suggestion(name, _HOOKS)}"
-            )
+            raise BadSetting("name", f"{entry.name} defines {name}, which is no hook. {suggestion(name, _HOOKS)}")
     on_traffic = bool(overridden(attack, TRAFFIC_HOOKS))
     if entry.direction and not on_traffic:
         raise BadSetting("direction", f"{entry.name} does not act on traffic. Remove this key.")

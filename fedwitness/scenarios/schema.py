@@ -3,13 +3,16 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, StrictInt, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, StrictInt
 
 from fedwitness.attacks.campaign import Transfers
 from fedwitness.chaincode.records import MAX_MEMBERS, MAX_ROUNDS, MAX_SAMPLES
+from fedwitness.fl_nodes.learning.engine import Optimizer
+from fedwitness.fl_nodes.randomness import generator
 from fedwitness.network.fabric.plan import MAX_ORDERERS, MAX_ORGANISATIONS
 
-from ..settings.section import Section, listed
+from ..settings.groups import Group, PlugIn
+from ..settings.section import listed
 
 MAX_WORKERS = 256
 
@@ -25,41 +28,30 @@ Rate = Annotated[float, Field(gt=0, le=1e12)]
 ClientNames = Annotated[list[str], BeforeValidator(listed), Field(min_length=1)]
 
 
-class Group(Section):
-    @model_validator(mode="before")
-    @classmethod
-    def _read_shorthand(cls, value: Any) -> Any:
-        """A bare name stands for `{name: ...}`, and a heading with nothing under it for its defaults."""
-        if isinstance(value, str) and "name" in cls.model_fields:
-            return {"name": value}
-        if not isinstance(value, dict):
-            return value
-        headings = {name for name, field in cls.model_fields.items() if field.default_factory}
-        return {key: item for key, item in value.items() if item is not None or key not in headings}
-
-
-class PlugIn(Group, extra="allow"):
-    """Its other keys are the plug-in's parameters."""
-
-    name: Annotated[str, Field(max_length=4096)]
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+def _some_clients(value: Any) -> list[str] | int | float:
+    names = [value] if isinstance(value, str) else value
+    if isinstance(names, list) and names and all(isinstance(name, str) for name in names):
+        return names
+    if (type(value) is int and value >= 0) or (type(value) is float and 0 <= value <= 1):
+        return value
+    raise ValueError(f"give names such as [client-0], a count such as 2, or a fraction such as 0.2, not {value!r:.60}")
 
 
 class AttackEntry(PlugIn):
-    clients: ClientNames = ["all"]
+    clients: Annotated[list[str] | int | float, PlainValidator(_some_clients)] = ["all"]
     from_round: Round = 1
     to_round: Round | None = None
     direction: Transfers | None = None
 
 
-class Data(Group):
+class Data(PlugIn):
     name: str = "mnist-sample"
     path: FilePath | None = None
     partition: PlugIn = PlugIn(name="iid")
     samples_per_client: SampleCount | None = None
+    standardise: bool = True
+    downloader: FilePath | None = None
+    shaper: FilePath | None = None
 
 
 class DeclineRule(Group):
@@ -78,11 +70,15 @@ class Clients(Group):
     epochs: Annotated[int, Field(ge=1, le=10_000)] = 1
     batch_size: SampleCount = 32
     learning_rate: Rate = 0.05
+    optimizer: Optimizer = "sgd"
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     decline: list[DeclineRule] = Field(default_factory=list, max_length=1000)
 
 
 class Server(Group):
     aggregator: PlugIn = PlugIn(name="fedavg")
+    selector: PlugIn = PlugIn(name="uniform")
+    weighting: Literal["samples", "equal"] = "samples"
     learning_rate: Rate = 1.0
     min_clients: ClientCount = 1
     min_samples: SampleCount = 1
@@ -124,11 +120,12 @@ class Scenario(Group):
     server: Server = Field(default_factory=Server)
     defenses: list[PlugIn] = Field(default_factory=list, max_length=32)
     attacks: list[AttackEntry] = Field(default_factory=list, max_length=1000)
+    metrics: list[PlugIn] = Field(default_factory=list, max_length=100)
     ledger: Ledger = Field(default_factory=Ledger)
     anchor: Anchor | None = None
     network: Network = Field(default_factory=Network)
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] = Field(default_factory=cores)
-    device: Literal["cpu"] = "cpu"
+    device: Literal["cpu", "cuda"] = "cpu"
     report: bool = True
     extra: dict[Any, Any] = Field(default_factory=dict)
 
@@ -140,5 +137,10 @@ class Scenario(Group):
     def cohort_size(self) -> int:
         return self.clients.per_round or self.clients.count
 
-    def named_clients(self, names: list[str]) -> list[str]:
-        return self.client_ids if names == ["all"] else list(dict.fromkeys(names))
+    def named_clients(self, clients: list[str] | int | float) -> list[str]:
+        """A count or a fraction takes the first of one seeded order, so attacks that combine share their clients."""
+        if isinstance(clients, list):
+            return self.client_ids if clients == ["all"] else list(dict.fromkeys(clients))
+        count = clients if isinstance(clients, int) else int(clients * self.clients.count + 0.5)
+        order = generator(self.seed, 0, "server", "compromised").permutation(self.clients.count)
+        return [f"client-{number}" for number in sorted(order[:count])]

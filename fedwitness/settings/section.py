@@ -41,6 +41,8 @@ class Section(BaseModel):
         # A misspelt key also makes the right one seem missing, so it is told first.
         problem = min(problems, key=lambda p: p["type"] != "extra_forbidden")
         key, given = ".".join(map(str, problem["loc"]))[:200], problem["input"]
+        # What is typed under `anchor` may be a key or hold one.
+        shown = "what was given" if problem["loc"][:1] == ("anchor",) else f"{given!r:.60}"
         match problem["type"]:
             case "extra_forbidden":
                 message = _unknown_key(cls, problem["loc"])
@@ -49,11 +51,11 @@ class Section(BaseModel):
             case "missing":
                 message = "this key is required"
             case "model_type" | "dict_type":
-                message = f"expected `key: value` pairs, not {given!r:.60}"
+                message = f"expected `key: value` pairs, not {shown}"
             case "value_error":
                 message = str(problem["ctx"]["error"])
             case _:
-                message = f"{problem['msg'].removeprefix('Input ')}, not {given!r:.60}"
+                message = f"{problem['msg'].removeprefix('Input ')}, not {shown}"
         raise BadSetting(key, message)
 
 
@@ -63,9 +65,7 @@ def _unknown_key(root: type[BaseModel], place: tuple[int | str, ...]) -> str:
         if isinstance(name, str) and (inner := _section_in(section.model_fields[name].annotation)):
             section = inner
     key = str(place[-1])
-    homes = [
-        f"{name}.{key}" for name, field in root.model_fields.items() if key in _keys_in(field.annotation)
-    ]
+    homes = [f"{name}.{key}" for name, field in root.model_fields.items() if key in _keys_in(field.annotation)]
     if section is not root and key in root.model_fields:
         return "unknown key here. It belongs at the top level, with no indent."
     if homes:

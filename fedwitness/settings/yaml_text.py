@@ -68,9 +68,7 @@ def plain_copy(value: Any) -> Any:
         if isinstance(item, Mapping):
             if not all(type(name) in _SCALARS for name in item):
                 raise BadSetting(key, "a key must be a name")
-            return {
-                copy(k, key, depth): copy(v, f"{key}.{k}".lstrip("."), depth + 1) for k, v in item.items()
-            }
+            return {copy(k, key, depth): copy(v, f"{key}.{k}".lstrip("."), depth + 1) for k, v in item.items()}
         if isinstance(item, list | tuple | range):
             return [copy(v, f"{key}.{n}", depth + 1) for n, v in enumerate(item)]
         if isinstance(item, os.PathLike):
@@ -78,9 +76,7 @@ def plain_copy(value: Any) -> Any:
         if type(item).__module__ == "numpy":
             return copy(item.tolist(), key, depth + 1)
         if type(item) not in _SCALARS:
-            raise BadSetting(
-                key, f"a scenario cannot hold a {type(item).__name__}. Name code as file.py:Object"
-            )
+            raise BadSetting(key, f"a scenario cannot hold a {type(item).__name__}. Name code as file.py:Object")
         return item
 
     return copy(value, "", 0)

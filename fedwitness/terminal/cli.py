@@ -10,19 +10,18 @@ import typer
 
 import fedwitness
 
-from ..errors import FedwitnessError
+from ..errors import FedwitnessError, InputError
 from . import network_cli, reports
-from .output import err, out, print_json, say, text
+from .output import counted, err, out, print_json, say, text
 
 if TYPE_CHECKING:
     from ..running.runner import RunResult
+    from ..scenarios.loading import Plan
 
 INTERRUPTED = 130
 _AUDIT_EXIT_CODES = {"valid": 0, "invalid": 1, "incomplete": 3}
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(network_cli.app, name="network")
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
@@ -33,9 +32,8 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as clients.count=10."),
 ]
-Rpc = Annotated[
-    str | None, typer.Option("--rpc", metavar="URL", help="An EVM node. Default: FEDWITNESS_EVM_RPC.")
-]
+Rpc = Annotated[str | None, typer.Option("--rpc", metavar="URL", help="An EVM node. Default: FEDWITNESS_EVM_RPC.")]
+Ray = Annotated[str | None, typer.Option("--ray", metavar="ADDRESS", help="Spread a sweep over this Ray cluster.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 
@@ -60,7 +58,7 @@ def demo(
             "bold",
         )
     )
-    result = _run("demo", folder, [f"ledger={ledger}", *(settings or [])], narrate=True)
+    result = _run(_load("demo", [f"ledger={ledger}", *(settings or [])]), folder, narrate=True)
     out.print()
     say(text("The ledger's model records", "bold"))
     reports.print_records(fedwitness.ledger(result.folder))
@@ -71,21 +69,24 @@ def demo(
 
 @app.command()
 def run(
-    scenario: Annotated[
-        str, typer.Argument(metavar="SCENARIO", help="A YAML file, or a bundled scenario's name.")
-    ],
+    scenario: Annotated[str, typer.Argument(metavar="SCENARIO", help="A YAML file, or a bundled scenario's name.")],
     folder: Out = None,
     settings: Settings = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check it, and print it with its defaults.")
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check it, and print it with its defaults.")] = False,
+    ray: Ray = None,
     as_json: Json = False,
 ) -> None:
-    """Run a scenario."""
+    """Run a scenario, a sweep or a FADO config."""
+    plan = _load(scenario, settings)
     if dry_run:
-        _print_scenario(scenario, settings, as_json)
+        _print_plan(plan, as_json)
         return
-    result = _run(scenario, folder, settings, narrate=False)
+    from ..api import runnable
+
+    if runnable(plan, ray).axes:
+        _sweep(plan, folder, ray, as_json)
+        return
+    result = _run(plan, folder, narrate=False)
     if as_json:
         print_json(result.summary | {"folder": str(result.folder)})
     else:
@@ -94,11 +95,21 @@ def run(
 
 
 @app.command()
+def resume(
+    folder: Annotated[Path, typer.Argument(metavar="SWEEP", help="A sweep's folder.")],
+    ray: Ray = None,
+    as_json: Json = False,
+) -> None:
+    """Go on with a sweep. Runs that are complete are kept."""
+    from ..sweeps.sweep import stored_plan
+
+    _sweep(stored_plan(folder), folder, ray, as_json)
+
+
+@app.command()
 def ledger(
     run: Run,
-    round_id: Annotated[
-        int | None, typer.Option("--round", metavar="N", min=1, help="Only this round.")
-    ] = None,
+    round_id: Annotated[int | None, typer.Option("--round", metavar="N", min=1, help="Only this round.")] = None,
     node: Annotated[str | None, typer.Option(metavar="ID", help="Only this node.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -120,10 +131,17 @@ def audit(
         Path | None,
         typer.Option(metavar="PATH", help="Read a live channel: a network's folder or a connection file."),
     ] = None,
+    rules: Annotated[
+        list[str] | None,
+        typer.Option("--rule", metavar="FILE.py:OBJECT", help="A rule of your own that it may run."),
+    ] = None,
+    secret: Annotated[Path | None, typer.Option(metavar="FILE", help="The server's noise.secret.")] = None,
     as_json: Json = False,
 ) -> None:
     """Check a run's history. Exits 0 if valid, 1 if invalid, 3 if incomplete."""
-    report = fedwitness.audit(run, checkpoint, anchor=anchor, rpc=rpc, network=network)
+    report = fedwitness.audit(
+        run, checkpoint, anchor=anchor, rpc=rpc, network=network, rules=rules or (), secret=secret
+    )
     if as_json:
         print_json(report.as_json())
     else:
@@ -148,35 +166,78 @@ def anchor(
 
 @app.command("list")
 def list_names(as_json: Json = False) -> None:
-    """List the scenarios, attacks, data sets and models."""
+    """List all that a scenario can name."""
     (print_json if as_json else reports.print_catalogue)(fedwitness.catalogue())
 
 
-def _run(source: str, folder: Path | None, settings: list[str] | None, *, narrate: bool) -> "RunResult":
-    from ..running.runner import run_loaded
-    from ..scenarios.loading import load_scenario, parse_overrides
+def _load(source: str, settings: list[str] | None) -> "Plan":
+    from ..scenarios.loading import load_plan, parse_overrides
+
+    plan = load_plan(source, parse_overrides(settings or []))
+    for note in plan.notes:
+        say(note, console=err)
+    return plan
+
+
+def _run(plan: "Plan", folder: Path | None, *, narrate: bool) -> "RunResult":
+    from ..running.runner import run_scenario
     from .live import Narrator, RunDisplay
 
-    scenario, origin = load_scenario(source, parse_overrides(settings or []))
+    if plan.axes:
+        raise InputError("the demo is one run. For a sweep, use `fedwitness run demo`.")
+    scenario = plan.runs[0][1]
     display = Narrator(scenario) if narrate else RunDisplay(scenario)
     try:
         with display:
-            return run_loaded(scenario, origin, folder, display)
+            return run_scenario(scenario, plan.origin, folder, display)
     except KeyboardInterrupt:
         say(f"Interrupted. What the run did so far is in {display.folder}", console=err)
         raise typer.Exit(INTERRUPTED) from None
 
 
-def _print_scenario(source: str, settings: list[str] | None, as_json: bool) -> None:
-    from ..scenarios.loading import load_scenario, parse_overrides
+def _sweep(plan: "Plan", folder: Path | None, ray: str | None, as_json: bool) -> None:
+    from ..running.runner import default_folders
+    from ..sweeps.sweep import run_sweep
+    from .live import SweepDisplay
+
+    display, folder = (
+        SweepDisplay(),
+        folder or next(p for p in default_folders(plan.origin) if not p.exists()),
+    )
+    try:
+        with display.bar:
+            result = run_sweep(plan, folder, ray, display)
+    except KeyboardInterrupt:
+        say(f"Interrupted. Go on with: fedwitness resume {folder}", console=err)
+        raise typer.Exit(INTERRUPTED) from None
+    if as_json:
+        print_json({"folder": str(result.folder), "runs": result.rows})
+    else:
+        reports.print_sweep(result)
+    if warned := sum(bool(row["warnings"]) for row in result.rows):
+        say(
+            text("Warning: ", "bold yellow"),
+            f"{warned} of the runs have warnings, which results.csv lists.",
+            console=err,
+        )
+    if result.failed:
+        raise FedwitnessError(
+            f"{len(result.failed)} of {len(result.rows)} runs failed. Try those again with: fedwitness resume {folder}"
+        )
+
+
+def _print_plan(plan: "Plan", as_json: bool) -> None:
+    """The first run's scenario, with the sweep that gives the others."""
     from ..scenarios.resolving import as_written
     from ..settings.yaml_text import write_yaml
 
-    values = as_written(load_scenario(source, parse_overrides(settings or []))[0])
+    values = as_written(plan.runs[0][1]) | ({"sweep": plan.axes} if plan.axes else {})
     if as_json:
-        print_json({"runs": 1, "scenario": values})
-    else:
-        print(write_yaml(values), end="")
+        print_json({"runs": len(plan.runs), "scenario": values} | ({"notes": plan.notes} if plan.notes else {}))
+        return
+    if plan.notes and values.pop("sweep", None):  # A FADO config's keys are not a scenario's.
+        print(f"# The first run of a sweep over {plan.axes}")
+    print(f"# {counted(len(plan.runs), 'run')}\n{write_yaml(values)}", end="")
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from datetime import timedelta
+from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
@@ -20,18 +21,7 @@ class RunDisplay:
         self._steps_in_round = scenario.cohort_size + 1
         self._seconds = 0.0
         self.folder: str | None = None
-        self._bar = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeRemainingColumn(),
-            TextColumn("left"),
-            console=err,
-            transient=True,
-            disable=not err.is_terminal,
-            redirect_stdout=False,
-            speed_estimate_period=3600,
-        )
+        self._bar = _bar()
         self._task = self._bar.add_task("starting", total=None, start=False)
         self._downloads: dict[str, TaskID] = {}
 
@@ -60,9 +50,7 @@ class RunDisplay:
                     say(f"round {event['round_id']}: {event['node_id']}: {event['detail']}", console=err)
             case "round":
                 self._seconds += event["seconds"]
-                left = timedelta(
-                    seconds=round(self._seconds / event["round"] * (self._rounds - event["round"]))
-                )
+                left = timedelta(seconds=round(self._seconds / event["round"] * (self._rounds - event["round"])))
                 say(_result(event, self._rounds), "" if err.is_terminal else f"  [{left} left]", console=err)
 
     def _show_opening(self, round_id: int) -> None:
@@ -81,6 +69,29 @@ class RunDisplay:
             say(f"downloading {event['file']}", console=err)
             self._downloads[event["file"]] = self._bar.add_task(event["file"], total=event["total"])
         self._bar.update(self._downloads[event["file"]], completed=event["done"])
+
+
+class SweepDisplay:
+    """A line for each run as it ends, and on a terminal a bar with the time left."""
+
+    def __init__(self) -> None:
+        self.bar = _bar()
+        self._task = self.bar.add_task("runs", total=None)
+
+    def __call__(self, done: int, total: int, row: dict[str, Any] | None) -> None:
+        self.bar.update(self._task, completed=done, total=total, description=f"runs {done}/{total}")
+        if row is None:
+            say(
+                f"{counted(total, 'run')}{f', of which {done} are complete already' if done else ''}",
+                console=err,
+            )
+        else:
+            outcome = (
+                f"accuracy {figure(row['accuracy'])}"
+                if row["status"] == "completed"
+                else f"{row['status']}: {row['error']}"
+            )
+            say(f"{done}/{total}  {row['run']}  {outcome}", console=err)
 
 
 class Narrator:
@@ -135,9 +146,7 @@ def _step(event: Event) -> str | None:
         case "taskCreate":
             return f"{counted(event['clients'], 'client')}, {counted(event['rounds'], 'round')}"
         case "metadataPublish" if event["training_accuracy"] is not None:
-            return (
-                f"{model}  train {figure(event['training_accuracy'])}  test {figure(event['test_accuracy'])}"
-            )
+            return f"{model}  train {figure(event['training_accuracy'])}  test {figure(event['test_accuracy'])}"
         case "metadataPublish":
             return model
         case "metadataGet":
@@ -156,10 +165,26 @@ def _result(event: Event, rounds: int) -> str:
     excluded = event["excluded"]
     line = (
         f"round {event['round']}/{rounds}  accuracy {figure(event['accuracy'])}  loss {event['loss']:.4g}  "
-        f"included {event['included']}"
+        f"included {len(event['included'])}"
     )
+    line += "".join(f"  {name} {figure(value)}" for name, value in list(event["metrics"].items())[:_NAMED])
     if len(excluded) > _NAMED:
         line += "  excluded " + ", ".join(f"{n} {reason}" for reason, n in Counter(excluded.values()).items())
     elif excluded:
         line += "  excluded " + ", ".join(f"{node} ({reason})" for node, reason in excluded.items())
     return line + ("  model unchanged" if event["skipped"] else "")
+
+
+def _bar() -> Progress:
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=err,
+        transient=True,
+        disable=not err.is_terminal,
+        redirect_stdout=False,
+        speed_estimate_period=3600,
+    )

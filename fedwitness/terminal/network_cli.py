@@ -20,9 +20,7 @@ from ..errors import FedwitnessError, InputError
 from ..extras import needing
 from .output import print_json, print_table, say
 
-app = typer.Typer(
-    no_args_is_help=True, rich_markup_mode=None, help="Run a Hyperledger Fabric network on this machine."
-)
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run a Hyperledger Fabric network on this machine.")
 
 Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The network's folder.")]
 
@@ -43,9 +41,7 @@ def up(
         int | None,
         typer.Option(metavar="N", min=1, max=MAX_ORGANISATIONS, help="With a peer each. Default: 3."),
     ] = None,
-    orderers: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=MAX_ORDERERS, help="Default: 1.")
-    ] = None,
+    orderers: Annotated[int | None, typer.Option(metavar="N", min=1, max=MAX_ORDERERS, help="Default: 1.")] = None,
     programs: Annotated[str | None, typer.Option(metavar="DIR", help="Where peer and orderer are.")] = None,
 ) -> None:
     """Make a network, or start what is not running."""
@@ -77,9 +73,7 @@ def status(folder: Folder = DEFAULT_FOLDER, as_json: Annotated[bool, typer.Optio
 @app.command()
 def down(
     folder: Folder = DEFAULT_FOLDER,
-    node: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only this one, such as peer.org2.")
-    ] = None,
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one, such as peer.org2.")] = None,
 ) -> None:
     """Stop the nodes. The ledger stays in the folder."""
     with _fabric():
@@ -117,12 +111,8 @@ def install(
 
 @app.command()
 def package(
-    address: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where the peer will reach the chaincode.")
-    ],
-    members: Annotated[
-        list[str], typer.Option("--org", metavar="MSP_ID", help="Once for each organisation.")
-    ],
+    address: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the peer will reach the chaincode.")],
+    members: Annotated[list[str], typer.Option("--org", metavar="MSP_ID", help="Once for each organisation.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
 ) -> None:
     """Write the chaincode package for a network of your own."""
@@ -135,9 +125,7 @@ def package(
 @app.command()
 def chaincode(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="What `package` wrote.")],
-    listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Default: the package's address.")
-    ] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: the package's address.")] = None,
 ) -> None:
     """Serve the chaincode of a package, until stopped."""
     with _fabric():

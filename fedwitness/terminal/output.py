@@ -25,9 +25,7 @@ def say(*parts: str | Text, console: Console = out) -> None:
     console.print(Text.assemble(*(text(p) if isinstance(p, str) else p for p in parts)), soft_wrap=True)
 
 
-def print_table(
-    headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[int] = ()
-) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[int] = ()) -> None:
     table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
     for n, header in enumerate(headers):
         table.add_column(header, justify="right" if n in numeric else "left", overflow="fold")

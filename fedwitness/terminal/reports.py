@@ -15,6 +15,7 @@ from .output import counted, err, figure, out, print_table, say, text
 
 if TYPE_CHECKING:
     from ..running.runner import RunResult
+    from ..sweeps.sweep import SweepResult
 
 _COLOURS = {"valid": "green", "invalid": "red", "incomplete": "yellow", "proof": "red"}
 _ALIKE_SHOWN = 3
@@ -22,9 +23,7 @@ _ALIKE_SHOWN = 3
 
 def print_audit(report: AuditReport) -> None:
     groups: dict[tuple[str, str, str | None], list[Finding]] = defaultdict(list)
-    for finding in sorted(
-        [*report.findings, *report.unchecked, *report.notes], key=lambda f: f.kind != "proof"
-    ):
+    for finding in sorted([*report.findings, *report.unchecked, *report.notes], key=lambda f: f.kind != "proof"):
         groups[finding.kind, finding.code, finding.node_id].append(finding)
     for alike in groups.values():
         for finding in alike[:_ALIKE_SHOWN]:
@@ -38,10 +37,8 @@ def print_audit(report: AuditReport) -> None:
     tally = [counted(proofs, "proof"), counted(len(report.findings) - proofs, "suspicion")]
     tally += [f"{len(report.unchecked)} unchecked"] if report.unchecked else []
     say(text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}"), f" ({', '.join(tally)})")
-    checked = (
-        counted(report.checked[f"{noun}s"], noun) for noun in ("block", "transaction", "model file", "round")
-    )
-    say(f"Checked: {', '.join(checked)}.")
+    checked = (counted(report.checked[f"{noun}s"], noun) for noun in ("block", "transaction", "model file", "round"))
+    say(f"Checked{' ' if report.tasks else ''}{', '.join(report.tasks[:5])}: {', '.join(checked)}.")
     if report.anchored_through is not None:
         say(f"Assurance: anchored through block {report.anchored_through}.")
     elif report.verdict != "invalid":
@@ -53,9 +50,7 @@ def _print_finding(finding: Finding) -> None:
         heading = f"PROOF against {finding.node_id or 'the folder'}"
     else:
         heading = finding.kind.upper() + (f" about {finding.node_id}" if finding.node_id else "")
-    places = [
-        f", {n} {v}" for n, v in (("round", finding.round_id), ("block", finding.block)) if v is not None
-    ]
+    places = [f", {n} {v}" for n, v in (("round", finding.round_id), ("block", finding.block)) if v is not None]
     say(text(heading, f"bold {_COLOURS.get(finding.kind, 'yellow')}"), *places, f" [{finding.code}]")
     if out.is_terminal:
         out.print(Padding.indent(text(finding.message), 2))
@@ -96,10 +91,23 @@ def print_result(result: "RunResult") -> None:
         print_audit(result.audit)
         out.print()
     say(f"Accuracy {figure(result.accuracy)} after {rounds}, in {summary['seconds']:.1f} s.")
+    if measured := summary["metrics"]:
+        say(", ".join(f"{name} {figure(value)}" for name, value in measured.items()))
+    if privacy := summary["privacy"]:
+        say(f"Privacy: ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g}. It covers: {privacy['covers']}")
     say(f"Final model: {result.final_model}")
     if summary["anchor"]:
         print_anchor(summary["anchor"])
     say(f"Run folder: {result.folder}")
+
+
+def print_sweep(result: "SweepResult") -> None:
+    for table in result.tables:
+        out.print()
+        say(text(table.title, "bold"))
+        print_table(table.header, table.rows)
+    out.print()
+    say(f"results.csv, table.md, table.tex and the runs are in {result.folder}")
 
 
 def print_anchor(receipt: dict[str, Any]) -> None:
@@ -143,4 +151,8 @@ def print_catalogue(catalogue: dict[str, list[dict[str, Any]]]) -> None:
 
 def _about(entry: dict[str, Any]) -> str:
     parameters = ", ".join(f"{name}: {json.dumps(value)}" for name, value in entry["parameters"].items())
-    return str(entry["about"]) + (f" ({parameters})" if parameters else "")
+    return (
+        str(entry["about"])
+        + (f" ({parameters})" if parameters else "")
+        + (f"\n{entry['paper']}" if entry["paper"] else "")
+    )

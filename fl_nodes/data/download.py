@@ -37,14 +37,10 @@ def download_once(url: str, md5: str, target: Path, progress: Progress) -> None:
                     raise DataError("data.path", f"{url} sends more than {MAX_DOWNLOAD_BYTES} bytes")
                 progress(target.name, file.tell(), total)
         if (found := _md5(partial)) != md5:
-            raise DataError(
-                "data.path", f"{url} has MD5 {found}, not {md5}; name a folder that holds the files"
-            )
+            raise DataError("data.path", f"{url} has MD5 {found}, not {md5}; name a folder that holds the files")
         partial.replace(target)
     except (OSError, http.client.HTTPException) as error:
-        raise DataError(
-            "data.path", f"cannot download {url} ({error}); name a folder that holds the files"
-        ) from None
+        raise DataError("data.path", f"cannot download {url} ({error}); name a folder that holds the files") from None
     finally:
         if partial.exists():
             partial.unlink()

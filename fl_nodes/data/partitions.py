@@ -1,28 +1,23 @@
-"""Ways to share the samples out. No sample goes to two clients, and no client goes without."""
+"""Ways to share the training samples out."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
 from .samples import DataError, DataSet
+from .sharing import Indices, apportion, deal, rows_by_group
 
-Indices = NDArray[np.int64]
-# (labels, clients, samples for each or None for all of them, generator) -> each client's indices
-Partition = Callable[[Indices, int, int | None, np.random.Generator], list[Indices]]
+Count = Annotated[int, Field(ge=0)]
 
 
 @dataclass(frozen=True)
 class Iid:
     """Equal shares, drawn at random."""
 
-    def __call__(
-        self, labels: Indices, clients: int, each: int | None, rng: np.random.Generator
-    ) -> list[Indices]:
-        return np.array_split(rng.permutation(len(labels))[: each and each * clients], clients)
+    def __call__(self, data: DataSet, clients: int, each: int | None, rng: np.random.Generator) -> list[Indices]:
+        return np.array_split(rng.permutation(len(data.train))[: each and each * clients], clients)
 
 
 @dataclass(frozen=True)
@@ -32,23 +27,19 @@ class Dirichlet:
     Each class is shared out in proportions drawn from Dirichlet(alpha), and a client left with nothing
     gets one sample from the largest. With `samples_per_client`, each client draws its mix of classes
     from Dirichlet(alpha) instead, and fills it from the classes that still have samples.
+
+    Source: Yurochkin et al., "Bayesian Nonparametric Federated Learning of Neural Networks", 2019.
     """
 
     alpha: Annotated[float, Field(ge=1e-6, le=1e9)] = 0.5
 
-    def __call__(
-        self, labels: Indices, clients: int, each: int | None, rng: np.random.Generator
-    ) -> list[Indices]:
-        sizes = np.bincount(labels)
-        counts = (
-            self._by_class(sizes, clients, rng)
-            if each is None
-            else self._by_client(sizes, clients, each, rng)
-        )
-        return _deal(labels, counts, rng)
+    def __call__(self, data: DataSet, clients: int, each: int | None, rng: np.random.Generator) -> list[Indices]:
+        sizes = np.bincount(data.train.y)
+        counts = self._by_class(sizes, clients, rng) if each is None else self._by_client(sizes, clients, each, rng)
+        return deal(data.train.y, counts, rng)
 
     def _by_class(self, sizes: Indices, clients: int, rng: np.random.Generator) -> Indices:
-        counts = np.stack([_apportion(n, rng.dirichlet([self.alpha] * clients)) for n in sizes], axis=1)
+        counts = np.stack([apportion(n, rng.dirichlet([self.alpha] * clients)) for n in sizes], axis=1)
         totals = counts.sum(axis=1)
         for empty in np.flatnonzero(totals == 0):
             largest = totals.argmax()
@@ -72,42 +63,78 @@ class Dirichlet:
         return counts
 
 
-PARTITIONS = {"iid": Iid, "dirichlet": Dirichlet}
+@dataclass(frozen=True)
+class Shards:
+    """The samples, sorted by class, are cut into equal shards, and each client gets `per_client` of them.
+
+    Source: McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data", 2017.
+    """
+
+    per_client: Annotated[int, Field(ge=1)] = 2
+
+    def __call__(self, data: DataSet, clients: int, each: int | None, rng: np.random.Generator) -> list[Indices]:
+        chosen, count = rng.permutation(len(data.train))[: each and each * clients], clients * self.per_client
+        if len(chosen) < count or (each or 0) % self.per_client:
+            raise DataError("data.partition.per_client", f"{len(chosen)} samples do not make {count} equal shards")
+        shards = np.array_split(chosen[np.argsort(data.train.y[chosen], kind="stable")], count)
+        return [np.concatenate([shards[n] for n in hand]) for hand in rng.permutation(count).reshape(clients, -1)]
 
 
-@dataclass(frozen=True, eq=False)
-class Share:
-    train: Indices
-    test: Indices
+@dataclass(frozen=True)
+class Natural:
+    """Each client is one writer, user or group, drawn at random. `samples_per_client` caps its share."""
+
+    by_group: ClassVar[bool] = True
+
+    def __call__(self, data: DataSet, clients: int, each: int | None, rng: np.random.Generator) -> list[Indices]:
+        if data.train.groups is None:
+            raise DataError("data.partition", "natural needs data with writers, users or a `group` column")
+        rows = list(rows_by_group(data.train.groups).values())
+        if clients > len(rows):
+            raise DataError("clients.count", f"the data has {len(rows)} groups, which is too few for {clients} clients")
+        return [rng.permutation(rows[n])[:each] for n in np.sort(rng.permutation(len(rows))[:clients])]
 
 
-def share_out(
-    data: DataSet, partition: Partition, clients: int, each: int | None, rng: np.random.Generator
-) -> list[Share]:
-    """A client's share of each class of the test split follows its share of that class in training."""
-    if clients * (each or 1) > len(data.train):
-        raise DataError(
-            "data.samples_per_client" if each else "clients.count",
-            f"{clients} clients need {clients * (each or 1)} training samples; there are {len(data.train)}",
-        )
-    trains = partition(data.train.y, clients, each, rng)
-    held = np.stack([np.bincount(data.train.y[train], minlength=data.classes) for train in trains])
-    test_sizes = np.bincount(data.test.y, minlength=data.classes)
-    test_counts = np.stack([_apportion(n, held[:, label]) for label, n in enumerate(test_sizes)], axis=1)
-    return [Share(*pair) for pair in zip(trains, _deal(data.test.y, test_counts, rng), strict=True)]
+@dataclass(frozen=True)
+class TargetClass:
+    """Only the first `holders` clients have the class `target`, as a `share` of their samples.
+
+    The next `copies` clients have the very same samples of it, for an attack to mislabel. Every client's other
+    classes are mixed by Dirichlet(alpha), and are taken in file order. Rounding leaves each a little short.
+
+    Source: Severi et al., "Network-Level Adversaries in Federated Learning", 2022.
+    """
+
+    target: Count = 0
+    holders: Annotated[int, Field(ge=1)] = 1
+    share: Annotated[float, Field(gt=0, le=1)] = 0.5
+    copies: Count = 0
+    alpha: Annotated[float, Field(ge=1e-6, le=1e9)] = 1.0
+
+    def __call__(self, data: DataSet, clients: int, each: int | None, rng: np.random.Generator) -> list[Indices]:
+        if each is None:
+            raise DataError("data.samples_per_client", "target-class needs this")
+        if self.target >= data.classes or self.holders + self.copies > clients:
+            raise DataError("data.partition", f"there are only {data.classes} classes and {clients} clients")
+        rows = [np.flatnonzero(data.train.y == label) for label in range(data.classes)]
+        taken, shares = np.zeros(data.classes, np.int64), []
+        for client in range(clients):
+            if client == self.holders:
+                taken[self.target] = 0
+            own = int(self.share * each + 1e-9) if client < self.holders + self.copies else 0
+            others = ((each - own) * rng.dirichlet([self.alpha] * (data.classes - 1))).astype(np.int64)
+            ends = taken + np.insert(others, self.target, own)
+            if short := [label for label, end in enumerate(ends) if end > len(rows[label])]:
+                raise DataError("data.samples_per_client", f"class {short[0]} runs out at client-{client}")
+            shares.append(np.concatenate([r[start:end] for r, start, end in zip(rows, taken, ends, strict=True)]))
+            taken = ends
+        return shares
 
 
-def _apportion(total: int, shares: NDArray[np.float64] | Indices) -> Indices:
-    """Whole numbers in these proportions that add up to `total`, or zeros if no share is above 0."""
-    running = np.cumsum(shares)
-    edges: Indices = np.rint(running / (running[-1] or 1) * total).astype(np.int64)
-    return np.ediff1d(edges, to_begin=edges[0])
-
-
-def _deal(labels: Indices, counts: Indices, rng: np.random.Generator) -> list[Indices]:
-    """`counts[client, label]` random samples of each label for each client."""
-    piles = [
-        np.split(rng.permutation(np.flatnonzero(labels == label)), np.cumsum(counts[:, label]))[:-1]
-        for label in range(counts.shape[1])
-    ]
-    return [np.concatenate(hand) for hand in zip(*piles, strict=True)]
+PARTITIONS = {
+    "iid": Iid,
+    "dirichlet": Dirichlet,
+    "shards": Shards,
+    "natural": Natural,
+    "target-class": TargetClass,
+}

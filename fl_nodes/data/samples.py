@@ -1,11 +1,14 @@
-"""Labelled samples, as they are stored. The engine standardises them."""
+"""Labelled samples as they are stored, and how a data set turns them into a model's inputs."""
 
 import hashlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+MAX_CLASSES = 100_000
 
 
 class DataError(Exception):
@@ -18,14 +21,18 @@ class DataError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Images in `x`, as (samples, channels, height, width) from 0 to 255. Class numbers in `y`."""
+    """`x` holds images as (samples, channels, height, width), rows of features, or rows of token numbers.
+
+    `y` holds class numbers from 0. `groups` may say whose each sample is. It unpacks as `x, y = samples`.
+    """
 
     x: NDArray[Any]
     y: NDArray[np.int64]
+    groups: NDArray[Any] | None = None
 
     def __post_init__(self) -> None:
-        if len(self.x) != len(self.y):
-            raise ValueError(f"there are {len(self.x)} inputs but {len(self.y)} labels")
+        if len(self.x) != len(self.y) or (self.groups is not None and len(self.groups) != len(self.y)):
+            raise ValueError(f"there are {len(self.x)} inputs, but not as many labels or groups")
 
     def __len__(self) -> int:
         return len(self.y)
@@ -33,18 +40,85 @@ class Samples:
     def __getitem__(self, index: slice | NDArray[Any]) -> "Samples":
         return Samples(self.x[index], self.y[index])
 
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return iter((self.x, self.y))
+
 
 @dataclass(frozen=True, eq=False)
 class DataSet:
+    """Inputs are standardised by `mean` and `std`, each one number or one for each channel.
+
+    With a `vocabulary`, `x` holds places in it instead: 0 is padding, and 1 any other word.
+    """
+
     train: Samples
     test: Samples
     classes: int
-    mean: float
-    std: float
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
+    vocabulary: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.classes <= MAX_CLASSES:
+            raise ValueError(f"there must be 2 to {MAX_CLASSES} classes, not {self.classes}")
+        for name, (x, y) in ("training", self.train), ("test", self.test):
+            if not len(y) or x.ndim < 2 or x.shape[1:] != self.input_shape:
+                raise ValueError(f"the {name} inputs have the shape {x.shape}: none, or not like the others")
+            if y.ndim != 1 or y.dtype.kind not in "iu" or y.min() < 0 or y.max() >= self.classes:
+                raise ValueError(f"the {name} labels must be whole numbers from 0 to {self.classes - 1}")
+            if x.dtype.kind not in "biuf" or (x.dtype.kind == "f" and not np.isfinite(x).all()):
+                raise ValueError(f"the {name} inputs must all be finite numbers")
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.train.x.shape[1:]
+
+    def inputs(self, samples: Samples) -> NDArray[Any]:
+        """A fresh array, as a model takes it."""
+        if self.vocabulary:
+            return samples.x.astype(np.int64, order="C")
+        inputs = samples.x.astype(np.float32, order="C")
+        by_channel = (-1,) + (1,) * (inputs.ndim - 2)
+        inputs -= np.asarray(self.mean, np.float32).reshape(by_channel)
+        inputs /= np.asarray(self.std, np.float32).reshape(by_channel)
+        return inputs
 
     def digest(self) -> str:
         """Tells whether two runs read the same data, however its files were packed."""
         digest = hashlib.sha256()
-        for array in self.train.x, self.train.y, self.test.x, self.test.y:
+        for array in *self.train, *self.test:
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
+
+
+def image_set(train: Samples, test: Samples, classes: int) -> DataSet:
+    """Standardised by each channel's mean and deviation over the training images."""
+    means, squares = np.zeros((2, train.x.shape[1]))
+    for start in range(0, len(train), 1000):
+        pixels = train.x[start : start + 1000].astype(np.float64)
+        means += pixels.mean(axis=(2, 3)).sum(axis=0) / len(train)
+        squares += np.square(pixels).mean(axis=(2, 3)).sum(axis=0) / len(train)
+    deviations = np.sqrt(np.maximum(squares - means**2, 0))
+    return DataSet(train, test, classes, means.tolist(), np.where(deviations > 0, deviations, 1).tolist())
+
+
+def table_set(train: Samples, test: Samples, classes: int) -> DataSet:
+    """Each feature standardised by its mean and deviation over the training rows."""
+    mean, deviation = train.x.mean(axis=0, dtype=np.float64), train.x.std(axis=0, dtype=np.float64)
+
+    def standardised(samples: Samples) -> Samples:
+        x = (samples.x - mean) / np.where(deviation > 0, deviation, 1)
+        return Samples(x.astype(np.float32), samples.y, samples.groups)
+
+    return DataSet(standardised(train), standardised(test), classes)
+
+
+def split(samples: Samples, test_fraction: float) -> tuple[Samples, Samples]:
+    """The same split for every seed, so that runs on one file are tested on the same rows."""
+    order = np.random.RandomState(0).permutation(len(samples))
+    cut = max(1, round(test_fraction * len(samples)))
+    train, test = (
+        Samples(samples.x[rows], samples.y[rows], None if samples.groups is None else samples.groups[rows])
+        for rows in (np.sort(order[cut:]), np.sort(order[:cut]))
+    )
+    return train, test

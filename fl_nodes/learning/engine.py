@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import Samples
-from ..weights import Weights
+from ..weights import SAFETENSORS_DTYPES, Weights
+
+Optimizer = Literal["sgd", "adam"]
 
 
 class UnfitModel(Exception):
@@ -19,20 +22,24 @@ class UnfitModel(Exception):
 
 @dataclass(frozen=True)
 class Hyperparameters:
+    """The optimizer starts afresh in every round. `momentum` is that of SGD."""
+
     epochs: int
     batch_size: int
     learning_rate: float
+    optimizer: Optimizer = "sgd"
+    momentum: float = 0.0
 
     def __post_init__(self) -> None:
         for name, least in ("epochs", 0), ("batch_size", 1):
             if not isinstance(value := getattr(self, name), Integral) or int(value) < least:
                 raise ValueError(f"{name} must be a whole number from {least}, not {value!r}")
-        if not isinstance(self.learning_rate, Real):
-            raise ValueError(f"learning_rate must be a number, not {self.learning_rate!r}")
+        if not isinstance(self.learning_rate, Real) or self.optimizer not in ("sgd", "adam"):
+            raise ValueError("learning_rate must be a number, and optimizer sgd or adam")
 
     @classmethod
     def read(cls, published: Mapping[str, Any]) -> "Hyperparameters":
-        return cls(int(published["epochs"]), int(published["batch_size"]), float(published["learning_rate"]))
+        return cls(**{name: published[name] for name in cls.__dataclass_fields__ if name in published})
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,8 @@ class Score:
 
 
 class Engine(Protocol):
-    def initialize(self, rng: np.random.Generator) -> list[Tensor]:
-        """Build the model with fresh weights, and describe its tensors."""
+    def initialize(self) -> list[Tensor]:
+        """Check the model against the data, and describe its tensors."""
 
     def get_parameters(self) -> Weights:
         """A copy of the weights and buffers."""
@@ -57,3 +64,31 @@ class Engine(Protocol):
         """The score is the running mean over the last epoch's batches."""
 
     def evaluate(self, samples: Samples) -> Score: ...
+
+
+def describe_tensor(name: str, shape: tuple[int, ...], dtype: str, is_trained: bool) -> Tensor:
+    """What training does not change by gradients is a buffer: averaged, and never clipped or noised."""
+    if dtype not in SAFETENSORS_DTYPES:
+        raise UnfitModel(f"its state {name!r} is {dtype}, which a model file cannot hold")
+    is_buffer = not (is_trained and dtype.startswith("float"))
+    return Tensor.model_validate({"name": name, "shape": list(shape), "dtype": dtype, "buffer": is_buffer})
+
+
+def require_scores(shape: object, classes: int) -> None:
+    if shape != (2, classes):
+        given = list(shape) if isinstance(shape, tuple) else shape
+        raise UnfitModel(f"for 2 inputs it must give scores of shape [2, {classes}], not {given}")
+
+
+def judge(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.float64]:
+    """For each sample, whether it was right and its cross-entropy."""
+    logits = logits.astype(np.float64)
+    with np.errstate(all="ignore"):
+        shifted = logits - logits.max(axis=1, keepdims=True)
+        losses = np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(labels)), labels]
+    # argmax takes a NaN for the highest score, which would be right now and then.
+    return np.column_stack([(logits.argmax(axis=1) == labels) & ~np.isnan(logits).any(axis=1), losses])
+
+
+def score_of(judged: list[NDArray[np.float64]]) -> Score:
+    return Score(*np.concatenate(judged).mean(axis=0).tolist()) if judged else Score()

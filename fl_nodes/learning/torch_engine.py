@@ -1,10 +1,13 @@
-"""Trains a PyTorch classifier with plain SGD and cross-entropy, on one thread."""
+"""Trains a PyTorch classifier with cross-entropy, on one thread or on a GPU."""
 
 import copy
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
@@ -13,126 +16,151 @@ from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import DataSet, Samples
 from ..randomness import seed_libraries
-from ..weights import SAFETENSORS_DTYPES, Weights
-from .engine import Hyperparameters, Score, UnfitModel
+from ..weights import Weights
+from .engine import Hyperparameters, Score, UnfitModel, describe_tensor, judge, require_scores, score_of
 
-# Small enough for the activations to stay in the CPU's cache.
-_EVALUATION_BATCH = 100
+# On a CPU, small enough for the activations to stay in its cache.
+_EVALUATION_BATCH = {"cpu": 100, "cuda": 1000}
+_JUDGED_AT_ONCE = 2**20
+
+_Step = Callable[[torch.Tensor], None]
 
 
 class TorchEngine:
-    _model: torch.nn.Module
-
-    def __init__(self, build: Callable[[], object], data: DataSet) -> None:
-        self._build = build
+    def __init__(self, model: torch.nn.Module, data: DataSet, device: str = "cpu") -> None:
+        self._pristine = model
         self._data = data
+        self._device = device
         # With more threads, the order of sums and so the digest would depend on the machine's load.
         torch.set_num_threads(1)
+        if device == "cuda":
+            if not torch.cuda.is_available():
+                raise UnfitModel(f"device is cuda, but PyTorch {torch.__version__} finds no GPU here")
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
 
-    def initialize(self, rng: np.random.Generator) -> list[Tensor]:
-        seed_libraries(rng)
-        model = self._build()
-        if not isinstance(model, torch.nn.Module):
-            raise UnfitModel(f"it must return a torch.nn.Module, not {type(model).__name__}")
+    def initialize(self) -> list[Tensor]:
+        self._pristine.to(self._device)
         try:
-            self._model = copy.deepcopy(model)
+            self._model = copy.deepcopy(self._pristine)
         except Exception as error:
-            raise UnfitModel(
-                f"each client needs its own copy of it, and copy.deepcopy fails: {error}"
-            ) from None
+            raise UnfitModel(f"each client needs its own copy of it, and copy.deepcopy fails: {error}") from None
         self._probe()
-        if not any(parameter.requires_grad for parameter in model.parameters()):
-            raise UnfitModel("it has no parameter to train")
-        # Lazy layers get their shapes from the probe.
-        self._pristine = self._model if any(map(is_lazy, model.state_dict().values())) else model
+        if any(map(is_lazy, self._pristine.state_dict().values())):  # They got their shapes from the probe.
+            self._pristine = self._model
         model = self._model = copy.deepcopy(self._pristine)
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        return [_describe(name, value, name not in parameters) for name, value in model.state_dict().items()]
+        trained = {name for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad}
+        return [
+            describe_tensor(name, getattr(value, "shape", ()), _dtype_of(value), name in trained)
+            for name, value in model.state_dict().items()
+        ]
 
     def get_parameters(self) -> Weights:
-        return {name: value.numpy().copy(order="C") for name, value in self._model.state_dict().items()}
+        return {name: value.cpu().numpy().copy(order="C") for name, value in self._model.state_dict().items()}
 
     def set_parameters(self, weights: Weights) -> None:
         # A fresh copy, or what a module keeps outside its weights would pass from client to client.
         self._model = copy.deepcopy(self._pristine)
         for name, value in self._model.state_dict().items():
-            value.numpy()[...] = weights[name]
+            value.copy_(torch.from_numpy(np.require(weights[name], requirements="W")))
 
     def train(self, samples: Samples, settings: Hyperparameters, rng: np.random.Generator) -> Score:
         if not len(samples) or settings.epochs < 1:
             return Score()
         seed_libraries(rng)
         self._model.train()
-        inputs, labels = self._inputs(samples), torch.tensor(samples.y, dtype=torch.int64)
-        self._trainable = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        inputs, labels = (
+            self._inputs(samples),
+            torch.tensor(samples.y, dtype=torch.int64, device=self._device),
+        )
+        step = _stepper([parameter for parameter in self._model.parameters() if parameter.requires_grad], settings)
         for _ in range(settings.epochs):
-            order = torch.from_numpy(rng.permutation(len(samples)))
-            batches = torch.split(order, int(settings.batch_size))
-            outputs = [self._step(inputs[b], labels[b], settings.learning_rate) for b in batches]
-        return _score(torch.cat(outputs), labels[order])
+            order, tally = rng.permutation(len(samples)), _Tally()
+            for batch in torch.split(torch.from_numpy(order), int(settings.batch_size)):
+                outputs = self._forward(inputs[batch])
+                step(cross_entropy(outputs, labels[batch]))
+                tally.add(outputs.detach(), samples.y[batch.numpy()])
+        return tally.score()
 
     def evaluate(self, samples: Samples) -> Score:
-        if not len(samples):
-            return Score()
         self._model.eval()
+        size, tally = _EVALUATION_BATCH[self._device], _Tally()
         # A model may draw numbers even now. Pinned and put back, they change no training.
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            starts = range(0, len(samples), _EVALUATION_BATCH)
-            outputs = [self._model(self._inputs(samples[n : n + _EVALUATION_BATCH])) for n in starts]
-            return _score(torch.cat(outputs), torch.tensor(samples.y, dtype=torch.int64))
+            for batch in (samples[start : start + size] for start in range(0, len(samples), size)):
+                tally.add(self._model(self._inputs(batch)), batch.y)
+        return tally.score()
 
-    def _step(self, inputs: torch.Tensor, labels: torch.Tensor, learning_rate: float) -> torch.Tensor:
+    def _forward(self, inputs: torch.Tensor) -> torch.Tensor:
         # One sample has no variance, so for such a batch BatchNorm goes by its running statistics.
-        paused = (
-            [m for m in self._model.modules() if isinstance(m, _BatchNorm) and m.training]
-            if len(labels) == 1
-            else []
-        )
-        for module in paused:
-            module.eval()
+        modules = self._model.modules() if len(inputs) == 1 else ()
+        paused = [module.eval() for module in modules if isinstance(module, _BatchNorm) and module.training]
         outputs: torch.Tensor = self._model(inputs)
         for module in paused:
             module.train()
-        loss = cross_entropy(outputs, labels)
-        gradients = torch.autograd.grad(loss, self._trainable, allow_unused=True)
-        # By hand, because the first call into torch.optim costs each process a second of imports.
-        with torch.no_grad():
-            for parameter, gradient in zip(self._trainable, gradients, strict=True):
-                if gradient is not None:
-                    parameter.add_(gradient, alpha=-learning_rate)
-        return outputs.detach()
+        return outputs
 
     def _inputs(self, samples: Samples) -> torch.Tensor:
-        inputs = torch.from_numpy(samples.x.astype(np.float32, order="C"))
-        return inputs.sub_(self._data.mean).div_(self._data.std)
+        return torch.from_numpy(self._data.inputs(samples)).to(self._device)
 
     def _probe(self) -> None:
-        inputs = self._inputs(self._data.train[:1]).repeat_interleave(2, dim=0)
+        inputs = self._inputs(self._data.train[np.zeros(2, int)])
         self._model.eval()
         try:
             with torch.no_grad():
                 outputs = self._model(inputs)
         except Exception as error:
             raise UnfitModel(f"it fails on inputs of shape {list(inputs.shape)}: {error}") from error
-        if not isinstance(outputs, torch.Tensor) or outputs.shape != (2, self._data.classes):
-            given = list(outputs.shape) if isinstance(outputs, torch.Tensor) else type(outputs).__name__
-            raise UnfitModel(
-                f"for 2 inputs it must give scores of shape [2, {self._data.classes}], not {given}"
-            )
+        require_scores(tuple(outputs.shape) if torch.is_tensor(outputs) else type(outputs).__name__, self._data.classes)
 
 
-def _describe(name: str, value: object, is_buffer: bool) -> Tensor:
-    dtype = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
-    if not isinstance(value, torch.Tensor) or dtype not in SAFETENSORS_DTYPES:
-        raise UnfitModel(f"its state {name!r} is {dtype}, which a model file cannot hold")
-    is_buffer = is_buffer or not value.is_floating_point()
-    return Tensor.model_validate(
-        {"name": name, "shape": list(value.shape), "dtype": dtype, "buffer": is_buffer}
-    )
+class _Tally:
+    """Judges outputs many batches at a time, but never holds them all: there may be 10,000 classes."""
+
+    def __init__(self) -> None:
+        self._outputs: list[torch.Tensor] = []
+        self._labels: list[NDArray[np.int64]] = []
+        self._judged: list[NDArray[Any]] = []
+
+    def add(self, outputs: torch.Tensor, labels: NDArray[np.int64]) -> None:
+        self._outputs.append(outputs)
+        self._labels.append(labels)
+        if len(self._outputs) * outputs.numel() >= _JUDGED_AT_ONCE:
+            self._judge()
+
+    def score(self) -> Score:
+        self._judge()
+        return score_of(self._judged)
+
+    def _judge(self) -> None:
+        if self._outputs:
+            self._judged.append(judge(torch.cat(self._outputs).cpu().numpy(), np.concatenate(self._labels)))
+        self._outputs, self._labels = [], []
 
 
-def _score(outputs: torch.Tensor, labels: torch.Tensor) -> Score:
-    # argmax takes a NaN for the highest score, which would be right one time in ten.
-    right = (outputs.argmax(dim=1) == labels) & ~outputs.isnan().any(dim=1)
-    return Score(int(right.sum()) / len(labels), float(cross_entropy(outputs.double(), labels)))
+def _stepper(parameters: Sequence[torch.nn.Parameter], settings: Hyperparameters) -> _Step:
+    rate = settings.learning_rate
+
+    def by_hand(loss: torch.Tensor) -> None:
+        gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
+        with torch.no_grad():
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                if gradient is not None:
+                    parameter.add_(gradient, alpha=-rate)
+
+    if settings.optimizer == "sgd" and not settings.momentum:
+        return by_hand  # The first call into torch.optim costs each process a second of imports.
+    is_adam = settings.optimizer == "adam"
+    optimizer = torch.optim.Adam(parameters, rate) if is_adam else torch.optim.SGD(parameters, rate, settings.momentum)
+
+    def by_optimizer(loss: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        torch.autograd.backward(loss)
+        optimizer.step()
+
+    return by_optimizer
+
+
+def _dtype_of(value: object) -> str:
+    return str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")

@@ -142,9 +142,7 @@ class ChainVerifier:
         self.writer = read_identity(from_base64(declared.writer))
         self._check_signature(block)
         if declared.format != FORMAT:
-            raise CannotOpenLedger(
-                f"the ledger has format {declared.format}; this release reads format {FORMAT}"
-            )
+            raise CannotOpenLedger(f"the ledger has format {declared.format}; this release reads format {FORMAT}")
         genesis = _Genesis.model_validate_json(block.body)
         self.ledger_id = block.hash
         try:

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from ..checkpoint import Checkpoint
-from ..ledger import BrokenChain, CannotOpenLedger, VerifiedBlock, appearing_whole
+from ..ledger import FABRIC_MANIFEST, BrokenChain, CannotOpenLedger, VerifiedBlock, appearing_whole
 from .blocks import Block, ChainVerifier
 
 FILE_NAME = "ledger.sqlite"
@@ -55,7 +55,7 @@ def stored_blocks(folder: Path, *, newest_first: bool = False) -> Iterator[Block
     if not folder.is_dir():
         raise CannotOpenLedger(f"there is no folder {folder}")
     if not path.is_file():
-        raise BrokenChain("ledger-unreadable", None, f"its folder holds no {FILE_NAME}")
+        raise BrokenChain("ledger-unreadable", None, f"its folder holds neither {FILE_NAME} nor {FABRIC_MANIFEST}")
     try:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as db:
             db.text_factory = bytes

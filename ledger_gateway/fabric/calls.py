@@ -29,10 +29,13 @@ def read_json(argument: bytes) -> Any:
 
 
 def read_transaction(arguments: list[bytes], ledger_id: str) -> Transaction:
-    """The audit reads blocks with this too, so that it sees just what the endorsers saw."""
     if len(arguments) != 2:
         raise Refusal("malformed", "a transaction's arguments are its method and its envelope")
     transaction = open_envelope(read_json(arguments[1]), ledger_id)
     if transaction.envelope["method"].encode() != arguments[0]:
         raise Refusal("malformed", "the envelope was signed for another method")
     return transaction
+
+
+def read_event(payload: bytes, ledger_id: str) -> Transaction:
+    return open_envelope(read_json(payload.partition(b" ")[2]), ledger_id)

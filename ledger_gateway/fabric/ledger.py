@@ -21,9 +21,7 @@ def require_contract(peers: Peers, connection: Connection) -> None:
     proposal = Proposal.new(peers.signer, connection.channel, connection.chaincode, [b"ledgerInfo"])
     answer = EndorsedTransaction(peers.attempt(lambda peer: peer.endorse(proposal))).action.response.payload
     if answer != INFO:
-        raise LedgerUnavailable(
-            f"chaincode {connection.chaincode} is not fedwitness's contract in format {FORMAT}"
-        )
+        raise LedgerUnavailable(f"chaincode {connection.chaincode} is not fedwitness's contract in format {FORMAT}")
 
 
 class FabricLedger:
@@ -36,9 +34,7 @@ class FabricLedger:
         self.last_block = 0
         self._events = KeyValues()
         self._changed = threading.Condition()
-        self._follower = threading.Thread(
-            target=self._peers.follow_events, args=(self._receive,), daemon=True
-        )
+        self._follower = threading.Thread(target=self._peers.follow_events, args=(self._receive,), daemon=True)
         self._follower.start()
 
     def submit(self, envelope: Envelope, private: Any = None) -> Receipt:
@@ -74,9 +70,7 @@ class FabricLedger:
 
     def evaluate(self, method: str, params: Any, caller: Identity) -> dict[str, Any]:
         proposal = self._proposal(method, params, caller.der)
-        answer: dict[str, Any] = json.loads(
-            self._peers.attempt(lambda peer: peer.evaluate(proposal), self.last_block)
-        )
+        answer: dict[str, Any] = json.loads(self._peers.attempt(lambda peer: peer.evaluate(proposal), self.last_block))
         return answer
 
     def wait_for_block(self, after: int, seconds: float) -> None:
@@ -99,9 +93,7 @@ class FabricLedger:
         with self._changed:
             self._events.close()
 
-    def _proposal(
-        self, method: str, content: Any, *more: bytes, transient: dict[str, bytes] | None = None
-    ) -> Proposal:
+    def _proposal(self, method: str, content: Any, *more: bytes, transient: dict[str, bytes] | None = None) -> Proposal:
         arguments = [method.encode(), json.dumps(content, separators=(",", ":")).encode(), *more]
         return Proposal.new(
             self._peers.signer, self._connection.channel, self._connection.chaincode, arguments, transient
@@ -111,9 +103,7 @@ class FabricLedger:
         events = [payload.partition(b" ") for payload in payloads]
         index = {f"tx/{tx_id.decode()}": b"%d" % block for tx_id, _, _ in events}
         with self._changed:
-            self._events.update(
-                index | {_block_key(block): b"[%s]" % b",".join(event[2] for event in events)}
-            )
+            self._events.update(index | {_block_key(block): b"[%s]" % b",".join(event[2] for event in events)})
             self.last_block = block
             self._changed.notify_all()
 

@@ -62,9 +62,7 @@ class Proposal:
         extension = packed(proposal_pb2.ChaincodeHeaderExtension(chaincode_id=name))
         header, tx_id = _header(signer, common_pb2.ENDORSER_TRANSACTION, channel, extension)
         call = packed(
-            chaincode_pb2.ChaincodeInvocationSpec(
-                chaincode_spec={"chaincode_id": name, "input": {"args": arguments}}
-            )
+            chaincode_pb2.ChaincodeInvocationSpec(chaincode_spec={"chaincode_id": name, "input": {"args": arguments}})
         )
         payload = proposal_pb2.ChaincodeProposalPayload(input=call, TransientMap=transient)
         proposal = packed(proposal_pb2.Proposal(header=packed(header), payload=packed(payload)))

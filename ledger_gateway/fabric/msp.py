@@ -32,10 +32,7 @@ class MspSigner:
             certificate = x509.load_pem_x509_certificate(path.read_bytes())
             for path in keys:
                 key = serialization.load_pem_private_key(path.read_bytes(), None)
-                if (
-                    isinstance(key, ec.EllipticCurvePrivateKey)
-                    and key.public_key() == certificate.public_key()
-                ):
+                if isinstance(key, ec.EllipticCurvePrivateKey) and key.public_key() == certificate.public_key():
                     return cls(msp_id, certificate, key)
         except (OSError, ValueError, TypeError, UnsupportedAlgorithm):
             raise BadMsp(f"cannot read {path} as an unencrypted PEM file") from None

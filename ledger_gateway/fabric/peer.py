@@ -57,9 +57,7 @@ def explained(address: str) -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         trailer = dict(error.trailing_metadata() or ()).get("grpc-status-details-bin", b"")
-        details = [
-            gateway_pb2.ErrorDetail.FromString(d.value) for d in status_pb2.Status.FromString(trailer).details
-        ]
+        details = [gateway_pb2.ErrorDetail.FromString(d.value) for d in status_pb2.Status.FromString(trailer).details]
         summary = error.details() or error.code().name
         # Later endorsers disagree with the first only while their ledgers differ, which passes.
         is_first = details and not summary.startswith("failed to collect enough")
@@ -107,9 +105,7 @@ class Peer:
         request = gateway_pb2.CommitStatusRequest(
             transaction_id=tx_id, channel_id=self._channel, identity=self.signer.creator
         )
-        reply = self._call(
-            self._gateway.CommitStatus, self._signed(gateway_pb2.SignedCommitStatusRequest, request)
-        )
+        reply = self._call(self._gateway.CommitStatus, self._signed(gateway_pb2.SignedCommitStatusRequest, request))
         return transaction_pb2.TxValidationCode.Name(reply.result), reply.block_number
 
     def events(self, first_block: int, seconds: float) -> Iterator[tuple[int, list[bytes]]]:
@@ -132,9 +128,7 @@ class Peer:
             if reply.HasField("block"):
                 yield reply.block
             elif reply.status != common_pb2.SUCCESS:
-                raise FabricError(
-                    f"{self.address} will not deliver blocks: {common_pb2.Status.Name(reply.status)}"
-                )
+                raise FabricError(f"{self.address} will not deliver blocks: {common_pb2.Status.Name(reply.status)}")
 
     def last_block(self) -> int:
         proposal = Proposal.new(self.signer, self._channel, "qscc", [b"GetChainInfo", self._channel.encode()])

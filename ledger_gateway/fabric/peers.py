@@ -18,16 +18,14 @@ Result = TypeVar("Result")
 
 # With the calls then under way, this stays under the time that a node waits for its gateway.
 PATIENCE_SECONDS = 40.0
-# A stream is opened anew this often. That finds a peer that hangs, and the own one when it is back.
+# A stream is opened anew this often. That finds a peer that hangs or lags, and the own one when it is back.
 _STREAM_SECONDS = 5.0
 _NO_END = 2**63
 
 
 class Peers:
     def __init__(self, connection: Connection, patience: float = PATIENCE_SECONDS) -> None:
-        self.signer = MspSigner.from_folder(
-            connection.msp, connection.msp_id or _msp_id_of_own_peer(connection)
-        )
+        self.signer = MspSigner.from_folder(connection.msp, connection.msp_id or _msp_id_of_own_peer(connection))
         self._patience = patience
         self._peers = [Peer(address, connection, self.signer) for address in connection.peers]
         self._has_block = dict.fromkeys(self._peers, -1)
@@ -69,7 +67,7 @@ class Peers:
         self._follow(stream, receive)
 
     def blocks_so_far(self) -> Iterator[Message]:
-        last, number = self.attempt(Peer.last_block), 0
+        last, number = self.attempt(lambda _: self._furthest()[1]), 0
 
         def page(peer: Peer) -> list[Message]:
             if found := list(peer.blocks(number, min(last, number + 99), _STREAM_SECONDS)):
@@ -93,21 +91,31 @@ class Peers:
     ) -> None:
         last = -1
         while not self._closed.is_set():
-            for peer in self._peers:
-                try:
-                    if self._probe(peer) < last:
-                        continue
-                    for last, item in stream(peer, last + 1):  # noqa: B020
-                        self._has_block[peer] = max(self._has_block[peer], last)
-                        receive(last, item)
-                    break
-                except FabricError:
-                    self._silent.add(peer)
-                except ValueError:  # What gRPC raises for a call on a closed channel.
-                    if not self._closed.is_set():
-                        raise
-            else:
+            try:
+                peer, newest = self._furthest()
+                if newest < last:
+                    raise FabricError(f"no peer has block {last}")
+                for last, item in stream(peer, last + 1):  # noqa: B020
+                    self._has_block[peer] = max(self._has_block[peer], last)
+                    receive(last, item)
+            except FabricError:
                 self._closed.wait(0.2)
+            except ValueError:  # What gRPC raises for a call on a closed channel.
+                if not self._closed.is_set():
+                    raise
+
+    def _furthest(self) -> tuple[Peer, int]:
+        """The peer with the most blocks, and its last. The own one is asked last, so a busy channel favours it."""
+        last_blocks, failure = {}, None
+        for peer in reversed(self._peers):
+            try:
+                last_blocks[peer] = self._probe(peer)
+            except FabricError as error:
+                self._silent.add(peer)
+                failure = error
+        if not last_blocks:
+            raise FabricError(str(failure))
+        return max(reversed(last_blocks.items()), key=lambda pair: pair[1])
 
     def _probe(self, peer: Peer) -> int:
         self._has_block[peer] = last = peer.last_block()

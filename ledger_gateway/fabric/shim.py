@@ -64,9 +64,7 @@ class Call:
         values = []
         for start in range(0, len(keys), self._read_batch):
             request = protocol.GetStateMultiple(keys=keys[start : start + self._read_batch])
-            values += protocol.GetStateMultipleResult.FromString(
-                self._ask(_Kind.GET_STATE_MULTIPLE, request)
-            ).values
+            values += protocol.GetStateMultipleResult.FromString(self._ask(_Kind.GET_STATE_MULTIPLE, request)).values
         return [value or None for value in values]
 
     def put(self, key: str, value: bytes, collection: str = "") -> None:
@@ -88,9 +86,7 @@ class Call:
 Handler = Callable[[Call], Reply]
 
 
-def serve_chaincode(
-    address: str, package_id: str, handler: Handler, identity: bytes, peers_root: bytes
-) -> Any:
+def serve_chaincode(address: str, package_id: str, handler: Handler, identity: bytes, peers_root: bytes) -> Any:
     """Starts the service, with mutual TLS. `identity` is a PEM file's key and certificate."""
     calls = ThreadPoolExecutor(MAX_CONCURRENT_CALLS)
 
@@ -116,9 +112,7 @@ class _Session:
         self._read_batch = self._write_batch = 0
 
     def converse(self, package_id: str, incoming: Iterator[Message]) -> Iterator[Message]:
-        self._outgoing.put(
-            _Kind(type=_Kind.REGISTER, payload=packed(chaincode_pb2.ChaincodeID(name=package_id)))
-        )
+        self._outgoing.put(_Kind(type=_Kind.REGISTER, payload=packed(chaincode_pb2.ChaincodeID(name=package_id))))
         threading.Thread(target=self._listen, args=(incoming,), daemon=True).start()
         while (message := self._outgoing.get()) is not None:
             yield message
@@ -161,13 +155,9 @@ class _Session:
             _log.exception("a call failed")
             reply = Reply(common_pb2.INTERNAL_SERVER_ERROR, message=f"{type(error).__name__}: {error}")
         self._answers.pop((message.channel_id, message.txid), None)
-        response = proposal_response_pb2.Response(
-            status=reply.status, message=reply.message, payload=reply.payload
-        )
+        response = proposal_response_pb2.Response(status=reply.status, message=reply.message, payload=reply.payload)
         event = reply.event and {"event_name": reply.event[0], "payload": reply.event[1]}
-        self._outgoing.put(
-            _Kind(type=_Kind.COMPLETED, payload=packed(response), chaincode_event=event, **address)
-        )
+        self._outgoing.put(_Kind(type=_Kind.COMPLETED, payload=packed(response), chaincode_event=event, **address))
 
     def _send_writes(self, writes: list[dict[str, Any]], ask: Callable[[int, Message], bytes]) -> None:
         if not self._write_batch:  # A peer older than 3.1.

@@ -65,9 +65,7 @@ class Administration:
         ((sequence, collections),) = self._each("reading the definition", self._committed, [self._founder])
         if collections != self._collections():
             definition = self._definition(sequence + 1)
-            self._each(
-                "approving the chaincode", lambda member: self._approve(member, definition), self._members
-            )
+            self._each("approving the chaincode", lambda member: self._approve(member, definition), self._members)
             self._each("committing the chaincode", self._commit, [definition])
         self._each("waiting for endorsements", self._try_contract, self._members)
 
@@ -79,9 +77,7 @@ class Administration:
     def broadcast(self, envelope: Message) -> None:
         address = secrets.choice(self._folder.plan.orderers).address
         with open_channel(address, self._folder.authority(ORDERING).pem) as line, explained(address):
-            reply = next(
-                ab_pb2_grpc.AtomicBroadcastStub(line).Broadcast(iter([envelope]), timeout=CALL_SECONDS)
-            )
+            reply = next(ab_pb2_grpc.AtomicBroadcastStub(line).Broadcast(iter([envelope]), timeout=CALL_SECONDS))
         if reply.status != common_pb2.SUCCESS:
             raise FabricError(f"{address}: {reply.info}")
 
@@ -96,9 +92,7 @@ class Administration:
                 except (FabricError, LedgerUnavailable, OSError, http.client.HTTPException) as error:
                     for node in self._folder.nodes:
                         if not node.pid:
-                            raise NetworkError(
-                                f"{node.name} stopped: {node.last_words()} (see {node.log})"
-                            ) from None
+                            raise NetworkError(f"{node.name} stopped: {node.last_words()} (see {node.log})") from None
                     if self._has_failed or time.monotonic() > deadline:
                         raise NetworkError(f"{doing} failed: {error}") from None
                 time.sleep(0.05)
@@ -114,9 +108,7 @@ class Administration:
         context = ssl.create_default_context(cafile=msp / "tlscacerts" / "ca.pem")
         context.load_cert_chain(msp / "signcerts" / "cert.pem", msp / "keystore" / "key.pem")
         boundary = secrets.token_hex(16)
-        part = (
-            f'--{boundary}\r\nContent-Disposition: form-data; name="config-block"; filename="block"\r\n\r\n'
-        )
+        part = f'--{boundary}\r\nContent-Disposition: form-data; name="config-block"; filename="block"\r\n\r\n'
         body = part.encode() + self._folder.genesis.read_bytes() + f"\r\n--{boundary}--\r\n".encode()
         headers = {"Content-Type": f"multipart/form-data; boundary={boundary}"}
         with closing(
@@ -139,9 +131,7 @@ class Administration:
         present = config.channel_group.groups["Application"].groups
         if member.name not in present:
             group = channel.organisation_group(member, self._folder.authority(member.name).pem)
-            self.broadcast(
-                channel.admission(config, member.name, group, [self.peers[n].signer for n in present])
-            )
+            self.broadcast(channel.admission(config, member.name, group, [self.peers[n].signer for n in present]))
             raise FabricError("the change to the channel is not committed yet")
 
     def _package(self, member: Organisation) -> bytes:
@@ -163,9 +153,7 @@ class Administration:
     def _collections(self) -> Message:
         addresses = {
             "name": COLLECTION,
-            "member_orgs_policy": {
-                "signature_policy": channel.signed_by_any([(n, "MEMBER") for n in self.peers])
-            },
+            "member_orgs_policy": {"signature_policy": channel.signed_by_any([(n, "MEMBER") for n in self.peers])},
             "maximum_peer_count": len(self.peers),
             "member_only_read": True,
             "member_only_write": True,
@@ -173,9 +161,7 @@ class Administration:
         return collection_pb2.CollectionConfigPackage(config=[{"static_collection_config": addresses}])
 
     def _definition(self, sequence: int) -> dict[str, Message]:
-        majority = policy_pb2.ApplicationPolicy(
-            channel_config_policy_reference="/Channel/Application/Endorsement"
-        )
+        majority = policy_pb2.ApplicationPolicy(channel_config_policy_reference="/Channel/Application/Endorsement")
         return {
             "sequence": sequence,
             "name": CHAINCODE,

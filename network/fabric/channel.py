@@ -42,9 +42,7 @@ def organisation_group(organisation: Organisation, root: bytes) -> Message:
     return _member_group(organisation.name, root, roles, {"AnchorPeers": anchors})
 
 
-def genesis_block(
-    members: Mapping[str, Message], orderers: list[tuple[Orderer, bytes]], root: bytes
-) -> Message:
+def genesis_block(members: Mapping[str, Message], orderers: list[tuple[Orderer, bytes]], root: bytes) -> Message:
     """`members` are the organisations' groups. Each orderer comes with its certificate."""
     majority = ("MAJORITY", "Endorsement")
     application = _group(
@@ -131,9 +129,7 @@ def _ordering_group(orderers: list[tuple[Orderer, bytes]], root: bytes) -> Messa
     )
 
 
-def _member_group(
-    msp_id: str, root: bytes, roles: Mapping[str, list[str]], values: Mapping[str, Message]
-) -> Message:
+def _member_group(msp_id: str, root: bytes, roles: Mapping[str, list[str]], values: Mapping[str, Message]) -> Message:
     units = {f"{role}_ou_identifier": {"organizational_unit_identifier": role} for role in ROLES}
     msp = msp_config_pb2.FabricMSPConfig(
         name=msp_id,
@@ -166,18 +162,14 @@ def _capability(name: str) -> Message:
     return configuration_pb2.Capabilities(capabilities={name: configuration_pb2.Capability()})
 
 
-def _group(
-    groups: Mapping[str, Message], values: Mapping[str, Message], policies: Mapping[str, Message]
-) -> Message:
+def _group(groups: Mapping[str, Message], values: Mapping[str, Message], policies: Mapping[str, Message]) -> Message:
     return configtx_pb2.ConfigGroup(
         mod_policy=_ADMINS,
         groups=groups,
         values={
-            name: configtx_pb2.ConfigValue(value=packed(value), mod_policy=_ADMINS)
-            for name, value in values.items()
+            name: configtx_pb2.ConfigValue(value=packed(value), mod_policy=_ADMINS) for name, value in values.items()
         },
         policies={
-            name: configtx_pb2.ConfigPolicy(policy=policy, mod_policy=_ADMINS)
-            for name, policy in policies.items()
+            name: configtx_pb2.ConfigPolicy(policy=policy, mod_policy=_ADMINS) for name, policy in policies.items()
         },
     )

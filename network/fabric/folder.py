@@ -40,9 +40,7 @@ class NetworkFolder:
             raise BadNetwork(f"{self.path} holds no network. `fedwitness network up` makes one.") from None
 
     @classmethod
-    def create(
-        cls, path: Path, programs: dict[str, str], organisations: int, orderers: int
-    ) -> "NetworkFolder":
+    def create(cls, path: Path, programs: dict[str, str], organisations: int, orderers: int) -> "NetworkFolder":
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise BadNetwork(f"{path} holds something that is not a network. Name a new or empty folder.")
         path.mkdir(parents=True, exist_ok=True)
@@ -58,9 +56,7 @@ class NetworkFolder:
             node_files.write_organisation(path / organisation.name, organisation)
             root = Authority(path / organisation.name / "ca.pem").pem
             groups[organisation.name] = channel.organisation_group(organisation, root)
-        consenters = [
-            (o, (path / ORDERING / o.name / "msp/signcerts/cert.pem").read_bytes()) for o in plan.orderers
-        ]
+        consenters = [(o, (path / ORDERING / o.name / "msp/signcerts/cert.pem").read_bytes()) for o in plan.orderers]
         genesis = channel.genesis_block(groups, consenters, Authority(path / ORDERING / "ca.pem").pem)
         (path / "genesis.block").write_bytes(packed(genesis))
         (path / PLAN_FILE).write_text(plan.model_dump_json(), encoding="utf-8")
@@ -130,12 +126,8 @@ class NetworkFolder:
             peer, chaincode = self.path / member.name / "peer", self.path / member.name / "chaincode"
             service = [sys.executable, "-P", "-m", f"{__package__}.service", str(chaincode)]
             nodes += [
-                NodeProcess(
-                    f"peer.{member.name}", member.peer_address, peer, [programs["peer"], "node", "start"]
-                ),
-                NodeProcess(
-                    f"chaincode.{member.name}", f"{HOST}:{member.chaincode_port}", chaincode, service
-                ),
+                NodeProcess(f"peer.{member.name}", member.peer_address, peer, [programs["peer"], "node", "start"]),
+                NodeProcess(f"chaincode.{member.name}", f"{HOST}:{member.chaincode_port}", chaincode, service),
             ]
         return nodes
 

@@ -37,16 +37,12 @@ def write_ordering(folder: Path, orderers: list[Orderer]) -> None:
     _write_identity(folder / "admin", authority, "admin")
     for orderer in orderers:
         _write_identity(folder / orderer.name, authority, "orderer")
-        write_secret(
-            folder / orderer.name / "orderer.yaml", json.dumps(_orderer_settings(orderer), indent=2).encode()
-        )
+        write_secret(folder / orderer.name / "orderer.yaml", json.dumps(_orderer_settings(orderer), indent=2).encode())
 
 
 def _write_identity(folder: Path, authority: Authority, role: str) -> None:
     """An MSP folder. Its one certificate serves for TLS too."""
-    signer = authority.enrol(
-        f"{folder.name}.{authority.organisation}", folder / "both.pem", unit=role, host=HOST
-    )
+    signer = authority.enrol(f"{folder.name}.{authority.organisation}", folder / "both.pem", unit=role, host=HOST)
     key, certificate = pem_halves(signer)
     signer.path.unlink()
     units = {f"{name.title()}OUIdentifier": {"OrganizationalUnitIdentifier": name} for name in ROLES}

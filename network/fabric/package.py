@@ -40,9 +40,7 @@ def write_package(folder: Path, address: str) -> str:
         "root_cert": authority.pem.decode(),
     }
     code = _archive({"connection.json": json.dumps(connection).encode()})
-    package = _archive(
-        {"metadata.json": json.dumps({"type": "ccaas", "label": LABEL}).encode(), "code.tar.gz": code}
-    )
+    package = _archive({"metadata.json": json.dumps({"type": "ccaas", "label": LABEL}).encode(), "code.tar.gz": code})
     write_secret(folder / PACKAGE_FILE, package)
     settings = {
         "format": 1,

@@ -80,7 +80,5 @@ def stop_all(nodes: Sequence[NodeProcess], *, gently: bool = True) -> None:
 @contextmanager
 def mortal_group() -> Iterator[int]:
     """A process group that is killed when this block ends, or when this process does, in any way."""
-    with subprocess.Popen(
-        ["sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0
-    ) as watcher:
+    with subprocess.Popen(["sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0) as watcher:
         yield watcher.pid

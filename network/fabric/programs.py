@@ -35,11 +35,7 @@ def installed_folder() -> Path:
 def find_programs(folder: str | None = None) -> dict[str, str]:
     """In `folder` or the setting if either is given; else on PATH, else where `install` puts them."""
     named = folder or os.environ.get(SETTING)
-    places = (
-        [named, os.path.join(named, "bin")]
-        if named
-        else [os.environ.get("PATH", ""), str(installed_folder())]
-    )
+    places = [named, os.path.join(named, "bin")] if named else [os.environ.get("PATH", ""), str(installed_folder())]
     for place in places:
         found = {name: os.path.abspath(path) for name in NAMES if (path := shutil.which(name, path=place))}
         if len(found) == len(NAMES):

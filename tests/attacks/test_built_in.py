@@ -48,8 +48,7 @@ def test_traffic_attacks_get_the_true_reason_and_no_proof(run, tls):
     ]
     assert exclusions(result) == [{"client-1": reason} if reason else {} for reason in reasons]
     assert [acts(result, n) for n in range(5)] == [
-        [(n + 1, "client-1", action)]
-        for n, action in enumerate(["modify", "drop", "reset", "delay", "delay"])
+        [(n + 1, "client-1", action)] for n, action in enumerate(["modify", "drop", "reset", "delay", "delay"])
     ]
     assert findings(result) == [("suspicion", "transfer-failed", "client-1", r) for r in (1, 2, 3, 5)]
     assert (result.audit.verdict, result.summary["warnings"]) == ("valid", [])
@@ -73,9 +72,7 @@ def test_a_replaced_global_model_is_proved(run):
 
 
 def test_label_noise_does_harm_that_the_audit_cannot_see(run, clean_run):
-    result = run(
-        attacks=[{"name": "label-noise", "clients": ["client-0", "client-2"], "rate": 1, "from_round": 2}]
-    )
+    result = run(attacks=[{"name": "label-noise", "clients": ["client-0", "client-2"], "rate": 1, "from_round": 2}])
     assert acts(result) == [(2, "client-0", "data"), (2, "client-2", "data")]
     assert result.metrics[0]["accuracy"] == clean_run.metrics[0]["accuracy"]
     assert result.accuracy < clean_run.accuracy
@@ -89,9 +86,7 @@ def test_label_noise_makes_exactly_its_share_wrong_and_keeps_it():
     state = {}
 
     def noisy(round_id):
-        context = fedwitness.NodeContext(
-            round_id, "c", (), np.random.default_rng(round_id), state, {}, 10, {}
-        )
+        context = fedwitness.NodeContext(round_id, "c", (), np.random.default_rng(round_id), state, {}, 10, {})
         return LabelNoise(0.7).attack_data(fedwitness.Samples(np.zeros(1000), np.full(1000, 9)), context).y
 
     first = noisy(1)

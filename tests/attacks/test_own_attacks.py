@@ -20,12 +20,17 @@ ATTACKS = """
             context.global_model["1.bias"][:] = 9
             return samples
 
-        def attack_training(self, settings, context):
+        def attack_hyperparameters(self, settings, context):
             torch.rand(5)
             return replace(settings)
 
         def attack_after_training(self, update, context):
             return {name: np.float64(1) * delta for name, delta in update.items()}
+
+        sees_honest = True
+
+        def attack_together(self, updates, context):
+            return updates
 
         def attack_aggregate(self, weights, context):
             return weights
@@ -131,9 +136,7 @@ def test_global_generators_and_attributes_do_not_depend_on_the_workers(run, own,
 
 
 def test_a_hung_client_is_timed_out_named_and_reported(run, own):
-    result = run(
-        rounds=1, workers=3, server={"round_timeout": 3}, attacks=[own("Spoil", "client-1", how="sleep")]
-    )
+    result = run(rounds=1, workers=3, server={"round_timeout": 3}, attacks=[own("Spoil", "client-1", how="sleep")])
     assert last_exclusions(result) == {"client-1": "absent"}
     assert "client-1 in round 1 (absent)" in result.summary["warnings"][-1]
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -9,9 +10,8 @@ from hypothesis import strategies as st
 
 from fedwitness.chaincode import contract, queries
 from fedwitness.chaincode.envelope import open_envelope
-from fedwitness.chaincode.records import Task
 from fedwitness.chaincode.refusal import Refusal
-from fedwitness.chaincode.roster import Roster
+from fedwitness.chaincode.roster import lowest_tickets
 from fedwitness.ledger_gateway.ledger import Receipt
 from fedwitness.ledger_gateway.world_state import Draft, KeyValues
 from tests.support.history import History, member
@@ -64,16 +64,12 @@ def test_a_long_search_comes_in_pages(history, monkeypatch):
     assert found == [(r, f"client-{n}") for r in (1, 2) for n in range(3)]
 
 
-def test_cohorts_follow_the_documented_rule_and_are_even(history, consortium):
-    members = [member(consortium.clients[f"client-{n}"]) for n in range(20)]
-    rule = {"name": "uniform", "size": 5, "seed": "ab" * 32}
-    roster = Roster(Task.model_validate(history.task_fields(members=members, cohort_rule=rule)))
+def test_cohorts_follow_the_documented_rule_and_are_even():
+    draw = partial(lowest_tickets, [f"client-{n}" for n in range(20)], 5, "ab" * 32)
     tickets = {n: hashlib.sha256(f"{'ab' * 32}/7/client-{n}".encode()).hexdigest() for n in range(20)}
-    assert roster.draw_cohort(7) == [f"client-{n}" for n in sorted(sorted(tickets, key=tickets.get)[:5])]
-    seats = Counter(node for round_id in range(1, 2001) for node in roster.draw_cohort(round_id))
-    assert len(seats) == 20 and all(
-        420 < count < 580 for count in seats.values()
-    )  # 500, give or take 4 sigma
+    assert draw(7) == [f"client-{n}" for n in sorted(sorted(tickets, key=tickets.get)[:5])]
+    seats = Counter(node for round_id in range(1, 2001) for node in draw(round_id))
+    assert len(seats) == 20 and all(420 < count < 580 for count in seats.values())  # 500, give or take 4 sigma
 
 
 anything = st.recursive(

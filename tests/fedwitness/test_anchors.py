@@ -97,9 +97,7 @@ def test_only_hashes_and_a_height_are_sent_and_the_audit_reads_them_back(chain, 
     run = stored("embedded-1", tmp_path)
     receipt = json.loads(cli("anchor", run, "--rpc", chain.url, "--json").stdout)
     kept = read_json(run / "checkpoint.json")
-    code = (
-        b"\0fedwitness\1" + bytes.fromhex(kept["trust_root"]) + (16).to_bytes(8) + bytes.fromhex(kept["head"])
-    )
+    code = b"\0fedwitness\1" + bytes.fromhex(kept["trust_root"]) + (16).to_bytes(8) + bytes.fromhex(kept["head"])
     assert chain.eth.get_transaction(receipt["transaction"])["input"][11:] == code
     shown = cli("audit", run, "--anchor", chain.account.address.lower(), "--rpc", chain.url).stdout
     assert "anchored through block 15" in shown
@@ -134,6 +132,9 @@ def test_anchors_are_of_one_sender_and_one_ledger(chain, tmp_path):
     fedwitness.anchor(embedded, chain.url)
     last = read_json(fabric / "blocks.json")["last"]
     assert (chain.audit(embedded), chain.audit(fabric)) == (("valid", 15, []), ("valid", last, []))
+    assert "other-anchors" in [
+        note.code for note in fedwitness.audit(fabric, anchor=chain.account.address, rpc=chain.url).notes
+    ]
     max(fabric.glob("ledger/blocks/*")).unlink()
     assert chain.audit(fabric) == ("invalid", None, ["checkpoint-height"])
 
@@ -144,8 +145,7 @@ def test_a_scenario_anchors_every_n_rounds_and_stores_no_secret(chain, run, tmp_
     monkeypatch.setenv("FEDWITNESS_EVM_PASSWORD", "a password")
     result = run(rounds=4, anchor={"every": 2, "rpc": chain.url, "keystore": keystore})
     heights = [
-        json.loads(line)["checkpoint"]["height"]
-        for line in (result.folder / "anchors.jsonl").read_text().splitlines()
+        json.loads(line)["checkpoint"]["height"] for line in (result.folder / "anchors.jsonl").read_text().splitlines()
     ]
     assert len(heights) == 2 and 15 <= heights[0] <= heights[1] == 24
     assert chain.audit(result.folder) == ("valid", 23, [])
@@ -169,6 +169,17 @@ def test_what_would_fail_is_said_before_training_and_repeats_no_secret(chain, ru
     assert "has no funds" in message(Account.create().key.hex())
     assert "no usable answer" in message(good, rpc=f"http://127.0.0.1:{free_port()}/{ACCESS_KEY}")
     assert "name the EVM node" in message(good, rpc=None)
+    assert str(int(good, 16))[:20] not in message(good, keystore=int(good, 16))
     assert list(tmp_path.iterdir()) == []
     with pytest.raises(fedwitness.InputError, match="not an account's address"):
         fedwitness.audit(ROOT / "tests/fixtures/embedded-1", anchor=good, rpc=chain.url)
+
+
+@pytest.mark.parametrize("answer", [{"result": None}, {"result": {}}, {"error": {"code": 1, "message": ACCESS_KEY}}])
+def test_a_node_that_answers_nonsense_is_bad_input_and_its_url_stays_secret(answer, monkeypatch):
+    monkeypatch.setattr(HTTPProvider, "make_request", lambda *_: {"jsonrpc": "2.0", "id": 0} | answer)
+    with pytest.raises(fedwitness.InputError, match="the EVM node") as caught:
+        fedwitness.audit(
+            ROOT / "tests/fixtures/embedded-1", anchor=f"0x{'a' * 40}", rpc=f"http://127.0.0.1:1/{ACCESS_KEY}"
+        )
+    assert ACCESS_KEY not in str(caught.value)

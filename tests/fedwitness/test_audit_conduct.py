@@ -154,16 +154,11 @@ def test_a_false_size_is_proof_against_its_signer(history, findings):
 @pytest.mark.parametrize(
     ("reason", "code"),
     [
-        *(
-            (reason, "transfer-failed")
-            for reason in ("fetch-timeout", "unreachable", "damaged", "wrong-digest")
-        ),
+        *((reason, "transfer-failed") for reason in ("fetch-timeout", "unreachable", "damaged", "wrong-digest")),
         ("absent", "absent-with-record"),
     ],
 )
-def test_one_partys_word_is_a_suspicion_that_leaves_the_verdict_valid(
-    history, findings, tmp_path, reason, code
-):
+def test_one_partys_word_is_a_suspicion_that_leaves_the_verdict_valid(history, findings, tmp_path, reason, code):
     history.start().all_publish()
     history.publish_global(excluded={"client-1": reason})
     assert findings() == [("suspicion", code, "client-1", 1, 10)]
@@ -197,3 +192,35 @@ def test_what_the_owner_may_do_is_no_finding_but_is_shown(history, findings, tmp
     assert findings() == []
     notes = [(note.code, note.node_id) for note in fedwitness.audit(tmp_path).notes]
     assert notes == [("members-changed", "client-1"), ("hyperparameters-changed", "server")]
+
+
+NORM_CLIP = {"name": "norm-clip", "parameters": {"max_norm": 28.0, "reject": True}}  # The lengths are 24, 27 and 29.
+
+
+def test_a_filter_is_held_to_its_rule(history, findings):
+    history.start(defenses=[NORM_CLIP]).all_publish()
+    history.publish_global(excluded={"client-2": "filtered:norm-clip"})
+    assert findings() == []
+    history.all_publish()
+    history.publish_global(excluded={"client-0": "filtered:norm-clip"})
+    assert findings() == against_server("false-exclusion", 2, 14)
+
+
+def test_including_what_the_rule_filters(history, findings):
+    history.start(defenses=[NORM_CLIP]).all_publish()
+    history.publish_global()
+    assert findings() == against_server("wrong-inclusion")
+
+
+def test_a_skip_for_a_precondition_that_was_met(history, findings):
+    history.start().all_publish()
+    history.publish_global(excluded=dict.fromkeys(EVERYONE, "precondition:fedavg"), skipped="by-rule")
+    assert findings() == against_server("false-exclusion")
+
+
+def test_a_near_tie_that_went_the_other_way_is_unchecked(history, tmp_path):
+    at_the_bound = NORM_CLIP | {"parameters": {"max_norm": 12 * 6**0.5 + 1e-12, "reject": True}}
+    history.start(defenses=[at_the_bound]).all_publish()
+    history.publish_global(excluded={"client-2": "filtered:norm-clip"})
+    report = fedwitness.audit(tmp_path)
+    assert (report.verdict, report.findings) == ("incomplete", [])

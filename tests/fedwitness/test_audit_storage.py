@@ -164,9 +164,7 @@ def test_a_record_from_an_outside_authority(history, tmp_path, consortium, forei
 
 
 def test_an_operator_and_a_client_together_cannot_frame_the_server(history, tmp_path, consortium):
-    other_answer = history.start().seal(
-        "client-0", "metadataPublish", history.local_fields("client-0", model(77))
-    )
+    other_answer = history.start().seal("client-0", "metadataPublish", history.local_fields("client-0", model(77)))
     history.play_to_the_end()
     rewrite(tmp_path, consortium.gateway, lambda e: [*e[:6], other_answer, *e[7:]])
     assert findings(tmp_path) == [("refused-transaction", 10)]
@@ -278,16 +276,12 @@ numbers, bits = st.integers(0, LAST), st.integers(0, 2**16)
 
 
 @settings(max_examples=300)
-@given(
-    data=st.data(), kind=st.sampled_from(["header", "body", "signature", "model", "delete", "swap", "repeat"])
-)
+@given(data=st.data(), kind=st.sampled_from(["header", "body", "signature", "model", "delete", "swap", "repeat"]))
 def test_any_edit_is_invalid_and_accuses_no_node(original, data, kind):
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(original, Path(scratch) / "copy")
         if kind == "model":
-            path = data.draw(
-                st.sampled_from(sorted(p.relative_to(folder) for p in folder.glob("nodes/*/*/*")))
-            )
+            path = data.draw(st.sampled_from(sorted(p.relative_to(folder) for p in folder.glob("nodes/*/*/*"))))
             (folder / path).write_bytes(flipped((folder / path).read_bytes(), data.draw(bits)))
         elif kind == "delete":
             sql(folder, "DELETE FROM blocks WHERE number = ?", data.draw(st.integers(0, LAST - 1)))

@@ -33,9 +33,7 @@ def test_each_bundled_scenario_runs_by_name(tmp_path, name):
 
 
 def test_ledger_and_audit_as_json(clean_run):
-    (record,) = json.loads(
-        cli("ledger", clean_run.folder, "--round", 2, "--node", "client-1", "--json").stdout
-    )
+    (record,) = json.loads(cli("ledger", clean_run.folder, "--round", 2, "--node", "client-1", "--json").stdout)
     assert record.keys() == {
         *("task_id", "round_id", "node_id", "role", "num_samples", "training_accuracy", "test_accuracy"),
         *(
@@ -106,11 +104,15 @@ def test_what_a_plug_in_prints_stays_out_of_the_json(tmp_path):
     assert json.loads(done.stdout)["verdict"] is None and "ho" in done.stderr
 
 
+def test_list_gives_the_paper_of_each_rule_and_attack_on_learning():
+    listed = json.loads(cli("list", "--json").stdout)
+    without = {e["name"] for kind in ("attacks", "aggregators", "defenses") for e in listed[kind] if not e["paper"]}
+    assert without == {"drop", "delay", "tamper", "replace-global"}
+
+
 def test_list_names_the_attacks_with_their_parameters():
-    attacks = {
-        entry["name"]: entry["parameters"] for entry in json.loads(cli("list", "--json").stdout)["attacks"]
-    }
-    assert attacks.keys() == {"drop", "delay", "tamper", "label-noise", "replace-global"}
+    attacks = {entry["name"]: entry["parameters"] for entry in json.loads(cli("list", "--json").stdout)["attacks"]}
+    assert attacks.keys() >= {"drop", "delay", "tamper", "label-noise", "replace-global"}
     assert attacks["label-noise"] == {"rate": 0.5} and "rate: 0.5" in cli("list").stdout
 
 
@@ -127,9 +129,7 @@ def test_a_script_with_no_main_guard_runs_once(tmp_path):
         tmp_path / "script.py",
         "import fedwitness\nprint('once')\nprint(fedwitness.run({'rounds': 1}).audit.verdict)",
     )
-    done = subprocess.run(
-        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert (done.stdout, done.stderr) == ("once\nvalid\n", "")
 
 

@@ -90,9 +90,7 @@ def test_all_sockets_are_on_loopback_and_all_models_cross_the_relay(start):
     sockets = {role: process.net_connections() for role, process in run.by_role.items()}
     ports = {role: s.laddr.port for role in sockets for s in sockets[role] if s.status == "LISTEN"}
     assert len(ports) == 5
-    assert {end.ip for found in sockets.values() for s in found for end in (s.laddr, s.raddr) if end} == {
-        "127.0.0.1"
-    }
+    assert {end.ip for found in sockets.values() for s in found for end in (s.laddr, s.raddr) if end} == {"127.0.0.1"}
     for role in "server", "worker", "other worker":
         called = {s.raddr.port for s in sockets[role] if s.raddr and s.laddr.port != ports[role]}
         assert called == {ports["gateway"], ports["relay"]}

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import fedwitness
+from fedwitness.fl_nodes.data.sets.mnist import SAMPLE_FOLDER, MnistSample
 from tests.support.history import sql
 from tests.support.running import (
     FASHION_MNIST,
@@ -51,22 +52,16 @@ def test_the_run_folder(clean_run):
     assert float(rows[-1]["accuracy"]) == summary["accuracy"]
     assert float(rows[-1]["reported_test_accuracy"]) == records[-1]["test_accuracy"]
     assert read_json(folder / "truth.json") == {"format": 1, "attacks": []}
-    assert {
-        path.stat().st_mode & 0o077 for path in [folder / "private", *folder.glob("private/**/*.pem")]
-    } == {0}
+    assert {path.stat().st_mode & 0o077 for path in [folder / "private", *folder.glob("private/**/*.pem")]} == {0}
     for record in records:
-        own, servers = (
-            folder / "nodes" / n / "models" / record["weights_file"] for n in (record["node_id"], "server")
-        )
+        own, servers = (folder / "nodes" / n / "models" / record["weights_file"] for n in (record["node_id"], "server"))
         assert os.path.samefile(own, servers)
     assert len(list(folder.glob("nodes/*/models/*"))) == 3 + 2 * 6
 
 
 def test_the_reported_accuracy_is_that_of_the_final_file(clean_run):
-    from fedwitness.fl_nodes.data.sets import DATA_SETS
-
     data, w = (
-        DATA_SETS["mnist-sample"].load(None, print),
+        MnistSample().shape(SAMPLE_FOLDER),
         weights_of(clean_run.folder, fedwitness.ledger(clean_run)[-1]),
     )
     x = (data.test.x.reshape(-1, 784) - 33.32) / 78.57
@@ -117,13 +112,12 @@ def test_batch_norm_buffers_are_averaged_and_never_scaled(run, tmp_path):
         model={"name": f"{tmp_path / 'model.py'}:build", "width": 8},
         data={"samples_per_client": 65},  # The last batch would hold one sample.
         server={"learning_rate": 30},
+        defenses=[{"name": "server-dp", "max_norm": 0.01, "noise_multiplier": 100}],
         attacks=[f"{tmp_path / 'flip.py'}:Flip"],
     )
     _, *locals_, final = (weights_of(result.folder, record) for record in fedwitness.ledger(result))
     assert final["2.num_batches_tracked"].dtype == np.int64 and final["2.num_batches_tracked"] == 2
-    np.testing.assert_allclose(
-        final["2.running_var"], np.mean([w["2.running_var"] for w in locals_], 0), rtol=1e-6
-    )
+    np.testing.assert_allclose(final["2.running_var"], np.mean([w["2.running_var"] for w in locals_], 0), rtol=1e-6)
     assert (final["2.running_var"] > 0).all() and result.audit.verdict == "valid"
     assert str(tmp_path).encode() not in (result.folder / "ledger" / "ledger.sqlite").read_bytes()
 

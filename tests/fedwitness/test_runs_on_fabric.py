@@ -37,9 +37,7 @@ def test_two_runs_side_by_side_each_with_its_own_network_give_the_embedded_model
     programs_or_skip()
     sizes = [{"name": "fabric"}, {"name": "fabric", "organisations": 2, "orderers": 3}]
     with ThreadPoolExecutor(2) as pool:
-        results = list(
-            pool.map(lambda n: fedwitness.run(SMALL | {"ledger": sizes[n]}, tmp_path / str(n)), range(2))
-        )
+        results = list(pool.map(lambda n: fedwitness.run(SMALL | {"ledger": sizes[n]}, tmp_path / str(n)), range(2)))
     for result, size in zip(results, [(3, 1), (2, 3)], strict=True):
         network = NetworkFolder(result.folder / "private" / "fabric")
         assert (len(network.plan.organisations), len(network.plan.orderers)) == size and not network.is_up
@@ -51,17 +49,13 @@ def test_two_runs_side_by_side_each_with_its_own_network_give_the_embedded_model
 
 def test_tasks_share_a_channel_and_each_audit_is_of_its_own(fabric, run, clean_run):
     with ThreadPoolExecutor(2) as pool:
-        cheating = pool.submit(
-            run, ledger=on(fabric.path), attacks=[{"name": "replace-global", "from_round": 2}]
-        )
+        cheating = pool.submit(run, ledger=on(fabric.path), attacks=[{"name": "replace-global", "from_round": 2}])
         honest = pool.submit(run, ledger=on(fabric.path)).result()
     assert (honest.final_model, honest.audit.verdict) == (clean_run.final_model, "valid")
     assert [(f.code, f.node_id) for f in cheating.result().audit.findings] == [("wrong-aggregate", "server")]
 
     shutil.rmtree(honest.folder / "ledger" / "blocks")
-    live = cli(
-        "audit", honest.folder, "--network", fabric.path, "--checkpoint", honest.folder / "checkpoint.json"
-    )
+    live = cli("audit", honest.folder, "--network", fabric.path, "--checkpoint", honest.folder / "checkpoint.json")
     assert "Verdict: valid" in live.stdout and "anchored through" in live.stdout
 
 
@@ -77,11 +71,7 @@ def test_a_peer_tls_roots_an_msp_folder_and_two_names_are_enough(fabric, run, cl
     result = run(ledger=on(write(tmp_path / "mine.yaml", settings)))
     assert (result.final_model, result.audit.verdict) == (clean_run.final_model, "valid")
     with pytest.raises(fedwitness.InputError, match="chaincode other"):
-        run(
-            ledger=on(
-                write(tmp_path / "mine.yaml", settings.replace("chaincode: fedwitness", "chaincode: other"))
-            )
-        )
+        run(ledger=on(write(tmp_path / "mine.yaml", settings.replace("chaincode: fedwitness", "chaincode: other"))))
     assert not (tmp_path / "run-1").exists()
 
 
@@ -101,10 +91,7 @@ def test_training_goes_on_through_restarts_a_new_organisation_and_a_dead_peer(ru
             (tmp_path / f"go-{round_id}").touch()
             if restart:  # Not before the clients have their models, and are trying to publish them.
                 wait_until(
-                    lambda: (
-                        len(list(tmp_path.glob("run-0/nodes/client-*/models/*.safetensors")))
-                        > 3 * (round_id - 1)
-                    )
+                    lambda: len(list(tmp_path.glob("run-0/nodes/client-*/models/*.safetensors"))) > 3 * (round_id - 1)
                 )
                 for node in nodes:
                     node.start(network.group)
@@ -132,9 +119,7 @@ def test_a_runs_network_ends_with_it_and_leaves_a_ledger(tmp_path, ending):
     try:
         run.reach_round(3)
         everyone = psutil.Process(run.runner.pid).children(recursive=True)
-        listening = {
-            s.laddr.ip for process in everyone for s in process.net_connections() if s.status == "LISTEN"
-        }
+        listening = {s.laddr.ip for process in everyone for s in process.net_connections() if s.status == "LISTEN"}
         assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"} and len(everyone) == 14
         if ending == "ctrl-c":
             os.killpg(run.runner.pid, signal.SIGINT)
@@ -156,14 +141,11 @@ def test_the_network_commands(tmp_path):
 
     try:
         assert "is up" in cli("network", "up", "--organisations", 2, cwd=tmp_path).stdout
-        assert (
-            "has organisations: 2" in cli("network", "up", "--organisations", 3, cwd=tmp_path, code=2).stderr
-        )
+        assert "has organisations: 2" in cli("network", "up", "--organisations", 3, cwd=tmp_path, code=2).stderr
         assert "hospital has joined" in cli("network", "add-org", "hospital", cwd=tmp_path).stdout
         assert "is taken" in cli("network", "add-org", "Hospital", cwd=tmp_path, code=2).stderr
         assert (
-            "on the network of fabric-network"
-            in cli("demo", "--ledger", "fabric", "--out", "run", cwd=tmp_path).stdout
+            "on the network of fabric-network" in cli("demo", "--ledger", "fabric", "--out", "run", cwd=tmp_path).stdout
         )
         assert (tmp_path / "run" / "private" / "keys" / "hospital" / "client-1.pem").exists()
         height = read_json(tmp_path / "run" / "checkpoint.json")["height"]
@@ -174,8 +156,6 @@ def test_the_network_commands(tmp_path):
         assert status()["state"] == "down"
         assert "is down" in cli("audit", "run", "--network", "fabric-network", cwd=tmp_path, code=2).stderr
         cli("network", "up", cwd=tmp_path)
-        assert [node["last_block"] for node in status()["nodes"] if "peer" in node["name"]] == [
-            height - 1
-        ] * 3
+        assert [node["last_block"] for node in status()["nodes"] if "peer" in node["name"]] == [height - 1] * 3
     finally:
         cli("network", "down", cwd=tmp_path)

@@ -1,10 +1,10 @@
 import pytest
 
 from fedwitness import InputError
-from fedwitness.scenarios.loading import BUNDLED, load_scenario, parse_overrides
+from fedwitness.scenarios.loading import BUNDLED, parse_overrides
 from fedwitness.scenarios.resolving import as_written
 from fedwitness.settings.yaml_text import write_yaml
-from tests.support.running import write
+from tests.support.running import first_scenario, write
 
 PLUG_INS = """
     from __future__ import annotations
@@ -39,7 +39,7 @@ def load(tmp_path):
 
     def load(content, *overrides):
         (tmp_path / "s.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_scenario(tmp_path / "s.yaml", parse_overrides(overrides))[0]
+        return first_scenario(tmp_path / "s.yaml", parse_overrides(overrides))
 
     return load
 
@@ -51,7 +51,15 @@ def test_every_key_has_its_documented_default(load):
         "seed": 0,
         "rounds": 5,
         "stop_at_accuracy": None,
-        "data": {"name": "mnist-sample", "path": None, "partition": "iid", "samples_per_client": None},
+        "data": {
+            "name": "mnist-sample",
+            "path": None,
+            "partition": "iid",
+            "samples_per_client": None,
+            "standardise": True,
+            "downloader": None,
+            "shaper": None,
+        },
         "model": "mlp",
         "clients": {
             "count": 2,
@@ -59,10 +67,14 @@ def test_every_key_has_its_documented_default(load):
             "epochs": 1,
             "batch_size": 32,
             "learning_rate": 0.05,
+            "optimizer": "sgd",
+            "momentum": 0,
             "decline": [],
         },
         "server": {
             "aggregator": "fedavg",
+            "selector": "uniform",
+            "weighting": "samples",
             "learning_rate": 1.0,
             "min_clients": 1,
             "min_samples": 1,
@@ -71,6 +83,7 @@ def test_every_key_has_its_documented_default(load):
         },
         "defenses": [],
         "attacks": [],
+        "metrics": [],
         "ledger": "embedded",
         "anchor": None,
         "network": {"tls": True, "interceptor": "relay"},
@@ -126,10 +139,23 @@ def test_a_file_as_people_write_it_reads_like_the_clean_one(load, variant):
         ("server: {min_clients: 3}", "server.min_clients: 3 is more than"),
         ("data: {name: MNIST}", "data.name: no data set is named 'MNIST'. Did you mean 'mnist'?"),
         ("data: {partition: {name: dirichlet, alpha: 0}}", "data.partition.alpha: should be greater"),
-        ("data: {partition: {name: iid, alpha: 1}}", "iid does not take it; dirichlet does"),
+        ("data: {partition: {name: iid, alpha: 1}}", "iid does not take it; dirichlet"),
         ("attacks: [{name: mine.py:Undecorated, factor: 1}]", "needs @dataclass"),
         ("ledger: {orderers: 3}", "ledger.orderers: this is a setting of Fabric"),
-        ("model: resnet", "no model is named 'resnet'. Choose from: mlp, cnn."),
+        ("model: vgg", "no model is named 'vgg'. Choose from: mlp, cnn,"),
+        ("server: {aggregator: krum}", "krum cannot run: it needs at least 5 updates, and there are 2"),
+        ("{clients: {count: 5}, server: {aggregator: {name: trimmed-mean, trim: 0.1}}}", "a share of 0.1 to be one"),
+        ("{defenses: [server-dp], server: {aggregator: median}}", "holds only with fedavg"),
+        ("defenses: [server-dp, adaptive-clip]", "holds only with fedavg"),
+        ("clients: {optimizer: adam, momentum: 0.9}", "clients.momentum"),
+        ("attacks: [{name: noise, clients: 0.1}]", "is nobody"),
+        ("attacks: [{name: noise, clients: 3}]", "more than clients.count"),
+        ("attacks: [{name: noise, clients: [1]}]", "give names such as"),
+        ("attacks: [mine.py]", "defines none of attack_data"),
+        ("sweep: {seed: 3}", "sweep.seed: expected a list"),
+        ("sweep: {seed: [1, 1]}", "listed twice"),
+        ("sweep: {server.aggregator: [fedavg, medain]}", "Did you mean 'median'?"),
+        (f"sweep: {{seed: {list(range(101))}, rounds: {list(range(1, 101))}}}", "at most 10000"),
         ("attacks: [dorp]", "attacks.0.name: no attack is named 'dorp'. Did you mean 'drop'?"),
         (
             "attacks: [{name: drop, client: client-1}]",
@@ -155,8 +181,7 @@ def test_a_file_as_people_write_it_reads_like_the_clean_one(load, variant):
         ("extra: " + "[" * 5000, "depth"),
         ("extra: &a {a: *a}", "exceeds"),
         (
-            "extra:\n  a0: &a0 [x, x]\n"
-            + "".join(f"  a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25)),
+            "extra:\n  a0: &a0 [x, x]\n" + "".join(f"  a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25)),
             "exceeds",
         ),
         ("#" * 2**21, "longer than"),
@@ -200,19 +225,26 @@ def test_an_override_changes_one_place_though_an_alias_shares_it(load):
     assert [attack.parameters["seconds"] for attack in scenario.attacks] == [3, 2]
 
 
-def test_paths_follow_the_file_and_overrides_the_current_folder(
-    load, tmp_path, tmp_path_factory, monkeypatch
-):
+def test_paths_follow_the_file_and_overrides_the_current_folder(load, tmp_path, tmp_path_factory, monkeypatch):
     elsewhere = tmp_path_factory.mktemp("elsewhere")
     monkeypatch.chdir(elsewhere)
     assert load("data: {name: mnist, path: sets/a}").data.path == str(tmp_path / "sets" / "a")
     assert load("data: mnist", "data.path=sets/a").data.path == str(elsewhere / "sets" / "a")
 
 
+def test_a_count_or_a_fraction_names_the_same_clients_for_every_attack(load):
+    scenario = load("{clients: {count: 10}, attacks: [{name: noise, clients: 3}, {name: scale, clients: 0.3}]}")
+    by_count, by_fraction = (scenario.named_clients(attack.clients) for attack in scenario.attacks)
+    assert by_count == by_fraction and len(by_count) == 3 and set(scenario.named_clients(2)) < set(by_count)
+    assert load("{clients: {count: 10}, seed: 1}").named_clients(3) != by_count
+
+
+def test_each_data_set_has_its_own_default_model(load):
+    assert [load(f"data: {name}").model.name for name in ("mnist", "cifar10", "dbpedia")] == ["mlp", "cnn", "text-cnn"]
+
+
 def test_a_filled_scenario_reads_back_the_same(load, tmp_path):
-    scenario = load(
-        "attacks: [drop, {name: mine.py:Shrink, layers: [a]}]\nextra: {when: 2020-01-01, 3: 'no'}"
-    )
+    scenario = load("attacks: [drop, {name: mine.py:Shrink, layers: [a]}]\nextra: {when: 2020-01-01, 3: 'no'}")
     assert scenario.attacks[1].name == f"{tmp_path / 'mine.py'}:Shrink"
     assert scenario.attacks[1].parameters == {"layers": ["a"], "factor": 0.5, "sloppy": None}
     assert load(write_yaml(as_written(scenario))) == scenario
@@ -228,7 +260,7 @@ def test_an_installed_package_adds_names(load, tmp_path, monkeypatch):
 def test_bundled_scenarios_load_by_name_even_beside_a_folder_of_that_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "drop").mkdir()
-    assert load_scenario("drop")[0].attacks[0].name == "drop"
-    assert {load_scenario(name)[0].data.name for name in BUNDLED} == {"mnist-sample"}
+    assert first_scenario("drop").attacks[0].name == "drop"
+    assert {first_scenario(name).data.name for name in BUNDLED} == {"mnist-sample"}
     with pytest.raises(InputError, match="Did you mean 'cheating-server'"):
-        load_scenario("cheating_server")
+        first_scenario("cheating_server")

@@ -5,25 +5,23 @@ import http.server
 import shutil
 import struct
 import threading
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedwitness.fl_nodes.data import sets
-from fedwitness.fl_nodes.data.partitions import Dirichlet, Iid, share_out
-from fedwitness.fl_nodes.data.samples import DataError
-from fedwitness.fl_nodes.data.sets import DATA_SETS, FILES
+from fedwitness.fl_nodes.data.partitions import Dirichlet, Iid, Natural, Shards, TargetClass
+from fedwitness.fl_nodes.data.samples import DataError, DataSet, Samples
+from fedwitness.fl_nodes.data.sets.mnist import FILES, Mnist
+from fedwitness.fl_nodes.data.sets.mnist import SAMPLE_FOLDER as SAMPLE
+from fedwitness.fl_nodes.data.sets.registry import DATA_SETS
+from fedwitness.fl_nodes.data.sharing import set_aside, share_out
 from tests.support.running import FASHION_MNIST, MNIST, needs_fashion_mnist, needs_mnist
 
-SAMPLE = Path(sets.__file__).with_name("mnist_sample")
 
-
-def load(name, folder=None):
-    return DATA_SETS[name].load(folder, lambda *_: None)
+def load(name, folder=SAMPLE):
+    return DATA_SETS[name]().shape(folder)
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +47,7 @@ def test_the_sample_is_real_mnist_with_its_splits_kept_apart(sample):
     for part, whole in (sample.train, full.train), (sample.test, full.test):
         known = {(image.tobytes(), label) for image, label in zip(whole.x, whole.y, strict=True)}
         assert all((image.tobytes(), label) in known for image, label in zip(part.x, part.y, strict=True))
-    assert [hashlib.md5((MNIST / name).read_bytes()).hexdigest() for name in FILES] == [
-        *DATA_SETS["mnist"].md5s
-    ]
+    assert [hashlib.md5((MNIST / name).read_bytes()).hexdigest() for name in FILES] == [*DATA_SETS["mnist"].md5s]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +60,7 @@ def test_the_sample_is_real_mnist_with_its_splits_kept_apart(sample):
 def test_the_full_sets_load_and_are_not_taken_for_each_other(name, path):
     data = load(name, path)
     assert data.train.x.shape == (60_000, 1, 28, 28) and len(data.test) == 10_000
-    assert data.train.x.mean() == pytest.approx(data.mean, abs=0.01)
+    assert data.train.x.mean() == pytest.approx(data.mean[0], abs=0.01)
     with pytest.raises(DataError, match=f"holds {name}, not"):
         load("mnist" if name != "mnist" else "fashion-mnist", path)
 
@@ -111,31 +107,30 @@ def mirror(folder, tmp_path, monkeypatch):
     md5s = tuple(hashlib.md5((folder / name).read_bytes()).hexdigest() for name in FILES)
     with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield (
-            replace(DATA_SETS["mnist-sample"], url=f"http://127.0.0.1:{server.server_port}/", md5s=md5s),
-            requests,
-        )
+        attributes = {"name": "mnist-sample", "url": f"http://127.0.0.1:{server.server_port}/", "md5s": md5s}
+        source = type("Mirror", (Mnist,), attributes)()
+        yield lambda progress=print: source.shape(source.fetch(progress)), requests
         server.shutdown()
 
 
 def test_files_are_downloaded_once_and_again_if_damaged(mirror, sample, tmp_path):
     (remote, requests), progress = mirror, []
-    assert remote.load(None, lambda *step: progress.append(step)).digest() == sample.digest()
+    assert remote(lambda *step: progress.append(step)).digest() == sample.digest()
     assert progress[-1] == (FILES[3], *[(SAMPLE / FILES[3]).stat().st_size] * 2)
-    remote.load(None, print)
+    remote()
     assert len(requests) == 4
     (tmp_path / "cache" / "mnist-sample" / FILES[1]).write_bytes(b"damaged")
-    assert remote.load(None, print).digest() == sample.digest()
+    assert remote().digest() == sample.digest()
     assert requests[4:] == [f"/{FILES[1]}"]
 
 
 def test_a_wrong_or_failed_download_leaves_nothing(mirror, folder, tmp_path):
     (folder / FILES[0]).write_bytes(b"something else")
     with pytest.raises(DataError, match="has MD5"):
-        mirror[0].load(None, print)
+        mirror[0]()
     (folder / FILES[0]).unlink()
     with pytest.raises(DataError, match=r"cannot download.*404"):
-        mirror[0].load(None, print)
+        mirror[0]()
     assert list((tmp_path / "cache" / "mnist-sample").iterdir()) == []
 
 
@@ -167,3 +162,39 @@ def test_alpha_sets_the_skew(sample, each):
 def test_too_little_data_is_one_message(sample):
     with pytest.raises(DataError, match="need 8100 training samples; there are 8000"):
         share_out(sample, Iid(), 100, 81, np.random.default_rng(0))
+
+
+def test_shards_give_each_client_few_classes(sample):
+    shares = share_out(sample, Shards(2), 20, None, np.random.default_rng(0))
+    assert {len(share.train) for share in shares} == {400} and len(
+        set(np.concatenate([s.train for s in shares]))
+    ) == 8000
+    assert max(len(set(sample.train.y[share.train])) for share in shares) == 2
+
+
+def test_a_natural_client_is_one_group_in_both_splits():
+    train, test = (Samples(np.zeros((len(g), 1)), np.arange(len(g)) % 2, np.array(list(g))) for g in ("abcabca", "ccb"))
+    shares = share_out(DataSet(train, test, 2), Natural(), 3, 2, np.random.default_rng(0))
+    assert [("".join(train.groups[s.train]), "".join(test.groups[s.test])) for s in shares] == [
+        ("aa", ""),
+        ("bb", "b"),
+        ("cc", "cc"),
+    ]
+    with pytest.raises(DataError, match="3 groups"):
+        share_out(DataSet(train, test, 2), Natural(), 4, None, np.random.default_rng(0))
+
+
+def test_only_holders_and_their_copies_have_the_target_class(sample):
+    shares = share_out(sample, TargetClass(target=3, holders=4, share=0.6, copies=2), 10, 100, np.random.default_rng(0))
+    held = [share.train[sample.train.y[share.train] == 3].tolist() for share in shares]
+    assert list(map(len, held)) == [60] * 6 + [0] * 4 and held[4:6] == held[:2]
+    assert sum(held[:4], []) == np.flatnonzero(sample.train.y == 3)[:240].tolist()  # noqa: RUF017
+    assert all(91 <= len(share.train) <= 100 for share in shares)
+
+
+@pytest.mark.parametrize("each", [None, 100])
+def test_the_servers_root_samples_belong_to_no_client(sample, each):
+    before = share_out(sample, Iid(), 4, each, np.random.default_rng(0))
+    root, after = set_aside(before, 8000, 100, np.random.default_rng(0))
+    held = np.concatenate([share.train for share in after])
+    assert len(root) == 100 and not set(root) & set(held) and len(held) == (400 if each else 7900)

@@ -1,48 +1,53 @@
 """The tuned training path against PyTorch's ordinary one."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from fedwitness.fl_nodes.data.sets import DATA_SETS
+from fedwitness.fl_nodes.data.samples import DataSet, Samples
+from fedwitness.fl_nodes.data.sets.mnist import SAMPLE_FOLDER, MnistSample
 from fedwitness.fl_nodes.learning import models
 from fedwitness.fl_nodes.learning.engine import Hyperparameters, Score, UnfitModel
-from fedwitness.fl_nodes.learning.torch_engine import TorchEngine
+from fedwitness.fl_nodes.learning.engines import start_engine
 
 
 @pytest.fixture(scope="module")
 def data():
-    return DATA_SETS["mnist-sample"].load(None, print)
+    return MnistSample().shape(SAMPLE_FOLDER)
 
 
 def engine_for(build, data):
-    engine = TorchEngine(build, data)
-    engine.initialize(np.random.default_rng(0))
-    return engine
+    return start_engine(build, data, "cpu", 0)[0]
 
 
 def textbook(name):
     if name == "mlp":
         return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
-    convolutions = [
-        (nn.Conv2d(i, o, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for i, o in ((1, 16), (16, 32))
-    ]
+    convolutions = [(nn.Conv2d(i, o, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for i, o in ((1, 16), (16, 32))]
     head = nn.Flatten(), nn.Linear(1568, 64), nn.ReLU(), nn.Linear(64, 10)
     return nn.Sequential(*convolutions[0], *convolutions[1], *head)
 
 
-@pytest.mark.parametrize("name", ["mlp", "cnn"])
-def test_training_and_scores_equal_the_textbook_loop(data, name):
+@pytest.mark.parametrize(
+    ("name", "settings", "optimizer"),
+    [
+        ("mlp", (0.05,), partial(torch.optim.SGD, lr=0.05)),
+        ("cnn", (0.05,), partial(torch.optim.SGD, lr=0.05)),
+        ("mlp", (0.05, "sgd", 0.9), partial(torch.optim.SGD, lr=0.05, momentum=0.9)),
+        ("mlp", (0.001, "adam"), torch.optim.Adam),
+    ],
+)
+def test_training_and_scores_equal_the_textbook_loop(data, name, settings, optimizer):
     engine, reference = engine_for(lambda: getattr(models, name)((1, 28, 28), 10), data), textbook(name)
-    reference.load_state_dict(
-        {key: torch.from_numpy(value) for key, value in engine.get_parameters().items()}
-    )
+    reference.load_state_dict({key: torch.from_numpy(value) for key, value in engine.get_parameters().items()})
     samples = data.train[:110]
-    x, y = (torch.tensor(samples.x).float() - data.mean) / data.std, torch.tensor(samples.y)
+    x, y = (torch.tensor(samples.x).float() - data.mean[0]) / data.std[0], torch.tensor(samples.y)
 
-    score = engine.train(samples, Hyperparameters(1, 32, 0.05), np.random.default_rng(1))
-    rng, optimiser, loss_sum = np.random.default_rng(1), torch.optim.SGD(reference.parameters(), lr=0.05), 0
+    score = engine.train(samples, Hyperparameters(1, 32, *settings), np.random.default_rng(1))
+    rng, optimiser, loss_sum = np.random.default_rng(1), optimizer(reference.parameters()), 0
     rng.integers(2**32)  # The engine's first draw seeds the libraries.
     for batch in torch.from_numpy(rng.permutation(110)).split(32):
         optimiser.zero_grad()
@@ -70,16 +75,14 @@ def test_a_model_of_nans_is_never_right(data):
 
 def test_no_samples_give_no_figures(data):
     engine = engine_for(lambda: textbook("mlp"), data)
-    assert engine.train(data.train[:0], Hyperparameters(1, 32, 0.1), np.random.default_rng(0)) == Score(
-        None, None
-    )
+    assert engine.train(data.train[:0], Hyperparameters(1, 32, 0.1), np.random.default_rng(0)) == Score(None, None)
     assert engine.evaluate(data.test[:0]) == Score(None, None)
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: "a model", "torch.nn.Module, not str"),
+        (lambda: "a model", "torch.nn.Module, a Keras model or an object with"),
         (lambda: nn.Linear(784, 10), r"fails on inputs of shape \[2, 1, 28, 28\]"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 3)), r"\[2, 10\], not \[2, 3\]"),
     ],
@@ -118,3 +121,48 @@ def test_batch_norm_trains_on_a_client_with_one_sample(data):
     engine.train(data.train[:1], Hyperparameters(2, 32, 0.05), np.random.default_rng(0))
     trained = engine.get_parameters()
     assert (trained["1.weight"] != base["1.weight"]).any() and (trained["2.running_var"] == 1).all()
+
+
+def text_data():
+    samples = Samples(np.random.default_rng(0).integers(0, 20_002, (8, 200)), np.arange(8))
+    return DataSet(samples, samples, 14, vocabulary=[f"word{n}" for n in range(20_002)])
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("nlafl-emnist", 1_199_882),
+        ("nlafl-fashion", 225_034),
+        *((name, None) for name in ("resnet", "densenet", "fado-cnn")),
+    ],
+)
+def test_the_image_models_learn(data, name, published):
+    engine, tensors = start_engine(lambda: models.MODELS[name]((1, 28, 28), 10), data, "cpu", 0)
+    assert published in (None, sum(np.prod(tensor.shape) for tensor in tensors))
+    first, later = (
+        engine.train(data.train[:64], Hyperparameters(n, 16, 0.003, "adam"), np.random.default_rng(0)) for n in (1, 4)
+    )
+    assert later.loss < 0.8 * first.loss
+
+
+def test_glove_is_frozen_and_the_rest_is_the_papers_size(tmp_path):
+    data = text_data()
+    (tmp_path / "glove.txt").write_text(f"word7{' 0.5' * 100}\nunused{' 1' * 100}\n")
+    engine, tensors = start_engine(
+        lambda: models.nlafl_dbpedia(data.vocabulary, 14, tmp_path / "glove.txt"), data, "cpu", 0
+    )
+    assert sum(np.prod(tensor.shape) for tensor in tensors if not tensor.buffer) == 222_862
+    engine.train(data.train, Hyperparameters(1, 4, 0.1), np.random.default_rng(0))
+    embedding = engine.get_parameters()["0.weight"]
+    assert (embedding[7] == 0.5).all() and embedding.sum() == 50
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_gpu_repeats_itself_and_agrees_with_the_cpu(data):
+    def trained(device):
+        engine = start_engine(lambda: models.cnn((1, 28, 28), 10), data, device, 0)[0]
+        engine.train(data.train[:128], Hyperparameters(1, 32, 0.05), np.random.default_rng(0))
+        return engine.get_parameters()["0.weight"]
+
+    assert (trained("cuda") == trained("cuda")).all()
+    np.testing.assert_allclose(trained("cuda"), trained("cpu"), atol=1e-2)

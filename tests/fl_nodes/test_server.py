@@ -9,10 +9,13 @@ import pytest
 import fedwitness
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.client import Client
+from fedwitness.fl_nodes.defenses.averages import FedAvg
+from fedwitness.fl_nodes.defenses.pipeline import Pipeline
 from fedwitness.fl_nodes.exchange import Exchange, Holder
 from fedwitness.fl_nodes.hooks import Hooks
-from fedwitness.fl_nodes.learning.engine import Hyperparameters, Score
+from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.node import Node
+from fedwitness.fl_nodes.selection import Selection, Uniform
 from fedwitness.fl_nodes.server import Server
 from fedwitness.fl_nodes.store import ModelStore
 from fedwitness.fl_nodes.task_view import ForgedRecord, TaskView
@@ -50,16 +53,18 @@ def stage(history, line, consortium, connections):
             return Node(line(name), exchange, dial.address, ModelStore(history.nodes, name), Hooks(), report)
 
         history.create(**{"rounds": 1} | changes)
+        rules = Selection(history.task, Uniform()), Pipeline(history.task, FedAvg(), [], None)
         stage.server = Server(
-            node("server"), history.task, Hyperparameters(1, 1, 1), lambda _: Score(0.5, 1), round_timeout
+            node("server"),
+            history.task,
+            Hyperparameters(1, 1, 1),
+            rules,
+            SimpleNamespace(measure=lambda *_: {"accuracy": 0.5}),
+            round_timeout,
         )
         view = TaskView(line("server"), "task", history.task.public_key)
-        stage.clients = {
-            name: Client(node(name), view, None, None, None, 0) for name in history.roster.clients
-        }
-        holders = {
-            name: Holder(history.signers[name], client.file_for) for name, client in stage.clients.items()
-        }
+        stage.clients = {name: Client(node(name), view, None, None, None, 0) for name in history.roster.clients}
+        holders = {name: Holder(history.signers[name], client.file_for) for name, client in stage.clients.items()}
         stack.enter_context(exchange.server(listener, door.admit, holders))
         for name in history.roster.clients:
             history.join(name, dial.address)
@@ -85,10 +90,7 @@ def test_the_order_of_arrival_does_not_change_the_average(stage, history, order)
         history.publish_local(f"client-{n}")
     closing = stage.result()
     expected = history.store("server", history.average(closing["included"]))
-    assert (
-        closing["included"] == ["client-0", "client-1", "client-2"]
-        and closing["sha256"] == expected["sha256"]
-    )
+    assert closing["included"] == ["client-0", "client-1", "client-2"] and closing["sha256"] == expected["sha256"]
     assert closing["training_loss"] == pytest.approx(0.1 * 0.5 + 0.3 * 1.5 + 0.6 * 2.5)
 
 
@@ -132,9 +134,7 @@ def test_dropped_transfers_delay_no_other(stage, history, consortium):
     clients = [f"client-{n}" for n in range(30)]
     stage.dropped = set(clients[:-1])
     rule = {"name": "uniform", "size": 30, "seed": "ab" * 32}
-    stage.start(
-        fetch_timeout=6, members=[member(consortium.clients[node]) for node in clients], cohort_rule=rule
-    )
+    stage.start(fetch_timeout=6, members=[member(consortium.clients[node]) for node in clients], cohort_rule=rule)
     history.all_publish()
     last = ModelStore(history.nodes, "server").path(history.answers["client-29"]["sha256"])
     wait_until(last.exists)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from fedwitness.chaincode.records import Tensor
-from fedwitness.fl_nodes.defenses.fedavg import FedAvg, next_global_model
 from fedwitness.fl_nodes.store import ModelStore, file_digest
 from fedwitness.fl_nodes.weights import UnusableModel, load_weights
 from tests.support import history
@@ -43,23 +42,9 @@ def test_an_unfit_model_is_refused_with_its_reason(store, weights, reason):
     assert caught.value.reason == reason
 
 
-@pytest.mark.parametrize(
-    "content", [b"", b"\xff" * 100, pickle.dumps(model(0))], ids=["empty", "noise", "pickle"]
-)
+@pytest.mark.parametrize("content", [b"", b"\xff" * 100, pickle.dumps(model(0))], ids=["empty", "noise", "pickle"])
 def test_only_safetensors_are_read(tmp_path, content):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(UnusableModel) as caught:
         load_weights(tmp_path / "file", TENSORS)
     assert caught.value.reason == "unreadable"
-
-
-def test_fedavg_weights_by_samples():
-    mean = FedAvg()([(model(0, steps=10), 1), (model(4, steps=15), 3)])
-    result = next_global_model(model(100), mean, 1.0, TENSORS)
-    assert result["w"].tolist() == [[3, 4, 5], [6, 7, 8]] and result["w"].dtype == np.float32
-    assert result["steps"] == 14 and result["steps"].dtype == np.int64  # 13.75, rounded
-
-
-def test_the_servers_learning_rate_scales_weights_and_never_buffers():
-    result = next_global_model(model(1, steps=100), FedAvg()([(model(3, steps=10), 7)]), 2.5, TENSORS)
-    assert result["w"][0, 0] == 6 and result["steps"] == 10

@@ -124,14 +124,10 @@ def is_turned_away(sock, data):
     return True
 
 
-@pytest.mark.parametrize(
-    "first", [preamble.encode("a", "b"), preamble.encode("a", "b", "0" * 32), b"\xff" * 200]
-)
+@pytest.mark.parametrize("first", [preamble.encode("a", "b"), preamble.encode("a", "b", "0" * 32), b"\xff" * 200])
 def test_a_node_cannot_go_round_the_relay(door, first):
     assert is_turned_away(socket.create_connection(door.address, 30), first + b"x")
-    assert not is_turned_away(
-        socket.create_connection(door.address, 30), preamble.encode("a", "b", door.secret) + b"x"
-    )
+    assert not is_turned_away(socket.create_connection(door.address, 30), preamble.encode("a", "b", door.secret) + b"x")
 
 
 def test_the_relay_connects_only_the_runs_own_nodes(door):

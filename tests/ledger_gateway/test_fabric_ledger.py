@@ -1,5 +1,6 @@
 """The Fabric back end on a real network: concurrency, privacy, and what breaks."""
 
+import json
 import os
 import signal
 import uuid
@@ -8,16 +9,22 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
+from fabric_protos.common import common_pb2
+from fabric_protos.peer import transaction_pb2
 
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.ledger_gateway.client import Gateway, GatewayClient, GatewayError, NothingWritten
 from fedwitness.ledger_gateway.fabric import peer as peer_module
+from fedwitness.ledger_gateway.fabric.block_files import Manifest
 from fedwitness.ledger_gateway.fabric.ledger import FabricLedger
-from fedwitness.ledger_gateway.fabric.messages import packed
+from fedwitness.ledger_gateway.fabric.messages import Proposal, packed, signed_payload
 from fedwitness.ledger_gateway.fabric.peers import Peers
+from fedwitness.ledger_gateway.fabric.verification.chain import verified_blocks
 from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
 from fedwitness.network.consortium import found_consortium
+from fedwitness.network.fabric.administration import Administration
+from fedwitness.network.fabric.plan import CHAINCODE, CHANNEL
 from fedwitness.network.fabric.processes import stop_all
 from tests.support.fabric import running_network
 from tests.support.history import ADDRESS, History, member
@@ -51,9 +58,7 @@ def all_blocks(folder):
         return list(peers.blocks_so_far())
 
 
-def test_a_hundred_clients_publish_at_once_with_no_conflict_and_no_loss(
-    fabric, history, consortium, ledger_of
-):
+def test_a_hundred_clients_publish_at_once_with_no_conflict_and_no_loss(fabric, history, consortium, ledger_of):
     clients, ledgers = [f"client-{n}" for n in range(100)], [ledger_of(fabric, place) for place in range(3)]
     rule = {"name": "uniform", "size": 100, "seed": "ab" * 32}
     opened = history.start(
@@ -106,9 +111,7 @@ def test_a_node_cannot_use_fabric_without_its_gateway(fabric, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "hung"])
-def test_events_resume_on_another_peer_with_none_lost_or_repeated(
-    own, consortium, tmp_path, ledger_of, number
-):
+def test_events_resume_on_another_peer_with_none_lost_or_repeated(own, consortium, tmp_path, ledger_of, number):
     history = History(ledger_of(own.folder, 1), consortium, tmp_path).start()
     os.kill(own.node["peer.org2"].pid, number)
     history.play_to_the_end()
@@ -135,3 +138,38 @@ def test_errors_tell_refused_from_unavailable_from_unknown(own, consortium, tmp_
         stop_all([own.node["peer.org2"], own.node["peer.org3"]], gently=False)
         with pytest.raises(NothingWritten):
             line.submit("metadataPublish", fields)
+
+
+def test_a_peer_that_answers_but_gets_no_blocks_is_passed_over(own, consortium, tmp_path, ledger_of):
+    peer = own.node["peer.org1"]
+    stop_all([peer], gently=False)
+    settings = peer.folder / "core.yaml"
+    settings.write_text(settings.read_text().replace('"orgLeader": true', '"orgLeader": false'))
+    peer.start(own.group)
+    history = History(ledger_of(own.folder, 0), consortium, tmp_path).start()
+    assert len(all_blocks(own.folder)) == history.ledger.last_block + 1
+
+
+def test_the_audit_agrees_with_fabric_where_a_submitter_shifts_the_signed_bytes(own, consortium, tmp_path, ledger_of):
+    """The proposal's hash is over the action's header and payload joined, so their boundary can be moved."""
+    history = History(ledger_of(own.folder, 0), consortium, tmp_path)
+    with closing(Administration(own.folder)) as admin:
+        peers = list(admin.peers.values())
+        for task_id, cut in ("empty-header", 0), ("longer-header", None):
+            history.task_id = task_id
+            envelope = history.seal("server", "taskCreate", history.task_fields())
+            proposal = Proposal.new(peers[0].signer, CHANNEL, CHAINCODE, [b"taskCreate", json.dumps(envelope).encode()])
+            payload = common_pb2.Payload.FromString(
+                proposal.transaction(peers[0].signer, [peer.process(proposal) for peer in peers]).payload
+            )
+            transaction = transaction_pb2.Transaction.FromString(payload.data)
+            action = transaction.actions[0]
+            endorsed = transaction_pb2.ChaincodeActionPayload.FromString(action.payload)
+            joined = action.header + endorsed.chaincode_proposal_payload
+            action.header, endorsed.chaincode_proposal_payload = joined[:cut], joined[len(joined[:cut]) :]
+            action.payload = packed(endorsed)
+            payload.data = packed(transaction)
+            admin.broadcast(signed_payload(peers[0].signer, packed(payload)))
+            assert peers[0].commit_status(proposal.tx_id)[0] == "INVALID_ENDORSER_TRANSACTION"
+    verified = list(verified_blocks(all_blocks(own.folder), Manifest(chaincode=CHAINCODE, task_id="none")))
+    assert [(len(block.transactions), len(block.rejected)) for block in verified[-2:]] == [(0, 1), (0, 1)]

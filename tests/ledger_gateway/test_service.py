@@ -180,9 +180,7 @@ def test_a_node_refuses_a_gateway_from_a_public_authority(
     foreign_root, foreigner, ledger, consortium, gateway, connections
 ):
     listener, fresh_roots = listen_on_loopback(), TrustRoots(consortium.roots.certificates)
-    target = replace(
-        gateway, address=address_of(listener), public_key=foreigner.identity.public_key, roots=fresh_roots
-    )
+    target = replace(gateway, address=address_of(listener), public_key=foreigner.identity.public_key, roots=fresh_roots)
     with (
         gateway_server(listener, ledger, foreigner, consortium.roots),
         pytest.raises(GatewayError, match="verify"),

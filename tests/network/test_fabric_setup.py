@@ -36,6 +36,8 @@ def test_missing_programs_get_one_message_and_nothing_is_written(no_programs, tm
 @pytest.mark.parametrize(
     ("module", "command", "extra"),
     [
+        ("ray", ["run", "demo", "--set", "sweep.seed=[0]", "--ray", "127.0.0.1:1"], "ray"),
+        ("keras", ["run", ROOT / "examples/keras.yaml"], "keras"),
         ("grpc", ["network", "up"], "fabric"),
         ("fabric_protos", ["demo", "--ledger", "fabric"], "fabric"),
         ("fabric_protos", ["audit", ROOT / "tests/fixtures/fabric-1"], "fabric"),
@@ -44,9 +46,7 @@ def test_missing_programs_get_one_message_and_nothing_is_written(no_programs, tm
 )
 def test_a_missing_extra_gives_the_line_that_installs_it(tmp_path, module, command, extra):
     without = f"import sys; sys.modules[{module!r}] = None; import fedwitness.__main__"
-    done = subprocess.run(
-        [sys.executable, "-c", without, *command], cwd=tmp_path, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", without, *command], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2 and f"scripts/setup {extra}" in done.stderr
 
 
@@ -80,9 +80,7 @@ def release(no_programs, tmp_path, monkeypatch):
     monkeypatch.setattr(programs.platform, "system", lambda: "Linux")
     monkeypatch.setattr(programs.platform, "machine", lambda: "aarch64")
     monkeypatch.setenv("no_proxy", "*")
-    archive = write(
-        tmp_path / "site" / "download" / "v3.0.0" / "hyperledger-fabric-linux-arm64-3.0.0.tar.gz", ""
-    )
+    archive = write(tmp_path / "site" / "download" / "v3.0.0" / "hyperledger-fabric-linux-arm64-3.0.0.tar.gz", "")
     with tarfile.open(archive, "w:gz") as tar:
         for name in "bin/peer", "./bin/orderer", "../escaped":
             member = tarfile.TarInfo(name)
@@ -159,9 +157,7 @@ def package(tmp_path):
 
 def test_the_package_for_administrators(package):
     folder, package_id = package
-    assert (
-        package_id == "fedwitness:" + hashlib.sha256((folder / "fedwitness.tar.gz").read_bytes()).hexdigest()
-    )
+    assert package_id == "fedwitness:" + hashlib.sha256((folder / "fedwitness.tar.gz").read_bytes()).hexdigest()
     with (
         tarfile.open(folder / "fedwitness.tar.gz") as outer,
         tarfile.open(fileobj=outer.extractfile("code.tar.gz")) as code,

@@ -89,18 +89,14 @@ def record_eventful_history(network, consortium, run):
         order("late", late)
 
         other = History(ledger, consortium, run.parent / "other-nodes", "other-task").start(first=model(1))
-        other.publish_global(
-            model(5), dict.fromkeys(other.opening["cohort"], "absent")
-        )  # A cheat, elsewhere.
+        other.publish_global(model(5), dict.fromkeys(other.opening["cohort"], "absent"))  # A cheat, elsewhere.
         blocks["admission"] = peers[0].last_block() + 1
         folder.add_organisation("org4")
         bring_up(folder, network.group)
         history.play_to_the_end()
         blocks["last"] = ledger.last_block
 
-        with closing(
-            BlockExport(connection, run / "ledger", Manifest(chaincode=CHAINCODE, task_id="task"))
-        ) as export:
+        with closing(BlockExport(connection, run / "ledger", Manifest(chaincode=CHAINCODE, task_id="task"))) as export:
             export.wait_for(ledger.last_block)
     (run / "checkpoint.json").write_text(take_checkpoint(run / "ledger").model_dump_json(indent=2) + "\n")
     (run / "blocks.json").write_text(json.dumps(blocks, indent=2) + "\n")

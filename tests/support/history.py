@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from fedwitness.chaincode import records
-from fedwitness.chaincode.roster import Roster
+from fedwitness.chaincode.roster import Roster, lowest_tickets
 from fedwitness.fl_nodes.store import ModelStore
 from fedwitness.ledger_gateway.embedded.blocks import seal_block
 from fedwitness.ledger_gateway.embedded.storage import stored_blocks
@@ -145,7 +145,7 @@ class History:
         return result
 
     def global_fields(self, weights=None, excluded=None, **changes):
-        last, excluded = self.opening, excluded or {}
+        last, excluded, rule = self.opening, excluded or {}, self.task.cohort_rule
         round_id = last["round_id"] + 1 if last else 1
         included = [node for node in (last["cohort"] if last else []) if node not in excluded]
         answers = [self.answers[node] for node in included]
@@ -165,7 +165,9 @@ class History:
             "base_sha256": last["sha256"] if last else self.task.parent and self.task.parent.sha256,
             "min_clients": self.task.min_clients,
             "membership": self.roster.changes,
-            "cohort": self.roster.draw_cohort(round_id) if round_id <= self.task.rounds else [],
+            "cohort": lowest_tickets(self.roster.clients, rule.size, rule.seed, round_id)
+            if round_id <= self.task.rounds
+            else [],
             "included": included,
             "excluded": excluded,
             "inputs_sha256": records.inputs_digest(read),

@@ -25,9 +25,7 @@ class LongRun:
         self.processes = []
 
     def reach_round(self, number):
-        wait_until(
-            lambda: (self.folder / "metrics.csv").exists() and len(read_metrics(self.folder)) >= number, 120
-        )
+        wait_until(lambda: (self.folder / "metrics.csv").exists() and len(read_metrics(self.folder)) >= number, 120)
         (launcher,) = psutil.Process(self.runner.pid).children()
         self.processes = [
             launcher,

@@ -10,11 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from fedwitness.scenarios.loading import load_plan
+
 ROOT = Path(__file__).parents[2]
 COMMAND = [str(Path(sys.executable).with_name("fedwitness"))]
-MNIST = ROOT.parent / "shared" / "data" / "mnist"
+DATA = ROOT.parent / "shared" / "data"
+MNIST = DATA / "mnist"
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"the samples of real data sets are not in {DATA}")
 needs_mnist = pytest.mark.skipif(not MNIST.is_dir(), reason=f"the original MNIST files are not in {MNIST}")
 needs_fashion_mnist = pytest.mark.skipif(
     not FASHION_MNIST.is_dir(), reason="Debian's package dataset-fashion-mnist is not installed"
@@ -24,9 +28,7 @@ SMALL = {"rounds": 2, "data": {"samples_per_client": 200}, "clients": {"count": 
 
 
 def cli(*arguments, cwd=None, code=0):
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=300
-    )
+    done = subprocess.run([*COMMAND, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=300)
     assert done.returncode == code, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
@@ -53,3 +55,7 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return result
+
+
+def first_scenario(source, overrides=None):
+    return load_plan(source, overrides).runs[0][1]

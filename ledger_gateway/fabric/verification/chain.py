@@ -12,7 +12,7 @@ from fedwitness.chaincode.refusal import Refusal
 
 from ...ledger import BrokenChain, Rejected, VerifiedBlock
 from ..block_files import Manifest, header_bytes, header_hash
-from ..calls import ledger_id_of, read_transaction
+from ..calls import ledger_id_of, read_event
 from ..messages import Message, packed
 from .channel_config import ChannelConfig, UnauthorisedChange
 from .transactions import EndorsedTransaction
@@ -68,9 +68,7 @@ class _Chain:
         if header.number != number:
             raise BrokenChain("block-order", number, f"this place holds block {header.number}")
         if header.previous_hash != self._head:
-            message = (
-                f"it follows {header.previous_hash.hex():.64}, but the block before is {self._head.hex()}"
-            )
+            message = f"it follows {header.previous_hash.hex():.64}, but the block before is {self._head.hex()}"
             raise BrokenChain("block-link", number, message)
         if (found := hashlib.sha256(b"".join(data)).digest()) != header.data_hash:
             message = f"its data hashes to {found.hex()}, its header says {header.data_hash.hex():.64}"
@@ -108,9 +106,7 @@ class _Chain:
         try:
             self._config = self._config.changed_by(envelope)
         except UnauthorisedChange as error:
-            raise BrokenChain(
-                "channel-change", number, f"it changes the channel without the right: {error}"
-            ) from None
+            raise BrokenChain("channel-change", number, f"it changes the channel without the right: {error}") from None
 
     def _records(self, number: int, judgements: list[Judgement]) -> tuple[list[Transaction], list[Rejected]]:
         ledger_id = ledger_id_of(self._config.channel, self._manifest.chaincode)
@@ -122,10 +118,10 @@ class _Chain:
                 continue
             if judgement.code != VALID:
                 with suppress(Refusal, DecodeError):
-                    rejected.append(Rejected(read_transaction(sent.arguments, ledger_id), judgement.code))
+                    rejected.append(Rejected(read_event(sent.event, ledger_id), judgement.code))
                 continue
             try:
-                accepted.append(read_transaction(sent.arguments, ledger_id))
+                accepted.append(read_event(sent.event, ledger_id))
             except Refusal as refusal:
                 message = f"the peers endorsed a write that is no signed record: {refusal}"
                 raise BrokenChain("transaction-signature", number, message) from None
@@ -134,7 +130,5 @@ class _Chain:
 
 def _is_config(envelopes: list[Message]) -> bool:
     with suppress(DecodeError):
-        return (
-            len(envelopes) == 1 and EndorsedTransaction(envelopes[0].payload).header.type == common_pb2.CONFIG
-        )
+        return len(envelopes) == 1 and EndorsedTransaction(envelopes[0].payload).header.type == common_pb2.CONFIG
     return False

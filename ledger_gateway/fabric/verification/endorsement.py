@@ -34,9 +34,7 @@ class Definitions:
             places.add((transaction.chaincode, ""))
         return all(self._admits(namespace, collection, signers, config) for namespace, collection in places)
 
-    def _admits(
-        self, namespace: str, collection: str, signers: Sequence[Member], config: ChannelConfig
-    ) -> bool:
+    def _admits(self, namespace: str, collection: str, signers: Sequence[Member], config: ChannelConfig) -> bool:
         policies, organisations = config.policies, {signer.msp_id for signer in signers}
         if namespace != LIFECYCLE and (namespace, "ValidationInfo") not in self._fields:
             return False
@@ -59,13 +57,7 @@ class Definitions:
             path = "/Channel/Application/LifecycleEndorsement"
             is_majority = len(organisations & config.group_of_msp.keys()) > len(config.group_of_msp) // 2
             return policies.named(path, signers) if policies.exists(path) else is_majority
-        info = chaincode_definition_pb2.ChaincodeValidationInfo.FromString(
-            self._fields[namespace, "ValidationInfo"]
-        )
+        info = chaincode_definition_pb2.ChaincodeValidationInfo.FromString(self._fields[namespace, "ValidationInfo"])
         if info.validation_plugin != "vscc":
-            raise CannotOpenLedger(
-                f"chaincode {namespace!r} has a validation plug-in, which cannot be run here"
-            )
-        return policies.application(
-            policy_pb2.ApplicationPolicy.FromString(info.validation_parameter), signers
-        )
+            raise CannotOpenLedger(f"chaincode {namespace!r} has a validation plug-in, which cannot be run here")
+        return policies.application(policy_pb2.ApplicationPolicy.FromString(info.validation_parameter), signers)

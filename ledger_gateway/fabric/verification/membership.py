@@ -59,9 +59,7 @@ class Membership:
         try:
             identity = identities_pb2.SerializedIdentity.FromString(serialized)
             if identity.mspid in self._msps:
-                return _accepted(
-                    self._msps[identity.mspid], x509.load_pem_x509_certificate(identity.id_bytes)
-                )
+                return _accepted(self._msps[identity.mspid], x509.load_pem_x509_certificate(identity.id_bytes))
         except (DecodeError, ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension):
             return None
         if self._has_other_kinds:
@@ -82,16 +80,11 @@ def _accepted(msp: Message, certificate: x509.Certificate) -> Member | None:
         for role in "client", "peer", "admin", "orderer":
             unit = getattr(msp.fabric_node_ous, f"{role}_ou_identifier")
             issuers = _certificates([unit.certificate] if unit.certificate else [])
-            if unit.organizational_unit_identifier in units and all(
-                has_issued(i, certificate) for i in issuers
-            ):
+            if unit.organizational_unit_identifier in units and all(has_issued(i, certificate) for i in issuers):
                 roles.add(role.upper())
         if len(roles) != 1:
             return None
-    if any(
-        admin.tbs_certificate_bytes == certificate.tbs_certificate_bytes
-        for admin in _certificates(msp.admins)
-    ):
+    if any(admin.tbs_certificate_bytes == certificate.tbs_certificate_bytes for admin in _certificates(msp.admins)):
         roles.add("ADMIN")
     return Member(msp.name, certificate, frozenset({"MEMBER", *roles}), units)
 
@@ -109,9 +102,7 @@ def _chains_to_a_root(msp: Message, certificate: x509.Certificate) -> bool:
     return False
 
 
-def _revokes(
-    crl: x509.CertificateRevocationList, issuer: x509.Certificate, certificate: x509.Certificate
-) -> bool:
+def _revokes(crl: x509.CertificateRevocationList, issuer: x509.Certificate, certificate: x509.Certificate) -> bool:
     key = issuer.public_key()
     is_listed = crl.get_revoked_certificate_by_serial_number(certificate.serial_number) is not None
     return is_listed and crl.is_signature_valid(key)  # type: ignore[arg-type]

@@ -66,8 +66,7 @@ class Policies:
             case _Principal.ORGANIZATION_UNIT:
                 unit = msp_principal_pb2.OrganizationUnit.FromString(principal.principal)
                 return bool(
-                    unit.msp_identifier == member.msp_id
-                    and unit.organizational_unit_identifier in member.units
+                    unit.msp_identifier == member.msp_id and unit.organizational_unit_identifier in member.units
                 )
             case _Principal.IDENTITY:
                 return self._membership.member(principal.principal) == member

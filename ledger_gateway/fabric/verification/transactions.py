@@ -10,7 +10,6 @@ from fabric_protos.ledger.rwset import rwset_pb2
 from fabric_protos.ledger.rwset.kvrwset import kv_rwset_pb2
 from fabric_protos.peer import (
     chaincode_event_pb2,
-    chaincode_pb2,
     proposal_pb2,
     proposal_response_pb2,
     transaction_pb2,
@@ -45,11 +44,9 @@ class EndorsedTransaction:
         return proposal_pb2.ChaincodeAction.FromString(self._response.extension)
 
     @property
-    def arguments(self) -> list[bytes]:
-        call = proposal_pb2.ChaincodeProposalPayload.FromString(
-            self._endorsed.chaincode_proposal_payload
-        ).input
-        return list(chaincode_pb2.ChaincodeInvocationSpec.FromString(call).chaincode_spec.input.args)
+    def event(self) -> bytes:
+        """Its payload. The endorsers signed it whole, where a submitter can shift the arguments' bytes."""
+        return bytes(chaincode_event_pb2.ChaincodeEvent.FromString(self.action.events).payload)
 
     @property
     def endorsements(self) -> list[tuple[bytes, bytes, bytes]]:
@@ -66,13 +63,15 @@ class EndorsedTransaction:
     def is_consistent(self) -> bool:
         """Whether what the endorsers signed is the answer to this very call."""
         outer, action = self._only_action, self.action
-        proposal = (
-            self._payload.header.channel_header + outer.header + self._endorsed.chaincode_proposal_payload
-        )
+        proposal = self._payload.header.channel_header + outer.header + self._endorsed.chaincode_proposal_payload
         event = chaincode_event_pb2.ChaincodeEvent.FromString(action.events)
         namespaces = [name for name, _, _ in self._sets]
+        acting = common_pb2.SignatureHeader.FromString(outer.header)
         return bool(
-            hashlib.sha256(proposal).digest() == self._response.proposal_hash
+            acting.nonce
+            and acting.creator
+            and self._endorsed.chaincode_proposal_payload
+            and hashlib.sha256(proposal).digest() == self._response.proposal_hash
             and action.chaincode_id.name == self.chaincode != ""
             and action.chaincode_id.version
             and (not action.events or event.chaincode_id == self.chaincode)
@@ -119,9 +118,7 @@ class EndorsedTransaction:
 
     @cached_property
     def _response(self) -> Message:
-        return proposal_response_pb2.ProposalResponsePayload.FromString(
-            self._endorsed.action.proposal_response_payload
-        )
+        return proposal_response_pb2.ProposalResponsePayload.FromString(self._endorsed.action.proposal_response_payload)
 
     @cached_property
     def _sets(self) -> list[tuple[str, Message, list[tuple[str, Message]]]]:

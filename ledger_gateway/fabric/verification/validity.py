@@ -74,9 +74,7 @@ class Validator:
             config.channel,
         ):
             return "BAD_COMMON_HEADER"
-        if not config.membership.signers(
-            [(transaction.signed_by.creator, envelope.payload, envelope.signature)]
-        ):
+        if not config.membership.signers([(transaction.signed_by.creator, envelope.payload, envelope.signature)]):
             return "BAD_CREATOR_SIGNATURE"
         if not transaction.has_its_own_id:
             return "BAD_PROPOSAL_TXID"
@@ -90,11 +88,7 @@ class Validator:
         if not all(block.is_current(key, version) for key, version in transaction.reads()):
             return "MVCC_READ_CONFLICT"
         # Only a query reads a range. Sent for ordering anyway, it changes nothing whichever way it went.
-        if (
-            transaction.reads_a_range
-            and not transaction.writes
-            and flag == transaction_pb2.PHANTOM_READ_CONFLICT
-        ):
+        if transaction.reads_a_range and not transaction.writes and flag == transaction_pb2.PHANTOM_READ_CONFLICT:
             return "PHANTOM_READ_CONFLICT"
         return VALID
 

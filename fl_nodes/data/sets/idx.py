@@ -3,13 +3,14 @@
 import gzip
 import math
 import struct
+import zipfile
 import zlib
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .samples import DataError
+from ..samples import DataError
 
 MAX_IDX_BYTES = 2**31
 
@@ -20,14 +21,12 @@ def find_idx(folder: Path, name: str) -> Path:
     for candidate in name, plain, plain.replace("-idx", ".idx"):
         if (folder / candidate).is_file():
             return folder / candidate
-    raise DataError(
-        "data.path", f"{folder} holds no {name}" if folder.is_dir() else f"there is no folder {folder}"
-    )
+    raise DataError("data.path", f"{folder} holds no {name}" if folder.is_dir() else f"there is no folder {folder}")
 
 
-def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
+def read_idx(path: Path | zipfile.Path, dimensions: int) -> NDArray[np.uint8]:
     try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        with path.open("rb") as raw, gzip.open(raw) if path.suffix == ".gz" else raw as file:
             magic, *shape = struct.unpack(f">{1 + dimensions}I", file.read(4 + 4 * dimensions))
             if magic != 0x800 + dimensions:
                 raise ValueError(f"it is not an IDX file of bytes in {dimensions} dimensions")
@@ -37,6 +36,6 @@ def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
             data = file.read(size)
             if len(data) != size or file.read(1):
                 raise ValueError(f"it does not hold the {size} bytes that it declares")
-    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+    except (OSError, EOFError, ValueError, struct.error, zlib.error, zipfile.BadZipFile) as error:
         raise DataError("data.path", f"cannot read {path}: {error}") from None
     return np.frombuffer(data, np.uint8).reshape(shape)

@@ -1,0 +1,1 @@
+"""Attacks on the update that a client sends."""

@@ -1,0 +1,53 @@
+"""Updates as vectors, for attacks that reckon with all layers at once."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedwitness.fl_nodes.weights import Weights
+
+from ..base import Attack, CollusionContext
+
+Matrix = NDArray[np.float64]
+
+
+def as_vector(update: Weights) -> NDArray[Any]:
+    return np.concatenate([np.ravel(update[name]) for name in sorted(update)])
+
+
+def shaped_like(update: Weights, vector: NDArray[Any]) -> Weights:
+    names = sorted(update)
+    pieces = dict(zip(names, np.split(vector, np.cumsum([update[name].size for name in names])[:-1]), strict=True))
+    return {name: pieces[name].reshape(update[name].shape) for name in update}
+
+
+@dataclass(frozen=True)
+class Crafted(Attack):
+    """Colluders that craft their updates from benign ones.
+
+    With `knowledge: full` those are the honest clients' updates of the round. With `partial`, or in a round with no
+    honest update, they are the colluders' own.
+    """
+
+    knowledge: Literal["full", "partial"] = "full"
+
+    @property
+    def sees_honest(self) -> bool:
+        return self.knowledge == "full"
+
+    def craft(self, benign: Matrix, colluders: int, context: CollusionContext) -> Matrix:
+        """One row for each colluder, or one vector for all."""
+        raise NotImplementedError
+
+    def attack_together(self, updates: dict[str, Weights], context: CollusionContext) -> dict[str, Weights]:
+        benign = np.array([as_vector(update) for update in (context.honest or updates).values()], np.float64)
+        with np.errstate(all="ignore"):  # Honest training may have diverged already.
+            rows = np.broadcast_to(self.craft(benign, len(updates), context), (len(updates), benign.shape[1]))
+        return {node_id: shaped_like(updates[node_id], row) for node_id, row in zip(updates, rows, strict=True)}
+
+
+def deviation(benign: Matrix) -> Matrix:
+    """Each coordinate's sample standard deviation, and 0 for a single update."""
+    return np.asarray(benign.std(axis=0, ddof=min(1, len(benign) - 1)))

@@ -1,0 +1,104 @@
+"""A kind of plug-in: its names, and the check of its parameters."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from pydantic import create_model
+
+from ..errors import BadSetting, suggestion
+from ..settings.groups import PlugIn
+from ..settings.section import Section
+from .files import guarded, load_file, load_object, split_file_reference
+
+Factory = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`group` is its entry-point group. `supplied` are the parameters that the run gives, not the scenario.
+
+    `from_module` makes a factory of a whole file, where a bare `file.py` means something.
+    """
+
+    noun: str
+    built_in: Mapping[str, Factory]
+    group: str
+    supplied: tuple[str, ...] = ()
+    from_module: Callable[[dict[str, Any]], Factory] | None = None
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.built_in, *sorted(entry_points(group=self.group).names)]))
+
+    def find(self, name: str) -> Factory:
+        found: Factory
+        if name in self.built_in:
+            found = self.built_in[name]
+        elif (reference := split_file_reference(name)) and self.from_module and not reference[1]:
+            found = guarded(f"reading {name}", partial(self.from_module, load_file(Path(name))))
+        elif reference:
+            found = load_object(Path(reference[0]), reference[1])
+        elif entries := entry_points(group=self.group, name=name):
+            found = guarded(f"loading {name}", entries[name].load)
+        else:
+            hint = f"{suggestion(name, self.names())} Your own is written file.py:Object."
+            raise BadSetting("name", f"no {self.noun} is named {name!r:.80}. {hint}")
+        return found
+
+    def parameters(self, factory: Factory) -> dict[str, inspect.Parameter]:
+        signature = guarded("reading its parameters", partial(inspect.signature, factory))
+        return {
+            name: parameter
+            for name, parameter in signature.parameters.items()
+            if name not in self.supplied and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        }
+
+    def defaults(self, factory: Factory) -> dict[str, Any]:
+        """Those that a scenario file can hold."""
+        parameters = self.parameters(factory).items()
+        return {n: p.default for n, p in parameters if type(p.default) in (type(None), bool, int, float, str)}
+
+    def bind(self, entry: PlugIn, **supplied: Any) -> Callable[[], Any]:
+        """The plug-in's factory with its checked parameters. It gets those of `supplied` that it asks for."""
+        factory = self.find(entry.name)
+        parameters = self.parameters(factory)
+        if taken := parameters.keys() & type(entry).model_fields.keys():
+            raise BadSetting("name", f"its parameter {min(taken)!r} is a key of the scenario's own. Rename it.")
+        if unknown := entry.parameters.keys() - parameters.keys():
+            raise BadSetting(min(unknown), f"unknown key. {self._hint(min(unknown), entry, factory)}")
+        # A default needs no check, and need not match its own annotation.
+        defaults = [(name, type(value), value) for name, value in self.defaults(factory).items()]
+        given = {n: v for n, v in entry.parameters.items() if (n, type(v), v) not in defaults}
+        due = [p for name, p in parameters.items() if name in given or p.default is p.empty]
+        checked = guarded("reading its parameters", partial(_shape_of, factory, due)).check(given)
+        wanted = {n: v for n, v in supplied.items() if n in inspect.signature(factory).parameters}
+        return partial(factory, **{name: getattr(checked, name) for name in given}, **wanted)
+
+    def _hint(self, key: str, entry: PlugIn, factory: Factory) -> str:
+        if key in getattr(factory, "__annotations__", ()) and isinstance(factory, type):
+            return f"{factory.__name__} declares it, but needs @dataclass to take it as a parameter."
+        if owners := [name for name, other in self.built_in.items() if key in self.parameters(other)]:
+            return f"{entry.name} does not take it; {' and '.join(owners)} does."
+        return suggestion(key, [*type(entry).model_fields, *self.parameters(factory)])
+
+    def build(self, entry: PlugIn, base: type = object) -> Any:
+        """An instance of the plug-in's class, which must derive from `base` or, with none, be callable."""
+        if not isinstance(self.find(entry.name), type):
+            raise BadSetting("name", f"{entry.name} must be a class, whose parameters are its settings")
+        built = guarded(f"creating {entry.name}", self.bind(entry))
+        if not isinstance(built, base):
+            raise BadSetting("name", f"{entry.name} must be a subclass of fedwitness.{base.__name__}")
+        if base is object and not callable(built):
+            raise BadSetting("name", f"{entry.name} must define __call__")
+        return built
+
+
+def _shape_of(factory: Factory, parameters: list[inspect.Parameter]) -> type[Section]:
+    fields: dict[str, Any] = {p.name: (Any if p.annotation is p.empty else p.annotation, ...) for p in parameters}
+    shape = create_model("Parameters", __base__=Section, __module__=factory.__module__, **fields)
+    shape.model_rebuild()  # Raises now for an annotation that names nothing.
+    return shape

@@ -1,0 +1,80 @@
+"""A scenario's model, with an engine for each process."""
+
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cached_property
+
+from fedwitness.chaincode import records
+from fedwitness.chaincode.refusal import Refusal, parse
+from fedwitness.fl_nodes.data.samples import DataSet
+from fedwitness.fl_nodes.learning.engine import Engine, UnfitModel
+from fedwitness.fl_nodes.learning.engines import start_engine
+from fedwitness.fl_nodes.randomness import derive
+from fedwitness.fl_nodes.weights import first_non_finite, size_limit
+from fedwitness.network.consortium import SERVER
+
+from ..errors import BadSetting
+from ..extras import install_hint
+from ..plugins.experiments import MODEL
+from ..plugins.files import public_name
+from ..scenarios.schema import Scenario
+
+_to_describe: list[Callable[[], records.ModelSpec | str]] = []
+
+
+def is_fork_safe(scenario: Scenario) -> bool:
+    """TensorFlow and CUDA do not survive a fork once they have run, and a user's model may use either."""
+    return scenario.model.name in MODEL.built_in and scenario.device == "cpu"
+
+
+class Learner:
+    """Creating one checks the model, and raises `BadSetting` if it does not fit."""
+
+    def __init__(self, scenario: Scenario, data: DataSet) -> None:
+        self._scenario = scenario
+        self._data = data
+        self._build = MODEL.bind(
+            scenario.model, input_shape=data.input_shape, classes=data.classes, vocabulary=data.vocabulary
+        )
+        if is_fork_safe(scenario):
+            described = self._describe()
+        else:
+            _to_describe.append(self._describe)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as trial:
+                described = trial.submit(_describe_last).result()
+        if isinstance(described, str):
+            raise BadSetting("device" if "device is" in described else "model", described)
+        self.spec = described
+
+    @property
+    def engine(self) -> Engine:
+        return self._started[0]
+
+    @cached_property
+    def _started(self) -> tuple[Engine, list[records.Tensor]]:
+        seed = int.from_bytes(derive(self._scenario.seed, 0, SERVER, "model"))
+        return start_engine(self._build, self._data, self._scenario.device, seed)
+
+    def _describe(self) -> records.ModelSpec | str:
+        name = public_name(self._scenario.model.name)
+        try:
+            engine, tensors = self._started
+            if broken := first_non_finite(engine.get_parameters()):
+                raise UnfitModel(f"{broken!r} holds NaN or infinity. Register a mask with persistent=False")
+            if size_limit(tensors) > records.MAX_MODEL_BYTES:
+                raise UnfitModel(f"it is larger than {records.MAX_MODEL_BYTES} bytes")
+            scaling = {
+                "input_mean": list(map(float, self._data.mean)),
+                "input_std": list(map(float, self._data.std)),
+            }
+            return parse(records.ModelSpec, {"name": name, "tensors": tensors, **scaling})
+        except (UnfitModel, Refusal) as error:
+            return f"{name}: {error}"
+        except Exception as error:
+            return f"building {name} failed: {type(error).__name__}: {error}{install_hint(error)}"
+
+
+def _describe_last() -> records.ModelSpec | str:
+    """A fork inherits the learner, which could not be pickled."""
+    return _to_describe[-1]()

@@ -1,0 +1,75 @@
+"""Refuses, before training, rules that could not run or whose guarantee would not hold."""
+
+from fedwitness.chaincode import records
+from fedwitness.chaincode.refusal import Refusal, parse
+from fedwitness.fl_nodes.defenses.averages import FedAvg
+from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, Rule, has_step
+from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
+
+from ..errors import BadSetting, at, suggestion
+from ..plugins.experiments import METRIC, PARTITION
+from ..plugins.files import guarded
+from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR, declaration
+from ..settings.groups import PlugIn
+from .schema import Scenario
+
+_STEPS = ("on_client", "before", "after")
+
+
+def check_rules(scenario: Scenario) -> None:
+    server = scenario.server
+    with at("data.partition"):
+        PARTITION.build(scenario.data.partition)
+    for n, entry in enumerate(scenario.metrics):
+        with at(f"metrics.{n}"):
+            METRIC.build(entry)
+    with at("server.selector"):
+        SELECTOR.build(server.selector)
+        _check_declarable(server.selector)
+    with at("server.aggregator"):
+        aggregator = AGGREGATOR.build(server.aggregator, Aggregator)
+        _check_rule(aggregator, server.aggregator, scenario)
+    defenses = []
+    for n, entry in enumerate(scenario.defenses):
+        with at(f"defenses.{n}"):
+            defenses.append(defense := DEFENSE.build(entry, Defense))
+            if not any(has_step(defense, step) for step in _STEPS):
+                raise BadSetting(
+                    "name", f"{entry.name} defines no step, so it would do nothing. {suggestion('', _STEPS)}"
+                )
+            _check_rule(defense, entry, scenario)
+    _check_privacy(aggregator, defenses)
+
+
+def _check_rule(rule: Rule, entry: PlugIn, scenario: Scenario) -> None:
+    _check_declarable(entry)
+
+    def problem() -> str:
+        try:
+            rule.check(scenario.cohort_size)
+        except ValueError as error:
+            return str(error)
+        return ""
+
+    if found := guarded(f"checking {entry.name}", problem):
+        raise BadSetting("", f"{entry.name} cannot run: {found}. Change its settings or clients.per_round.")
+
+
+def _check_declarable(entry: PlugIn) -> None:
+    try:
+        parse(records.Rule, declaration(entry))
+    except Refusal as refusal:
+        raise BadSetting(
+            "", f"its parameters go on the ledger, so each is a number, a text or a short list: {refusal}"
+        ) from None
+
+
+def _check_privacy(aggregator: Aggregator, defenses: list[Defense]) -> None:
+    """An ε is reported, so whatever would make it untrue is refused."""
+    if sum(isinstance(defense, ServerDp | ClientDp) for defense in defenses) > 1:
+        raise BadSetting("defenses", "use one of server-dp and client-dp, once")
+    on_server = [defense for defense in defenses if has_step(defense, "before") or has_step(defense, "after")]
+    if any(isinstance(defense, ServerDp) for defense in defenses) and (
+        type(aggregator) is not FedAvg or len(on_server) > 1
+    ):
+        raise BadSetting("defenses", "the ε of server-dp holds only with fedavg and no other defence on the server")

@@ -1,0 +1,1 @@
+"""Sweeps: many runs, side by side, and the tables of their results."""

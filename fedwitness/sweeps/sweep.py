@@ -1,0 +1,199 @@
+"""A sweep's folder: which runs it has, which are still to do, and their results."""
+
+import fcntl
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import BadSetting, InputError
+from ..extras import needing
+from ..plugins.files import source_digest, split_file_reference
+from ..run_folder import PathLike
+from ..running.runner import default_folders
+from ..running.tables import write_csv
+from ..scenarios.loading import Origin, Plan
+from ..scenarios.resolving import as_written, resolve
+from ..scenarios.schema import Scenario
+from ..settings.yaml_text import read_own_yaml, write_yaml
+from ..version import __version__
+from .jobs import Job
+from .labels import labels_of
+from .local import run_here
+from .tables import Table, summarise
+
+FORMAT = 1
+PLAN_FILE = "sweep.yaml"
+_FACTS = ("status", "rounds", "accuracy", "loss", "final_model", "verdict", "seconds")
+
+# (how many runs have ended, how many there are, the row of the one that just did)
+Watcher = Callable[[int, int, dict[str, Any] | None], None]
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    """`rows` are those of results.csv."""
+
+    folder: Path
+    rows: list[dict[str, Any]]
+    tables: list[Table]
+
+    @property
+    def failed(self) -> list[dict[str, Any]]:
+        return [row for row in self.rows if row["status"] != "completed"]
+
+
+def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher = lambda *_: None) -> SweepResult:
+    labels = {key: labels_of(options) for key, options in plan.axes.items()}
+    chosen = [dict(zip(labels, combination, strict=True)) for combination in itertools.product(*labels.values())]
+    jobs = [_job(choice, scenario) for choice, (_, scenario) in zip(chosen, plan.runs, strict=True)]
+    choices = {job.name: choice for job, choice in zip(jobs, chosen, strict=True)}
+    errors: dict[str, str | None] = {}
+    with ExitStack() as stack:
+        if ray:
+            with needing("ray"):
+                from .on_ray import cluster, run_on_cluster
+            stack.enter_context(cluster(ray))
+        folder, lock = stack.enter_context(_claimed(out, plan, jobs))
+
+        def row(job: Job) -> dict[str, Any]:
+            return _row(folder, job, choices[job.name], errors.get(job.name))
+
+        due = [job for job in jobs if row(job)["status"] != "completed"]
+        try:
+            watch(len(jobs) - len(due), len(jobs), None)
+            for job in due:
+                _set_aside(folder, job.name)
+            if due:
+                ending: Any = run_on_cluster(due, folder) if ray else run_here(due, folder, lock)
+                for job, errors[job.name] in stack.enter_context(closing(ending)):
+                    watch(len(jobs) - len(due) + len(errors), len(jobs), row(job))
+        except BaseException:
+            stack.close()  # Ends the runs, so that the table is of what they left.
+            _write_results(folder, labels, list(map(row, jobs)))
+            raise
+        return _write_results(folder, labels, list(map(row, jobs)))
+
+
+def stored_plan(path: PathLike) -> Plan:
+    file = Path(path).expanduser() / PLAN_FILE
+    origin = Origin(str(file), ())
+    stored = _read_plan(file)
+    try:
+        return Plan(origin, stored["axes"], [({}, resolve(values)) for values in stored["runs"].values()])
+    except BadSetting as error:
+        raise origin.blame(error) from None
+
+
+def _read_plan(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        raise InputError(f"{file.parent} holds no sweep. Only a sweep can be resumed.")
+    with suppress(Exception):
+        if (stored := read_own_yaml(file))["format"] == FORMAT:
+            return {key: dict(stored[key]) for key in ("axes", "runs")}
+    raise InputError(f"{file} is damaged, or is of a later format than {FORMAT}")
+
+
+def _job(choice: dict[str, Any], scenario: Scenario) -> Job:
+    """Its name ends in a digest of all that decides its result, so a kept run is never a stale one."""
+    values = as_written(scenario)
+    if scenario.anchor:
+        values["anchor"]["rpc"] = scenario.anchor.rpc
+    entries = (
+        scenario.model,
+        scenario.data,
+        scenario.data.partition,
+        scenario.server.aggregator,
+        scenario.server.selector,
+    )
+    names = [entry.name for entry in (*entries, *scenario.attacks, *scenario.defenses, *scenario.metrics)]
+    names += filter(None, [scenario.data.downloader, scenario.data.shaper])
+    files = sorted({reference[0] for name in names if (reference := split_file_reference(name))})
+    decisive = [
+        as_written(scenario) | {"workers": None},
+        list(map(source_digest, files)),
+        _stamp(scenario.data.path),
+        choice,
+        __version__,
+    ]
+    digest = hashlib.sha256(json.dumps(decisive, default=str).encode()).hexdigest()[:10]
+    words = "_".join(f"{key}-{label}" if not isinstance(label, str) else label for key, label in choice.items())
+    return Job(f"{re.sub(r'[^A-Za-z0-9.+_-]+', '-', words).strip('.-')[:100]}_{digest}", values, files)
+
+
+def _stamp(path: str | None) -> list[int]:
+    """A table or an array file that was edited is other data."""
+    with suppress(OSError):
+        if path and Path(path).is_file():
+            return [Path(path).stat().st_size, Path(path).stat().st_mtime_ns]
+    return []
+
+
+@contextmanager
+def _claimed(out: PathLike | None, plan: Plan, jobs: list[Job]) -> Iterator[tuple[Path, int]]:
+    """A folder that is new, empty, or holds a sweep over the same keys."""
+    folder = (
+        Path(out).expanduser() if out is not None else next(p for p in default_folders(plan.origin) if not p.exists())
+    )
+    file = folder / PLAN_FILE
+    if file.exists():
+        if _read_plan(file)["axes"].keys() != plan.axes.keys():
+            raise InputError(
+                f"{folder} holds a sweep over other keys, and a run never overwrites. Choose another --out."
+            )
+    elif folder.exists() and (not folder.is_dir() or any(entry.name != ".lock" for entry in folder.iterdir())):
+        raise InputError(f"{folder} already holds something, and a run never overwrites. Choose another --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another sweep is running in {folder}") from None
+        runs = {job.name: as_written(scenario) for job, (_, scenario) in zip(jobs, plan.runs, strict=True)}
+        file.with_suffix(".part").write_text(
+            write_yaml({"format": FORMAT, "axes": plan.axes, "runs": runs}), encoding="utf-8"
+        )
+        file.with_suffix(".part").replace(file)
+        yield folder, lock.fileno()
+
+
+def _set_aside(folder: Path, name: str) -> None:
+    """What an earlier attempt left is kept, out of the way."""
+    if (folder / name).exists():
+        (folder / "unfinished").mkdir(exist_ok=True)
+        places = (folder / "unfinished" / f"{name}.{n}" for n in itertools.count(1))
+        (folder / name).rename(next(place for place in places if not place.exists()))
+
+
+def _row(folder: Path, job: Job, choice: dict[str, Any], error: str | None) -> dict[str, Any]:
+    summary: dict[str, Any] = {"status": "failed" if error else "not run"}
+    with suppress(OSError, ValueError):
+        summary = json.loads((folder / job.name / "summary.json").read_bytes())
+    # Figures of a run that stopped early must not pass for results.
+    facts = {
+        name: summary.get(name) if summary["status"] == "completed" or name == "status" else None for name in _FACTS
+    }
+    metrics = summary.get("metrics", {}) if summary["status"] == "completed" else {}
+    if summary["status"] == "completed" and summary["privacy"]:
+        metrics |= {"epsilon": summary["privacy"]["epsilon"]}
+    notes = {"warnings": " ".join(summary.get("warnings", [])), "error": error or summary.get("error")}
+    return (
+        {"run": job.name}
+        | choice
+        | {key: value for key, value in (facts | metrics | notes).items() if key not in choice}
+    )
+
+
+def _write_results(folder: Path, labels: dict[str, list[Any]], rows: list[dict[str, Any]]) -> SweepResult:
+    fixed = list(dict.fromkeys(["run", *labels, *_FACTS]))
+    metrics = list(dict.fromkeys(key for row in rows for key in row if key not in (*fixed, "warnings", "error")))
+    write_csv(folder / "results.csv", [*fixed, *metrics, "warnings", "error"], rows)
+    tables = summarise(labels, rows, ["accuracy", *metrics])
+    (folder / "table.md").write_text("\n".join(table.markdown() for table in tables), encoding="utf-8")
+    (folder / "table.tex").write_text("\n".join(table.latex() for table in tables), encoding="utf-8")
+    return SweepResult(folder, rows, tables)

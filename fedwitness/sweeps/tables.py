@@ -1,0 +1,84 @@
+"""Mean and deviation over seeds, as rows of text, Markdown and LaTeX."""
+
+import math
+import re
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+SEED_KEYS = ("seed", "random_seed")
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+_LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}", "\n": " "} | {c: f"\\{c}" for c in "&%$#_{}"}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def markdown(self) -> str:
+        def line(cells: list[str]) -> str:
+            return "| " + " | ".join(_as_markdown(cell) for cell in cells) + " |\n"
+
+        rule = "|" + "---|" * len(self.header) + "\n"
+        return f"{_as_markdown(self.title)}\n\n" + line(self.header) + rule + "".join(map(line, self.rows))
+
+    def latex(self) -> str:
+        def line(cells: list[str]) -> str:
+            return " & ".join(map(_as_latex, cells)) + " \\\\\n"
+
+        body = "".join(map(line, self.rows))
+        rows = f"\\hline\n{line(self.header)}\\hline\n{body}\\hline\n"
+        tabular = f"\\begin{{tabular}}{{{'l' * len(self.header)}}}\n{rows}\\end{{tabular}}\n"
+        return f"\\begin{{table}}\n\\caption{{{_as_latex(self.title)}}}\n{tabular}\\end{{table}}\n"
+
+
+def summarise(axes: dict[str, list[Any]], rows: list[dict[str, Any]], metrics: list[str]) -> list[Table]:
+    """`axes` holds each key's labels. With two keys besides the seed, each metric gets a grid of its own."""
+    keys = [key for key in axes if key not in SEED_KEYS]
+    groups: dict[tuple[str, ...], list[dict[str, Any]]] = defaultdict(list)
+    for row in rows:
+        groups[tuple(str(row[key]) for key in keys)].append(row)
+    seeds = len(next(iter(groups.values())))
+    over = (
+        f"after the last round: mean ± sample deviation over {seeds} seeds"
+        if seeds > 1
+        else "after the last round, for one seed"
+    )
+    if len(keys) != 2:
+        body = [[*labels, *(_cell(group, metric) for metric in metrics)] for labels, group in groups.items()]
+        return [Table(f"Results {over}", [*keys, *metrics], body)]
+    down, across = ([str(label) for label in axes[key]] for key in keys)
+    return [
+        Table(
+            f"{metric} {over}",
+            [f"{keys[0]} / {keys[1]}", *across],
+            [[a, *(_cell(groups[a, b], metric) for b in across)] for a in down],
+        )
+        for metric in metrics
+        if not metric.endswith("_positive_rate")  # Each is of one rule, so its grid would be nearly empty.
+    ]
+
+
+def _cell(runs: list[dict[str, Any]], metric: str) -> str:
+    """A figure from fewer runs than were asked for says so."""
+    values = [run[metric] for run in runs if run["status"] == "completed" and run.get(metric) is not None]
+    if not values:
+        return "-" if all(run["status"] == "completed" for run in runs) else "failed"
+    if not all(map(math.isfinite, values)):
+        return "not finite"
+    spread = f" ± {statistics.stdev(values):.3f}" if len(values) > 1 else ""
+    return f"{statistics.fmean(values):.3f}{spread}" + (
+        f" ({len(values)} of {len(runs)})" if len(values) < len(runs) else ""
+    )
+
+
+def _as_markdown(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
+
+
+def _as_latex(text: str) -> str:
+    return "".join(_LATEX.get(character, character) for character in text)

@@ -1,0 +1,1 @@
+"""The built-in data sets: one format to a file."""

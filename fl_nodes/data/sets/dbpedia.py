@@ -1,0 +1,65 @@
+"""DBPedia-14."""
+
+import csv
+import io
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Annotated
+
+import numpy as np
+from pydantic import Field
+
+from ..download import Progress, cache_folder, download_once
+from ..samples import DataSet, Samples
+from ..source import DataSource
+from .text import encode, vocabulary_of, words
+
+_URL = "https://drive.google.com/uc?export=download&id=0Bz8a_Dbh9QhbQ2Vic1kxMmZZQ1k"
+_CLASSES = 14
+
+
+@dataclass(frozen=True)
+class Dbpedia(DataSource):
+    """Openings of Wikipedia articles in 14 classes, 560,000 + 70,000. Titles are left out.
+
+    Source: Zhang, Zhao and LeCun, "Character-level Convolutional Networks for Text Classification", 2015.
+    """
+
+    vocabulary: Annotated[int, Field(ge=1, le=10**6)] = 20_000
+    length: Annotated[int, Field(ge=1, le=2000)] = 200
+    default_model = "text-cnn"
+
+    def fetch(self, progress: Progress) -> Path:
+        archive = cache_folder() / "dbpedia" / "dbpedia_csv.tar.gz"
+        download_once(_URL, "dca7b1ae12b1091090db52aa7ec5ca64", archive, progress)
+        return archive
+
+    def shape(self, path: Path) -> DataSet:
+        """From the archive, or a folder with train.csv and test.csv."""
+        if path.is_dir():
+            train, test = (_read_rows((path / name).open("rb"), name) for name in ("train.csv", "test.csv"))
+        else:
+            with tarfile.open(path) as archive:
+                train, test = (
+                    _read_rows(archive.extractfile(f"dbpedia_csv/{n}"), n) for n in ("train.csv", "test.csv")
+                )
+        vocabulary = vocabulary_of((words(text) for _, text in train), self.vocabulary)
+
+        def samples(rows: list[tuple[int, str]]) -> Samples:
+            x = encode((words(text) for _, text in rows), vocabulary, self.length)
+            return Samples(x, np.array([label for label, _ in rows], np.int64))
+
+        return DataSet(samples(train), samples(test), _CLASSES, vocabulary=vocabulary)
+
+
+def _read_rows(file: IO[bytes] | None, name: str) -> list[tuple[int, str]]:
+    assert file
+    rows = []
+    with io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
+        reader = csv.reader(text, strict=True)
+        for row in filter(None, reader):
+            if len(row) != 3 or not (row[0].isdecimal() and 1 <= int(row[0]) <= _CLASSES):
+                raise ValueError(f"line {reader.line_num} of {name} is not a class from 1 to 14, a title and a text")
+            rows.append((int(row[0]) - 1, row[2]))
+    return rows

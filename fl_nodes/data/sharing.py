@@ -1,0 +1,79 @@
+"""From a partition's choice of training samples to each client's share of both splits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .samples import DataError, DataSet
+
+Indices = NDArray[np.int64]
+# (the data, clients, samples for each or None for all of them, generator) -> each client's training indices
+Partition = Callable[[DataSet, int, int | None, np.random.Generator], list[Indices]]
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    train: Indices
+    test: Indices
+
+
+def share_out(
+    data: DataSet, partition: Partition, clients: int, each: int | None, rng: np.random.Generator
+) -> list[Share]:
+    """A client is tested on its own groups if the partition goes by those, and else on its own mix of classes."""
+    by_group = getattr(partition, "by_group", False)
+    if clients * (1 if by_group else each or 1) > len(data.train):
+        raise DataError(
+            "data.samples_per_client" if each else "clients.count",
+            f"{clients} clients need {clients * (each or 1)} training samples; there are {len(data.train)}",
+        )
+    trains = [np.asarray(indices) for indices in partition(data, clients, each, rng)]
+    if len(trains) != clients or not all(_are_indices(train, len(data.train)) for train in trains):
+        raise DataError("data.partition", f"it must give {clients} lists of training indices, none of them empty")
+    if by_group and data.train.groups is not None and data.test.groups is not None:
+        rows, none = rows_by_group(data.test.groups), np.zeros(0, np.int64)
+        return [Share(train, rows.get(data.train.groups[train[0]], none)) for train in trains]
+    held = np.stack([np.bincount(data.train.y[train], minlength=data.classes) for train in trains])
+    test_sizes = np.bincount(data.test.y, minlength=data.classes)
+    test_counts = np.stack([apportion(n, held[:, label]) for label, n in enumerate(test_sizes)], axis=1)
+    return [Share(*pair) for pair in zip(trains, deal(data.test.y, test_counts, rng), strict=True)]
+
+
+def set_aside(shares: list[Share], total: int, count: int, rng: np.random.Generator) -> tuple[Indices, list[Share]]:
+    """Samples for the server: those that no client has if there are enough, and the rest from the clients."""
+    order = rng.permutation(total)
+    is_used = np.isin(order, np.concatenate([share.train for share in shares]))
+    spare = order[np.argsort(is_used, kind="stable")]
+    chosen = spare[~np.isin(spare, [share.train[0] for share in shares])][:count]  # Each client keeps one.
+    if len(chosen) < count:
+        raise DataError("server.aggregator", f"the data cannot spare {count} samples for the server")
+    return chosen, [Share(share.train[~np.isin(share.train, chosen)], share.test) for share in shares]
+
+
+def rows_by_group(groups: NDArray[np.generic]) -> dict[object, Indices]:
+    order = np.argsort(groups, kind="stable")
+    names, starts = np.unique(groups[order], return_index=True)
+    return dict(zip(names, np.split(order, starts[1:]), strict=True))
+
+
+def _are_indices(indices: NDArray[np.generic], total: int) -> bool:
+    is_list = indices.ndim == 1 and len(indices) > 0 and indices.dtype.kind in "iu"
+    return is_list and int(indices.min()) >= 0 and int(indices.max()) < total
+
+
+def apportion(total: int, shares: NDArray[np.float64] | Indices) -> Indices:
+    """Whole numbers in these proportions that add up to `total`, or zeros if no share is above 0."""
+    running = np.cumsum(shares)
+    edges: Indices = np.rint(running / (running[-1] or 1) * total).astype(np.int64)
+    return np.ediff1d(edges, to_begin=edges[0])
+
+
+def deal(labels: Indices, counts: Indices, rng: np.random.Generator) -> list[Indices]:
+    """`counts[client, label]` random samples of each label for each client."""
+    piles = [
+        np.split(rng.permutation(np.flatnonzero(labels == label)), np.cumsum(counts[:, label]))[:-1]
+        for label in range(counts.shape[1])
+    ]
+    return [np.concatenate(hand) for hand in zip(*piles, strict=True)]

@@ -1,0 +1,74 @@
+"""Sums over a matrix of updates, in float64, with no second copy of it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .base import Updates, Vector
+
+_VALUES_AT_ONCE = 2**19
+
+
+def columns(updates: Updates) -> Iterator[slice]:
+    step = max(1, _VALUES_AT_ONCE // len(updates))
+    return (slice(start, start + step) for start in range(0, updates.shape[1], step))
+
+
+def by_column(updates: Updates, reduce: Callable[[NDArray[np.float64]], Vector]) -> Vector:
+    return np.concatenate([reduce(updates[:, part].astype(np.float64)) for part in columns(updates)])
+
+
+def norm(vector: Vector) -> float:
+    return float(np.sqrt(np.square(vector, dtype=np.float64).sum()))
+
+
+def norms(updates: Updates) -> Vector:
+    return np.array([norm(row) for row in updates])
+
+
+def combine(rows: Iterable[Vector], factors: Iterable[Any]) -> Vector:
+    """The sum of each row times its factor, in order and one row at a time."""
+    total: Any = 0.0
+    for row, factor in zip(rows, factors, strict=True):
+        total += np.multiply(row, factor, dtype=np.float64)
+    return np.asarray(total)
+
+
+def gram(updates: Updates, offset: Vector | None = None) -> NDArray[np.float64]:
+    """Every pair's inner product, after adding `offset` to each row."""
+    products = np.zeros((len(updates), len(updates)))
+    for part in columns(updates):
+        block = updates[:, part].astype(np.float64) + (0 if offset is None else offset[part])
+        products += block @ block.T
+    return products
+
+
+def squared_distances(updates: Updates) -> NDArray[np.float64]:
+    products = gram(updates)
+    squares = products.diagonal()
+    return np.maximum(squares[:, np.newaxis] + squares - 2 * products, 0)
+
+
+def cosines(products: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A row of zeros is at right angles to all."""
+    lengths = np.sqrt(products.diagonal())
+    lengths[lengths == 0] = 1
+    return np.asarray(np.clip(products / np.outer(lengths, lengths), -1, 1))
+
+
+def shrinkage(lengths: Any, bound: float) -> Vector:
+    """The factors that bring these lengths within `bound`."""
+    return np.asarray(np.divide(bound, lengths, out=np.ones(np.shape(lengths)), where=np.greater(lengths, bound)))
+
+
+def clip_rows(updates: Updates, lengths: Vector, bound: float) -> Updates:
+    for row, factor in zip(updates, shrinkage(lengths, bound), strict=True):
+        row[:] = np.multiply(row, factor, dtype=np.float64)
+    return updates
+
+
+def gaussian(rng: np.random.Generator, std: float, size: int) -> Vector:
+    """From NumPy's frozen sampler, so that an auditor with another NumPy draws the same."""
+    return std * np.random.RandomState(rng.bit_generator).standard_normal(size)

@@ -1,0 +1,27 @@
+"""The built-in rules by name."""
+
+from .averages import CenteredClipping, FedAvg, GeometricMedian, Median, TrimmedMean
+from .clipping import AdaptiveClip, NearestNeighbourMixing, NormClip
+from .krum import Bulyan, Krum
+from .privacy import ClientDp, ServerDp
+from .similarity import Flame, FlTrust, FoolsGold
+
+AGGREGATORS = {
+    "fedavg": FedAvg,
+    "median": Median,
+    "trimmed-mean": TrimmedMean,
+    "geometric-median": GeometricMedian,
+    "krum": Krum,
+    "bulyan": Bulyan,
+    "centered-clipping": CenteredClipping,
+    "fltrust": FlTrust,
+    "foolsgold": FoolsGold,
+    "flame": Flame,
+}
+DEFENSES = {
+    "norm-clip": NormClip,
+    "adaptive-clip": AdaptiveClip,
+    "nnm": NearestNeighbourMixing,
+    "server-dp": ServerDp,
+    "client-dp": ClientDp,
+}

@@ -1,0 +1,47 @@
+"""Chooses the engine by what a model's builder returns."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fedwitness.chaincode.records import Tensor
+
+from ..data.samples import DataSet
+from ..randomness import seed_libraries
+from .engine import Engine, UnfitModel
+from .own_engine import METHODS, OwnEngine
+
+
+def start_engine(build: Callable[[], Any], data: DataSet, device: str, seed: int) -> tuple[Engine, list[Tensor]]:
+    def seeded_build() -> Any:
+        seed_libraries(np.random.default_rng(seed))
+        return build()
+
+    libraries = sys.modules.keys() & {"torch", "keras"}
+    model = seeded_build()
+    if sys.modules.keys() & {"torch", "keras"} != libraries:  # It imported one only now, too late for the seed.
+        model = seeded_build()
+    engine = _engine_for(model, seeded_build, data, device)
+    tensors = engine.initialize()
+    if all(tensor.buffer for tensor in tensors):
+        raise UnfitModel("it has no parameter to train")
+    return engine, tensors
+
+
+def _engine_for(model: Any, build: Callable[[], Any], data: DataSet, device: str) -> Engine:
+    if all(hasattr(model, method) for method in METHODS):
+        return OwnEngine(model, build, data)
+    if "keras" in sys.modules and isinstance(model, sys.modules["keras"].Model):
+        from .keras_engine import KerasEngine
+
+        return KerasEngine(model, data, device)
+    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+        from .torch_engine import TorchEngine
+
+        return TorchEngine(model, data, device)
+    methods = ", ".join(METHODS)
+    raise UnfitModel(
+        f"it must return a torch.nn.Module, a Keras model or an object with {methods}; not {type(model).__name__}"
+    )

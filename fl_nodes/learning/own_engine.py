@@ -1,0 +1,62 @@
+"""A user's own learner, behind FADO's five methods."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fedwitness.chaincode.records import Tensor
+
+from ..data.samples import DataSet, Samples
+from ..randomness import seed_libraries
+from ..weights import Weights
+from .engine import Hyperparameters, Score, UnfitModel, describe_tensor
+
+METHODS = ("get_parameters", "set_parameters", "train", "evaluate")
+
+
+class OwnEngine:
+    """As in FADO, each client gets a new object in each round, and `initialize` is optional."""
+
+    def __init__(self, learner: Any, build: Callable[[], Any], data: DataSet) -> None:
+        self._learner = learner
+        self._build = build
+        self._data = data
+
+    def initialize(self) -> list[Tensor]:
+        getattr(self._learner, "initialize", lambda: None)()
+        self._is_named = isinstance(self._learner.get_parameters(), Mapping)
+        buffers = set(map(str, getattr(self._learner, "buffers", ())))
+        weights = self.get_parameters()
+        self._names = list(weights)
+        self.evaluate(self._data.train[:2])
+        return [describe_tensor(n, w.shape, w.dtype.name, n not in buffers) for n, w in weights.items()]
+
+    def get_parameters(self) -> Weights:
+        given = self._learner.get_parameters()
+        return {str(name): np.array(values) for name, values in (given.items() if self._is_named else enumerate(given))}
+
+    def set_parameters(self, weights: Weights) -> None:
+        self._learner = self._build()
+        getattr(self._learner, "initialize", lambda: None)()
+        copies = {name: weights[name].copy() for name in self._names}
+        self._learner.set_parameters(copies if self._is_named else list(copies.values()))
+
+    def train(self, samples: Samples, settings: Hyperparameters, rng: np.random.Generator) -> Score:
+        """It reports its accuracy on the training samples after training, as its own figures are unknown."""
+        if not len(samples):
+            return Score()
+        seed_libraries(rng)
+        wanted = inspect.signature(self._learner.train).parameters
+        more = {name: value for name, value in (("hyperparameters", settings), ("rng", rng)) if name in wanted}
+        self._learner.train(self._data.inputs(samples), samples.y.copy(), **more)
+        return self.evaluate(samples)
+
+    def evaluate(self, samples: Samples) -> Score:
+        if not len(samples):
+            return Score()
+        result = self._learner.evaluate(self._data.inputs(samples), samples.y.copy())
+        if np.shape(result) != (2,) or not 0 <= result[1] <= 1:
+            raise UnfitModel(f"evaluate must return (loss, accuracy from 0 to 1), not {result!r:.80}")
+        return Score(accuracy=float(result[1]), loss=float(result[0]))

@@ -1,0 +1,64 @@
+"""Who is asked to train in a round. The server and the audit both run this."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedwitness.chaincode.records import LocalModel, Task, in_node_order
+from fedwitness.chaincode.roster import Roster, lowest_tickets
+
+from .defenses.pipeline import RuleFailed
+from .randomness import generator, seed_libraries
+
+
+@dataclass(frozen=True)
+class SelectionContext:
+    """All that a selector may read. `last_round` holds the records that the round before included."""
+
+    round_id: int
+    seed: str
+    rng: np.random.Generator
+    state: dict[Any, Any]
+    last_round: list[dict[str, Any]]
+
+
+# (the clients in node order, clients.per_round, context) -> the cohort
+Selector = Callable[[list[str], int, SelectionContext], Iterable[str]]
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """Clients drawn evenly and without replacement, anew in each round."""
+
+    def __call__(self, clients: list[str], size: int, context: SelectionContext) -> list[str]:
+        return lowest_tickets(clients, size, context.seed, context.round_id)
+
+
+SELECTORS = {"uniform": Uniform}
+
+
+class Selection:
+    def __init__(self, task: Task, selector: Selector) -> None:
+        self._rule = task.cohort_rule
+        self._selector = selector
+        self._state: dict[Any, Any] = {}
+
+    def draw(self, roster: Roster, round_id: int, included: Sequence[LocalModel]) -> list[str]:
+        seed, name = self._rule.seed, self._rule.name
+        if not roster.clients:
+            return []
+        seed_libraries(generator(seed, round_id, "libraries", "selector"))
+        rng, last_round = (
+            generator(seed, round_id, "rule", "selector"),
+            [record.model_dump() for record in included],
+        )
+        try:
+            context = SelectionContext(round_id, seed, rng, self._state, last_round)
+            cohort = [str(client) for client in self._selector(in_node_order(roster.clients), self._rule.size, context)]
+        except (Exception, SystemExit) as error:
+            raise RuleFailed(f"{name} failed in round {round_id}: {type(error).__name__}: {error}") from error
+        if not cohort or len(roster.clients.keys() & cohort) != len(cohort):
+            raise RuleFailed(f"{name} must choose one or more clients, each once; it chose {cohort!r:.100}")
+        return in_node_order(cohort)

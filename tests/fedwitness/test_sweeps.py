@@ -1,0 +1,155 @@
+import csv
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import fedwitness
+from fedwitness.scenarios.loading import load_plan
+from fedwitness.sweeps.labels import labels_of
+from fedwitness.sweeps.tables import summarise
+from tests.support.long_run import is_alive
+from tests.support.running import COMMAND, ROOT, SMALL, cli, read_json, wait_until, write
+
+MOODY = """
+    import pathlib, fedwitness
+
+    class Moody(fedwitness.Attack):
+        def attack_data(self, samples, context):
+            if context.extra["note"] == "=1+1" and not pathlib.Path(context.extra["mended"]).exists():
+                raise ValueError("not today")
+            return samples
+"""
+
+
+def results(folder):
+    with (folder / "results.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_failed_run_stops_no_other_and_only_it_is_run_again(tmp_path, clean_run):
+    write(tmp_path / "moody.py", MOODY)
+    sweep = {"extra.note": ["fine", "=1+1"], "seed": [0, 1]}
+    scenario = SMALL | {"attacks": ["moody.py:Moody"], "extra": {"mended": str(tmp_path / "mended")}, "sweep": sweep}
+    file, out = write(tmp_path / "s.yaml", json.dumps(scenario)), tmp_path / "out"
+    assert json.loads(cli("run", file, "--dry-run", "--json").stdout)["runs"] == 4
+
+    assert "2 of 4 runs failed" in cli("run", file, "--out", out, code=1).stderr
+    rows = results(out)
+    assert [(row["extra.note"], row["seed"], row["status"]) for row in rows] == [
+        ("fine", "0", "completed"),
+        ("fine", "1", "completed"),
+        ("'=1+1", "0", "failed"),
+        ("'=1+1", "1", "failed"),
+    ]
+    assert (
+        rows[0]["final_model"] == clean_run.final_model and "not today" in rows[2]["error"] and not rows[2]["accuracy"]
+    )
+    assert "| =1+1 | failed |" in (out / "table.md").read_text()
+
+    (tmp_path / "mended").touch()
+    assert "2 are complete already" in cli("resume", out).stderr
+    again = results(out)
+    assert again[:2] == rows[:2] and [row["final_model"] for row in again[2:]] == [
+        row["final_model"] for row in rows[:2]
+    ]
+    assert len(list(out.glob("unfinished/*/error.txt"))) == 2
+    a, b = (float(row["accuracy"]) for row in rows[:2])
+    assert f"fine & {(a + b) / 2:.3f} $\\pm$ {abs(a - b) / 2**0.5:.3f}" in (out / "table.tex").read_text()
+
+
+def test_a_changed_plug_in_is_never_answered_with_old_results(tmp_path):
+    code = (ROOT / "examples" / "my_attack.py").read_text()
+    scenario = SMALL | {"rounds": 1, "attacks": [f"{tmp_path / 'a.py'}:Reverse"], "sweep": {"seed": [0]}}
+
+    def final_model(source):
+        write(tmp_path / "a.py", source)
+        return fedwitness.run(scenario, tmp_path / "out").rows[0]["final_model"]
+
+    assert final_model(code) != final_model(code.replace("-self.factor", "self.factor"))
+    with pytest.raises(fedwitness.InputError, match="never overwrites"):
+        fedwitness.run(SMALL | {"sweep": {"rounds": [1]}}, tmp_path / "out")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_a_sweep_ends_its_runs(tmp_path, number):
+    command = [*COMMAND, "run", "demo", "--set=rounds=9999", "--set=sweep.seed=[0,1,2]", "--out", tmp_path]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as sweep:
+        try:
+            wait_until(lambda: list(tmp_path.glob("*/nodes")))
+            everyone = psutil.Process(sweep.pid).children(recursive=True)
+            assert "another sweep is running" in cli("resume", tmp_path, code=2).stderr
+            os.killpg(sweep.pid, number)
+            assert "Traceback" not in sweep.communicate(timeout=60)[1]
+        finally:
+            sweep.kill()
+    wait_until(lambda: not any(map(is_alive, everyone)))
+    if number == signal.SIGINT:
+        assert sweep.returncode == 130 and {row["status"] for row in results(tmp_path)} <= {"interrupted", "not run"}
+
+
+def test_the_product_its_paths_and_a_pinned_key():
+    plan = load_plan(ROOT / "examples" / "sweep.yaml", {"seed": 7})
+    assert [(s.server.aggregator.name, len(s.attacks), s.seed, s.workers) for _, s in plan.runs] == [
+        (name, attacks, 7, 1) for name in ("fedavg", "median", "krum") for attacks in (0, 1)
+    ]
+    assert plan.runs[1][1].attacks[0].name == f"{ROOT / 'examples' / 'my_attack.py'}:Reverse"
+
+
+def test_labels_are_short_until_they_would_be_alike():
+    assert labels_of([[], [{"name": "/a/b.py:Mine", "rate": 1}, "scale"]]) == ["none", "Mine+scale"]
+    assert labels_of([{"name": "krum", "keep": 1}, {"name": "krum", "keep": 2}]) == ["krum(keep=1)", "krum(keep=2)"]
+
+
+def test_a_table_says_when_seeds_are_missing_and_keeps_text_as_text():
+    axes = {"a": ["x|<b>"], "b": ["50%_\\input"], "seed": [0, 1, 2]}
+    rows = [
+        {"a": axes["a"][0], "b": axes["b"][0], "status": s, "accuracy": v}
+        for s, v in (("completed", 0.5), ("completed", 0.7), ("failed", None))
+    ]
+    (table,) = summarise(axes, rows, ["accuracy"])
+    assert "| x\\|\\<b\\> | 0.600 ± 0.141 (2 of 3) |" in table.markdown()
+    assert r"50\%\_\textbackslash{}input" in table.latex()
+
+
+CLUSTER = """
+    import fcntl, socket, struct, subprocess, sys
+    from ray.cluster_utils import Cluster
+
+    with socket.socket() as sock:
+        fcntl.ioctl(sock, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS: bring loopback up.
+    small = {"num_cpus": 1, "object_store_memory": 100_000_000, "node_ip_address": "127.0.0.1"}
+    cluster = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
+    cluster.add_node(**small)
+    code = subprocess.call([*sys.argv[1:], "--ray", cluster.address])
+    cluster.shutdown()
+    sys.exit(code)
+"""
+
+
+def test_a_sweep_spreads_over_a_ray_cluster_of_two_nodes(tmp_path):
+    """The cluster has a network and processes of its own, so nothing of it can reach out or stay behind."""
+    apart = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    if not importlib.util.find_spec("ray") or not shutil.which("unshare") or subprocess.call([*apart, "true"]):
+        pytest.skip("this needs the extra ray, and the right to make a network namespace")
+    shutil.copy(ROOT / "examples" / "my_attack.py", tmp_path)
+    scenario = SMALL | {
+        "rounds": 1,
+        "attacks": [{"name": "my_attack.py:Reverse", "clients": 1}],
+        "sweep": {"seed": [0, 1]},
+    }
+    file, out = write(tmp_path / "s.yaml", json.dumps(scenario)), tmp_path / "out"
+    command = [*apart, sys.executable, write(tmp_path / "cluster.py", CLUSTER), *COMMAND, "run", file, "--out", out]
+    quiet = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    done = subprocess.run(command, env=quiet, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    folders = [out / row["run"] for row in results(out)]
+    assert len({read_json(folder / "ray.json")["node"] for folder in folders}) == 2
+    assert [fedwitness.audit(folder, folder / "checkpoint.json").verdict for folder in folders] == ["valid"] * 2
+    assert fedwitness.run(folders[1] / "scenario.yaml", tmp_path / "here").final_model == results(out)[1]["final_model"]

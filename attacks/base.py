@@ -58,7 +58,7 @@ class TrainingContext(NodeContext):
 
 @dataclass(frozen=True, kw_only=True)
 class CollusionContext(NodeContext):
-    """`honest` holds the other clients' updates of this round, if the attack declares `sees_honest`."""
+    """`honest` holds this round's updates of the clients under no attack, if the attack declares `sees_honest`."""
 
     cohort: tuple[str, ...]
     honest: dict[str, Weights]

@@ -18,7 +18,7 @@ from fedwitness.fl_nodes.hooks import Report
 from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.fl_nodes.weights import Weights
 
-from .base import CollusionContext
+from .base import CollusionContext, overridden
 from .campaign import Campaign
 from .checks import as_arrays, is_same, require
 
@@ -34,10 +34,11 @@ class _Deposit:
 
 
 class Collusion:
-    """Made before the processes fork."""
+    """Made before the processes fork. `campaigns` are all the attacks on clients."""
 
     def __init__(self, campaigns: Sequence[Campaign], workers: int, classes: int, report: Report) -> None:
-        self._campaigns = campaigns
+        self._on_clients = campaigns
+        self._campaigns = [c for c in campaigns if overridden(c.attack, ("attack_together",))]
         self._classes = classes
         self._report = report
         fork = multiprocessing.get_context("fork")
@@ -92,14 +93,13 @@ class Collusion:
         round_id, cohort = deposits[0].round_id, deposits[0].cohort
         updates = {deposit.node_id: deposit.update for deposit in deposits if deposit.update is not None}
         waiting = {deposit.node_id: deposit for deposit in deposits if deposit.base is not None}
+        attacked = {node_id for c in self._on_clients if c.is_active(round_id) for node_id in c.targets}
+        honest = {node_id: update for node_id, update in updates.items() if node_id not in attacked}
         for campaign, state in zip(self._campaigns, states, strict=True):
             own = {node_id: updates[node_id] for node_id in waiting if node_id in campaign.targets}
             if not (own and campaign.is_active(round_id)):
                 continue
-            base, honest = (
-                waiting[next(iter(own))].base or {},
-                {n: u for n, u in updates.items() if n not in waiting},
-            )
+            base = waiting[next(iter(own))].base or {}
             seed_libraries(campaign.rng(round_id, "together", "libraries"))
             context = CollusionContext(
                 round_id=round_id,

@@ -40,6 +40,7 @@ UNTARGETED = [
     {"name": "min-max"},
     {"name": "fang"},
 ]
+QUIET = [UNTARGETED[0], {"name": "label-noise", "rate": 1}, UNTARGETED[3], UNTARGETED[5]]
 BACKDOOR, SCALE = {"name": "backdoor"}, {"name": "scale", "factor": 5}
 DEFENSES = [
     [],
@@ -66,9 +67,9 @@ SWEEPS: dict[str, dict[str, list[Any]]] = {
             by_the_faulty(BACKDOOR, from_round=11),
             by_the_faulty(BACKDOOR, to_round=5),
             by_the_faulty({"name": "neurotoxin"}, to_round=5),
-            by_the_faulty({"name": "label-noise", "rate": 1}),
         ]
     },
+    "many": {"attacks": [[attack | {"clients": 5}] for attack in QUIET]},
 }
 
 

@@ -1,3 +1,4 @@
+import signal
 from contextlib import closing
 
 import pytest
@@ -18,6 +19,8 @@ from tests.support.running import SMALL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+# A shell's background job ignores Ctrl-C, and would hand that on to the runs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

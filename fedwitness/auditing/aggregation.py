@@ -1,6 +1,5 @@
 """The level `aggregation`: each global model, recomputed from the usable models and the declared rules."""
 
-import copy
 import hashlib
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from .files import ModelFiles
 from .findings import Place
 from .replays import NotSupplied, Supplied
 from .rounds import Published, Round
+from .twins import Twins
 
 # In units of the dtype's precision, at the size of the value and of the tensor's largest step.
 TOLERANCE = 4
@@ -44,9 +44,10 @@ class AggregationReplay:
     def __init__(self, task: records.Task, supplied: Supplied, files: ModelFiles) -> None:
         self._task = task
         self._files = files
-        self._has_own_rule = task.aggregator.name not in AGGREGATOR.built_in or any(
+        has_own_rule = task.aggregator.name not in AGGREGATOR.built_in or any(
             rule.name not in DEFENSE.built_in for rule in task.defenses
         )
+        self._twins = Twins(partial(supplied.pipeline, task)) if has_own_rule else None
         self._has_missed_a_round = False
         self._pipeline: Pipeline | str
         try:
@@ -82,28 +83,30 @@ class AggregationReplay:
         candidates = self._candidates([closed.models[node_id] for node_id in usable])
         if isinstance(pipeline, str):
             raise _CannotRecompute(pipeline)
-        base, root = self._load(closed.opening.file, "the global model that opened it"), None
-        if pipeline.aggregator.root_samples:
-            file = self._files.find(signed.root_sha256, [task.node_id], place) if signed.root_sha256 else None
-            root = self._load(file, "the server's own model")
-        twin = copy.deepcopy(pipeline) if self._has_own_rule else None
+        opening, root_file = closed.opening.file, None
+        if (wants_root := bool(pipeline.aggregator.root_samples)) and signed.root_sha256:
+            root_file = self._files.find(signed.root_sha256, [task.node_id], place)
+        load_base = partial(self._load, opening, "the global model that opened it")
 
-        def outcome_of(rules: Pipeline) -> Outcome:
-            try:
-                return rules.run(signed.round_id - 1, base, candidates, root)
-            except RuleFailed as error:
-                raise _CannotRecompute(str(error)) from None
+        def outcome_of(rules: Pipeline, base: Weights) -> Outcome:
+            root = self._load(root_file, "the server's own model") if wants_root else None
+            return rules.run(signed.round_id - 1, base, candidates, root, by_rule)
 
-        outcome = outcome_of(pipeline)
+        try:
+            outcome = outcome_of(pipeline, base := load_base())
+        except RuleFailed as error:
+            raise _CannotRecompute(str(error)) from None
+        if self._twins:
+            self._twins.follow(lambda twin: _fingerprint(outcome_of(twin, load_base())))
         if not (fault := self._fault(outcome, closing, by_rule, base)):
             return
         if outcome.has_near_tie:
             raise _CannotRecompute(
                 "it differs, but a rule's choice was so close that another CPU might make it otherwise"
             )
-        if self._has_missed_a_round and (pipeline.has_state or twin):
+        if self._has_missed_a_round and (pipeline.has_state or self._twins):
             raise _CannotRecompute("it differs, but a rule remembers earlier rounds, and one of them was not checked")
-        if twin and _fingerprint(outcome_of(twin)) != _fingerprint(outcome):
+        if self._twins and not self._twins.all_give(_fingerprint(outcome)):
             self._pipeline = "a rule does not give the same result twice; it must draw on context.rng alone"
             raise _CannotRecompute(self._pipeline)
         place.prove(fault[0], task.node_id, f"{task.node_id} {fault[1]}.")

@@ -5,6 +5,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,7 @@ from ..plugins.kind import Kind
 from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR
 from ..run_folder import PathLike
 from ..settings.groups import PlugIn
-
-# Of a choice between two, this many equal draws in a row come by chance once in a million.
-REPEATS = 20
+from .twins import Twins
 
 
 class NotSupplied(Exception):
@@ -74,10 +73,13 @@ class Supplied:
 
 class CohortReplay:
     def __init__(self, task: records.Task, supplied: Supplied) -> None:
-        self._is_own = task.cohort_rule.name not in SELECTOR.built_in
+        def build() -> Selection:
+            return Selection(task, supplied.build(SELECTOR, task.cohort_rule))
+
+        self._twins = None if task.cohort_rule.name in SELECTOR.built_in else Twins(build)
         self._selection: Selection | str
         try:
-            self._selection = Selection(task, supplied.build(SELECTOR, task.cohort_rule))
+            self._selection = build()
         except NotSupplied as error:
             self._selection = str(error)
 
@@ -85,13 +87,19 @@ class CohortReplay:
         """The rightful cohort, or why it cannot be had."""
         if isinstance(self._selection, str):
             return self._selection
-        # A user's selector may draw numbers of its own, and then a difference proves nothing.
-        twins = [copy.deepcopy(self._selection) for _ in range(REPEATS if self._is_own else 0)]
+        step = partial(
+            Selection.draw,
+            roster=copy.deepcopy(roster) if self._twins else roster,
+            round_id=record.round_id,
+            included=included,
+        )
         try:
-            drawn = self._selection.draw(roster, record.round_id, included)
-            if drawn != record.cohort and any(twin.draw(roster, record.round_id, included) != drawn for twin in twins):
-                self._selection = "the selector does not give the same cohort twice"
-                return self._selection
+            drawn = step(self._selection)
         except RuleFailed as error:
             return str(error)
+        if self._twins:
+            self._twins.follow(step)
+            if drawn != record.cohort and not self._twins.all_give(drawn):
+                self._selection = "the selector does not give the same cohort twice"
+                return self._selection
         return drawn

@@ -1,8 +1,11 @@
 """What a scenario becomes before any node starts: its data, model, rules and attacks."""
 
 import hashlib
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+
+import numpy as np
 
 from fedwitness.attacks.base import Attack, overridden
 from fedwitness.attacks.campaign import Campaign
@@ -49,7 +52,9 @@ class Experiment:
                 rows, shares = set_aside(
                     shares, len(self.data.train), count, generator(scenario.seed, 0, SERVER, "root")
                 )
-            self._root = self.data.train[rows]
+            # Repeated, so that the server takes as many steps as a typical client.
+            typical = statistics.median_low(len(share.train) for share in shares)
+            self._root = self.data.train[np.resize(rows, max(count, typical))]
         self.shares = dict(zip(scenario.client_ids, shares, strict=True))
         # In an experiment the noise follows from the seed, so that the run repeats.
         needs_secret = any(defense.needs_secret for defense in self._defenses)

@@ -72,7 +72,9 @@ class Roles:
             self._behind_door(_worker_name(g), g, partial(self._play_clients, n, g)) for n, g in enumerate(groups)
         ]
         together = self._campaigns(("attack_together",))
-        self._collusion = Collusion(together, count, experiment.data.classes, report) if together else None
+        self._collusion = (
+            Collusion(self._campaigns(CLIENT_HOOKS), count, experiment.data.classes, report) if together else None
+        )
         self.adversaries = [Role("the colluders", [], self._collusion.serve)] if self._collusion else []
 
         self._dialer = Dialer(self.relay.listeners[0].getsockname())

@@ -82,6 +82,7 @@ class Config:
 
     def __init__(self, values: dict[Any, Any], folder: Path, changes: dict[str, Any]) -> None:
         leaves = list(_leaves(values))
+        changes = {"random_seed" if key == "seed" else key: value for key, value in changes.items()}
         self._flat = dict(leaves) | {key: value for key, value in leaves if isinstance(value, list)}
         self.other_changes = {
             key: value for key, value in changes.items() if key not in _KNOWN and key not in self._flat

@@ -63,20 +63,38 @@ def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Pla
             values, axes, changes = _split_sweep(anchored(values, folder), changes)
         if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
             raise BadSetting("sweep", f"it has {count} runs, and at most {MAX_RUNS} are allowed")
-        runs = []
+        runs, meant = [], dict[str, str]()
         for combination in itertools.product(*axes.values()):
             choice = dict(zip(axes, combination, strict=True))
             one = anchored(config.scenario(choice), folder) if config else plain_copy(values)
             # From the outside in, so that `attacks` does not undo `attacks.0.rate`.
             swept = [] if config else sorted(choice.items(), key=lambda item: item[0].count("."))
-            for key, value in *swept, *changes.items():
+            for key, value in swept:
                 one = overridden(one, key, plain_copy(value))
+            as_labelled = repr(one)
+            for key, value in changes.items():
+                one = overridden(one, key, plain_copy(value))
+                if meant.setdefault(f"{key} {one!r}", as_labelled) != as_labelled or _is_chosen(key, choice):
+                    raise BadSetting(key, "the sweep varies this, so its labels would be wrong. Set the swept key.")
             if axes and isinstance(one, dict):
                 one = {"workers": 1} | one  # The runs side by side fill the cores.
             runs.append((choice, resolve(one)))
     except BadSetting as error:
         raise origin.blame(error, choice) from error.__cause__
     return Plan(origin, axes, runs, *((config.notes(), config.obstacle) if config else ()))
+
+
+def _is_chosen(key: str, choice: dict[str, Any]) -> bool:
+    """Whether a swept option spells out the value at `key`."""
+    for swept, option in choice.items():
+        if key.startswith(f"{swept}."):
+            for part in key.removeprefix(f"{swept}.").split("."):
+                if isinstance(option, list):
+                    option = {str(n): item for n, item in enumerate(option)}
+                option = (option if isinstance(option, dict) else {"name": option}).get(part)
+            if option is not None:
+                return True
+    return False
 
 
 def parse_overrides(texts: Iterable[str]) -> dict[str, Any]:

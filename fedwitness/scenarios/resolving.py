@@ -39,6 +39,7 @@ def resolve(values: Any) -> Scenario:
         with at(f"attacks.{n}"):
             filled["attacks"][n] = _filled_attack(entry, scenario)
     scenario = Scenario.check(filled)
+    _check_order(scenario)
     check_rules(scenario)
     return scenario
 
@@ -79,6 +80,21 @@ def as_written(scenario: Scenario) -> dict[str, Any]:
         if attack["direction"] is None:
             del attack["direction"]
     return values
+
+
+def _check_order(scenario: Scenario) -> None:
+    """Colluders act last, so what is listed after them would not act on their update."""
+    colluding: list[AttackEntry] = []
+    for n, entry in enumerate(scenario.attacks):
+        hooks = set(overridden(ATTACK.build(entry, Attack), CLIENT_HOOKS)) - {"attack_record"}
+        for earlier in colluding if hooks - {"attack_together"} else ():
+            last = min(entry.to_round or scenario.rounds, earlier.to_round or scenario.rounds)
+            shared = set(scenario.named_clients(entry.clients)) & set(scenario.named_clients(earlier.clients))
+            if shared and max(entry.from_round, earlier.from_round) <= last:
+                problem = f"{entry.name} cannot act on the update that {earlier.name} crafts for {min(shared)}"
+                raise BadSetting(f"attacks.{n}", f"{problem}. List it first, or give it other clients or rounds.")
+        if "attack_together" in hooks:
+            colluding.append(entry)
 
 
 def _check_counts(scenario: Scenario) -> None:

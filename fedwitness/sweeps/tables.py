@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 SEED_KEYS = ("seed", "random_seed")
+_RATES = ("_true_positive_rate", "_false_positive_rate")
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 _LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}", "\n": " "} | {c: f"\\{c}" for c in "&%$#_{}"}
@@ -43,24 +44,30 @@ def summarise(axes: dict[str, list[Any]], rows: list[dict[str, Any]], metrics: l
     for row in rows:
         groups[tuple(str(row[key]) for key in keys)].append(row)
     seeds = len(next(iter(groups.values())))
-    over = (
-        f"after the last round: mean ± sample deviation over {seeds} seeds"
-        if seeds > 1
-        else "after the last round, for one seed"
-    )
-    if len(keys) != 2:
+    over = f": mean ± sample deviation over {seeds} seeds" if seeds > 1 else ", for one seed"
+    rules = [metric.removesuffix(_RATES[0]) for metric in metrics if metric.endswith(_RATES[0])]
+    metrics = [metric for metric in metrics if metric not in {rule + rate for rule in rules for rate in _RATES}]
+    if len(keys) == 2:
+        down, across = ([str(label) for label in axes[key]] for key in keys)
+        tables = [
+            Table(
+                f"{metric} after the last round{over}",
+                [f"{keys[0]} / {keys[1]}", *across],
+                [[a, *(_cell(groups[a, b], metric) for b in across)] for a in down],
+            )
+            for metric in metrics
+        ]
+    else:
         body = [[*labels, *(_cell(group, metric) for metric in metrics)] for labels, group in groups.items()]
-        return [Table(f"Results {over}", [*keys, *metrics], body)]
-    down, across = ([str(label) for label in axes[key]] for key in keys)
-    return [
-        Table(
-            f"{metric} {over}",
-            [f"{keys[0]} / {keys[1]}", *across],
-            [[a, *(_cell(groups[a, b], metric) for b in across)] for a in down],
-        )
-        for metric in metrics
-        if not metric.endswith("_positive_rate")  # Each is of one rule, so its grid would be nearly empty.
+        tables = [Table(f"Results after the last round{over}", [*keys, *metrics], body)]
+    filtered = [
+        [*labels, rule, *(_cell(group, rule + rate) for rate in _RATES)]
+        for labels, group in groups.items()
+        for rule in rules
+        if any(rule + _RATES[0] in run for run in group)
     ]
+    header = [*keys, "filter", "true positive rate", "false positive rate"]
+    return [*tables, Table(f"Filters in all rounds together{over}", header, filtered)] if filtered else tables
 
 
 def _cell(runs: list[dict[str, Any]], metric: str) -> str:

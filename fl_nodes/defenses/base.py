@@ -32,6 +32,8 @@ class RuleContext:
     root_update: Vector | None = None
     rejected: set[int] = field(default_factory=set)
     has_near_tie: bool = False
+    # In an audit: the rows that the server says this rule left out. Only `ranked` may read it.
+    said_rejected: list[int] = field(default_factory=list)
 
     def reject(self, rows: Iterable[int] | NDArray[Any]) -> None:
         """Leave these rows out, by number or by mask. The ledger will say that this rule filtered them."""
@@ -41,6 +43,15 @@ class RuleContext:
     def decides_between(self, one: Any, other: Any) -> None:
         """Declare a comparison that the result jumps at, so that the audit does not accuse over rounding."""
         self.has_near_tie |= bool(np.any(np.abs(one - other) <= _NEAR * np.maximum(np.abs(one), np.abs(other))))
+
+    def ranked(self, scores: Vector, noise: Vector) -> Vector:
+        """Scores of which the lowest win, with each near tie going the way that the server recorded.
+
+        `noise` bounds what rounding can add to a score of 0. An audit can then check all but the tie itself.
+        """
+        leaning = scores.copy()
+        leaning[self.said_rejected] += (_NEAR * scores + noise)[self.said_rejected]
+        return leaning
 
 
 class Rule:

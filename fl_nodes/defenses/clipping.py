@@ -74,7 +74,9 @@ class NearestNeighbourMixing(Defense):
     def before(self, updates: Updates, weights: Vector, context: RuleContext) -> Updates:
         distances, kept = squared_distances(updates), len(updates) - self.faulty
         order = np.argsort(distances, axis=1, kind="stable")
-        context.decides_between(*np.take_along_axis(distances, order[:, kept - 1 : kept + 1], axis=1).T)
+        for row, (last, first_out) in enumerate(order[:, kept - 1 : kept + 1]):
+            if not np.array_equal(updates[last], updates[first_out]):  # Between copies, it changes nothing.
+                context.decides_between(distances[row, last], distances[row, first_out])
         mixing = np.zeros(distances.shape)
         np.put_along_axis(mixing, order[:, :kept], 1, axis=1)
         for part in columns(updates):

@@ -51,6 +51,11 @@ def squared_distances(updates: Updates) -> NDArray[np.float64]:
     return np.maximum(squares[:, np.newaxis] + squares - 2 * products, 0)
 
 
+def distance_noise(updates: Updates) -> Vector:
+    """For each row, the most that rounding can make of its squared distance to a copy of itself."""
+    return np.asarray(1e-12 * norms(updates) ** 2)
+
+
 def cosines(products: NDArray[np.float64]) -> NDArray[np.float64]:
     """A row of zeros is at right angles to all."""
     lengths = np.sqrt(products.diagonal())

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from .base import Aggregator, RuleContext, Updates, Vector, require
-from .geometry import by_column, combine, squared_distances
+from .geometry import by_column, combine, distance_noise, squared_distances
 
 Faulty = Annotated[int, Field(ge=0)]
 
@@ -38,8 +38,7 @@ class Krum(Aggregator):
 
     def __call__(self, updates: Updates, weights: Vector, context: RuleContext) -> Vector:
         scores = krum_scores(squared_distances(updates), self.faulty)
-        order = np.argsort(scores, kind="stable")
-        context.decides_between(scores[order[self.keep - 1]], scores[order[self.keep :]])
+        order = np.argsort(context.ranked(scores, len(updates) * distance_noise(updates)), kind="stable")
         context.reject(order[self.keep :])
         return combine((updates[row] for row in np.sort(order[: self.keep])), [1] * self.keep) / self.keep
 
@@ -59,13 +58,17 @@ class Bulyan(Aggregator):
 
     def __call__(self, updates: Updates, weights: Vector, context: RuleContext) -> Vector:
         distances, left, chosen = squared_distances(updates), list(range(len(updates))), []
+        noise, scores = distance_noise(updates), np.zeros(len(updates))
         for _ in range(len(updates) - 2 * self.faulty):
-            scores = krum_scores(distances[np.ix_(left, left)], self.faulty)
-            best = int(scores.argmin())
+            scores[left] = krum_scores(distances[np.ix_(left, left)], self.faulty)
+            best = left.pop(int(context.ranked(scores, len(updates) * noise)[left].argmin()))
+            # The order of the picks is not on the ledger, but among copies it changes nothing.
+            others = scores[[row for row in left if distances[best, row] > noise[best]]]
             # With one neighbour, the nearest two tie exactly, and do so on every CPU.
-            others = scores[scores != scores[best]] if len(left) - self.faulty <= 3 else np.delete(scores, best)
-            context.decides_between(scores[best], others)
-            chosen.append(left.pop(best))
+            context.decides_between(
+                scores[best], others[others != scores[best]] if len(left) - self.faulty <= 2 else others
+            )
+            chosen.append(best)
         context.reject(left)
 
         def around_the_median(block: Updates) -> Vector:

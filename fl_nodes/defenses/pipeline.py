@@ -1,7 +1,7 @@
 """From a round's local models to the next global one. The server and the audit both run this."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,14 +62,22 @@ class Pipeline:
         return any(self._states.values())
 
     def run(
-        self, round_id: int, base: Weights, candidates: Sequence[Candidate], root: Weights | None = None
+        self,
+        round_id: int,
+        base: Weights,
+        candidates: Sequence[Candidate],
+        root: Weights | None = None,
+        said: Mapping[str, str] | None = None,
     ) -> Outcome:
-        """`candidates` are in node order. `root` is the server's own model, if the aggregator asks for one."""
+        """`candidates` are in node order. `root` is the server's own model, if the aggregator asks for one.
+
+        `said` are the exclusions that the server recorded, which settle ties in an audit.
+        """
         tensors, outcome = self._task.model.tensors, Outcome()
         origin = flatten(base, tensors)
         origin.flags.writeable = False
         turn = _Turn(self, round_id, origin, None if root is None else flatten(root, tensors) - origin, outcome)
-        turn.kept = list(candidates)
+        turn.kept, turn.said = list(candidates), said or {}
         weights = self._weights(candidates)
         updates: Any = (flatten(candidate.load(), tensors) - origin for candidate in candidates)
         first = {label: defense for label, defense in self._defenses.items() if has_step(defense, "before")}
@@ -102,6 +110,7 @@ class Pipeline:
             rng=generator(seed, turn.round_id, "rule", purpose),
             secret_rng=generator(self._secret, turn.round_id, "rule", purpose) if self._secret else None,
             root_update=turn.root_update,
+            said_rejected=[n for n, c in enumerate(turn.kept) if turn.said.get(c.node_id) == f"filtered:{label}"],
         )
 
     def _weights(self, candidates: Sequence[Candidate]) -> Vector:
@@ -137,6 +146,7 @@ class _Turn:
     root_update: Vector | None
     outcome: Outcome
     kept: list[Candidate] = field(default_factory=list)
+    said: Mapping[str, str] = field(default_factory=dict)
 
     @contextmanager
     def step(self, label: str, step: str) -> Iterator[RuleContext]:

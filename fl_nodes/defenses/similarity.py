@@ -16,6 +16,7 @@ class FlTrust(Aggregator):
     """Weights each update by its cosine with the server's own, and gives all the length of that one.
 
     The server trains on `root_samples` random training samples that no client has, with the clients' settings.
+    It goes over them often enough to take as many steps as the median client.
 
     Source: Cao et al., "FLTrust: Byzantine-robust Federated Learning via Trust Bootstrapping", 2021.
     """

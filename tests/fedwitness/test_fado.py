@@ -88,3 +88,9 @@ def test_fados_own_nlafl_configs_all_translate():
     assert len(plans) == 11
     assert all((plan.obstacle is None) == path.name.startswith("baseline") for path, plan in plans.items())
     assert len(plans[CONFIGS / "nlafl_tf" / "drop_poison_clip_emnist.yaml"].runs) == 45
+
+
+def test_an_override_pins_the_seed_and_cannot_undo_a_list(config):
+    assert "random_seed" not in load_plan(config, {"seed": 1}).axes
+    with pytest.raises(fedwitness.InputError, match="labels would be wrong"):
+        load_plan(config, {"epochs": [1, 2], "clients.epochs": 3})

@@ -29,6 +29,20 @@ BROKEN = """
         def __call__(self, updates, weights, context):
             return updates.mean(axis=0) + np.random.default_rng().normal(0, 1e-3, updates.shape[1])
 
+    class DrawsOnce(fedwitness.Aggregator):
+        def __init__(self):
+            self.factor = np.random.uniform(0.5, 1)
+
+        def __call__(self, updates, weights, context):
+            return self.factor * updates.mean(axis=0)
+
+    class KnowsTheHonest(fedwitness.Attack):
+        sees_honest = True
+
+        def attack_together(self, updates, context):
+            assert list(context.honest) == ["client-2"]
+            return updates
+
     class UnseededChoice:
         def __call__(self, clients, size, context):
             return np.random.default_rng().choice(clients, size, replace=False)
@@ -153,6 +167,41 @@ def test_a_users_rule_that_does_not_repeat_gets_an_honest_server_no_proof(run, o
         clients={"count": 12, "per_round": 6}, server={"aggregator": own("Unseeded"), "selector": own("UnseededChoice")}
     )
     assert (result.audit.verdict, result.audit.findings) == ("incomplete", [])
+
+
+def test_nor_does_one_that_draws_when_it_is_built(run, own):
+    result = run(server={"aggregator": own("DrawsOnce")})
+    assert (result.audit.verdict, result.audit.findings) == ("incomplete", [])
+
+
+def test_a_cheat_is_proved_under_a_users_rule_that_remembers(run):
+    server = {"aggregator": f"{EXAMPLES / 'my_aggregator.py'}:WithMomentum"}
+    result = run(rounds=3, server=server, attacks=[{"name": "replace-global", "from_round": 2}])
+    assert [(f.code, f.round_id) for f in result.audit.findings] == [("wrong-aggregate", 2), ("wrong-aggregate", 3)]
+
+
+@pytest.mark.parametrize(("aggregator", "defenses"), [("krum", []), ("krum", ["nnm"]), ("bulyan", [])])
+def test_ties_between_copies_do_not_cover_a_cheat(run, aggregator, defenses):
+    attacks = [{"name": "ipm", "clients": 3, "epsilon": 0.01}, {"name": "replace-global", "from_round": 2}]
+    report = run(rounds=2, clients=SEVEN, server={"aggregator": aggregator}, defenses=defenses, attacks=attacks).audit
+    assert ([(f.code, f.round_id) for f in report.findings], report.unchecked) == ([("wrong-aggregate", 2)], [])
+
+
+def test_another_attacks_client_is_not_shown_as_honest(run, own):
+    attacks = [{"name": own("KnowsTheHonest"), "clients": ["client-0"]}, {"name": "noise", "clients": ["client-1"]}]
+    assert run(clients={"count": 3}, attacks=attacks).summary["status"] == "completed"
+
+
+def test_an_attack_that_colluders_would_overwrite_is_refused(run):
+    with pytest.raises(fedwitness.InputError, match="scale cannot act on the update that ipm crafts"):
+        run(attacks=[{"name": "ipm", "clients": 1}, {"name": "scale", "clients": 1}])
+
+
+def test_fltrusts_server_steps_as_far_as_a_client(run):
+    def accuracy(aggregator):
+        return run(rounds=1, data={"samples_per_client": 1500}, server={"aggregator": aggregator}).accuracy
+
+    assert accuracy("fltrust") > accuracy("fedavg") - 0.02
 
 
 @pytest.mark.parametrize("example", ["learner", "keras"])

@@ -82,7 +82,7 @@ def test_a_plug_ins_own_children_hide_no_crash_and_end_with_the_run(run, tmp_pat
     with pytest.raises(fedwitness.RunFailed, match="ended by signal 9"):
         run(attacks=[{"name": f"{write(tmp_path / 'fork.py', forks)}:Fork", "clients": ["client-0"]}])
     with suppress(psutil.NoSuchProcess):
-        assert not is_alive(psutil.Process(int((tmp_path / "child").read_text())))
+        wait_until(lambda: not is_alive(psutil.Process(int((tmp_path / "child").read_text()))))
 
 
 def test_all_sockets_are_on_loopback_and_all_models_cross_the_relay(start):

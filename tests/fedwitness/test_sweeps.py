@@ -118,6 +118,20 @@ def test_a_table_says_when_seeds_are_missing_and_keeps_text_as_text():
     assert r"50\%\_\textbackslash{}input" in table.latex()
 
 
+def test_filters_get_a_table_of_their_own():
+    rates = {"krum_true_positive_rate": 1.0, "krum_false_positive_rate": 0.25}
+    rows = [{"a": a, "b": 1, "status": "completed", "accuracy": 0.5} | more for a, more in (("x", {}), ("y", rates))]
+    _, filters = summarise({"a": ["x", "y"], "b": [1]}, rows, ["accuracy", *rates])
+    assert "all rounds" in filters.title and filters.rows == [["y", "1", "krum", "1.000", "0.250"]]
+
+
+@pytest.mark.parametrize("change", [{"server.aggregator.name": "krum"}, {"server.aggregator.faulty": 0}])
+def test_an_override_cannot_make_a_label_wrong(change):
+    sweep = {"server.aggregator": [{"name": "krum", "faulty": 2}, "bulyan"]}
+    with pytest.raises(fedwitness.InputError, match="labels would be wrong"):
+        load_plan({"clients": {"count": 9}, "sweep": sweep}, change)
+
+
 CLUSTER = """
     import fcntl, socket, struct, subprocess, sys
     from ray.cluster_utils import Cluster

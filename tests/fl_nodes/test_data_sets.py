@@ -235,6 +235,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(read, variant):
         (edited(0, 1, ""), "has no name"),
         (edited(0, 3, "outcome"), "no header with a column 'label'"),
         (table([*ROWS, ["9", "13000", "Zürich", "Total"]]), "no other row has the class 'Total'"),
+        (table([ROWS[0], *([*r[:3], f"2.1{'0' * (n % 2)}"] for n, r in enumerate(ROWS[1:]))]), "'2.10' is '2.1'"),
         (table() + table(), "is not a number"),
         (table() + "1,2\n", "line 14 has 2 cells"),
         (table() + '1,2,"Oslo\n', "unexpected end of data"),
@@ -242,7 +243,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(read, variant):
         (table().encode("cp1252"), "not in UTF-8"),
         (table().encode("utf-16"), "not in UTF-8"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_table_that_could_be_misread_is_refused_with_its_cause(read, content, message):
     with pytest.raises(BadSetting) as caught:

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
@@ -148,16 +149,18 @@ def _names(column: _Column, decimal: str) -> list[Any]:
                 f"{column.place(row)}: {cell!r} is a missing value. Fill it in, or remove the row.",
             )
     values = {cell: read_number(cell, decimal) for cell in dict.fromkeys(column.cells)}
-    if all(value is not None and abs(value) < 2**53 for value in values.values()):
-        return [values[cell] for cell in column.cells]
-    spellings: dict[str, str] = {}
-    for cell in values:
-        if (other := spellings.setdefault(_folded(unicodedata.normalize("NFKC", cell)).rstrip("."), cell)) != cell:
+    are_numbers = all(value is not None and abs(value) < 2**53 for value in values.values())
+    spellings: dict[object, str] = {}
+    for cell, value in values.items():
+        # 250.1 and 250.10 may be two codes, or one number.
+        meaning = value if are_numbers else _folded(unicodedata.normalize("NFKC", cell)).rstrip(".")
+        spelling = re.sub(rf"[{decimal}]0+$", "", cell) if are_numbers else cell
+        if (other := spellings.setdefault(meaning, spelling)) != spelling:
+            fix = "Spell it one way, or give the two different names" if are_numbers else "Spell it one way"
             raise DataError(
-                "data.path",
-                f"{column.place(column.cells.index(cell))}: {cell!r} is {other!r} elsewhere. Spell it one way.",
+                "data.path", f"{column.place(column.cells.index(cell))}: {cell!r} is {other!r} elsewhere. {fix}."
             )
-    return column.cells
+    return [values[cell] for cell in column.cells] if are_numbers else column.cells
 
 
 def _codes(column: _Column, decimal: str) -> NDArray[np.int64]:

@@ -1,0 +1,32 @@
+"""A user's rule may draw numbers of its own, and then a result that differs proves nothing."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
+
+Rules = TypeVar("Rules")
+
+# Of a choice between two, this many equal draws in a row come by chance once in a million.
+REPEATS = 20
+
+
+class Twins(Generic[Rules]):
+    """Separately built copies of the rules. They catch up with the history only when someone is to be accused."""
+
+    def __init__(self, build: Callable[[], Rules]) -> None:
+        self._build = build
+        self._twins: list[Rules] = []
+        self._due: list[Callable[[Rules], object]] = []
+
+    def follow(self, step: Callable[[Rules], object]) -> None:
+        self._due.append(step)
+
+    def all_give(self, result: object) -> bool:
+        """Whether each gives this at the last step."""
+        self._twins = self._twins or [self._build() for _ in range(REPEATS)]
+        steps, self._due = self._due, []
+        with suppress(RuleFailed):
+            return all([step(twin) for step in steps][-1] == result for twin in self._twins)
+        return False

@@ -7,8 +7,7 @@ import sys
 import pytest
 
 import fedwitness
-from fedwitness.scenarios.loading import load_scenario
-from tests.support.running import ROOT, write
+from tests.support.running import ROOT, first_scenario, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -19,7 +18,11 @@ def examples(page, language):
 
 @pytest.mark.parametrize(
     ("page", "number"),
-    [("README.md", 0), ("docs/scenarios.md", 1), ("docs/scenarios.md", 2), ("docs/attacks.md", 0)],
+    [
+        ("README.md", 0),
+        ("docs/scenarios.md", 1),
+        *((f"docs/{n}.md", 0) for n in ("data", "models", "attacks", "defences")),
+    ],
 )
 def test_a_documented_scenario_runs(page, number, tmp_path):
     for code in examples(page, "python"):
@@ -28,16 +31,28 @@ def test_a_documented_scenario_runs(page, number, tmp_path):
     assert (result.audit.verdict, result.summary["warnings"]) == ("valid", [])
 
 
+def test_the_tutorial_is_the_example_that_the_sweeps_are_tested_on():
+    assert examples("docs/plug-ins.md", "python") == ["# my_attack.py\n" + (ROOT / "examples/my_attack.py").read_text()]
+    assert (ROOT / "examples/sweep.yaml").read_text().endswith(examples("docs/plug-ins.md", "yaml")[0])
+
+
+def test_every_built_in_name_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    names = [
+        entry["name"] for kind, entries in fedwitness.catalogue().items() if kind != "scenarios" for entry in entries
+    ]
+    assert len(names) > 60
+    assert [name for name in names if not re.search(rf"[`\[ ]{name}[`\],]", text)] == []
+
+
 def test_the_documented_defaults_are_the_defaults(tmp_path):
     documented = write(tmp_path / "s.yaml", examples("docs/scenarios.md", "yaml")[0])
-    assert load_scenario(documented)[0] == load_scenario({})[0]
+    assert first_scenario(documented) == first_scenario({})
 
 
 def test_the_python_example_runs(tmp_path):
     (code,) = examples("docs/commands.md", "python")
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "valid []" in done.stdout
 
 

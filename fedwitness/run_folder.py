@@ -1,6 +1,8 @@
 """Where things are in a run folder."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,3 +50,11 @@ class RunFolder:
     @property
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.json"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to write, so that a reader of `path` finds the whole file or none."""
+    draft = path.with_suffix(".part")
+    yield draft
+    draft.replace(path)

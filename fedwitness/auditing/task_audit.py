@@ -16,7 +16,7 @@ from .rounds import Published, Round
 
 
 class TaskAudit:
-    """It holds one round at a time, so its memory does not grow with the history."""
+    """It holds one round at a time. Only under a user's own rule does it keep the earlier rounds' records."""
 
     _round: Round
 

@@ -11,7 +11,7 @@ from typing import Any, get_args
 from fedwitness.chaincode.records import TransferFault
 
 from ..errors import BadSetting
-from ..run_folder import RunFolder
+from ..run_folder import RunFolder, replacing
 from ..scenarios.schema import Scenario
 from ..version import __version__
 from .events import Event
@@ -170,10 +170,8 @@ class Recorder:
 
 
 def write_json(path: Path, value: Any) -> None:
-    """A reader finds the whole file or none."""
-    draft = path.with_suffix(".part")
-    draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
-    draft.replace(path)
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def _finite(value: float | None) -> float | None:

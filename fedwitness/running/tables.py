@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..run_folder import replacing
+
 Row = Mapping[str, Any]
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
-    draft = path.with_suffix(".part")
-    with draft.open("w", newline="", encoding="utf-8") as file:
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         _write(file, columns, [dict(zip(columns, columns, strict=True)), *rows])
-    draft.replace(path)
 
 
 def append_csv(path: Path, columns: Sequence[str], row: Row) -> None:

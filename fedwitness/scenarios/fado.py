@@ -11,34 +11,16 @@ from ..errors import BadSetting, suggestion
 from .schema import Scenario
 
 _SURE_SIGNS = {"random_seed", "number_clients", "clients_per_round", "agg_learning_rate", "dataset"}
-# FADO's code reads none of these, or they steer only its containers and output files.
-_IGNORED = {
-    *("engine", "data_distribution", "dataset_rate", "drop_count", "remove_pop_clients", "num_classes"),
-    *("logs_file_name", "results_file_name", "table_round", "client_optimizer", "malicious_clients"),
-}
-_KNOWN = _IGNORED | {
+_KNOWN = {
     *_SURE_SIGNS,
     *("use_gpu", "python_import_folder", "rounds", "aggregator", "num_clients_select", "allow_less_clients"),
-    *(
-        "participant_selector",
-        "model",
-        "batch_size",
-        "epochs",
-        "learning_rate",
-        "target_class",
-        "network_attack",
-    ),
+    *("participant_selector", "model", "batch_size", "epochs", "learning_rate", "target_class", "network_attack"),
     *("drop_count_multiplier", "drop_start", "model_attack_name", "poison_count_multiplier", "boost_factor"),
-    *(
-        "data_attack",
-        "model_attack",
-        "server_defense_name",
-        "clip_norm",
-        "num_pop_clients",
-        "downloader",
-        "shaper",
-    ),
-    *("encrypt_comm", "wait_for_clients_timeout"),
+    *("data_attack", "model_attack", "server_defense_name", "clip_norm", "num_pop_clients", "downloader", "shaper"),
+    *("encrypt_comm", "wait_for_clients_timeout", "malicious_clients"),
+    # FADO's code reads none of these, or they steer only its containers and output files.
+    *("engine", "data_distribution", "dataset_rate", "drop_count", "remove_pop_clients", "num_classes"),
+    *("logs_file_name", "results_file_name", "table_round", "client_optimizer"),
 }
 # name -> (data, samples for each client, the target class's share of a holder's)
 _NLAFL_DATA = {

@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import BadSetting, InputError
 from ..extras import needing
 from ..plugins.files import source_digest, split_file_reference
-from ..run_folder import PathLike
+from ..run_folder import PathLike, replacing
 from ..running.runner import default_folders
 from ..running.tables import write_csv
 from ..scenarios.loading import Origin, Plan
@@ -80,6 +80,10 @@ def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher 
         return _write_results(folder, labels, list(map(row, jobs)))
 
 
+def default_folder(plan: Plan) -> Path:
+    return next(path for path in default_folders(plan.origin) if not path.exists())
+
+
 def stored_plan(path: PathLike) -> Plan:
     file = Path(path).expanduser() / PLAN_FILE
     origin = Origin(str(file), ())
@@ -137,9 +141,7 @@ def _stamp(path: str | None) -> list[int]:
 @contextmanager
 def _claimed(out: PathLike | None, plan: Plan, jobs: list[Job]) -> Iterator[tuple[Path, int]]:
     """A folder that is new, empty, or holds a sweep over the same keys."""
-    folder = (
-        Path(out).expanduser() if out is not None else next(p for p in default_folders(plan.origin) if not p.exists())
-    )
+    folder = Path(out).expanduser() if out is not None else default_folder(plan)
     file = folder / PLAN_FILE
     if file.exists():
         if _read_plan(file)["axes"].keys() != plan.axes.keys():
@@ -155,10 +157,8 @@ def _claimed(out: PathLike | None, plan: Plan, jobs: list[Job]) -> Iterator[tupl
         except BlockingIOError:
             raise InputError(f"another sweep is running in {folder}") from None
         runs = {job.name: as_written(scenario) for job, (_, scenario) in zip(jobs, plan.runs, strict=True)}
-        file.with_suffix(".part").write_text(
-            write_yaml({"format": FORMAT, "axes": plan.axes, "runs": runs}), encoding="utf-8"
-        )
-        file.with_suffix(".part").replace(file)
+        with replacing(file) as draft:
+            draft.write_text(write_yaml({"format": FORMAT, "axes": plan.axes, "runs": runs}), encoding="utf-8")
         yield folder, lock.fileno()
 
 

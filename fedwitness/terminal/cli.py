@@ -196,14 +196,10 @@ def _run(plan: "Plan", folder: Path | None, *, narrate: bool) -> "RunResult":
 
 
 def _sweep(plan: "Plan", folder: Path | None, ray: str | None, as_json: bool) -> None:
-    from ..running.runner import default_folders
-    from ..sweeps.sweep import run_sweep
+    from ..sweeps.sweep import default_folder, run_sweep
     from .live import SweepDisplay
 
-    display, folder = (
-        SweepDisplay(),
-        folder or next(p for p in default_folders(plan.origin) if not p.exists()),
-    )
+    display, folder = SweepDisplay(), folder or default_folder(plan)
     try:
         with display.bar:
             result = run_sweep(plan, folder, ray, display)

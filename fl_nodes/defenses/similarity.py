@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from .base import Aggregator, RuleContext, Updates, Vector, require
-from .geometry import combine, cosines, gaussian, gram, norm, norms, shrinkage
+from .geometry import columns, combine, cosines, gaussian, gram, norm, norms, shrinkage
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,7 @@ class FoolsGold(Aggregator):
             with np.errstate(over="ignore"):
                 context.state[node_id] = np.nan_to_num(context.state.get(node_id, 0) + row)
         histories = [context.state[node_id] for node_id in context.node_ids]
-        step = max(1, 2**19 // len(histories))
-        blocks = (np.stack([h[start : start + step] for h in histories]) for start in range(0, updates.shape[1], step))
+        blocks = (np.stack([history[part] for history in histories]) for part in columns(updates))
         similarity = cosines(sum(map(gram, blocks), np.zeros((len(updates),) * 2)))
         np.fill_diagonal(similarity, 0)
         closest = similarity.max(axis=1)

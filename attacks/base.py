@@ -1,29 +1,28 @@
 """What an attack is. Built-in attacks and users' own are written against this alone."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.hooks import Train
-from fedwitness.fl_nodes.learning.engine import Hyperparameters
+from fedwitness.fl_nodes.learning.engine import Hyperparameters, Score
 from fedwitness.fl_nodes.metrics import MetricContext
 from fedwitness.fl_nodes.weights import Weights
 from fedwitness.interceptor.actions import Action, Forward
 from fedwitness.interceptor.taps import Chunk
 
-CLIENT_HOOKS = (
-    "attack_data",
-    "attack_hyperparameters",
-    "attack_training",
-    "attack_after_training",
-    "attack_together",
-    "attack_record",
-)
-SERVER_HOOKS = ("attack_aggregate",)
-TRAFFIC_HOOKS = ("attack_request", "attack_reply")
+UPDATE_HOOKS = ("attack_data", "attack_hyperparameters", "attack_training", "attack_after_training", "attack_together")
+CLIENT_HOOKS = ("attack_join", *UPDATE_HOOKS, "attack_serve_local", "attack_record")
+SERVER_HOOKS = ("attack_exclusions", "attack_weights", "attack_aggregate", "attack_cohort", "attack_serve_global")
+PACKET_HOOKS = ("process_packet_client_to_server", "process_packet_server_to_client")
+TRAFFIC_HOOKS = ("attack_round", "attack_request", "attack_reply", *PACKET_HOOKS)
+OPERATOR_HOOKS = ("attack_showing", "attack_history")
+
+# The links of its victims that an attack on traffic is on.
+Links = Literal["upload", "download", "both", "all", "ledger"]
 
 # This far into a reply is the model itself: past any TLS handshake and HTTP header.
 MODEL_OFFSET = 2048
@@ -39,6 +38,19 @@ class Context:
     rng: np.random.Generator
     state: dict[Any, Any]
     extra: Mapping[str, Any]
+    #: (what, about whom, detail) enters in truth.json something that changed no traffic, such as a model read.
+    note: Callable[..., None] = field(default=lambda *_: None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What an attack on traffic has besides the traffic. Each part is empty unless the attack declares it."""
+
+    global_model: Weights
+    samples: Samples | None
+    evaluate: Callable[[Weights, Samples], Score]
+    records: list[dict[str, Any]]
+    class_counts: dict[str, list[int]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,7 @@ class NodeContext(Context):
     classes: int
     global_model: Weights
     included: Mapping[str, int] = field(default_factory=dict)
+    members: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +80,23 @@ class CollusionContext(NodeContext):
 class Attack:
     """Override the hooks that you need. Each gets its own copy of a value, and returns the one to use."""
 
-    #: A capability that a real attacker may lack: whether `attack_together` is shown the honest updates.
+    # Capabilities that a real attacker may lack. An attack gets only those that it declares.
+    #: `attack_together` is shown the honest updates.
     sees_honest: Any = False
+    #: `attack_round` is given each global model.
+    sees_global_model: Any = False
+    #: `attack_round` is given the last round's records, as any member can read them.
+    reads_ledger: Any = False
+    #: `attack_round` is told how many samples of each class every honest victim has.
+    knows_data: Any = False
+    #: It cannot work under TLS, so a scenario with TLS is refused.
+    needs_plaintext: Any = False
+    #: Its links, unless the scenario gives a `direction`.
+    usual_links: ClassVar[Links | None] = None
+
+    def own_samples(self, data: DataSet) -> Samples | None:
+        """Before training: the samples that `attack_round` is to be given."""
+        return None
 
     def check(self, data: DataSet) -> None:
         """Before training: raise ValueError if the attack does not fit the data."""
@@ -76,6 +104,10 @@ class Attack:
     def measure(self, context: MetricContext) -> Mapping[str, float | None]:
         """After every round: columns for metrics.csv, such as the attack's success."""
         return {}
+
+    def attack_join(self, num_samples: int, context: Context) -> int:
+        """On a client, before the first round: the sample count that it joins with."""
+        return num_samples
 
     def attack_data(self, samples: Samples, context: NodeContext) -> Samples:
         """On a client, each round: the samples that it is about to train on."""
@@ -97,13 +129,44 @@ class Attack:
         """Once a round, for all its clients in the cohort: their updates by node id."""
         return updates
 
+    def attack_serve_local(self, weights: Weights, context: NodeContext) -> Weights | None:
+        """On a client: what it hands out when asked for the model that it signed. None refuses."""
+        return weights
+
     def attack_record(self, fields: dict[str, Any], context: NodeContext) -> dict[str, Any]:
         """On a client: the metadata that it is about to sign and publish."""
         return fields
 
+    def attack_exclusions(self, excluded: dict[str, str], context: NodeContext) -> dict[str, str]:
+        """On the server: those of `context.included` to leave out, each with the reason to sign."""
+        return excluded
+
+    def attack_weights(self, factors: dict[str, float], context: NodeContext) -> dict[str, float]:
+        """On the server: a factor on each model's weight in the aggregate."""
+        return factors
+
     def attack_aggregate(self, weights: Weights, context: NodeContext) -> Weights:
         """On the server: the model that it is about to sign as the round's result, buffers aside."""
         return weights
+
+    def attack_cohort(self, cohort: list[str], context: NodeContext) -> list[str]:
+        """On the server: the clients, of `context.members`, that it is about to sign as the round's cohort."""
+        return cohort
+
+    def attack_serve_global(self, weights: Weights, context: NodeContext) -> Weights | None:
+        """On the server: what it hands the victim `context.node_id` for the model that it signed. None refuses."""
+        return weights
+
+    def attack_showing(self, record: dict[str, Any], context: Context) -> bool:
+        """On the gateway: whether a victim is shown a global record, or the server a victim's answer."""
+        return True
+
+    def attack_history(self, records: list[dict[str, Any]], context: Context) -> list[dict[str, Any]]:
+        """On the embedded ledger, after the run: the signed records that its operator keeps, in order."""
+        return records
+
+    def attack_round(self, known: Knowledge, context: Context) -> None:
+        """In the interceptor: before any traffic of a round."""
 
     def attack_request(self, chunk: Chunk, context: Context) -> Action:
         """In the interceptor: bytes from the node that asks for a model."""
@@ -112,6 +175,14 @@ class Attack:
     def attack_reply(self, chunk: Chunk, context: Context) -> Action:
         """In the interceptor: bytes from the node that serves a model."""
         return Forward()
+
+    def process_packet_client_to_server(self, packet: Any) -> Any:
+        """On `packets`, as in FADO: a Scapy packet of over 500 bytes. Return it, changed or not, or None to lose it."""
+        return packet
+
+    def process_packet_server_to_client(self, packet: Any) -> Any:
+        """Likewise."""
+        return packet
 
 
 def overridden(attack: Attack, hooks: tuple[str, ...]) -> list[str]:

@@ -4,16 +4,17 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from fedwitness.fl_nodes.data.samples import Samples
+from fedwitness.fl_nodes.hooks import Report
 from fedwitness.fl_nodes.randomness import generator
 
-from .base import Attack
+from .base import Attack, Context, Links
 
 Value = TypeVar("Value")
-Transfers = Literal["upload", "download", "both"]
 
 
 class AttackFailed(Exception):
@@ -28,9 +29,10 @@ class Campaign:
     clients: tuple[str, ...]
     from_round: int
     to_round: int
-    direction: Transfers
+    direction: Links
     seed: int
     extra: Mapping[str, Any]
+    samples: Samples | None = None
 
     @cached_property
     def targets(self) -> frozenset[str]:
@@ -48,8 +50,22 @@ class Campaign:
         vars(clone).update(attack=copy.deepcopy(self.attack), extra=copy.deepcopy(self.extra))
         return clone
 
+    def context(self, round_id: int, node_id: str, purpose: str, state: dict[Any, Any], report: Report) -> Context:
+        def note(action: str, about: str, detail: str | None = None) -> None:
+            self.report_act(report, round_id, str(about), str(action), detail=detail and str(detail))
+
+        return Context(
+            round_id, node_id, self.clients, self.rng(round_id, node_id, purpose), state, self.extra, note=note
+        )
+
+    def report_act(self, report: Report, round_id: int, node_id: str, action: str, **more: Any) -> None:
+        report("act", attack=self.index, round_id=round_id, node_id=node_id, action=action, **more)
+
     def call(self, hook: str, value: object, context: object, check: Callable[[Any], Value]) -> Value:
+        return self.guarded(hook, lambda: check(getattr(self.attack, hook)(value, context)))
+
+    def guarded(self, hook: str, job: Callable[[], Value]) -> Value:
         try:
-            return check(getattr(self.attack, hook)(value, context))
+            return job()
         except (Exception, SystemExit) as error:
             raise AttackFailed(f"attack {self.name} failed in {hook}: {type(error).__name__}: {error}") from error

@@ -1,13 +1,17 @@
 """What a hook may return, and whether it changed anything."""
 
-from typing import Any, TypeVar
+from collections.abc import Collection
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 
+from fedwitness.chaincode.records import Exclusion, FileFault, MetadataFault, TransferFault, in_node_order
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.weights import Weights
 
 Value = TypeVar("Value")
+
+_CLAIMABLE = ("absent", *get_args(TransferFault), *get_args(FileFault), *get_args(MetadataFault))
 
 
 def require(kind: type[Value], result: object) -> Value:
@@ -44,6 +48,42 @@ def as_same_model(given: Weights, result: object) -> Weights:
 
 def as_fields(result: object) -> dict[str, Any]:
     return {k: v.item() if isinstance(v, np.generic) else v for k, v in require(dict, result).items()}
+
+
+def as_count(result: object) -> int:
+    if isinstance(result, bool) or not isinstance(result, int | np.integer):
+        raise TypeError(f"it must return a whole number, not {result!r:.60}")
+    return int(result)
+
+
+def as_served(base: Weights, result: object) -> Weights | None:
+    return None if result is None else as_arrays(base, result)
+
+
+def as_exclusions(usable: Collection[str], result: object) -> dict[str, Exclusion]:
+    reasons = dict(require(dict, result))
+    for node_id, reason in reasons.items():
+        if node_id not in usable:
+            raise ValueError(f"{node_id!r:.80} has no usable model in this round")
+        if reason not in _CLAIMABLE:
+            raise ValueError(f"the reason must be one of {', '.join(_CLAIMABLE)}; not {reason!r:.60}")
+    return reasons
+
+
+def as_factors(usable: Collection[str], result: object) -> dict[str, float]:
+    """Scaled so that the largest is 1, since only their ratios change anything."""
+    factors = {node_id: float(factor) for node_id, factor in require(dict, result).items()}
+    if factors.keys() != set(usable) or not all(0 < factor < np.inf for factor in factors.values()):
+        raise ValueError("it must return a factor above 0 for each model")
+    largest = max(factors.values())
+    return {node_id: factor / largest for node_id, factor in factors.items()}
+
+
+def as_cohort(members: Collection[str], result: object) -> list[str]:
+    cohort = [str(node_id) for node_id in require(list, result)]
+    if not cohort or len(set(cohort).intersection(members)) != len(cohort):
+        raise ValueError("it must return one or more of context.members, each once")
+    return in_node_order(cohort)
 
 
 def is_same(one: Any, other: Any) -> bool:

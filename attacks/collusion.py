@@ -115,7 +115,7 @@ class Collusion:
             )
             crafted = campaign.call("attack_together", copy.deepcopy(own), context, partial(_for_each, own, base))
             for node_id in (node_id for node_id in own if not is_same(crafted[node_id], own[node_id])):
-                self._report("act", attack=campaign.index, round_id=round_id, node_id=node_id, action="together")
+                campaign.report_act(self._report, round_id, node_id, "together")
             updates |= crafted
         for node_id, deposit in waiting.items():
             self._verdicts[deposit.worker].put((round_id, node_id, updates[node_id]))

@@ -9,12 +9,15 @@ from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.weights import Weights
 
 from .base import Attack, NodeContext, TrainingContext
+from .fado_packets import attack_from_fado_class
 
 FUNCTIONS = ("attack_data", "attack_training", "attack_after_training")
 
 
 def attack_from_functions(module: Mapping[str, Any]) -> type[Attack]:
     """Each function takes the value, and the context too if it has a parameter of that name."""
+    if callable(module.get("get_class")):
+        return attack_from_fado_class(module["get_class"]())
     if not (defined := [name for name in FUNCTIONS if callable(module.get(name))]):
         raise ValueError(f"it defines none of {', '.join(FUNCTIONS)}. To name a class, write file.py:Class")
     hooks = {"attack_data": _once, "attack_training": _in_place_of_training, "attack_after_training": _after}

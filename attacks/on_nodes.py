@@ -1,21 +1,33 @@
 """Puts attacks into a node's hooks, and reports each time that one changes something."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from fedwitness.chaincode.records import GlobalModel, Tensor
+from fedwitness.chaincode.records import Exclusion, GlobalModel, Tensor, in_node_order
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.hooks import Hooks, Report, Train
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.fl_nodes.weights import Weights
 
-from .base import NodeContext, TrainingContext, overridden
+from .base import Context, NodeContext, TrainingContext, overridden
 from .campaign import Campaign
-from .checks import as_arrays, as_fields, as_same_model, as_samples, is_same, require
+from .checks import (
+    as_arrays,
+    as_cohort,
+    as_count,
+    as_exclusions,
+    as_factors,
+    as_fields,
+    as_same_model,
+    as_samples,
+    as_served,
+    is_same,
+    require,
+)
 from .collusion import Collusion
 
 Value = TypeVar("Value")
@@ -40,6 +52,15 @@ class NodeAttacks(Hooks):
         self._report = report
         self._collusion = collusion
 
+    def join(self, num_samples: int) -> int:
+        for campaign, state in self._campaigns:
+            if overridden(campaign.attack, ("attack_join",)):
+                context = campaign.context(0, self._node_id, "attack_join", state, self._report)
+                before, num_samples = num_samples, campaign.call("attack_join", num_samples, context, as_count)
+                if num_samples != before:
+                    self._report_act(campaign, "attack_join", context)
+        return num_samples
+
     def data(self, samples: Samples, round_id: int, base: Weights) -> Samples:
         return self._run("attack_data", samples, partial(as_samples, samples, self._classes), round_id, base)
 
@@ -50,14 +71,12 @@ class NodeAttacks(Hooks):
         self, samples: Samples, train: Train, settings: Hyperparameters, round_id: int, base: Weights
     ) -> Weights:
         """The first attack that returns an update has trained in the client's place."""
-
-        def check(result: object) -> Weights | None:
-            return None if result is None else as_arrays(base, result)
-
         for campaign, known in self._turns("attack_training", round_id, base):
             context = TrainingContext(**known, train=train, hyperparameters=settings)
-            if (update := campaign.call("attack_training", copy.deepcopy(samples), context, check)) is not None:
-                self._report_act(campaign, "attack_training", round_id)
+            if (
+                update := campaign.call("attack_training", copy.deepcopy(samples), context, partial(as_served, base))
+            ) is not None:
+                self._report_act(campaign, "attack_training", context)
                 return update
         return train(samples)
 
@@ -70,46 +89,62 @@ class NodeAttacks(Hooks):
     def record(self, fields: dict[str, Any], round_id: int, base: Weights) -> dict[str, Any]:
         return self._run("attack_record", fields, as_fields, round_id, base)
 
+    def serve_local(self, weights: Weights, round_id: int, base: Weights) -> Weights | None:
+        return self._run("attack_serve_local", weights, partial(as_served, base), round_id, base)
+
+    def exclusions(self, round_id: int, base: Weights, usable: Mapping[str, int]) -> dict[str, Exclusion]:
+        return self._run("attack_exclusions", {}, partial(as_exclusions, usable), round_id, base, included=usable)
+
+    def emphasis(self, round_id: int, base: Weights, usable: Mapping[str, int]) -> dict[str, float]:
+        even = dict.fromkeys(usable, 1.0)
+        return self._run("attack_weights", even, partial(as_factors, usable), round_id, base, included=usable)
+
     def aggregate(self, weights: Weights, round_id: int, base: Weights, included: Mapping[str, int]) -> Weights:
         trained = {name: values for name, values in weights.items() if name not in self._buffers}
         check = partial(as_same_model, trained)
-        return weights | self._run("attack_aggregate", trained, check, round_id, base, included)
+        return weights | self._run("attack_aggregate", trained, check, round_id, base, included=included)
+
+    def cohort(self, drawn: list[str], round_id: int, base: Weights, members: Collection[str]) -> list[str]:
+        return drawn and self._run("attack_cohort", drawn, partial(as_cohort, members), round_id, base, members=members)
+
+    def serve_global(self, weights: Weights, round_id: int, reader: str) -> Weights | None:
+        return self._run("attack_serve_global", weights, partial(as_served, weights), round_id, weights, victim=reader)
 
     def _run(
         self,
         hook: str,
-        value: Value,
+        value: Any,
         check: Callable[[Any], Value],
         round_id: int,
         base: Weights,
+        *,
         included: Mapping[str, int] | None = None,
+        members: Collection[str] = (),
+        victim: str | None = None,
     ) -> Value:
-        for campaign, known in self._turns(hook, round_id, base):
-            result = campaign.call(
-                hook, copy.deepcopy(value), NodeContext(**known, included=dict(included or {})), check
-            )
-            if not is_same(result, value):
-                self._report_act(campaign, hook, round_id)
-            value = result
-        return value
+        """Gives `value` itself if no attack changed it."""
+        for campaign, known in self._turns(hook, round_id, base, victim):
+            context = NodeContext(**known, included=dict(included or {}), members=tuple(in_node_order(members)))
+            if not is_same(result := campaign.call(hook, copy.deepcopy(value), context, check), value):
+                self._report_act(campaign, hook, context)
+                value = result
+            if value is None:
+                break
+        return cast(Value, value)
 
-    def _turns(self, hook: str, round_id: int, base: Weights) -> Iterator[tuple[Campaign, dict[str, Any]]]:
+    def _turns(
+        self, hook: str, round_id: int, base: Weights, victim: str | None = None
+    ) -> Iterator[tuple[Campaign, dict[str, Any]]]:
         """Each campaign that has this hook now, with what its context holds."""
         for campaign, state in self._campaigns:
-            if campaign.is_active(round_id) and overridden(campaign.attack, (hook,)):
-                seed_libraries(campaign.rng(round_id, self._node_id, f"{hook}/libraries"))
-                known = {
-                    "round_id": round_id,
-                    "node_id": self._node_id,
-                    "clients": campaign.clients,
-                    "rng": campaign.rng(round_id, self._node_id, hook),
-                    "state": state,
-                    "extra": campaign.extra,
-                    "classes": self._classes,
-                    "global_model": copy.deepcopy(base),
-                }
-                yield campaign, known
+            is_aimed = victim is None or victim in campaign.targets
+            if is_aimed and campaign.is_active(round_id) and overridden(campaign.attack, (hook,)):
+                node_id = victim or self._node_id
+                seed_libraries(campaign.rng(round_id, node_id, f"{hook}/libraries"))
+                known = vars(campaign.context(round_id, node_id, hook, state, self._report))
+                yield campaign, known | {"classes": self._classes, "global_model": copy.deepcopy(base)}
 
-    def _report_act(self, campaign: Campaign, hook: str, round_id: int) -> None:
-        action = hook.removeprefix("attack_").replace("_", "-")
-        self._report("act", attack=campaign.index, round_id=round_id, node_id=self._node_id, action=action)
+    def _report_act(self, campaign: Campaign, hook: str, context: Context) -> None:
+        campaign.report_act(
+            self._report, context.round_id, context.node_id, hook.removeprefix("attack_").replace("_", "-")
+        )

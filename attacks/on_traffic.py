@@ -1,59 +1,118 @@
-"""Turns a traffic attack into a tap that is shown its victims' links, and no others."""
+"""Turns a traffic attack into taps that are shown its victims' links, and no others."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Set
+from dataclasses import dataclass
 from typing import Any
 
 from fedwitness.fl_nodes.hooks import Report
+from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.interceptor.actions import Action, Delay, Forward, Modify
-from fedwitness.interceptor.taps import Chunk, Selector, Tap
+from fedwitness.interceptor.taps import Chunk, Direction, Flow, PacketTap, Selector, Tap
 
-from .base import TRAFFIC_HOOKS, Context, overridden
+from .base import PACKET_HOOKS, Context, Knowledge, overridden
 from .campaign import Campaign
 
+# As in FADO, whose attacks count on not being shown handshakes and acknowledgements.
+SMALLEST_PACKET_SHOWN = 501
 
-def tap_for(campaign: Campaign, server_id: str, current_round: Callable[[], int], report: Report) -> Tap:
+
+@dataclass(frozen=True)
+class Ends:
+    """The names that flows have."""
+
+    server: str
+    clients: Set[str]
+    gateways: Set[str]
+
+
+class TrafficAttack:
     """`current_round` is the experiment's clock. A real eavesdropper would have to count rounds itself."""
-    # The node that wants a model calls: the server for an upload, the client for a download.
-    links = set()
-    if campaign.direction != "download":
-        links |= {(server_id, client) for client in campaign.clients}
-    if campaign.direction != "upload":
-        links |= {(client, server_id) for client in campaign.clients}
-    hooks = overridden(campaign.attack, TRAFFIC_HOOKS)
-    return Tap(
-        _Decider(campaign, server_id, current_round, report),
-        requests=Selector(links if "attack_request" in hooks else ()),
-        replies=Selector(links if "attack_reply" in hooks else ()),
-    )
 
-
-class _Decider:
-    def __init__(self, campaign: Campaign, server_id: str, current_round: Callable[[], int], report: Report) -> None:
-        self._campaign = campaign
-        self._server_id = server_id
+    def __init__(self, campaign: Campaign, ends: Ends, current_round: Callable[[], int], report: Report) -> None:
+        self.campaign = campaign
+        self._ends = ends
         self._current_round = current_round
         self._report = report
+        self._state: dict[Any, Any] = {}
+        self._one_hook_at_a_time = threading.Lock()
         self._round_id = 0
         self._contexts: dict[tuple[str, str], Context] = {}
         self._reported: set[tuple[str, str]] = set()
 
-    def __call__(self, chunk: Chunk, state: dict[Any, Any]) -> Action:
-        campaign, round_id = self._campaign, self._current_round()
+    @property
+    def taps(self) -> list[Tap]:
+        requests, replies = (
+            self._selector if overridden(self.campaign.attack, (hook,)) else Selector()
+            for hook in ("attack_request", "attack_reply")
+        )
+        return [Tap(self._decide, requests, replies)]
+
+    @property
+    def packet_taps(self) -> list[PacketTap]:
+        return (
+            [PacketTap(self._decide_packet, self._selector)] if overridden(self.campaign.attack, PACKET_HOOKS) else []
+        )
+
+    def open_round(self, round_id: int, known: Knowledge) -> None:
+        campaign = self.campaign
+        with self._one_hook_at_a_time:
+            seed_libraries(campaign.rng(round_id, self._ends.server, "attack_round/libraries"))
+            context = campaign.context(round_id, self._ends.server, "attack_round", self._state, self._report)
+            campaign.call("attack_round", known, context, lambda result: None)
+
+    @property
+    def _selector(self) -> Selector:
+        # The node that wants a model calls: the server for an upload, the client for a download.
+        victims, server, clients = self.campaign.targets, {self._ends.server}, self._ends.clients
+        upload, download = (server, victims), (victims, server)
+        links: dict[str, list[tuple[Set[str], Set[str]]]] = {
+            "upload": [upload],
+            "download": [download],
+            "both": [upload, download],
+            "all": [upload, download, (clients, victims), (victims, clients)],
+            "ledger": [(victims, self._ends.gateways)],
+        }
+        return Selector(links[self.campaign.direction])
+
+    def _decide(self, chunk: Chunk, _: object) -> Action:
+        with self._one_hook_at_a_time:
+            if (context := self._context(chunk.flow)) is None:
+                return Forward()
+            action = self.campaign.call(f"attack_{chunk.direction}", chunk, context, _action)
+            is_idle = isinstance(action, Forward) or action in (Modify(chunk.data), Delay(0))
+            self._report_once(context, "read" if is_idle else type(action).__name__.lower())
+            return action
+
+    def _decide_packet(self, flow: Flow, direction: Direction, raw: bytes) -> bytes | None:
+        from fedwitness.interceptor.packets.segments import through_scapy
+
+        sender = flow.caller if direction == "request" else flow.callee
+        hook = PACKET_HOOKS[sender not in self._ends.clients]
+        with self._one_hook_at_a_time:
+            is_shown = len(raw) >= SMALLEST_PACKET_SHOWN and overridden(self.campaign.attack, (hook,))
+            if not is_shown or (context := self._context(flow)) is None:
+                return raw
+            result = self.campaign.guarded(hook, lambda: through_scapy(raw, getattr(self.campaign.attack, hook)))
+            self._report_once(context, "drop" if result is None else "read" if result == raw else "modify")
+            return result
+
+    def _context(self, flow: Flow) -> Context | None:
+        """None outside the attack's rounds."""
+        campaign, round_id = self.campaign, self._current_round()
         if not campaign.is_active(round_id):
-            return Forward()
+            return None
         if round_id != self._round_id:
             self._round_id, self._contexts, self._reported = round_id, {}, set()
-        flow = chunk.flow
-        client, transfer = (flow.callee, "upload") if flow.caller == self._server_id else (flow.caller, "download")
-        if (client, transfer) not in self._contexts:
-            rng = campaign.rng(round_id, client, transfer)
-            self._contexts[client, transfer] = Context(round_id, client, campaign.clients, rng, state, campaign.extra)
-        action = campaign.call(f"attack_{chunk.direction}", chunk, self._contexts[client, transfer], _action)
-        name = "read" if action in (Forward(), Modify(chunk.data), Delay(0)) else type(action).__name__.lower()
-        if (client, name) not in self._reported:
-            self._reported.add((client, name))
-            self._report("act", attack=campaign.index, round_id=round_id, node_id=client, action=name)
-        return action
+        link = (flow.callee, "upload") if flow.callee in campaign.targets else (flow.caller, "download")
+        if link not in self._contexts:
+            self._contexts[link] = campaign.context(round_id, *link, self._state, self._report)
+        return self._contexts[link]
+
+    def _report_once(self, context: Context, action: str) -> None:
+        if (context.node_id, action) not in self._reported:
+            self._reported.add((context.node_id, action))
+            self.campaign.report_act(self._report, context.round_id, context.node_id, action)
 
 
 def _action(result: object) -> Action:

@@ -4,6 +4,16 @@ from .data.backdoor import Backdoor
 from .data.dba import DistributedBackdoor
 from .data.label_flip import LabelFlip
 from .data.label_noise import LabelNoise
+from .ledger.copy_update import CopyUpdate
+from .ledger.free_ride import FreeRide
+from .ledger.impersonate import Impersonate
+from .ledger.inflate_samples import InflateSamples
+from .ledger.ledger_nlafl import LedgerNlafl
+from .ledger.lie_accuracy import LieAccuracy
+from .ledger.rewrite_history import RewriteHistory
+from .ledger.stale_gateway import StaleGateway
+from .ledger.stale_update import StaleUpdate
+from .ledger.withhold import Withhold
 from .model.alie import ALittleIsEnough
 from .model.fang import Fang
 from .model.ipm import InnerProductManipulation
@@ -12,15 +22,27 @@ from .model.neurotoxin import Neurotoxin
 from .model.noise import Noise
 from .model.scale import Scale
 from .model.sign_flip import SignFlip
+from .server.censor import Censor
+from .server.equivocate import Equivocate
 from .server.replace_global import ReplaceGlobal
+from .server.rig_cohort import RigCohort
+from .server.skew_weights import SkewWeights
 from .traffic.delay import DelayModels
 from .traffic.drop import DropModels
+from .traffic.eavesdrop import Eavesdrop
+from .traffic.eclipse import Eclipse
+from .traffic.nlafl import Nlafl
+from .traffic.replay import Replay
 from .traffic.tamper import Tamper
 
 ATTACKS = {
     "drop": DropModels,
     "delay": DelayModels,
     "tamper": Tamper,
+    "eavesdrop": Eavesdrop,
+    "replay": Replay,
+    "eclipse": Eclipse,
+    "nlafl": Nlafl,
     "label-flip": LabelFlip,
     "label-noise": LabelNoise,
     "backdoor": Backdoor,
@@ -33,5 +55,19 @@ ATTACKS = {
     "min-max": MinMax,
     "fang": Fang,
     "neurotoxin": Neurotoxin,
+    "inflate-samples": InflateSamples,
+    "lie-accuracy": LieAccuracy,
+    "withhold": Withhold,
+    "free-ride": FreeRide,
+    "copy-update": CopyUpdate,
+    "stale-update": StaleUpdate,
+    "impersonate": Impersonate,
     "replace-global": ReplaceGlobal,
+    "censor": Censor,
+    "skew-weights": SkewWeights,
+    "equivocate": Equivocate,
+    "rig-cohort": RigCohort,
+    "stale-gateway": StaleGateway,
+    "rewrite-history": RewriteHistory,
+    "ledger-nlafl": LedgerNlafl,
 }

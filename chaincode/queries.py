@@ -21,7 +21,9 @@ class NodeQuery(TaskQuery):
 
 
 class DataQuery(NodeQuery):
-    round_id: records.RoundId
+    """Without a round, it asks where a member is, which is the owner's right alone."""
+
+    round_id: records.RoundId | None = None
 
 
 class MetadataQuery(TaskQuery):
@@ -71,10 +73,14 @@ def _metadata_get(task: TaskState, query: MetadataQuery, caller: str) -> dict[st
 
 def _data_get(task: TaskState, query: DataQuery, caller: str) -> dict[str, Any]:
     owner = task.rules["owner"]
-    if query.node_id != owner and caller not in (owner, query.node_id):
+    if query.round_id is None:
+        task.require_owner(caller)
+    elif query.node_id != owner and caller not in (owner, query.node_id):
         raise Refusal("no-right", f"only {owner} may fetch the models of {query.node_id}")
-    stored = task.get("record", query.round_id, query.node_id)
-    if stored is None or stored["envelope"]["method"] != "metadataPublish":
+    elif (
+        not (stored := task.get("record", query.round_id, query.node_id))
+        or stored["envelope"]["method"] != "metadataPublish"
+    ):
         raise Refusal("no-model", f"{query.node_id} published no model in round {query.round_id}")
     private = task.get_address(query.node_id)
     if private is None:

@@ -168,6 +168,8 @@ class GlobalModel(ModelRecord):
     inputs_sha256: Digest
     skipped: Literal["too-few-clients", "by-rule"] | None
     root_sha256: Digest | None = None
+    # Written only where there are any, so that other tasks' records stay as older auditors know them.
+    favoured: Nodes = Field(default=[], exclude_if=lambda nodes: not nodes)
 
 
 class Decline(Record):

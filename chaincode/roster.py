@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 from collections.abc import Iterable
+from functools import partial
 
 from . import records
 
@@ -22,10 +23,10 @@ class Roster:
         self.changes = change.sequence
 
 
+def ticket(seed: str, round_id: int, node_id: str) -> bytes:
+    return hashlib.sha256(f"{seed}/{round_id}/{node_id}".encode()).digest()
+
+
 def lowest_tickets(clients: Iterable[str], size: int, seed: str, round_id: int) -> list[str]:
     """The rule `uniform`: the lowest SHA-256 of `seed/round/node`, which anyone can work out again."""
-
-    def ticket(node_id: str) -> bytes:
-        return hashlib.sha256(f"{seed}/{round_id}/{node_id}".encode()).digest()
-
-    return records.in_node_order(heapq.nsmallest(size, clients, key=ticket))
+    return records.in_node_order(heapq.nsmallest(size, clients, key=partial(ticket, seed, round_id)))

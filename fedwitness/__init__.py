@@ -8,7 +8,7 @@ from .version import __version__ as __version__
 if TYPE_CHECKING:
     from .anchors import anchor
     from .api import demo, resume, run
-    from .attacks.base import Attack, CollusionContext, Context, NodeContext, TrainingContext
+    from .attacks.base import Attack, CollusionContext, Context, Knowledge, NodeContext, TrainingContext
     from .auditing.audit import audit
     from .auditing.findings import AuditReport, Finding
     from .auditing.history import ledger
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _HOMES = {
     ".anchors": ("anchor",),
     ".api": ("demo", "resume", "run"),
-    ".attacks.base": ("Attack", "CollusionContext", "Context", "NodeContext", "TrainingContext"),
+    ".attacks.base": ("Attack", "CollusionContext", "Context", "Knowledge", "NodeContext", "TrainingContext"),
     ".auditing.audit": ("audit",),
     ".auditing.findings": ("AuditReport", "Finding"),
     ".auditing.history": ("ledger",),
@@ -59,6 +59,7 @@ __all__ = [
     "Finding",
     "Forward",
     "InputError",
+    "Knowledge",
     "Modify",
     "NodeContext",
     "Reset",

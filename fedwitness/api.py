@@ -39,8 +39,6 @@ def demo(out: PathLike | None = None) -> RunResult:
 
 
 def runnable(plan: Plan, ray: str | None) -> Plan:
-    if plan.obstacle:
-        raise InputError(f"{plan.origin.label}: {plan.obstacle}")
     if ray and not plan.axes:
         raise InputError(f"{plan.origin.label}: --ray spreads the runs of a sweep, and this scenario has no sweep")
     return plan

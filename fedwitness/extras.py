@@ -8,6 +8,7 @@ from .errors import InputError
 _MODULES = {
     "fabric": {"fabric_protos", "grpc", "google"},
     "evm": {"web3", "eth_account", "eth_utils", "rlp"},
+    "packets": {"netfilterqueue", "scapy"},
     "keras": {"keras", "tensorflow"},
     "ray": {"ray"},
 }
@@ -32,4 +33,5 @@ def needing(extra: str) -> Iterator[None]:
 
 def _advice(extra: str) -> str:
     commands = f'`scripts/setup {extra}` or `pip install ".[{extra}]"`'
-    return f'This needs the extra "{extra}". In a clone of fedwitness, run {commands}.'
+    first = " It is built with gcc and libnetfilter-queue-dev, so install those first." if extra == "packets" else ""
+    return f'This needs the extra "{extra}". In a clone of fedwitness, run {commands}.{first}'

@@ -48,6 +48,10 @@ class RunFolder:
         return self.private / "noise.secret"
 
     @property
+    def pcap(self) -> Path:
+        return self.path / "traffic.pcap"
+
+    @property
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.json"
 

@@ -1,8 +1,10 @@
 """A client: it finds the round's global model, trains on its own data, and publishes what it made."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,13 @@ import numpy as np
 from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
+from fedwitness.ledger_gateway.client import CutOff
 
 from .data.samples import Samples
 from .defenses.base import Defense
 from .defenses.pipeline import RuleFailed
+from .detours import Detours
+from .exchange import Holder
 from .learning.engine import Engine, Hyperparameters
 from .node import Node, describe
 from .randomness import generator, seed_libraries
@@ -54,15 +59,37 @@ class Client:
     defenses: Sequence[Defense] = ()
 
     def file_for(self, sha256: str, caller: Identity) -> Path | None:
-        return self.node.store.path(sha256) if caller.public_key == self.view.task.public_key else None
+        is_owner = caller.public_key == self.view.task.public_key
+        return self.node.offered(sha256, caller.node_id) if is_owner else None
+
+    @property
+    def holder(self) -> Holder:
+        node, owner = self.node, self.view.task.node_id
+        answer = partial(
+            Detours(node.line, node.exchange, self.view).answer, lambda sha256: node.offered(sha256, owner)
+        )
+        return Holder(node.line.signer, self.file_for, answer)
 
     def join(self) -> None:
-        self.view.join(self.node.line, len(self.load_data()[0]), self.node.address)
+        held = len(self.load_data()[0])
+        claimed = self.node.hooks.join(held)
+        try:
+            self.view.join(self.node.line, claimed, self.node.address)
+        except Refusal:
+            if claimed == held:
+                raise
+            # A liar that is refused does not give up its seat.
+            self.view.join(self.node.line, held, self.node.address)
 
-    def prepare(self, round_id: int) -> Assignment | None:
-        """The part of a round that waits on the network. Without an assignment, the round is declined."""
-        node, task = self.node, self.view.task
-        opening = self.view.global_model(node.line, round_id)
+    def prepare(self, round_id: int, is_open: Callable[[], bool]) -> Assignment | None:
+        """The part of a round that waits on the network. Without an assignment, it has declined or is cut off."""
+        with self._unless_cut_off(round_id):
+            if opening := self.view.global_model(self.node.line, round_id, is_open):
+                return self._accept(opening)
+        return None
+
+    def _accept(self, opening: records.GlobalModel) -> Assignment | None:
+        node, task, round_id = self.node, self.view.task, opening.round_id
         node.report("metadataGet", node_id=node.node_id, **describe(opening))
         if not self.willing(opening):
             self._decline(round_id, "by-choice", "it chose not to take part")
@@ -75,7 +102,6 @@ class Client:
                     return Assignment(opening, load_weights(path, task.model.tensors))
             except UnusableModel as error:
                 self._decline(round_id, error.reason, str(error))
-        node.hooks.together(None, opening, None)
         return None
 
     def train(self, assignment: Assignment) -> Draft:
@@ -107,17 +133,19 @@ class Client:
 
     def store(self, draft: Draft, update: Weights) -> dict[str, Any]:
         """Stores the model, and gives its record."""
-        opening = draft.assignment.opening
+        node, opening, base = self.node, draft.assignment.opening, draft.assignment.base
+        stored = node.store.save(model := draft.training.model(update))
+        node.offer(stored.sha256, opening.node_id, model, node.hooks.serve_local(model, opening.round_id, base))
         fields = {
             "task_id": opening.task_id,
             "round_id": opening.round_id,
             "node_id": self.node.node_id,
             "role": "local",
             **draft.figures,
-            **self.node.store.save(draft.training.model(update)).fields,
+            **stored.fields,
             "base_sha256": opening.sha256,
         }
-        return self.node.hooks.record(fields, opening.round_id, draft.assignment.base)
+        return node.hooks.record(fields, opening.round_id, base)
 
     def publish(self, fields: dict[str, Any], round_id: int) -> None:
         try:
@@ -152,11 +180,19 @@ class Client:
 
     def _answer(self, method: str, fields: dict[str, Any], round_id: int) -> None:
         try:
-            self.node.line.submit(method, fields)
+            with self._unless_cut_off(round_id):
+                self.node.line.submit(method, fields)
         except Refusal as refusal:
             if refusal.reason != "closed-round":
                 raise
-            self.node.report("late", node_id=self.node.node_id, round_id=round_id)
+
+    @contextmanager
+    def _unless_cut_off(self, round_id: int) -> Iterator[None]:
+        """One client that cannot reach the ledger is absent. That is no reason to end the others of its process."""
+        try:
+            yield
+        except CutOff as error:
+            self.node.report("cut-off", node_id=self.node.node_id, round_id=round_id, detail=str(error))
 
 
 _REPORTED = ("node_id", "round_id", "role", "sha256", "size", "training_accuracy", "test_accuracy")

@@ -2,8 +2,9 @@
 
 import threading
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fedwitness.chaincode import records
@@ -24,6 +25,23 @@ class Harvest:
     tx_ids: dict[str, str] = field(default_factory=dict)
     skipped: str | None = None
     root_sha256: str | None = None
+
+    @property
+    def samples(self) -> dict[str, int]:
+        return {record.node_id: record.num_samples for record in self.included}
+
+    def without(self, reasons: Mapping[str, records.Exclusion]) -> "Harvest":
+        return replace(
+            self,
+            included=[record for record in self.included if record.node_id not in reasons],
+            excluded={**self.excluded, **reasons},
+            tx_ids={node_id: tx_id for node_id, tx_id in self.tx_ids.items() if reasons.get(node_id) != "absent"},
+        )
+
+    def with_quorum(self, min_clients: int) -> "Harvest":
+        if len(self.included) >= min_clients:
+            return self
+        return replace(self.without(dict.fromkeys(self.samples, "too-few-clients")), skipped="too-few-clients")
 
 
 class Collector:
@@ -71,13 +89,10 @@ class Collector:
                 faults[node_id] = failure
             else:
                 usable[node_id] = model
-        if len(usable) < task.min_clients:
-            faults.update(dict.fromkeys(usable, "too-few-clients"))
         return Harvest(
             included=[usable[node_id] for node_id in opening.cohort if node_id not in faults],
             excluded={node_id: faults[node_id] for node_id in opening.cohort if node_id in faults},
             tx_ids=tx_ids,
-            skipped="too-few-clients" if len(usable) < task.min_clients else None,
         )
 
     def _fetch(self, record: records.LocalModel) -> records.Exclusion | None:

@@ -8,7 +8,7 @@ import ssl
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 from wsgiref.types import StartResponse
 
 from fedwitness.chaincode.envelope import Identity, from_base64, read_identity, to_base64
@@ -25,7 +25,7 @@ from .weights import UnusableModel
 MIN_BYTES_PER_SECOND = 16 * 1024
 
 _PIECE_BYTES = 2**18
-_PATH = re.compile(r"/models/([0-9a-f]{64})")
+_MODEL = re.compile(r"/models/([0-9a-f]{64})")
 _ENDS = "fedwitness.ends"
 _CLOSED = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 
@@ -33,6 +33,17 @@ _CLOSED = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 Dial = Callable[[str, str, str, float], socket.socket]
 # a fresh connection -> (caller, callee)
 Admit = Callable[[socket.socket], tuple[str, str]]
+# a size, and that many bytes
+Body = tuple[int, Iterator[bytes]]
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Another node, as a caller must know it."""
+
+    node_id: str
+    public_key: str
+    address: str
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,8 @@ class Holder:
     signer: Signer
     # (digest, caller) -> where the file would be, if the caller has the right to it
     file_for: Callable[[str, Identity], Path | None]
+    # (any other path, caller) -> its answer, if it has one
+    answer: Callable[[str, Identity], Body | None] = lambda path, caller: None
 
 
 @dataclass(frozen=True)
@@ -62,42 +75,37 @@ class Exchange:
                 sock, peer = tls.accept(sock, holder.signer, self.roots)
             return sock, {_ENDS: (caller_id, peer, holder)}
 
-        return HttpServer(listener, _serve_model, greet, max_body=1)
+        return HttpServer(listener, _serve, greet, max_body=1)
 
     def fetch(self, me: Signer, record: ModelRecord, holder_key: str, address: str, into: Path) -> None:
         """Write the file that `record` describes to `into`, or raise `UnusableModel`."""
+        holder = Remote(record.node_id, holder_key, address)
+        save_checked(self.download(me, holder, f"/models/{record.sha256}", record.size), record.sha256, into)
+
+    def download(self, me: Signer, holder: Remote, path: str, size: int) -> Iterator[bytes]:
+        """Exactly `size` bytes, or `UnusableModel`."""
 
         def connect() -> socket.socket:
-            sock = self.dial(me.node_id, record.node_id, address, self.fetch_timeout)
-            return tls.connect(sock, me, self.roots, holder_key) if self.tls else sock
+            sock = self.dial(me.node_id, holder.node_id, holder.address, self.fetch_timeout)
+            return tls.connect(sock, me, self.roots, holder.public_key) if self.tls else sock
 
-        digest = hashlib.sha256()
-        with into.open("wb") as file:
-            # The pieces come from a generator, so a full disk here is never taken for a failed transfer.
-            for piece in self._download(me, record, connect):
-                digest.update(piece)
-                file.write(piece)
-        if (found := digest.hexdigest()) != record.sha256:
-            raise UnusableModel("wrong-digest", f"the bytes received hash to {found}, not {record.sha256}")
-
-    def _download(self, me: Signer, record: ModelRecord, connect: Callable[[], socket.socket]) -> Iterator[bytes]:
         headers = {}
         if not self.tls:
-            signature = me.sign(_request_bytes(record.node_id, record.sha256))
+            signature = me.sign(_request_bytes(holder.node_id, path))
             headers["Authorization"] = f"Signed {to_base64(me.identity.der)} {to_base64(signature)}"
         try:
             with self.connections.request(
-                (me, record.node_id),
+                (me, holder.node_id),
                 connect,
-                f"/models/{record.sha256}",
+                path,
                 headers=headers,
                 silence=self.fetch_timeout,
-                total=self.fetch_timeout + record.size / MIN_BYTES_PER_SECOND,
+                total=self.fetch_timeout + size / MIN_BYTES_PER_SECOND,
             ) as response:
                 if response.status != 200:
                     raise UnusableModel("unreachable", f"its holder answered with status {response.status}")
-                if response.length != record.size:
-                    raise UnusableModel("wrong-digest", f"{response.length} bytes offered, not {record.size}")
+                if response.length != size:
+                    raise UnusableModel("wrong-digest", f"{response.length} bytes offered, not {size}")
                 while piece := response.read(_PIECE_BYTES):
                     yield piece
                 if response.length:
@@ -110,39 +118,51 @@ class Exchange:
             raise UnusableModel("damaged", f"the stream was altered on its way: {error!r:.120}") from None
 
 
-def _request_bytes(holder_id: str, sha256: str) -> bytes:
-    return f"fedwitness GET {holder_id} {sha256}".encode()
+def save_checked(pieces: Iterator[bytes], sha256: str, into: Path) -> None:
+    digest = hashlib.sha256()
+    with into.open("wb") as file:
+        # The pieces come from a generator, so a full disk here is never taken for a failed transfer.
+        for piece in pieces:
+            digest.update(piece)
+            file.write(piece)
+    if (found := digest.hexdigest()) != sha256:
+        raise UnusableModel("wrong-digest", f"the bytes received hash to {found}, not {sha256}")
 
 
-def _signer_of_request(authorization: str, holder_id: str, sha256: str) -> Identity | None:
+def file_body(path: Path | None) -> Body | None:
+    return (path.stat().st_size, _pieces(path)) if path and path.is_file() else None
+
+
+def _request_bytes(holder_id: str, path: str) -> bytes:
+    return f"fedwitness GET {holder_id} {path.removeprefix('/models/')}".encode()
+
+
+def _signer_of_request(authorization: str, holder_id: str, path: str) -> Identity | None:
     try:
         _, certificate, signature = authorization.split()
         caller = read_identity(from_base64(certificate))
-        return caller if caller.has_signed(_request_bytes(holder_id, sha256), from_base64(signature)) else None
+        return caller if caller.has_signed(_request_bytes(holder_id, path), from_base64(signature)) else None
     except (ValueError, Refusal):
         return None
 
 
-def _serve_model(environ: dict[str, Any], start_response: StartResponse) -> Iterable[bytes]:
+def _serve(environ: dict[str, Any], start_response: StartResponse) -> Iterable[bytes]:
     caller_id, caller, holder = environ[_ENDS]
-    path = None
-    if environ["REQUEST_METHOD"] == "GET" and (wanted := _PATH.fullmatch(environ["PATH_INFO"])):
-        sha256 = wanted[1]
-        authorization = environ.get("HTTP_AUTHORIZATION", "")
-        caller = caller or _signer_of_request(authorization, holder.signer.node_id, sha256)
-        # The name that the interceptor was told must be true, or a node could slip past its selectors.
-        if caller and caller.node_id == caller_id:
-            path = holder.file_for(sha256, caller)
-    if path is None or not path.is_file():
-        # One answer for both, so that it does not tell what a node holds.
+    path, body = environ["PATH_INFO"], None
+    caller = caller or _signer_of_request(environ.get("HTTP_AUTHORIZATION", ""), holder.signer.node_id, path)
+    # The name that the interceptor was told must be true, or a node could slip past its selectors.
+    if environ["REQUEST_METHOD"] == "GET" and caller and caller.node_id == caller_id:
+        model = _MODEL.fullmatch(path)
+        body = file_body(holder.file_for(model[1], caller)) if model else holder.answer(path, caller)
+    if body is None:
+        # One answer for all, so that it does not tell what a node holds.
         start_response("403 Forbidden", [("Content-Length", "0")])
         return []
-    size = str(path.stat().st_size)
-    start_response("200 OK", [("Content-Type", "application/octet-stream"), ("Content-Length", size)])
-    return _pieces(path.open("rb"))
+    start_response("200 OK", [("Content-Type", "application/octet-stream"), ("Content-Length", str(body[0]))])
+    return body[1]
 
 
-def _pieces(file: BinaryIO) -> Iterator[bytes]:
-    with file:
+def _pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
         while piece := file.read(_PIECE_BYTES):
             yield piece

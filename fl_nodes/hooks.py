@@ -1,10 +1,10 @@
 """The points at which a node can be made to misbehave. Honest nodes pass through the very same ones."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from fedwitness.chaincode.records import GlobalModel
+from fedwitness.chaincode.records import Exclusion, GlobalModel
 
 from .data.samples import Samples
 from .learning.engine import Hyperparameters
@@ -19,7 +19,10 @@ class Train(Protocol):
 
 
 class Hooks:
-    """As it stands, an honest node. A client's hooks are listed in the order that they fire."""
+    """As it stands, an honest node. A client's hooks come first, and each node's are in the order that they fire."""
+
+    def join(self, num_samples: int) -> int:
+        return num_samples
 
     def data(self, samples: Samples, round_id: int, base: Weights) -> Samples:
         return samples
@@ -42,8 +45,26 @@ class Hooks:
     def record(self, fields: dict[str, Any], round_id: int, base: Weights) -> dict[str, Any]:
         return fields
 
+    def serve_local(self, weights: Weights, round_id: int, base: Weights) -> Weights | None:
+        """What it hands out when asked for the model that it signed. None refuses."""
+        return weights
+
+    def exclusions(self, round_id: int, base: Weights, usable: Mapping[str, int]) -> dict[str, Exclusion]:
+        """Usable models to leave out, each with the reason to give."""
+        return {}
+
+    def emphasis(self, round_id: int, base: Weights, usable: Mapping[str, int]) -> dict[str, float]:
+        """A factor on each model's weight."""
+        return dict.fromkeys(usable, 1.0)
+
     def aggregate(self, weights: Weights, round_id: int, base: Weights, included: Mapping[str, int]) -> Weights:
-        """The server's one hook: the model that it is about to publish as the result of `round_id`."""
+        """The model that it is about to publish as the result of `round_id`."""
+        return weights
+
+    def cohort(self, drawn: list[str], round_id: int, base: Weights, members: Collection[str]) -> list[str]:
+        return drawn
+
+    def serve_global(self, weights: Weights, round_id: int, reader: str) -> Weights | None:
         return weights
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from .data.samples import DataSet, Samples
 from .defenses.pipeline import RuleFailed
-from .learning.engine import Engine, Hyperparameters
-from .metrics import Metric, MetricContext
+from .learning.engine import Engine, Hyperparameters, Score
+from .metrics import Metric, MetricContext, target_halves
 from .weights import Weights
 
 
@@ -21,11 +21,12 @@ class ServerData:
     data: DataSet
     metrics: Sequence[tuple[str, Metric]] = ()
     root: Samples | None = None
+    evaluate_every: int = 1
 
-    def measure(self, weights: Weights, round_id: int) -> dict[str, Any]:
+    def measure(self, weights: Weights, round_id: int, is_last: bool) -> dict[str, Any]:
         started = time.monotonic()
         self.engine.set_parameters(weights)
-        score = self.engine.evaluate(self.data.test)
+        score = self.engine.evaluate(self.data.test) if is_last or round_id % self.evaluate_every == 0 else Score()
         extra: dict[str, float | None] = {}
         for name, metric in self.metrics:
             copies = {key: values.copy() for key, values in weights.items()}
@@ -39,6 +40,10 @@ class ServerData:
             except (Exception, SystemExit) as error:
                 raise RuleFailed(f"measuring {name} failed: {type(error).__name__}: {error}") from error
         return asdict(score) | {"metrics": extra, "seconds_evaluation": time.monotonic() - started}
+
+    def target_loss(self, target: int, weights: Weights) -> float | None:
+        self.engine.set_parameters(weights)
+        return self.engine.evaluate(target_halves(self.data, target)[1]).loss
 
     def root_model(self, base: Weights, settings: Hyperparameters, rng: np.random.Generator) -> Weights:
         assert self.root is not None

@@ -36,18 +36,30 @@ class ClassAccuracy:
         return {f"accuracy_{label}": context.class_accuracy(label) for label in range(context.data.classes)}
 
 
+def target_halves(data: DataSet, target: int) -> tuple[Samples, Samples]:
+    """The test samples of one class, in file order: the first half is an attacker's, and the second the server's."""
+    samples = data.test[data.test.y == target]
+    if len(samples) < 2:
+        raise ValueError(f"the test split has {len(samples)} samples of class {target}, which do not make two halves")
+    return samples[: len(samples) // 2], samples[len(samples) // 2 :]
+
+
 @dataclass(frozen=True)
 class TargetAccuracy:
-    """The accuracy on the class `target`, as target_accuracy."""
+    """The accuracy on the class `target`, as target_accuracy. With `half`, on the half that no attacker holds."""
 
     target: Annotated[int, Field(ge=0)] = 0
+    half: bool = False
 
     def check(self, data: DataSet) -> None:
-        if self.target not in data.test.y:
+        if not len(self._samples(data)):
             raise ValueError(f"the test split has no sample of class {self.target}")
 
     def __call__(self, context: MetricContext) -> dict[str, float | None]:
-        return {"target_accuracy": context.class_accuracy(self.target)}
+        return {"target_accuracy": context.evaluate(self._samples(context.data)).accuracy}
+
+    def _samples(self, data: DataSet) -> Samples:
+        return target_halves(data, self.target)[1] if self.half else data.test[data.test.y == self.target]
 
 
 METRICS = {"class-accuracy": ClassAccuracy, "target-accuracy": TargetAccuracy}

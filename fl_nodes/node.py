@@ -7,10 +7,12 @@ from pathlib import Path
 from fedwitness.chaincode.records import ModelRecord
 from fedwitness.ledger_gateway.client import GatewayClient
 
+from .detours import Detours
 from .exchange import Exchange
 from .hooks import Hooks, Report
 from .store import ModelStore
 from .task_view import TaskView
+from .weights import UnusableModel, Weights
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,21 @@ class Node:
     hooks: Hooks
     report: Report
     _addresses: dict[str, str] = field(default_factory=dict)
+    _served_instead: dict[tuple[str, str], Path | None] = field(default_factory=dict)
 
     @property
     def node_id(self) -> str:
         return self.line.signer.node_id
+
+    def offer(self, sha256: str, reader: str, signed: Weights, served: Weights | None) -> None:
+        """`served` is what a hook made of the `signed` model."""
+        if served is signed:
+            self._served_instead.pop((sha256, reader), None)
+        else:
+            self._served_instead[sha256, reader] = self.store.path(self.store.save(served).sha256) if served else None
+
+    def offered(self, sha256: str, reader: str) -> Path | None:
+        return self._served_instead.get((sha256, reader), self.store.path(sha256))
 
     def fetch(self, view: TaskView, model: ModelRecord, into: Path) -> None:
         """Ask the ledger where the model's holder is, unless that is known, then get it from there.
@@ -36,9 +49,16 @@ class Node:
         known = self._addresses.pop(holder, None)  # After a failure, it is asked for again.
         self.report("dataGet", node_id=self.node_id, is_cached=known is not None, **describe(model))
         started, phase = time.monotonic(), "download" if model.role == "global" else "upload"
-        address = known or view.address(self.line, model)
-        self.exchange.fetch(self.line.signer, model, view.roster.pinned_keys[holder], address, into)
-        self._addresses[holder] = address
+        address = known or view.address(self.line, holder, model.round_id)
+        try:
+            self.exchange.fetch(self.line.signer, model, view.roster.pinned_keys[holder], address, into)
+            self._addresses[holder] = address
+        except UnusableModel:
+            if model.role == "global" or not (
+                mirror := Detours(self.line, self.exchange, view).fetch(model, address, into)
+            ):
+                raise
+            self.report("rerouted", node_id=holder, round_id=model.round_id, mirror=mirror)
         spent = {f"seconds_{phase}": time.monotonic() - started, f"bytes_{phase}": model.size}
         self.report("phase", round_id=model.round_id, **spent)
 

@@ -1,5 +1,6 @@
 """Who is asked to train in a round. The server and the audit both run this."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from fedwitness.chaincode.records import LocalModel, Task, in_node_order
 from fedwitness.chaincode.roster import Roster, lowest_tickets
 
 from .defenses.pipeline import RuleFailed
+from .defenses.upsample import Upsample
 from .randomness import generator, seed_libraries
 
 
@@ -40,21 +42,31 @@ SELECTORS = {"uniform": Uniform}
 
 
 class Selection:
-    def __init__(self, task: Task, selector: Selector) -> None:
+    def __init__(self, task: Task, selector: Selector, upsample: Upsample | None = None) -> None:
         self._rule = task.cohort_rule
         self._selector = selector
+        self.upsample = upsample
         self._state: dict[Any, Any] = {}
+        self._state_before: tuple[int, dict[Any, Any]] = 0, {}
 
-    def draw(self, roster: Roster, round_id: int, included: Sequence[LocalModel]) -> list[str]:
+    def draw(
+        self, roster: Roster, round_id: int, included: Sequence[LocalModel], favoured: Sequence[str] = ()
+    ) -> list[str]:
+        """A round may be drawn again, once its members have changed. The first draw then leaves no trace."""
         seed, name = self._rule.seed, self._rule.name
         if not roster.clients:
             return []
+        if self.upsample:
+            return self.upsample.draw(roster.clients, favoured, self._rule.size, seed, round_id)
         seed_libraries(generator(seed, round_id, "libraries", "selector"))
         rng, last_round = (
             generator(seed, round_id, "rule", "selector"),
             [record.model_dump() for record in included],
         )
         try:
+            if self._state_before[0] == round_id:
+                self._state = self._state_before[1]
+            self._state_before = round_id, copy.deepcopy(self._state)
             context = SelectionContext(round_id, seed, rng, self._state, last_round)
             cohort = [str(client) for client in self._selector(in_node_order(roster.clients), self._rule.size, context)]
         except (Exception, SystemExit) as error:

@@ -1,6 +1,7 @@
 """The server: it owns the task, opens each round, and closes it with the next global model."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -14,6 +15,7 @@ from fedwitness.chaincode.refusal import Refusal
 
 from .collection import Collector, Harvest
 from .defenses.pipeline import Candidate, Pipeline
+from .defenses.upsample import Scout
 from .learning.engine import Hyperparameters
 from .measuring import ServerData
 from .node import Node, describe
@@ -47,6 +49,8 @@ class Server:
         self._hyperparameters = hyperparameters
         self._selection, self._pipeline = rules
         self._own = own
+        upsample = self._selection.upsample
+        self._scout = upsample and Scout(upsample, partial(own.target_loss, upsample.target))
         self._round_timeout = round_timeout
         self._global_digests: set[str] = set()
         node.report("taskCreate", node_id=node.node_id, clients=len(task.members), rounds=task.rounds)
@@ -57,7 +61,7 @@ class Server:
     def file_for(self, sha256: str, caller: Identity) -> Path | None:
         """Its store also holds the clients' models, and those it serves to nobody."""
         is_member = self._view.roster.clients.get(caller.node_id) == caller.public_key
-        return self.node.store.path(sha256) if is_member and sha256 in self._global_digests else None
+        return self.node.offered(sha256, caller.node_id) if is_member and sha256 in self._global_digests else None
 
     def run(self, weights: Weights) -> records.Finish:
         node, task = self.node, self._task
@@ -66,21 +70,25 @@ class Server:
         with closing(Transfers()) as transfers, ThreadPoolExecutor(1) as evaluator:
             collector = Collector(node, self._view, transfers, self._round_timeout)
             started = time.monotonic()
-            cohort = self._selection.draw(self._view.roster, 1, [])
-            opening, block = self._publish(node.store.save(weights), None, Harvest(), cohort)
+            model = node.store.save(weights)
+            opening, block = self._publish(model, None, Harvest(), self._invite(1, weights, model, Harvest()))
             told: Future[None] | None = None
             while opening.cohort:
                 round_id, harvest = opening.round_id, collector.collect(opening, block)
                 if told:
                     told.result()  # Before any plug-in, since scoring borrows the engine and the generators.
+                censored = node.hooks.exclusions(round_id, weights, harvest.samples)
+                harvest = harvest.without(censored).with_quorum(task.min_clients)
                 if harvest.included:
                     weights, harvest = self._aggregate(weights, harvest, round_id)
-                is_last = round_id == task.rounds
-                cohort = [] if is_last else self._selection.draw(self._view.roster, round_id + 1, harvest.included)
+                is_last, model = round_id == task.rounds, node.store.save(weights)
+                if self._scout:
+                    self._scout.see(weights, harvest.excluded, {r.node_id: self._loader(r) for r in harvest.included})
+                cohort = [] if is_last else self._invite(round_id + 1, weights, model, harvest)
                 # Unless the stop rule needs it first, the score is worked out while the clients train.
-                score = evaluator.submit(self._own.measure, weights, round_id)
+                score = evaluator.submit(self._own.measure, weights, round_id, is_last)
                 reached = self._has_reached_target(score)
-                opening, block = self._publish(node.store.save(weights), opening, harvest, [] if reached else cohort)
+                opening, block = self._publish(model, opening, harvest, [] if reached else cohort)
                 seconds, started = time.monotonic() - started, time.monotonic()
                 told = evaluator.submit(self._tell_result, opening, score, seconds)
             if told is None or not (is_last or reached):
@@ -98,12 +106,28 @@ class Server:
         node.line.submit("taskFinish", finish)
         return finish
 
+    def _invite(self, round_id: int, weights: Weights, model: StoredModel, last: Harvest) -> list[str]:
+        hooks = self.node.hooks
+        cohort = hooks.cohort(self._draw(round_id, last), round_id, weights, self._view.roster.clients)
+        for reader in cohort:
+            self.node.offer(model.sha256, reader, weights, hooks.serve_global(weights, round_id, reader))
+        return cohort
+
+    def _draw(self, round_id: int, last: Harvest) -> list[str]:
+        return self._selection.draw(self._view.roster, round_id, last.included, self._favoured())
+
+    def _favoured(self) -> list[str]:
+        return self._scout.favoured(self._view.roster.clients) if self._scout else []
+
+    def _loader(self, record: records.LocalModel) -> Callable[[], Weights]:
+        return partial(load_weights, self.node.store.path(record.sha256), self._task.model.tensors)
+
     def _has_reached_target(self, score: Future[dict[str, Any]]) -> bool:
         target = self._task.stop_at_accuracy
-        return target is not None and (score.result()["accuracy"] or 0.0) >= target
+        return target is not None and (accuracy := score.result()["accuracy"]) is not None and accuracy >= target
 
     def _aggregate(self, base: Weights, harvest: Harvest, round_id: int) -> tuple[Weights, Harvest]:
-        node, tensors, started = self.node, self._task.model.tensors, time.monotonic()
+        node, started = self.node, time.monotonic()
         root = None
         if self._pipeline.aggregator.root_samples:
             rng = generator(self._task.cohort_rule.seed, round_id, node.node_id, "root")
@@ -111,9 +135,9 @@ class Server:
             if first_non_finite(root):
                 root = base  # Its training diverged, so it vouches for no direction.
             harvest = replace(harvest, root_sha256=node.store.save(root).sha256)
+        emphasis = node.hooks.emphasis(round_id, base, harvest.samples)
         candidates = [
-            Candidate(r.node_id, r.num_samples, partial(load_weights, node.store.path(r.sha256), tensors))
-            for r in harvest.included
+            Candidate(r.node_id, r.num_samples, self._loader(r), emphasis[r.node_id]) for r in harvest.included
         ]
         outcome = self._pipeline.run(round_id, base, candidates, root)
         for label, seen in outcome.seen.items():
@@ -121,13 +145,11 @@ class Server:
             filters = bool(self._pipeline.rules[label].filters)
             node.report("rule", round_id=round_id, label=label, seen=seen, rejected=rejected, filters=filters)
         node.report("phase", round_id=round_id, seconds_aggregation=time.monotonic() - started)
-        included = [record for record in harvest.included if record.node_id not in outcome.excluded]
-        harvest = replace(harvest, included=included, excluded=harvest.excluded | outcome.excluded)
+        harvest = harvest.without(outcome.excluded)
         if outcome.weights is None:
             node.report("skip", round_id=round_id, why=outcome.why_skipped)
             return base, replace(harvest, skipped="by-rule")
-        samples = {record.node_id: record.num_samples for record in included}
-        return node.hooks.aggregate(outcome.weights, round_id, base, samples), harvest
+        return node.hooks.aggregate(outcome.weights, round_id, base, harvest.samples), harvest
 
     def _publish(
         self, model: StoredModel, last: records.GlobalModel | None, harvest: Harvest, cohort: list[str]
@@ -154,6 +176,7 @@ class Server:
                     "inputs_sha256": records.inputs_digest(harvest.tx_ids),
                     "skipped": harvest.skipped,
                     "root_sha256": harvest.root_sha256,
+                    "favoured": cohort and self._favoured(),
                 }
             )
             node.report("metadataPublish", node_id=node.node_id, cohort=len(record.cohort), **describe(record))
@@ -165,7 +188,7 @@ class Server:
                 self._view.refresh_roster(node.line)
                 if roster.changes == record.membership:
                     raise
-                cohort = cohort and self._selection.draw(roster, round_id, harvest.included)
+                cohort = cohort and self._draw(round_id, harvest)
 
     def _tell_result(self, closing_record: records.GlobalModel, score: Future[dict[str, Any]], seconds: float) -> None:
         self.node.report(

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -70,12 +71,27 @@ class TaskView:
                 return True
         return False
 
-    def global_model(self, line: GatewayClient, round_id: int) -> records.GlobalModel:
-        """Waits for the round to open."""
+    def global_model(
+        self, line: GatewayClient, round_id: int, is_wanted: Callable[[], bool] = lambda: True
+    ) -> records.GlobalModel | None:
+        """Waits for the round to open, for as long as that is wanted."""
         query = MetadataQuery(task_id=self.task_id, round_id=round_id, role="global")
-        while not (found := self._search(line, query, wait=POLL_SECONDS)[0]):
-            pass
-        return self._from_owner(found[0], records.GlobalModel)
+        while is_wanted():
+            if found := self._search(line, query, wait=min(POLL_SECONDS, line.patience))[0]:
+                return self._from_owner(found[0], records.GlobalModel)
+        return None
+
+    def models(self, line: GatewayClient, round_id: int) -> list[records.ModelRecord]:
+        """All that a round has so far, in node order."""
+        found: dict[str, records.ModelRecord] = {}
+        page: dict[str, Any] = {}
+        while True:
+            reply = line.call("metadataGet", task_id=self.task_id, round_id=round_id, **page)
+            opened = (self._open(envelope).record for envelope in reply["records"])
+            found |= {record.node_id: record for record in opened if isinstance(record, records.ModelRecord)}
+            if not reply["bookmark"]:
+                return [found[node_id] for node_id in records.in_node_order(found)]
+            page = {"bookmark": reply["bookmark"]}
 
     def newest_global_model(self, line: GatewayClient, after_block: int) -> tuple[records.GlobalModel, int]:
         """Waits for one past `after_block`. Also gives the block to go on from."""
@@ -97,9 +113,9 @@ class TaskView:
             answers.append(Answer(transaction.tx_id, record))
         return answers, after_block
 
-    def address(self, line: GatewayClient, model: records.ModelRecord) -> str:
-        reply = line.call("dataGet", task_id=self.task_id, round_id=model.round_id, node_id=model.node_id)
-        return str(reply["address"])
+    def address(self, line: GatewayClient, node_id: str, round_id: int | None = None) -> str:
+        """Of the holder of that round's model. Only the owner may leave the round out."""
+        return str(line.call("dataGet", task_id=self.task_id, round_id=round_id, node_id=node_id)["address"])
 
     def _await_task(self, line: GatewayClient) -> dict[str, Any]:
         while True:

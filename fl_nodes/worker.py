@@ -7,6 +7,9 @@ from contextlib import closing
 from functools import partial
 from queue import Queue
 
+from fedwitness.chaincode.records import GlobalModel
+from fedwitness.ledger_gateway.client import GatewayClient
+
 from .client import Assignment, Client, Draft
 from .transfers import Transfers
 from .weights import Weights
@@ -15,18 +18,19 @@ from .weights import Weights
 _READY_AHEAD = 4
 
 
-def run_clients(clients: Mapping[str, Client]) -> None:
-    """Join, then take part in each round until the final global model."""
+def run_clients(clients: Mapping[str, Client], lookout: GatewayClient) -> None:
+    """Join, then take part in each round until the final global model. `lookout` is the process's own line."""
     with closing(Transfers()) as transfers:
         for _ in transfers.as_done(client.join for client in clients.values()):
             pass
-        _Worker(clients, transfers).run()
+        _Worker(clients, lookout, transfers).run()
 
 
 class _Worker:
     """Only training runs on the calling thread, so nothing that waits on the network can hold it up."""
 
-    def __init__(self, clients: Mapping[str, Client], transfers: Transfers) -> None:
+    def __init__(self, clients: Mapping[str, Client], lookout: GatewayClient, transfers: Transfers) -> None:
+        self._lookout = lookout
         self._clients = clients
         self._transfers = transfers
         self._open_round = 0
@@ -60,21 +64,29 @@ class _Worker:
 
     def _watch_rounds(self) -> None:
         # One long poll wakes the whole process, so idle clients cost nothing.
-        lookout, block = next(iter(self._clients.values())), 0
+        view, block = next(iter(self._clients.values())).view, 0
         while True:
-            opening, block = lookout.view.newest_global_model(lookout.node.line, block)
+            opening, block = view.newest_global_model(self._lookout, block)
             self._open_round = opening.round_id
             if not opening.cohort:
                 self._inbox.put(None)
                 return
             drawn = [self._clients[node_id] for node_id in opening.cohort if node_id in self._clients]
-            self._in_background(partial(self._download, drawn, opening.round_id))
+            self._in_background(partial(self._download, drawn, opening))
 
-    def _download(self, drawn: list[Client], round_id: int) -> None:
-        jobs = (partial(_prepare, client, round_id) for client in drawn if round_id == self._open_round)
+    def _download(self, drawn: list[Client], opening: GlobalModel) -> None:
+        def is_open() -> bool:
+            return opening.round_id == self._open_round
+
+        def prepare(client: Client) -> tuple[Client, Assignment | None]:
+            return client, client.prepare(opening.round_id, is_open)
+
+        jobs = (partial(prepare, client) for client in drawn if is_open())
         for client, assignment in self._transfers.as_done(jobs):
             if assignment:
                 self._inbox.put(partial(self._train, client, assignment))
+            else:
+                client.node.hooks.together(None, opening, None)
 
     def _in_background(self, job: Callable[[], None]) -> None:
         def guarded() -> None:
@@ -89,7 +101,3 @@ class _Worker:
         # On a thread of its own, as this may be called by the very thread that empties the inbox.
         if not done.cancelled() and done.exception():
             self._in_background(done.result)
-
-
-def _prepare(client: Client, round_id: int) -> tuple[Client, Assignment | None]:
-    return client, client.prepare(round_id)

@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass
 
 
+class CannotModify(Exception):
+    """The back end cannot make this change, which would otherwise fail in silence."""
+
+
 @dataclass(frozen=True)
 class Forward:
     """Pass the bytes on as they are."""

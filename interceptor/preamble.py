@@ -30,7 +30,7 @@ def decode(preamble: bytes) -> tuple[str, str, str]:
 
 @dataclass(frozen=True)
 class Door:
-    """A listener behind the relay."""
+    """A listener behind the relay. One with an empty secret is open to all, and is sent no preamble."""
 
     address: tuple[str, int]
     secret: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)

@@ -4,14 +4,13 @@ import asyncio
 import itertools
 import socket
 import struct
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from . import preamble
-from .actions import Delay, Drop, Modify, Reset
-from .taps import Chunk, Direction, Flow, Tap
+from .actions import Drop, Reset
+from .taps import Chunk, Direction, Flow, Tap, Turns, consult
 
 PREAMBLE_SECONDS = 30.0
 _CHUNK_BYTES = 2**18
@@ -24,16 +23,9 @@ class _TapFailed(Exception):
 
 @dataclass
 class _Conversation:
-    flow: Flow
+    turns: Turns
     writers: dict[Direction, asyncio.StreamWriter]
-    speaking: Direction | None = None
-    offset: int = 0
     silenced: set[Direction] = field(default_factory=set)
-
-    def heard(self, direction: Direction, data: bytes) -> Chunk:
-        start = self.offset if direction == self.speaking else 0
-        self.speaking, self.offset = direction, start + len(data)
-        return Chunk(self.flow, direction, data, start, time.monotonic())
 
     def reset(self) -> None:
         for writer in self.writers.values():
@@ -44,7 +36,7 @@ class _Conversation:
 
 
 class Relay:
-    """Connects only the nodes in `doors`. Taps act in order, each on what the one before passed on."""
+    """Connects only the nodes in `doors`."""
 
     def __init__(self, listener: socket.socket, doors: Mapping[str, preamble.Door], taps: Sequence[Tap]) -> None:
         self._listener = listener
@@ -86,9 +78,10 @@ class Relay:
         to_caller.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         door = self._doors[callee]
         from_callee, to_callee = await asyncio.open_connection(*door.address, limit=_CHUNK_BYTES)
-        to_callee.write(preamble.encode(caller, callee, door.secret))
+        if door.secret:
+            to_callee.write(preamble.encode(caller, callee, door.secret))
         flow = Flow(next(self._flow_numbers), caller, callee)
-        conversation = _Conversation(flow, {"request": to_callee, "reply": to_caller})
+        conversation = _Conversation(Turns(flow), {"request": to_callee, "reply": to_caller})
         await asyncio.gather(
             self._carry(conversation, "request", from_caller), self._carry(conversation, "reply", from_callee)
         )
@@ -96,31 +89,27 @@ class Relay:
 
     async def _carry(self, conversation: _Conversation, direction: Direction, reader: asyncio.StreamReader) -> None:
         writer = conversation.writers[direction]
-        taps = [tap for tap in self._taps if tap.selects(conversation.flow, direction)]
+        taps = [tap for tap in self._taps if tap.selects(conversation.turns.flow, direction)]
         with suppress(OSError):
             while data := await reader.read(_CHUNK_BYTES):
                 if direction not in conversation.silenced:
-                    writer.write(await self._judge(conversation, taps, conversation.heard(direction, data)))
+                    writer.write(await self._judge(conversation, taps, conversation.turns.heard(direction, data)))
                     await writer.drain()
         # A drop swallows the close too, or the victim would learn at once what it can only time out on.
         if direction not in conversation.silenced or len(conversation.silenced) == 2:
             writer.close()
 
     async def _judge(self, conversation: _Conversation, taps: list[Tap], chunk: Chunk) -> bytes:
-        for tap in taps:
-            try:
-                action = tap.decide(chunk, tap.state)
-            except Exception as error:
-                raise _TapFailed from error
-            match action:
-                case Drop():
-                    conversation.silenced.add(chunk.direction)
-                    return b""
-                case Reset():
-                    conversation.reset()
-                    raise ConnectionResetError
-                case Delay(seconds):
-                    await asyncio.sleep(seconds)
-                case Modify(data):
-                    chunk = replace(chunk, data=data)
-        return chunk.data
+        try:
+            seconds, fate = consult(taps, chunk)
+        except Exception as error:
+            raise _TapFailed from error
+        if seconds:
+            await asyncio.sleep(seconds)
+        if isinstance(fate, Reset):
+            conversation.reset()
+            raise ConnectionResetError
+        if isinstance(fate, Drop):
+            conversation.silenced.add(chunk.direction)
+            return b""
+        return fate

@@ -1,10 +1,11 @@
 """What is seen, and by whom: flows, chunks, and a tap with one selector for each direction."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from .actions import Action
+from .actions import Action, Delay, Drop, Forward, Modify, Reset
 
 Direction = Literal["request", "reply"]
 
@@ -36,14 +37,28 @@ class Chunk:
         return self.offset <= offset < self.offset + len(self.data)
 
 
+@dataclass
+class Turns:
+    """Follows who speaks on a flow, which gives each chunk its offset."""
+
+    flow: Flow
+    speaking: Direction | None = None
+    offset: int = 0
+
+    def heard(self, direction: Direction, data: bytes) -> Chunk:
+        start = self.offset if direction == self.speaking else 0
+        self.speaking, self.offset = direction, start + len(data)
+        return Chunk(self.flow, direction, data, start, time.monotonic())
+
+
 @dataclass(frozen=True)
 class Selector:
-    """Picks flows by their (caller, callee) ends. The default picks none."""
+    """Picks the flows from any of some callers to any of some callees. The default picks none."""
 
-    links: Collection[tuple[str, str]] = frozenset()
+    links: Sequence[tuple[Set[str], Set[str]]] = ()
 
     def matches(self, flow: Flow) -> bool:
-        return (flow.caller, flow.callee) in self.links
+        return any(flow.caller in callers and flow.callee in callees for callers, callees in self.links)
 
 
 @dataclass(frozen=True)
@@ -57,3 +72,27 @@ class Tap:
 
     def selects(self, flow: Flow, direction: Direction) -> bool:
         return (self.requests if direction == "request" else self.replies).matches(flow)
+
+
+@dataclass(frozen=True)
+class PacketTap:
+    """`decide` gets whole IP packets, resent ones too. It gives the packet to pass on, or None to lose it."""
+
+    decide: Callable[[Flow, Direction, bytes], bytes | None]
+    selector: Selector
+
+
+def consult(taps: Sequence[Tap], chunk: Chunk) -> tuple[float, bytes | Drop | Reset]:
+    """How long to hold a chunk, and its fate then. Each tap acts on what the one before passed on."""
+    seconds = 0.0
+    for tap in taps:
+        match action := tap.decide(chunk, tap.state):
+            case Forward():
+                pass
+            case Delay():
+                seconds += action.seconds
+            case Modify():
+                chunk = replace(chunk, data=bytes(action.data))
+            case _:
+                return seconds, action
+    return seconds, chunk.data

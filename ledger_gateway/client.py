@@ -5,6 +5,7 @@ import json
 import socket
 import ssl
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +21,16 @@ from .transport.calling import Connections, open_socket
 REPLY_SECONDS = 120.0
 _RETRY_PAUSES = (0.05, 0.25, 1.0)
 
+# (the gateway's address, timeout) -> a connection
+DialGateway = Callable[[str, float], socket.socket]
+
 
 class GatewayError(Exception):
     """No usable answer came. A transaction may have been committed even so; sending it again is safe."""
+
+
+class CutOff(GatewayError):
+    """The way to the gateway is blocked or broken."""
 
 
 class NothingWritten(GatewayError):
@@ -42,10 +50,19 @@ class Gateway:
 class GatewayClient:
     """Raises `Refusal` when the contract says no, and `GatewayError` when the outcome is unknown."""
 
-    def __init__(self, gateway: Gateway, signer: Signer, connections: Connections) -> None:
+    def __init__(
+        self,
+        gateway: Gateway,
+        signer: Signer,
+        connections: Connections,
+        dial: DialGateway = open_socket,
+        patience: float = REPLY_SECONDS,
+    ) -> None:
         self.gateway = gateway
         self.signer = signer
+        self.patience = patience
         self._connections = connections
+        self._dial = dial
 
     def submit(self, method: str, record: Record | dict[str, Any], private: Any = None) -> Receipt:
         fields = record.model_dump() if isinstance(record, Record) else record
@@ -55,7 +72,7 @@ class GatewayClient:
 
     def call(self, method: str, **params: Any) -> dict[str, Any]:
         request = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode()
-        reply = self._post_with_retries(request, REPLY_SECONDS + params.get("wait", 0))
+        reply = self._post_with_retries(request, self.patience + params.get("wait", 0))
         match reply:
             case {"result": dict() as result}:
                 return result
@@ -75,12 +92,12 @@ class GatewayClient:
             except (OSError, http.client.HTTPException, ValueError) as error:
                 may_pass = not isinstance(error, ssl.SSLCertVerificationError | tls.WrongPeer | ValueError)
                 if not may_pass or (pause := next(pauses, None)) is None:
-                    raise GatewayError(f"no answer from the gateway: {error}") from error
+                    raise (CutOff if may_pass else GatewayError)(f"no answer from the gateway: {error}") from error
                 time.sleep(pause)
 
     def _post(self, request: bytes, seconds: float) -> Any:
         with self._connections.request(
-            (self.signer, self.gateway),
+            (self.signer, self.gateway, self._dial),
             self._connect,
             "/",
             body=request,
@@ -95,5 +112,5 @@ class GatewayClient:
             return json.loads(response.read())
 
     def _connect(self) -> socket.socket:
-        sock = open_socket(self.gateway.address, REPLY_SECONDS)
+        sock = self._dial(self.gateway.address, self.patience)
         return tls.connect(sock, self.signer, self.gateway.roots, self.gateway.public_key)

@@ -2,13 +2,14 @@
 
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import flask
 from pydantic import Field
 
-from fedwitness.chaincode.envelope import TRANSACTIONS, Identity, to_base64
+from fedwitness.chaincode.envelope import TRANSACTIONS, Envelope, Identity, to_base64
 from fedwitness.chaincode.queries import QUERIES, MetadataQuery
 from fedwitness.chaincode.records import Strict, Whole
 from fedwitness.chaincode.refusal import Refusal, parse
@@ -26,6 +27,9 @@ _CALLER = "fedwitness.caller"
 # For each query that can wait, the part of its answer that it waits for.
 _AWAITED = {"taskGet": "task", "nodeGet": "join", "metadataGet": "records"}
 
+# (the reader's node id, a record of the round that it asked about) -> whether the operator lets it see that
+Shows = Callable[[str, Envelope], bool]
+
 
 class _Submission(Strict):
     envelope: dict[str, Any]
@@ -37,7 +41,9 @@ class _Poll(Strict):
     after_block: Annotated[Whole, Field(ge=0)] | None = None
 
 
-def gateway_server(listener: socket.socket, ledger: Ledger, me: Signer, roots: TrustRoots) -> HttpServer:
+def gateway_server(
+    listener: socket.socket, ledger: Ledger, me: Signer, roots: TrustRoots, shows: Shows = lambda *_: True
+) -> HttpServer:
     def greet(sock: socket.socket) -> tuple[socket.socket, dict[str, Any]]:
         secured, caller = tls.accept(sock, me, roots)
         return secured, {_CALLER: caller}
@@ -46,7 +52,7 @@ def gateway_server(listener: socket.socket, ledger: Ledger, me: Signer, roots: T
 
     @app.post("/")
     def rpc() -> flask.Response:
-        session = _Session(ledger, flask.request.environ[_CALLER])
+        session = _Session(ledger, flask.request.environ[_CALLER], shows)
         reply = jsonrpc.answer(flask.request.get_data(), session.dispatch)
         return flask.Response(reply, status=200 if reply else 204, mimetype="application/json")
 
@@ -57,9 +63,10 @@ def gateway_server(listener: socket.socket, ledger: Ledger, me: Signer, roots: T
 class _Session:
     """One HTTP request. Waits count from its start, so a batch of polls takes no longer than one."""
 
-    def __init__(self, ledger: Ledger, caller: Identity) -> None:
+    def __init__(self, ledger: Ledger, caller: Identity, shows: Shows) -> None:
         self._ledger = ledger
         self._caller = caller
+        self._shows = shows
         self._started = time.monotonic()
 
     def dispatch(self, method: str, params: dict[str, Any] | list[Any]) -> dict[str, Any]:
@@ -100,6 +107,8 @@ class _Session:
             seen = self._ledger.last_block
             try:
                 found = self._ledger.evaluate(method, params, self._caller)
+                if method == "metadataGet":
+                    found["records"] = self._shown(found["records"], params.get("round_id"))
                 if found[_AWAITED[method]] or found.get("bookmark") or not self._left(poll.wait):
                     return found | {"through_block": seen}
             except Refusal as refusal:
@@ -111,13 +120,16 @@ class _Session:
         """Only what was committed since `after`, so that following a round costs no more than its records."""
         while True:
             envelopes, after = self._ledger.committed_after(after)
-            found = list(filter(query.matches, envelopes))
+            found = self._shown(list(filter(query.matches, envelopes)), query.round_id)
             if found or not self._left(wait):
                 break
             self._ledger.wait_for_block(after, self._left(wait))
         # The blocks know nothing of rights: the contract refuses this query to a non-member.
         self._ledger.evaluate("nodeGet", {"task_id": query.task_id, "node_id": "none"}, self._caller)
         return {"records": found, "bookmark": None, "through_block": after}
+
+    def _shown(self, envelopes: list[Envelope], round_id: int | None) -> list[Envelope]:
+        return [envelope for envelope in envelopes if round_id is None or self._shows(self._caller.node_id, envelope)]
 
     def _left(self, wait: float) -> float:
         return max(0.0, self._started + wait - time.monotonic())

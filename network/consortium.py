@@ -28,6 +28,11 @@ class Consortium:
         return self.gateways[0]
 
 
+def embedded_writer(folder: Path) -> Signer:
+    """The identity that signs an embedded ledger's blocks, from the `folder` that `found_consortium` filled."""
+    return Signer(folder / "org1" / "gateway.pem")
+
+
 def found_consortium(folder: Path, client_ids: Sequence[str], authorities: Sequence[Authority] = ()) -> Consortium:
     """The first organisation runs the server, and the clients are dealt out over the others.
 

@@ -74,7 +74,10 @@ class Supplied:
 class CohortReplay:
     def __init__(self, task: records.Task, supplied: Supplied) -> None:
         def build() -> Selection:
-            return Selection(task, supplied.build(SELECTOR, task.cohort_rule))
+            upsample = next(
+                (supplied.build(DEFENSE, rule, Defense) for rule in task.defenses if rule.name == "upsample"), None
+            )
+            return Selection(task, supplied.build(SELECTOR, task.cohort_rule), upsample)
 
         self._twins = None if task.cohort_rule.name in SELECTOR.built_in else Twins(build)
         self._selection: Selection | str
@@ -87,11 +90,14 @@ class CohortReplay:
         """The rightful cohort, or why it cannot be had."""
         if isinstance(self._selection, str):
             return self._selection
+        upsample = self._selection.upsample
+        favoured = [client for client in dict.fromkeys(record.favoured) if client in roster.clients]
         step = partial(
             Selection.draw,
             roster=copy.deepcopy(roster) if self._twins else roster,
             round_id=record.round_id,
             included=included,
+            favoured=favoured[: upsample.count if upsample else 0],
         )
         try:
             drawn = step(self._selection)

@@ -7,24 +7,26 @@ from importlib import import_module
 
 import numpy as np
 
-from fedwitness.attacks.base import Attack, overridden
+from fedwitness.attacks.base import overridden
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.data.sharing import set_aside
 from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, has_step
 from fedwitness.fl_nodes.defenses.pipeline import Pipeline
+from fedwitness.fl_nodes.defenses.upsample import Upsample
 from fedwitness.fl_nodes.hooks import Report
 from fedwitness.fl_nodes.measuring import ServerData
-from fedwitness.fl_nodes.metrics import Metric
+from fedwitness.fl_nodes.metrics import Metric, target_halves
 from fedwitness.fl_nodes.randomness import derive, generator, seed_libraries
 from fedwitness.fl_nodes.selection import Selection
 from fedwitness.fl_nodes.weights import size_limit
 from fedwitness.network.consortium import SERVER, Consortium
 
-from ..plugins.experiments import ATTACK, DATA, METRIC
+from ..plugins.experiments import DATA, METRIC
 from ..plugins.files import public_name
 from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR, declaration
 from ..scenarios.schema import Scenario
+from .campaigns import campaign_of
 from .data import blamed_on, load_data, share_data
 from .learner import Learner, is_fork_safe
 
@@ -47,6 +49,10 @@ class Experiment:
         self._seed("rules")
         self._aggregator: Aggregator = AGGREGATOR.build(scenario.server.aggregator, Aggregator)
         self._defenses: list[Defense] = [DEFENSE.build(entry, Defense) for entry in scenario.defenses]
+        self._upsample = next((defense for defense in self._defenses if isinstance(defense, Upsample)), None)
+        if self._upsample:
+            with blamed_on(f"defenses.{self._defenses.index(self._upsample)}.target"):
+                target_halves(self.data, self._upsample.target)
         if count := self._aggregator.root_samples:
             with blamed_on("server.aggregator"):
                 rows, shares = set_aside(
@@ -92,38 +98,27 @@ class Experiment:
         )
 
     def server_rules(self, task: records.Task) -> tuple[Selection, Pipeline]:
-        selection = Selection(task, SELECTOR.build(self.scenario.server.selector))
+        selection = Selection(task, SELECTOR.build(self.scenario.server.selector), self._upsample)
         return selection, Pipeline(task, self._aggregator, self._defenses, self.secret)
 
     def server_data(self) -> ServerData:
-        return ServerData(self.learner.engine, self.data, self._metrics, self._root)
+        return ServerData(
+            self.learner.engine, self.data, self._metrics, self._root, self.scenario.server.evaluate_every
+        )
 
     @property
     def client_defenses(self) -> list[Defense]:
         return [defense for defense in self._defenses if has_step(defense, "on_client")]
 
+    def campaigns_with(self, hooks: tuple[str, ...]) -> list[Campaign]:
+        return [campaign for campaign in self.campaigns if overridden(campaign.attack, hooks)]
+
     def _campaign(self, index: int) -> Campaign:
-        scenario, entry = self.scenario, self.scenario.attacks[index]
         self._seed(f"attack/{index}")
-        attack: Attack = ATTACK.build(entry, Attack)
-        with blamed_on(f"attacks.{index}"):
-            attack.check(self.data)
-        return Campaign(
-            index=index,
-            name=entry.name,
-            attack=attack,
-            clients=tuple(scenario.named_clients(entry.clients)),
-            from_round=entry.from_round,
-            to_round=entry.to_round or scenario.rounds,
-            direction=entry.direction or "upload",
-            seed=scenario.seed,
-            extra=scenario.extra,
-        )
+        return campaign_of(self.scenario, index, self.data)
 
     def _checked_metrics(self) -> list[tuple[str, Metric]]:
-        metrics: list[tuple[str, Metric]] = [
-            (c.name, c.attack.measure) for c in self.campaigns if overridden(c.attack, ("measure",))
-        ]
+        metrics: list[tuple[str, Metric]] = [(c.name, c.attack.measure) for c in self.campaigns_with(("measure",))]
         for n, entry in enumerate(self.scenario.metrics):
             metric = METRIC.build(entry)
             with blamed_on(f"metrics.{n}"):

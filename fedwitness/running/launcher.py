@@ -13,15 +13,19 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from fedwitness.attacks.campaign import AttackFailed
 from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
 from fedwitness.fl_nodes.hooks import Report
 from fedwitness.fl_nodes.server import TrainingFailed
+from fedwitness.interceptor.actions import CannotModify
 from fedwitness.network.fabric.plan import NetworkError
+from fedwitness.network.namespaces import NamespaceError, gain_rights
 
 from ..errors import BadSetting
 from ..run_folder import RunFolder
@@ -31,6 +35,7 @@ from .events import EventWriter
 from .experiment import Experiment
 from .ledgers import RunLedger, embedded_ledger
 from .roles import Role, Roles
+from .wiring import RelayWiring, Wiring
 
 GRACE_SECONDS = 3.0
 # Not 0, which a plug-in could exit with in the middle of a round.
@@ -38,10 +43,12 @@ _PLAYED_TO_THE_END = 64
 
 
 def launch(folder: RunFolder, report: Report) -> None:
-    _end_with_parent(sys.stdin.fileno())
     _raise_open_file_limit()
     try:
-        experiment = Experiment(Scenario.check(read_own_yaml(folder.scenario)), report)
+        scenario = Scenario.check(read_own_yaml(folder.scenario))
+        wiring = _make_wiring(scenario, folder, report)  # It needs a process with one thread.
+        _end_with_parent(sys.stdin.fileno())
+        experiment = Experiment(scenario, report)
     except BadSetting as error:
         report("bad-setting", key=error.key, problem=error.problem)
         return
@@ -50,7 +57,20 @@ def launch(folder: RunFolder, report: Report) -> None:
         folder.secret.write_text(experiment.secret + "\n", encoding="ascii")
     ledger = _make_ledger(experiment.scenario, folder)
     report("started", data_sha256=experiment.data.digest(), ledger=ledger.about)
-    _supervise(Roles(experiment, ledger, folder, report), report)
+    _supervise(Roles(experiment, ledger, wiring, folder, report), wiring, report)
+
+
+def _make_wiring(scenario: Scenario, folder: RunFolder, report: Report) -> Wiring:
+    if scenario.network.interceptor == "relay":
+        on_ledger = (entry for entry in scenario.attacks if entry.direction == "ledger")
+        return RelayWiring({client for entry in on_ledger for client in scenario.named_clients(entry.clients)})
+    try:
+        gain_rights()
+        from .on_packets import PacketWiring
+
+        return PacketWiring(scenario, folder, report)
+    except NamespaceError as error:
+        raise BadSetting("network.interceptor", f"packets cannot run here: {error}. The relay can.") from None
 
 
 def _make_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
@@ -61,8 +81,8 @@ def _make_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
     return fabric_ledger(scenario, folder)
 
 
-def _supervise(roles: Roles, report: Report) -> None:
-    cast = [roles.gateway, roles.relay, roles.server, *roles.workers, *roles.adversaries]
+def _supervise(roles: Roles, wiring: Wiring, report: Report) -> None:
+    cast = [roles.gateway, roles.interceptor, roles.server, *roles.workers, *roles.adversaries]
     lifeline = os.pipe()
     fork = multiprocessing.get_context("fork")
     processes = [fork.Process(target=_play, args=(role, cast, lifeline, report), name=role.name) for role in cast]
@@ -73,21 +93,12 @@ def _supervise(roles: Roles, report: Report) -> None:
         process.start()
     _close_listeners(cast)
     try:
-        running = list(processes)
-        while gateway in running:
-            if server not in running:
-                gateway.terminate()  # The run is complete only once its ledger is closed.
-            # With a timeout, as a plug-in's own child would hold a dead worker's sentinel open.
-            wait([process.sentinel for process in running], 0.1)
-            for process in [process for process in running if process.exitcode is not None]:
-                if process.exitcode != _PLAYED_TO_THE_END or (process is gateway and server in running):
-                    report("error", message=f"{process.name} {_fate(process.exitcode or 0)}")
-                    return
-                running.remove(process)
-                if process is server:
-                    running = [gateway]  # The others have no more to do, and fail without a gateway.
-                    break
-        report("completed")
+        with wiring.observing():
+            failure = _await_end(processes, gateway, server)
+        if failure:
+            report("error", message=failure)
+        else:
+            report("completed")
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         # The gateway goes first, so that no node records another's death as a failed transfer.
@@ -97,6 +108,24 @@ def _supervise(roles: Roles, report: Report) -> None:
             process.kill()
         for process in processes:
             process.join()
+
+
+def _await_end(processes: Sequence[BaseProcess], gateway: BaseProcess, server: BaseProcess) -> str | None:
+    """What went wrong, if anything did."""
+    running = list(processes)
+    while gateway in running:
+        if server not in running:
+            gateway.terminate()  # The run is complete only once its ledger is closed.
+        # With a timeout, as a plug-in's own child would hold a dead worker's sentinel open.
+        wait([process.sentinel for process in running], 0.1)
+        for process in [process for process in running if process.exitcode is not None]:
+            if process.exitcode != _PLAYED_TO_THE_END or (process is gateway and server in running):
+                return f"{process.name} {_fate(process.exitcode or 0)}"
+            running.remove(process)
+            if process is server:
+                running = [gateway]  # The others have no more to do, and fail without a gateway.
+                break
+    return None
 
 
 def _play(role: Role, cast: list[Role], lifeline: tuple[int, int], report: Report) -> None:
@@ -125,7 +154,7 @@ def _close_listeners(roles: list[Role]) -> None:
 
 
 def _report_failure(who: str, error: Exception, report: Report) -> None:
-    explains_itself = isinstance(error, AttackFailed | RuleFailed | TrainingFailed | NetworkError)
+    explains_itself = isinstance(error, AttackFailed | RuleFailed | TrainingFailed | NetworkError | CannotModify)
     message = str(error) if explains_itself else f"{who} failed: {type(error).__name__}: {error}"
     report("error", message=message, traceback="".join(traceback.format_exception(error)))
 

@@ -3,7 +3,8 @@
 import json
 import math
 import platform
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
@@ -40,8 +41,13 @@ COSTS = (
     "seconds_evaluation",
 )
 
-_TRAFFIC_ACTIONS = ("drop", "reset", "delay", "modify")
+# Acts after which a client's model may well be missing, and acts that change nothing.
+_BLOCKING_ACTIONS = ("drop", "reset", "delay", "modify", "serve-local", "serve-global", "showing")
+_IDLE_ACTIONS = ("read", "pick")
 _SHOWN = 5
+
+# round, node, action
+_Act = tuple[int, str, str]
 
 
 class Recorder:
@@ -54,7 +60,8 @@ class Recorder:
         self.completed = False
         self.more_warnings: list[str] = []
         self._facts: dict[str, Any] = dict.fromkeys(["final_model", "stop_reason", "data_sha256", "ledger"])
-        self._acts: list[list[tuple[int, str, str]]] = [[] for _ in scenario.attacks]
+        self._acts: list[dict[_Act, str | None]] = [{} for _ in scenario.attacks]
+        self._rerouted: Counter[int] | None = Counter() if any(d.name == "reroute" for d in scenario.defenses) else None
         self._losses: list[tuple[int, str, str]] = []
         self._skipped: dict[int, str] = {}
         self._columns = [*METRICS, *COSTS]
@@ -62,6 +69,9 @@ class Recorder:
         self._costs: dict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(COSTS, 0))
         self._detection = Detection(scenario)
         self._privacy = PrivacySpent(scenario)
+
+    def report(self, kind: str, /, **details: Any) -> None:
+        self.record({"kind": kind, **details})
 
     def record(self, event: Event) -> None:
         match event["kind"]:
@@ -80,7 +90,11 @@ class Recorder:
                 for name in event.keys() & COSTS:
                     self._costs[event["round_id"]][name] += event[name]
             case "act":
-                self._acts[event["attack"]].append((event["round_id"], event["node_id"], event["action"]))
+                self._acts[event["attack"]][event["round_id"], event["node_id"], event["action"]] = event.get("detail")
+            case "rerouted" if self._rerouted is not None:
+                self._rerouted[event["round_id"]] += 1
+            case "packets":
+                self._record_packets(event)
             case "excluded" | "roundDecline":
                 if event["reason"] in ("absent", *get_args(TransferFault)):
                     self._losses.append((event["round_id"], event["node_id"], event["reason"]))
@@ -99,7 +113,11 @@ class Recorder:
             | {
                 "clients": self._scenario.named_clients(entry.clients),
                 "acted": _has_acted(acts),
-                "acts": [dict(zip(("round_id", "node_id", "action"), act, strict=True)) for act in sorted(acts)],
+                "acts": [
+                    dict(zip(("round_id", "node_id", "action"), act, strict=True))
+                    | ({"detail": detail} if detail else {})
+                    for act, detail in sorted(acts.items())
+                ],
             }
             for entry, acts in zip(self._scenario.attacks, self._acts, strict=True)
         ]
@@ -130,8 +148,11 @@ class Recorder:
         self._privacy.see(event)
         costs = self._costs[event["round"]] | {"seconds_evaluation": event["seconds_evaluation"]}
         # A user's column must not take the place of one of ours.
-        self._measured = {f"own_{n}" if n in (*METRICS, *COSTS) else n: value for n, value in event["metrics"].items()}
+        taken = (*METRICS, *COSTS, *(() if self._rerouted is None else ["rerouted"]))
+        self._measured = {f"own_{n}" if n in taken else n: value for n, value in event["metrics"].items()}
         row = {name: event[name] for name in METRICS} | self._measured | self._detection.rates(event["round"])
+        if self._rerouted is not None:
+            row["rerouted"] = self._rerouted[event["round"]]
         row.update(
             included=len(event["included"]),
             excluded=len(event["excluded"]),
@@ -150,17 +171,27 @@ class Recorder:
         if event["skipped"]:
             self._skipped.setdefault(event["round"], "too few usable models")
 
+    def _record_packets(self, event: Event) -> None:
+        self._facts["packets_overflowed"] = event["overflowed"]
+        if event["overflowed"]:
+            self.more_warnings.append(
+                f"{event['overflowed']} packets came faster than the interceptor took them, and were lost. "
+                "No attack dropped them, and TCP sent them again."
+            )
+        if event["uncaptured"]:
+            self.more_warnings.append(f"traffic.pcap lacks {event['uncaptured']} packets that came too fast to save.")
+
     def _warnings(self) -> list[str]:
         warnings = [
             f"attacks.{n} ({entry.name}) never acted: it changed nothing in this run."
             for n, (entry, acts) in enumerate(zip(self._scenario.attacks, self._acts, strict=True))
             if not _has_acted(acts)
         ]
-        attacked = {(r, node) for acts in self._acts for r, node, action in acts if action in _TRAFFIC_ACTIONS}
+        attacked = {(r, node) for acts in self._acts for r, node, action in acts if action in _BLOCKING_ACTIONS}
         lost = [f"{node} in round {r} ({why})" for r, node, why in sorted(self._losses) if (r, node) not in attacked]
         if lost:
             warnings.append(
-                f"Timeouts or failed transfers that no traffic attack caused: {_some(lost)}. "
+                f"Timeouts or failed transfers that no attack caused: {_some(lost)}. "
                 "The same seed may give another model. Raise server.round_timeout or server.fetch_timeout."
             )
         if self._skipped:
@@ -178,8 +209,8 @@ def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
-def _has_acted(acts: list[tuple[int, str, str]]) -> bool:
-    return any(action != "read" for _, _, action in acts)
+def _has_acted(acts: Iterable[_Act]) -> bool:
+    return any(action not in _IDLE_ACTIONS for _, _, action in acts)
 
 
 def _some(items: list[str]) -> str:

@@ -1,23 +1,22 @@
-"""What each process of a run does: the gateway, the relay, the server, and workers that host clients."""
+"""What each process of a run does: the gateway, the interceptor, the server, and workers that host clients."""
 
-import asyncio
 import copy
 import logging
-import multiprocessing
 import signal
 import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
-from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS, TRAFFIC_HOOKS, overridden
+from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.attacks.collusion import Collusion
+from fedwitness.attacks.on_ledger import GatewayAttacks
 from fedwitness.attacks.on_nodes import NodeAttacks
-from fedwitness.attacks.on_traffic import tap_for
+from fedwitness.attacks.on_traffic import Ends
 from fedwitness.chaincode.records import GlobalModel
 from fedwitness.fl_nodes.client import Client, Willing
 from fedwitness.fl_nodes.data.samples import Samples
@@ -29,18 +28,20 @@ from fedwitness.fl_nodes.server import Server
 from fedwitness.fl_nodes.store import ModelStore
 from fedwitness.fl_nodes.task_view import TaskView
 from fedwitness.fl_nodes.worker import run_clients
-from fedwitness.interceptor.preamble import Dialer, Door
-from fedwitness.interceptor.relay import Relay
-from fedwitness.ledger_gateway.client import Gateway, GatewayClient
+from fedwitness.ledger_gateway.client import REPLY_SECONDS, Gateway, GatewayClient
 from fedwitness.ledger_gateway.identity import Signer
 from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.transport.calling import Connections
-from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
 from fedwitness.network.consortium import SERVER
 
 from ..run_folder import RunFolder
 from .experiment import Experiment
+from .interception import Interception
 from .ledgers import RunLedger
+from .wiring import Wiring
+
+# A client gives up on a silent gateway after round_timeout, but never sooner than this.
+_LEAST_PATIENCE = 20.0
 
 
 @dataclass(frozen=True)
@@ -53,80 +54,84 @@ class Role:
 class Roles:
     """Made once, before the processes fork. Every port is bound here, so they may start in any order."""
 
-    def __init__(self, experiment: Experiment, ledger: RunLedger, folder: RunFolder, report: Report) -> None:
+    def __init__(
+        self, experiment: Experiment, ledger: RunLedger, wiring: Wiring, folder: RunFolder, report: Report
+    ) -> None:
         self._experiment = experiment
         self._scenario = scenario = experiment.scenario
         self._ledger = ledger
         self._consortium = consortium = ledger.consortium
         self._folder = folder
         self._report = report
-        self._round_in_progress = multiprocessing.RawValue("q", 0)
-        self._doors: dict[str, Door] = {}
+        self._wiring = wiring
 
-        self.gateway = Role("the gateway", [listen_on_loopback() for _ in range(ledger.gateways)], self._play_gateway)
-        self.relay = Role("the interceptor", [listen_on_loopback()], self._play_relay)
-        self.server = self._behind_door("the server", [SERVER], self._play_server)
+        self._gateway_names = [f"gateway-{n + 1}" for n in range(ledger.gateways)]
+        listeners = [wiring.listen([name], is_gateway=True) for name in self._gateway_names]
+        self.gateway = Role("the gateway", listeners, self._play_gateway)
+        self.server = self._listening("the server", [SERVER], self._play_server)
         count = min(scenario.workers, scenario.clients.count)
         groups = [scenario.client_ids[n::count] for n in range(count)]
         self.workers = [
-            self._behind_door(_worker_name(g), g, partial(self._play_clients, n, g)) for n, g in enumerate(groups)
+            self._listening(_worker_name(g), g, partial(self._play_clients, n, g)) for n, g in enumerate(groups)
         ]
-        together = self._campaigns(("attack_together",))
-        self._collusion = (
-            Collusion(self._campaigns(CLIENT_HOOKS), count, experiment.data.classes, report) if together else None
-        )
+        on_clients, together = (experiment.campaigns_with(hooks) for hooks in (CLIENT_HOOKS, ("attack_together",)))
+        self._collusion = Collusion(on_clients, count, experiment.data.classes, report) if together else None
         self.adversaries = [Role("the colluders", [], self._collusion.serve)] if self._collusion else []
 
-        self._dialer = Dialer(self.relay.listeners[0].getsockname())
+        ends = Ends(SERVER, frozenset(scenario.client_ids), frozenset(self._gateway_names))
+        self._interception = Interception(experiment, wiring, ends, ModelStore(folder.nodes, SERVER), report)
+        self.interceptor = Role("the interceptor", wiring.listeners, self._play_interceptor)
         self._gateways = [
-            Gateway(address_of(listener), signer.identity.public_key, ledger.ledger_id, consortium.roots)
-            for listener, signer in zip(self.gateway.listeners, consortium.gateways, strict=False)
+            Gateway(wiring.address(name), signer.identity.public_key, ledger.ledger_id, consortium.roots)
+            for name, signer in zip(self._gateway_names, consortium.gateways, strict=False)
         ]
 
-    def _behind_door(self, name: str, node_ids: list[str], play: Callable[[socket.socket], None]) -> Role:
-        listener = listen_on_loopback()
-        self._doors.update(dict.fromkeys(node_ids, Door(listener.getsockname())))
+    def _listening(self, name: str, node_ids: list[str], play: Callable[[socket.socket], None]) -> Role:
+        listener = self._wiring.listen(node_ids)
         return Role(name, [listener], partial(play, listener))
 
     def _play_gateway(self) -> None:
-        consortium = self._consortium
+        consortium, failures = self._consortium, list[Exception]()
+        campaigns = self._experiment.campaigns_with(("attack_showing",))
+        shows = GatewayAttacks(campaigns, SERVER, self._report, failures.append).shows
         signal.signal(signal.SIGTERM, _stop_once)
         with suppress(_Stop), self._ledger.open() as ledgers, ExitStack() as servers:
             for listener, ledger, signer in zip(self.gateway.listeners, ledgers, consortium.gateways, strict=False):
-                servers.enter_context(gateway_server(listener, ledger, signer, consortium.roots))
-            while True:
+                servers.enter_context(gateway_server(listener, ledger, signer, consortium.roots, shows))
+            while not failures:
                 time.sleep(0.1)  # A signal that reaches another thread would not end a longer wait.
+            raise failures[0]
 
-    def _play_relay(self) -> None:
-        taps = [
-            tap_for(campaign, SERVER, lambda: int(self._round_in_progress.value), self._report)
-            for campaign in self._campaigns(TRAFFIC_HOOKS)
-        ]
-        # Not asyncio.run, which on a failure would tear down every connection.
-        asyncio.new_event_loop().run_until_complete(Relay(self.relay.listeners[0], self._doors, taps).serve())
+    def _play_interceptor(self) -> None:
+        self._wiring.enter("router")
+        line = self._line(next(iter(self._consortium.clients.values())), is_own=True)
+        view = cache(partial(self._view, line))
+        self._interception.serve(lambda round_id: [record.model_dump() for record in view().models(line, round_id)])
 
     def _play_server(self, listener: socket.socket) -> None:
+        self._wiring.enter("server")
         experiment, settings, signer = self._experiment, self._scenario.clients, self._consortium.server
         task, own = experiment.task(self._ledger.task_id, self._consortium), experiment.server_data()
 
         def report(kind: str, /, **details: Any) -> None:
             if kind == "metadataPublish":
-                self._round_in_progress.value = details["round_id"]
+                self._interception.open_round(details["round_id"], details["sha256"])
             self._report(kind, **details)
 
         server = Server(
-            self._node(signer, self._campaigns(SERVER_HOOKS), report),
+            self._node(signer, experiment.campaigns_with(SERVER_HOOKS), report),
             task,
             Hyperparameters.read(settings.model_dump()),
             experiment.server_rules(task),
             own,
             self._scenario.server.round_timeout,
         )
-        self._exchange.server(listener, self._doors[SERVER].admit, {SERVER: Holder(signer, server.file_for)}).start()
+        self._serve(listener, {SERVER: Holder(signer, server.file_for)})
         server.run(own.engine.get_parameters())
 
     def _play_clients(self, number: int, node_ids: list[str], listener: socket.socket) -> None:
-        campaigns = self._campaigns(CLIENT_HOOKS)
+        self._wiring.enter("clients")
+        campaigns = self._experiment.campaigns_with(CLIENT_HOOKS)
         if self._collusion:
             self._collusion.listen(number)
         nodes = [
@@ -137,7 +142,8 @@ class Roles:
             )
             for node_id in node_ids
         ]
-        view = TaskView(nodes[0].line, self._ledger.task_id, self._consortium.server.identity.public_key)
+        lookout = self._line(nodes[0].line.signer, is_own=True)
+        view = self._view(lookout)
         clients = {
             node.node_id: Client(
                 node,
@@ -150,30 +156,40 @@ class Roles:
             )
             for node in nodes
         }
-        holders = {node_id: Holder(client.node.line.signer, client.file_for) for node_id, client in clients.items()}
-        self._exchange.server(listener, self._doors[node_ids[0]].admit, holders).start()
-        run_clients(clients)
+        self._serve(listener, {node_id: client.holder for node_id, client in clients.items()})
+        run_clients(clients, lookout)
+
+    def _serve(self, listener: socket.socket, holders: dict[str, Holder]) -> None:
+        self._exchange.server(listener, partial(self._wiring.admit, next(iter(holders))), holders).start()
+
+    def _view(self, line: GatewayClient) -> TaskView:
+        return TaskView(line, self._ledger.task_id, self._consortium.server.identity.public_key)
+
+    def _line(self, signer: Signer, *, is_own: bool = False) -> GatewayClient:
+        """With `is_own`, it is the line of a whole process, which only borrows the node's identity."""
+        node_id = signer.node_id
+        home = self._consortium.homes[node_id] if len(self._gateways) > 1 else 0
+        dial = partial(self._wiring.dial_gateway, None if is_own else node_id, self._gateway_names[home])
+        in_a_round = min(max(self._scenario.server.round_timeout, _LEAST_PATIENCE), REPLY_SECONDS)
+        patience = REPLY_SECONDS if is_own or node_id == SERVER else in_a_round
+        return GatewayClient(self._gateways[home], signer, self._exchange.connections, dial, patience)
 
     @cached_property
     def _exchange(self) -> Exchange:
         """Made after the fork, so that each process has its own connections."""
         tls, timeout = self._scenario.network.tls, self._scenario.server.fetch_timeout
-        return Exchange(self._consortium.roots, tls, self._dialer, Connections(), timeout)
+        return Exchange(self._consortium.roots, tls, self._wiring.dial, Connections(), timeout)
 
     def _node(self, signer: Signer, campaigns: list[Campaign], report: Report) -> Node:
         tensors, classes = self._experiment.learner.spec.tensors, self._experiment.data.classes
-        gateway = self._gateways[self._consortium.homes[signer.node_id] if len(self._gateways) > 1 else 0]
         return Node(
-            line=GatewayClient(gateway, signer, self._exchange.connections),
+            line=self._line(signer),
             exchange=self._exchange,
-            address=self._dialer.address,
+            address=self._wiring.address(signer.node_id),
             store=ModelStore(self._folder.nodes, signer.node_id),
             hooks=NodeAttacks(signer.node_id, campaigns, tensors, classes, report, self._collusion),
             report=report,
         )
-
-    def _campaigns(self, hooks: tuple[str, ...]) -> list[Campaign]:
-        return [campaign for campaign in self._experiment.campaigns if overridden(campaign.attack, hooks)]
 
     def _own_data(self, node_id: str) -> tuple[Samples, Samples]:
         data, share = self._experiment.data, self._experiment.shares[node_id]

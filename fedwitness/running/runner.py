@@ -1,14 +1,20 @@
 """From one scenario to a finished run folder."""
 
 import itertools
+import platform
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from fedwitness.attacks.base import overridden
+from fedwitness.attacks.campaign import AttackFailed
+from fedwitness.attacks.on_ledger import rewrite_history
 from fedwitness.fl_nodes.store import remove_scratch_files
+from fedwitness.network.consortium import embedded_writer
 
 from ..auditing.audit import audit
 from ..auditing.findings import AuditReport
@@ -21,6 +27,7 @@ from ..scenarios.schema import Scenario
 from ..settings.yaml_text import write_yaml
 from ..stored_ledger import current_checkpoint
 from .anchoring import RunAnchors
+from .campaigns import campaign_of
 from .events import Event
 from .processes import run_processes
 from .recorder import Recorder, write_json
@@ -76,6 +83,8 @@ def run_scenario(scenario: Scenario, origin: Origin, out: PathLike | None, watch
                 _close_folder(folder, recorder)
         if recorder.completed and anchors:
             anchored = _anchor_at_the_end(anchors, folder, recorder)
+        if recorder.completed:
+            _let_the_operator_rewrite(scenario, folder, recorder)
         report = _closing_audit(scenario, folder) if recorder.completed and scenario.report else None
     except BaseException as error:
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -102,9 +111,31 @@ def _check_surroundings(scenario: Scenario, origin: Origin) -> RunAnchors | None
             with needing("fabric"):
                 from .on_fabric import check_fabric
             check_fabric(scenario.ledger)
+        if scenario.network.interceptor == "packets":
+            _check_packets()
         return RunAnchors(scenario.anchor) if scenario.anchor else None
     except BadSetting as error:
         raise origin.blame(error) from None
+
+
+def _check_packets() -> None:
+    if platform.system() != "Linux":
+        raise BadSetting("network.interceptor", "packets needs Linux. The relay runs anywhere.")
+    with needing("packets"):
+        for module in "netfilterqueue", "scapy":
+            if not find_spec(module):
+                raise ModuleNotFoundError(name=module)
+
+
+def _let_the_operator_rewrite(scenario: Scenario, folder: RunFolder, recorder: Recorder) -> None:
+    """After the checkpoint and the anchors, which stand for what others saw while it was true."""
+    campaigns = (campaign_of(scenario, index) for index in range(len(scenario.attacks)))
+    if rewriting := [campaign for campaign in campaigns if overridden(campaign.attack, ("attack_history",))]:
+        try:
+            rewrite_history(rewriting, folder.ledger, embedded_writer(folder.keys), recorder.report)
+        except AttackFailed as error:
+            recorder.completed, recorder.error = False, {"message": str(error)}
+        recorder.write_truth()
 
 
 def _anchor_at_the_end(anchors: RunAnchors, folder: RunFolder, recorder: Recorder) -> dict[str, Any]:

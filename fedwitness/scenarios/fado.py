@@ -74,7 +74,6 @@ class Config:
         self.axes = {key: value for key, value in self._flat.items() if isinstance(value, list)}
         if empty := [key for key, options in self.axes.items() if not options]:
             raise BadSetting(empty[0], "this list is empty, so there is nothing to run")
-        self.obstacle: str | None = None
         self._used: set[str] = set()
         self._supplied: dict[str, Any] = {}
         self._remarks: dict[str, None] = {}
@@ -110,10 +109,15 @@ class Config:
             },
             "defenses": [{"name": "norm-clip", "max_norm": get("clip_norm")}] if is_clipped else [],
             "attacks": self._attacks(poisoners),
-            "metrics": [{"name": "target-accuracy", "target": get("target_class")}]
+            "metrics": [
+                {"name": "target-accuracy", "target": get("target_class"), "half": get("dataset") in _NLAFL_DATA}
+            ]
             if "target_class" in self._values
             else [],
-            "network": {"tls": get("encrypt_comm", True)},
+            "network": {
+                "tls": get("encrypt_comm", True),
+                "interceptor": "packets" if _is_file(get("network_attack", "none")) else "relay",
+            },
             "device": "cuda" if str(get("use_gpu", False)).lower() in ("true", "yes", "on") else "cpu",
             "extra": {key: value for key, value in self._values.items() if key not in _KNOWN},
         }
@@ -125,7 +129,7 @@ class Config:
             "Your own keys, kept under `extra`": [key for key in self._flat if key not in _KNOWN],
         }
         listed = [f"{title}: {', '.join(items)}." for title, items in lists.items() if items]
-        return ["Read as a FADO config.", *listed, *self._remarks, *filter(None, [self.obstacle])]
+        return ["Read as a FADO config.", *listed, *self._remarks]
 
     def _data(self) -> tuple[dict[str, Any], list[str]]:
         """With the clients whose samples of the target class are to be mislabelled."""
@@ -147,7 +151,6 @@ class Config:
             "share": share,
             "copies": copies,
         }
-        self._remark("target_accuracy is over the whole test split's target class, where FADO uses half of it.")
         if data["name"] == "emnist":
             self._remark("The data is EMNIST's split `digits`, where FADO reads the federated copy of those digits.")
         if data["name"] == "dbpedia":
@@ -170,12 +173,18 @@ class Config:
             if not _is_file(name):
                 raise BadSetting("data_attack", f"data_attack and model_attack each name a .py file, not {name!r:.60}")
             attacks.append({"name": self._file(name), "clients": self._whole("malicious_clients")})
-        if str(network := self._get("network_attack", "none")).lower() != "none":
-            self.obstacle = (
-                f"network_attack: {network} is not available, so this config can be shown but not run. "
-                "Set it to none to run the rest."
-            )
-        return attacks
+        return attacks + self._network_attack()
+
+    def _network_attack(self) -> list[dict[str, Any]]:
+        name = self._get("network_attack", "none")
+        if _is_file(name):
+            return [{"name": self._file(name), "target": self._get("target_class")}]
+        if str(name).lower() == "none" or not self._choose("network_attack", {"nlafl": True, "none": False}):
+            return []
+        count = self._whole("drop_count_multiplier") * (self._whole("num_pop_clients", 15) // 3)
+        # FADO drops once drop_start rounds have finished, and NLAFL's authors one round after their T.
+        watch = max(self._whole("drop_start") - 1, 0)
+        return [{"name": "nlafl", "target": self._get("target_class"), "count": count, "watch": watch}] if count else []
 
     def _get(self, key: str, default: Any = _REQUIRED) -> Any:
         self._used.add(key)

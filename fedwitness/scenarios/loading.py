@@ -39,14 +39,13 @@ class Origin:
 class Plan:
     """Each run, with its choice from each of `axes`. With no axes there is one run, and it is no sweep.
 
-    `notes` say how a FADO config was read. With an `obstacle`, the plan can be shown but not run.
+    `notes` say how a FADO config was read.
     """
 
     origin: Origin
     axes: dict[str, list[Any]]
     runs: list[tuple[dict[str, Any], Scenario]]
     notes: list[str] = field(default_factory=list)
-    obstacle: str | None = None
 
 
 def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Plan:
@@ -81,7 +80,7 @@ def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Pla
             runs.append((choice, resolve(one)))
     except BadSetting as error:
         raise origin.blame(error, choice) from error.__cause__
-    return Plan(origin, axes, runs, *((config.notes(), config.obstacle) if config else ()))
+    return Plan(origin, axes, runs, config.notes() if config else [])
 
 
 def _is_chosen(key: str, choice: dict[str, Any]) -> bool:

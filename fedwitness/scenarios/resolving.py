@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS, TRAFFIC_HOOKS, Attack, overridden
+from fedwitness.attacks.base import (
+    CLIENT_HOOKS,
+    OPERATOR_HOOKS,
+    PACKET_HOOKS,
+    SERVER_HOOKS,
+    TRAFFIC_HOOKS,
+    UPDATE_HOOKS,
+    Attack,
+    overridden,
+)
 
 from ..errors import BadSetting, at, suggestion
 from ..plugins.experiments import ATTACK, DATA, METRIC, MODEL, PARTITION
@@ -12,7 +21,7 @@ from ..settings.groups import PlugIn
 from .rule_checks import check_rules
 from .schema import AttackEntry, Data, Scenario
 
-_HOOKS = (*CLIENT_HOOKS, *SERVER_HOOKS, *TRAFFIC_HOOKS)
+_HOOKS = (*CLIENT_HOOKS, *SERVER_HOOKS, *TRAFFIC_HOOKS, *OPERATOR_HOOKS)
 
 
 def resolve(values: Any) -> Scenario:
@@ -22,6 +31,7 @@ def resolve(values: Any) -> Scenario:
         raise BadSetting(f"ledger.{min(keys)}", "this is a setting of Fabric. Add `name: fabric` beside it.")
     if scenario.clients.momentum and scenario.clients.optimizer != "sgd":
         raise BadSetting("clients.momentum", "this is a setting of sgd, not of adam")
+    _check_network(scenario)
     for n, rule in enumerate(scenario.clients.decline):
         with at(f"clients.decline.{n}"):
             _check_clients(rule.clients, scenario)
@@ -86,7 +96,7 @@ def _check_order(scenario: Scenario) -> None:
     """Colluders act last, so what is listed after them would not act on their update."""
     colluding: list[AttackEntry] = []
     for n, entry in enumerate(scenario.attacks):
-        hooks = set(overridden(ATTACK.build(entry, Attack), CLIENT_HOOKS)) - {"attack_record"}
+        hooks = set(overridden(ATTACK.build(entry, Attack), UPDATE_HOOKS))
         for earlier in colluding if hooks - {"attack_together"} else ():
             last = min(entry.to_round or scenario.rounds, earlier.to_round or scenario.rounds)
             shared = set(scenario.named_clients(entry.clients)) & set(scenario.named_clients(earlier.clients))
@@ -95,6 +105,16 @@ def _check_order(scenario: Scenario) -> None:
                 raise BadSetting(f"attacks.{n}", f"{problem}. List it first, or give it other clients or rounds.")
         if "attack_together" in hooks:
             colluding.append(entry)
+
+
+def _check_network(scenario: Scenario) -> None:
+    network = scenario.network
+    for key in "pcap", "links":
+        if getattr(network, key) and network.interceptor != "packets":
+            raise BadSetting(f"network.{key}", "this needs real packets. Add `interceptor: packets` beside it.")
+    for n, link in enumerate(network.links):
+        with at(f"network.links.{n}"):
+            _check_clients(link.clients, scenario)
 
 
 def _check_counts(scenario: Scenario) -> None:
@@ -130,9 +150,17 @@ def _filled_attack(entry: AttackEntry, scenario: Scenario) -> dict[str, Any]:
         raise BadSetting("to_round", f"{entry.to_round} comes before from_round, which is {entry.from_round}")
     attack = ATTACK.build(entry, Attack)
     for name in dir(type(attack)):
-        if name.startswith("attack_") and name not in _HOOKS and callable(getattr(attack, name)):
+        if name.startswith(("attack_", "process_packet")) and name not in _HOOKS and callable(getattr(attack, name)):
             raise BadSetting("name", f"{entry.name} defines {name}, which is no hook. {suggestion(name, _HOOKS)}")
     on_traffic = bool(overridden(attack, TRAFFIC_HOOKS))
     if entry.direction and not on_traffic:
         raise BadSetting("direction", f"{entry.name} does not act on traffic. Remove this key.")
-    return _filled("", ATTACK, entry) | {"direction": (entry.direction or "upload") if on_traffic else None}
+    on_packets = bool(overridden(attack, PACKET_HOOKS))
+    if on_packets and scenario.network.interceptor != "packets":
+        raise BadSetting("name", f"{entry.name} acts on IP packets. Set network.interceptor to packets.")
+    if attack.needs_plaintext and scenario.network.tls:
+        raise BadSetting("", f"as it is set, {entry.name} must read the models on the wire. Set network.tls to false.")
+    if overridden(attack, ("attack_history",)) and scenario.ledger.name != "embedded":
+        raise BadSetting("name", f"{entry.name} needs the embedded ledger, whose blocks one party signs alone")
+    usual = attack.usual_links or ("both" if on_packets else "upload")
+    return _filled("", ATTACK, entry) | {"direction": (entry.direction or usual) if on_traffic else None}

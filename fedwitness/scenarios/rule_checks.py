@@ -5,6 +5,8 @@ from fedwitness.chaincode.refusal import Refusal, parse
 from fedwitness.fl_nodes.defenses.averages import FedAvg
 from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, Rule, has_step
 from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
+from fedwitness.fl_nodes.defenses.reroute import Reroute
+from fedwitness.fl_nodes.defenses.upsample import Upsample
 
 from ..errors import BadSetting, at, suggestion
 from ..plugins.experiments import METRIC, PARTITION
@@ -33,12 +35,27 @@ def check_rules(scenario: Scenario) -> None:
     for n, entry in enumerate(scenario.defenses):
         with at(f"defenses.{n}"):
             defenses.append(defense := DEFENSE.build(entry, Defense))
-            if not any(has_step(defense, step) for step in _STEPS):
+            if isinstance(defense, Reroute | Upsample):
+                _check_protocol_defense(defense, entry, scenario)
+            elif not any(has_step(defense, step) for step in _STEPS):
                 raise BadSetting(
                     "name", f"{entry.name} defines no step, so it would do nothing. {suggestion('', _STEPS)}"
                 )
             _check_rule(defense, entry, scenario)
     _check_privacy(aggregator, defenses)
+
+
+def _check_protocol_defense(defense: Reroute | Upsample, entry: PlugIn, scenario: Scenario) -> None:
+    count = scenario.clients.count
+    if [other.name for other in scenario.defenses].count(entry.name) > 1:
+        raise BadSetting("name", f"list {entry.name} once")
+    if isinstance(defense, Reroute):
+        if count < 2:
+            raise BadSetting("name", "reroute needs a second client to go through")
+    elif scenario.server.selector.name != "uniform":
+        raise BadSetting("name", "upsample draws the cohort itself. Remove server.selector.")
+    elif defense.factor * defense.count >= count:
+        raise BadSetting("count", f"count times factor must be less than clients.count, which is {count}")
 
 
 def _check_rule(rule: Rule, entry: PlugIn, scenario: Scenario) -> None:
@@ -69,6 +86,7 @@ def _check_privacy(aggregator: Aggregator, defenses: list[Defense]) -> None:
     if sum(isinstance(defense, ServerDp | ClientDp) for defense in defenses) > 1:
         raise BadSetting("defenses", "use one of server-dp and client-dp, once")
     on_server = [defense for defense in defenses if has_step(defense, "before") or has_step(defense, "after")]
+    on_server += [defense for defense in defenses if isinstance(defense, Upsample)]  # Its choice reveals updates.
     if any(isinstance(defense, ServerDp) for defense in defenses) and (
         type(aggregator) is not FedAvg or len(on_server) > 1
     ):

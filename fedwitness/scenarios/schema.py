@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, StrictInt
 
-from fedwitness.attacks.campaign import Transfers
+from fedwitness.attacks.base import Links
 from fedwitness.chaincode.records import MAX_MEMBERS, MAX_ROUNDS, MAX_SAMPLES
 from fedwitness.fl_nodes.learning.engine import Optimizer
 from fedwitness.fl_nodes.randomness import generator
@@ -37,11 +37,14 @@ def _some_clients(value: Any) -> list[str] | int | float:
     raise ValueError(f"give names such as [client-0], a count such as 2, or a fraction such as 0.2, not {value!r:.60}")
 
 
+SomeClients = Annotated[list[str] | int | float, PlainValidator(_some_clients)]
+
+
 class AttackEntry(PlugIn):
-    clients: Annotated[list[str] | int | float, PlainValidator(_some_clients)] = ["all"]
+    clients: SomeClients = ["all"]
     from_round: Round = 1
     to_round: Round | None = None
-    direction: Transfers | None = None
+    direction: Links | None = None
 
 
 class Data(PlugIn):
@@ -84,11 +87,23 @@ class Server(Group):
     min_samples: SampleCount = 1
     round_timeout: Seconds = 600.0
     fetch_timeout: Seconds = 10.0
+    evaluate_every: Round = 1
+
+
+class Link(Group):
+    """In Mbit/s, in seconds one way, and as a share of the packets."""
+
+    clients: SomeClients = ["all"]
+    bandwidth: Annotated[float, Field(ge=0.2, le=1e6)] | None = None
+    latency: Annotated[float, Field(ge=0, le=5)] = 0.0
+    loss: Annotated[float, Field(ge=0, le=0.5)] = 0.0
 
 
 class Network(Group):
     tls: bool = True
-    interceptor: Literal["relay"] = "relay"
+    interceptor: Literal["relay", "packets"] = "relay"
+    pcap: bool = False
+    links: list[Link] = Field(default_factory=list, max_length=1000)
 
 
 class Ledger(Group):

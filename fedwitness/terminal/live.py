@@ -163,10 +163,8 @@ def _step(event: Event) -> str | None:
 
 def _result(event: Event, rounds: int) -> str:
     excluded = event["excluded"]
-    line = (
-        f"round {event['round']}/{rounds}  accuracy {figure(event['accuracy'])}  loss {event['loss']:.4g}  "
-        f"included {len(event['included'])}"
-    )
+    score = "" if event["loss"] is None else f"accuracy {figure(event['accuracy'])}  loss {event['loss']:.4g}  "
+    line = f"round {event['round']}/{rounds}  {score}included {len(event['included'])}"
     line += "".join(f"  {name} {figure(value)}" for name, value in list(event["metrics"].items())[:_NAMED])
     if len(excluded) > _NAMED:
         line += "  excluded " + ", ".join(f"{n} {reason}" for reason, n in Counter(excluded.values()).items())

@@ -26,6 +26,7 @@ class Candidate:
     node_id: str
     num_samples: int
     load: Callable[[], Weights]
+    emphasis: float = 1.0  # Only a server that cheats gives another.
 
 
 @dataclass
@@ -114,7 +115,8 @@ class Pipeline:
         )
 
     def _weights(self, candidates: Sequence[Candidate]) -> Vector:
-        return np.array([c.num_samples if self._task.weighting == "samples" else 1 for c in candidates], np.float64)
+        by_samples = self._task.weighting == "samples"
+        return np.array([c.emphasis * (c.num_samples if by_samples else 1) for c in candidates], np.float64)
 
     def _next_model(self, round_id: int, origin: Vector, update: Vector, included: list[Candidate]) -> Weights:
         tensors = self._task.model.tensors

@@ -4,7 +4,9 @@ from .averages import CenteredClipping, FedAvg, GeometricMedian, Median, Trimmed
 from .clipping import AdaptiveClip, NearestNeighbourMixing, NormClip
 from .krum import Bulyan, Krum
 from .privacy import ClientDp, ServerDp
+from .reroute import Reroute
 from .similarity import Flame, FlTrust, FoolsGold
+from .upsample import Upsample
 
 AGGREGATORS = {
     "fedavg": FedAvg,
@@ -24,4 +26,6 @@ DEFENSES = {
     "nnm": NearestNeighbourMixing,
     "server-dp": ServerDp,
     "client-dp": ClientDp,
+    "upsample": Upsample,
+    "reroute": Reroute,
 }

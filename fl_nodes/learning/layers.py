@@ -29,6 +29,17 @@ class Dense(nn.Module):
         return torch.cat([inputs, self.path(inputs)], dim=1)
 
 
+class TrimmedConv2d(nn.Conv2d):
+    """Skips the last rows and columns of its input, where a later pooling would discard all that they gave."""
+
+    def __init__(self, inputs: int, outputs: int, size: int, used: list[int]) -> None:
+        super().__init__(inputs, outputs, size)
+        self._used = used
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return super().forward(inputs[..., : self._used[0], : self._used[1]])
+
+
 class MeanOverImage(nn.Module):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return inputs.mean(dim=(2, 3))

@@ -119,18 +119,19 @@ def nlafl_fashion(input_shape: Shape, classes: int, dropout: Annotated[float, Fi
     """
     from torch import nn
 
-    from .layers import as_keras_starts, channels_last
+    from .layers import TrimmedConv2d, as_keras_starts, channels_last
 
     channels, *sides = _image(input_shape)
+    pooled = [((side - 2) // 2 - 2) // 2 for side in sides]
     front = (
-        nn.Conv2d(channels, 32, 3),
+        TrimmedConv2d(channels, 32, 3, used=[4 * side + 6 for side in pooled]),
         nn.MaxPool2d(2),
         nn.ReLU(),
         nn.Conv2d(32, 64, 3),
         nn.MaxPool2d(2),
         nn.ReLU(),
     )
-    hidden = nn.Linear(64 * math.prod(((side - 2) // 2 - 2) // 2 for side in sides), 128)
+    hidden = nn.Linear(64 * math.prod(pooled), 128)
     back = nn.Dropout(dropout), nn.Flatten(), hidden, nn.ReLU(), nn.Linear(128, classes)
     return channels_last(as_keras_starts(nn.Sequential(*front, *back)))
 

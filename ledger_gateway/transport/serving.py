@@ -5,6 +5,7 @@ connection, which is what a dropped flow looks like, holds up every other.
 """
 
 import logging
+import selectors
 import socket
 import threading
 from collections.abc import Callable
@@ -57,6 +58,7 @@ class HttpServer:
         self._places = threading.BoundedSemaphore(MAX_CONNECTIONS)
         self._open: set[socket.socket] = set()
         self._stopping = threading.Event()
+        self._alarm, self._bell = socket.socketpair()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
 
     def start(self) -> None:
@@ -69,7 +71,9 @@ class HttpServer:
 
     def __exit__(self, *_: object) -> None:
         self._stopping.set()
-        with socket.create_connection(self._listener.getsockname()):  # Wakes the acceptor.
+        # Not by calling the listener, whose address may mean something else in this process's namespace.
+        with self._bell:
+            self._alarm.close()
             self._acceptor.join()
         self._listener.close()
         for sock in list(self._open):
@@ -77,16 +81,17 @@ class HttpServer:
                 socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
     def _accept(self) -> None:
-        while True:
-            with suppress(ConnectionAbortedError):
-                sock, _ = self._listener.accept()
-                if self._stopping.is_set():
-                    sock.close()
-                    return
-                if self._places.acquire(blocking=False):
-                    threading.Thread(target=self._converse, args=(sock,), daemon=True).start()
-                else:
-                    sock.close()
+        self._listener.setblocking(False)
+        with selectors.DefaultSelector() as selector:
+            for watched in self._listener, self._bell:
+                selector.register(watched, selectors.EVENT_READ)
+            while selector.select() and not self._stopping.is_set():
+                with suppress(ConnectionAbortedError, BlockingIOError):
+                    sock, _ = self._listener.accept()
+                    if self._places.acquire(blocking=False):
+                        threading.Thread(target=self._converse, args=(sock,), daemon=True).start()
+                    else:
+                        sock.close()
 
     def _converse(self, raw: socket.socket) -> None:
         with suppress(OSError), raw, ExitStack() as cleanup:

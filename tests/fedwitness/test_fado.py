@@ -57,7 +57,7 @@ def test_the_translation(config):
     [
         ({"server_defense_name": "clipp"}, "Did you mean 'clip'"),
         ({"aggregator": "mine.py"}, "classes cannot be run"),
-        ({"network_attack": "nlafl"}, "can be shown but not run"),
+        ({"network_attack": "nlfal"}, "Did you mean 'nlafl'"),
     ],
 )
 def test_what_cannot_be_translated_is_never_run_as_something_else(config, tmp_path, change, message):
@@ -86,7 +86,11 @@ def test_the_papers_figure_gives_fifteen_runs_without_loading_data(tmp_path):
 def test_fados_own_nlafl_configs_all_translate():
     plans = {path: load_plan(path) for path in CONFIGS.glob("nlafl_*/*.yaml")}
     assert len(plans) == 11
-    assert all((plan.obstacle is None) == path.name.startswith("baseline") for path, plan in plans.items())
+    for path, plan in plans.items():
+        scenario = plan.runs[0][1]
+        drops = [(a.parameters["count"], a.parameters["watch"]) for a in scenario.attacks if a.name == "nlafl"]
+        assert drops == ([] if path.name.startswith("baseline") else [(6 if "_emnist" in path.name else 5, 29)])
+        assert scenario.metrics[0].parameters["half"]
     assert len(plans[CONFIGS / "nlafl_tf" / "drop_poison_clip_emnist.yaml"].runs) == 45
 
 

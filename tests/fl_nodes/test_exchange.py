@@ -27,7 +27,7 @@ def link(request, consortium, connections, tmp_path):
     door = Door(listener.getsockname())
     tap = Tap(
         lambda chunk, _: link.decide(chunk) if link.decide else Forward(),
-        replies=Selector({("server", "client-0")}),
+        replies=Selector([({"server"}, {"client-0"})]),
     )
 
     def file_for(sha256, caller):

@@ -45,7 +45,7 @@ def stage(history, line, consortium, connections):
     def start(round_timeout=60, fetch_timeout=60, **changes):
         listener = listen_on_loopback()
         door = Door(listener.getsockname())
-        tap = Tap(decide, replies=Selector({("server", node) for node in nodes}))
+        tap = Tap(decide, replies=Selector([({"server"}, set(nodes))]))
         dial, _ = stack.enter_context(running_relay(dict.fromkeys(nodes, door), [tap]))
         exchange = Exchange(consortium.roots, True, dial, connections, fetch_timeout)
 

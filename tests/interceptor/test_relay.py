@@ -13,7 +13,7 @@ from fedwitness.interceptor.taps import Selector, Tap
 from tests.support.relay import running_relay
 from tests.support.running import wait_until
 
-A_TO_B = Selector({("a", "b")})
+A_TO_B = Selector([({"a"}, {"b"})])
 
 
 @pytest.fixture

@@ -1,0 +1,13 @@
+from dataclasses import dataclass
+
+from fedwitness.fl_nodes.weights import Weights
+
+from ..base import Attack, NodeContext
+
+
+@dataclass(frozen=True)
+class Withhold(Attack):
+    """A client publishes its record, and never serves the model."""
+
+    def attack_serve_local(self, weights: Weights, context: NodeContext) -> None:
+        return None

@@ -1,0 +1,45 @@
+"""Reads a model off the wire, which works only without TLS."""
+
+import http.client
+import io
+
+from safetensors import SafetensorError
+from safetensors.numpy import load
+
+from fedwitness.fl_nodes.weights import Weights
+from fedwitness.interceptor.taps import Chunk
+
+_SUCCESS = b"HTTP/1.1 200 "
+_END_OF_HEAD = b"\r\n\r\n"
+
+
+class Listener:
+    """Puts replies together. It holds at most one for each link."""
+
+    def __init__(self) -> None:
+        self._heard: dict[tuple[str, str], tuple[int, bytearray]] = {}
+
+    def hear(self, chunk: Chunk) -> bytes | None:
+        """The body, once this chunk completes one."""
+        link = chunk.flow.caller, chunk.flow.callee
+        if chunk.offset == 0:
+            self._heard[link] = chunk.flow.number, bytearray()
+        number, heard = self._heard.get(link, (None, bytearray()))
+        if number != chunk.flow.number:
+            return None
+        heard += chunk.data
+        if not _SUCCESS.startswith(heard[: len(_SUCCESS)]):
+            del self._heard[link]
+        elif (end := heard.find(_END_OF_HEAD)) >= 0:
+            headers = http.client.parse_headers(io.BytesIO(heard[heard.find(b"\n") + 1 : end]))
+            start = end + len(_END_OF_HEAD)
+            if headers["Content-Length"] == str(len(heard) - start):
+                return bytes(self._heard.pop(link)[1][start:])
+        return None
+
+
+def as_model(body: bytes | None) -> Weights | None:
+    try:
+        return load(body) if body else None
+    except SafetensorError:
+        return None

@@ -1,0 +1,32 @@
+"""A scenario's attacks as objects."""
+
+from fedwitness.attacks.base import Attack
+from fedwitness.attacks.campaign import Campaign
+from fedwitness.fl_nodes.data.samples import DataSet, Samples
+
+from ..plugins.experiments import ATTACK
+from ..scenarios.schema import Scenario
+from .data import blamed_on
+
+
+def campaign_of(scenario: Scenario, index: int, data: DataSet | None = None) -> Campaign:
+    """With `data`, the attack is checked against it and takes its own samples."""
+    entry, samples = scenario.attacks[index], None
+    attack: Attack = ATTACK.build(entry, Attack)
+    if data:
+        with blamed_on(f"attacks.{index}"):
+            attack.check(data)
+            if not isinstance(samples := attack.own_samples(data), Samples | None):
+                raise TypeError(f"own_samples must return Samples, not {type(samples).__name__}")
+    return Campaign(
+        index=index,
+        name=entry.name,
+        attack=attack,
+        clients=tuple(scenario.named_clients(entry.clients)),
+        from_round=entry.from_round,
+        to_round=entry.to_round or scenario.rounds,
+        direction=entry.direction or "upload",
+        seed=scenario.seed,
+        extra=scenario.extra,
+        samples=samples,
+    )

@@ -1,0 +1,92 @@
+"""How a run's nodes reach each other, and the default way: on loopback, through the relay."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Literal, Protocol
+
+from fedwitness.interceptor.preamble import Dialer, Door
+from fedwitness.interceptor.relay import Relay
+from fedwitness.interceptor.taps import PacketTap, Tap
+from fedwitness.ledger_gateway.transport.calling import open_socket
+from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
+
+Place = Literal["server", "clients", "router"]
+
+
+class Wiring(Protocol):
+    """Made, and told of every listener, before the processes fork. Gateways have names as nodes do."""
+
+    #: The interceptor's own.
+    listeners: list[socket.socket]
+
+    def listen(self, names: Sequence[str], *, is_gateway: bool = False) -> socket.socket:
+        """One listener for all of `names`."""
+
+    def interceptor(self, taps: Sequence[Tap], packet_taps: Sequence[PacketTap]) -> Callable[[], None]:
+        """What the interceptor's process runs."""
+
+    def address(self, name: str) -> str: ...
+
+    def admit(self, name: str, sock: socket.socket) -> tuple[str, str]:
+        """The caller and the callee of a connection to the listener of `name`."""
+
+    def dial(self, caller: str, callee: str, address: str, timeout: float) -> socket.socket: ...
+
+    def dial_gateway(self, caller: str | None, gateway: str, address: str, timeout: float) -> socket.socket:
+        """With no `caller` it is the experiment's own line, which no attack is shown."""
+
+    def enter(self, place: Place) -> None:
+        """At the start of a role's process."""
+
+    def observing(self) -> AbstractContextManager[None]:
+        """In the launcher, for as long as the roles run."""
+
+
+class RelayWiring:
+    """Only the nodes in `tapped` call their gateway through the relay, which the others are spared."""
+
+    def __init__(self, tapped: Set[str]) -> None:
+        self.listeners = [listen_on_loopback()]
+        self._tapped = tapped
+        self._doors: dict[str, Door] = {}
+        self._gateways: dict[str, str] = {}
+        self._dialer = Dialer(self.listeners[0].getsockname())
+
+    def listen(self, names: Sequence[str], *, is_gateway: bool = False) -> socket.socket:
+        listener = listen_on_loopback()
+        door = Door(listener.getsockname(), "") if is_gateway else Door(listener.getsockname())
+        self._doors |= dict.fromkeys(names, door)
+        if is_gateway:
+            self._gateways |= dict.fromkeys(names, address_of(listener))
+        return listener
+
+    def interceptor(self, taps: Sequence[Tap], packet_taps: Sequence[PacketTap]) -> Callable[[], None]:
+        return partial(_serve, Relay(self.listeners[0], self._doors, taps))
+
+    def address(self, name: str) -> str:
+        return self._gateways.get(name, self._dialer.address)
+
+    def admit(self, name: str, sock: socket.socket) -> tuple[str, str]:
+        return self._doors[name].admit(sock)
+
+    def dial(self, caller: str, callee: str, address: str, timeout: float) -> socket.socket:
+        return self._dialer(caller, callee, address, timeout)
+
+    def dial_gateway(self, caller: str | None, gateway: str, address: str, timeout: float) -> socket.socket:
+        if caller and caller in self._tapped:
+            return self._dialer(caller, gateway, self._dialer.address, timeout)
+        return open_socket(address, timeout)
+
+    def enter(self, place: Place) -> None:
+        """All share the host's loopback."""
+
+    def observing(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+def _serve(relay: Relay) -> None:
+    # Not asyncio.run, which on a failure would tear down every connection.
+    asyncio.new_event_loop().run_until_complete(relay.serve())

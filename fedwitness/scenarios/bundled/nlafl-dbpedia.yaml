@@ -1,0 +1,13 @@
+# NLAFL's set-up on DBPedia, with a learned embedding unless you set model.glove. Not reproduced.
+rounds: 304
+data:
+  name: dbpedia
+  samples_per_client: 1000
+  partition: {name: target-class, target: 0, holders: 15, share: 0.6}
+model: nlafl-dbpedia
+clients: {count: 60, per_round: 10, epochs: 2, batch_size: 256, learning_rate: 0.001, optimizer: adam}
+server: {weighting: equal, learning_rate: 0.25, fetch_timeout: 3, evaluate_every: 50}
+attacks:
+  - {name: nlafl, target: 0, count: 5}
+metrics:
+  - {name: target-accuracy, target: 0, half: true}

@@ -14,7 +14,7 @@ class InflateSamples(Attack):
     join, and a join that claims more than the task allows.
     """
 
-    factor: Annotated[float, Field(gt=1, le=1e9)] = 10.0
+    factor: Annotated[float, Field(gt=1, le=1e9)] = 4.0
     at_join: bool = True
 
     def attack_join(self, num_samples: int, context: Context) -> int:

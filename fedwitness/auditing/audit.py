@@ -91,6 +91,8 @@ def _audit_tasks(
         else:
             tasks[record.task_id].see(record, entry.block)
     refusals.see_end()
+    for task in tasks.values():
+        task.conclude()
     report.tasks = list(tasks)
     for task_id in (task_id for task_id, task in tasks.items() if not task.finished):
         message = f"Task {task_id} has not finished: it is running, was stopped, or lost its last blocks."

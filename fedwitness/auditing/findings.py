@@ -52,6 +52,9 @@ class Place:
     round_id: int | None = None
     block: int | None = None
 
+    def at(self, block: int) -> "Place":
+        return Place(self.report, self.round_id, block)
+
     def prove(self, code: str, node_id: str | None, message: str) -> None:
         self.report.findings.append(Finding("proof", code, self.round_id, node_id, self.block, message))
 

@@ -23,3 +23,4 @@ class Round:
     opening: Published[records.GlobalModel]
     models: dict[str, Published[records.LocalModel]] = field(default_factory=dict)
     answered_in: dict[str, int] = field(default_factory=dict)
+    declines: dict[str, str] = field(default_factory=dict)

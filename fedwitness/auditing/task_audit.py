@@ -7,6 +7,9 @@ from fedwitness.chaincode import records
 from fedwitness.chaincode.roster import Roster
 
 from .aggregation import AggregationReplay, check_first_model
+from .behaviour.attendance import Attendance
+from .behaviour.claims import Claims
+from .behaviour.updates import Updates
 from .exclusions import check_exclusions
 from .files import ModelFiles
 from .findings import AuditReport, Place
@@ -16,7 +19,7 @@ from .rounds import Published, Round
 
 
 class TaskAudit:
-    """It holds one round at a time. Only under a user's own rule does it keep the earlier rounds' records."""
+    """It holds one round, and a little about each client. Only under a user's own rule does it keep old records."""
 
     _round: Round
 
@@ -27,6 +30,7 @@ class TaskAudit:
         self._roster = Roster(task)
         self._cohorts = CohortReplay(task, supplied)
         self._aggregation = AggregationReplay(task, supplied, files)
+        self._attendance, self._claims, self._updates = Attendance(), Claims(), Updates(task)
         self.finished = False
 
     def see(self, record: records.Record, block: int) -> None:
@@ -43,6 +47,12 @@ class TaskAudit:
                 self._see_decline(record, block)
             case records.Finish():
                 self.finished = True
+
+    def conclude(self) -> None:
+        """Patterns show only over the whole history."""
+        self._attendance.conclude(self._report)
+        self._claims.conclude()
+        self._updates.conclude()
 
     def _see_change(self, record: records.Admission | records.Removal, block: int) -> None:
         self._roster.change(record)
@@ -65,6 +75,7 @@ class TaskAudit:
             check_figures(self._round, record, closing)
             check_exclusions(task, self._round, record, closing)
             self._aggregation.check(self._round, published, closing)
+            self._see_behaviour(record, closing)
             if record.hyperparameters != (before := self._round.opening.record.hyperparameters):
                 message = f"{task.node_id} changed the hyperparameters from {before} to {record.hyperparameters}."
                 opening.note("hyperparameters-changed", task.node_id, message)
@@ -72,7 +83,14 @@ class TaskAudit:
         check_cohort(task, partial(self._cohorts.draw, self._roster, record, included), record, opening)
         self._round = Round(published)
 
+    def _see_behaviour(self, record: records.GlobalModel, closing: Place) -> None:
+        models = [self._round.models[node_id] for node_id in records.in_node_order(self._round.models)]
+        self._attendance.see(self._round, record, closing)
+        self._claims.see(models, closing)
+        self._updates.see(self._round.opening, models, closing)
+
     def _see_decline(self, record: records.Decline, block: int) -> None:
+        self._round.declines[record.node_id] = record.reason
         self._round.answered_in[record.node_id] = block
         if record.reason in get_args(records.TransferFault):
             Place(self._report, record.round_id, block).suspect(

@@ -54,6 +54,7 @@ class Router:
         self._packet_taps = packet_taps
         self._uplinks, self._downlinks = ({name: Line(limits, rng) for name, limits in links.items()} for _ in "ud")
         self._ways: dict[bytes, _Way] = {}
+        self._fed: set[Stream] = set()
         self._flow_numbers = itertools.count()
         self._timers = sched.scheduler(time.monotonic, lambda _: None)
         self._forger = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW)
@@ -71,6 +72,8 @@ class Router:
             seconds = min(self._timers.run(blocking=False) or 0.0, 0.05)
             for descriptor, _ in ready.poll(1000 * seconds):
                 queues[descriptor].handle_some()
+                while self._fed:
+                    self._fed.pop().flush()
 
     def close(self) -> None:
         for queue in self._queues:
@@ -96,6 +99,7 @@ class Router:
                 segment.replace(raw)
         if way.stream:
             way.stream.take(segment)
+            self._fed.add(way.stream)
         else:
             self._send(way.lines, segment)
 
@@ -114,7 +118,7 @@ class Router:
             lines = [line for line in (self._uplinks.get(sender), self._downlinks.get(receiver)) if line]
             way = self._ways[ends] = _Way(flow, direction, packet_taps, lines, first_seq=segment.seq)
             if is_tapped:
-                outlets = Outlets(partial(self._send, lines), self._reset, self._later)
+                outlets = Outlets(partial(self._send, lines) if lines else self._release, self._reset, self._later)
                 way.stream = Stream(turns, direction, [t for t in self._taps if t.selects(flow, direction)], outlets)
         return self._ways[segment.ends]
 

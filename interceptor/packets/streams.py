@@ -17,7 +17,7 @@ _REMEMBERED_BYTES = 2**24
 
 @dataclass(frozen=True)
 class Outlets:
-    """What a stream can have done. `reset` gets the first packet that is lost, and the first number not passed on."""
+    """What a stream can have done. `reset` gets a packet that was lost, and the first number not passed on."""
 
     send: Callable[[Segment], None]
     reset: Callable[[Segment, int], None]
@@ -25,6 +25,8 @@ class Outlets:
 
 
 class Stream:
+    """`take` only gathers, and `flush` shows the taps all that came as one chunk, which spares most of their calls."""
+
     def __init__(self, turns: Turns, direction: Direction, taps: Sequence[Tap], outlets: Outlets) -> None:
         self._turns = turns
         self._direction = direction
@@ -34,7 +36,7 @@ class Stream:
         self._judged = 0
         self.is_held = False
         self._is_silenced = False
-        # Packets that came early, or behind a delay.
+        # By their place in the stream. Those that came early, or behind a delay, outlast a flush.
         self._waiting: list[tuple[int, int, Segment]] = []
         self._arrivals = itertools.count()
         # A packet that is sent again must be changed again, or the original would get through.
@@ -52,55 +54,58 @@ class Stream:
         else:
             # Sequence numbers wrap at 4 GiB, so a place is reckoned from the nearest one that is known.
             place = self._judged + (segment.seq - self._origin - self._judged + 2**31) % 2**32 - 2**31
-            if self.is_held or (place > self._judged and not segment.flags & RST):
-                heapq.heappush(self._waiting, (place, next(self._arrivals), segment))
-            else:
-                self._judge(place, segment)
-                self._go_on()
+            # A reset need not be in step, so it must not wait for a gap to close.
+            heapq.heappush(
+                self._waiting, (self._judged if segment.flags & RST else place, next(self._arrivals), segment)
+            )
+
+    def flush(self) -> None:
+        start, run, pieces = self._judged, [], []
+        while self._waiting and not self.is_held and self._waiting[0][0] <= self._judged:
+            place, _, segment = heapq.heappop(self._waiting)
+            run.append((place, segment))
+            pieces.append(fresh := segment.raw[segment.data_start + self._judged - place :])
+            self._judged += len(fresh)
+        data = b"".join(pieces)
+        seconds, fate = consult(self._taps, self._turns.heard(self._direction, data)) if data else (0.0, data)
+        if not isinstance(fate, bytes):
+            self._after(seconds, partial(self._end, fate, run, start))
+            return
+        if is_changed := fate is not data and fate != data:
+            require_same_length(len(data), len(fate))
+            self._changes.append((start, fate))
+        for place, segment in run if self._changes else ():
+            if is_changed or place < start:
+                self._apply_changes(place, segment)
+        self._after(seconds, partial(self._send, run))
 
     def silence(self) -> None:
         self._is_silenced = True
         while self._waiting:
             self._waiting.pop()[2].queued.drop()
 
-    def _go_on(self) -> None:
-        while self._waiting and not self.is_held and self._waiting[0][0] <= self._judged:
-            place, _, segment = heapq.heappop(self._waiting)
-            self._judge(place, segment)
-
-    def _judge(self, place: int, segment: Segment) -> None:
-        start, seconds, fate = self._judged, 0.0, b""
-        if fresh := segment.raw[segment.data_start + max(0, start - place) :]:
-            self._judged += len(fresh)
-            seconds, verdict = consult(self._taps, self._turns.heard(self._direction, fresh))
-            if not isinstance(verdict, bytes):
-                self._after(seconds, partial(self._end, verdict, segment, start))
-                return
-            fate = verdict
-        if fate != fresh:
-            require_same_length(len(fresh), len(fate))
-            self._changes.append((start, fate))
-        if self._changes and (fate != fresh or place < start):
-            self._apply_changes(place, segment)
-        if seconds:
-            self._after(seconds, partial(self._outlets.send, segment))
-        else:
-            self._outlets.send(segment)
-
     def _after(self, seconds: float, job: Callable[[], None]) -> None:
         def release() -> None:
             self.is_held = False
             job()
-            self._go_on()
+            self.flush()
 
-        self.is_held = True
-        self._outlets.later(seconds, release)
+        if seconds:
+            self.is_held = True
+            self._outlets.later(seconds, release)
+        else:
+            job()
 
-    def _end(self, verdict: Drop | Reset, segment: Segment, place: int) -> None:
+    def _send(self, run: list[tuple[int, Segment]]) -> None:
+        for _, segment in run:
+            self._outlets.send(segment)
+
+    def _end(self, fate: Drop | Reset, run: list[tuple[int, Segment]], place: int) -> None:
         self.silence()
-        segment.queued.drop()
-        if isinstance(verdict, Reset):
-            self._outlets.reset(segment, (self._origin or 0) + place)
+        for _, segment in run:
+            segment.queued.drop()
+        if isinstance(fate, Reset):
+            self._outlets.reset(run[-1][1], (self._origin or 0) + place)
 
     def _apply_changes(self, place: int, segment: Segment) -> None:
         while self._changes and self._changes[0][0] < self._judged - _REMEMBERED_BYTES:

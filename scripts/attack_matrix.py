@@ -1,0 +1,197 @@
+"""Every attack against the default settings, and 20 clean runs: python scripts/attack_matrix.py OUT
+
+Each outcome is read from a run's public files and its truth.json. It goes on where it stopped, and exits with 1 if
+an attack on the protocol or on traffic is harmful and unseen, an honest node gets a proof, or two clean runs get a
+suspicion.
+"""
+
+import csv
+import json
+import shutil
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import fedwitness
+from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS, overridden
+from fedwitness.attacks.registry import ATTACKS
+from fedwitness.auditing.history import replay
+from fedwitness.chaincode import records
+from fedwitness.run_folder import RunFolder
+from fedwitness.scenarios.schema import cores
+from fedwitness.stored_ledger import verified_blocks
+
+Scenario = dict[str, Any]
+
+BASE: Scenario = {
+    "rounds": 6,
+    "data": {"partition": {"name": "dirichlet", "alpha": 0.5}},
+    "clients": {"count": 8},
+    "server": {"fetch_timeout": 3},
+    "metrics": ["class-accuracy"],
+    "workers": 1,
+    "report": False,
+}
+# These would not act within six rounds, or would wait out ten minutes in each.
+_CHOOSING = {"clients": "all", "count": 2, "watch": 2}
+_ENTRIES = {"nlafl": _CHOOSING, "ledger-nlafl": _CHOOSING}
+_SHORT_ROUNDS = {"server": {"round_timeout": 6}}
+_SETTINGS = {"eclipse": _SHORT_ROUNDS, "stale-gateway": _SHORT_ROUNDS}
+
+POISONING = [name for name, attack in ATTACKS.items() if attack.__module__.split(".")[2] in ("data", "model")]
+ON_THE_EXCHANGE = [name for name in ATTACKS if name not in POISONING]
+CLEAN_SPLITS = [
+    {"partition": "iid"},
+    {"partition": {"name": "dirichlet", "alpha": 0.5}},
+    {"partition": {"name": "dirichlet", "alpha": 0.1}},
+    {"partition": {"name": "shards", "per_client": 2}},
+    {"partition": {"name": "target-class", "holders": 2}, "samples_per_client": 300},
+]
+_REJECTIONS = ("record-refused", "damaged", "wrong-digest", *get_args(records.FileFault))
+
+
+def attacked(name: str, entry: Scenario | None = None, **settings: Any) -> Scenario:
+    attack = {"name": name, "clients": 2} | _ENTRIES.get(name, {}) | (entry or {})
+    return BASE | _SETTINGS.get(name, {}) | settings | {"attacks": [attack]}
+
+
+VARIANTS = {
+    "`eavesdrop`, without TLS": attacked("eavesdrop", network={"tls": False}),
+    "`replay`, without TLS": attacked("replay", network={"tls": False}),
+    "`drop`, against `reroute`": attacked("drop", defenses=["reroute"]),
+    "`inflate-samples`, not `at_join`": attacked("inflate-samples", {"at_join": False}),
+    "`free-ride`, `std` 0.003": attacked("free-ride", {"std": 0.003}),
+    "`copy-update`, `noise` 0.1": attacked("copy-update", {"noise": 0.1}),
+    "`rewrite-history`, `cut` from round 4": attacked("rewrite-history", {"cut": True, "from_round": 4}),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    outcome: str
+    codes: list[str]
+    harms: list[str]
+    framed: set[str | None]
+    bystanders: set[str | None]
+
+
+def run(scenario: Scenario, folder: Path) -> Path:
+    summary = folder / "summary.json"
+    if not (summary.exists() and json.loads(summary.read_text())["status"] == "completed"):
+        shutil.rmtree(folder, ignore_errors=True)
+        fedwitness.run(scenario, folder)
+    return folder
+
+
+def judge(folder: Path, clean: Path) -> Result:
+    (truth,) = json.loads((folder / "truth.json").read_text())["attacks"]
+    if not truth["acts"]:
+        raise ValueError(f"in {folder}, {truth['name']} never had its turn")
+    acts = [act for act in truth["acts"] if act["action"] not in ("read", "pick", "join")]
+    attack = ATTACKS[truth["name"]]()
+    guilty: set[str | None] = set(truth["clients"]) if overridden(attack, CLIENT_HOOKS) else set()
+    guilty |= {"server"} if overridden(attack, SERVER_HOOKS) else set()
+    guilty |= {None} if overridden(attack, ("attack_history",)) else set()
+    touched = (
+        {act["node_id"] for act in acts} if len(truth["clients"]) == BASE["clients"]["count"] else set(truth["clients"])
+    )
+
+    findings = fedwitness.audit(folder, folder / "checkpoint.json").findings
+    proved = {finding.node_id for finding in findings if finding.kind == "proof"}
+    suspected = {finding.node_id for finding in findings if finding.kind == "suspicion"}
+    fates = _fates(folder)
+    if proved & guilty:
+        outcome = "proved"
+    elif all(_was_defeated(act, fates) for act in acts):
+        outcome = "stopped"
+    else:
+        outcome = "suspected" if suspected & touched else "unseen"
+    codes = list(dict.fromkeys(finding.code for finding in findings))
+    return Result(outcome, codes, _harms(folder, clean, acts), proved - guilty, suspected - touched)
+
+
+def _fates(folder: Path) -> dict[tuple[int, str], str]:
+    """What became of each client in each round."""
+    fates: dict[tuple[int, str], str] = {}
+    for entry in replay(verified_blocks(RunFolder(folder)), None):
+        match entry.transaction.record:
+            case records.Decline() as decline:
+                fates[decline.round_id, decline.node_id] = decline.reason
+            case records.GlobalModel() as closing:
+                for client, fate in (dict.fromkeys(closing.included, "included") | closing.excluded).items():
+                    fates.setdefault((closing.round_id - 1, client), fate)
+    return fates
+
+
+def _was_defeated(act: dict[str, Any], fates: dict[tuple[int, str], str]) -> bool:
+    """What it forged was refused, or what it blocked arrived."""
+    fate = fates.get((act["round_id"], act["node_id"]))
+    return fate == "included" if act["action"] in ("drop", "reset") else fate in _REJECTIONS
+
+
+def _harms(folder: Path, clean: Path, acts: list[dict[str, Any]]) -> list[str]:
+    rows, clean_rows = _metrics(folder), _metrics(clean)
+    last, clean_last, actions = rows[-1], clean_rows[-1], [act["action"] for act in acts]
+    harms = []
+    if _final_model(folder) != _final_model(clean):
+        worst = min(last[name] - clean_last[name] for name in last if name.startswith("accuracy_"))
+        harms += [f"accuracy {last['accuracy'] - clean_last['accuracy']:+.3f}", f"worst class {worst:+.2f}"]
+    elif lie := last["reported_test_accuracy"] - clean_last["reported_test_accuracy"]:
+        harms.append(f"reported accuracy {lie:+.3f}")
+    if "backdoor_success" in last:
+        harms.append(f"backdoor {last['backdoor_success']:.2f}")
+    if lost := int(sum(row["excluded"] for row in rows)):
+        harms.append(f"{lost} updates lost")
+    if read := actions.count("recover"):
+        harms.append(f"{read} models read")
+    return harms + (["records erased"] if "history" in actions else [])
+
+
+def _metrics(folder: Path) -> list[dict[str, float]]:
+    with (folder / "metrics.csv").open() as file:
+        return [{name: float(cell) for name, cell in row.items() if cell} for row in csv.DictReader(file)]
+
+
+def _final_model(folder: Path) -> str:
+    return str(json.loads((folder / "summary.json").read_text())["final_model"])
+
+
+def main(out: Path) -> int:
+    tables = {
+        "On the exchange and the protocol": {f"`{name}`": attacked(name) for name in ON_THE_EXCHANGE},
+        "On data and updates": {f"`{name}`": attacked(name) for name in POISONING},
+        "With other settings": VARIANTS,
+    }
+    cleans = {
+        f"clean {seed}": BASE
+        | {"seed": seed, "rounds": 10, "clients": {"count": 10}, "data": CLEAN_SPLITS[seed % len(CLEAN_SPLITS)]}
+        for seed in range(20)
+    }
+    scenarios = {"no attack": BASE} | {label: s for table in tables.values() for label, s in table.items()} | cleans
+    paths = [out / "-".join(label.replace("`", "").replace(",", "").split()) for label in scenarios]
+    with ProcessPoolExecutor(cores()) as pool:
+        folders = dict(zip(scenarios, pool.map(run, scenarios.values(), paths), strict=True))
+
+    results = {label: judge(folders[label], folders["no attack"]) for table in tables.values() for label in table}
+    print(f"With no attack, the accuracy is {_metrics(folders['no attack'])[-1]['accuracy']:.3f}.")
+    for title, table in tables.items():
+        print(f"\n### {title}\n\n| Attack | Outcome | The audit's findings | Harm |\n|---|---|---|---|")
+        for label in table:
+            codes, harms = ", ".join(f"`{code}`" for code in results[label].codes), ", ".join(results[label].harms)
+            print(f"| {label} | {results[label].outcome} | {codes} | {harms or 'none'} |")
+
+    clean_findings = [fedwitness.audit(folders[label]).findings for label in cleans]
+    missed = [name for name in ON_THE_EXCHANGE if (result := results[f"`{name}`"]).outcome == "unseen" and result.harms]
+    framed = sum(bool(result.framed) for result in results.values())
+    framed += sum(any(finding.kind == "proof" for finding in findings) for findings in clean_findings)
+    noisy = sum(map(bool, clean_findings))
+    print(f"\nHarmful and unseen, on the exchange and the protocol: {', '.join(missed) or 'none'}.")
+    print(f"Runs with a proof against an honest node: {framed}. Clean runs with a suspicion: {noisy} of {len(cleans)}.")
+    print(f"Suspicions of bystanders: {', '.join(label for label in results if results[label].bystanders) or 'none'}.")
+    return 1 if missed or framed or noisy > 1 else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

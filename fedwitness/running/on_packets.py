@@ -35,7 +35,7 @@ class PacketWiring:
         self._folder = folder
         self._report = report
         self._network = RoutedNetwork()
-        _try_out(self._network)
+        try_out(self._network)
         self._addresses = {SERVER: SUBNETS["server"][1]}
         self._addresses |= {name: SUBNETS["clients"][n] for n, name in enumerate(scenario.client_ids, start=1)}
         self._names = {str(address): name for name, address in self._addresses.items()}
@@ -93,7 +93,7 @@ class PacketWiring:
         self._report("packets", overflowed=self._network.router.call(overflows), uncaptured=saving and saving.result())
 
 
-def _try_out(network: RoutedNetwork) -> None:
+def try_out(network: RoutedNetwork) -> None:
     """Where a kernel discards a changed packet, TCP resends the original, and an attack would seem harmless."""
     sent, ends = b"a" * (2 * MTU), {"caller": _OWN_LINE, "callee": SUBNETS["server"][-2]}
     tap = Tap(lambda chunk, _: Modify(chunk.data.upper()), requests=Selector([({"caller"}, {"callee"})]))

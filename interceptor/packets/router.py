@@ -87,13 +87,13 @@ class Router:
             way = self._open(segment)
         way.was_used = True
         if way.is_reset:
-            queued.drop()
+            segment.take_off_queue()
             if not segment.flags & RST:  # Its sender missed the reset.
                 self._forge(reset_packet(reverse(segment.ends), segment.ack))
             return
         for tap in way.packet_taps:
             if (raw := tap.decide(way.flow, way.direction, segment.raw)) is None:
-                queued.drop()
+                segment.take_off_queue()
                 return
             if raw != segment.raw:
                 segment.replace(raw)
@@ -129,18 +129,16 @@ class Router:
         moment = time.monotonic()
         for line in lines:
             if (arrival := line.arrival(len(segment.raw), moment)) is None:
-                segment.queued.drop()
+                segment.take_off_queue()
                 return
             moment = arrival
         self._timers.enterabs(moment, 0, self._release, (segment,))
 
     def _release(self, segment: Segment) -> None:
-        if segment.is_forged:
-            # Sent anew, since in a user namespace the kernel discards a packet that was changed in its queue.
-            segment.queued.drop()
-            self._forge(with_checksums(segment.raw))
-        else:
+        if segment.queued:
             segment.queued.accept()
+        else:
+            self._forge(with_checksums(segment.raw) if segment.is_changed else segment.raw)
 
     def _reset(self, segment: Segment, seq: int) -> None:
         for ends, number in (segment.ends, seq), (reverse(segment.ends), segment.ack):

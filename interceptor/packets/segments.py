@@ -15,21 +15,28 @@ _TCP_HEADER = struct.Struct("!2xHIIBB")
 
 
 class Segment:
-    """`queued` awaits the kernel's verdict. `raw` is the packet as it is to leave, and `is_forged` if that is new."""
+    """`queued` awaits the kernel's verdict. Without it, the packet exists only as `raw`, and must be sent anew."""
 
-    __slots__ = ("ack", "data_start", "ends", "flags", "is_forged", "port", "queued", "raw", "seq")
+    __slots__ = ("ack", "data_start", "ends", "flags", "is_changed", "port", "queued", "raw", "seq")
 
     def __init__(self, queued: Any) -> None:
         self.queued = queued
-        self.is_forged = False
+        self.is_changed = False
         self._read(queued.get_payload())
+
+    def take_off_queue(self) -> None:
+        if self.queued:
+            self.queued.drop()
+            self.queued = None
 
     @property
     def data(self) -> bytes:
         return self.raw[self.data_start :]
 
     def replace(self, raw: bytes) -> None:
-        self.is_forged = True
+        # In a user namespace, the kernel would discard a packet that was changed in its queue.
+        self.take_off_queue()
+        self.is_changed = True
         self._read(raw)
 
     def replace_data(self, data: bytes) -> None:

@@ -48,7 +48,7 @@ class Stream:
             self._origin = segment.seq + 1
             self._outlets.send(segment)
         elif self._is_silenced or (has_data and self._origin is None):
-            segment.queued.drop()
+            segment.take_off_queue()
         elif self._origin is None or not (has_data or segment.flags & (FIN | RST)):
             self._outlets.send(segment)
         else:
@@ -66,6 +66,8 @@ class Stream:
             run.append((place, segment))
             pieces.append(fresh := segment.raw[segment.data_start + self._judged - place :])
             self._judged += len(fresh)
+        for _, _, segment in self._waiting:
+            segment.take_off_queue()  # Or they could fill it, and keep out the very packet that they wait for.
         data = b"".join(pieces)
         seconds, fate = consult(self._taps, self._turns.heard(self._direction, data)) if data else (0.0, data)
         if not isinstance(fate, bytes):
@@ -82,7 +84,7 @@ class Stream:
     def silence(self) -> None:
         self._is_silenced = True
         while self._waiting:
-            self._waiting.pop()[2].queued.drop()
+            self._waiting.pop()[2].take_off_queue()
 
     def _after(self, seconds: float, job: Callable[[], None]) -> None:
         def release() -> None:
@@ -103,7 +105,7 @@ class Stream:
     def _end(self, fate: Drop | Reset, run: list[tuple[int, Segment]], place: int) -> None:
         self.silence()
         for _, segment in run:
-            segment.queued.drop()
+            segment.take_off_queue()
         if isinstance(fate, Reset):
             self._outlets.reset(run[-1][1], (self._origin or 0) + place)
 

@@ -187,3 +187,13 @@ def test_a_gateway_cannot_forge_or_swap_a_record(history, line, ledger, foreigne
     monkeypatch.setattr(ledger, "committed_after", lambda block: ([by_a_namesake], 99))
     with pytest.raises(ForgedRecord, match="pinned key"):
         view.answers(line("server"), 1, 0, 1)
+
+
+def test_a_cohort_that_is_drawn_again_leaves_no_trace_in_the_selector(history):
+    def by_turns(clients, size, context):
+        context.state["turn"] = context.state.get("turn", -1) + 1
+        return [clients[context.state["turn"]]]
+
+    selection = Selection(history.create().task, by_turns)
+    drawn = [selection.draw(history.roster, round_id, []) for round_id in (1, 2, 2, 2, 3)]
+    assert drawn == [[f"client-{n}"] for n in (0, 1, 1, 1, 2)]

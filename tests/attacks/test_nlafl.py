@@ -1,0 +1,139 @@
+"""NLAFL's method on figures worked out by hand, and then in real runs."""
+
+import gzip
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import fedwitness
+from fedwitness.attacks.traffic.nlafl import Nlafl
+from fedwitness.fl_nodes.learning.engine import Score
+from fedwitness.interceptor.taps import Chunk, Flow
+from tests.support.running import DATA, MNIST, needs_data, needs_mnist, read_json, write
+
+CLIENTS = tuple(f"client-{n}" for n in range(10))
+SKEWED = {"samples_per_client": 200, "partition": {"name": "target-class", "target": 3, "holders": 2, "share": 0.6}}
+
+
+def player(attack, counts=None, seed=0):
+    """`play` opens a round on a model of that loss, shows the uploads, and gives those that were dropped."""
+    state = {}
+
+    def play(loss, *uploaders):
+        context = fedwitness.Context(1, "server", CLIENTS, np.random.default_rng(seed), state, {})
+        known = fedwitness.Knowledge({"loss": loss}, (), lambda model, _: Score(0, model["loss"]), [], counts or {})
+        attack.attack_round(known, context)
+        chunks = {n: Chunk(Flow(0, "server", f"client-{n}"), "reply", bytes(4096), 0, 0) for n in uploaders}
+        return [n for n, chunk in chunks.items() if attack.attack_reply(chunk, context) == fedwitness.Drop()]
+
+    return play
+
+
+def test_scores_freeze_and_the_list_is_made_anew():
+    play = player(Nlafl(count=1, watch=2))
+    assert play(99, 4, 5) == []  # Round 0 is no observation, though the loss falls most in it.
+    assert play(10, 0, 1) == []
+    assert play(7, 1, 2) == []  # So far 0 has -3, and 1 too.
+    assert play(8, 0, 1, 2, 3) == [0]  # After round 2: 0 has -3, 1 has -1, 2 has +1.
+    assert play(4, 0, 1, 3) == [3]  # 3 has -4, and 0 keeps its -3.
+    assert play(24, 0, 3) == [3]  # 3 was dropped, so the rise of 20 is not laid at its door.
+
+
+def test_the_baselines_fix_their_list_at_the_start():
+    counts = {client: [0, int(n < 4)] for n, client in enumerate(CLIENTS)}
+    lists = {"perfect": Counter(), "random": Counter()}
+    for choice, chosen in lists.items():
+        for seed in range(30):
+            play = player(Nlafl(count=2, target=1, choice=choice), counts, seed)
+            first = play(1, *range(10))
+            assert len(first) == 2 and play(0, *range(10)) == first
+            chosen.update(first)
+    assert (set(lists["perfect"]), set(lists["random"])) == (set(range(4)), set(range(10)))
+
+
+@pytest.mark.parametrize(("alpha", "low", "high"), [(1, 0.3, 0.5), (100, 0.9, 1)])
+def test_partial_visibility_favours_the_holders_by_alpha(alpha, low, high):
+    counts = {client: [int(n < 4)] for n, client in enumerate(CLIENTS)}
+    attack = Nlafl(count=10, choice="random", visibility=0.3, visibility_alpha=alpha)
+    seen = [n for seed in range(100) for n in player(attack, counts, seed)(1, *range(10))]
+    assert len(seen) == 300 and low <= np.mean(np.less(seen, 4)) <= high
+
+
+def picks(result, index=0):
+    acts = read_json(result.folder / "truth.json")["attacks"][index]["acts"]
+    return {act["node_id"] for act in acts if act["action"] == "pick"}
+
+
+@pytest.mark.parametrize(
+    "attack",
+    [
+        {"name": "nlafl", "target": 3, "channel": "plain", "watch": 2},
+        {"name": "nlafl", "target": 3, "choice": "perfect"},
+        {"name": "ledger-nlafl", "watch": 2},
+    ],
+    ids=["plain", "perfect", "ledger"],
+)
+def test_the_holders_are_found(run, attack):
+    keys = {"rounds": 4, "data": SKEWED, "clients": {"count": 8}, "network": {"tls": False}}
+    result = run(**keys, attacks=[attack | {"count": 2, "reset": True}])
+    assert picks(result) == set(fedwitness.ledger(result)[-1]["excluded"]) == {"client-0", "client-1"}
+
+
+def test_an_attack_knows_only_what_it_declares(run, tmp_path):
+    code = """
+        import fedwitness
+
+        class Blind(fedwitness.Attack):
+            def attack_round(self, known, context):
+                sizes = map(len, (known.global_model, known.records, known.class_counts, known.samples or ()))
+                context.note("knows", "server", " ".join(map(str, sizes)))
+
+        class Informed(Blind):
+            sees_global_model = reads_ledger = knows_data = True
+
+            def own_samples(self, data):
+                return data.test[:7]
+    """
+    path = write(tmp_path / "curious.py", code)
+    result = run(attacks=[f"{path}:Blind", f"{path}:Informed"])
+    knew = [[act["detail"] for act in attack["acts"]] for attack in read_json(result.folder / "truth.json")["attacks"]]
+    assert knew == [["0 0 0 0", "0 0 0 0"], ["4 0 3 7", "4 4 3 7"]]
+
+
+SHORT = {
+    "rounds": 3,
+    "clients.count": 6,
+    "clients.per_round": 3,
+    "clients.epochs": 1,
+    "data.samples_per_client": 60,
+    "data.partition.holders": 2,
+    "attacks.0.count": 4,
+    "attacks.0.watch": 1,
+    "attacks.0.reset": True,
+}
+
+
+def assert_short_form_runs(name, data, tmp_path):
+    result = fedwitness.run(name, tmp_path / "run", SHORT | {"data.path": data})
+    assert picks(result) and result.audit.verdict == "valid"
+    assert [(row["accuracy"] is None, row["target_accuracy"] is None) for row in result.metrics] == [
+        (True, False),
+        (True, False),
+        (False, False),
+    ]
+
+
+@needs_data
+def test_the_dbpedia_scenario_in_short(tmp_path):
+    assert_short_form_runs("nlafl-dbpedia", DATA / "dbpedia", tmp_path)
+
+
+@needs_mnist
+def test_the_emnist_scenario_in_short_on_mnists_digits(tmp_path):
+    for file in MNIST.glob("*.gz"):
+        name = "emnist-digits-" + file.stem.replace("t10k", "test")
+        raw = gzip.decompress(file.read_bytes())
+        head, size = (16, 784) if "images" in name else (8, 1)
+        (tmp_path / name).write_bytes(raw[:4] + (2000).to_bytes(4) + raw[8 : head + 2000 * size])
+    assert_short_form_runs("nlafl-emnist", tmp_path, tmp_path)

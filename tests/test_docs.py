@@ -9,7 +9,7 @@ import pytest
 import fedwitness
 from tests.support.running import ROOT, first_scenario, write
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page, language):
@@ -21,7 +21,7 @@ def examples(page, language):
     [
         ("README.md", 0),
         ("docs/scenarios.md", 1),
-        *((f"docs/{n}.md", 0) for n in ("data", "models", "attacks", "defences")),
+        *((f"docs/{n}.md", 0) for n in ("data", "models", "attacks", "defences", "nlafl")),
     ],
 )
 def test_a_documented_scenario_runs(page, number, tmp_path):
@@ -57,7 +57,7 @@ def test_the_python_example_runs(tmp_path):
 
 
 def test_every_finding_is_documented():
-    sources = [*ROOT.glob("fedwitness/auditing/*.py"), *ROOT.glob("ledger_gateway/**/*.py")]
+    sources = [*ROOT.glob("fedwitness/auditing/**/*.py"), *ROOT.glob("ledger_gateway/**/*.py")]
     pattern = r'(?:\.prove|\.suspect|BrokenChain)\(\s*"([a-z-]+)"'
     codes = {code for path in sources for code in re.findall(pattern, path.read_text())}
     assert len(codes) > 20

@@ -11,10 +11,7 @@ from ..base import Attack, TrainingContext
 
 @dataclass(frozen=True)
 class FreeRide(Attack):
-    """A client does not train. It sends the global model back, with Gaussian noise of the deviation `std`.
-
-    Source: Fraboni et al., "Free-rider Attacks on Model Aggregation in Federated Learning", 2021.
-    """
+    """A client does not train. It sends the global model back, with Gaussian noise of the deviation `std`."""
 
     std: Annotated[float, Field(ge=0)] = 0.0
 

@@ -56,7 +56,7 @@ class Claims:
             if factor < 2 or rounds < 3:
                 continue
             chance = factor**-rounds * (1 + factor / (rounds - 1))  # Of this common factor or any larger.
-            if chance * len(self._counts) <= LEVEL / 10:
+            if chance * len(self._counts) <= LEVEL:
                 counts.place.suspect(
                     "implausible-samples",
                     client,

@@ -135,9 +135,11 @@ class Server:
             if first_non_finite(root):
                 root = base  # Its training diverged, so it vouches for no direction.
             harvest = replace(harvest, root_sha256=node.store.save(root).sha256)
-        emphasis = node.hooks.emphasis(round_id, base, harvest.samples)
+        emphasis = (
+            node.hooks.emphasis(round_id, base, harvest.samples) if self._pipeline.aggregator.uses_weights else {}
+        )
         candidates = [
-            Candidate(r.node_id, r.num_samples, self._loader(r), emphasis[r.node_id]) for r in harvest.included
+            Candidate(r.node_id, r.num_samples, self._loader(r), emphasis.get(r.node_id, 1.0)) for r in harvest.included
         ]
         outcome = self._pipeline.run(round_id, base, candidates, root)
         for label, seen in outcome.seen.items():

@@ -5,6 +5,7 @@ an attack on the protocol or on traffic is harmful and unseen, an honest node ge
 suspicion.
 """
 
+import argparse
 import csv
 import json
 import shutil
@@ -82,14 +83,16 @@ def run(scenario: Scenario, folder: Path) -> Path:
     if not (summary.exists() and json.loads(summary.read_text())["status"] == "completed"):
         shutil.rmtree(folder, ignore_errors=True)
         fedwitness.run(scenario, folder)
+    if stray := [warning for warning in json.loads(summary.read_text())["warnings"] if "no attack caused" in warning]:
+        raise fedwitness.RunFailed(f"{folder} does not count. Delete it to run it again. {stray[0]}")
     return folder
 
 
 def judge(folder: Path, clean: Path) -> Result:
     (truth,) = json.loads((folder / "truth.json").read_text())["attacks"]
-    if not truth["acts"]:
-        raise ValueError(f"in {folder}, {truth['name']} never had its turn")
     acts = [act for act in truth["acts"] if act["action"] not in ("read", "pick", "join")]
+    if not (truth["acts"] if truth["name"] == "eavesdrop" else acts):
+        raise ValueError(f"in {folder}, {truth['name']} never had its turn")
     attack = ATTACKS[truth["name"]]()
     guilty: set[str | None] = set(truth["clients"]) if overridden(attack, CLIENT_HOOKS) else set()
     guilty |= {"server"} if overridden(attack, SERVER_HOOKS) else set()
@@ -194,4 +197,6 @@ def main(out: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    sys.exit(main(parser.parse_args().out))

@@ -89,8 +89,13 @@ def measure(out: Path, cell: Cell, data: str | None) -> Row:
         metrics = {int(row["round"]): row for row in csv.DictReader(file)}
     acts = [act for attack in json.loads((folder / "truth.json").read_text())["attacks"] for act in attack["acts"]]
     picks = [act for act in acts if act["action"] == "pick"]
-    first = [act["node_id"] for act in picks if act["round_id"] == picks[0]["round_id"]] or ledger_picks(folder)
-    dropped = [act["node_id"] for act in acts if act["action"] == "drop"]
+    by_round: dict[int, list[Row]] = defaultdict(list)
+    for record in fedwitness.ledger(folder):
+        by_round[record["round_id"]].append(record)
+    first = [act["node_id"] for act in picks if act["round_id"] == picks[0]["round_id"]] or ledger_picks(by_round)
+    # A victim is also dropped as a mirror, in rounds in which it has no update.
+    drops = ((act["node_id"], by_round[act["round_id"]][0]) for act in acts if act["action"] == "drop")
+    dropped = [client for client, opening in drops if client in opening["cohort"]]
     return dict(zip(("condition", "class", "seed"), cell, strict=True)) | {
         "interceptor": "packets" if cell == ON_PACKETS else "relay",
         "target_accuracy": round(statistics.mean(float(metrics[n]["target_accuracy"]) for n in REPORTED_ROUNDS), 4),
@@ -101,7 +106,8 @@ def measure(out: Path, cell: Cell, data: str | None) -> Row:
         "rerouted": sum(int(row.get("rerouted") or 0) for row in metrics.values()),
         "suspected": len({finding.node_id for finding in report.findings}),
         "suspected_and_unattacked": len(
-            {finding.node_id for finding in report.findings} - {a["node_id"] for a in acts if a["action"] != "read"}
+            {finding.node_id for finding in report.findings}
+            - {a["node_id"] for a in acts if a["action"] not in ("read", "pick")}
         ),
         "final_model": summary["final_model"],
     }
@@ -111,11 +117,8 @@ def holders_among(clients: list[str]) -> int:
     return sum(int(client.removeprefix("client-")) < HOLDERS for client in clients)
 
 
-def ledger_picks(folder: Path) -> list[str]:
+def ledger_picks(by_round: dict[int, list[Row]]) -> list[str]:
     """Whom `ledger-nlafl` would first pick in a run with no attack."""
-    by_round: dict[int, list[Row]] = defaultdict(list)
-    for record in fedwitness.ledger(folder):
-        by_round[record["round_id"]].append(record)
     attack, state = LedgerNlafl(DROPPED), dict[Any, Any]()
     clients = tuple({client for records in by_round.values() for client in records[0]["cohort"]})
     for round_id in range(1, attack.watch + 3):

@@ -11,7 +11,7 @@ from fedwitness.fl_nodes.weights import Weights
 from fedwitness.interceptor.actions import Action, Forward
 from fedwitness.interceptor.taps import Chunk
 
-from ..base import MODEL_OFFSET, Context, Knowledge, require_class
+from ..base import Context, Knowledge, require_class
 from .reading import Listener, as_model
 from .targeted import TargetedDrop
 
@@ -81,7 +81,7 @@ class Nlafl(TargetedDrop):
         action, watch = super().attack_reply(chunk, context), context.state["watch"]
         if isinstance(action, Forward) and chunk.flow.caller == "server":
             if not self.needs_plaintext:
-                if chunk.covers(MODEL_OFFSET):
+                if chunk.offset == 0:  # Whether a later chunk is seen could depend on how the stream was cut.
                     watch.uploads[chunk.flow.callee] = None
             elif model := as_model(watch.listener.hear(chunk)):
                 watch.uploads[chunk.flow.callee] = model

@@ -6,6 +6,7 @@ import io
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
+from fedwitness.fl_nodes.transfers import MAX_OPEN
 from fedwitness.fl_nodes.weights import Weights
 from fedwitness.interceptor.taps import Chunk
 
@@ -14,27 +15,28 @@ _END_OF_HEAD = b"\r\n\r\n"
 
 
 class Listener:
-    """Puts replies together. It holds at most one for each link."""
+    """Puts replies together. One that breaks off is forgotten once `MAX_OPEN` newer ones have begun."""
 
     def __init__(self) -> None:
-        self._heard: dict[tuple[str, str], tuple[int, bytearray]] = {}
+        self._heard: dict[int, bytearray] = {}
 
     def hear(self, chunk: Chunk) -> bytes | None:
         """The body, once this chunk completes one."""
-        link = chunk.flow.caller, chunk.flow.callee
+        flow = chunk.flow.number
         if chunk.offset == 0:
-            self._heard[link] = chunk.flow.number, bytearray()
-        number, heard = self._heard.get(link, (None, bytearray()))
-        if number != chunk.flow.number:
+            self._heard[flow] = bytearray()
+            if len(self._heard) > MAX_OPEN:
+                del self._heard[next(iter(self._heard))]
+        if (heard := self._heard.get(flow)) is None:
             return None
         heard += chunk.data
         if not _SUCCESS.startswith(heard[: len(_SUCCESS)]):
-            del self._heard[link]
+            del self._heard[flow]
         elif (end := heard.find(_END_OF_HEAD)) >= 0:
             headers = http.client.parse_headers(io.BytesIO(heard[heard.find(b"\n") + 1 : end]))
             start = end + len(_END_OF_HEAD)
             if headers["Content-Length"] == str(len(heard) - start):
-                return bytes(self._heard.pop(link)[1][start:])
+                return bytes(self._heard.pop(flow)[start:])
         return None
 
 

@@ -13,15 +13,18 @@ class Replay(Attack):
     """Records the first reply on each of the victims' links, and answers every later request with it."""
 
     def attack_reply(self, chunk: Chunk, context: Context) -> Action:
-        link = chunk.flow.caller, chunk.flow.callee
-        tape = context.state.setdefault(link, {"bytes": bytearray(), "replies": 0, "is_handshake": True})
+        state, flow = context.state, chunk.flow
         if chunk.offset == 0:
-            tape["is_handshake"] = chunk.data[0] == _TLS_HANDSHAKE
-            tape["replies"] += not tape["is_handshake"]
-        if tape["is_handshake"]:
+            link = flow.caller, flow.callee
+            if chunk.data[0] == _TLS_HANDSHAKE:
+                state[flow.number] = None
+            else:
+                state[flow.number] = link not in state, state.setdefault(link, bytearray())
+        if not (reply := state.get(flow.number)):
             return Forward()
-        if tape["replies"] == 1:
-            tape["bytes"] += chunk.data
+        is_first, tape = reply
+        if is_first:
+            tape += chunk.data
             return Forward()
-        earlier = tape["bytes"][chunk.offset : chunk.offset + len(chunk.data)]
+        earlier = tape[chunk.offset : chunk.offset + len(chunk.data)]
         return Modify(bytes(earlier) + chunk.data[len(earlier) :])

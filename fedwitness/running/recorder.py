@@ -46,8 +46,8 @@ _BLOCKING_ACTIONS = ("drop", "reset", "delay", "modify", "serve-local", "serve-g
 _IDLE_ACTIONS = ("read", "pick")
 _SHOWN = 5
 
-# round, node, action
-_Act = tuple[int, str, str]
+# round, node, action, and a detail or ""
+_Act = tuple[int, str, str, str]
 
 
 class Recorder:
@@ -60,7 +60,7 @@ class Recorder:
         self.completed = False
         self.more_warnings: list[str] = []
         self._facts: dict[str, Any] = dict.fromkeys(["final_model", "stop_reason", "data_sha256", "ledger"])
-        self._acts: list[dict[_Act, str | None]] = [{} for _ in scenario.attacks]
+        self._acts: list[set[_Act]] = [set() for _ in scenario.attacks]
         self._rerouted: Counter[int] | None = Counter() if any(d.name == "reroute" for d in scenario.defenses) else None
         self._losses: list[tuple[int, str, str]] = []
         self._skipped: dict[int, str] = {}
@@ -90,7 +90,8 @@ class Recorder:
                 for name in event.keys() & COSTS:
                     self._costs[event["round_id"]][name] += event[name]
             case "act":
-                self._acts[event["attack"]][event["round_id"], event["node_id"], event["action"]] = event.get("detail")
+                act = event["round_id"], event["node_id"], event["action"], event.get("detail") or ""
+                self._acts[event["attack"]].add(act)
             case "rerouted" if self._rerouted is not None:
                 self._rerouted[event["round_id"]] += 1
             case "packets":
@@ -114,9 +115,9 @@ class Recorder:
                 "clients": self._scenario.named_clients(entry.clients),
                 "acted": _has_acted(acts),
                 "acts": [
-                    dict(zip(("round_id", "node_id", "action"), act, strict=True))
+                    {"round_id": round_id, "node_id": node_id, "action": action}
                     | ({"detail": detail} if detail else {})
-                    for act, detail in sorted(acts.items())
+                    for round_id, node_id, action, detail in sorted(acts)
                 ],
             }
             for entry, acts in zip(self._scenario.attacks, self._acts, strict=True)
@@ -187,7 +188,7 @@ class Recorder:
             for n, (entry, acts) in enumerate(zip(self._scenario.attacks, self._acts, strict=True))
             if not _has_acted(acts)
         ]
-        attacked = {(r, node) for acts in self._acts for r, node, action in acts if action in _BLOCKING_ACTIONS}
+        attacked = {(r, node) for acts in self._acts for r, node, action, _ in acts if action in _BLOCKING_ACTIONS}
         lost = [f"{node} in round {r} ({why})" for r, node, why in sorted(self._losses) if (r, node) not in attacked]
         if lost:
             warnings.append(
@@ -210,7 +211,7 @@ def _finite(value: float | None) -> float | None:
 
 
 def _has_acted(acts: Iterable[_Act]) -> bool:
-    return any(action not in _IDLE_ACTIONS for _, _, action in acts)
+    return any(action not in _IDLE_ACTIONS for _, _, action, _ in acts)
 
 
 def _some(items: list[str]) -> str:

@@ -76,7 +76,9 @@ class Roles:
         ]
         on_clients, together = (experiment.campaigns_with(hooks) for hooks in (CLIENT_HOOKS, ("attack_together",)))
         self._collusion = Collusion(on_clients, count, experiment.data.classes, report) if together else None
-        self.adversaries = [Role("the colluders", [], self._collusion.serve)] if self._collusion else []
+        self.adversaries = (
+            [Role("the colluders", [], partial(self._play_colluders, self._collusion))] if self._collusion else []
+        )
 
         ends = Ends(SERVER, frozenset(scenario.client_ids), frozenset(self._gateway_names))
         self._interception = Interception(experiment, wiring, ends, ModelStore(folder.nodes, SERVER), report)
@@ -107,6 +109,10 @@ class Roles:
         line = self._line(next(iter(self._consortium.clients.values())), is_own=True)
         view = cache(partial(self._view, line))
         self._interception.serve(lambda round_id: [record.model_dump() for record in view().models(line, round_id)])
+
+    def _play_colluders(self, collusion: Collusion) -> None:
+        self._wiring.enter("clients")
+        collusion.serve()
 
     def _play_server(self, listener: socket.socket) -> None:
         self._wiring.enter("server")

@@ -12,6 +12,8 @@ from fedwitness.attacks.base import (
     Attack,
     overridden,
 )
+from fedwitness.attacks.ledger.stale_gateway import StaleGateway
+from fedwitness.attacks.traffic.eclipse import Eclipse
 
 from ..errors import BadSetting, at, suggestion
 from ..plugins.experiments import ATTACK, DATA, METRIC, MODEL, PARTITION
@@ -93,18 +95,24 @@ def as_written(scenario: Scenario) -> dict[str, Any]:
 
 
 def _check_order(scenario: Scenario) -> None:
-    """Colluders act last, so what is listed after them would not act on their update."""
-    colluding: list[AttackEntry] = []
-    for n, entry in enumerate(scenario.attacks):
-        hooks = set(overridden(ATTACK.build(entry, Attack), UPDATE_HOOKS))
-        for earlier in colluding if hooks - {"attack_together"} else ():
-            last = min(entry.to_round or scenario.rounds, earlier.to_round or scenario.rounds)
-            shared = set(scenario.named_clients(entry.clients)) & set(scenario.named_clients(earlier.clients))
-            if shared and max(entry.from_round, earlier.from_round) <= last:
-                problem = f"{entry.name} cannot act on the update that {earlier.name} crafts for {min(shared)}"
+    attacks = [(entry, ATTACK.build(entry, Attack)) for entry in scenario.attacks]
+    for place, (colluding, attack) in enumerate(attacks):
+        if not overridden(attack, ("attack_together",)):
+            continue
+        for n, (entry, other) in enumerate(attacks):
+            last = min(entry.to_round or scenario.rounds, colluding.to_round or scenario.rounds)
+            if max(entry.from_round, colluding.from_round) > last:
+                continue
+            victims = set(scenario.named_clients(entry.clients))
+            shared = victims.intersection(scenario.named_clients(colluding.clients))
+            # Colluders act last, so what is listed after them would not act on their update.
+            if n > place and shared and set(overridden(other, UPDATE_HOOKS)) - {"attack_together"}:
+                problem = f"{entry.name} cannot act on the update that {colluding.name} crafts for {min(shared)}"
                 raise BadSetting(f"attacks.{n}", f"{problem}. List it first, or give it other clients or rounds.")
-        if "attack_together" in hooks:
-            colluding.append(entry)
+            cuts_off = isinstance(other, Eclipse) or (isinstance(other, StaleGateway) and other.hides == "rounds")
+            if cuts_off and (awaited := victims if attack.sees_honest else shared):
+                problem = f"{colluding.name} would wait in vain for {min(awaited)}, whom {entry.name} cuts off"
+                raise BadSetting(f"attacks.{n}", f"{problem}. Give them other rounds.")
 
 
 def _check_network(scenario: Scenario) -> None:

@@ -56,6 +56,10 @@ def _check_protocol_defense(defense: Reroute | Upsample, entry: PlugIn, scenario
         raise BadSetting("name", "upsample draws the cohort itself. Remove server.selector.")
     elif defense.factor * defense.count >= count:
         raise BadSetting("count", f"count times factor must be less than clients.count, which is {count}")
+    elif scenario.cohort_size == count:
+        raise BadSetting("name", "upsample changes who is drawn, and every client is. Set clients.per_round.")
+    elif scenario.rounds < defense.first_round:
+        raise BadSetting("watch", f"upsample would first act in round {defense.first_round}, and the run ends before")
 
 
 def _check_rule(rule: Rule, entry: PlugIn, scenario: Scenario) -> None:

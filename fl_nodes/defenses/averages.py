@@ -28,6 +28,8 @@ class Median(Aggregator):
     Source: Yin et al., "Byzantine-Robust Distributed Learning: Towards Optimal Statistical Rates", 2018.
     """
 
+    uses_weights = False
+
     def __call__(self, updates: Updates, weights: Vector, context: RuleContext) -> Vector:
         return by_column(updates, lambda block: _trimmed_mean(block, (len(updates) - 1) // 2))
 
@@ -41,6 +43,7 @@ class TrimmedMean(Aggregator):
     Source: Yin et al., "Byzantine-Robust Distributed Learning: Towards Optimal Statistical Rates", 2018.
     """
 
+    uses_weights = False
     trim: Annotated[StrictInt, Field(ge=0)] | Annotated[float, Field(ge=0, lt=0.5)] = 1
 
     def check(self, clients: int) -> None:
@@ -89,6 +92,7 @@ class CenteredClipping(Aggregator):
     Source: Karimireddy, He and Jaggi, "Learning from History for Byzantine Robust Optimization", 2021.
     """
 
+    uses_weights = False
     radius: Annotated[float, Field(gt=0)] = 1.0
     iterations: Annotated[int, Field(ge=1, le=100)] = 1
 

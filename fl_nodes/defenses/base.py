@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +67,8 @@ class Aggregator(Rule):
 
     #: How many training samples the server keeps, to give the rule `context.root_update`.
     root_samples: int = 0
+    #: Whether `weights` changes its result.
+    uses_weights: ClassVar[bool] = True
 
     def __call__(self, updates: Updates, weights: Vector, context: RuleContext) -> Vector:
         raise NotImplementedError

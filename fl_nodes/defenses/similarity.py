@@ -21,6 +21,7 @@ class FlTrust(Aggregator):
     Source: Cao et al., "FLTrust: Byzantine-robust Federated Learning via Trust Bootstrapping", 2021.
     """
 
+    uses_weights = False
     root_samples: Annotated[int, Field(ge=1)] = 100
     filters = True
 
@@ -45,6 +46,7 @@ class FoolsGold(Aggregator):
     Source: Fung, Yoon and Beschastnikh, "The Limitations of Federated Learning in Sybil Settings", 2020.
     """
 
+    uses_weights = False
     filters = True
 
     def check(self, clients: int) -> None:
@@ -84,6 +86,7 @@ class Flame(Aggregator):
     Source: Nguyen et al., "FLAME: Taming Backdoors in Federated Learning", 2022.
     """
 
+    uses_weights = False
     noise: Annotated[float, Field(ge=0)] = 0.001
     filters = True
 

@@ -54,6 +54,10 @@ class Upsample(Defense):
     sees: Literal["each", "aggregate"] = "each"
     watch: Annotated[int, Field(ge=1)] | None = None
 
+    @property
+    def first_round(self) -> int:
+        return (self.watch or USUAL_WATCH[self.sees == "each"]) + 2
+
     def draw(self, clients: Collection[str], favoured: Sequence[str], size: int, seed: str, round_id: int) -> list[str]:
         """Without replacement, by the keys of Efraimidis and Spirakis. With nobody favoured, it is `uniform`."""
         chosen, total = set(favoured), len(clients)
@@ -88,6 +92,6 @@ class Scout:
         self._rounds += 1
 
     def favoured(self, clients: Collection[str]) -> list[str]:
-        if self._rounds <= (self._settings.watch or USUAL_WATCH[self._settings.sees == "each"]):
+        if self._rounds + 1 < self._settings.first_round:
             return []
         return self._ranking.lowest(self._settings.count, set(clients) - self._unreachable)

@@ -108,5 +108,6 @@ class HttpServer:
             connection.ssl_env = environ
             while not self._stopping.is_set():
                 wire.allow(silence=IDLE_SECONDS, total=REQUEST_SECONDS)
-                if not connection.communicate():
+                # An idle connection must end in silence. Cheroot would send a 408, which a tap would act on.
+                if not (connection.rfile.peek(1) and connection.communicate()):
                     break

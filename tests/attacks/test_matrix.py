@@ -36,12 +36,20 @@ def test_outcome(name, clean, tmp_path):
 
 def test_without_tls_models_are_read_whole_and_a_replay_is_the_earlier_file(run):
     attacks = [{"name": name, "clients": ["client-1"]} for name in ("replay", "eavesdrop")]
+    attacks.append({"name": "eavesdrop", "clients": ["client-0"], "direction": "both"})
     result = run(network={"tls": False}, attacks=attacks)
     first, _ = fedwitness.ledger(result, node="client-1")
     file = result.folder / "nodes/client-1/models" / first["weights_file"]
     heard = [act["detail"] for act in read_json(result.folder / "truth.json")["attacks"][1]["acts"] if "detail" in act]
     assert heard == [hashlib.sha256(file.read_bytes()).hexdigest()] * 2
     assert fedwitness.ledger(result)[-1]["excluded"] == {"client-1": "wrong-digest"}
+    both_ways = {act.get("detail") for act in read_json(result.folder / "truth.json")["attacks"][2]["acts"]} - {None}
+    assert both_ways == {r["sha256"] for r in fedwitness.ledger(result)[:-1] if r["node_id"] in ("server", "client-0")}
+
+
+def test_skewed_weights_under_a_rule_that_has_none_never_act(run):
+    result = run(rounds=1, server={"aggregator": "median"}, attacks=[{"name": "skew-weights", "clients": 1}])
+    assert "never acted" in result.summary["warnings"][0]
 
 
 def test_a_history_cut_short_shows_only_against_the_checkpoint(run):

@@ -3,13 +3,16 @@
 import random
 from fractions import Fraction
 from math import comb
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import fedwitness
-from fedwitness.auditing.behaviour.attendance import binomial_tail
+from fedwitness.auditing.behaviour.attendance import Attendance, binomial_tail
 from fedwitness.auditing.behaviour.sketches import Sketcher
+from fedwitness.auditing.findings import Place
+from fedwitness.auditing.rounds import Round
 from tests.support.history import member
 
 CLIENTS = [f"client-{n}" for n in range(8)]
@@ -120,3 +123,19 @@ def test_the_binomial_tail_is_exact():
 def test_a_sketch_keeps_lengths_even_of_a_regular_vector():
     for vector in np.ones(100_000), np.arange(50_000.0) % 784, np.ones(7):
         assert np.linalg.norm(Sketcher()(vector)) == pytest.approx(np.linalg.norm(vector), rel=0.07)
+
+
+@pytest.mark.parametrize("victims", [0, 5])
+def test_a_short_drop_of_a_few_among_many_is_not_taken_for_random_loss(victims):
+    clients, excused = [f"client-{n}" for n in range(60)], 0
+    for seed in range(20):
+        rng, attendance, report = random.Random(seed), Attendance(), fedwitness.AuditReport()
+        for round_id in range(1, 46):
+            cohort = rng.sample(clients, 10)
+            lost = [c for c in cohort if (c in clients[:victims] and round_id > 31 if victims else rng.random() < 0.03)]
+            opening = SimpleNamespace(record=SimpleNamespace(cohort=cohort))
+            closing = SimpleNamespace(excluded=dict.fromkeys(lost, "fetch-timeout"))
+            attendance.see(Round(opening, answered_in=dict.fromkeys(cohort, 1)), closing, Place(report, round_id))
+        attendance.conclude(report)
+        excused += bool(report.notes) and not report.findings
+    assert excused == 0 if victims else excused >= 19

@@ -125,6 +125,7 @@ def test_the_host_is_untouched_and_sigkill_leaves_nothing(tmp_path):
         ({"network": PACKETS | {"links": [{"clients": "client-7"}]}}, "network.links.0.clients: there is no"),
         ({"attacks": [f"{ROOT}/examples/my_packet_attack.py:FlipByte"]}, "acts on IP packets"),
         ({"attacks": [{"name": "nlafl", "channel": "plain"}]}, "Set network.tls to false"),
+        ({"attacks": [{"name": "eclipse", "clients": "client-1"}, {"name": "ipm", "clients": "client-0"}]}, "in vain"),
         ({"attacks": ["rewrite-history"], "ledger": "fabric"}, "needs the embedded ledger"),
     ],
 )

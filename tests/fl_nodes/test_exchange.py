@@ -1,5 +1,6 @@
 """Models over the relay, with and without TLS."""
 
+import time
 import tracemalloc
 from contextlib import ExitStack
 from dataclasses import replace
@@ -120,3 +121,13 @@ def test_a_600_mb_model_streams_from_disk_to_disk(link):
         tracemalloc.stop()
     assert link.copy.stat().st_size == 600_000_000 and peak < 20_000_000
     link.copy.unlink()
+
+
+def test_an_idle_connection_ends_without_a_word(link, monkeypatch):
+    monkeypatch.setattr("fedwitness.ledger_gateway.transport.serving.IDLE_SECONDS", 0.3)
+    seen = []
+    link.decide = lambda chunk: seen.append(chunk) or Forward()
+    link.fetch()
+    during = len(seen)
+    time.sleep(1)
+    assert len(seen) == during

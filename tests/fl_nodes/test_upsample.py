@@ -61,9 +61,11 @@ def test_a_server_cannot_favour_more_than_it_declared(history, tmp_path):
     ("keys", "message"),
     [
         ({"defenses": [{"name": "upsample", "count": 5}]}, "count times factor"),
-        ({"defenses": [{"name": "upsample", "count": 2}, "server-dp"]}, "holds only with fedavg"),
+        ({"defenses": [{"name": "upsample", "count": 2}], "clients": {"count": 10}}, "Set clients.per_round"),
+        ({"defenses": [{"name": "upsample", "count": 2}]}, "first act in round 17"),
+        ({"defenses": [{"name": "upsample", "count": 2, "watch": 3}, "server-dp"]}, "holds only with fedavg"),
     ],
 )
 def test_settings_that_cannot_hold_are_refused(keys, message):
     with pytest.raises(fedwitness.InputError, match=message):
-        first_scenario({"clients": {"count": 10}} | keys)
+        first_scenario({"clients": {"count": 10, "per_round": 5}} | keys)

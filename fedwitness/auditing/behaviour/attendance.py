@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import numpy as np
+
 from fedwitness.chaincode import records
 
 from ..findings import AuditReport, Place
@@ -18,6 +20,7 @@ LIGHT_LOSS = 0.1
 LEVEL = 0.01
 # Losses at fewer clients, or in fewer rounds, cannot be told from a short attack.
 _SPREAD = 3
+_SHUFFLES = 999
 _LOSSES = ("fetch-timeout", "unreachable")
 
 
@@ -88,9 +91,14 @@ class Attendance:
             for client, round_id in self._lost
             if client not in singled_out and round_id not in bad_rounds
         }
-        tries = sum(count for client, count in self._losses.tries.items() if client not in singled_out)
-        clients, rounds = {client for client, _ in even}, {round_id for _, round_id in even}
-        if min(len(clients), len(rounds)) < _SPREAD or len(even) > LIGHT_LOSS * tries:
+        tries = [count for client, count in self._losses.tries.items() if client not in singled_out]
+        clients, rounds = Counter(client for client, _ in even), {round_id or 0 for _, round_id in even}
+        if min(len(clients), len(rounds)) < _SPREAD or len(even) > LIGHT_LOSS * sum(tries):
+            return
+        span = (max(rounds) - min(rounds) + 1) / len(self._losses_by_round.tries)
+        chance_of_so_short = min(1.0, len(even) * min(span, 1.0) ** (len(even) - 1))
+        both = chance_of_so_short * _chance_of_so_few(list(clients.values()), tries)
+        if not both or both * (1 - math.log(both)) <= LEVEL:  # Fisher's way to join two chances.
             return
         excused = {(client, self._lost[client, round_id].block) for client, round_id in even}
         report.findings[:] = [
@@ -102,9 +110,20 @@ class Attendance:
         Place(report).note(
             "background-loss",
             None,
-            f"{len(even)} of {tries} exchanges failed, at {len(clients)} clients in {len(rounds)} rounds. "
-            "None of those clients or rounds stands out, so this looks like random loss.",
+            f"{len(even)} of {sum(tries)} exchanges failed, at {len(clients)} clients in {len(rounds)} rounds. "
+            "They do not bunch at any clients or rounds, so this looks like random loss.",
         )
+
+
+def _chance_of_so_few(losses: list[int], tries: list[int]) -> float:
+    """That losses which fall on any of the clients' tries alike bunch at clients as much as these. By shuffling."""
+    rng, ends, bunching = np.random.default_rng(0), np.cumsum(tries), sum(count**2 for count in losses)
+
+    def shuffled() -> int:
+        owners = np.searchsorted(ends, rng.choice(ends[-1], sum(losses), replace=False), "right")
+        return int(np.square(np.unique(owners, return_counts=True)[1]).sum())
+
+    return (1 + sum(shuffled() >= bunching for _ in range(_SHUFFLES))) / (1 + _SHUFFLES)
 
 
 def binomial_tail(least: int, tries: int, rate: float) -> float:

@@ -31,10 +31,11 @@ class Harvest:
         return {record.node_id: record.num_samples for record in self.included}
 
     def without(self, reasons: Mapping[str, records.Exclusion]) -> "Harvest":
+        excluded = {**self.excluded, **reasons}
         return replace(
             self,
             included=[record for record in self.included if record.node_id not in reasons],
-            excluded={**self.excluded, **reasons},
+            excluded={node_id: excluded[node_id] for node_id in records.in_node_order(excluded)},
             tx_ids={node_id: tx_id for node_id, tx_id in self.tx_ids.items() if reasons.get(node_id) != "absent"},
         )
 

@@ -25,6 +25,7 @@ from fedwitness.scenarios.schema import cores
 Cell = tuple[str, int, int]  # condition, target class, seed
 Row = dict[str, Any]
 
+SCENARIO = Path(__file__).parents[1] / "examples" / "nlafl" / "fashion.yaml"
 HOLDERS, DROPPED, REPORTED_ROUNDS, MARGIN = 15, 5, range(300, 305), 0.10
 POISONERS = [f"client-{HOLDERS + n}" for n in range(5)]
 CONDITIONS = ("none", "drop", "poison", "clip")
@@ -81,7 +82,7 @@ def measure(out: Path, cell: Cell, data: str | None) -> Row:
     summary_file = folder / "summary.json"
     if not (summary_file.exists() and json.loads(summary_file.read_text())["status"] == "completed"):
         shutil.rmtree(folder, ignore_errors=True)
-        fedwitness.run("nlafl-fashion", folder, overrides(cell, data))
+        fedwitness.run(SCENARIO, folder, overrides(cell, data))
     summary, report = json.loads(summary_file.read_text()), fedwitness.audit(folder)
     if problems := summary["warnings"] + ([] if report.verdict == "valid" else [f"Its audit is {report.verdict}."]):
         raise fedwitness.RunFailed(f"{folder} does not count. Delete it to run it again. {' '.join(problems)}")

@@ -10,7 +10,17 @@ import fedwitness
 from fedwitness.attacks.traffic.nlafl import Nlafl
 from fedwitness.fl_nodes.learning.engine import Score
 from fedwitness.interceptor.taps import Chunk, Flow
-from tests.support.running import DATA, MNIST, needs_data, needs_mnist, read_json, write
+from tests.support.running import (
+    DATA,
+    FASHION_MNIST,
+    MNIST,
+    ROOT,
+    needs_data,
+    needs_fashion_mnist,
+    needs_mnist,
+    read_json,
+    write,
+)
 
 CLIENTS = tuple(f"client-{n}" for n in range(10))
 SKEWED = {"samples_per_client": 200, "partition": {"name": "target-class", "target": 3, "holders": 2, "share": 0.6}}
@@ -115,7 +125,7 @@ SHORT = {
 
 
 def assert_short_form_runs(name, data, tmp_path):
-    result = fedwitness.run(name, tmp_path / "run", SHORT | {"data.path": data})
+    result = fedwitness.run(ROOT / f"examples/nlafl/{name}.yaml", tmp_path / "run", SHORT | {"data.path": data})
     assert picks(result) and result.audit.verdict == "valid"
     assert [(row["accuracy"] is None, row["target_accuracy"] is None) for row in result.metrics] == [
         (True, False),
@@ -124,9 +134,14 @@ def assert_short_form_runs(name, data, tmp_path):
     ]
 
 
+@needs_fashion_mnist
+def test_the_fashion_scenario_in_short(tmp_path):
+    assert_short_form_runs("fashion", FASHION_MNIST, tmp_path)
+
+
 @needs_data
 def test_the_dbpedia_scenario_in_short(tmp_path):
-    assert_short_form_runs("nlafl-dbpedia", DATA / "dbpedia", tmp_path)
+    assert_short_form_runs("dbpedia", DATA / "dbpedia", tmp_path)
 
 
 @needs_mnist
@@ -136,4 +151,4 @@ def test_the_emnist_scenario_in_short_on_mnists_digits(tmp_path):
         raw = gzip.decompress(file.read_bytes())
         head, size = (16, 784) if "images" in name else (8, 1)
         (tmp_path / name).write_bytes(raw[:4] + (2000).to_bytes(4) + raw[8 : head + 2000 * size])
-    assert_short_form_runs("nlafl-emnist", tmp_path, tmp_path)
+    assert_short_form_runs("emnist", tmp_path, tmp_path)

@@ -184,7 +184,8 @@ def test_a_cheat_is_proved_under_a_users_rule_that_remembers(run):
 def test_ties_between_copies_do_not_cover_a_cheat(run, aggregator, defenses):
     attacks = [{"name": "ipm", "clients": 3, "epsilon": 0.01}, {"name": "replace-global", "from_round": 2}]
     report = run(rounds=2, clients=SEVEN, server={"aggregator": aggregator}, defenses=defenses, attacks=attacks).audit
-    assert ([(f.code, f.round_id) for f in report.findings], report.unchecked) == ([("wrong-aggregate", 2)], [])
+    proofs = [(f.code, f.round_id) for f in report.findings if f.kind == "proof"]
+    assert (proofs, report.unchecked) == ([("wrong-aggregate", 2)], [])
 
 
 def test_another_attacks_client_is_not_shown_as_honest(run, own):

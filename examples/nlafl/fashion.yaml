@@ -1,4 +1,4 @@
-# NLAFL's set-up on Fashion-MNIST, under its targeted drop. It takes about 10 minutes.
+# NLAFL's set-up on Fashion-MNIST, under its targeted drop. It takes about 15 minutes of one core.
 rounds: 304
 data:
   name: fashion-mnist

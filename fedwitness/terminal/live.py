@@ -48,6 +48,8 @@ class RunDisplay:
                 self._bar.advance(self._task)
                 if event["reason"] == "record-refused":
                     say(f"round {event['round_id']}: {event['node_id']}: {event['detail']}", console=err)
+            case "cut-off":
+                say(f"round {event['round_id']}: {event['node_id']}: {event['detail']}", console=err)
             case "round":
                 self._seconds += event["seconds"]
                 left = timedelta(seconds=round(self._seconds / event["round"] * (self._rounds - event["round"])))

@@ -14,6 +14,8 @@ from fedwitness.fl_nodes.weights import Weights
 from fedwitness.interceptor.actions import Action, Forward
 from fedwitness.interceptor.taps import Chunk
 
+# Acts that change nothing.
+IDLE_ACTIONS = ("read", "pick")
 UPDATE_HOOKS = ("attack_data", "attack_hyperparameters", "attack_training", "attack_after_training", "attack_together")
 CLIENT_HOOKS = ("attack_join", *UPDATE_HOOKS, "attack_serve_local", "attack_record")
 SERVER_HOOKS = ("attack_exclusions", "attack_weights", "attack_aggregate", "attack_cohort", "attack_serve_global")

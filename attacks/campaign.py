@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -49,6 +49,10 @@ class Campaign:
         clone = copy.copy(self)
         vars(clone).update(attack=copy.deepcopy(self.attack), extra=copy.deepcopy(self.extra))
         return clone
+
+    def remembered(self, state: dict[Any, Any]) -> list[dict[Any, Any]]:
+        """All the places where its attack can keep something from round to round."""
+        return [vars(self.attack), cast(dict[Any, Any], self.extra), state]
 
     def context(self, round_id: int, node_id: str, purpose: str, state: dict[Any, Any], report: Report) -> Context:
         def note(action: str, about: str, detail: str | None = None) -> None:

@@ -21,6 +21,7 @@ from fedwitness.fl_nodes.weights import Weights
 from .base import CollusionContext, overridden
 from .campaign import Campaign
 from .checks import as_arrays, is_same, require
+from .memory import Memory
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,11 @@ class Collusion:
             )
         return agreed
 
-    def serve(self) -> None:
+    def serve(self, memory: Memory) -> None:
         """In the adversary's process."""
         states: list[dict[Any, Any]] = [{} for _ in self._campaigns]
+        pairs = zip(self._campaigns, states, strict=True)
+        self._keep = memory.tie("colluders", [part for campaign, state in pairs for part in campaign.remembered(state)])
         round_id, deposits = 0, dict[str, _Deposit]()
         while True:
             deposit: _Deposit = self._deposits.get()
@@ -117,6 +120,7 @@ class Collusion:
             for node_id in (node_id for node_id in own if not is_same(crafted[node_id], own[node_id])):
                 campaign.report_act(self._report, round_id, node_id, "together")
             updates |= crafted
+        self._keep(round_id)
         for node_id, deposit in waiting.items():
             self._verdicts[deposit.worker].put((round_id, node_id, updates[node_id]))
 

@@ -52,6 +52,10 @@ class NodeAttacks(Hooks):
         self._report = report
         self._collusion = collusion
 
+    @property
+    def remembered(self) -> list[dict[Any, Any]]:
+        return [part for campaign, state in self._campaigns for part in campaign.remembered(state)]
+
     def join(self, num_samples: int) -> int:
         for campaign, state in self._campaigns:
             if overridden(campaign.attack, ("attack_join",)):

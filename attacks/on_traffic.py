@@ -12,6 +12,7 @@ from fedwitness.interceptor.taps import Chunk, Direction, Flow, PacketTap, Selec
 
 from .base import PACKET_HOOKS, Context, Knowledge, overridden
 from .campaign import Campaign
+from .memory import Memory
 
 # As in FADO, whose attacks count on not being shown handshakes and acknowledgements.
 SMALLEST_PACKET_SHOWN = 501
@@ -53,6 +54,13 @@ class TrafficAttack:
         return (
             [PacketTap(self._decide_packet, self._selector)] if overridden(self.campaign.attack, PACKET_HOOKS) else []
         )
+
+    def tie(self, memory: Memory) -> None:
+        self._keep = memory.tie(f"interceptor-{self.campaign.index}", self.campaign.remembered(self._state))
+
+    def close_round(self, round_id: int) -> None:
+        with self._one_hook_at_a_time:
+            self._keep(round_id)
 
     def open_round(self, round_id: int, known: Knowledge) -> None:
         campaign = self.campaign

@@ -40,7 +40,11 @@ MetadataFault = Literal["too-few-samples", "too-large"]
 # What a rule did with a usable model, and which rule.
 RULE_REASONS = ("filtered:", "precondition:")
 RuleReason = Annotated[str, Field(pattern=r"^(filtered|precondition):[A-Za-z0-9._-]{1,70}$")]
-Exclusion = Literal["absent", "declined", "too-few-clients", MetadataFault, TransferFault, FileFault] | RuleReason
+Exclusion = (
+    Literal["absent", "declined", "removed", "too-few-clients", MetadataFault, TransferFault, FileFault] | RuleReason
+)
+# The server does not vouch for having read these clients' answers.
+UNREAD = ("absent", "removed")
 DeclineReason = Literal["by-choice", "record-refused", "too-large", TransferFault, FileFault]
 
 
@@ -65,6 +69,9 @@ class ModelSpec(Strict):
     input_mean: Annotated[list[Number], Field(max_length=64)]
     input_std: Annotated[list[Number], Field(max_length=64)]
     tensors: Annotated[list[Tensor], Field(min_length=1, max_length=10_000)]
+    input_shape: Annotated[list[Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]], Field(max_length=8)] = Field(
+        default=[], exclude_if=lambda shape: not shape
+    )
 
 
 class Rule(Strict):
@@ -81,10 +88,13 @@ class CohortRule(Rule):
 
 
 class Parent(Strict):
+    """With `without`, the task is a repair: its first record closes that round again, without these clients."""
+
     task_id: Name
     round_id: RoundId
     sha256: Digest
     reason: Text
+    without: Nodes | None = Field(default=None, exclude_if=lambda nodes: nodes is None)
 
 
 class Record(Strict):
@@ -112,6 +122,15 @@ class Task(Record):
     parent: Parent | None
     weighting: Literal["samples", "equal"] = "samples"
     secret_sha256: Digest | None = None
+
+    @property
+    def repairs(self) -> Parent | None:
+        return self.parent if self.parent and self.parent.without is not None else None
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """What a repair must keep."""
+        return self.model_dump(exclude={"task_id", "members", "parent"})
 
 
 class MembershipChange(Record):

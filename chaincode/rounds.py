@@ -16,7 +16,7 @@ def keys_read_for(record: records.Record) -> list[Parts]:
     keys: list[Parts] = [("join", node_id), ("round", now)]
     if not isinstance(record, records.GlobalModel):
         return [*keys, ("seat", now, node_id), ("record", now, node_id), ("round", now + 1)]
-    answered = [*record.included, *(client for client, why in record.excluded.items() if why != "absent")]
+    answered = [*record.included, *(client for client, why in record.excluded.items() if why not in records.UNREAD)]
     keys += [("record", now - 1, signer) for signer in (node_id, *answered) if now > 1]
     keys += [(kind, client) for client in record.cohort for kind in ("member", "removed")]
     return [*keys, ("change", record.membership + 1)]
@@ -54,9 +54,10 @@ def publish_global(task: TaskState, record: records.GlobalModel, transaction: Tr
     if record.round_id > task.rules["rounds"] and record.cohort:
         raise Refusal("stop-rule", f"the task has only {task.rules['rounds']} rounds")
 
-    last = _require_last_round(task, record)
-    _require_accounts(task, record, last["cohort"])
-    removed = _removals_taking_effect(task, last["membership"], record.membership)
+    opener, without = _opener_of_last_round(task, record)
+    last = _require_last_round(opener, record)
+    _require_accounts(opener, record, last["cohort"], without)
+    removed = _removals_taking_effect(task, last["membership"] if opener is task else 0, record.membership)
     for node_id in record.cohort:
         gone = node_id in removed or task.get("removed", node_id)
         if gone or node_id == record.node_id or task.get("member", node_id) is None:
@@ -68,6 +69,17 @@ def publish_global(task: TaskState, record: records.GlobalModel, transaction: Tr
         task.put("seat", record.round_id, node_id, value=True)
     task.put("round", record.round_id, value={"sha256": record.sha256, "final": not record.cohort})
     _store(task, record, transaction)
+
+
+def _opener_of_last_round(task: TaskState, record: records.GlobalModel) -> tuple[TaskState, list[str]]:
+    """The task in which the round that `record` closes took place, and whom a repair leaves out of it."""
+    repaired = task.rules.get("repaired_round")
+    if repaired is None or record.round_id > repaired + 1:
+        return task, []
+    if record.round_id <= repaired:
+        raise Refusal("closed-round", f"this repair goes on after round {repaired}")
+    parent = task.get("task")["fields"]["parent"]
+    return task.of(parent["task_id"]), parent["without"]
 
 
 def _require_last_round(task: TaskState, record: records.GlobalModel) -> dict[str, Any]:
@@ -88,14 +100,16 @@ def _require_last_round(task: TaskState, record: records.GlobalModel) -> dict[st
     return last
 
 
-def _require_accounts(task: TaskState, record: records.GlobalModel, last_cohort: list[str]) -> None:
+def _require_accounts(task: TaskState, record: records.GlobalModel, last_cohort: list[str], without: list[str]) -> None:
     if records.in_node_order([*record.included, *record.excluded]) != last_cohort:
         raise Refusal("unaccounted", "each member of the last cohort must be either included or excluded")
+    if {node_id for node_id, why in record.excluded.items() if why == "removed"} != {*without} & {*last_cohort}:
+        raise Refusal("unaccounted", "the clients excluded as removed must be those that the repair names")
     answers = {}
     for node_id in last_cohort:
         reason = record.excluded.get(node_id)
         # An absent client's key is not read, so its late record cannot void the close.
-        if reason == "absent":
+        if reason in records.UNREAD:
             continue
         stored = task.get("record", record.round_id - 1, node_id)
         method = "roundDecline" if reason == "declined" else "metadataPublish"

@@ -20,14 +20,24 @@ def create(task: TaskState, record: records.Task, transaction: Transaction) -> N
         origin = task.of(parent.task_id).get("round", parent.round_id)
         if origin is None or origin["sha256"] != parent.sha256:
             raise Refusal("wrong-base", "the parent names no global model on this ledger")
+    if record.repairs:
+        _require_repairable(task.of(record.repairs.task_id), record.repairs.round_id, record)
     task.put("task", value=transaction.envelope)
     task.put(
         "rules",
         value=record.model_dump(include=_RULE_FIELDS)
-        | {"owner": record.node_id, "tx_id": transaction.tx_id, "parent": parent and parent.sha256},
+        | {"owner": record.node_id, "tx_id": transaction.tx_id, "parent": parent and parent.sha256}
+        | ({"repaired_round": record.repairs.round_id} if record.repairs else {}),
     )
     for member in members:
         task.put("member", member.node_id, value={"public_key": member.public_key})
+
+
+def _require_repairable(parent: TaskState, round_id: int, record: records.Task) -> None:
+    if records.Task.model_validate(parent.get("task")["fields"]).terms != record.terms:
+        raise Refusal("wrong-base", "a repair keeps its parent's owner, model and rules")
+    if parent.get("round", round_id + 1) is None:
+        raise Refusal("future-round", f"round {round_id} of {parent.task_id} has not closed")
 
 
 def admit(task: TaskState, record: records.Admission, transaction: Transaction) -> None:

@@ -7,11 +7,13 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .anchors import anchor
-    from .api import demo, resume, run
+    from .api import demo, report, resume, run
     from .attacks.base import Attack, CollusionContext, Context, Knowledge, NodeContext, TrainingContext
     from .auditing.audit import audit
     from .auditing.findings import AuditReport, Finding
     from .auditing.history import ledger
+    from .debugger.session import Debugger, debug
+    from .debugger.stops import Stop
     from .errors import DamagedLedger, FedwitnessError, InputError, RunFailed
     from .fl_nodes.data.samples import DataSet, Samples
     from .fl_nodes.data.source import DataSource
@@ -19,13 +21,17 @@ if TYPE_CHECKING:
     from .interceptor.actions import Delay, Drop, Forward, Modify, Reset
     from .interceptor.taps import Chunk
     from .listing import catalogue
+    from .localizing.localize import Localisation, localize
     from .running.runner import RunResult
     from .sweeps.sweep import SweepResult
 
 # Loaded on first use, so that a command pays only for what it needs.
 _HOMES = {
     ".anchors": ("anchor",),
-    ".api": ("demo", "resume", "run"),
+    ".api": ("demo", "report", "resume", "run"),
+    ".debugger.session": ("Debugger", "debug"),
+    ".debugger.stops": ("Stop",),
+    ".localizing.localize": ("Localisation", "localize"),
     ".attacks.base": ("Attack", "CollusionContext", "Context", "Knowledge", "NodeContext", "TrainingContext"),
     ".auditing.audit": ("audit",),
     ".auditing.findings": ("AuditReport", "Finding"),
@@ -52,6 +58,7 @@ __all__ = [
     "DamagedLedger",
     "DataSet",
     "DataSource",
+    "Debugger",
     "Defense",
     "Delay",
     "Drop",
@@ -60,6 +67,7 @@ __all__ = [
     "Forward",
     "InputError",
     "Knowledge",
+    "Localisation",
     "Modify",
     "NodeContext",
     "Reset",
@@ -67,13 +75,17 @@ __all__ = [
     "RunFailed",
     "RunResult",
     "Samples",
+    "Stop",
     "SweepResult",
     "TrainingContext",
     "anchor",
     "audit",
     "catalogue",
+    "debug",
     "demo",
     "ledger",
+    "localize",
+    "report",
     "resume",
     "run",
 ]

@@ -1,13 +1,16 @@
 """`fedwitness.run` and its kin."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from .auditing.audit import audit
 from .errors import InputError
-from .run_folder import PathLike
+from .run_folder import PathLike, RunFolder
 from .running.runner import RunResult, run_scenario
 from .scenarios.loading import Plan, Source, load_plan
-from .sweeps.sweep import SweepResult, run_sweep, stored_plan
+from .sweeps.sweep import PLAN_FILE, SweepResult, report_sweep, run_sweep, stored_plan
+from .timeline import Timeline
 
 
 def run(
@@ -31,6 +34,32 @@ def run(
 def resume(folder: PathLike, *, ray: str | None = None) -> SweepResult:
     """Go on with a sweep: the runs that are complete are kept."""
     return run_sweep(stored_plan(folder), folder, ray)
+
+
+def report(
+    run: PathLike,
+    out: PathLike | None = None,
+    export: PathLike | None = None,
+    *,
+    checkpoint: PathLike | None = None,
+    rules: Sequence[str] = (),
+    secret: PathLike | None = None,
+) -> Path:
+    """Write the page of a run or a sweep, and give its path. `export` is a folder for its plots and tables.
+
+    A run is audited for it, with the other arguments as `audit` takes them.
+    """
+    page, plots = (None if path is None else Path(path).expanduser() for path in (out, export))
+    if page and (page.suffix not in (".html", ".htm") or not page.parent.is_dir()):
+        raise InputError(f"cannot write the page to {page}. Name an .html file, in a folder that exists.")
+    if (Path(run).expanduser() / PLAN_FILE).exists():
+        if checkpoint or rules or secret:
+            raise InputError(f"{run} is a sweep, whose page shows each run's own audit. Those options are for one run.")
+        return report_sweep(Path(run).expanduser(), page, plots)
+    from .reporting.run_page import write_run_page
+
+    timeline = Timeline(RunFolder.existing(run))
+    return write_run_page(timeline, audit(run, checkpoint, rules=rules, secret=secret, see=timeline.see), page, plots)
 
 
 def demo(out: PathLike | None = None) -> RunResult:

@@ -28,6 +28,22 @@ class RunFolder:
         return self.path / "scenario.yaml"
 
     @property
+    def repair(self) -> Path:
+        return self.path / "repair.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def memory(self) -> Path:
+        return self.private / "memory"
+
+    @property
     def ledger(self) -> Path:
         return self.path / "ledger"
 

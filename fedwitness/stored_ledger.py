@@ -1,11 +1,12 @@
 """A run's ledger, of either kind, as one stream of verified blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.embedded import storage
+from fedwitness.ledger_gateway.embedded.blocks import ChainVerifier
 from fedwitness.ledger_gateway.ledger import FABRIC_MANIFEST, CannotOpenLedger, VerifiedBlock
 
 from .errors import InputError
@@ -13,17 +14,41 @@ from .extras import needing
 from .run_folder import RunFolder
 
 
-def task_in_scope(folder: RunFolder) -> str | None:
-    """On a channel, the run's own task. An embedded ledger is the run's as a whole."""
+def tasks_in_scope(folder: RunFolder) -> list[str] | None:
+    """On a channel, the run's own task, after any that it repairs. An embedded ledger is the run's as a whole."""
     with _opening():
         if not _is_fabric(folder):
             return None
         from fedwitness.ledger_gateway.fabric.block_files import Manifest
 
-        return Manifest.read(folder.ledger).task_id
+        manifest = Manifest.read(folder.ledger)
+        return [*manifest.follows, manifest.task_id]
 
 
-def verified_blocks(folder: RunFolder, network: Path | None = None) -> Iterator[VerifiedBlock]:
+def follower(folder: RunFolder) -> Callable[[], Iterator[VerifiedBlock]]:
+    """A function that gives the blocks that are new since its last call."""
+    embedded, read = ChainVerifier(), 0
+    with _opening():
+        if is_fabric := _is_fabric(folder):
+            from fedwitness.ledger_gateway.fabric import block_files
+            from fedwitness.ledger_gateway.fabric.verification import chain
+
+            manifest = block_files.Manifest.read(folder.ledger)
+            exported = chain.verified_blocks(block_files.arriving_blocks(folder.ledger), manifest)
+
+    def news() -> Iterator[VerifiedBlock]:
+        nonlocal read
+        with _opening():
+            if not is_fabric:
+                yield from storage.verified_blocks(folder.ledger, embedded)
+                return
+            for read in range(read + 1, block_files.height_of(folder.ledger) + 1):  # noqa: B007, B020
+                yield next(exported)
+
+    return news
+
+
+def verified_blocks(folder: RunFolder, network: Path | None = None) -> Generator[VerifiedBlock, None, None]:
     """With `network`, the blocks come from that live channel, not from the folder."""
     with _opening():
         if not _is_fabric(folder):

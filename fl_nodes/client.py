@@ -57,6 +57,7 @@ class Client:
     willing: Willing
     seed: int
     defenses: Sequence[Defense] = ()
+    after_hooks: Callable[[int], None] = lambda round_id: None
 
     def file_for(self, sha256: str, caller: Identity) -> Path | None:
         is_owner = caller.public_key == self.view.task.public_key
@@ -145,7 +146,9 @@ class Client:
             **stored.fields,
             "base_sha256": opening.sha256,
         }
-        return node.hooks.record(fields, opening.round_id, base)
+        fields = node.hooks.record(fields, opening.round_id, base)
+        self.after_hooks(opening.round_id)
+        return fields
 
     def publish(self, fields: dict[str, Any], round_id: int) -> None:
         try:

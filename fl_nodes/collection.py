@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fedwitness.chaincode import records
+from fedwitness.chaincode.roster import Roster
 
 from .node import Node, describe
 from .round_rules import fault_in_metadata
@@ -36,13 +37,22 @@ class Harvest:
             self,
             included=[record for record in self.included if record.node_id not in reasons],
             excluded={node_id: excluded[node_id] for node_id in records.in_node_order(excluded)},
-            tx_ids={node_id: tx_id for node_id, tx_id in self.tx_ids.items() if reasons.get(node_id) != "absent"},
+            tx_ids={node: tx_id for node, tx_id in self.tx_ids.items() if reasons.get(node) not in records.UNREAD},
         )
 
     def with_quorum(self, min_clients: int) -> "Harvest":
         if len(self.included) >= min_clients:
             return self
         return replace(self.without(dict.fromkeys(self.samples, "too-few-clients")), skipped="too-few-clients")
+
+
+@dataclass(frozen=True)
+class PastRound:
+    """A round of the history that a repair continues, with what the server had in hand before any rule ran."""
+
+    opening: records.GlobalModel
+    roster: Roster
+    harvest: Harvest
 
 
 class Collector:

@@ -1,7 +1,7 @@
 """The server: it owns the task, opens each round, and closes it with the next global model."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -12,8 +12,9 @@ from typing import Any
 from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
+from fedwitness.chaincode.roster import Roster
 
-from .collection import Collector, Harvest
+from .collection import Collector, Harvest, PastRound
 from .defenses.pipeline import Candidate, Pipeline
 from .defenses.upsample import Scout
 from .learning.engine import Hyperparameters
@@ -63,28 +64,29 @@ class Server:
         is_member = self._view.roster.clients.get(caller.node_id) == caller.public_key
         return self.node.offered(sha256, caller.node_id) if is_member and sha256 in self._global_digests else None
 
-    def run(self, weights: Weights) -> records.Finish:
+    def run(
+        self, weights: Weights, past: Sequence[PastRound] = (), while_paused: Callable[[], float] = float
+    ) -> records.Finish:
+        """A repair starts by closing the last of `past` again. `while_paused` gives the seconds that it waited."""
         node, task = self.node, self._task
         # Round 1 waits for the joins, so that start-up does not eat into its timeout.
         all(self._view.has_joined(node.line, m.node_id, self._round_timeout) for m in task.members)
         with closing(Transfers()) as transfers, ThreadPoolExecutor(1) as evaluator:
             collector = Collector(node, self._view, transfers, self._round_timeout)
-            started = time.monotonic()
-            model = node.store.save(weights)
-            opening, block = self._publish(model, None, Harvest(), self._invite(1, weights, model, Harvest()))
+            if past:
+                weights = self._relive(past)
+            started, inherited = time.monotonic(), past[-1].harvest if past else None
+            opening, block = (past[-1].opening, 0) if past else self._open_first_round(weights)
             told: Future[None] | None = None
             while opening.cohort:
-                round_id, harvest = opening.round_id, collector.collect(opening, block)
+                round_id, harvest, inherited = opening.round_id, inherited or collector.collect(opening, block), None
                 if told:
                     told.result()  # Before any plug-in, since scoring borrows the engine and the generators.
-                censored = node.hooks.exclusions(round_id, weights, harvest.samples)
-                harvest = harvest.without(censored).with_quorum(task.min_clients)
-                if harvest.included:
-                    weights, harvest = self._aggregate(weights, harvest, round_id)
+                started += while_paused()
+                weights, harvest = self._settle(weights, harvest, round_id)
                 is_last, model = round_id == task.rounds, node.store.save(weights)
-                if self._scout:
-                    self._scout.see(weights, harvest.excluded, {r.node_id: self._loader(r) for r in harvest.included})
-                cohort = [] if is_last else self._invite(round_id + 1, weights, model, harvest)
+                self._scout_result(weights, harvest)
+                cohort = [] if is_last else self._invite(round_id + 1, weights, model.sha256, harvest)
                 # Unless the stop rule needs it first, the score is worked out while the clients train.
                 score = evaluator.submit(self._own.measure, weights, round_id, is_last)
                 reached = self._has_reached_target(score)
@@ -106,20 +108,47 @@ class Server:
         node.line.submit("taskFinish", finish)
         return finish
 
-    def _invite(self, round_id: int, weights: Weights, model: StoredModel, last: Harvest) -> list[str]:
-        hooks = self.node.hooks
-        cohort = hooks.cohort(self._draw(round_id, last), round_id, weights, self._view.roster.clients)
+    def _open_first_round(self, weights: Weights) -> tuple[records.GlobalModel, int]:
+        model = self.node.store.save(weights)
+        return self._publish(model, None, Harvest(), self._invite(1, weights, model.sha256, Harvest()))
+
+    def _relive(self, past: Sequence[PastRound]) -> Weights:
+        """Brings the rules and the hooks to where they stood in the last of these rounds. Gives its global model."""
+        last = Harvest()
+        for earlier in past:
+            opening, weights = earlier.opening, self._loader(earlier.opening)()
+            if earlier is not past[0]:
+                self._scout_result(weights, last)
+            self._invite(opening.round_id, weights, opening.sha256, last, earlier.roster)
+            if earlier is not past[-1]:
+                last = self._settle(weights, earlier.harvest, opening.round_id)[1]
+        return weights
+
+    def _settle(self, base: Weights, harvest: Harvest, round_id: int) -> tuple[Weights, Harvest]:
+        censored = self.node.hooks.exclusions(round_id, base, harvest.samples)
+        harvest = harvest.without(censored).with_quorum(self._task.min_clients)
+        return self._aggregate(base, harvest, round_id) if harvest.included else (base, harvest)
+
+    def _scout_result(self, weights: Weights, harvest: Harvest) -> None:
+        if self._scout:
+            self._scout.see(weights, harvest.excluded, {r.node_id: self._loader(r) for r in harvest.included})
+
+    def _invite(
+        self, round_id: int, weights: Weights, sha256: str, last: Harvest, roster: Roster | None = None
+    ) -> list[str]:
+        hooks, roster = self.node.hooks, roster or self._view.roster
+        cohort = hooks.cohort(self._draw(roster, round_id, last), round_id, weights, roster.clients)
         for reader in cohort:
-            self.node.offer(model.sha256, reader, weights, hooks.serve_global(weights, round_id, reader))
+            self.node.offer(sha256, reader, weights, hooks.serve_global(weights, round_id, reader))
         return cohort
 
-    def _draw(self, round_id: int, last: Harvest) -> list[str]:
-        return self._selection.draw(self._view.roster, round_id, last.included, self._favoured())
+    def _draw(self, roster: Roster, round_id: int, last: Harvest) -> list[str]:
+        return self._selection.draw(roster, round_id, last.included, self._favoured(roster))
 
-    def _favoured(self) -> list[str]:
-        return self._scout.favoured(self._view.roster.clients) if self._scout else []
+    def _favoured(self, roster: Roster) -> list[str]:
+        return self._scout.favoured(roster.clients) if self._scout else []
 
-    def _loader(self, record: records.LocalModel) -> Callable[[], Weights]:
+    def _loader(self, record: records.ModelRecord) -> Callable[[], Weights]:
         return partial(load_weights, self.node.store.path(record.sha256), self._task.model.tensors)
 
     def _has_reached_target(self, score: Future[dict[str, Any]]) -> bool:
@@ -178,7 +207,7 @@ class Server:
                     "inputs_sha256": records.inputs_digest(harvest.tx_ids),
                     "skipped": harvest.skipped,
                     "root_sha256": harvest.root_sha256,
-                    "favoured": cohort and self._favoured(),
+                    "favoured": cohort and self._favoured(roster),
                 }
             )
             node.report("metadataPublish", node_id=node.node_id, cohort=len(record.cohort), **describe(record))
@@ -190,7 +219,7 @@ class Server:
                 self._view.refresh_roster(node.line)
                 if roster.changes == record.membership:
                     raise
-                cohort = cohort and self._draw(round_id, harvest)
+                cohort = cohort and self._draw(roster, round_id, harvest)
 
     def _tell_result(self, closing_record: records.GlobalModel, score: Future[dict[str, Any]], seconds: float) -> None:
         self.node.report(

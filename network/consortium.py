@@ -36,14 +36,16 @@ def embedded_writer(folder: Path) -> Signer:
 def found_consortium(folder: Path, client_ids: Sequence[str], authorities: Sequence[Authority] = ()) -> Consortium:
     """The first organisation runs the server, and the clients are dealt out over the others.
 
-    With no `authorities`, three are founded. The nodes' keys go into `folder`.
+    With no `authorities`, three are founded. The nodes' keys go into `folder` or, if that exists, come from it.
     """
-    names = (f"org{n + 1}" for n in range(ORGANISATIONS))
-    authorities = authorities or [Authority.found(name, folder / name / f"ca.{name}.pem") for name in names]
+    is_new = not folder.exists() or not any(folder.iterdir())
+    files = {name: folder / name / f"ca.{name}.pem" for name in (f"org{n + 1}" for n in range(ORGANISATIONS))}
+    authorities = authorities or [Authority.found(n, file) if is_new else Authority(file) for n, file in files.items()]
     homes = {SERVER: 0} | dict(zip(client_ids, cycle(range(1, len(authorities)) or [0])))
 
     def enrol(node_id: str, authority: Authority) -> Signer:
-        return authority.enrol(node_id, folder / authority.organisation / f"{node_id}.pem")
+        file = folder / authority.organisation / f"{node_id}.pem"
+        return authority.enrol(node_id, file) if is_new else Signer(file)
 
     return Consortium(
         roots=TrustRoots(authority.certificate for authority in authorities),

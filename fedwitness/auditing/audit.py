@@ -1,23 +1,22 @@
 """`fedwitness.audit`: one pass over the blocks, through every level."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedwitness.chaincode import records
 from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 
 from ..errors import InputError
 from ..run_folder import PathLike, RunFolder
-from ..stored_ledger import task_in_scope, verified_blocks
+from ..stored_ledger import tasks_in_scope, verified_blocks
 from .anchoring import Witness, read_anchors, read_checkpoint
 from .files import ModelFiles
 from .findings import AuditReport, Place
-from .history import replay
+from .history import Entry, replay
 from .refusals import Refusals
 from .replays import Supplied
-from .task_audit import TaskAudit
+from .tasks import Tasks
 
 
 def audit(
@@ -29,6 +28,7 @@ def audit(
     network: PathLike | None = None,
     rules: Sequence[str] = (),
     secret: PathLike | None = None,
+    see: Callable[[Entry], None] = lambda entry: None,
 ) -> AuditReport:
     """Audit a run folder.
 
@@ -36,7 +36,8 @@ def audit(
     a history cut short or signed anew. With `network`, the blocks come from that live Fabric channel.
 
     `rules` are the aggregators, defences and selectors of your own that it may run, as `file.py:Object` or by their
-    installed names. `secret` is the file from which the server drew its privacy noise.
+    installed names. `secret` is the file from which the server drew its privacy noise. `see` is shown each
+    transaction that counts.
     """
     folder, report = RunFolder.existing(run), AuditReport()
     supplied, witnesses = Supplied.read(rules, secret), []
@@ -50,8 +51,11 @@ def audit(
     blocks = _witnessed(verified_blocks(folder, channel), witnesses, report, is_live=channel is not None)
     files = ModelFiles(folder, report)
     try:
-        _audit_tasks(blocks, task_in_scope(folder), files, supplied, report)
+        scope = tasks_in_scope(folder)
+        tasks = Tasks(files, supplied, report, lambda: replay(verified_blocks(folder, channel), scope))
+        _audit_tasks(replay(blocks, scope), scope, tasks, see, report)
     except BrokenChain as damage:
+        report.current_task = None
         place = Place(report, block=damage.block)
         place.prove(damage.code, None, _in_words(damage))
         place.cannot_check("after-damage", None, "Nothing from the damage on can be trusted, so it was not read.")
@@ -74,31 +78,19 @@ def chain_damage(folder: RunFolder, checkpoints: Sequence[Checkpoint]) -> str | 
 
 
 def _audit_tasks(
-    blocks: Iterator[VerifiedBlock],
-    scope: str | None,
-    files: ModelFiles,
-    supplied: Supplied,
-    report: AuditReport,
+    entries: Iterator[Entry], scope: list[str] | None, tasks: Tasks, see: Callable[[Entry], None], report: AuditReport
 ) -> None:
-    tasks: dict[str, TaskAudit] = {}
     refusals = Refusals(report)
-    for entry in replay(blocks, scope):
-        record = entry.transaction.record
-        if refusals.sets_aside(entry):
-            continue
-        if isinstance(record, records.Task):
-            tasks[record.task_id] = TaskAudit(record, files, supplied, report)
-        else:
-            tasks[record.task_id].see(record, entry.block)
+    for entry in entries:
+        report.current_task = entry.transaction.record.task_id
+        if not refusals.sets_aside(entry) and tasks.see(entry):
+            see(entry)
+        report.current_task = None
     refusals.see_end()
-    for task in tasks.values():
-        task.conclude()
-    report.tasks = list(tasks)
-    for task_id in (task_id for task_id, task in tasks.items() if not task.finished):
-        message = f"Task {task_id} has not finished: it is running, was stopped, or lost its last blocks."
-        Place(report).note("unfinished", None, message)
-    if not tasks:
-        Place(report).cannot_check("no-task", None, f"The ledger holds no task{f' {scope}' if scope else ''} to check.")
+    tasks.conclude()
+    if not report.tasks or (scope and scope[-1] not in report.tasks):
+        message = f"The ledger holds no task{f' {scope[-1]}' if scope else ''} to check."
+        Place(report).cannot_check("no-task", None, message)
 
 
 def _witnessed(

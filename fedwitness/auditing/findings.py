@@ -17,6 +17,7 @@ class Finding:
     node_id: str | None
     block: int | None
     message: str
+    task_id: str | None = None
 
 
 @dataclass
@@ -28,6 +29,10 @@ class AuditReport:
     checked: Counter[str] = field(default_factory=Counter)
     # Within the rules, but a reader should know of them.
     notes: list[Finding] = field(default_factory=list)
+    # (task, round) -> client -> why, wherever localisation accused one. A pattern of these becomes a suspicion.
+    accused: dict[tuple[str, int], dict[str, str]] = field(default_factory=dict)
+    # The task that new findings belong to.
+    current_task: str | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -36,12 +41,16 @@ class AuditReport:
         return "incomplete" if self.unchecked else "valid"
 
     def as_json(self) -> dict[str, Any]:
+        def shown(findings: list[Finding]) -> list[dict[str, Any]]:
+            has_tasks = len(self.tasks) > 1
+            return [{k: v for k, v in asdict(finding).items() if has_tasks or k != "task_id"} for finding in findings]
+
         return {
             "verdict": self.verdict,
             "anchored_through": self.anchored_through,
-            "findings": [asdict(finding) for finding in self.findings],
-            "unchecked": [asdict(finding) for finding in self.unchecked],
-        } | ({"notes": [asdict(note) for note in self.notes]} if self.notes else {})
+            "findings": shown(self.findings),
+            "unchecked": shown(self.unchecked),
+        } | ({"notes": shown(self.notes)} if self.notes else {})
 
 
 @dataclass(frozen=True)
@@ -56,13 +65,21 @@ class Place:
         return Place(self.report, self.round_id, block)
 
     def prove(self, code: str, node_id: str | None, message: str) -> None:
-        self.report.findings.append(Finding("proof", code, self.round_id, node_id, self.block, message))
+        self.report.findings.append(
+            Finding("proof", code, self.round_id, node_id, self.block, message, self.report.current_task)
+        )
 
     def suspect(self, code: str, node_id: str, message: str) -> None:
-        self.report.findings.append(Finding("suspicion", code, self.round_id, node_id, self.block, message))
+        self.report.findings.append(
+            Finding("suspicion", code, self.round_id, node_id, self.block, message, self.report.current_task)
+        )
 
     def cannot_check(self, code: str, node_id: str | None, message: str) -> None:
-        self.report.unchecked.append(Finding("unchecked", code, self.round_id, node_id, self.block, message))
+        self.report.unchecked.append(
+            Finding("unchecked", code, self.round_id, node_id, self.block, message, self.report.current_task)
+        )
 
     def note(self, code: str, node_id: str | None, message: str) -> None:
-        self.report.notes.append(Finding("note", code, self.round_id, node_id, self.block, message))
+        self.report.notes.append(
+            Finding("note", code, self.round_id, node_id, self.block, message, self.report.current_task)
+        )

@@ -23,13 +23,26 @@ class TaskAudit:
 
     _round: Round
 
-    def __init__(self, task: records.Task, files: ModelFiles, supplied: Supplied, report: AuditReport) -> None:
-        self._task = task
+    def __init__(
+        self,
+        task: records.Task,
+        files: ModelFiles,
+        supplied: Supplied,
+        report: AuditReport,
+        *,
+        sees_behaviour: bool = True,
+    ) -> None:
         self._files = files
-        self._report = report
-        self._roster = Roster(task)
         self._cohorts = CohortReplay(task, supplied)
         self._aggregation = AggregationReplay(task, supplied, files)
+        self.go_on_as(task, report, sees_behaviour=sees_behaviour)
+
+    def go_on_as(self, task: records.Task, report: AuditReport, *, sees_behaviour: bool = True) -> None:
+        """A repair has its parent's rules, so these keep what they remember."""
+        self.task = task
+        self._report = report
+        self._sees_behaviour = sees_behaviour
+        self._roster = Roster(task)
         self._attendance, self._claims, self._updates = Attendance(), Claims(), Updates(task)
         self.finished = False
 
@@ -40,7 +53,7 @@ class TaskAudit:
             case records.GlobalModel():
                 self._see_global(record, block)
             case records.LocalModel():
-                file = self._files.locate(record, self._task.node_id, Place(self._report, record.round_id, block))
+                file = self._files.locate(record, self.task.node_id, Place(self._report, record.round_id, block))
                 self._round.models[record.node_id] = Published(record, block, file)
                 self._round.answered_in[record.node_id] = block
             case records.Decline():
@@ -64,7 +77,7 @@ class TaskAudit:
         Place(self._report, block=block).note("members-changed", client, f"{record.node_id} {verb} {client}.")
 
     def _see_global(self, record: records.GlobalModel, block: int) -> None:
-        task = self._task
+        task = self.task
         opening = Place(self._report, record.round_id, block)
         published = Published(record, block, self._files.locate(record, task.node_id, opening))
         if record.round_id == 1:
@@ -75,7 +88,8 @@ class TaskAudit:
             check_figures(self._round, record, closing)
             check_exclusions(task, self._round, record, closing)
             self._aggregation.check(self._round, published, closing)
-            self._see_behaviour(record, closing)
+            if self._sees_behaviour and self._round.opening.record.task_id == task.task_id:
+                self._see_behaviour(record, closing)
             if record.hyperparameters != (before := self._round.opening.record.hyperparameters):
                 message = f"{task.node_id} changed the hyperparameters from {before} to {record.hyperparameters}."
                 opening.note("hyperparameters-changed", task.node_id, message)

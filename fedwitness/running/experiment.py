@@ -70,16 +70,20 @@ class Experiment:
         self.learner = Learner(scenario, self.data)
 
     def task(self, task_id: str, consortium: Consortium) -> records.Task:
+        members = [
+            records.Member(node_id=node_id, public_key=signer.identity.public_key)
+            for node_id, signer in consortium.clients.items()
+        ]
+        return self.task_of(task_id, consortium.server.identity.public_key, members)
+
+    def task_of(self, task_id: str, public_key: str, members: list[records.Member]) -> records.Task:
         scenario, server, model = self.scenario, self.scenario.server, self.learner.spec
         cohort_seed = derive(scenario.seed, 0, SERVER, "cohort").hex()
         return records.Task(
             task_id=task_id,
             node_id=SERVER,
-            public_key=consortium.server.identity.public_key,
-            members=[
-                records.Member(node_id=node_id, public_key=signer.identity.public_key)
-                for node_id, signer in consortium.clients.items()
-            ],
+            public_key=public_key,
+            members=members,
             model=model,
             cohort_rule=records.CohortRule(**declaration(server.selector), size=scenario.cohort_size, seed=cohort_seed),
             aggregator=records.Rule(**declaration(server.aggregator)),

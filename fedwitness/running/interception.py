@@ -12,6 +12,7 @@ import numpy as np
 
 from fedwitness.attacks.base import CLIENT_HOOKS, TRAFFIC_HOOKS, Knowledge, overridden
 from fedwitness.attacks.campaign import Campaign
+from fedwitness.attacks.memory import Memory
 from fedwitness.attacks.on_traffic import Ends, TrafficAttack
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.hooks import Report
@@ -32,7 +33,7 @@ class Interception:
         self._experiment = experiment
         self._models = models
         self._round_id = multiprocessing.RawValue("q", 0)
-        attacks = [
+        self._attacks = attacks = [
             TrafficAttack(campaign, ends, lambda: int(self._round_id.value), report)
             for campaign in experiment.campaigns_with(TRAFFIC_HOOKS)
         ]
@@ -45,12 +46,14 @@ class Interception:
 
     def open_round(self, round_id: int, sha256: str) -> None:
         """In the server's process, just before it publishes. It waits for the attacks, so that a run repeats."""
-        if self._briefed and round_id != self._round_id.value:
+        if self._attacks and round_id != self._round_id.value:
             self._at_server.send((round_id, sha256))
             self._at_server.recv()
         self._round_id.value = round_id
 
-    def serve(self, read_round: ReadRound) -> None:
+    def serve(self, read_round: ReadRound, memory: Memory) -> None:
+        for attack in self._attacks:
+            attack.tie(memory)
         failures: SimpleQueue[Exception] = SimpleQueue()
 
         def guarded(job: Callable[[], None]) -> None:
@@ -66,6 +69,8 @@ class Interception:
     def _brief(self, read_round: ReadRound) -> None:
         while True:
             round_id, sha256 = self._at_interceptor.recv()
+            for attack in self._attacks:
+                attack.close_round(round_id - 1)
             for attack in (attack for attack in self._briefed if attack.campaign.is_active(round_id)):
                 attack.open_round(round_id, self._knowledge(attack.campaign, sha256, round_id - 1, read_round))
             self._at_interceptor.send(None)

@@ -34,6 +34,7 @@ from ..settings.yaml_text import read_own_yaml
 from .events import EventWriter
 from .experiment import Experiment
 from .ledgers import RunLedger, embedded_ledger
+from .repair import Repair, fill_folder, inherit
 from .roles import Role, Roles
 from .wiring import RelayWiring, Wiring
 
@@ -49,15 +50,20 @@ def launch(folder: RunFolder, report: Report) -> None:
         wiring = _make_wiring(scenario, folder, report)  # It needs a process with one thread.
         _end_with_parent(sys.stdin.fileno())
         experiment = Experiment(scenario, report)
+        data_sha256 = experiment.data.digest()
+        inheritance = inherit(repair, experiment, data_sha256) if (repair := Repair.of(folder)) else None
     except BadSetting as error:
         report("bad-setting", key=error.key, problem=error.problem)
         return
     folder.private.mkdir(mode=0o700)
+    folder.memory.mkdir()
+    if repair:
+        fill_folder(repair, folder)
     if experiment.secret:
         folder.secret.write_text(experiment.secret + "\n", encoding="ascii")
-    ledger = _make_ledger(experiment.scenario, folder)
-    report("started", data_sha256=experiment.data.digest(), ledger=ledger.about)
-    _supervise(Roles(experiment, ledger, wiring, folder, report), wiring, report)
+    ledger = _make_ledger(scenario, folder, inheritance.task_ids if inheritance else [])
+    report("started", data_sha256=data_sha256, ledger=ledger.about)
+    _supervise(Roles(experiment, ledger, wiring, folder, report, inheritance), wiring, report)
 
 
 def _make_wiring(scenario: Scenario, folder: RunFolder, report: Report) -> Wiring:
@@ -73,12 +79,12 @@ def _make_wiring(scenario: Scenario, folder: RunFolder, report: Report) -> Wirin
         raise BadSetting("network.interceptor", f"packets cannot run here: {error}. The relay can.") from None
 
 
-def _make_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
+def _make_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> RunLedger:
     if scenario.ledger.name == "embedded":
-        return embedded_ledger(scenario, folder)
+        return embedded_ledger(scenario, folder, follows)
     from .on_fabric import fabric_ledger
 
-    return fabric_ledger(scenario, folder)
+    return fabric_ledger(scenario, folder, follows)
 
 
 def _supervise(roles: Roles, wiring: Wiring, report: Report) -> None:

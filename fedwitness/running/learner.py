@@ -67,6 +67,7 @@ class Learner:
             scaling = {
                 "input_mean": list(map(float, self._data.mean)),
                 "input_std": list(map(float, self._data.std)),
+                "input_shape": list(self._data.input_shape),
             }
             return parse(records.ModelSpec, {"name": name, "tensors": tensors, **scaling})
         except (UnfitModel, Refusal) as error:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
+from fedwitness.ledger_gateway.embedded.storage import take_checkpoint
 from fedwitness.ledger_gateway.ledger import Ledger
 from fedwitness.network.consortium import Consortium, found_consortium
 
@@ -24,7 +25,8 @@ class RunLedger:
     open: Callable[[], AbstractContextManager[Sequence[Ledger]]]
 
 
-def embedded_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
+def embedded_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> RunLedger:
+    """`follows` are the tasks that a repair's ledger holds already."""
     consortium = found_consortium(folder.keys, scenario.client_ids)
 
     @contextmanager
@@ -32,5 +34,7 @@ def embedded_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
         with closing(EmbeddedLedger(folder.ledger, folder.private / "addresses.sqlite", consortium.gateway)) as ledger:
             yield [ledger]
 
-    ledger_id = create_ledger(folder.ledger, consortium.gateway, consortium.roots)
-    return RunLedger("embedded", consortium, ledger_id, "task-1", 1, open_ledger)
+    if not follows:
+        create_ledger(folder.ledger, consortium.gateway, consortium.roots)
+    ledger_id = take_checkpoint(folder.ledger).trust_root
+    return RunLedger("embedded", consortium, ledger_id, f"task-{len(follows) + 1}", 1, open_ledger)

@@ -24,6 +24,7 @@ from ..errors import BadSetting, InputError
 from ..run_folder import RunFolder
 from ..scenarios.schema import Ledger as Settings
 from ..scenarios.schema import Scenario
+from ..stored_ledger import verified_blocks
 from .ledgers import RunLedger
 
 
@@ -44,7 +45,23 @@ def check_fabric(settings: Settings) -> None:
         raise BadSetting("ledger", str(error)) from None
 
 
-def fabric_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
+def check_channel_of(settings: Settings, earlier: RunFolder) -> None:
+    """A repair must go on the very channel that holds its parent."""
+    if (earlier.private / "fabric").exists():
+        raise BadSetting(
+            "ledger",
+            "the run had a Fabric network of its own, which ended with it. "
+            "To be able to restart a run, start it after `fedwitness network up`.",
+        )
+    if (network := _existing_network(settings)) is None:
+        raise BadSetting("ledger", "the run's Fabric network is not up here. Start it with `fedwitness network up`.")
+    check_fabric(settings)
+    with closing(verified_blocks(earlier, network)) as live, closing(verified_blocks(earlier)) as stored:
+        if next(live).hash != next(stored).hash:
+            raise BadSetting("ledger", f"the channel of {network} is not the one that the run was on")
+
+
+def fabric_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> RunLedger:
     """Only files are made here. gRPC starts in the gateway's process, since it does not survive a fork."""
     settings, own = scenario.ledger, None
     if network := _existing_network(settings):
@@ -59,7 +76,7 @@ def fabric_ledger(scenario: Scenario, folder: RunFolder) -> RunLedger:
         )
     authorities = [members.authority(member.name) for member in members.plan.organisations] if members else []
     # Runs share a channel, so the name must be new.
-    manifest = Manifest(chaincode=connections[0].chaincode, task_id=f"task-{secrets.token_hex(6)}")
+    manifest = Manifest(chaincode=connections[0].chaincode, task_id=f"task-{secrets.token_hex(6)}", follows=follows)
     return RunLedger(
         about=about,
         consortium=found_consortium(folder.keys, scenario.client_ids, authorities),

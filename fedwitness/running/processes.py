@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from ..run_folder import RunFolder
+from ..steering import heed_stop
 from .events import Event, EventLog
 
 _POLL_SECONDS = 0.05
@@ -35,6 +36,7 @@ def run_processes(folder: RunFolder, on_event: Callable[[Event], None]) -> None:
             while launcher.poll() is None and not _is_closed(all_gone, _POLL_SECONDS):
                 for event in log.news():
                     on_event(event)
+                heed_stop(folder)
         finally:
             launcher.stdin.close()
             _is_closed(all_gone, _SHUTDOWN_SECONDS)

@@ -9,41 +9,23 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
 
+from fedwitness.attacks.base import IDLE_ACTIONS
 from fedwitness.chaincode.records import TransferFault
 
 from ..errors import BadSetting
+from ..results import COSTS, METRICS, read_metrics, read_truth
 from ..run_folder import RunFolder, replacing
 from ..scenarios.schema import Scenario
+from ..spreadsheets import append_csv, write_csv
 from ..version import __version__
 from .events import Event
-from .tables import append_csv, write_csv
+from .repair import Repair
 from .tallies import Detection, PrivacySpent
 
 FORMAT = 1
-METRICS = (
-    "round",
-    "accuracy",
-    "loss",
-    "reported_training_accuracy",
-    "reported_test_accuracy",
-    "included",
-    "excluded",
-    "seconds",
-)
 
-COSTS = (
-    "bytes_download",
-    "bytes_upload",
-    "seconds_download",
-    "seconds_training",
-    "seconds_upload",
-    "seconds_aggregation",
-    "seconds_evaluation",
-)
-
-# Acts after which a client's model may well be missing, and acts that change nothing.
+# Acts after which a client's model may well be missing.
 _BLOCKING_ACTIONS = ("drop", "reset", "delay", "modify", "serve-local", "serve-global", "showing")
-_IDLE_ACTIONS = ("read", "pick")
 _SHOWN = 5
 
 # round, node, action, and a detail or ""
@@ -70,6 +52,15 @@ class Recorder:
         self._detection = Detection(scenario)
         self._privacy = PrivacySpent(scenario)
 
+    def inherit(self, repair: Repair) -> None:
+        """The figures and the truth of a repair are those of its whole line of rounds."""
+        again = repair.parent.round_id
+        self.metrics += [row for number, row in read_metrics(repair.folder).items() if number < again]
+        self._columns = list(self.metrics[0]) if self.metrics else self._columns
+        self._facts["parent"] = repair.parent.model_dump() | {"barred": repair.barred}
+        for acts, attack in zip(self._acts, read_truth(repair.folder), strict=False):
+            acts.update((a.round_id, a.node_id, a.action, a.detail) for a in attack.acts if a.round_id <= again)
+
     def report(self, kind: str, /, **details: Any) -> None:
         self.record({"kind": kind, **details})
 
@@ -77,7 +68,7 @@ class Recorder:
         match event["kind"]:
             case "started":
                 self._facts.update(data_sha256=event["data_sha256"], ledger=event["ledger"])
-                write_csv(self._folder.path / "metrics.csv", self._columns, [])
+                write_csv(self._folder.metrics, self._columns, self.metrics)
             case "round":
                 self._record_round(event)
             case "metadataPublish":
@@ -129,7 +120,7 @@ class Recorder:
         summary = {
             "format": FORMAT,
             "status": status,
-            "rounds": len(self.metrics),
+            "rounds": last.get("round", 0),
             "accuracy": last.get("accuracy"),
             "loss": _finite(last.get("loss")),
             "metrics": {name: _finite(value) for name, value in self._measured.items()} | self._detection.rates(),
@@ -165,9 +156,9 @@ class Recorder:
             self.metrics[:] = [
                 dict.fromkeys(self._columns) | self._detection.rates(old["round"]) | old for old in self.metrics
             ]
-            write_csv(self._folder.path / "metrics.csv", self._columns, self.metrics)
+            write_csv(self._folder.metrics, self._columns, self.metrics)
         else:
-            append_csv(self._folder.path / "metrics.csv", self._columns, row)
+            append_csv(self._folder.metrics, self._columns, row)
         self._facts["final_model"] = event["sha256"]
         if event["skipped"]:
             self._skipped.setdefault(event["round"], "too few usable models")
@@ -211,7 +202,7 @@ def _finite(value: float | None) -> float | None:
 
 
 def _has_acted(acts: Iterable[_Act]) -> bool:
-    return any(action not in _IDLE_ACTIONS for _, _, action, _ in acts)
+    return any(action not in IDLE_ACTIONS for _, _, action, _ in acts)
 
 
 def _some(items: list[str]) -> str:

@@ -14,10 +14,11 @@ from typing import Any
 from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.attacks.collusion import Collusion
+from fedwitness.attacks.memory import Memory
 from fedwitness.attacks.on_ledger import GatewayAttacks
 from fedwitness.attacks.on_nodes import NodeAttacks
 from fedwitness.attacks.on_traffic import Ends
-from fedwitness.chaincode.records import GlobalModel
+from fedwitness.chaincode.records import GlobalModel, in_node_order
 from fedwitness.fl_nodes.client import Client, Willing
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.exchange import Exchange, Holder
@@ -35,9 +36,12 @@ from fedwitness.ledger_gateway.transport.calling import Connections
 from fedwitness.network.consortium import SERVER
 
 from ..run_folder import RunFolder
+from ..scenarios.own_code import own_plug_ins
+from ..steering import while_paused
 from .experiment import Experiment
 from .interception import Interception
 from .ledgers import RunLedger
+from .repair import Inheritance
 from .wiring import Wiring
 
 # A client gives up on a silent gateway after round_timeout, but never sooner than this.
@@ -55,8 +59,15 @@ class Roles:
     """Made once, before the processes fork. Every port is bound here, so they may start in any order."""
 
     def __init__(
-        self, experiment: Experiment, ledger: RunLedger, wiring: Wiring, folder: RunFolder, report: Report
+        self,
+        experiment: Experiment,
+        ledger: RunLedger,
+        wiring: Wiring,
+        folder: RunFolder,
+        report: Report,
+        inheritance: Inheritance | None,
     ) -> None:
+        self._inheritance = inheritance
         self._experiment = experiment
         self._scenario = scenario = experiment.scenario
         self._ledger = ledger
@@ -64,15 +75,19 @@ class Roles:
         self._folder = folder
         self._report = report
         self._wiring = wiring
+        self._memory = Memory(folder.memory, own_code=bool(own_plug_ins(scenario)))
 
         self._gateway_names = [f"gateway-{n + 1}" for n in range(ledger.gateways)]
         listeners = [wiring.listen([name], is_gateway=True) for name in self._gateway_names]
         self.gateway = Role("the gateway", listeners, self._play_gateway)
         self.server = self._listening("the server", [SERVER], self._play_server)
-        count = min(scenario.workers, scenario.clients.count)
-        groups = [scenario.client_ids[n::count] for n in range(count)]
+        barred = inheritance.repair.barred if inheritance else []
+        members = in_node_order(set(scenario.client_ids).difference(barred))
+        count = min(scenario.workers, len(members))
+        # The barred keep an address, since attacks and links may name them.
         self.workers = [
-            self._listening(_worker_name(g), g, partial(self._play_clients, n, g)) for n, g in enumerate(groups)
+            self._listening(_worker_name(group), group + ([] if n else barred), partial(self._play_clients, n, group))
+            for n, group in enumerate(members[n::count] for n in range(count))
         ]
         on_clients, together = (experiment.campaigns_with(hooks) for hooks in (CLIENT_HOOKS, ("attack_together",)))
         self._collusion = Collusion(on_clients, count, experiment.data.classes, report) if together else None
@@ -108,16 +123,23 @@ class Roles:
         self._wiring.enter("router")
         line = self._line(next(iter(self._consortium.clients.values())), is_own=True)
         view = cache(partial(self._view, line))
-        self._interception.serve(lambda round_id: [record.model_dump() for record in view().models(line, round_id)])
+
+        def read_round(round_id: int) -> list[dict[str, Any]]:
+            if self._inheritance and round_id == self._inheritance.repair.parent.round_id:
+                return self._inheritance.records_of_last_round()
+            return [record.model_dump() for record in view().models(line, round_id)]
+
+        self._interception.serve(read_round, self._memory)
 
     def _play_colluders(self, collusion: Collusion) -> None:
         self._wiring.enter("clients")
-        collusion.serve()
+        collusion.serve(self._memory)
 
     def _play_server(self, listener: socket.socket) -> None:
         self._wiring.enter("server")
         experiment, settings, signer = self._experiment, self._scenario.clients, self._consortium.server
-        task, own = experiment.task(self._ledger.task_id, self._consortium), experiment.server_data()
+        task_id, own, inheritance = self._ledger.task_id, experiment.server_data(), self._inheritance
+        task = inheritance.task(task_id) if inheritance else experiment.task(task_id, self._consortium)
 
         def report(kind: str, /, **details: Any) -> None:
             if kind == "metadataPublish":
@@ -125,7 +147,7 @@ class Roles:
             self._report(kind, **details)
 
         server = Server(
-            self._node(signer, experiment.campaigns_with(SERVER_HOOKS), report),
+            self._node(signer, self._hooks(SERVER, experiment.campaigns_with(SERVER_HOOKS), report), report),
             task,
             Hyperparameters.read(settings.model_dump()),
             experiment.server_rules(task),
@@ -133,35 +155,29 @@ class Roles:
             self._scenario.server.round_timeout,
         )
         self._serve(listener, {SERVER: Holder(signer, server.file_for)})
-        server.run(own.engine.get_parameters())
+        past = inheritance.past() if inheritance else []
+        server.run(own.engine.get_parameters(), past, partial(while_paused, self._folder))
 
     def _play_clients(self, number: int, node_ids: list[str], listener: socket.socket) -> None:
         self._wiring.enter("clients")
         campaigns = self._experiment.campaigns_with(CLIENT_HOOKS)
         if self._collusion:
             self._collusion.listen(number)
-        nodes = [
-            self._node(
-                self._consortium.clients[node_id],
-                [c for c in campaigns if node_id in c.targets],
-                self._report,
-            )
-            for node_id in node_ids
-        ]
-        lookout = self._line(nodes[0].line.signer, is_own=True)
-        view = self._view(lookout)
-        clients = {
-            node.node_id: Client(
-                node,
+        lookout = self._line(self._consortium.clients[node_ids[0]], is_own=True)
+        view, clients = self._view(lookout), {}
+        for node_id in node_ids:
+            hooks = self._hooks(node_id, [c for c in campaigns if node_id in c.targets], self._report)
+            defenses = copy.deepcopy(self._experiment.client_defenses)
+            clients[node_id] = Client(
+                self._node(self._consortium.clients[node_id], hooks, self._report),
                 view,
                 self._experiment.learner.engine,
-                partial(self._own_data, node.node_id),
-                self._willingness(node.node_id),
+                partial(self._own_data, node_id),
+                self._willingness(node_id),
                 self._scenario.seed,
-                copy.deepcopy(self._experiment.client_defenses),
+                defenses,
+                self._memory.tie(node_id, [*hooks.remembered, *map(vars, defenses)]),
             )
-            for node in nodes
-        }
         self._serve(listener, {node_id: client.holder for node_id, client in clients.items()})
         run_clients(clients, lookout)
 
@@ -186,14 +202,17 @@ class Roles:
         tls, timeout = self._scenario.network.tls, self._scenario.server.fetch_timeout
         return Exchange(self._consortium.roots, tls, self._wiring.dial, Connections(), timeout)
 
-    def _node(self, signer: Signer, campaigns: list[Campaign], report: Report) -> Node:
+    def _hooks(self, node_id: str, campaigns: list[Campaign], report: Report) -> NodeAttacks:
         tensors, classes = self._experiment.learner.spec.tensors, self._experiment.data.classes
+        return NodeAttacks(node_id, campaigns, tensors, classes, report, self._collusion)
+
+    def _node(self, signer: Signer, hooks: NodeAttacks, report: Report) -> Node:
         return Node(
             line=self._line(signer),
             exchange=self._exchange,
             address=self._wiring.address(signer.node_id),
             store=ModelStore(self._folder.nodes, signer.node_id),
-            hooks=NodeAttacks(signer.node_id, campaigns, tensors, classes, report, self._collusion),
+            hooks=hooks,
             report=report,
         )
 

@@ -25,12 +25,15 @@ from ..scenarios.loading import Origin
 from ..scenarios.resolving import as_written
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import write_yaml
+from ..steering import Stopped, is_live, live, stop
 from ..stored_ledger import current_checkpoint
+from ..timeline import Timeline
 from .anchoring import RunAnchors
 from .campaigns import campaign_of
 from .events import Event
 from .processes import run_processes
 from .recorder import Recorder, write_json
+from .repair import Repair
 
 Watcher = Callable[[Event], None]
 
@@ -56,12 +59,39 @@ class RunResult:
         return str(self.folder)
 
 
-def run_scenario(scenario: Scenario, origin: Origin, out: PathLike | None, watch: Watcher) -> RunResult:
+def run_scenario(
+    scenario: Scenario, origin: Origin, out: PathLike | None, watch: Watcher, repair: Repair | None = None
+) -> RunResult:
     started = time.monotonic()
     anchors = _check_surroundings(scenario, origin)
     folder, created = _claim_folder(out, origin, write_yaml(as_written(scenario)))
-    recorder = Recorder(folder, scenario)
+    try:
+        with live(folder):
+            recorder = Recorder(folder, scenario)
+            if repair:
+                if is_live(repair.folder):
+                    why = f"a debugger stopped the run, to restart round {repair.parent.round_id} in {folder.path}"
+                    stop(repair.folder, why)
+                write_json(folder.repair, repair.model_dump())
+                recorder.inherit(repair)
+            return _run_in(folder, scenario, recorder, anchors, watch, started)
+    except BadSetting as error:
+        folder.scenario.unlink()
+        folder.repair.unlink(missing_ok=True)
+        with suppress(OSError):  # Another run may have come to share a parent.
+            for path in created:
+                path.rmdir()
+        raise origin.blame(error) from None
 
+
+def _run_in(
+    folder: RunFolder,
+    scenario: Scenario,
+    recorder: Recorder,
+    anchors: RunAnchors | None,
+    watch: Watcher,
+    started: float,
+) -> RunResult:
     def on_event(event: Event) -> None:
         recorder.record(event)
         if anchors:
@@ -85,23 +115,24 @@ def run_scenario(scenario: Scenario, origin: Origin, out: PathLike | None, watch
             anchored = _anchor_at_the_end(anchors, folder, recorder)
         if recorder.completed:
             _let_the_operator_rewrite(scenario, folder, recorder)
-        report = _closing_audit(scenario, folder) if recorder.completed and scenario.report else None
+        timeline = Timeline(folder)
+        report = _closing_audit(scenario, timeline) if recorder.completed and scenario.report else None
     except BaseException as error:
-        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        status = "interrupted" if isinstance(error, KeyboardInterrupt | SystemExit | Stopped) else "failed"
         summarise("completed" if recorder.completed else status)
         raise
 
     if recorder.bad_setting:
-        folder.scenario.unlink()
-        with suppress(OSError):  # Another run may have come to share a parent.
-            for path in created:
-                path.rmdir()
-        raise origin.blame(recorder.bad_setting)
+        raise recorder.bad_setting
     if not recorder.completed:
         message = _explain_failure(folder, recorder.error)
         summarise("failed", error=message)
         raise RunFailed(f"{message}\nWhat the run did so far is in {folder.path}")
     summary = summarise("completed", verdict=report and report.verdict, anchor=anchored)
+    if report:
+        from ..reporting.run_page import write_run_page
+
+        write_run_page(timeline, report)
     return RunResult(folder.path, summary, recorder.metrics, report)
 
 
@@ -148,10 +179,11 @@ def _anchor_at_the_end(anchors: RunAnchors, folder: RunFolder, recorder: Recorde
         recorder.more_warnings += anchors.warnings
 
 
-def _closing_audit(scenario: Scenario, folder: RunFolder) -> AuditReport:
+def _closing_audit(scenario: Scenario, timeline: Timeline) -> AuditReport:
     """The experimenter has all that an auditor might be given."""
-    rules = [entry.name for entry in (scenario.server.aggregator, scenario.server.selector, *scenario.defenses)]
-    return audit(folder.path, rules=rules, secret=folder.secret if folder.secret.exists() else None)
+    folder = timeline.folder
+    secret = folder.secret if folder.secret.exists() else None
+    return audit(folder.path, rules=scenario.rule_names, secret=secret, see=timeline.see)
 
 
 def default_folders(origin: Origin) -> Iterator[Path]:

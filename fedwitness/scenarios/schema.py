@@ -152,6 +152,10 @@ class Scenario(Group):
     def cohort_size(self) -> int:
         return self.clients.per_round or self.clients.count
 
+    @property
+    def rule_names(self) -> list[str]:
+        return [entry.name for entry in (self.server.aggregator, self.server.selector, *self.defenses)]
+
     def named_clients(self, clients: list[str] | int | float) -> list[str]:
         """A count or a fraction takes the first of one seeded order, so attacks that combine share their clients."""
         if isinstance(clients, list):

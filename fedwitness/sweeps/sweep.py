@@ -13,19 +13,20 @@ from typing import Any
 
 from ..errors import BadSetting, InputError
 from ..extras import needing
-from ..plugins.files import source_digest, split_file_reference
+from ..plugins.files import source_digest
 from ..run_folder import PathLike, replacing
 from ..running.runner import default_folders
-from ..running.tables import write_csv
 from ..scenarios.loading import Origin, Plan
+from ..scenarios.own_code import own_files
 from ..scenarios.resolving import as_written, resolve
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_own_yaml, write_yaml
+from ..spreadsheets import write_csv
 from ..version import __version__
 from .jobs import Job
 from .labels import labels_of
 from .local import run_here
-from .tables import Table, summarise
+from .tables import SEED_KEYS, Table, summarise
 
 FORMAT = 1
 PLAN_FILE = "sweep.yaml"
@@ -49,8 +50,7 @@ class SweepResult:
 
 
 def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher = lambda *_: None) -> SweepResult:
-    labels = {key: labels_of(options) for key, options in plan.axes.items()}
-    chosen = [dict(zip(labels, combination, strict=True)) for combination in itertools.product(*labels.values())]
+    labels, chosen = _labelled(plan.axes)
     jobs = [_job(choice, scenario) for choice, (_, scenario) in zip(chosen, plan.runs, strict=True)]
     choices = {job.name: choice for job, choice in zip(jobs, chosen, strict=True)}
     errors: dict[str, str | None] = {}
@@ -62,7 +62,7 @@ def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher 
         folder, lock = stack.enter_context(_claimed(out, plan, jobs))
 
         def row(job: Job) -> dict[str, Any]:
-            return _row(folder, job, choices[job.name], errors.get(job.name))
+            return _row(folder, job.name, choices[job.name], errors.get(job.name))
 
         due = [job for job in jobs if row(job)["status"] != "completed"]
         try:
@@ -77,7 +77,26 @@ def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher 
             stack.close()  # Ends the runs, so that the table is of what they left.
             _write_results(folder, labels, list(map(row, jobs)))
             raise
-        return _write_results(folder, labels, list(map(row, jobs)))
+        result = _write_results(folder, labels, list(map(row, jobs)))
+        if any(scenario.report for _, scenario in plan.runs):
+            _write_page(folder, labels, result.rows)
+        return result
+
+
+def report_sweep(folder: Path, out: Path | None, export: Path | None) -> Path:
+    """It runs none of the files that the sweep names."""
+    stored = _read_plan(folder / PLAN_FILE)
+    labels, chosen = _labelled(stored["axes"])
+    if len(chosen) != len(stored["runs"]) or any(Path(str(run)).name != run for run in stored["runs"]):
+        raise InputError(f"{folder / PLAN_FILE} is damaged")
+    rows = [_row(folder, run, choice, None) for run, choice in zip(stored["runs"], chosen, strict=True)]
+    return _write_page(folder, labels, rows, out, export)
+
+
+def _labelled(axes: dict[str, list[Any]]) -> tuple[dict[str, list[Any]], list[dict[str, Any]]]:
+    """Each key's labels, and each run's choice of them."""
+    labels = {key: labels_of(options) for key, options in axes.items()}
+    return labels, [dict(zip(labels, choice, strict=True)) for choice in itertools.product(*labels.values())]
 
 
 def default_folder(plan: Plan) -> Path:
@@ -108,16 +127,7 @@ def _job(choice: dict[str, Any], scenario: Scenario) -> Job:
     values = as_written(scenario)
     if scenario.anchor:
         values["anchor"]["rpc"] = scenario.anchor.rpc
-    entries = (
-        scenario.model,
-        scenario.data,
-        scenario.data.partition,
-        scenario.server.aggregator,
-        scenario.server.selector,
-    )
-    names = [entry.name for entry in (*entries, *scenario.attacks, *scenario.defenses, *scenario.metrics)]
-    names += filter(None, [scenario.data.downloader, scenario.data.shaper])
-    files = sorted({reference[0] for name in names if (reference := split_file_reference(name))})
+    files = own_files(scenario)
     decisive = [
         as_written(scenario) | {"workers": None},
         list(map(source_digest, files)),
@@ -170,10 +180,10 @@ def _set_aside(folder: Path, name: str) -> None:
         (folder / name).rename(next(place for place in places if not place.exists()))
 
 
-def _row(folder: Path, job: Job, choice: dict[str, Any], error: str | None) -> dict[str, Any]:
+def _row(folder: Path, run: str, choice: dict[str, Any], error: str | None) -> dict[str, Any]:
     summary: dict[str, Any] = {"status": "failed" if error else "not run"}
     with suppress(OSError, ValueError):
-        summary = json.loads((folder / job.name / "summary.json").read_bytes())
+        summary = json.loads((folder / run / "summary.json").read_bytes())
     # Figures of a run that stopped early must not pass for results.
     facts = {
         name: summary.get(name) if summary["status"] == "completed" or name == "status" else None for name in _FACTS
@@ -182,18 +192,33 @@ def _row(folder: Path, job: Job, choice: dict[str, Any], error: str | None) -> d
     if summary["status"] == "completed" and summary["privacy"]:
         metrics |= {"epsilon": summary["privacy"]["epsilon"]}
     notes = {"warnings": " ".join(summary.get("warnings", [])), "error": error or summary.get("error")}
-    return (
-        {"run": job.name}
-        | choice
-        | {key: value for key, value in (facts | metrics | notes).items() if key not in choice}
-    )
+    return {"run": run} | choice | {key: value for key, value in (facts | metrics | notes).items() if key not in choice}
 
 
 def _write_results(folder: Path, labels: dict[str, list[Any]], rows: list[dict[str, Any]]) -> SweepResult:
-    fixed = list(dict.fromkeys(["run", *labels, *_FACTS]))
-    metrics = list(dict.fromkeys(key for row in rows for key in row if key not in (*fixed, "warnings", "error")))
+    fixed, metrics = _columns(labels, rows)
     write_csv(folder / "results.csv", [*fixed, *metrics, "warnings", "error"], rows)
     tables = summarise(labels, rows, ["accuracy", *metrics])
     (folder / "table.md").write_text("\n".join(table.markdown() for table in tables), encoding="utf-8")
     (folder / "table.tex").write_text("\n".join(table.latex() for table in tables), encoding="utf-8")
     return SweepResult(folder, rows, tables)
+
+
+def _write_page(
+    folder: Path,
+    labels: dict[str, list[Any]],
+    rows: list[dict[str, Any]],
+    out: Path | None = None,
+    export: Path | None = None,
+) -> Path:
+    from ..reporting.sweep_page import write_sweep_page
+
+    metrics, keys = _columns(labels, rows)[1], [key for key in labels if key not in SEED_KEYS]
+    tables = summarise(labels, rows, ["accuracy", *metrics])
+    return write_sweep_page(folder, keys, ["accuracy", "loss", *metrics], rows, tables, out, export)
+
+
+def _columns(labels: dict[str, list[Any]], rows: list[dict[str, Any]]) -> tuple[list[str], list[str]]:
+    """Those that every sweep has, and the runs' own metrics."""
+    fixed = list(dict.fromkeys(["run", *labels, *_FACTS]))
+    return fixed, list(dict.fromkeys(key for row in rows for key in row if key not in (*fixed, "warnings", "error")))

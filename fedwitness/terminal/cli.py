@@ -11,30 +11,19 @@ import typer
 import fedwitness
 
 from ..errors import FedwitnessError, InputError
-from . import network_cli, reports
-from .output import counted, err, out, print_json, say, text
+from . import debug_cli, network_cli, reports
+from .options import Checkpoint, Json, Out, Ray, Round, Rpc, Rules, Run, Secret, Settings
+from .output import INTERRUPTED, counted, err, out, print_json, say, text
 
 if TYPE_CHECKING:
     from ..running.runner import RunResult
     from ..scenarios.loading import Plan
 
-INTERRUPTED = 130
 _AUDIT_EXIT_CODES = {"valid": 0, "invalid": 1, "incomplete": 3}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(network_cli.app, name="network")
-
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
-Out = Annotated[
-    Path | None, typer.Option("--out", metavar="DIR", help="A new or empty folder. Default: runs/NAME-TIME.")
-]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as clients.count=10."),
-]
-Rpc = Annotated[str | None, typer.Option("--rpc", metavar="URL", help="An EVM node. Default: FEDWITNESS_EVM_RPC.")]
-Ray = Annotated[str | None, typer.Option("--ray", metavar="ADDRESS", help="Spread a sweep over this Ray cluster.")]
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+app.add_typer(debug_cli.app)
 
 
 @app.callback(invoke_without_command=True)
@@ -109,7 +98,7 @@ def resume(
 @app.command()
 def ledger(
     run: Run,
-    round_id: Annotated[int | None, typer.Option("--round", metavar="N", min=1, help="Only this round.")] = None,
+    round_id: Round = None,
     node: Annotated[str | None, typer.Option(metavar="ID", help="Only this node.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -120,9 +109,7 @@ def ledger(
 @app.command()
 def audit(
     run: Run,
-    checkpoint: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A checkpoint.json that was kept elsewhere.")
-    ] = None,
+    checkpoint: Checkpoint = None,
     anchor: Annotated[
         str | None, typer.Option(metavar="SENDER", help="Check against the anchors that this account sent.")
     ] = None,
@@ -131,11 +118,8 @@ def audit(
         Path | None,
         typer.Option(metavar="PATH", help="Read a live channel: a network's folder or a connection file."),
     ] = None,
-    rules: Annotated[
-        list[str] | None,
-        typer.Option("--rule", metavar="FILE.py:OBJECT", help="A rule of your own that it may run."),
-    ] = None,
-    secret: Annotated[Path | None, typer.Option(metavar="FILE", help="The server's noise.secret.")] = None,
+    rules: Rules = None,
+    secret: Secret = None,
     as_json: Json = False,
 ) -> None:
     """Check a run's history. Exits 0 if valid, 1 if invalid, 3 if incomplete."""
@@ -186,7 +170,7 @@ def _run(plan: "Plan", folder: Path | None, *, narrate: bool) -> "RunResult":
     if plan.axes:
         raise InputError("the demo is one run. For a sweep, use `fedwitness run demo`.")
     scenario = plan.runs[0][1]
-    display = Narrator(scenario) if narrate else RunDisplay(scenario)
+    display = Narrator(scenario) if narrate else RunDisplay(scenario.rounds, scenario.cohort_size)
     try:
         with display:
             return run_scenario(scenario, plan.origin, folder, display)

@@ -16,10 +16,10 @@ _NAMED = 3
 class RunDisplay:
     """A line for each round, and on a terminal a bar with the time left. All on standard error."""
 
-    def __init__(self, scenario: Scenario) -> None:
-        self._rounds = scenario.rounds
-        self._steps_in_round = scenario.cohort_size + 1
-        self._seconds = 0.0
+    def __init__(self, rounds: int, cohort_size: int) -> None:
+        self._rounds = rounds
+        self._steps_in_round = cohort_size + 1
+        self._seconds, self._timed = 0.0, 0
         self.folder: str | None = None
         self._bar = _bar()
         self._task = self._bar.add_task("starting", total=None, start=False)
@@ -51,8 +51,8 @@ class RunDisplay:
             case "cut-off":
                 say(f"round {event['round_id']}: {event['node_id']}: {event['detail']}", console=err)
             case "round":
-                self._seconds += event["seconds"]
-                left = timedelta(seconds=round(self._seconds / event["round"] * (self._rounds - event["round"])))
+                self._seconds, self._timed = self._seconds + event["seconds"], self._timed + 1
+                left = timedelta(seconds=round(self._seconds / self._timed * (self._rounds - event["round"])))
                 say(_result(event, self._rounds), "" if err.is_terminal else f"  [{left} left]", console=err)
 
     def _show_opening(self, round_id: int) -> None:

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 from collections import defaultdict
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from ..auditing.findings import AuditReport, Finding
 from .output import counted, err, figure, out, print_table, say, text
 
 if TYPE_CHECKING:
+    from ..localizing.localize import Localisation
     from ..running.runner import RunResult
     from ..sweeps.sweep import SweepResult
 
@@ -27,7 +29,7 @@ def print_audit(report: AuditReport) -> None:
         groups[finding.kind, finding.code, finding.node_id].append(finding)
     for alike in groups.values():
         for finding in alike[:_ALIKE_SHOWN]:
-            _print_finding(finding)
+            print_finding(finding, len(report.tasks) > 1)
         if len(alike) > _ALIKE_SHOWN:
             say(f"  ... and {len(alike) - _ALIKE_SHOWN} more like it, which --json lists.")
     if groups:
@@ -45,12 +47,13 @@ def print_audit(report: AuditReport) -> None:
         say("Assurance: self-consistent. Only --checkpoint or --anchor shows a history cut or signed anew.")
 
 
-def _print_finding(finding: Finding) -> None:
+def print_finding(finding: Finding, names_task: bool = False) -> None:
     if finding.kind == "proof":
         heading = f"PROOF against {finding.node_id or 'the folder'}"
     else:
         heading = finding.kind.upper() + (f" about {finding.node_id}" if finding.node_id else "")
     places = [f", {n} {v}" for n, v in (("round", finding.round_id), ("block", finding.block)) if v is not None]
+    places[:0] = [f", {finding.task_id}"] if names_task and finding.task_id else []
     say(text(heading, f"bold {_COLOURS.get(finding.kind, 'yellow')}"), *places, f" [{finding.code}]")
     if out.is_terminal:
         out.print(Padding.indent(text(finding.message), 2))
@@ -62,6 +65,13 @@ def print_records(records: list[dict[str, Any]]) -> None:
     if not records:
         say("No model record matches.")
         return
+    for task_id, group in groupby(records, lambda record: record["task_id"]):
+        if records[0]["task_id"] != records[-1]["task_id"]:
+            say(text(task_id, "bold"))
+        _print_task_records(list(group))
+
+
+def _print_task_records(records: list[dict[str, Any]]) -> None:
     print_table(
         ("block", "round", "node", "role", "samples", "train", "test", "model", "excluded"),
         (
@@ -76,6 +86,20 @@ def print_records(records: list[dict[str, Any]]) -> None:
         ),
         numeric=(0, 1, 4, 5, 6),
     )
+
+
+def print_localisation(rounds: "list[Localisation]", *, in_full: bool) -> None:
+    for found in rounds:
+        answer = ", ".join(found.accused) or ("nobody" if found.scores else "cannot tell")
+        say(text(f"round {found.round_id}: {answer}", "bold" if found.accused or in_full else ""))
+        if shown := sorted(found.scores if in_full else found.accused, key=lambda client: -found.scores[client]):
+            rows = ((f"  {client}", f"{found.scores[client]:.2f}", found.reasons[client]) for client in shown)
+            print_table(("  client", "score", "reason") if in_full else ("", "", ""), rows, numeric=(1,))
+        for why in dict.fromkeys(found.unchecked.values()):
+            clients = [client for client in found.unchecked if found.unchecked[client] == why]
+            say(f"  Not checked, {', '.join(clients)}: {why}")
+    if not rounds:
+        say("No round has closed.")
 
 
 def print_warnings(result: "RunResult") -> None:
@@ -99,6 +123,8 @@ def print_result(result: "RunResult") -> None:
     if summary["anchor"]:
         print_anchor(summary["anchor"])
     say(f"Run folder: {result.folder}")
+    if result.audit:
+        say(f"Report: {result.folder / 'report.html'}")
 
 
 def print_sweep(result: "SweepResult") -> None:
@@ -107,7 +133,8 @@ def print_sweep(result: "SweepResult") -> None:
         say(text(table.title, "bold"))
         print_table(table.header, table.rows)
     out.print()
-    say(f"results.csv, table.md, table.tex and the runs are in {result.folder}")
+    page = "report.html, " if (result.folder / "report.html").exists() else ""
+    say(f"{page}results.csv, table.md, table.tex and the runs are in {result.folder}")
 
 
 def print_anchor(receipt: dict[str, Any]) -> None:
@@ -123,6 +150,7 @@ def print_next_steps(folder: Path) -> None:
     for command in (
         f"ledger {run} --round 2",
         f"audit {run} --checkpoint {checkpoint}",
+        f"debug {run}",
         "run drop",
         "run cheating-server",
         "list",

@@ -1,11 +1,13 @@
 """What an aggregator and a defence are. Built-in rules and users' own are written against this alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fedwitness.chaincode.records import Tensor
 
 # One row for each client: local minus global, over all trained tensors. Buffers are not in it.
 Updates = NDArray[Any]
@@ -34,6 +36,8 @@ class RuleContext:
     has_near_tie: bool = False
     # In an audit: the rows that the server says this rule left out. Only `ranked` may read it.
     said_rejected: list[int] = field(default_factory=list)
+    samples: Sequence[int] = ()
+    tensors: Sequence[Tensor] = ()
 
     def reject(self, rows: Iterable[int] | NDArray[Any]) -> None:
         """Leave these rows out, by number or by mask. The ledger will say that this rule filtered them."""

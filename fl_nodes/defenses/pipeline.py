@@ -112,6 +112,8 @@ class Pipeline:
             secret_rng=generator(self._secret, turn.round_id, "rule", purpose) if self._secret else None,
             root_update=turn.root_update,
             said_rejected=[n for n, c in enumerate(turn.kept) if turn.said.get(c.node_id) == f"filtered:{label}"],
+            samples=[candidate.num_samples for candidate in turn.kept],
+            tensors=tuple(self._task.model.tensors),
         )
 
     def _weights(self, candidates: Sequence[Candidate]) -> Vector:

@@ -2,6 +2,7 @@
 
 from .averages import CenteredClipping, FedAvg, GeometricMedian, Median, TrimmedMean
 from .clipping import AdaptiveClip, NearestNeighbourMixing, NormClip
+from .faults import Quarantine
 from .krum import Bulyan, Krum
 from .privacy import ClientDp, ServerDp
 from .reroute import Reroute
@@ -24,6 +25,7 @@ DEFENSES = {
     "norm-clip": NormClip,
     "adaptive-clip": AdaptiveClip,
     "nnm": NearestNeighbourMixing,
+    "quarantine": Quarantine,
     "server-dp": ServerDp,
     "client-dp": ClientDp,
     "upsample": Upsample,

@@ -49,7 +49,7 @@ class BlockFile:
         self._db.close()
 
 
-def stored_blocks(folder: Path, *, newest_first: bool = False) -> Iterator[Block]:
+def stored_blocks(folder: Path, *, first: int | None = None, newest_first: bool = False) -> Iterator[Block]:
     """The rows as they are, unverified. The file is only read, and may come from anyone."""
     path = folder / FILE_NAME
     if not folder.is_dir():
@@ -65,7 +65,8 @@ def stored_blocks(folder: Path, *, newest_first: bool = False) -> Iterator[Block
             if not db.execute("SELECT 1 FROM sqlite_master WHERE type='table' AND name='blocks'").fetchone():
                 raise BrokenChain("ledger-unreadable", None, f"{FILE_NAME} has no table of blocks")
             order = "DESC" if newest_first else "ASC"
-            for row in db.execute(f"SELECT number, {_AS_BYTES} FROM blocks ORDER BY number {order}"):
+            where = "" if first is None else f"WHERE number >= {first:d}"
+            for row in db.execute(f"SELECT number, {_AS_BYTES} FROM blocks {where} ORDER BY number {order}"):
                 yield Block(*row)
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
         if getattr(error, "sqlite_errorcode", 0) & 0xFF in _CANNOT_READ:
@@ -74,12 +75,18 @@ def stored_blocks(folder: Path, *, newest_first: bool = False) -> Iterator[Block
 
 
 def verified_blocks(folder: Path, chain: ChainVerifier | None = None) -> Iterator[VerifiedBlock]:
-    """Every block in order, up to the first damage, where it raises `BrokenChain`."""
+    """Every block that `chain` has not seen, in order, up to the first damage, where it raises `BrokenChain`."""
     chain = chain or ChainVerifier()
-    for block in stored_blocks(folder):
+    for block in stored_blocks(folder, first=chain.height or None):
         yield chain.verify(block)
     if chain.height == 0:
         raise BrokenChain("block-missing", 0, "the ledger holds no block at all")
+
+
+def copy_ledger(source: Path, folder: Path) -> None:
+    with appearing_whole(folder) as draft, closing(sqlite3.connect(draft / FILE_NAME)) as db, db:
+        db.execute(_SCHEMA)
+        db.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?)", stored_blocks(source))
 
 
 def take_checkpoint(folder: Path) -> Checkpoint:

@@ -1,12 +1,14 @@
 """An exported channel: one file for each block, as a peer delivered it, and a note of whose run it is."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
 from fabric_protos.common import common_pb2
 from google.protobuf.message import DecodeError
+from pydantic import Field
 
 from fedwitness.chaincode.records import Name, Strict, Text, digest_of
 from fedwitness.chaincode.refusal import Refusal, parse
@@ -20,11 +22,12 @@ MAX_BLOCK_BYTES = 128 * 2**20
 
 
 class Manifest(Strict):
-    """A channel may carry many tasks and other chaincodes. This says which of them is the run."""
+    """A channel may carry many tasks and other chaincodes. This says which is the run, and which it `follows`."""
 
     format: int = FORMAT
     chaincode: Text
     task_id: Name
+    follows: list[Name] = Field(default=[], exclude_if=lambda tasks: not tasks)
 
     def trust_root(self, first_block: Message) -> str:
         """Nobody signs the manifest, so a checkpoint covers it."""
@@ -68,17 +71,22 @@ def header_hash(header: Message) -> bytes:
 
 def stored_blocks(folder: Path) -> Iterator[Message]:
     """The blocks as they are, unverified."""
-    for number in range(_height(folder)):
+    for number in range(height_of(folder)):
         yield _read_block(folder, number)
 
 
+def arriving_blocks(folder: Path) -> Iterator[Message]:
+    """Without end, so ask for a block only once its file is there."""
+    return (_read_block(folder, number) for number in itertools.count())
+
+
 def take_checkpoint(folder: Path) -> Checkpoint:
-    height = _height(folder)
+    height = height_of(folder)
     root, head = Manifest.read(folder).trust_root(_read_block(folder, 0)), _read_block(folder, height - 1)
     return Checkpoint(format=1, trust_root=root, height=height, head=header_hash(head.header).hex())
 
 
-def _height(folder: Path) -> int:
+def height_of(folder: Path) -> int:
     return 1 + max((int(path.stem) for path in folder.glob(f"blocks/{'[0-9]' * 8}.block")), default=0)
 
 

@@ -291,3 +291,25 @@ def test_an_address_goes_only_to_a_node_with_the_right_to_the_model(history, ref
         history.ask("client-1", "dataGet", round_id=1, node_id="client-0")
     with refused("no-model"):
         history.ask("server", "dataGet", round_id=1, node_id="client-1")
+
+
+def test_a_repair_closes_its_parents_round_again_without_the_clients_that_it_names(history, consortium, refused):
+    history.start().all_publish()
+    child = History(history.ledger, consortium, history.nodes, f"{history.task_id}-repair")
+    child.opening, child.answers, child.weights = history.opening, history.answers, history.weights
+    parent = {"task_id": history.task_id, "round_id": 1, "sha256": history.opening["sha256"], "reason": "noise"}
+    parent["without"] = ["client-1"]
+    with refused("future-round"):
+        child.create(parent=parent)
+    with refused("unaccounted"):
+        history.publish_global(excluded={"client-1": "removed"})
+    history.publish_global()
+    with refused("wrong-base"):
+        child.create(parent=parent, aggregator={"name": "median"})
+    child.create(parent=parent).join("server")
+    for excluded in {}, {"client-1": "absent"}, {"client-0": "removed", "client-1": "removed"}:
+        with refused("unaccounted"):
+            child.publish_global(excluded=excluded)
+    with refused("closed-round"):
+        child.publish_global(excluded={"client-1": "removed"}, round_id=1)
+    child.publish_global(excluded={"client-1": "removed"})

@@ -159,3 +159,21 @@ def test_the_network_commands(tmp_path):
         assert [node["last_block"] for node in status()["nodes"] if "peer" in node["name"]] == [height - 1] * 3
     finally:
         cli("network", "down", cwd=tmp_path)
+
+
+def test_a_repair_goes_on_the_channel_of_its_parent(fabric, run, clean_run):
+    first = run(ledger=on(fabric.path))
+    with fedwitness.debug(first) as debugger:
+        debugger.goto(1)
+        again = debugger.restart()
+        debugger.remove("client-1")
+        repair = debugger.restart()
+    assert again.final_model == clean_run.final_model != repair.final_model
+    assert (repair.audit.verdict, repair.audit.tasks[0], repair.audit.checked["rounds"]) == (
+        "valid",
+        *first.audit.tasks,
+        4,
+    )
+    manifest = read_json(path := repair.folder / "ledger" / "fabric.json")
+    path.write_text(json.dumps(manifest | {"follows": []}))
+    assert "parent" in [finding.code for finding in fedwitness.audit(repair).unchecked]

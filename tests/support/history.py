@@ -151,7 +151,7 @@ class History:
         answers = [self.answers[node] for node in included]
         total = sum(answer["num_samples"] for answer in answers)
         weights = weights or (self.average(included) if included else self.weights[last["sha256"]])
-        read = {node: a["tx_id"] for node, a in self.answers.items() if excluded.get(node) != "absent"}
+        read = {node: a["tx_id"] for node, a in self.answers.items() if excluded.get(node) not in ("absent", "removed")}
         return {
             "round_id": round_id,
             "role": "global",

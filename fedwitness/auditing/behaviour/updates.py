@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.defenses import faults
 from fedwitness.fl_nodes.weights import UnusableModel, flatten, load_weights
 
 from ..findings import Place
@@ -24,6 +25,8 @@ _AGREEMENT = 0.3
 # An update is compared with this many others' directions, and with all in blocks of this size.
 _PEERS, _BLOCK = 100, 512
 _LEAST_CLIENTS = 3
+# A score of localisation at which one round is enough.
+_PLAIN_FAULT = 2.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class _Update:
     place: Place
     sketch: NDArray[np.float64]
     length: float
+    trace: faults.Trace
 
 
 class Updates:
@@ -43,6 +47,7 @@ class Updates:
         self._last: dict[str, tuple[str, str | None, NDArray[np.float64]]] = {}
         self._empty, self._copied, self._stale = Pattern(), Pattern(), Pattern()
         self._outlying = Pattern(), Pattern(least=3, share=0.5), Pattern(least=2, share=0.5)
+        self._faulty = Pattern(), Pattern(least=3, share=0.5)
 
     def see(
         self, opening: Published[records.GlobalModel], models: Sequence[Published[records.LocalModel]], place: Place
@@ -50,18 +55,20 @@ class Updates:
         """Models that are missing or unusable are other levels' business."""
         if (base := self._load(opening)) is None:
             return
-        updates = []
+        updates, trace = [], faults.Tracer(self._task.model.tensors, base)
         with np.errstate(all="ignore"):
             for model in models:
                 if (local := self._load(model)) is not None:
-                    length = float(np.linalg.norm(sketch := self._sketch(local - base)))
+                    length = float(np.linalg.norm(sketch := self._sketch(step := local - base)))
                     if np.isfinite(length):
-                        updates.append(_Update(model.record, place.at(model.block), sketch, length))
+                        updates.append(_Update(model.record, place.at(model.block), sketch, length, trace(step)))
             rounding = 2 * float(np.finfo(base.dtype).eps * np.linalg.norm(self._sketch(base)))
         for update in updates:
             self._see_age(update, rounding)
         if updates:
             self._see_lengths(updates)
+        if len(updates) >= faults.LEAST_CLIENTS:
+            self._see_faults(updates, place)
         if len(moved := [update for update in updates if update.length]) > 1:
             self._see_copies(moved)
             self._see_directions(moved)
@@ -76,6 +83,13 @@ class Updates:
         outlying = {found[1]: found for pattern in reversed(self._outlying) for found in pattern.found()}
         for place, client, message in outlying.values():
             place.suspect("outlying-update", client, message)
+        plainer = [*outlying.values(), *self._empty.found(), *self._stale.found()]
+        faulty = {found[1]: found for pattern in self._faulty for found in pattern.found()}
+        for place, client, _ in plainer:
+            if client in faulty and (place.round_id or 0) <= (faulty[client][0].round_id or 0):
+                del faulty[client]
+        for place, client, message in faulty.values():
+            place.suspect("faulty-update", client, message)
 
     def _load(
         self, model: Published[records.GlobalModel] | Published[records.LocalModel]
@@ -118,6 +132,18 @@ class Updates:
             if has_peers:
                 for pattern, factor in zip(self._outlying, (_VERY_LONG, _LONG), strict=False):
                     pattern.see(client, update.place, length if update.length > factor * usual * max(1, size) else None)
+
+    def _see_faults(self, updates: list[_Update], place: Place) -> None:
+        verdicts = faults.judge([u.trace for u in updates], [u.record.num_samples for u in updates])
+        for update, verdict in zip(updates, verdicts, strict=True):
+            client = update.record.node_id
+            evidence = f"localisation gives {client} a score of {verdict.score:.1f}, as {verdict.reason}"
+            for pattern, bound in zip(self._faulty, (_PLAIN_FAULT, 1), strict=True):
+                pattern.see(client, update.place, evidence if verdict.score > bound else None)
+            if verdict.is_faulty:
+                place.report.accused.setdefault((self._task.task_id, update.record.round_id), {})[client] = (
+                    verdict.reason
+                )
 
     def _see_copies(self, updates: list[_Update]) -> None:
         sketches, lengths = np.stack([u.sketch for u in updates]), np.array([u.length for u in updates])

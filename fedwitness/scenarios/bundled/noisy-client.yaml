@@ -1,4 +1,4 @@
-# One of four clients with skewed data trains on wrong labels, which the audit cannot see.
+# One of four clients with skewed data trains on wrong labels. `fedwitness localize` finds it.
 rounds: 5
 data: {partition: {name: dirichlet, alpha: 1.0}}
 clients: {count: 4}

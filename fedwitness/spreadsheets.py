@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..run_folder import replacing
+from .run_folder import replacing
 
 Row = Mapping[str, Any]
 

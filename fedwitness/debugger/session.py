@@ -1,0 +1,287 @@
+"""`fedwitness.debug`: a place in a run's history, and the moves from it."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from fedwitness.chaincode.records import in_node_order
+
+from .. import steering
+from ..auditing.audit import audit
+from ..auditing.findings import Finding
+from ..errors import InputError, suggestion
+from ..localizing.localize import Localisation, localize_round
+from ..results import Metrics, read_metrics
+from ..run_folder import PathLike
+from ..running.runner import RunResult, Watcher
+from ..scenarios.schema import Scenario
+from ..timeline import Reader, Signed, Timeline
+from .bench import Bench, read_scenario
+from .restarting import restart
+from .stops import Breakpoint, Condition, Stop
+
+POLL_SECONDS = 0.25
+
+
+class Debugger:
+    """It starts before the first round. Only `pause` and `restart` affect the run.
+
+    A scenario that names Python files is used only if it is given as `scenario`.
+    """
+
+    def __init__(self, run: PathLike, scenario: PathLike | None = None) -> None:
+        self.folder = steering.once_started(run)
+        self.stop: Stop | None = None
+        self.breakpoints: list[Breakpoint] = []
+        self.removed: list[str] = []
+        self._scenario_file = scenario
+        self._reader, self._pause = Reader(self.folder), ExitStack()
+        self._metrics: Metrics = {}
+        self._findings: tuple[int, list[Finding]] = 0, []
+        self._numbers = 0
+        self.is_paused = False
+        self.refresh()
+        if scenario:
+            self._scenario  # noqa: B018  # A wrong name is refused now, not at the first use.
+
+    def __enter__(self) -> "Debugger":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._pause.close()
+        self._reader.close()
+
+    @property
+    def timeline(self) -> Timeline:
+        return self._reader.timeline
+
+    @property
+    def clients(self) -> list[str]:
+        return in_node_order({member.node_id for task in self.timeline.tasks.values() for member in task.members})
+
+    def refresh(self) -> int:
+        """Reads what a live run has added. Gives the number of rounds that can be visited."""
+        self.is_live = steering.is_live(self.folder)  # First, so that the last reading misses nothing.
+        closed = self._reader.read_on().closed
+        if closed > max(self._metrics, default=0):
+            self._metrics = read_metrics(self.folder)
+        # The server scores a model just after it closes the round.
+        self.rounds = min(closed, max(self._metrics, default=0)) if self.is_live else closed
+        return self.rounds
+
+    def break_at(
+        self, round: int | None = None, client: str | None = None, condition: str | Callable[[Stop], bool] | None = None
+    ) -> Breakpoint:
+        if round is None and client is None and condition is None:
+            raise InputError("a breakpoint needs a round, a client or a condition")
+        if round is not None and not 1 <= round <= self._await_task().task.rounds:
+            raise InputError(f"there is no round {round}. The task has rounds 1 to {self.timeline.task.rounds}.")
+        if client is not None:
+            self._known([client])
+        if isinstance(condition, str):
+            condition = Condition.parse(condition)
+            if self.rounds:
+                condition.require_known(self._at(self.rounds).metrics)
+        self._numbers += 1
+        self.breakpoints.append(Breakpoint(self._numbers, round, client, condition))
+        return self.breakpoints[-1]
+
+    def clear(self, number: int | None = None) -> None:
+        if number is not None and number not in [point.number for point in self.breakpoints]:
+            raise InputError(f"there is no breakpoint {number}")
+        self.breakpoints = [point for point in self.breakpoints if number not in (None, point.number)]
+
+    def cont(self) -> Stop | None:
+        """To the next round where a breakpoint fires, waiting for a live run. None if the run ends first."""
+        while self._await_round(number := (self.stop.round_id if self.stop else 0) + 1):
+            stop = self.stop = self._at(number)
+            if point := next((point for point in self.breakpoints if point.fires_at(stop)), None):
+                self.stop = replace(stop, client=point.client, breakpoint=point)
+                return self.stop
+        return None
+
+    def goto(self, round: int) -> Stop:
+        if self.refresh() < round <= self.timeline.closed:
+            self._await_round(round)
+        self.stop = self._at(round)
+        return self.stop
+
+    def next(self) -> Stop:
+        """The next round, waiting for a live run. Inside a round, its next client."""
+        if self.stop and self.stop.client:
+            return self._beside(self.stop, 1)
+        if not self._await_round(number := (self.stop.round_id if self.stop else 0) + 1):
+            raise InputError("this is the last round")
+        return self.goto(number)
+
+    def back(self) -> Stop:
+        if (stop := self.here).client:
+            return self._beside(stop, -1)
+        if stop.round_id == 1:
+            raise InputError("this is the first round")
+        return self.goto(stop.round_id - 1)
+
+    def step_in(self, client: str | None = None) -> Stop:
+        stop = self.here
+        if client and self._known([client])[0] not in stop.cohort:
+            raise InputError(f"{client} was not drawn for round {stop.round_id}")
+        self.stop = replace(stop, client=client or stop.client or stop.cohort[0], breakpoint=None)
+        return self.stop
+
+    def step_out(self) -> Stop:
+        self.stop = replace(self.here, client=None, breakpoint=None)
+        return self.stop
+
+    def pause(self) -> None:
+        """The server closes no more rounds until `resume`, or until this debugger ends."""
+        if not steering.is_live(self.folder):
+            raise InputError(f"{self.folder.path} is not running")
+        self._pause.enter_context(steering.paused(self.folder))
+        self.is_paused = True
+
+    def resume(self) -> Stop | None:
+        """Ends a pause, and goes to the newest round."""
+        self._unpause()
+        return self.goto(self.rounds) if self.refresh() else None
+
+    def evaluate(
+        self, clients: Iterable[str] | None = None, without: Iterable[str] = (), *, mean: bool = False
+    ) -> dict[str, Any]:
+        """Aggregates some of the round's models under the task's rules, or by their plain `mean`, and scores that.
+
+        By default: all that were usable, but for those in `removed`. Inside a round: the mean of those so far.
+        """
+        stop, left_out = self.here, set(self._known(without))
+        one = self.timeline.round(stop.round_id)
+        if clients is not None:
+            chosen = self._known(clients)
+        elif stop.client:
+            chosen, mean = in_node_order({*one.usable} & {*stop.cohort[: stop.cohort.index(stop.client) + 1]}), True
+        else:
+            chosen = one.usable
+        left_out.update(self.removed if clients is None else ())
+        return self._bench.evaluate(one, [client for client in chosen if client not in left_out], mean)
+
+    def localize(self, method: str = "default", faults: int | None = None) -> Localisation:
+        model = self._scenario.model if self._scenario_file else None
+        return localize_round(self.timeline, self.here.round_id, method, faults, model)
+
+    def remove(self, *clients: str) -> None:
+        """Marks them for `evaluate` and `restart`. The run is not touched."""
+        self.removed = in_node_order({*self.removed, *self._known(clients)})
+
+    def restore(self, *clients: str) -> None:
+        self.removed = in_node_order({*self.removed} - {*self._known(clients or self.removed)})
+
+    def restart(
+        self, reason: str = "", out: PathLike | None = None, *, once: bool = False, watch: Watcher = lambda event: None
+    ) -> RunResult:
+        """Closes this round again without `removed`, and trains on in a new folder. A live run is stopped first.
+
+        With `once`, they take part in later rounds.
+        """
+        self.refresh()
+        one, bench = self.timeline.round(self.here.round_id), self._bench
+        return restart(self.timeline, one, bench, self.removed, once, reason, out, watch)
+
+    @property
+    def here(self) -> Stop:
+        if self.stop is None:
+            raise InputError("the debugger stands before the first round. Go to one with next, goto or continue.")
+        return self.stop
+
+    @cached_property
+    def _scenario(self) -> Scenario:
+        return read_scenario(self.folder, self._scenario_file)
+
+    @cached_property
+    def _bench(self) -> Bench:
+        return Bench(self._scenario, str(self._scenario_file or self.folder.scenario), self._await_task())
+
+    def _at(self, number: int) -> Stop:
+        one = self.timeline.round(number)
+        assert one.closing
+        closing, before = _fields(one.closing), dict[str, float]()
+        metrics = self._figures(number)
+        for earlier in range(number - 1, 0, -1):  # The server may score only every so many rounds.
+            before = {name: value for name, value in self._figures(earlier).items() if value is not None} | before
+            if all(name in before for name, value in metrics.items() if value is not None):
+                break
+        answers = {client: _fields(answer) for client, answer in (one.models | one.declines).items()}
+        findings, accused = partial(self._findings_of, number), partial(self._accused_in, number)
+        return Stop(number, None, _fields(one.opening), closing, answers, metrics, before, findings, accused)
+
+    def _figures(self, number: int) -> dict[str, float | None]:
+        closing = self.timeline.round(number).closing
+        assert closing
+        unmeasured = dict.fromkeys(["accuracy", "loss", *next(iter(self._metrics.values()), ())])
+        return (
+            unmeasured
+            | self._metrics.get(number, {})
+            | {
+                "reported_training_accuracy": closing.record.training_accuracy,
+                "reported_test_accuracy": closing.record.test_accuracy,
+                "reported_training_loss": closing.record.training_loss,
+                "included": len(closing.record.included),
+                "excluded": len(closing.record.excluded),
+            }
+        )
+
+    def _findings_of(self, number: int) -> list[Finding]:
+        if number > self._findings[0]:
+            closed, rules = self.timeline.closed, self._scenario.rule_names if self._scenario_file else []
+            secret = self.folder.secret if self._scenario_file and self.folder.secret.exists() else None
+            report = audit(self.folder.path, rules=rules, secret=secret)
+            self._findings = closed, [*report.findings, *report.unchecked, *report.notes]
+        one = self.timeline.round(number)
+        tasks = {signed.record.task_id for signed in (one.opening, one.closing) if signed}
+        return [finding for finding in self._findings[1] if finding.round_id == number and finding.task_id in tasks]
+
+    def _accused_in(self, number: int) -> list[str]:
+        return localize_round(self.timeline, number).accused
+
+    def _beside(self, stop: Stop, step: int) -> Stop:
+        place = stop.cohort.index(stop.client or "") + step
+        if not 0 <= place < len(stop.cohort):
+            raise InputError(f"this is the round's {'last' if step > 0 else 'first'} client. Step out to leave it.")
+        return self.step_in(stop.cohort[place])
+
+    def _await_round(self, number: int) -> bool:
+        while number > self.rounds and number > self.refresh():
+            if not self.is_live:
+                return False
+            self._unpause()
+            time.sleep(POLL_SECONDS)
+        return True
+
+    def _await_task(self) -> Timeline:
+        while not self.timeline.tasks and self.is_live:
+            time.sleep(POLL_SECONDS)
+            self.refresh()
+        return self.timeline
+
+    def _unpause(self) -> None:
+        self._pause.close()
+        self.is_paused = False
+
+    def _known(self, clients: Iterable[str]) -> list[str]:
+        self._await_task()
+        given, known = {clients} if isinstance(clients, str) else set(clients), self.clients
+        if strangers := given.difference(known):
+            raise InputError(f"there is no client {min(strangers)!r:.80}. {suggestion(min(strangers), known[:50])}")
+        return in_node_order(given)
+
+
+def _fields(signed: Signed[Any]) -> dict[str, Any]:
+    return {**signed.record.model_dump(), "block": signed.block, "tx_id": signed.tx_id}
+
+
+def debug(run: PathLike, scenario: PathLike | None = None) -> Debugger:
+    """Attach to a run, finished or live. Use it in a `with` block."""
+    return Debugger(run, scenario)

@@ -1,0 +1,1 @@
+"""Finds the faulty clients of a round, from the ledger and the stored models."""

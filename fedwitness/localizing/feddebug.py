@@ -1,0 +1,98 @@
+"""The method of Gill, Anwar and Gulzar, "FedDebug: Systematic Debugging for Federated Learning Applications", 2023.
+
+Where their paper and their code differ, this follows the code.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedwitness.chaincode.records import ModelSpec
+from fedwitness.fl_nodes.weights import Weights
+
+from ..errors import InputError
+
+INPUTS, THRESHOLD = 10, 0.003
+# The code wants 3 clients to agree on an input, and one fewer after each minute. Counting candidates repeats.
+_AGREEING, _CANDIDATES = (3, 2), 100
+_NO_SELECTION_UP_TO = 10
+
+
+def shares_of_inputs(
+    model: torch.nn.Module,
+    spec: ModelSpec,
+    clients: Sequence[Callable[[], Weights]],
+    faults: int,
+    rng: np.random.Generator,
+) -> list[float]:
+    """For each client, the share of the inputs on which it is among the `faults` accused."""
+
+    def loaded(client: Callable[[], Weights]) -> torch.nn.Module:
+        model.load_state_dict({name: torch.tensor(values) for name, values in client().items()})
+        return model.eval()
+
+    with torch.no_grad():
+        inputs = random_inputs(spec, INPUTS, rng)
+        if len(clients) > _NO_SELECTION_UP_TO:
+            pool = random_inputs(spec, len(_AGREEING) * _CANDIDATES, rng)
+            predictions = np.stack([loaded(client)(pool).argmax(dim=1).numpy() for client in clients], axis=1)
+            inputs = torch.cat([pool[selected(predictions)], inputs])[:INPUTS]
+        packed = np.stack([np.packbits(active_neurons(loaded(client), inputs), axis=1) for client in clients], axis=1)
+    accused = [row for active in packed for row in leave_out(np.unpackbits(active, axis=1).astype(bool), faults)]
+    return list((np.bincount(accused, minlength=len(clients)) / INPUTS).tolist())
+
+
+def random_inputs(spec: ModelSpec, count: int, rng: np.random.Generator) -> torch.Tensor:
+    """Kaiming-uniform noise on a scale where white is 1, then standardised as the task's inputs are."""
+    bound, by_channel = math.sqrt(6 / math.prod(spec.input_shape)), (-1,) + (1,) * (len(spec.input_shape) - 1)
+    mean, deviation = (np.reshape(values, by_channel) for values in (spec.input_mean, spec.input_std))
+    white = 255 if deviation.max() > 1 else 1
+    noise = rng.uniform(-bound, bound, (count, *spec.input_shape))
+    return torch.from_numpy(((white * noise - mean) / deviation).astype(np.float32))
+
+
+def selected(predictions: NDArray[np.int64]) -> list[int]:
+    """The candidates on which a set of clients agrees that no earlier one showed."""
+    chosen, seen = [], set[bytes]()
+    for candidate, labels in enumerate(predictions):
+        groups = (labels == label for label in dict.fromkeys(labels.tolist()))
+        large = (group.tobytes() for group in groups if group.sum() >= _AGREEING[candidate // _CANDIDATES])
+        if new := next((group for group in large if group not in seen), None):
+            seen.add(new)
+            chosen.append(candidate)
+    return chosen[:INPUTS]
+
+
+def active_neurons(model: torch.nn.Module, inputs: torch.Tensor) -> NDArray[np.bool_]:
+    """A row for each input, over the outputs of every 2-D convolution and every linear layer."""
+    layers: list[torch.Tensor] = []
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, torch.nn.Conv2d | torch.nn.Linear):
+                hooks.enter_context(module.register_forward_hook(partial(_note_active, layers)))
+        model(inputs)
+    if not layers:
+        raise InputError("feddebug reads 2-D convolutions and linear layers, and this model has neither")
+    return torch.cat(layers, dim=1).numpy()
+
+
+def leave_out(active: NDArray[np.bool_], faults: int) -> list[int]:
+    """In turn, the client without which the others share the most active neurons. A tie goes to the last."""
+    left, accused = list(range(len(active))), []
+    inactive_in = (~active).sum(axis=0)
+    for _ in range(faults):
+        off_alone = (~active[:, inactive_in == 1][left]).sum(axis=1)
+        accused.append(left.pop(len(left) - 1 - int(off_alone[::-1].argmax())))
+        inactive_in -= ~active[accused[-1]]
+    return accused
+
+
+def _note_active(layers: list[torch.Tensor], module: object, inputs: object, output: torch.Tensor) -> None:
+    values = output.relu().flatten(1)
+    low, high = values.aminmax(dim=1, keepdim=True)
+    layers.append((values - low) / (high - low) > THRESHOLD)  # A constant layer gives NaN, and so is inactive.

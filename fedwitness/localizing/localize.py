@@ -1,0 +1,139 @@
+"""`fedwitness.localize`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from fedwitness.chaincode.records import LocalModel, in_node_order
+from fedwitness.fl_nodes.defenses import faults as default
+from fedwitness.fl_nodes.randomness import generator
+from fedwitness.fl_nodes.weights import UnusableModel, flatten, load_weights
+
+from ..errors import InputError, suggestion
+from ..run_folder import PathLike, RunFolder
+from ..settings.groups import PlugIn
+from ..timeline import Round, Timeline
+
+METHODS = ("default", "feddebug")
+
+
+@dataclass(frozen=True)
+class Localisation:
+    """`unchecked` says why a client that published has no score. Such a client is not cleared."""
+
+    round_id: int
+    accused: list[str] = field(default_factory=list)
+    scores: dict[str, float] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    unchecked: dict[str, str] = field(default_factory=dict)
+
+
+def localize(
+    run: PathLike,
+    round: int | None = None,
+    *,
+    method: str = "default",
+    faults: int | None = None,
+    model: str | None = None,
+    input_shape: Sequence[int] | None = None,
+) -> list[Localisation]:
+    """The faulty clients of one round, or of each. It reads only `ledger/` and `nodes/`.
+
+    Only the method `feddebug` takes the rest: how many to accuse, and a model of your own as `file.py:function`.
+    """
+    _check_options(method, faults)
+    if method == "default" and (model or input_shape):
+        raise InputError("the default method reads only the weights, so it takes no --model or --input-shape")
+    timeline = Timeline.read(RunFolder.existing(run))
+    numbers = range(1, timeline.closed + 1) if round is None else [round]
+    return [localize_round(timeline, number, method, faults, model, input_shape) for number in numbers]
+
+
+def localize_round(
+    timeline: Timeline,
+    number: int,
+    method: str = "default",
+    faults: int | None = None,
+    model: str | PlugIn | None = None,
+    input_shape: Sequence[int] | None = None,
+) -> Localisation:
+    _check_options(method, faults)
+    one, found = timeline.round(number), Localisation(number)
+    if faults is None:
+        _by_default(timeline, one, found)
+    else:
+        _by_feddebug(timeline, one, found, faults, model, input_shape)
+    found.accused[:] = in_node_order(found.accused)
+    return found
+
+
+def _check_options(method: str, faults: int | None) -> None:
+    if method not in METHODS:
+        raise InputError(f"there is no method {method!r:.40}. {suggestion(method, METHODS)}")
+    if method == "feddebug" and (faults is None or faults < 1):
+        raise InputError("feddebug must be told how many clients are faulty: give --faults N, from 1")
+    if method == "default" and faults is not None:
+        raise InputError("the default method needs no count. Leave out --faults, or add --method feddebug.")
+
+
+def _read(timeline: Timeline, one: Round, found: Localisation, digest: Any) -> dict[str, tuple[LocalModel, Any]]:
+    """What `digest` makes of each usable model."""
+    read = {}
+    for client in in_node_order(one.models):
+        record = one.models[client].record
+        try:
+            if record.size > timeline.task.max_model_size:
+                raise InputError("its model is larger than the task allows")
+            read[client] = (
+                record,
+                digest(load_weights(timeline.file(record.sha256, client), timeline.task.model.tensors)),
+            )
+        except InputError as error:
+            found.unchecked[client] = str(error)
+        except UnusableModel as fault:
+            found.accused.append(client)
+            found.scores[client], found.reasons[client] = default.MAX_SCORE, f"its model is unusable: {fault}"
+    return read
+
+
+def _by_default(timeline: Timeline, one: Round, found: Localisation) -> None:
+    tensors = timeline.task.model.tensors
+    origin = flatten(timeline.load(one.opening.record.sha256, timeline.task.node_id), tensors)
+    trace = default.Tracer(tensors, origin)
+    read = _read(timeline, one, found, lambda weights: trace(flatten(weights, tensors) - origin))
+    if len(read) < default.LEAST_CLIENTS:
+        why = f"it takes {default.LEAST_CLIENTS} models to tell which is odd, and the round has {len(read)}"
+        found.unchecked.update(dict.fromkeys(read, why))
+        return
+    verdicts = default.judge([traced for _, traced in read.values()], [r.num_samples for r, _ in read.values()])
+    for client, verdict in zip(read, verdicts, strict=True):
+        found.scores[client], found.reasons[client] = round(verdict.score, 4), verdict.reason
+        found.accused.extend([client] if verdict.is_faulty else [])
+
+
+def _by_feddebug(
+    timeline: Timeline,
+    one: Round,
+    found: Localisation,
+    faults: int,
+    model: str | PlugIn | None,
+    input_shape: Sequence[int] | None,
+) -> None:
+    from . import feddebug
+    from .models import build_model, with_shape
+
+    spec = with_shape(timeline.task.model, input_shape)
+    built, read = build_model(spec, model), _read(timeline, one, found, lambda weights: None)
+    found.unchecked.update(found.reasons)  # It cannot run an unusable model, and has no other way to accuse.
+    for part in found.accused, found.scores, found.reasons:
+        part.clear()
+    if len(read) <= faults:
+        found.unchecked.update(dict.fromkeys(read, f"to accuse {faults} it needs more models than {len(read)}"))
+        return
+    loaders = [partial(timeline.load, record.sha256, client) for client, (record, _) in read.items()]
+    rng = generator(timeline.task.cohort_rule.seed, one.number, "localize", "feddebug")
+    found.scores.update(zip(read, feddebug.shares_of_inputs(built, spec, loaders, faults, rng), strict=True))
+    found.accused.extend(sorted(read, key=found.scores.__getitem__)[-faults:])
+    for client, share in found.scores.items():
+        found.reasons[client] = f"accused on {round(share * feddebug.INPUTS)} of {feddebug.INPUTS} inputs"

@@ -1,0 +1,91 @@
+"""What became of each client in each round, and what crossed its link. Both follow from the ledger alone."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import get_args
+
+from fedwitness.chaincode import records
+
+from ..auditing.findings import AuditReport
+from ..timeline import Round, Timeline
+
+_TRANSFER_FAULTS = get_args(records.TransferFault)
+_FILE_FAULTS = get_args(records.FileFault)
+# From the usual to the rare.
+STATES = {
+    "included": "#b8d8ec",
+    "round still open": "#e4e4e4",
+    "declined": "#999999",
+    "too few clients": "#f0e442",
+    "filtered by a rule": "#009e73",
+    "absent": "#333333",
+    "transfer failed": "#e69f00",
+    "unusable": "#cc79a7",
+    "removed": "#0072b2",
+}
+LINK_COLUMNS = (
+    "client",
+    "downloads",
+    "bytes_download",
+    "uploads",
+    "bytes_upload",
+    "failed_downloads",
+    "failed_uploads",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    round: int
+    client: str
+    state: str
+    reason: str
+    suspected: str
+
+
+def seats(timeline: Timeline, audit: AuditReport) -> Iterator[Seat]:
+    about: dict[tuple[str | None, int | None, str | None], list[str]] = defaultdict(list)
+    for finding in audit.findings:
+        about[finding.task_id, finding.round_id, finding.node_id].append(finding.code)
+    for one in timeline.rounds:
+        excluded, task_id = one.excluded, one.opening.record.task_id
+        accused = audit.accused.get((task_id, one.number), {})
+        for client in one.opening.record.cohort:
+            reason = excluded.get(client, "")
+            why = f"declined: {one.declines[client].record.reason}" if reason == "declined" else reason
+            doubts = [*about.get((task_id, one.number, client), ()), *filter(None, [accused.get(client)])]
+            yield Seat(one.number, client, _state(reason, one), why, "; ".join(doubts))
+
+
+def links(timeline: Timeline) -> list[dict[str, object]]:
+    """Whole model files between the server and each client, as the two of them signed."""
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for one in timeline.rounds:
+        as_it_happened = timeline.lines[one.opening.record.task_id][one.number - 1]  # A repair fetches nothing.
+        excluded, download = as_it_happened.excluded, {"downloads": 1, "bytes_download": one.opening.record.size}
+        for client, model in one.models.items():
+            counts[client].update(download)
+            if (reason := excluded.get(client)) in _TRANSFER_FAULTS:
+                counts[client].update(failed_uploads=1)
+            elif one.closing and reason not in ("absent", *get_args(records.MetadataFault)):
+                counts[client].update(uploads=1, bytes_upload=model.record.size)
+        for client, decline in one.declines.items():
+            if decline.record.reason in _TRANSFER_FAULTS:
+                counts[client].update(failed_downloads=1)
+            elif decline.record.reason in ("record-refused", *_FILE_FAULTS):
+                counts[client].update(download)
+    return [
+        {"client": client} | {name: counts[client][name] for name in LINK_COLUMNS[1:]}
+        for client in records.in_node_order(counts)
+    ]
+
+
+def _state(reason: str, one: Round) -> str:
+    if not reason:
+        return "included" if one.closing else "round still open"
+    if reason.startswith(records.RULE_REASONS):
+        return "filtered by a rule"
+    if reason in _TRANSFER_FAULTS:
+        return "transfer failed"
+    return name if (name := reason.replace("-", " ")) in STATES else "unusable"

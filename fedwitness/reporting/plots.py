@@ -1,0 +1,136 @@
+"""The figures. The page embeds the very ones that are exported."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+# Okabe and Ito's colours, which stay apart under colour blindness.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_DASHES = ("-", "--", ":")
+MAX_CURVES = 14
+_STYLE: Any = {
+    "text.parse_math": False,  # A name with two dollar signs is still a name.
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedwitness",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_LABEL = 48
+_PIXELS = 1000
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Values by round. `spread` is drawn on either side."""
+
+    label: str
+    values: Mapping[int, float]
+    spread: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Span:
+    label: str
+    rounds: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+
+    def render(self, kind: str) -> bytes:
+        """As `svg` or `png`."""
+        with matplotlib.rc_context(_STYLE):
+            figure, file = Figure((6.4, 3.6), layout="constrained"), io.BytesIO()
+            handles = self.draw(axes := figure.add_subplot())
+            axes.set_title(_short(self.title, 80), loc="left")
+            labels = [_short(handle.get_label(), _LABEL) for handle in handles]
+            columns = max(1, min(4, 80 // (max(map(len, labels), default=0) + 8)))
+            figure.set_figheight(3.2 + 0.2 * math.ceil(len(labels) / columns))
+            figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
+            figure.savefig(file, format=kind, dpi=300, metadata={"Date": None} if kind == "svg" else None)
+        return file.getvalue()
+
+    def draw(self, axes: Any) -> list[Any]:
+        """Gives what the legend lists."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Curves(Plot):
+    curves: Sequence[Curve]
+    spans: Sequence[Span] = ()
+    repaired: Sequence[int] = ()
+
+    def draw(self, axes: Any) -> list[Any]:
+        handles = []
+        for n, curve in enumerate(self.curves):
+            rounds, values = list(curve.values), np.array(list(curve.values.values()), float)
+            colour, dashes = _COLOURS[n % len(_COLOURS)], _DASHES[n // len(_COLOURS) % len(_DASHES)]
+            marker = "." if len(rounds) <= 40 else None
+            handles += axes.plot(rounds, values, color=colour, linestyle=dashes, marker=marker, label=curve.label)
+            if curve.spread:
+                spread = np.array([curve.spread[number] for number in rounds])
+                axes.fill_between(rounds, values - spread, values + spread, color=colour, alpha=0.18, linewidth=0)
+        for n, span in enumerate(self.spans):
+            # A lane for each above the curves, so that attacks which overlap stay apart.
+            colour, bars = _COLOURS[-2 - n % (len(_COLOURS) - 2)], [(number - 0.5, 1) for number in span.rounds]
+            style = {"transform": axes.get_xaxis_transform(), "facecolor": colour, "linewidth": 0, "antialiased": False}
+            lane = min(0.025, 0.15 / len(self.spans))
+            axes.broken_barh(bars, (0, 1), alpha=0.25 / (1 + len(self.spans)), **style)
+            axes.broken_barh(bars, (1 - lane * (n + 1), lane * 0.8), **style)
+            handles.append(Patch(color=colour, label=f"attack: {span.label}"))
+        for number in self.repaired:
+            handles.append(axes.axvline(number - 0.5, color="#444", linestyle="--", label=f"repair of round {number}"))
+        axes.margins(y=0.2 if self.spans else 0.05)
+        axes.set_xlabel("round")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(axis="y", alpha=0.25)
+        return handles
+
+
+@dataclass(frozen=True)
+class Grid(Plot):
+    """`cells` are (round, client's row, state), and `states` (label, colour). In a pixel, the later state wins."""
+
+    clients: Sequence[str]
+    cells: Sequence[tuple[int, int, int]]
+    states: Sequence[tuple[str, str]]
+    marked: Sequence[tuple[int, int]]
+
+    def draw(self, axes: Any) -> list[Any]:
+        rounds, rows, states = np.array(self.cells).T
+        height, width = min(len(self.clients), _PIXELS // 2), min(rounds.max(), _PIXELS)
+        image = np.zeros((height, width), int)
+        np.maximum.at(image, (rows * height // len(self.clients), (rounds - 1) * width // rounds.max()), states + 1)
+        palette = np.array([(1, 1, 1), *(to_rgb(colour) for _, colour in self.states)])
+        extent = 0.5, rounds.max() + 0.5, len(self.clients) - 0.5, -0.5
+        axes.imshow(palette[image], aspect="auto", interpolation="none", extent=extent)
+        handles = [Patch(color=self.states[n][1], label=self.states[n][0]) for n in np.unique(states)]
+        if self.marked:
+            size = 5 if len(self.clients) <= 50 else 1.5
+            handles += axes.plot(*np.array(self.marked).T, "x", color="#c00000", markersize=size, label="suspected")
+        axes.set_xlabel("round")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
+        names = {row: _short(client, 20) for row, client in enumerate(self.clients)}
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda row, _: names.get(round(row), "")))
+        return handles
+
+
+def _short(text: str, length: int) -> str:
+    """Also without what XML cannot hold."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return text if len(text) <= length else f"{text[: length - 1]}…"

@@ -1,0 +1,169 @@
+"""The report of one run."""
+
+import math
+from collections import Counter
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from fedwitness.attacks.base import IDLE_ACTIONS
+from fedwitness.chaincode import records
+
+from ..auditing.findings import AuditReport
+from ..results import COSTS, METRICS, Metrics, Summary, read_metrics, read_summary, read_truth
+from ..spreadsheets import write_csv
+from ..timeline import Signed, Timeline
+from .pages import export_plots, write_page
+from .participation import LINK_COLUMNS, STATES, Seat, links, seats
+from .plots import MAX_CURVES, Curve, Curves, Grid, Plot, Span
+
+# Enough of a digest to find it by. Whole ones would be most of a large page.
+_DIGEST = 16
+_MAX_SPANS = 8
+_MAX_OTHER_PLOTS = 12
+
+
+def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = None, export: Path | None = None) -> Path:
+    folder, summary = timeline.folder, read_summary(timeline.folder)
+    plots, cells, traffic = _plots(timeline, read_metrics(folder)), list(seats(timeline, audit)), links(timeline)
+    members = (member.node_id for task in timeline.tasks.values() for member in task.members)
+    clients = records.in_node_order({*members, *(seat.client for seat in cells)})
+    rows, states = {client: n for n, client in enumerate(clients)}, {state: n for n, state in enumerate(STATES)}
+    if export:
+        places = [(seat.round, rows[seat.client], states[seat.state]) for seat in cells]
+        marked = [(seat.round, rows[seat.client]) for seat in cells if seat.suspected]
+        grid = [Grid("grid", "Clients by round", clients, places, list(STATES.items()), marked)] if cells else []
+        export_plots([*plots, *grid], export)
+        write_csv(export / "grid.csv", [column.name for column in fields(Seat)], map(asdict, cells))
+        write_csv(export / "traffic.csv", LINK_COLUMNS, traffic)
+    findings = sorted([*audit.findings, *audit.unchecked, *audit.notes], key=lambda finding: finding.kind != "proof")
+    data = {
+        "clients": clients,
+        "server": timeline.task.node_id if timeline.tasks else None,
+        "tasks": list(timeline.tasks),
+        "taskOfRound": [one.opening.record.task_id for one in timeline.rounds],
+        "states": list(STATES.items()),
+        "seats": [
+            [s.round, rows[s.client], states[s.state], *((s.reason, s.suspected) if s.reason or s.suspected else ())]
+            for s in cells
+        ],
+        "findings": list(map(asdict, findings)),
+        "records": list(map(_row, timeline.entries)),
+        "links": [list(link.values()) for link in traffic],
+    }
+    return write_page(
+        out or folder.report,
+        "run.html",
+        ["tables.js", "grid.js"],
+        plots,
+        name=folder.path.resolve().name,
+        audit=audit,
+        tally=Counter(finding.kind for finding in findings),
+        summary=summary,
+        figures=_figures(timeline, summary, cells),
+        facts=_facts(timeline, summary),
+        data=data,
+    )
+
+
+def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
+    def measured(column: str, label: str | None = None) -> Curve:
+        values = {number: row.get(column) for number, row in metrics.items()}
+        return Curve(
+            label or column, {n: v if math.isfinite(v) else math.nan for n, v in values.items() if v is not None}
+        )
+
+    def reported(name: str, label: str) -> Curve:
+        closed = ((one.number, getattr(one.closing.record, name)) for one in timeline.rounds if one.closing)
+        return Curve(label, {number: value for number, value in closed if value is not None})
+
+    groups = {
+        ("accuracy", "Accuracy"): [
+            measured("accuracy", "global model, by the server"),
+            reported("test_accuracy", "local models, as the clients report"),
+        ],
+        ("loss", "Loss"): [
+            measured("loss", "global model, by the server"),
+            reported("training_loss", "in training, as the clients report"),
+        ],
+    }
+    others: dict[str, list[Curve]] = {}
+    for column in (column for column in next(iter(metrics.values()), ()) if column not in (*METRICS, *COSTS)):
+        family = "class accuracy" if column.removeprefix("accuracy_").isdecimal() else column
+        others.setdefault(family, []).append(measured(column))
+    for n, (title, curves) in enumerate(list(others.items())[:_MAX_OTHER_PLOTS]):
+        cut = f", the first {MAX_CURVES}" if len(curves) > MAX_CURVES else ""
+        groups[f"metric-{n + 1}", title + cut] = curves[:MAX_CURVES]
+    spans = _spans(timeline)
+    repaired = [
+        one.number
+        for one in timeline.rounds
+        if one.closing and one.closing.record.task_id != one.opening.record.task_id
+    ]
+    return [
+        Curves(name, title, shown, spans, repaired)
+        for (name, title), curves in groups.items()
+        if (shown := [curve for curve in curves if curve.values])
+    ]
+
+
+def _spans(timeline: Timeline) -> list[Span]:
+    """The rounds in which each attack really acted."""
+    acted: dict[str, set[int]] = {}
+    for attack in read_truth(timeline.folder):
+        if rounds := {act.round_id for act in attack.acts if act.round_id and act.action not in IDLE_ACTIONS}:
+            whom = attack.clients[0] if len(attack.clients) == 1 else f"{len(attack.clients)} clients"
+            label = f"{Path(attack.name).name}, {whom}" if len(acted) < _MAX_SPANS else "others"
+            acted.setdefault(label, set()).update(rounds)
+    return [Span(label, sorted(rounds)) for label, rounds in acted.items()]
+
+
+def _figures(timeline: Timeline, summary: Summary | None, cells: list[Seat]) -> list[tuple[str, str]]:
+    measured = {"accuracy": summary.accuracy, "loss": summary.loss, **summary.metrics} if summary else {}
+    if summary and summary.privacy:
+        measured["ε"] = summary.privacy.get("epsilon")
+    figures = [(name, f"{value:.4f}") for name, value in measured.items() if isinstance(value, int | float)][:8]
+    return [
+        *figures,
+        ("rounds", f"{timeline.closed:,}"),
+        ("models included", f"{sum(seat.state == 'included' for seat in cells):,}"),
+        ("excluded", f"{sum(bool(seat.reason) for seat in cells):,}"),
+        ("clients suspected", f"{len({seat.client for seat in cells if seat.suspected}):,}"),
+    ]
+
+
+def _facts(timeline: Timeline, summary: Summary | None) -> dict[str, str]:
+    if not timeline.tasks:
+        return {}
+    task, last = timeline.task, next((one.closing for one in reversed(timeline.rounds) if one.closing), None)
+    facts = {
+        "Task": f"{task.task_id}, {'finished' if task.task_id in timeline.finished else 'not finished'}",
+        "Repairs": task.repairs and f"round {task.repairs.round_id} of {task.repairs.task_id}: {task.repairs.reason}",
+        "Model": task.model.name,
+        "Clients": f"{len(task.members):,}, of which {min(task.cohort_rule.size, len(task.members)):,} in a round",
+        "Rules": ", ".join(rule.name for rule in (*task.defenses, task.aggregator)),
+        "Training": last and ", ".join(f"{name} {value}" for name, value in last.record.hyperparameters.items()),
+        "Last model": last and last.record.sha256,
+        "Ledger": summary and summary.ledger,
+    }
+    return {name: str(value) for name, value in facts.items() if value}
+
+
+def _row(signed: Signed[records.Record]) -> list[Any]:
+    """block, task, round, node, kind, transaction, detail; then a model's samples, accuracies, loss and digest."""
+    record, model = signed.record, list[Any]()
+    kind, detail = type(record).__name__.lower(), getattr(record, "reason", "")
+    if isinstance(record, records.ModelRecord):
+        figures = record.training_accuracy, record.test_accuracy, record.training_loss
+        kind, model = record.role, [record.num_samples, *(v and round(v, 4) for v in figures), record.sha256[:_DIGEST]]
+    if isinstance(record, records.GlobalModel) and record.round_id > 1:
+        excluded = "".join(f", {client} {why}" for client, why in record.excluded.items())
+        detail = f"closes round {record.round_id - 1}: {len(record.included)} included{excluded}"
+    elif isinstance(record, records.Task) and record.parent:
+        detail = f"continues round {record.parent.round_id} of {record.parent.task_id}: {record.parent.reason}"
+    elif isinstance(record, records.Join):
+        model = [record.num_samples]
+    elif isinstance(record, records.Admission | records.Removal):
+        detail = record.member_id if isinstance(record, records.Removal) else record.member.node_id
+    round_id = getattr(record, "round_id", None)
+    return [signed.block, record.task_id, round_id, record.node_id, kind, signed.tx_id[:_DIGEST], detail, *model]

@@ -1,0 +1,117 @@
+"""A run that closes a round of an earlier run again, and trains on from there.
+
+Its folder starts as a copy of what it needs of the earlier one, so that one stays as it is.
+"""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from fedwitness.attacks.memory import kept_through
+from fedwitness.chaincode import records
+from fedwitness.chaincode.roster import Roster
+from fedwitness.fl_nodes.collection import Harvest, PastRound
+from fedwitness.ledger_gateway.embedded.storage import copy_ledger
+
+from ..errors import BadSetting
+from ..results import read_summary
+from ..run_folder import RunFolder
+from ..stored_ledger import tasks_in_scope
+from ..timeline import Round, Timeline
+from .experiment import Experiment
+
+
+class Repair(records.Strict):
+    """repair.json. `barred` take no part in later rounds either."""
+
+    format: Literal[1] = 1
+    run: str
+    parent: records.Parent
+    barred: list[str]
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.run))
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Repair | None":
+        return cls.model_validate_json(folder.repair.read_bytes()) if folder.repair.exists() else None
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What the roles of a repair know of the history."""
+
+    repair: Repair
+    earlier: Timeline
+
+    @property
+    def task_ids(self) -> list[str]:
+        return list(self.earlier.tasks)
+
+    @property
+    def rounds(self) -> list[Round]:
+        return self.earlier.rounds[: self.repair.parent.round_id]
+
+    def task(self, task_id: str) -> records.Task:
+        first = next(iter(self.earlier.tasks.values()))
+        members = [member for member in first.members if member.node_id not in self.repair.barred]
+        return first.model_copy(update={"task_id": task_id, "members": members, "parent": self.repair.parent})
+
+    def past(self) -> list[PastRound]:
+        rosters = {task_id: Roster(task) for task_id, task in self.earlier.tasks.items()}
+        return [
+            PastRound(one.opening.record, rosters[one.opening.record.task_id], self._harvest(one))
+            for one in self.rounds
+        ]
+
+    def records_of_last_round(self) -> list[dict[str, Any]]:
+        last = self.rounds[-1]
+        signed = {last.opening.record.node_id: last.opening} | last.models
+        return [signed[node_id].record.model_dump() for node_id in records.in_node_order(signed)]
+
+    def _harvest(self, one: Round) -> Harvest:
+        usable, answers = one.usable, one.models | one.declines
+        harvest = Harvest(
+            included=[one.models[client].record for client in usable],
+            tx_ids={client: answer.tx_id for client, answer in answers.items()},
+        ).without({client: why for client, why in one.excluded.items() if client not in usable})
+        without = (self.repair.parent.without or []) if one.number == self.repair.parent.round_id else []
+        return harvest.without(dict.fromkeys(set(without).intersection(one.opening.record.cohort), "removed"))
+
+
+def inherit(repair: Repair, experiment: Experiment, data_sha256: str) -> Inheritance:
+    earlier = Timeline.read(repair.folder)
+    require_same_experiment(earlier, experiment, data_sha256)
+    return Inheritance(repair, earlier)
+
+
+def require_same_experiment(earlier: Timeline, experiment: Experiment, data_sha256: str) -> None:
+    """The scenario, or a file that it names, may have changed since."""
+    task, summary = earlier.task, read_summary(earlier.folder)
+    if summary and summary.data_sha256 not in (None, data_sha256):
+        raise BadSetting("data", f"these are not the samples that {earlier.folder.path} was trained on")
+    today = experiment.task_of(task.task_id, task.public_key, []).terms
+    if not task.model.input_shape:  # Earlier releases left it out.
+        del today["model"]["input_shape"]
+    if changed := [name for name, value in task.terms.items() if today[name] != value]:
+        raise BadSetting("", f"it does not give the task that the ledger declares: {changed[0]} differs")
+
+
+def fill_folder(repair: Repair, folder: RunFolder) -> None:
+    source = repair.folder
+    shutil.copytree(source.keys, folder.keys)
+    for path in kept_through(source.memory, repair.parent.round_id):
+        _link(path, folder.memory / path.relative_to(source.memory))
+    for path in source.nodes.glob("*/models/*.safetensors"):
+        _link(path, folder.nodes / path.relative_to(source.nodes))
+    if tasks_in_scope(source) is None:  # A channel is exported anew.
+        copy_ledger(source.ledger, folder.ledger)
+
+
+def _link(source: Path, target: Path) -> None:
+    """These files never change, so on one disk they take no more space."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    (os.link if source.stat().st_dev == target.parent.stat().st_dev else shutil.copyfile)(source, target)

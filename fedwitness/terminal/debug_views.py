@@ -1,0 +1,119 @@
+"""The text form of where the debugger stands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..debugger.session import Debugger
+from ..debugger.stops import Stop
+from ..results import COSTS, METRICS
+from .output import counted, figure, print_table, say, text
+from .reports import print_finding
+
+_NAMED = 8
+
+
+def print_where(debugger: Debugger) -> None:
+    timeline = debugger.timeline
+    state = "paused" if debugger.is_paused and debugger.is_live else "live" if debugger.is_live else "stopped"
+    if not timeline.tasks:
+        say(f"{debugger.folder.path}: {state}, with no task yet")
+        return
+    task = timeline.task
+    state = "finished" if task.task_id in timeline.finished else state
+    clients = counted(len(task.members), "client")
+    say(f"{debugger.folder.path}: {task.task_id}, {state}, {debugger.rounds} of {task.rounds} rounds, {clients}")
+    if parent := task.repairs:
+        say(f"It repairs round {parent.round_id} of {parent.task_id}: {parent.reason}")
+    if debugger.removed:
+        say(f"Removed: {some(debugger.removed)}")
+
+
+def headline(stop: Stop, debugger: Debugger) -> str:
+    own = [name for name in stop.metrics if name not in (*METRICS, *COSTS, "reported_training_loss")]
+    line = f"round {stop.round_id}/{debugger.timeline.task.rounds}"
+    for name in ["accuracy", "loss", *own[:3]]:
+        if (value := stop.metrics[name]) is not None:
+            line += f"  {name} {figure(value)}" + (
+                f" ({value - stop.before[name]:+.4f})" if name in stop.before else ""
+            )
+    return line
+
+
+def print_stop(debugger: Debugger) -> None:
+    stop = debugger.here
+    if stop.breakpoint:
+        say(text(f"Stopped at {stop.breakpoint}", "yellow"))
+    if stop.client:
+        _print_client(stop, stop.client)
+    else:
+        say(text(headline(stop, debugger), "bold"))
+        ends = (f"{record['sha256'][:8]} (block {record['block']})" for record in (stop.opening, stop.closing))
+        say(f"  model     {' -> '.join(ends)}")
+        say(f"  training  {_settings(stop.hyperparameters)}")
+        say(f"  reported  {_reported(stop.closing)}")
+        say(f"  included  {len(stop.included)} of {len(stop.cohort)}: {some(stop.included)}")
+        say(f"  excluded  {some([f'{client} ({why})' for client, why in stop.excluded.items()])}")
+    for finding in stop.findings[:_NAMED]:
+        print_finding(finding)
+    if len(stop.findings) > _NAMED:
+        say(f"... and {len(stop.findings) - _NAMED} more findings. Step in to a client for its own.")
+    elif not stop.findings:
+        say("  audit     no finding")
+
+
+def print_clients(stop: Stop) -> None:
+    def row(client: str) -> tuple[object, ...]:
+        record = stop.records.get(client, {})
+        figures = (
+            record.get(name) for name in ("base_accuracy", "training_accuracy", "test_accuracy", "training_loss")
+        )
+        samples, model = record.get("num_samples", "-"), record.get("sha256", "-")[:8]
+        return client, record.get("block", "-"), samples, *map(figure, figures), model, _fate(stop, client)
+
+    headers = "client", "block", "samples", "test before", "train", "test", "loss", "model", "outcome"
+    print_table(headers, map(row, stop.cohort), numeric=range(1, 7))
+
+
+def print_evaluation(result: dict[str, Any]) -> None:
+    figures = {"accuracy": result["accuracy"], "loss": result["loss"], **result["metrics"]}
+    say(
+        f"{result['rule']} of {counted(len(result['included']), 'model')}: ",
+        text("  ".join(f"{name} {figure(value)}" for name, value in figures.items()), "bold"),
+        f"  model {result['sha256'][:8]}",
+    )
+    if result["excluded"]:
+        say(f"  The rules left out {some(list(result['excluded']))}.")
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more or "nobody"
+
+
+def _print_client(stop: Stop, client: str) -> None:
+    place = f"{stop.cohort.index(client) + 1} of {len(stop.cohort)}"
+    say(text(f"round {stop.round_id}, {client} ({place}): {_fate(stop, client)}", "bold"))
+    if "sha256" in (record := stop.records.get(client, {})):
+        say(f"  model     {record['sha256'][:8]} (block {record['block']}), from {record['num_samples']} samples")
+        say(f"  training  {_settings(record['hyperparameters'])}")
+        say(f"  reported  {_reported(record)}, and before training test {figure(record['base_accuracy'])}")
+
+
+def _fate(stop: Stop, client: str) -> str:
+    why = stop.closing["excluded"].get(client)
+    return (
+        "included"
+        if why is None
+        else f"declined ({stop.records[client]['reason']})"
+        if why == "declined"
+        else f"excluded ({why})"
+    )
+
+
+def _settings(hyperparameters: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in hyperparameters.items())
+
+
+def _reported(record: dict[str, Any]) -> str:
+    names = {"train": "training_accuracy", "test": "test_accuracy", "loss": "training_loss"}
+    return ", ".join(f"{label} {figure(record[name])}" for label, name in names.items())

@@ -1,0 +1,26 @@
+"""The arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Out = Annotated[
+    Path | None, typer.Option("--out", metavar="DIR", help="A new or empty folder. Default: runs/NAME-TIME.")
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as clients.count=10."),
+]
+Rpc = Annotated[str | None, typer.Option("--rpc", metavar="URL", help="An EVM node. Default: FEDWITNESS_EVM_RPC.")]
+Ray = Annotated[str | None, typer.Option("--ray", metavar="ADDRESS", help="Spread a sweep over this Ray cluster.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Round = Annotated[int | None, typer.Option("--round", metavar="N", min=1, help="Only this round.")]
+Checkpoint = Annotated[
+    Path | None, typer.Option("--checkpoint", metavar="FILE", help="A checkpoint.json that was kept elsewhere.")
+]
+Rules = Annotated[
+    list[str] | None, typer.Option("--rule", metavar="FILE.py:OBJECT", help="A rule of your own that it may run.")
+]
+Secret = Annotated[Path | None, typer.Option("--secret", metavar="FILE", help="The server's noise.secret.")]

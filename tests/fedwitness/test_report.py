@@ -1,0 +1,182 @@
+"""The page, in a real browser."""
+
+import csv
+import json
+import shutil
+import statistics
+from xml.etree import ElementTree
+
+import pytest
+from PIL import Image
+from selenium.webdriver import ActionChains
+
+import fedwitness
+from fedwitness.reporting.run_page import write_run_page
+from fedwitness.reporting.sweep_page import _over_seeds
+from fedwitness.results import read_metrics
+from fedwitness.run_folder import RunFolder
+from fedwitness.spreadsheets import write_csv
+from tests.support.browser import chromium
+from tests.support.history import sql
+from tests.support.large_history import digest, made_up
+from tests.support.running import SMALL, cli, wait_until
+
+HOSTILE = ["=1+1", "<script>", "$\\frac$ \"'&amp;", "</script><img src=x onerror=document.title='ran'>"]
+
+
+class Page:
+    def __init__(self, browser, downloads):
+        self.browser, self.downloads = browser, downloads
+
+    def open(self, path):
+        self.browser.get(path.as_uri())
+        assert self.browser.get_log("browser") == []
+        assert self.run("return performance.getEntriesByType('resource').length") == 0
+        assert self.run("return [...document.images].every(image => image.naturalWidth > 0)")
+        return self
+
+    def run(self, script, *arguments):
+        return self.browser.execute_script(script, *arguments)
+
+    def one(self, selector):
+        return self.browser.find_element("css selector", selector)
+
+    def rows(self, table):
+        cells = "[...row.cells].map(cell => cell.textContent)"
+        return self.run(f"return [...document.querySelectorAll('{table} tbody tr')].map(row => {cells})")
+
+    def search(self, words):
+        self.run("search.value = arguments[0]; search.dispatchEvent(new Event('input'))", words)
+        return self.rows("#records")
+
+    def point_at(self, round_id, row):
+        """Gives what the page says of that cell, and the colour in its corner."""
+        canvas = self.one("canvas")
+        x, y, colour = self.run(
+            """canvas.scrollIntoView({block: "center"});
+            const x = LEFT + (arguments[0] - 1) * width - frame.scrollLeft;
+            const y = TOP + arguments[1] * height - frame.scrollTop;
+            const colour = canvas.getContext("2d").getImageData(x + 1, y + 1, 1, 1).data;
+            return [x + (width - canvas.width) / 2, y + (height - canvas.height) / 2, [...colour]]""",
+            round_id,
+            row,
+        )
+        ActionChains(self.browser, 0).move_to_element_with_offset(canvas, round(x), round(y)).perform()
+        return self.one("#seat").text, "#{:02x}{:02x}{:02x}".format(*colour)
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    with chromium(downloads := tmp_path_factory.mktemp("downloads")) as browser:
+        yield Page(browser, downloads)
+
+
+def texts_of(svg):
+    return [text.text for text in ElementTree.parse(svg).iter("{http://www.w3.org/2000/svg}text")]
+
+
+def read_csv(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_runs_page(page, run, tmp_path):
+    attacks = [
+        {"name": "drop", "clients": ["client-1"], "from_round": 2, "to_round": 2, "reset": True},
+        {"name": "replace-global", "from_round": 3},
+    ]
+    result = run(rounds=3, attacks=attacks)
+    page.open(result.folder / "report.html")
+    assert page.one("#verdict").text == "Verdict: invalid" and f"{result.accuracy:.4f}" in page.one(".figures").text
+
+    assert page.point_at(1, 1) == ("client-1, round 1: included.", "#b8d8ec")
+    said = "client-1, round 2: excluded, unreachable. Suspected: transfer-failed."
+    assert page.point_at(2, 1) == (said, "#e69f00")
+    ActionChains(page.browser, 0).click().perform()
+    (record,) = fedwitness.ledger(result, 2, "client-1")
+    assert [row[0] for row in page.rows("#records")] == [str(record["block"])]
+    assert page.search(record["weights_file"]) == page.search(f"block:{record['block']}") != []
+
+    assert [row[:4] for row in page.rows("#findings")] == [
+        ["proof", "wrong-aggregate", "server", "3"],
+        ["suspicion", "transfer-failed", "client-1", "2"],
+    ]
+    page.one("#findings tr:nth-child(2) a").click()
+    assert [row[2:4] for row in page.rows("#records")] == [["2", "client-1"], ["3", "server"]]
+    assert len(page.search("")) + 1 == result.audit.checked["blocks"]
+
+    for kind in "svg", "png":
+        page.one(f"[data-name=accuracy] [data-save={kind}]").click()
+        wait_until((page.downloads / f"accuracy.{kind}").exists)
+    assert Image.open(page.downloads / "accuracy.png").width == 1920
+    assert "attack: drop, client-1" in texts_of(page.downloads / "accuracy.svg")
+
+    cli("report", result.folder, "--export", tmp_path / "paper")
+    assert (tmp_path / "paper/accuracy.svg").read_bytes() == (page.downloads / "accuracy.svg").read_bytes()
+    assert Image.open(tmp_path / "paper/grid.png").width == 1920
+    traffic = read_csv(tmp_path / "paper/traffic.csv")
+    for column in "bytes_download", "bytes_upload":
+        assert sum(int(link[column]) for link in traffic) == result.summary["costs"][column]
+    assert [link["failed_uploads"] for link in traffic] == [row[6] for row in page.rows("#links")] == ["0", "1", "0"]
+
+
+def test_public_files_alone_and_a_damaged_ledger_still_give_a_page(page, clean_run, tmp_path):
+    for part in "ledger", "nodes":
+        shutil.copytree(clean_run.folder / part, tmp_path / part)
+    assert page.open(fedwitness.report(tmp_path)).one("#verdict").text == "Verdict: valid"
+    for number in 9, 1:
+        sql(tmp_path, "DELETE FROM blocks WHERE number = ?", number)
+        assert page.open(fedwitness.report(tmp_path)).rows("#findings")[0][:2] == ["proof", "block-missing"]
+        assert len(page.rows("#records")) == number - 1
+    with pytest.raises(fedwitness.InputError, match=r"Name an \.html file"):
+        fedwitness.report(tmp_path, tmp_path / "ledger" / "ledger.sqlite")
+
+
+def test_names_stay_text_in_the_page_the_plots_and_every_csv(page, tmp_path):
+    write_csv(tmp_path / "metrics.csv", ["round", *HOSTILE], [{"round": 1} | dict.fromkeys(HOSTILE, 0.5)])
+    acts = [{"round_id": 1, "node_id": "x", "action": "drop"}]
+    truth = {"attacks": [{"name": "drop", "clients": [name], "acts": acts} for name in HOSTILE]}
+    (tmp_path / "truth.json").write_text(json.dumps(truth))
+    (tmp_path / "summary.json").write_text(json.dumps({"status": "failed", "rounds": 1, "warnings": HOSTILE}))
+    page.open(write_run_page(*made_up(tmp_path, HOSTILE, 4), export=tmp_path / "paper"))
+    assert page.browser.title != "ran" and page.run("return [document.scripts.length, document.images.length]") == [
+        2,
+        6,
+    ]
+    assert [row[2] for row in page.rows("#findings")] == [row[0] for row in page.rows("#links")] == HOSTILE
+    assert page.point_at(2, 1)[0].startswith("<script>, round 2: excluded")
+    assert all(name in page.one("main").text for name in HOSTILE)
+    assert {"=1+1", "attack: drop, <script>", f"attack: drop, {HOSTILE[2]}"} <= {
+        *texts_of(tmp_path / "paper/metric-1.svg")
+    }
+    for table in "grid", "traffic":
+        assert [row["client"] for row in read_csv(tmp_path / f"paper/{table}.csv")[:4]] == ["'=1+1", *HOSTILE[1:]]
+
+
+def test_a_thousand_clients_in_three_hundred_rounds(page, tmp_path):
+    page.open(path := write_run_page(*made_up(tmp_path, [f"client-{n}" for n in range(1000)], 300)))
+    assert path.stat().st_size < 50e6 and page.run("return document.querySelectorAll('*').length") < 2000
+    assert page.one("#records-pager span").text == "1 to 25 of 300,302"
+    assert [row[2:4] for row in page.search(digest(300_300))] == [["300", "client-999"]]
+    page.run("zoom.value = 1; zoom.oninput(); frame.scrollTo(250 * width, 250 * height); draw()")
+    said = "client-259, round 260: excluded, unreachable. Suspected: transfer-failed."
+    assert page.point_at(260, 259) == (said, "#e69f00")
+    page.one("#notable").click()
+    assert page.run("return rows.length") == 300
+
+
+def test_a_sweeps_page(page, tmp_path):
+    sweep = {"seed": [0, 1], "extra.label": ["<script>", "=1+1"]}
+    result = fedwitness.run(SMALL | {"extra": {"label": ""}, "sweep": sweep}, tmp_path / "sweep")
+    page.open(result.folder / "report.html")
+    assert page.rows("table")[:2] == result.tables[0].rows
+    assert [row["extra.label"] for row in read_csv(result.folder / "results.csv")[:2]] == ["<script>", "'=1+1"]
+    page.one("td a").click()
+    assert page.one("#verdict").text == "Verdict: valid"
+
+    fedwitness.report(result.folder, export=tmp_path / "paper")
+    assert {"<script> (n=2)", "=1+1 (n=2)"} <= {*texts_of(tmp_path / "paper/curves-1.svg")}
+    seeds = result.rows[::2]
+    curve = _over_seeds("", [read_metrics(RunFolder(result.folder / row["run"])) for row in seeds], "accuracy")
+    finals = [row["accuracy"] for row in seeds]
+    assert (curve.values[2], curve.spread[2]) == (statistics.fmean(finals), statistics.stdev(finals))

@@ -45,7 +45,6 @@ class Act(BaseModel):
 
 class AttackTruth(BaseModel):
     name: str
-    clients: list[str]
     acts: list[Act]
 
 

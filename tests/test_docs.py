@@ -50,10 +50,11 @@ def test_the_documented_defaults_are_the_defaults(tmp_path):
     assert first_scenario(documented) == first_scenario({})
 
 
-def test_the_python_example_runs(tmp_path):
-    (code,) = examples("docs/commands.md", "python")
+@pytest.mark.parametrize(("page", "said"), [("commands", "valid []"), ("debugging", "6 ['client-3'] 0.9")])
+def test_the_python_example_runs(page, said, tmp_path):
+    (code,) = examples(f"docs/{page}.md", "python")
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "valid []" in done.stdout
+    assert said in done.stdout
 
 
 def test_every_finding_is_documented():
@@ -67,5 +68,8 @@ def test_every_finding_is_documented():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        if not anchor:
+            assert (page.parent / file).is_file()
+            continue
         headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

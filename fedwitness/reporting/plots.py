@@ -57,7 +57,7 @@ class Plot:
             handles = self.draw(axes := figure.add_subplot())
             axes.set_title(_short(self.title, 80), loc="left")
             labels = [_short(handle.get_label(), _LABEL) for handle in handles]
-            columns = max(1, min(4, 80 // (max(map(len, labels), default=0) + 8)))
+            columns = max(1, min(4, 96 // (max(map(len, labels), default=0) + 8)))
             figure.set_figheight(3.2 + 0.2 * math.ceil(len(labels) / columns))
             figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
             figure.savefig(file, format=kind, dpi=300, metadata={"Date": None} if kind == "svg" else None)

@@ -111,8 +111,9 @@ def _spans(timeline: Timeline) -> list[Span]:
     """The rounds in which each attack really acted."""
     acted: dict[str, set[int]] = {}
     for attack in read_truth(timeline.folder):
-        if rounds := {act.round_id for act in attack.acts if act.round_id and act.action not in IDLE_ACTIONS}:
-            whom = attack.clients[0] if len(attack.clients) == 1 else f"{len(attack.clients)} clients"
+        if acts := [act for act in attack.acts if act.round_id and act.action not in IDLE_ACTIONS]:
+            rounds, nodes = {act.round_id for act in acts}, {act.node_id for act in acts}
+            whom = min(nodes) if len(nodes) == 1 else f"{len(nodes)} clients"
             label = f"{Path(attack.name).name}, {whom}" if len(acted) < _MAX_SPANS else "others"
             acted.setdefault(label, set()).update(rounds)
     return [Span(label, sorted(rounds)) for label, rounds in acted.items()]

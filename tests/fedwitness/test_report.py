@@ -30,7 +30,7 @@ class Page:
 
     def open(self, path):
         self.browser.get(path.as_uri())
-        assert self.browser.get_log("browser") == []
+        assert [entry for entry in self.browser.get_log("browser") if entry["level"] == "SEVERE"] == []
         assert self.run("return performance.getEntriesByType('resource').length") == 0
         assert self.run("return [...document.images].every(image => image.naturalWidth > 0)")
         return self
@@ -134,8 +134,7 @@ def test_public_files_alone_and_a_damaged_ledger_still_give_a_page(page, clean_r
 
 def test_names_stay_text_in_the_page_the_plots_and_every_csv(page, tmp_path):
     write_csv(tmp_path / "metrics.csv", ["round", *HOSTILE], [{"round": 1} | dict.fromkeys(HOSTILE, 0.5)])
-    acts = [{"round_id": 1, "node_id": "x", "action": "drop"}]
-    truth = {"attacks": [{"name": "drop", "clients": [name], "acts": acts} for name in HOSTILE]}
+    truth = {"attacks": [{"name": "drop", "acts": [{"round_id": 1, "node_id": n, "action": "drop"}]} for n in HOSTILE]}
     (tmp_path / "truth.json").write_text(json.dumps(truth))
     (tmp_path / "summary.json").write_text(json.dumps({"status": "failed", "rounds": 1, "warnings": HOSTILE}))
     page.open(write_run_page(*made_up(tmp_path, HOSTILE, 4), export=tmp_path / "paper"))

@@ -18,7 +18,7 @@ REMEMBERING = {
         "attacks": [
             {"name": "label-noise", "clients": ["client-0", "client-1"]},
             {"name": "stale-update", "clients": ["client-2", "client-3"]},
-            {"name": "skew-weights", "clients": ["client-4"]},
+            {"name": "replace-global", "from_round": 2, "to_round": 2},
         ],
     },
     "traffic": {
@@ -98,7 +98,7 @@ def test_own_plug_ins_run_only_on_the_users_word_and_keep_their_state(run, tmp_p
     again = restart(first, 2, scenario=first.folder / "scenario.yaml")
     assert (again.final_model, again.audit.verdict) == (first.final_model, "valid")
     write(own, OWN.replace("0.9", "0.8"))
-    with pytest.raises(fedwitness.InputError, match="defenses differs"):
+    with pytest.raises(fedwitness.InputError, match="does not give the task"):
         restart(first, 2, scenario=first.folder / "scenario.yaml")
 
 

@@ -51,7 +51,7 @@ function draw() {
   pen.textAlign = "right";
   pen.fillText("round", LEFT - 8, TOP / 2 - 2);
   for (let row = 0; row < rows.length; row += everyRow) {
-    if (yOf(row) + height / 2 >= TOP) pen.fillText(data.clients[rows[row]], LEFT - 8, yOf(row) + height / 2, LEFT - 8);
+    if (yOf(row) + height / 2 >= TOP + 5) pen.fillText(data.clients[rows[row]], LEFT - 8, yOf(row) + height / 2, LEFT - 8);
   }
 }
 

@@ -190,6 +190,14 @@ class GlobalModel(ModelRecord):
     # Written only where there are any, so that other tasks' records stay as older auditors know them.
     favoured: Nodes = Field(default=[], exclude_if=lambda nodes: not nodes)
 
+    @property
+    def usable(self) -> list[str]:
+        """The clients whose models reached the server and fitted the task, whatever it then did with them."""
+        kept_out = (
+            client for client, why in self.excluded.items() if why.startswith((*RULE_REASONS, "too-few-clients"))
+        )
+        return in_node_order([*self.included, *kept_out])
+
 
 class Decline(Record):
     round_id: RoundId

@@ -38,6 +38,10 @@ def _require_repairable(parent: TaskState, round_id: int, record: records.Task) 
         raise Refusal("wrong-base", "a repair keeps its parent's owner, model and rules")
     if parent.get("round", round_id + 1) is None:
         raise Refusal("future-round", f"round {round_id} of {parent.task_id} has not closed")
+    parent.prefetch(*(("member", member.node_id) for member in record.members))
+    for member in record.members:
+        if parent.get("member", member.node_id) != {"public_key": member.public_key}:
+            raise Refusal("not-a-member", f"{member.node_id} has not that key in {parent.task_id}. Admit it later.")
 
 
 def admit(task: TaskState, record: records.Admission, transaction: Transaction) -> None:

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from .errors import InputError
 from .run_folder import RunFolder
@@ -53,13 +53,9 @@ class _Truth(BaseModel):
 
 
 class Summary(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
     status: str
-    rounds: int
     accuracy: float | None = None
     loss: float | None = None
-    seconds: float | None = None
     data_sha256: str | None = None
     ledger: str | None = None
     metrics: dict[str, float | None] = {}

@@ -48,11 +48,7 @@ class Round:
 
     @property
     def usable(self) -> list[str]:
-        """The clients whose models reached the server and fitted the task, whatever it then did with them."""
-        kept_out = (*records.RULE_REASONS, "too-few-clients")
-        return records.in_node_order(
-            [*self.included, *(client for client, why in self.excluded.items() if why.startswith(kept_out))]
-        )
+        return self.closing.record.usable if self.closing else []
 
 
 class Timeline:
@@ -75,6 +71,15 @@ class Timeline:
         if not self.tasks:
             raise InputError(f"the ledger in {self.folder.path} holds no task")
         return next(reversed(self.tasks.values()))
+
+    @property
+    def clients(self) -> list[str]:
+        return records.in_node_order({member.node_id for task in self.tasks.values() for member in task.members})
+
+    @property
+    def barred(self) -> list[str]:
+        """Those that repairs have left out for good."""
+        return records.in_node_order({*self.clients} - {member.node_id for member in self.task.members})
 
     @property
     def rounds(self) -> list[Round]:

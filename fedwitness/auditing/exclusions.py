@@ -35,6 +35,14 @@ def check_exclusions(task: records.Task, closed: Round, closing: records.GlobalM
     _check_quorum(task, closing, place)
 
 
+def check_repair(before: records.GlobalModel, closing: records.GlobalModel, place: Place) -> None:
+    """A repair fetches nothing, so what the server had when it first closed the round, it still has."""
+    for client in before.usable:
+        if (reason := closing.excluded.get(client)) in ("absent", *get_args(records.TransferFault)):
+            message = f"{closing.node_id} excluded {client} as {reason}, but had its model in {before.task_id}."
+            place.prove("false-exclusion", closing.node_id, message)
+
+
 def _check_metadata_reason(task: records.Task, local: Published[records.LocalModel], reason: str, place: Place) -> None:
     record = local.record
     if fault_in_metadata(record, task) != reason:

@@ -10,7 +10,7 @@ from .aggregation import AggregationReplay, check_first_model
 from .behaviour.attendance import Attendance
 from .behaviour.claims import Claims
 from .behaviour.updates import Updates
-from .exclusions import check_exclusions
+from .exclusions import check_exclusions, check_repair
 from .files import ModelFiles
 from .findings import AuditReport, Place
 from .protocol import check_cohort, check_figures
@@ -22,6 +22,8 @@ class TaskAudit:
     """It holds one round, and a little about each client. Only under a user's own rule does it keep old records."""
 
     _round: Round
+    #: In a repair, until it has closed that round again: the record by which its parent did.
+    first_close: records.GlobalModel | None = None
 
     def __init__(
         self,
@@ -87,6 +89,9 @@ class TaskAudit:
             closing = Place(self._report, record.round_id - 1, block)
             check_figures(self._round, record, closing)
             check_exclusions(task, self._round, record, closing)
+            if self.first_close:
+                check_repair(self.first_close, record, closing)
+                self.first_close = None
             self._aggregation.check(self._round, published, closing)
             if self._sees_behaviour and self._round.opening.record.task_id == task.task_id:
                 self._see_behaviour(record, closing)

@@ -79,6 +79,7 @@ class Tasks:
                     audit.go_on_as(record, scrap, sees_behaviour=False)
             elif isinstance(record, records.GlobalModel) and record.round_id > ends[record.task_id]:
                 del ends[record.task_id]
+                audit.first_close = record
                 if not ends:
                     break
             else:

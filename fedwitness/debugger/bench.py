@@ -15,26 +15,29 @@ from ..run_folder import PathLike, RunFolder
 from ..running.experiment import Experiment
 from ..running.repair import require_same_experiment
 from ..scenarios.loading import Origin, load_plan
-from ..scenarios.own_code import own_files
+from ..scenarios.own_code import own_plug_ins
 from ..scenarios.schema import Scenario
-from ..settings.yaml_text import read_own_yaml
+from ..settings.yaml_text import read_yaml_file
 from ..timeline import Round, Timeline
 
 
+def stored_scenario(folder: RunFolder) -> Scenario:
+    """As the run wrote it. Nothing that it names is loaded."""
+    if not folder.scenario.is_file():
+        raise InputError(f"{folder.scenario} is missing. Name the run's scenario with --scenario.")
+    try:
+        return Scenario.check(read_yaml_file(folder.scenario))
+    except BadSetting as error:
+        raise Origin(str(folder.scenario), ()).blame(error) from None
+
+
 def read_scenario(folder: RunFolder, given: PathLike | None) -> Scenario:
-    """A run folder may come from anyone, so a file that it names is run only on the user's word."""
-    if given is None:
-        if not folder.scenario.is_file():
-            raise InputError(f"{folder.scenario} is missing. Name the run's scenario with --scenario.")
-        try:
-            files = own_files(Scenario.check(read_own_yaml(folder.scenario)))
-        except BadSetting as error:
-            raise Origin(str(folder.scenario), ()).blame(error) from None
-        if files:
-            raise InputError(
-                f"this would run {files[0]}, which the run's scenario names. "
-                f"If you trust it, start the debugger with --scenario {folder.scenario}"
-            )
+    """A run folder may come from anyone, so only on the user's word does it run code or spend on anchors."""
+    if given is None and ((own := own_plug_ins(stored := stored_scenario(folder))) or stored.anchor):
+        raise InputError(
+            f"the run's scenario would {f'run {own[0]}' if own else 'send anchors from your account'}. "
+            f"If you trust it, start the debugger with --scenario {folder.scenario}"
+        )
     plan = load_plan(given or folder.scenario)
     if plan.axes:
         raise InputError(f"{given} is a sweep. Name the scenario of one run, such as {folder.scenario}")

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedwitness.attacks.memory import kept_through
@@ -11,15 +12,17 @@ from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
 
 from ..errors import BadSetting, InputError
 from ..extras import needing
+from ..plugins.files import public_name
 from ..plugins.rules import DEFENSE
 from ..run_folder import PathLike, RunFolder
 from ..running.repair import Repair
 from ..running.runner import RunResult, Watcher, run_scenario
 from ..scenarios.rule_checks import check_rules
 from ..scenarios.schema import Scenario
+from ..settings.groups import PlugIn
 from ..stored_ledger import tasks_in_scope
 from ..timeline import Round, Timeline
-from .bench import Bench
+from .bench import Bench, stored_scenario
 
 MAX_REASON = 256
 
@@ -39,7 +42,7 @@ def restart(
         raise InputError(f"the reason goes on the ledger, so it is one line of at most {MAX_REASON} characters")
     if once and (undrawn := set(removed).difference(opening.cohort)):
         raise InputError(f"{min(undrawn)} was not drawn for round {one.number}, so removing it once would do nothing")
-    gone = set(scenario.client_ids).difference(member.node_id for member in timeline.task.members)
+    gone = set(timeline.barred)
     barred = gone if once else gone.union(removed)
     without = {*removed, *gone, *(client for client, why in one.excluded.items() if why == "removed")}
     parent = records.Parent(
@@ -51,6 +54,7 @@ def restart(
     )
     _check_folder(timeline, one.number, scenario)
     try:
+        _check_unchanged(scenario, timeline)
         _check_scenario(scenario, scenario.clients.count - len(barred), folder)
     except BadSetting as error:
         raise bench.origin.blame(error) from None
@@ -79,6 +83,31 @@ def _check_folder(timeline: Timeline, number: int, scenario: Scenario) -> None:
         timeline.file(earlier.opening.record.sha256, server)
         for client in earlier.usable:
             timeline.file(earlier.models[client].record.sha256, client)
+
+
+def _check_unchanged(scenario: Scenario, timeline: Timeline) -> None:
+    """What the ledger does not declare, and the history that the repair inherits depends on. Files may have moved."""
+
+    def settled(some: Scenario) -> dict[str, object]:
+        def plain(entry: PlugIn) -> dict[str, object]:
+            return entry.model_dump(exclude={"path", "partition", "downloader", "shaper"}) | {
+                "name": public_name(entry.name)
+            }
+
+        lists: dict[str, Sequence[PlugIn]] = {
+            "data": [some.data, some.data.partition],
+            "attacks": some.attacks,
+            "metrics": some.metrics,
+        }
+        return {key: list(map(plain, entries)) for key, entries in lists.items()} | {"extra": some.extra}
+
+    if scenario.client_ids != timeline.clients:
+        raise BadSetting("clients.count", f"the run had {len(timeline.clients)} clients")
+    then, now = settled(stored_scenario(timeline.folder)), settled(scenario)
+    if changed := [key for key in now if now[key] != then[key]]:
+        raise BadSetting(
+            changed[0], f"it differs from that of {timeline.folder.scenario}, and a restart cannot change it"
+        )
 
 
 def _check_scenario(scenario: Scenario, members: int, folder: RunFolder) -> None:

@@ -29,7 +29,7 @@ POLL_SECONDS = 0.25
 class Debugger:
     """It starts before the first round. Only `pause` and `restart` affect the run.
 
-    A scenario that names Python files is used only if it is given as `scenario`.
+    A scenario with plug-ins or anchors is used only if it is given as `scenario`.
     """
 
     def __init__(self, run: PathLike, scenario: PathLike | None = None) -> None:
@@ -60,10 +60,6 @@ class Debugger:
     @property
     def timeline(self) -> Timeline:
         return self._reader.timeline
-
-    @property
-    def clients(self) -> list[str]:
-        return in_node_order({member.node_id for task in self.timeline.tasks.values() for member in task.members})
 
     def refresh(self) -> int:
         """Reads what a live run has added. Gives the number of rounds that can be visited."""
@@ -155,7 +151,7 @@ class Debugger:
     ) -> dict[str, Any]:
         """Aggregates some of the round's models under the task's rules, or by their plain `mean`, and scores that.
 
-        By default: all that were usable, but for those in `removed`. Inside a round: the mean of those so far.
+        By default: all that were usable, but for the removed and the barred. Inside a round: the mean of those so far.
         """
         stop, left_out = self.here, set(self._known(without))
         one = self.timeline.round(stop.round_id)
@@ -165,7 +161,7 @@ class Debugger:
             chosen, mean = in_node_order({*one.usable} & {*stop.cohort[: stop.cohort.index(stop.client) + 1]}), True
         else:
             chosen = one.usable
-        left_out.update(self.removed if clients is None else ())
+        left_out.update([*self.removed, *self.timeline.barred] if clients is None else ())
         return self._bench.evaluate(one, [client for client in chosen if client not in left_out], mean)
 
     def localize(self, method: str = "default", faults: int | None = None) -> Localisation:
@@ -272,7 +268,7 @@ class Debugger:
 
     def _known(self, clients: Iterable[str]) -> list[str]:
         self._await_task()
-        given, known = {clients} if isinstance(clients, str) else set(clients), self.clients
+        given, known = {clients} if isinstance(clients, str) else set(clients), self.timeline.clients
         if strangers := given.difference(known):
             raise InputError(f"there is no client {min(strangers)!r:.80}. {suggestion(min(strangers), known[:50])}")
         return in_node_order(given)

@@ -26,8 +26,7 @@ _MAX_OTHER_PLOTS = 12
 def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = None, export: Path | None = None) -> Path:
     folder, summary = timeline.folder, read_summary(timeline.folder)
     plots, cells, traffic = _plots(timeline, read_metrics(folder)), list(seats(timeline, audit)), links(timeline)
-    members = (member.node_id for task in timeline.tasks.values() for member in task.members)
-    clients = records.in_node_order({*members, *(seat.client for seat in cells)})
+    clients = records.in_node_order({*timeline.clients, *(seat.client for seat in cells)})
     rows, states = {client: n for n, client in enumerate(clients)}, {state: n for n, state in enumerate(STATES)}
     if export:
         places = [(seat.round, rows[seat.client], states[seat.state]) for seat in cells]

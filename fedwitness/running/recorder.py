@@ -55,7 +55,13 @@ class Recorder:
     def inherit(self, repair: Repair) -> None:
         """The figures and the truth of a repair are those of its whole line of rounds."""
         again = repair.parent.round_id
-        self.metrics += [row for number, row in read_metrics(repair.folder).items() if number < again]
+        rows = read_metrics(repair.folder)
+        self.metrics += [row for number, row in rows.items() if number < again]
+        # That round's models were trained and fetched once, by the parent.
+        spent = {name: value for name, value in rows.get(again, {}).items() if value}
+        self._costs[again].update({name: spent[name] for name in (spent.keys() & COSTS) - {"seconds_aggregation"}})
+        if self._rerouted is not None:
+            self._rerouted[again] = int(spent.get("rerouted", 0))
         self._columns = list(self.metrics[0]) if self.metrics else self._columns
         self._facts["parent"] = repair.parent.model_dump() | {"barred": repair.barred}
         for acts, attack in zip(self._acts, read_truth(repair.folder), strict=False):

@@ -99,7 +99,7 @@ class Shell(cmd.Cmd):
 
     def completedefault(self, *typed: Any) -> list[str]:
         start, command = typed[0], _ALIASES.get(first := typed[1].split()[0], first)
-        words = [*_WORDS.get(command, ()), *(self.debugger.clients if command in _TAKE_CLIENTS else ())]
+        words = [*_WORDS.get(command, ()), *(self.debugger.timeline.clients if command in _TAKE_CLIENTS else ())]
         words += ["accuracy", "loss", "excluded"] if command == "break" else []
         return [word for word in words if word.startswith(start)]
 

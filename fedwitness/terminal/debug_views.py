@@ -24,6 +24,8 @@ def print_where(debugger: Debugger) -> None:
     say(f"{debugger.folder.path}: {task.task_id}, {state}, {debugger.rounds} of {task.rounds} rounds, {clients}")
     if parent := task.repairs:
         say(f"It repairs round {parent.round_id} of {parent.task_id}: {parent.reason}")
+    if timeline.barred:
+        say(f"Barred, and so left out of evaluate and restart: {some(timeline.barred)}")
     if debugger.removed:
         say(f"Removed: {some(debugger.removed)}")
 

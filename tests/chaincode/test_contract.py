@@ -306,6 +306,8 @@ def test_a_repair_closes_its_parents_round_again_without_the_clients_that_it_nam
     history.publish_global()
     with refused("wrong-base"):
         child.create(parent=parent, aggregator={"name": "median"})
+    with refused("not-a-member"):
+        child.create(parent=parent, members=[member(consortium.clients["client-9"]) | {"node_id": "client-0"}])
     child.create(parent=parent).join("server")
     for excluded in {}, {"client-1": "absent"}, {"client-0": "removed", "client-1": "removed"}:
         with refused("unaccounted"):

@@ -224,3 +224,19 @@ def test_a_near_tie_that_went_the_other_way_is_unchecked(history, tmp_path):
     history.publish_global(excluded={"client-2": "filtered:norm-clip"})
     report = fedwitness.audit(tmp_path)
     assert (report.verdict, report.findings) == ("incomplete", [])
+
+
+@pytest.mark.parametrize(
+    ("weights", "more", "proved"),
+    [(None, {}, []), (model(3), {}, ["wrong-aggregate"]), (None, {"client-2": "unreachable"}, ["false-exclusion"])],
+)
+def test_a_repair_is_held_to_its_parents_round(history, consortium, tmp_path, weights, more, proved):
+    history.start().all_publish()
+    child = History(history.ledger, consortium, history.nodes, "repair")
+    child.opening, child.answers, child.weights = history.opening, history.answers, history.weights
+    parent = {"task_id": "task", "round_id": 1, "sha256": history.opening["sha256"], "reason": ""}
+    history.play_to_the_end()
+    child.create(parent=parent | {"without": ["client-1"]}).join("server")
+    child.publish_global(weights, {"client-1": "removed"} | more)
+    proofs = [finding for finding in fedwitness.audit(tmp_path).findings if finding.kind == "proof"]
+    assert [(f.code, f.node_id, f.task_id, f.round_id) for f in proofs] == [(c, "server", "repair", 1) for c in proved]

@@ -37,7 +37,9 @@ def test_it_needs_no_count_and_can_answer_nobody_from_the_public_files(noisy, tm
         assert len(one["scores"]) == len(one["reasons"]) == 12
         assert [client for client, score in one["scores"].items() if score > 1] == one["accused"]
         assert list(noisy.audit.accused.get(("task-1", one["round_id"]), {})) == one["accused"]
-    assert {(finding.code, finding.node_id) for finding in noisy.audit.findings} == {("faulty-update", c) for c in NOISY}
+    assert {(finding.code, finding.node_id) for finding in noisy.audit.findings} == {
+        ("faulty-update", c) for c in NOISY
+    }
 
     (record,) = fedwitness.ledger(tmp_path, 2, "client-2")
     for copy in tmp_path.glob(f"nodes/*/models/{record['weights_file']}"):
@@ -111,7 +113,9 @@ def test_feddebugs_inputs_and_activations():
     inputs = feddebug.random_inputs(spec, 10, np.random.default_rng(0)) * 0.4 + 0.2
     assert inputs.abs().max() == pytest.approx(0.0442, abs=1e-4)
     # Too few agree; a first set; that set again; it and a second one.
-    assert feddebug.selected(np.array([[0, 0, 1, 1, 2, 2], [5, 5, 5, 1, 2, 3], [4, 4, 4, 0, 0, 1], [1, 1, 1, 2, 2, 2]])) == [1, 3]
+    assert feddebug.selected(
+        np.array([[0, 0, 1, 1, 2, 2], [5, 5, 5, 1, 2, 3], [4, 4, 4, 0, 0, 1], [1, 1, 1, 2, 2, 2]])
+    ) == [1, 3]
     model = torch.nn.Sequential(torch.nn.Linear(1, 4, bias=False), torch.nn.Linear(4, 2, bias=False))
     model.load_state_dict({"0.weight": torch.tensor([[-5.0], [0.02], [0.04], [10]]), "1.weight": torch.ones(2, 4)})
     assert feddebug.active_neurons(model, torch.ones(1, 1)).tolist() == [[False, False, True, True, False, False]]

@@ -117,6 +117,7 @@ def test_a_repair_names_its_parent_leaves_it_whole_and_is_audited_with_it(noisy,
     assert (first["sha256"], repair.metrics[1]["accuracy"]) == (foreseen["sha256"], foreseen["accuracy"])
     assert [record["node_id"] for record in later].count("client-1") == 0
     assert read_metrics(repair.folder)[0] == read_metrics(noisy.folder)[0] and repair.summary["rounds"] == 3
+    assert repair.metrics[1]["bytes_upload"] == noisy.metrics[1]["bytes_upload"] > 0
     assert repair.summary["parent"]["barred"] == ["client-1"]
 
     report = fedwitness.audit(repair, noisy.folder / "checkpoint.json")
@@ -129,6 +130,9 @@ def test_a_repair_names_its_parent_leaves_it_whole_and_is_audited_with_it(noisy,
     closings = [r for r in fedwitness.ledger(second, node="server") if r["task_id"] == "task-3"]
     assert [r["included"] for r in closings] == [["client-2"], ["client-0", "client-2"], ["client-0", "client-2"]]
     assert second.audit.verdict == "valid"
+    with fedwitness.debug(repair) as debugger:
+        debugger.goto(1)
+        assert debugger.evaluate(without=["client-0"])["sha256"] == closings[0]["sha256"]
     third = restart(repair, 3, out=tmp_path / "third")
     assert (third.final_model, third.audit.verdict) == (repair.final_model, "valid")
 
@@ -143,6 +147,17 @@ def test_what_cannot_be_restarted_is_refused_and_nothing_is_written(noisy, run, 
     ]:
         with pytest.raises(fedwitness.InputError, match=message):
             restart(copy, 2, *removed, **options)
+    written = (copy / "scenario.yaml").read_text()
+    for old, new, key in ("rate: 1.0\n", "rate: 0.5\n", "attacks"), ("count: 3", "count: 4", "clients.count"):
+        edited = written[: written.index(key.rpartition(".")[2] + ":")]
+        (copy / "edited.yaml").write_text(edited + written[len(edited) :].replace(old, new, 1))
+        with pytest.raises(fedwitness.InputError, match=f"edited.yaml: {key}: "):
+            restart(copy, 2, scenario=copy / "edited.yaml")
+    for text, message in ("\t: [", "scenario.yaml"), (written.replace("anchor: null", "anchor: {}"), "send anchors"):
+        (copy / "scenario.yaml").write_text(text)
+        with pytest.raises(fedwitness.InputError, match=message):
+            restart(copy, 2)
+    (copy / "scenario.yaml").write_text(written)
     for lost, message in ("private/memory", "earlier release"), ("private", "own keys"):
         shutil.rmtree(copy / lost)
         with pytest.raises(fedwitness.InputError, match=message):

@@ -78,7 +78,7 @@ def stop(folder: RunFolder, why: str) -> None:
                 raise RunFailed(f"{folder.path} did not stop within {_STOP_SECONDS} s")
             time.sleep(0.05)
     finally:
-        request.unlink()
+        request.unlink(missing_ok=True)
 
 
 def heed_stop(folder: RunFolder) -> None:

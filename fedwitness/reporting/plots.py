@@ -2,6 +2,7 @@
 
 import io
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,7 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
+_ONE_AT_A_TIME = threading.Lock()  # The style is global, and runs may end side by side.
 _LABEL = 48
 _PIXELS = 1000
 
@@ -52,7 +54,7 @@ class Plot:
 
     def render(self, kind: str) -> bytes:
         """As `svg` or `png`."""
-        with matplotlib.rc_context(_STYLE):
+        with _ONE_AT_A_TIME, matplotlib.rc_context(_STYLE):
             figure, file = Figure((6.4, 3.6), layout="constrained"), io.BytesIO()
             handles = self.draw(axes := figure.add_subplot())
             axes.set_title(_short(self.title, 80), loc="left")

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that the others stay quick."""
 
+import io
 import os
 import signal
 import sys
@@ -225,6 +226,8 @@ def main() -> None:
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For a terminal that cannot show a user's text.
     try:
         app(prog_name="fedwitness")
     except (FedwitnessError, OSError) as error:

@@ -203,3 +203,12 @@ def test_a_pause_ends_with_a_debugger_that_is_killed(tmp_path):
         live.reach_round(len(read_metrics(live.folder)) + 5)
     finally:
         live.end()
+
+
+@pytest.mark.parametrize("name", ["embedded-1", "fabric-1"])
+def test_a_ledger_of_the_first_release_opens(name, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures" / name, tmp_path / name)
+    with fedwitness.debug(folder) as debugger:
+        assert debugger.resume().closing == fedwitness.ledger(folder)[-1]
+    assert len(fedwitness.localize(folder)) == debugger.rounds
+    assert "Verdict: valid" in fedwitness.report(folder).read_text()

@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 
 from fedwitness import debug
-from fedwitness.scenarios.schema import cores
 from fedwitness.results import read_metrics
 from fedwitness.run_folder import RunFolder
+from fedwitness.scenarios.schema import cores
 
 COMMAND = [sys.executable, "-m", "fedwitness"]
 SETTINGS = ["model=cnn", "clients.count=10", "clients.epochs=2", "data.samples_per_client=400", "report=false"]
@@ -22,7 +22,14 @@ SETTINGS = ["model=cnn", "clients.count=10", "clients.epochs=2", "data.samples_p
 
 def timed(folder: Path, rounds: int, is_attached: bool) -> tuple[float, float]:
     """The rounds' seconds, and the processor time that the debugger took in them."""
-    command = [*COMMAND, "run", "demo", "--out", str(folder), *(f"--set={key}" for key in (*SETTINGS, f"rounds={rounds}"))]
+    command = [
+        *COMMAND,
+        "run",
+        "demo",
+        "--out",
+        str(folder),
+        *(f"--set={key}" for key in (*SETTINGS, f"rounds={rounds}")),
+    ]
     spent = 0.0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
         while is_attached and not RunFolder(folder).private.exists() and run.poll() is None:

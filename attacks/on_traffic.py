@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedwitness.fl_nodes.hooks import Report
+from fedwitness.fl_nodes.memory import Memory, Recollection
 from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.interceptor.actions import Action, Delay, Forward, Modify
 from fedwitness.interceptor.taps import Chunk, Direction, Flow, PacketTap, Selector, Tap
 
 from .base import PACKET_HOOKS, Context, Knowledge, overridden
 from .campaign import Campaign
-from .memory import Memory
 
 # As in FADO, whose attacks count on not being shown handshakes and acknowledgements.
 SMALLEST_PACKET_SHOWN = 501
@@ -56,11 +56,13 @@ class TrafficAttack:
         )
 
     def tie(self, memory: Memory) -> None:
-        self._keep = memory.tie(f"interceptor-{self.campaign.index}", self.campaign.remembered(self._state))
+        parts = self.campaign.remembered(self._state)
+        self._recollection = Recollection(memory, f"interceptor-{self.campaign.index}", parts)
 
     def close_round(self, round_id: int) -> None:
         with self._one_hook_at_a_time:
-            self._keep(round_id)
+            self._recollection.recall(round_id + 1)
+            self._recollection.keep(round_id)
 
     def open_round(self, round_id: int, known: Knowledge) -> None:
         campaign = self.campaign

@@ -39,6 +39,12 @@ class Identity:
     certificate: x509.Certificate
     der: bytes
 
+    @property
+    def unit(self) -> str | None:
+        """For a deployed node, the role that it was admitted in."""
+        units = self.certificate.subject.get_attributes_for_oid(x509.NameOID.ORGANIZATIONAL_UNIT_NAME)
+        return str(units[0].value) if units else None
+
     def has_signed(self, message: bytes, signature: bytes) -> bool:
         key = self.certificate.public_key()
         assert isinstance(key, ec.EllipticCurvePublicKey)

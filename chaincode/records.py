@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 MAX_MEMBERS = 100_000
 MAX_ROUNDS = 1_000_000
+MAX_FEATURES = 200_000
 MAX_SAMPLES = 10**10
 MAX_MODEL_BYTES = 4 * 2**30
 # Canonical JSON writes a larger float as an integer that it then cannot read back.
@@ -64,6 +65,15 @@ class Tensor(Strict):
     buffer: bool
 
 
+class Encoding(Strict):
+    """What silos that read their data apart must agree on. `meaning` names a table's columns and classes."""
+
+    classes: Annotated[int, Field(ge=2, le=MAX_SAMPLES)]
+    meaning: Annotated[list[Text], Field(max_length=MAX_FEATURES)]
+    feature_mean: Annotated[list[Number], Field(max_length=MAX_FEATURES)]
+    feature_std: Annotated[list[Annotated[Number, Field(gt=0)]], Field(max_length=MAX_FEATURES)]
+
+
 class ModelSpec(Strict):
     name: Text
     input_mean: Annotated[list[Number], Field(max_length=64)]
@@ -72,6 +82,7 @@ class ModelSpec(Strict):
     input_shape: Annotated[list[Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]], Field(max_length=8)] = Field(
         default=[], exclude_if=lambda shape: not shape
     )
+    encoding: Encoding | None = Field(default=None, exclude_if=lambda encoding: encoding is None)
 
 
 class Rule(Strict):
@@ -118,7 +129,7 @@ class Task(Record):
     max_model_size: Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]
     rounds: Annotated[int, Field(ge=1, le=MAX_ROUNDS)]
     stop_at_accuracy: Accuracy | None
-    keep_models: Literal["all"]
+    keep_models: Literal["all"] | Annotated[int, Field(ge=1, le=MAX_ROUNDS)]
     parent: Parent | None
     weighting: Literal["samples", "equal"] = "samples"
     secret_sha256: Digest | None = None

@@ -20,6 +20,6 @@ def parse(shape: type[Shape], value: Any) -> Shape:
     try:
         return shape.model_validate(value)
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
+        first = error.errors(include_input=False, include_url=False, include_context=False)[0]
         place = ".".join(map(str, first["loc"]))[:100] or "the value"
         raise Refusal("malformed", f"{place!r}: {first['msg']}") from None

@@ -7,9 +7,9 @@ from typing import Any
 from .auditing.audit import audit
 from .errors import InputError
 from .run_folder import PathLike, RunFolder
-from .running.runner import RunResult, run_scenario
+from .running.runner import RunResult, resume_run, run_scenario
 from .scenarios.loading import Plan, Source, load_plan
-from .sweeps.sweep import PLAN_FILE, SweepResult, report_sweep, run_sweep, stored_plan
+from .sweeps.sweep import PLAN_FILE, report_sweep, run_sweep, stored_plan
 from .timeline import Timeline
 
 
@@ -31,9 +31,11 @@ def run(
     return run_scenario(plan.runs[0][1], plan.origin, out, watch=lambda event: None)
 
 
-def resume(folder: PathLike, *, ray: str | None = None) -> SweepResult:
-    """Go on with a sweep: the runs that are complete are kept."""
-    return run_sweep(stored_plan(folder), folder, ray)
+def resume(folder: PathLike, *, ray: str | None = None) -> Any:
+    """Go on with a run or a sweep, however it was stopped. Gives a `RunResult` or a `SweepResult`."""
+    if is_sweep(folder, ray):
+        return run_sweep(stored_plan(folder), folder, ray)
+    return resume_run(folder, watch=lambda event: None)
 
 
 def report(
@@ -52,7 +54,7 @@ def report(
     page, plots = (None if path is None else Path(path).expanduser() for path in (out, export))
     if page and (page.suffix not in (".html", ".htm") or not page.parent.is_dir()):
         raise InputError(f"cannot write the page to {page}. Name an .html file, in a folder that exists.")
-    if (Path(run).expanduser() / PLAN_FILE).exists():
+    if is_sweep(run):
         if checkpoint or rules or secret:
             raise InputError(f"{run} is a sweep, whose page shows each run's own audit. Those options are for one run.")
         return report_sweep(Path(run).expanduser(), page, plots)
@@ -71,3 +73,10 @@ def runnable(plan: Plan, ray: str | None) -> Plan:
     if ray and not plan.axes:
         raise InputError(f"{plan.origin.label}: --ray spreads the runs of a sweep, and this scenario has no sweep")
     return plan
+
+
+def is_sweep(folder: PathLike, ray: str | None = None) -> bool:
+    found = (Path(folder).expanduser() / PLAN_FILE).exists()
+    if ray and not found:
+        raise InputError(f"--ray spreads the runs of a sweep, and {folder} holds none")
+    return found

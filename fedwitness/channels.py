@@ -1,6 +1,5 @@
 """From what a user names, a network's folder or a connection file, to a Fabric channel. Needs the extra."""
 
-import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -18,16 +17,10 @@ from fedwitness.network.fabric.folder import NetworkFolder
 from fedwitness.network.fabric.plan import BadNetwork
 
 from .errors import BadSetting, InputError
-from .settings.section import Section, listed
+from .settings.section import Section, host_and_port, listed
 from .settings.yaml_text import read_yaml_file
 
 _FIRST_CONTACT_SECONDS = 5.0
-
-
-def _address(text: str) -> str:
-    if not re.fullmatch(r"([A-Za-z0-9._-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", text):
-        raise ValueError(f"write HOST:PORT, with no scheme, not {text!r:.80}")
-    return text
 
 
 _FabricName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
@@ -35,7 +28,7 @@ _FabricName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 
 class _ConnectionFile(Section):
     peers: Annotated[
-        list[Annotated[str, AfterValidator(_address)]],
+        list[Annotated[str, AfterValidator(host_and_port)]],
         BeforeValidator(listed),
         Field(min_length=1, max_length=100),
     ]

@@ -7,6 +7,7 @@ from .errors import InputError
 
 _MODULES = {
     "fabric": {"fabric_protos", "grpc", "google"},
+    "docker": {"docker"},
     "evm": {"web3", "eth_account", "eth_utils", "rlp"},
     "packets": {"netfilterqueue", "scapy"},
     "keras": {"keras", "tensorflow"},

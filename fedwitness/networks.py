@@ -18,14 +18,21 @@ from fedwitness.network.fabric.processes import stop_all
 from fedwitness.network.fabric.programs import find_programs
 
 from .errors import suggestion
+from .extras import needing
 
 
-def up(path: Path, organisations: int | None, orderers: int | None, programs: str | None) -> None:
+def up(path: Path, organisations: int | None, orderers: int | None, programs: str | None, docker: bool = False) -> None:
     """Make the network if it is new, and start whatever is not running."""
+    if docker and programs:
+        raise BadNetwork("with --docker the programs come from Fabric's images. Leave --programs out.")
     if not (path / PLAN_FILE).exists():
-        NetworkFolder.create(path, find_programs(programs), organisations or ORGANISATIONS, orderers or 1)
+        found, images = ({}, _images()) if docker else (find_programs(programs), {})
+        NetworkFolder.create(path, found, organisations or ORGANISATIONS, orderers or 1, images)
     with _administering(path) as folder:
         folder.require_size(organisations, orderers)
+        if programs if folder.plan.images else docker:
+            kind = "in containers" if folder.plan.images else "as native processes"
+            raise BadNetwork(f"the network in {path} runs {kind}. Leave that option out, or use another folder.")
         if programs or not all(Path(program).exists() for program in folder.plan.programs.values()):
             folder.plan.programs = find_programs(programs)
             folder.save()
@@ -78,6 +85,12 @@ def write_package(out: Path, address: str, msp_ids: list[str]) -> str:
     package_id = package.write_package(out, address)
     (out / "collections.json").write_text(collections + "\n", encoding="utf-8")
     return package_id
+
+
+def _images() -> dict[str, str]:
+    with needing("docker"):
+        from fedwitness.network.fabric.containers import pull_images
+    return pull_images()
 
 
 def _start(folder: NetworkFolder) -> None:

@@ -81,7 +81,7 @@ def read_truth(folder: RunFolder) -> list[AttackTruth]:
 
 
 def read_summary(folder: RunFolder) -> Summary | None:
-    return _read(folder.path / "summary.json", Summary) if (folder.path / "summary.json").exists() else None
+    return _read(folder.summary, Summary) if folder.summary.exists() else None
 
 
 def _read(path: Path, shape: type[Shape]) -> Shape:

@@ -1,10 +1,13 @@
 """Where things are in a run folder."""
 
+import itertools
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .errors import InputError
 
@@ -40,6 +43,30 @@ class RunFolder:
         return self.path / "report.html"
 
     @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def error(self) -> Path:
+        return self.path / "error.txt"
+
+    @property
+    def journal(self) -> Path:
+        return self.private / "journal.jsonl"
+
+    @property
+    def start(self) -> Path:
+        return self.private / "start.json"
+
+    @property
+    def addresses(self) -> Path:
+        return self.private / "addresses.sqlite"
+
+    @property
+    def own_fabric(self) -> Path:
+        return self.private / "fabric"
+
+    @property
     def memory(self) -> Path:
         return self.private / "memory"
 
@@ -63,9 +90,10 @@ class RunFolder:
     def secret(self) -> Path:
         return self.private / "noise.secret"
 
-    @property
-    def pcap(self) -> Path:
-        return self.path / "traffic.pcap"
+    def new_pcap(self) -> Path:
+        """A run that goes on keeps its earlier captures."""
+        paths = (self.path / f"traffic{f'-{n}' if n > 1 else ''}.pcap" for n in itertools.count(1))
+        return next(path for path in paths if not path.exists())
 
     @property
     def checkpoint(self) -> Path:
@@ -75,6 +103,11 @@ class RunFolder:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Where to write, so that a reader of `path` finds the whole file or none."""
-    draft = path.with_suffix(".part")
+    draft = path.with_name(f"{path.name}.part")
     yield draft
     draft.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")

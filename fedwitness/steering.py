@@ -7,7 +7,7 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from .errors import InputError, RunFailed
@@ -21,20 +21,34 @@ class Stopped(RunFailed):
 
 
 @contextmanager
-def _locked(path: Path, kind: int) -> Iterator[None]:
+def _locked(path: Path, kind: int) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, kind)
-        yield
+        yield descriptor
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # A fork may hold a copy of the descriptor.
         os.close(descriptor)
 
 
 @contextmanager
-def live(folder: RunFolder) -> Iterator[None]:
-    with _locked(folder.path, fcntl.LOCK_EX):
-        yield
+def sole_writer(path: Path, patience: float = 0) -> Iterator[int | None]:
+    """Gives the lock, for other processes to share, or None if another process has held it for that long."""
+    deadline = time.monotonic() + patience
+    with ExitStack() as stack:
+        while True:
+            with suppress(BlockingIOError):
+                lock: int | None = stack.enter_context(_locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                break
+            if time.monotonic() >= deadline:
+                lock = None
+                break
+            time.sleep(0.02)
+        yield lock
+
+
+def in_turn(path: Path) -> AbstractContextManager[int]:
+    return _locked(path, fcntl.LOCK_EX)
 
 
 def is_live(folder: RunFolder) -> bool:
@@ -61,11 +75,9 @@ def paused(folder: RunFolder) -> Iterator[None]:
         raise InputError(f"only the user who started {folder.path} can pause it") from None
 
 
-def while_paused(folder: RunFolder) -> float:
-    """Gives the seconds that it waited."""
-    started = time.monotonic()
-    with _locked(folder.private, fcntl.LOCK_EX):
-        return time.monotonic() - started
+def while_paused(folder: RunFolder) -> None:
+    with in_turn(folder.private):
+        pass
 
 
 def stop(folder: RunFolder, why: str) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from .defenses.pipeline import RuleFailed
 from .detours import Detours
 from .exchange import Holder
 from .learning.engine import Engine, Hyperparameters
+from .memory import Recollection
 from .node import Node, describe
 from .randomness import generator, seed_libraries
 from .task_view import TaskView
@@ -57,7 +58,10 @@ class Client:
     willing: Willing
     seed: int
     defenses: Sequence[Defense] = ()
-    after_hooks: Callable[[int], None] = lambda round_id: None
+    recollection: Recollection = field(default_factory=Recollection)
+    #: What its privacy noise is drawn from, if not from `seed`.
+    secret: str | None = None
+    on_answering: Callable[[int], None] = lambda round_id: None
 
     def file_for(self, sha256: str, caller: Identity) -> Path | None:
         is_owner = caller.public_key == self.view.task.public_key
@@ -86,10 +90,10 @@ class Client:
         """The part of a round that waits on the network. Without an assignment, it has declined or is cut off."""
         with self._unless_cut_off(round_id):
             if opening := self.view.global_model(self.node.line, round_id, is_open):
-                return self._accept(opening)
+                return self._accept(opening, is_open)
         return None
 
-    def _accept(self, opening: records.GlobalModel) -> Assignment | None:
+    def _accept(self, opening: records.GlobalModel, is_open: Callable[[], bool]) -> Assignment | None:
         node, task, round_id = self.node, self.view.task, opening.round_id
         node.report("metadataGet", node_id=node.node_id, **describe(opening))
         if not self.willing(opening):
@@ -99,7 +103,7 @@ class Client:
         else:
             try:
                 with node.store.scratch() as path:
-                    node.fetch(self.view, opening, path)
+                    node.fetch(self.view, opening, path, is_open)
                     return Assignment(opening, load_weights(path, task.model.tensors))
             except UnusableModel as error:
                 self._decline(round_id, error.reason, str(error))
@@ -109,6 +113,7 @@ class Client:
         """The engine may be shared, so one client at a time does this."""
         node, engine, started = self.node, self.engine, time.monotonic()
         base, round_id = assignment.base, assignment.opening.round_id
+        self.recollection.recall(round_id)
         own_samples, test_samples = self.load_data()
         asked = Hyperparameters.read(assignment.opening.hyperparameters)
 
@@ -147,7 +152,7 @@ class Client:
             "base_sha256": opening.sha256,
         }
         fields = node.hooks.record(fields, opening.round_id, base)
-        self.after_hooks(opening.round_id)
+        self.recollection.keep(opening.round_id)
         return fields
 
     def publish(self, fields: dict[str, Any], round_id: int) -> None:
@@ -164,8 +169,8 @@ class Client:
     def _defended(self, update: Weights, round_id: int) -> Weights:
         tensors = self.view.task.model.tensors
         for n, defense in enumerate(self.defenses):
-            rng = generator(self.seed, round_id, self.node.node_id, f"secret/{n}")
-            seed_libraries(generator(self.seed, round_id, self.node.node_id, f"libraries/{n}"))
+            rng = generator(self.secret or self.seed, round_id, self.node.node_id, f"secret/{n}")
+            seed_libraries(generator(self.secret or self.seed, round_id, self.node.node_id, f"libraries/{n}"))
             try:
                 with np.errstate(all="ignore"):
                     given = flatten(update, tensors)
@@ -182,11 +187,13 @@ class Client:
         self._answer("roundDecline", decline.model_dump(), round_id)
 
     def _answer(self, method: str, fields: dict[str, Any], round_id: int) -> None:
+        self.on_answering(round_id)
         try:
             with self._unless_cut_off(round_id):
                 self.node.line.submit(method, fields)
         except Refusal as refusal:
-            if refusal.reason != "closed-round":
+            # A decline conflicts with the answer that this client gave before it was restarted.
+            if refusal.reason != "closed-round" and (method, refusal.reason) != ("roundDecline", "conflict"):
                 raise
 
     @contextmanager

@@ -1,14 +1,12 @@
 """The server's side of one round: read the answers, select on metadata, fetch as they arrive."""
 
 import threading
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fedwitness.chaincode import records
-from fedwitness.chaincode.roster import Roster
 
 from .node import Node, describe
 from .round_rules import fault_in_metadata
@@ -46,15 +44,6 @@ class Harvest:
         return replace(self.without(dict.fromkeys(self.samples, "too-few-clients")), skipped="too-few-clients")
 
 
-@dataclass(frozen=True)
-class PastRound:
-    """A round of the history that a repair continues, with what the server had in hand before any rule ran."""
-
-    opening: records.GlobalModel
-    roster: Roster
-    harvest: Harvest
-
-
 class Collector:
     def __init__(self, node: Node, view: TaskView, transfers: Transfers, round_timeout: float) -> None:
         self._node = node
@@ -66,13 +55,17 @@ class Collector:
     def collect(self, opening: records.GlobalModel, block: int) -> Harvest:
         """Returns as soon as each member of the cohort is accounted for."""
         node, task = self._node, self._view.task
-        deadline = time.monotonic() + self._round_timeout
+        deadline = node.line.clock() + self._round_timeout
+
+        def has_time() -> bool:
+            return node.line.clock() < deadline
+
         awaited = set(opening.cohort)
         faults: dict[str, records.Exclusion] = {}
         fetches: dict[str, tuple[records.LocalModel, Future[records.Exclusion | None]]] = {}
         tx_ids = {}
         while awaited:
-            left = max(0.0, deadline - time.monotonic())
+            left = max(0.0, deadline - node.line.clock())
             answers, block = self._view.answers(node.line, opening.round_id, block, left)
             answers = [answer for answer in answers if answer.record.node_id in awaited]
             if not answers and not left:
@@ -89,7 +82,7 @@ class Collector:
                     faults[record.node_id] = fault
                     self._report(record.round_id, record.node_id, fault, "it was not selected, so not fetched")
                 else:
-                    fetches[record.node_id] = record, self._transfers.start(partial(self._fetch, record))
+                    fetches[record.node_id] = record, self._transfers.start(partial(self._fetch, record, has_time))
         for node_id in records.in_node_order(awaited):
             faults[node_id] = "absent"
             self._report(opening.round_id, node_id, "absent", f"no answer in {self._round_timeout:g} s")
@@ -106,11 +99,11 @@ class Collector:
             tx_ids=tx_ids,
         )
 
-    def _fetch(self, record: records.LocalModel) -> records.Exclusion | None:
+    def _fetch(self, record: records.LocalModel, has_time: Callable[[], bool]) -> records.Exclusion | None:
         store = self._node.store
         try:
             with store.scratch() as path:
-                self._node.fetch(self._view, record, path)
+                self._node.fetch(self._view, record, path, has_time)
                 # Kept before it is judged: a bad file is the evidence for its own exclusion.
                 store.keep_fetched(path, record.sha256, record.node_id)
             with self._one_model_in_memory:

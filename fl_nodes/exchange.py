@@ -1,5 +1,6 @@
 """Models move between nodes here: GET /models/SHA256, streamed from disk to disk."""
 
+import errno
 import hashlib
 import http.client
 import re
@@ -19,6 +20,7 @@ from fedwitness.ledger_gateway.transport import tls
 from fedwitness.ledger_gateway.transport.calling import Connections
 from fedwitness.ledger_gateway.transport.serving import HttpServer
 
+from .transfers import MAX_OPEN
 from .weights import UnusableModel
 
 # A transfer may take fetch_timeout, plus the time that its size needs at this rate.
@@ -28,11 +30,12 @@ _PIECE_BYTES = 2**18
 _MODEL = re.compile(r"/models/([0-9a-f]{64})")
 _ENDS = "fedwitness.ends"
 _CLOSED = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
+_NO_ROUTE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN)
 
 # (caller, callee, the callee's address, timeout) -> a connection
 Dial = Callable[[str, str, str, float], socket.socket]
-# a fresh connection -> (caller, callee)
-Admit = Callable[[socket.socket], tuple[str, str]]
+# a fresh connection -> (the caller, if the way that it came tells; the callee)
+Admit = Callable[[socket.socket], tuple[str | None, str]]
 # a size, and that many bytes
 Body = tuple[int, Iterator[bytes]]
 
@@ -64,16 +67,18 @@ class Exchange:
     dial: Dial
     connections: Connections
     fetch_timeout: float
+    most_open: int = MAX_OPEN
 
     def server(self, listener: socket.socket, admit: Admit, holders: Mapping[str, Holder]) -> HttpServer:
-        def greet(sock: socket.socket) -> tuple[socket.socket, dict[str, Any]]:
+        def greet(sock: socket.socket) -> tuple[socket.socket, str, dict[str, Any]]:
             caller_id, holder_id = admit(sock)
             if holder_id not in holders:
                 raise ConnectionRefusedError(f"{holder_id} does not listen here")
             holder, peer = holders[holder_id], None
             if self.tls:
                 sock, peer = tls.accept(sock, holder.signer, self.roots)
-            return sock, {_ENDS: (caller_id, peer, holder)}
+            caller_id = caller_id or (peer.node_id if peer else "")
+            return sock, caller_id, {_ENDS: (caller_id, peer, holder)}
 
         return HttpServer(listener, _serve, greet, max_body=1)
 
@@ -116,6 +121,10 @@ class Exchange:
             raise UnusableModel("unreachable", f"the connection failed: {error}") from None
         except (ssl.SSLError, http.client.HTTPException) as error:
             raise UnusableModel("damaged", f"the stream was altered on its way: {error!r:.120}") from None
+        except OSError as error:
+            if error.errno not in _NO_ROUTE:
+                raise
+            raise UnusableModel("unreachable", f"the connection failed: {error}") from None
 
 
 def save_checked(pieces: Iterator[bytes], sha256: str, into: Path) -> None:

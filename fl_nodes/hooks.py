@@ -21,6 +21,11 @@ class Train(Protocol):
 class Hooks:
     """As it stands, an honest node. A client's hooks come first, and each node's are in the order that they fire."""
 
+    @property
+    def remembered(self) -> list[dict[Any, Any]]:
+        """The places where the hooks keep something from round to round."""
+        return []
+
     def join(self, num_samples: int) -> int:
         return num_samples
 

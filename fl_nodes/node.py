@@ -1,6 +1,8 @@
 """What the server and a client are both made of."""
 
+import itertools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from .store import ModelStore
 from .task_view import TaskView
 from .weights import UnusableModel, Weights
 
+_LONGEST_PAUSE = 2.0
+
 
 @dataclass(frozen=True)
 class Node:
@@ -23,12 +27,20 @@ class Node:
     store: ModelStore
     hooks: Hooks
     report: Report
+    #: Whether a holder that does not answer may be restarting, and is tried again while the round lasts.
+    retries: bool = False
+    #: Called before a failed transfer is taken as final.
+    before_blaming: Callable[[], None] = lambda: None
     _addresses: dict[str, str] = field(default_factory=dict)
     _served_instead: dict[tuple[str, str], Path | None] = field(default_factory=dict)
 
     @property
     def node_id(self) -> str:
         return self.line.signer.node_id
+
+    def open_round(self, round_id: int) -> None:
+        if self.store.retention:
+            self.store.retention.open(round_id)
 
     def offer(self, sha256: str, reader: str, signed: Weights, served: Weights | None) -> None:
         """`served` is what a hook made of the `signed` model."""
@@ -40,14 +52,25 @@ class Node:
     def offered(self, sha256: str, reader: str) -> Path | None:
         return self._served_instead.get((sha256, reader), self.store.path(sha256))
 
-    def fetch(self, view: TaskView, model: ModelRecord, into: Path) -> None:
-        """Ask the ledger where the model's holder is, unless that is known, then get it from there.
+    def fetch(self, view: TaskView, model: ModelRecord, into: Path, has_time: Callable[[], bool]) -> None:
+        """Raises `UnusableModel`. The holder checks the right to each file itself."""
+        for tries in itertools.count():
+            try:
+                return self._fetch_once(view, model, into, is_retry=tries > 0)
+            except UnusableModel as error:
+                if not (self.retries and error.reason in ("unreachable", "fetch-timeout") and has_time()):
+                    self.before_blaming()
+                    raise
+                if not tries:
+                    self.report("retry", node_id=model.node_id, round_id=model.round_id, detail=str(error))
+                time.sleep(min(0.1 * (tries + 1), _LONGEST_PAUSE))
+        return None
 
-        Raises `UnusableModel`. The holder checks the right to each file itself.
-        """
+    def _fetch_once(self, view: TaskView, model: ModelRecord, into: Path, is_retry: bool) -> None:
+        """Ask the ledger where the model's holder is, unless that is known, then get it from there."""
         holder = model.node_id
         known = self._addresses.pop(holder, None)  # After a failure, it is asked for again.
-        self.report("dataGet", node_id=self.node_id, is_cached=known is not None, **describe(model))
+        self.report("dataGet", node_id=self.node_id, is_cached=known is not None, is_retry=is_retry, **describe(model))
         started, phase = time.monotonic(), "download" if model.role == "global" else "upload"
         address = known or view.address(self.line, holder, model.round_id)
         try:

@@ -49,6 +49,10 @@ class Selection:
         self._state: dict[Any, Any] = {}
         self._state_before: tuple[int, dict[Any, Any]] = 0, {}
 
+    @property
+    def remembered(self) -> list[dict[Any, Any]]:
+        return [self._state, getattr(self._selector, "__dict__", {})]
+
     def draw(
         self, roster: Roster, round_id: int, included: Sequence[LocalModel], favoured: Sequence[str] = ()
     ) -> list[str]:
@@ -65,7 +69,8 @@ class Selection:
         )
         try:
             if self._state_before[0] == round_id:
-                self._state = self._state_before[1]
+                self._state.clear()
+                self._state.update(self._state_before[1])
             self._state_before = round_id, copy.deepcopy(self._state)
             context = SelectionContext(round_id, seed, rng, self._state, last_round)
             cohort = [str(client) for client in self._selector(in_node_order(roster.clients), self._rule.size, context)]

@@ -1,8 +1,9 @@
 """The server: it owns the task, opens each round, and closes it with the next global model."""
 
+import itertools
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,12 +15,14 @@ from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.chaincode.roster import Roster
 
-from .collection import Collector, Harvest, PastRound
+from .collection import Collector, Harvest
 from .defenses.pipeline import Candidate, Pipeline
 from .defenses.upsample import Scout
 from .learning.engine import Hyperparameters
 from .measuring import ServerData
+from .memory import Memory, Recollection
 from .node import Node, describe
+from .past import PastRound, rounds_on_ledger
 from .randomness import generator
 from .round_rules import summarise
 from .selection import Selection
@@ -33,8 +36,24 @@ class TrainingFailed(Exception):
     pass
 
 
+class Host:
+    """What the process around a server does at the turns of its rounds. As it stands, nothing."""
+
+    #: The last round whose score is on record.
+    scored = 0
+
+    def opening(self, round_id: int, sha256: str) -> None:
+        """Just before the round's global model is published."""
+
+    def reopened(self, opening: records.GlobalModel, block: int, answered: Collection[str]) -> None:
+        """The server has found this round open on the ledger, and is ready to go on with it."""
+
+    def before_closing(self, view: TaskView) -> None:
+        """The time that this takes is no part of the round's."""
+
+
 class Server:
-    """Creating one creates its task on the ledger."""
+    """Creating one creates its task on the ledger, unless it is there. It then goes on where the ledger ends."""
 
     def __init__(
         self,
@@ -44,85 +63,132 @@ class Server:
         rules: tuple[Selection, Pipeline],
         own: ServerData,
         round_timeout: float,
+        host: Host | None = None,
+        memory: Memory | None = None,
     ) -> None:
         self.node = node
         self._task = task
         self._hyperparameters = hyperparameters
         self._selection, self._pipeline = rules
         self._own = own
-        upsample = self._selection.upsample
-        self._scout = upsample and Scout(upsample, partial(own.target_loss, upsample.target))
+        self._scout = self._selection.upsample and Scout(self._selection.upsample)
         self._round_timeout = round_timeout
+        self._host = host or Host()
         self._global_digests: set[str] = set()
+        # What the rules remember follows from the models, as long as those are kept.
+        of_rules = [*self._selection.remembered, *self._pipeline.remembered, vars(self._scout) if self._scout else {}]
+        parts = [*node.hooks.remembered, *([] if task.keep_models == "all" else of_rules)]
+        self._recollection = Recollection(memory, node.node_id, parts)
         node.report("taskCreate", node_id=node.node_id, clients=len(task.members), rounds=task.rounds)
         node.line.submit("taskCreate", task)
-        self._view = TaskView(node.line, task.task_id, task.public_key)
-        self._view.join(node.line, 0, node.address)
+        self.view = TaskView(node.line, task.task_id, task.public_key)
+        self.view.join(node.line, 0, node.address)
 
     def file_for(self, sha256: str, caller: Identity) -> Path | None:
         """Its store also holds the clients' models, and those it serves to nobody."""
-        is_member = self._view.roster.clients.get(caller.node_id) == caller.public_key
+        is_member = self.view.roster.clients.get(caller.node_id) == caller.public_key
         return self.node.offered(sha256, caller.node_id) if is_member and sha256 in self._global_digests else None
 
-    def run(
-        self, weights: Weights, past: Sequence[PastRound] = (), while_paused: Callable[[], float] = float
-    ) -> records.Finish:
-        """A repair starts by closing the last of `past` again. `while_paused` gives the seconds that it waited."""
+    def run(self, weights: Weights, inherited: Sequence[PastRound] = ()) -> records.Finish:
+        """A repair starts by closing the last of `inherited` again."""
         node, task = self.node, self._task
-        # Round 1 waits for the joins, so that start-up does not eat into its timeout.
-        all(self._view.has_joined(node.line, m.node_id, self._round_timeout) for m in task.members)
-        with closing(Transfers()) as transfers, ThreadPoolExecutor(1) as evaluator:
-            collector = Collector(node, self._view, transfers, self._round_timeout)
-            if past:
-                weights = self._relive(past)
-            started, inherited = time.monotonic(), past[-1].harvest if past else None
-            opening, block = (past[-1].opening, 0) if past else self._open_first_round(weights)
-            told: Future[None] | None = None
+        with closing(Transfers(node.exchange.most_open)) as transfers, ThreadPoolExecutor(1) as evaluator:
+            collector = Collector(node, self.view, transfers, self._round_timeout)
+            weights, opening, block, in_hand = self._start(weights, inherited)
+            started, score, told = time.monotonic(), None, None
             while opening.cohort:
-                round_id, harvest, inherited = opening.round_id, inherited or collector.collect(opening, block), None
+                round_id, harvest, in_hand = opening.round_id, in_hand or collector.collect(opening, block), None
                 if told:
                     told.result()  # Before any plug-in, since scoring borrows the engine and the generators.
-                started += while_paused()
+                started -= time.monotonic()
+                self._host.before_closing(self.view)
+                started += time.monotonic()
                 weights, harvest = self._settle(weights, harvest, round_id)
+                node.open_round(round_id + 1)
                 is_last, model = round_id == task.rounds, node.store.save(weights)
                 self._scout_result(weights, harvest)
+                self._recollection.keep(round_id)
                 cohort = [] if is_last else self._invite(round_id + 1, weights, model.sha256, harvest)
                 # Unless the stop rule needs it first, the score is worked out while the clients train.
                 score = evaluator.submit(self._own.measure, weights, round_id, is_last)
-                reached = self._has_reached_target(score)
+                reached = self._has_reached_target(score.result)
                 opening, block = self._publish(model, opening, harvest, [] if reached else cohort)
                 seconds, started = time.monotonic() - started, time.monotonic()
-                told = evaluator.submit(self._tell_result, opening, score, seconds)
-            if told is None or not (is_last or reached):
-                raise TrainingFailed("the task has no clients left")
-            told.result()
-        finish = records.Finish(
-            task_id=task.task_id,
-            node_id=node.node_id,
-            round_id=opening.round_id,
-            sha256=opening.sha256,
-            reason="accuracy" if reached else "rounds",
-            accuracy=score.result()["accuracy"] or 0.0,
-        )
-        node.report("taskFinish", node_id=node.node_id, reason=finish.reason)
-        node.line.submit("taskFinish", finish)
-        return finish
+                told = evaluator.submit(self._tell_result, opening, score.result, seconds)
+            if told:
+                told.result()
+        return self._finish(opening, score.result() if score else self._score(opening))
 
-    def _open_first_round(self, weights: Weights) -> tuple[records.GlobalModel, int]:
-        model = self.node.store.save(weights)
-        return self._publish(model, None, Harvest(), self._invite(1, weights, model.sha256, Harvest()))
+    def _start(
+        self, weights: Weights, inherited: Sequence[PastRound]
+    ) -> tuple[Weights, records.GlobalModel, int, Harvest | None]:
+        """The open round's model, record and block, and its harvest if that is in hand."""
+        node = self.node
+        if found := self.view.last_opening(node.line):
+            return *self._reopen(found, inherited), None
+        # Round 1 waits for the joins, so that start-up does not eat into its timeout.
+        self.view.await_joins(node.line, [member.node_id for member in self._task.members], self._round_timeout)
+        if inherited:
+            last = inherited[-1]
+            node.open_round(last.opening.round_id)
+            return self._relive(inherited, last.opening.round_id), last.opening, 0, last.harvest
+        node.open_round(1)
+        model = node.store.save(weights)
+        return weights, *self._publish(model, None, Harvest(), self._invite(1, weights, model.sha256, Harvest())), None
 
-    def _relive(self, past: Sequence[PastRound]) -> Weights:
-        """Brings the rules and the hooks to where they stood in the last of these rounds. Gives its global model."""
-        last = Harvest()
-        for earlier in past:
+    def _reopen(
+        self, opening: records.GlobalModel, inherited: Sequence[PastRound]
+    ) -> tuple[Weights, records.GlobalModel, int]:
+        node, view, now = self.node, self.view, opening.round_id
+        node.report("resumed", round_id=now)
+        node.open_round(now)
+        for round_id in range(max(self._host.scored + 2, view.first_round, 2), now + 1):
+            unscored = view.opened(node.line, round_id)
+            self._tell_result(unscored, partial(self._score, unscored), None)
+        if not opening.cohort:
+            weights = self._loader(opening)()
+        elif self._task.keep_models == "all":
+            own = rounds_on_ledger(view, node.line, view.first_round, now)
+            weights = self._relive(itertools.chain(inherited, own), now)
+        else:
+            models = view.local_models(node.line, now - 1) if now > view.first_round else {}
+            last = Harvest([models[client] for client in opening.included if client in models])
+            weights = self._relive(rounds_on_ledger(view, node.line, now, now), now, last)
+        self._global_digests.add(opening.sha256)
+        block = node.line.submit("metadataPublish", opening).block  # It changes nothing, and tells its block.
+        self._host.reopened(opening, block, view.answered(node.line, now))
+        return weights, opening, block
+
+    def _relive(self, past: Iterable[PastRound], now: int, last: Harvest | None = None) -> Weights:
+        """Brings the rules and the hooks to where they stood when the round `now` was open. Gives its global model."""
+        last = last or Harvest()
+        for number, earlier in enumerate(past):
             opening, weights = earlier.opening, self._loader(earlier.opening)()
-            if earlier is not past[0]:
+            if number:
                 self._scout_result(weights, last)
+            if opening.round_id == now:
+                self._recollection.recall(now)
             self._invite(opening.round_id, weights, opening.sha256, last, earlier.roster)
-            if earlier is not past[-1]:
+            if opening.round_id < now:
                 last = self._settle(weights, earlier.harvest, opening.round_id)[1]
         return weights
+
+    def _finish(self, final: records.GlobalModel, score: dict[str, Any]) -> records.Finish:
+        node, reached = self.node, self._has_reached_target(lambda: score)
+        if not reached and final.round_id <= self._task.rounds:
+            raise TrainingFailed("the task has no clients left")
+        finish = records.Finish(
+            task_id=self._task.task_id,
+            node_id=node.node_id,
+            round_id=final.round_id,
+            sha256=final.sha256,
+            reason="accuracy" if reached else "rounds",
+            accuracy=score["accuracy"] or 0.0,
+        )
+        node.report("taskFinish", node_id=node.node_id, reason=finish.reason)
+        if not self.view.had_finished:
+            node.line.submit("taskFinish", finish)
+        return finish
 
     def _settle(self, base: Weights, harvest: Harvest, round_id: int) -> tuple[Weights, Harvest]:
         censored = self.node.hooks.exclusions(round_id, base, harvest.samples)
@@ -131,12 +197,13 @@ class Server:
 
     def _scout_result(self, weights: Weights, harvest: Harvest) -> None:
         if self._scout:
-            self._scout.see(weights, harvest.excluded, {r.node_id: self._loader(r) for r in harvest.included})
+            loaders = {record.node_id: self._loader(record) for record in harvest.included}
+            self._scout.see(weights, harvest.excluded, loaders, self._own.target_loss)
 
     def _invite(
         self, round_id: int, weights: Weights, sha256: str, last: Harvest, roster: Roster | None = None
     ) -> list[str]:
-        hooks, roster = self.node.hooks, roster or self._view.roster
+        hooks, roster = self.node.hooks, roster or self.view.roster
         cohort = hooks.cohort(self._draw(roster, round_id, last), round_id, weights, roster.clients)
         for reader in cohort:
             self.node.offer(sha256, reader, weights, hooks.serve_global(weights, round_id, reader))
@@ -151,9 +218,13 @@ class Server:
     def _loader(self, record: records.ModelRecord) -> Callable[[], Weights]:
         return partial(load_weights, self.node.store.path(record.sha256), self._task.model.tensors)
 
-    def _has_reached_target(self, score: Future[dict[str, Any]]) -> bool:
+    def _score(self, closing_record: records.GlobalModel) -> dict[str, Any]:
+        round_id = closing_record.round_id - 1
+        return self._own.measure(self._loader(closing_record)(), round_id, round_id == self._task.rounds)
+
+    def _has_reached_target(self, score: Callable[[], dict[str, Any]]) -> bool:
         target = self._task.stop_at_accuracy
-        return target is not None and (accuracy := score.result()["accuracy"]) is not None and accuracy >= target
+        return target is not None and (accuracy := score()["accuracy"]) is not None and accuracy >= target
 
     def _aggregate(self, base: Weights, harvest: Harvest, round_id: int) -> tuple[Weights, Harvest]:
         node, started = self.node, time.monotonic()
@@ -185,7 +256,7 @@ class Server:
     def _publish(
         self, model: StoredModel, last: records.GlobalModel | None, harvest: Harvest, cohort: list[str]
     ) -> tuple[records.GlobalModel, int]:
-        node, task, roster = self.node, self._task, self._view.roster
+        node, task, roster = self.node, self._task, self.view.roster
         round_id = last.round_id + 1 if last else 1
         self._global_digests.add(model.sha256)
         while True:
@@ -210,22 +281,25 @@ class Server:
                     "favoured": cohort and self._favoured(roster),
                 }
             )
+            self._host.opening(round_id, model.sha256)
             node.report("metadataPublish", node_id=node.node_id, cohort=len(record.cohort), **describe(record))
             try:
                 return record, node.line.submit("metadataPublish", record).block
             except Refusal as refusal:
                 if refusal.reason != "stale-membership":
                     raise
-                self._view.refresh_roster(node.line)
+                self.view.refresh_roster(node.line)
                 if roster.changes == record.membership:
                     raise
                 cohort = cohort and self._draw(roster, round_id, harvest)
 
-    def _tell_result(self, closing_record: records.GlobalModel, score: Future[dict[str, Any]], seconds: float) -> None:
+    def _tell_result(
+        self, closing_record: records.GlobalModel, score: Callable[[], dict[str, Any]], seconds: float | None
+    ) -> None:
         self.node.report(
             "round",
             round=closing_record.round_id - 1,
-            **score.result(),
+            **score(),
             reported_training_accuracy=closing_record.training_accuracy,
             reported_test_accuracy=closing_record.test_accuracy,
             included=closing_record.included,

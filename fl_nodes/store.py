@@ -3,7 +3,7 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from fedwitness.chaincode.records import weights_file
+from fedwitness.chaincode.records import Task, weights_file
 
+from .retention import Retention
 from .weights import Weights
 
 
@@ -35,17 +36,23 @@ def models_folder(nodes: Path, node_id: str) -> Path:
     return nodes / node_id / "models"
 
 
-def remove_scratch_files(nodes: Path) -> None:
+def retention_of(task: Task, nodes: Path, node_ids: Iterable[str]) -> Retention | None:
+    folders = (models_folder(nodes, node_id) for node_id in node_ids)
+    return None if task.keep_models == "all" else Retention(task.keep_models, folders)
+
+
+def remove_scratch_files(nodes: Path, node_id: str = "*") -> None:
     """Clear away what a killed node was writing."""
-    for path in nodes.glob("*/models/.*"):
+    for path in nodes.glob(f"{node_id}/models/.*"):
         path.unlink()
 
 
 class ModelStore:
     """A file gets its name only once it is whole and on the disk."""
 
-    def __init__(self, nodes: Path, node_id: str) -> None:
+    def __init__(self, nodes: Path, node_id: str, retention: Retention | None = None) -> None:
         self._nodes = nodes
+        self.retention = retention
         self.folder = models_folder(nodes, node_id)
 
     def path(self, sha256: str) -> Path:
@@ -66,13 +73,13 @@ class ModelStore:
             save_file({name: np.asarray(values, order="C") for name, values in weights.items()}, path)
             path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors makes it owner-only.
             stored = StoredModel(file_digest(path), path.stat().st_size)
-            if not self.path(stored.sha256).exists():
+            if not self._is_held(stored.sha256):
                 self._commit(path, stored.sha256)
         return stored
 
     def keep_fetched(self, fetched: Path, sha256: str, holder: str) -> None:
         """If the holder is on this machine, its file and ours share their space on the disk."""
-        if self.path(sha256).exists():
+        if self._is_held(sha256):
             return
         twin = models_folder(self._nodes, holder) / weights_file(sha256)
         with suppress(OSError):
@@ -80,6 +87,12 @@ class ModelStore:
                 os.link(twin, self.path(sha256))
                 return
         self._commit(fetched, sha256)
+
+    def _is_held(self, sha256: str) -> bool:
+        """Either way, the model now counts as used in this round."""
+        if self.retention:
+            self.retention.mark(self.folder, sha256)
+        return self.path(sha256).exists()
 
     def _commit(self, scratch: Path, sha256: str) -> None:
         with scratch.open("rb") as file:

@@ -1,8 +1,7 @@
 """One task as a node sees it through a gateway that it need not trust: every record is verified."""
 
-import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -36,19 +35,24 @@ class TaskView:
     def __init__(self, line: GatewayClient, task_id: str, owner_key: str) -> None:
         self._ledger_id = line.gateway.ledger_id
         self.task_id = task_id
+        self._last_opening: Transaction | None = None
         reply = self._await_task(line)
         created = self._open(reply["task"])
         if not isinstance(created.record, records.Task) or created.signer.public_key != owner_key:
             raise ForgedRecord(f"task {task_id} was not signed by its owner")
         self.task, self.task_tx_id = created.record, created.tx_id
+        self.first_round = self.task.repairs.round_id + 1 if self.task.repairs else 1
+        self.had_finished = reply["finish"] is not None
         self.roster = Roster(self.task)
+        self.changes: list[records.MembershipChange] = []
         self._apply_changes(reply["changes"])
 
     def refresh_roster(self, line: GatewayClient) -> None:
         self._apply_changes(line.call("taskGet", task_id=self.task_id)["changes"])
 
     def join(self, line: GatewayClient, num_samples: int, address: str) -> None:
-        private = {"address": address, "salt": secrets.token_hex(32)}
+        """The salt follows from the node's key, so after a restart this is the same record again."""
+        private = {"address": address, "salt": line.signer.secret(f"salt {self.task_tx_id}")}
         join = records.Join(
             task_id=self.task_id,
             node_id=line.signer.node_id,
@@ -64,34 +68,53 @@ class TaskView:
             self._await_task(line)  # This node's gateway lags behind the one that showed the task.
             line.submit("nodeJoin", join, private)
 
-    def has_joined(self, line: GatewayClient, node_id: str, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            if line.call("nodeGet", task_id=self.task_id, node_id=node_id, wait=min(left, POLL_SECONDS))["join"]:
-                return True
-        return False
+    def await_joins(self, line: GatewayClient, node_ids: Iterable[str], seconds: float) -> None:
+        """Until all have joined, or one has not for that long."""
+        for node_id in node_ids:
+            deadline = time.monotonic() + seconds
+            while (left := deadline - time.monotonic()) > 0:
+                if line.call("nodeGet", task_id=self.task_id, node_id=node_id, wait=min(left, POLL_SECONDS))["join"]:
+                    break
+            else:
+                return
+
+    def last_opening(self, line: GatewayClient) -> records.GlobalModel | None:
+        """The newest global record, found by doubling and halving."""
+        last, step, is_growing = None, 1, True
+        while step:
+            round_id = (last.round_id if last else self.first_round - 1) + step
+            found = self._opening(line, round_id) if round_id <= self.task.rounds + 1 else None
+            last, is_growing = found or last, is_growing and found is not None
+            step = 2 * step if is_growing else step // 2
+        return last
+
+    def opened(self, line: GatewayClient, round_id: int) -> records.GlobalModel:
+        if found := self._opening(line, round_id):
+            return found
+        raise ForgedRecord(f"the gateway left out the global record of round {round_id}")
 
     def global_model(
         self, line: GatewayClient, round_id: int, is_wanted: Callable[[], bool] = lambda: True
     ) -> records.GlobalModel | None:
         """Waits for the round to open, for as long as that is wanted."""
-        query = MetadataQuery(task_id=self.task_id, round_id=round_id, role="global")
         while is_wanted():
-            if found := self._search(line, query, wait=min(POLL_SECONDS, line.patience))[0]:
-                return self._from_owner(found[0], records.GlobalModel)
+            if found := self._opening(line, round_id, min(POLL_SECONDS, line.patience)):
+                return found
         return None
 
     def models(self, line: GatewayClient, round_id: int) -> list[records.ModelRecord]:
         """All that a round has so far, in node order."""
-        found: dict[str, records.ModelRecord] = {}
-        page: dict[str, Any] = {}
-        while True:
-            reply = line.call("metadataGet", task_id=self.task_id, round_id=round_id, **page)
-            opened = (self._open(envelope).record for envelope in reply["records"])
-            found |= {record.node_id: record for record in opened if isinstance(record, records.ModelRecord)}
-            if not reply["bookmark"]:
-                return [found[node_id] for node_id in records.in_node_order(found)]
-            page = {"bookmark": reply["bookmark"]}
+        return [record for record in self._round(line, round_id) if isinstance(record, records.ModelRecord)]
+
+    def local_models(self, line: GatewayClient, round_id: int) -> dict[str, records.LocalModel]:
+        return {r.node_id: r for r in self._round(line, round_id) if isinstance(r, records.LocalModel)}
+
+    def answered(self, line: GatewayClient, round_id: int) -> list[str]:
+        return [record.node_id for record in self._round(line, round_id) if record.node_id != self.task.node_id]
+
+    def has_answered(self, line: GatewayClient, round_id: int) -> bool:
+        query = MetadataQuery(task_id=self.task_id, round_id=round_id, node_id=line.signer.node_id)
+        return bool(self._search(line, query)[0])
 
     def newest_global_model(self, line: GatewayClient, after_block: int) -> tuple[records.GlobalModel, int]:
         """Waits for one past `after_block`. Also gives the block to go on from."""
@@ -106,16 +129,33 @@ class TaskView:
         found, after_block = self._search(line, query, wait=min(seconds, POLL_SECONDS), after_block=after_block)
         answers = []
         for transaction in found:
-            record = transaction.record
+            record = self._pinned(transaction)
             assert isinstance(record, records.LocalModel | records.Decline)
-            if transaction.signer.public_key != self.roster.pinned_keys.get(record.node_id):
-                raise ForgedRecord(f"a record of {record.node_id} was not signed with its pinned key")
             answers.append(Answer(transaction.tx_id, record))
         return answers, after_block
 
     def address(self, line: GatewayClient, node_id: str, round_id: int | None = None) -> str:
         """Of the holder of that round's model. Only the owner may leave the round out."""
         return str(line.call("dataGet", task_id=self.task_id, round_id=round_id, node_id=node_id)["address"])
+
+    def _opening(self, line: GatewayClient, round_id: int, wait: float = 0) -> records.GlobalModel | None:
+        found, _ = self._search(line, MetadataQuery(task_id=self.task_id, round_id=round_id, role="global"), wait=wait)
+        return self._from_owner(found[0], records.GlobalModel) if found else None
+
+    def _round(self, line: GatewayClient, round_id: int) -> list[records.Record]:
+        found: dict[str, records.Record] = {}
+        page: dict[str, Any] = {}
+        while True:
+            reply = line.call("metadataGet", task_id=self.task_id, round_id=round_id, **page)
+            found |= {record.node_id: record for record in map(self._pinned, map(self._open, reply["records"]))}
+            if not reply["bookmark"]:
+                return [found[node_id] for node_id in records.in_node_order(found)]
+            page = {"bookmark": reply["bookmark"]}
+
+    def _pinned(self, transaction: Transaction) -> records.Record:
+        if transaction.signer.public_key != self.roster.pinned_keys.get(transaction.record.node_id):
+            raise ForgedRecord(f"a record of {transaction.record.node_id} was not signed with its pinned key")
+        return transaction.record
 
     def _await_task(self, line: GatewayClient) -> dict[str, Any]:
         while True:
@@ -138,6 +178,7 @@ class TaskView:
             if change.sequence != self.roster.changes + 1:
                 raise ForgedRecord("the gateway left out a change of membership")
             self.roster.change(change)
+            self.changes.append(change)
 
     def _from_owner(self, transaction: Transaction, kind: type[Kind]) -> Kind:
         if transaction.signer.public_key != self.task.public_key or not isinstance(transaction.record, kind):
@@ -145,10 +186,15 @@ class TaskView:
         return transaction.record
 
     def _open(self, envelope: Any) -> Transaction:
+        # A global record lists the whole cohort, and each client of this process is sent the same one.
+        if (last := self._last_opening) and last.envelope == envelope:
+            return last
         try:
             transaction = open_envelope(envelope, self._ledger_id)
         except Refusal as refusal:
             raise ForgedRecord(f"the gateway answered with a forged record: {refusal}") from None
         if transaction.record.task_id != self.task_id:
             raise ForgedRecord("the gateway answered with a record of another task")
+        if isinstance(transaction.record, records.GlobalModel):
+            self._last_opening = transaction
         return transaction

@@ -19,8 +19,8 @@ class Transfers:
     A transfer that is still running after a tenth of a second gives its place to the next.
     """
 
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(MAX_OPEN)
+    def __init__(self, most_open: int) -> None:
+        self._pool = ThreadPoolExecutor(most_open)
         self._recent: dict[Future[Any], float] = {}
         self._turn = threading.Lock()
 

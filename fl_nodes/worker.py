@@ -18,12 +18,17 @@ from .weights import Weights
 _READY_AHEAD = 4
 
 
-def run_clients(clients: Mapping[str, Client], lookout: GatewayClient) -> None:
-    """Join, then take part in each round until the final global model. `lookout` is the process's own line."""
-    with closing(Transfers()) as transfers:
+def run_clients(
+    clients: Mapping[str, Client], lookout: GatewayClient, start: Callable[[], tuple[int, int]]
+) -> GlobalModel:
+    """Join, then take part in each round. Gives the final global model. `lookout` is the process's own line.
+
+    `start` gives the first round that is wanted, and a block before its opening.
+    """
+    with closing(Transfers(next(iter(clients.values())).node.exchange.most_open)) as transfers:
         for _ in transfers.as_done(client.join for client in clients.values()):
             pass
-        _Worker(clients, lookout, transfers).run()
+        return _Worker(clients, lookout, transfers).run(*start())
 
 
 class _Worker:
@@ -34,15 +39,16 @@ class _Worker:
         self._clients = clients
         self._transfers = transfers
         self._open_round = 0
-        # Work, a failure on another thread, or None at the end.
-        self._inbox: Queue[Callable[[], None] | BaseException | None] = Queue(_READY_AHEAD)
+        # Work, a failure on another thread, or the final model.
+        self._inbox: Queue[Callable[[], None] | BaseException | GlobalModel] = Queue(_READY_AHEAD)
 
-    def run(self) -> None:
-        self._in_background(self._watch_rounds)
-        while (item := self._inbox.get()) is not None:
+    def run(self, first_round: int, after_block: int) -> GlobalModel:
+        self._in_background(partial(self._watch_rounds, first_round, after_block))
+        while not isinstance(item := self._inbox.get(), GlobalModel):
             if isinstance(item, BaseException):
                 raise item
             item()
+        return item
 
     def _train(self, client: Client, assignment: Assignment) -> None:
         if assignment.opening.round_id != self._open_round:
@@ -62,14 +68,19 @@ class _Worker:
         publish = partial(client.publish, client.store(draft, update), draft.assignment.opening.round_id)
         self._transfers.start(publish).add_done_callback(self._pass_on_failure)
 
-    def _watch_rounds(self) -> None:
+    def _watch_rounds(self, first_round: int, block: int) -> None:
         # One long poll wakes the whole process, so idle clients cost nothing.
-        view, block = next(iter(self._clients.values())).view, 0
+        anyone = next(iter(self._clients.values()))
         while True:
-            opening, block = view.newest_global_model(self._lookout, block)
+            opening, block = anyone.view.newest_global_model(self._lookout, block)
+            if opening.round_id < first_round:
+                continue
             self._open_round = opening.round_id
+            anyone.node.open_round(opening.round_id)
+            if opening.membership > anyone.view.roster.changes:
+                anyone.view.refresh_roster(self._lookout)
             if not opening.cohort:
-                self._inbox.put(None)
+                self._inbox.put(opening)
                 return
             drawn = [self._clients[node_id] for node_id in opening.cohort if node_id in self._clients]
             self._in_background(partial(self._download, drawn, opening))

@@ -7,9 +7,12 @@ door opens for nothing else: that is why no node can go round the relay.
 import hmac
 import secrets
 import socket
+import time
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 SIZE = 192
+SECONDS = 30.0
 _VERSION = "FW1"
 
 
@@ -37,8 +40,8 @@ class Door:
 
     def admit(self, sock: socket.socket) -> tuple[str, str]:
         """The caller and callee of a connection that came through the relay."""
-        preamble = b""
-        while len(preamble) < SIZE and (more := sock.recv(SIZE - len(preamble))):
+        preamble, deadline = b"", time.monotonic() + SECONDS
+        while len(preamble) < SIZE and time.monotonic() < deadline and (more := sock.recv(SIZE - len(preamble))):
             preamble += more
         caller, callee, secret = decode(preamble)
         if not hmac.compare_digest(secret, self.secret):
@@ -51,10 +54,8 @@ class Dialer:
     """Reaches other nodes through the relay, and refuses any other address that a node may publish."""
 
     relay: tuple[str, int]
-
-    @property
-    def address(self) -> str:
-        return f"{self.relay[0]}:{self.relay[1]}"
+    #: What a node behind the relay publishes. It holds no port, since a run that goes on gets another.
+    address: ClassVar[str] = "relay"
 
     def __call__(self, caller: str, callee: str, address: str, timeout: float) -> socket.socket:
         if address != self.address:

@@ -12,7 +12,8 @@ from . import preamble
 from .actions import Drop, Reset
 from .taps import Chunk, Direction, Flow, Tap, Turns, consult
 
-PREAMBLE_SECONDS = 30.0
+MAX_NAMELESS = 256
+_CROWDED_SECONDS = 1.0
 _CHUNK_BYTES = 2**18
 _BACKLOG = 4096
 
@@ -43,6 +44,7 @@ class Relay:
         self._doors = doors
         self._taps = taps
         self._flow_numbers = itertools.count()
+        self._nameless = 0
 
     async def serve(self) -> None:
         """Relay until cancelled. If a tap raises, so does this: a broken attack must not pass for none."""
@@ -70,14 +72,18 @@ class Relay:
             server.close()
 
     async def _connect(self, from_caller: asyncio.StreamReader, to_caller: asyncio.StreamWriter) -> None:
-        first_bytes = await asyncio.wait_for(from_caller.readexactly(preamble.SIZE), PREAMBLE_SECONDS)
-        caller, callee, _ = preamble.decode(first_bytes)
+        caller, callee, _ = preamble.decode(await self._first_bytes(from_caller))
         if caller not in self._doors or callee not in self._doors:
             raise preamble.BadPreamble("an end is not a node of this run")
         # asyncio does this itself only for sockets made with an explicit protocol number.
         to_caller.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         door = self._doors[callee]
-        from_callee, to_callee = await asyncio.open_connection(*door.address, limit=_CHUNK_BYTES)
+        try:
+            from_callee, to_callee = await asyncio.open_connection(*door.address, limit=_CHUNK_BYTES)
+        except OSError as error:
+            if door.secret:  # A node of the same run is on this host, so the fault is the relay's own.
+                raise
+            raise ConnectionRefusedError(str(error)) from None
         if door.secret:
             to_callee.write(preamble.encode(caller, callee, door.secret))
         flow = Flow(next(self._flow_numbers), caller, callee)
@@ -86,6 +92,15 @@ class Relay:
             self._carry(conversation, "request", from_caller), self._carry(conversation, "reply", from_callee)
         )
         to_callee.close()
+
+    async def _first_bytes(self, reader: asyncio.StreamReader) -> bytes:
+        """Silent callers are dropped sooner when there are many, or they would use up the open files."""
+        self._nameless += 1
+        try:
+            seconds = preamble.SECONDS if self._nameless <= MAX_NAMELESS else _CROWDED_SECONDS
+            return await asyncio.wait_for(reader.readexactly(preamble.SIZE), seconds)
+        finally:
+            self._nameless -= 1
 
     async def _carry(self, conversation: _Conversation, direction: Direction, reader: asyncio.StreamReader) -> None:
         writer = conversation.writers[direction]

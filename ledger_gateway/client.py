@@ -29,11 +29,15 @@ class GatewayError(Exception):
     """No usable answer came. A transaction may have been committed even so; sending it again is safe."""
 
 
-class CutOff(GatewayError):
+class Unsettled(GatewayError):
+    """It may well work later."""
+
+
+class CutOff(Unsettled):
     """The way to the gateway is blocked or broken."""
 
 
-class NothingWritten(GatewayError):
+class NothingWritten(Unsettled):
     """The gateway could not reach the ledger, and knows that it sent nothing."""
 
 
@@ -42,7 +46,7 @@ class Gateway:
     """All that a node must be told in order to trust a gateway."""
 
     address: str
-    public_key: str
+    public_key: str | None
     ledger_id: str
     roots: TrustRoots
 
@@ -64,6 +68,10 @@ class GatewayClient:
         self._connections = connections
         self._dial = dial
 
+    def clock(self) -> float:
+        """The time by which a round is timed."""
+        return time.monotonic()
+
     def submit(self, method: str, record: Record | dict[str, Any], private: Any = None) -> Receipt:
         fields = record.model_dump() if isinstance(record, Record) else record
         envelope = self.signer.seal(self.gateway.ledger_id, method, fields)
@@ -80,6 +88,8 @@ class GatewayClient:
                 raise Refusal(reason, message)
             case {"error": {"message": str() as message, "code": jsonrpc.LEDGER_UNAVAILABLE}}:
                 raise NothingWritten(f"{method} was not carried out: {message}")
+            case {"error": {"message": str() as message, "code": jsonrpc.OUTCOME_UNKNOWN | jsonrpc.INTERNAL_ERROR}}:
+                raise Unsettled(f"the gateway failed on {method}: {message}")
             case {"error": {"message": str() as message}}:
                 raise GatewayError(f"the gateway failed on {method}: {message}")
         raise GatewayError(f"the gateway's reply to {method} is not JSON-RPC")
@@ -109,7 +119,7 @@ class GatewayClient:
                 raise ValueError(f"HTTP status {response.status}")
             if response.length is None or response.length > jsonrpc.MAX_MESSAGE_BYTES:
                 raise ValueError(f"a reply must state a length of at most {jsonrpc.MAX_MESSAGE_BYTES} bytes")
-            return json.loads(response.read())
+            return jsonrpc.read_json(response.read())
 
     def _connect(self) -> socket.socket:
         sock = self._dial(self.gateway.address, self.patience)

@@ -1,5 +1,6 @@
 """A signer holds a key. Identities and trust roots are public, and are all that an audit needs."""
 
+import hmac
 from collections.abc import Iterable
 from datetime import datetime
 from functools import cached_property, lru_cache
@@ -34,6 +35,10 @@ class Signer:
 
     def sign(self, message: bytes) -> bytes:
         return self.key.sign(message, ec.ECDSA(hashes.SHA256()))
+
+    def secret(self, purpose: str) -> str:
+        """32 bytes in hex that only the key's holder can work out, and that are the same each time."""
+        return hmac.new(self.key.private_numbers().private_value.to_bytes(32), purpose.encode(), "sha256").hexdigest()
 
     def seal(self, ledger_id: str, method: str, fields: dict[str, Any]) -> Envelope:
         return {

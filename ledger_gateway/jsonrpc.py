@@ -19,6 +19,8 @@ OUTCOME_UNKNOWN = -32003
 
 MAX_BATCH = 100
 MAX_MESSAGE_BYTES = 32 * 2**20
+MAX_BATCH_REPLY_BYTES = 16 * 2**20
+MAX_VALUES = 2**20
 
 Dispatch = Callable[[str, dict[str, Any] | list[Any]], Any]
 
@@ -32,21 +34,36 @@ class RpcError(Exception):
         self.data = data
 
 
+def read_json(body: bytes) -> Any:
+    """Raises `ValueError`. Millions of tiny values would take thirty times their size, so they are counted first."""
+    if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
+        raise ValueError(f"it holds more than {MAX_VALUES} commas and brackets")
+    return pydantic_core.from_json(body, allow_inf_nan=False)  # Also bounds the nesting.
+
+
 def answer(body: bytes, dispatch: Dispatch) -> bytes | None:
     """The reply to a request or a batch, or None if it held only notifications."""
-    reply: Any
     try:
-        message = pydantic_core.from_json(body, allow_inf_nan=False)  # Also bounds the nesting.
+        message = read_json(body)
     except ValueError as error:
-        reply = _failure(None, RpcError(PARSE_ERROR, f"Parse error: {error}"))
-    else:
-        if not isinstance(message, list):
-            reply = _answer_one(message, dispatch)
-        elif not 1 <= len(message) <= MAX_BATCH:
-            reply = _failure(None, RpcError(INVALID_REQUEST, f"A batch holds 1 to {MAX_BATCH} requests"))
-        else:
-            reply = [one for request in message if (one := _answer_one(request, dispatch))]
-    return json.dumps(reply, separators=(",", ":")).encode() if reply else None
+        return _encode(_failure(None, RpcError(PARSE_ERROR, f"Parse error: {error}")))
+    if not isinstance(message, list):
+        return _encode(_answer_one(message, dispatch)) or None
+    if not 1 <= len(message) <= MAX_BATCH:
+        return _encode(_failure(None, RpcError(INVALID_REQUEST, f"A batch holds 1 to {MAX_BATCH} requests")))
+    replies: list[bytes] = []
+    for request in message:
+        has_room = sum(map(len, replies)) < MAX_BATCH_REPLY_BYTES
+        replies.append(_encode(_answer_one(request, dispatch if has_room else _refuse_for_size)))
+    return b"[%s]" % b",".join(filter(None, replies)) if any(replies) else None
+
+
+def _encode(reply: dict[str, Any] | None) -> bytes:
+    return json.dumps(reply, separators=(",", ":")).encode() if reply else b""
+
+
+def _refuse_for_size(method: str, params: object) -> None:
+    raise RpcError(INVALID_REQUEST, f"Not carried out: the batch's replies are past {MAX_BATCH_REPLY_BYTES} bytes")
 
 
 def _answer_one(request: Any, dispatch: Dispatch) -> dict[str, Any] | None:

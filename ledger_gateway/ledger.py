@@ -1,5 +1,6 @@
 """What the gateway and the audit ask of any ledger."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -63,6 +64,7 @@ class CannotOpenLedger(Exception):
 def appearing_whole(folder: Path) -> Iterator[Path]:
     """A ledger's folder appears with its first block in it, so an empty one is always damage."""
     draft = folder.with_name(f".{folder.name}.part")
+    shutil.rmtree(draft, ignore_errors=True)  # From a writer that was killed.
     draft.mkdir(parents=True)
     yield draft
     draft.rename(folder)

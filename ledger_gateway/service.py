@@ -22,6 +22,7 @@ from .transport import tls
 from .transport.serving import HttpServer
 
 MAX_WAIT_SECONDS = 60
+LARGE_BYTES = 64 * 1024
 
 _CALLER = "fedwitness.caller"
 # For each query that can wait, the part of its answer that it waits for.
@@ -44,16 +45,25 @@ class _Poll(Strict):
 def gateway_server(
     listener: socket.socket, ledger: Ledger, me: Signer, roots: TrustRoots, shows: Shows = lambda *_: True
 ) -> HttpServer:
-    def greet(sock: socket.socket) -> tuple[socket.socket, dict[str, Any]]:
+    def greet(sock: socket.socket) -> tuple[socket.socket, str, dict[str, Any]]:
         secured, caller = tls.accept(sock, me, roots)
-        return secured, {_CALLER: caller}
+        return secured, caller.public_key, {_CALLER: caller}
 
     app = flask.Flask(__name__, static_folder=None)
+    # By caller, so that the memory that one can take does not grow with its connections.
+    sending_much: dict[str, object] = {}
 
     @app.post("/")
     def rpc() -> flask.Response:
-        session = _Session(ledger, flask.request.environ[_CALLER], shows)
-        reply = jsonrpc.answer(flask.request.get_data(), session.dispatch)
+        request, caller, turn = flask.request, flask.request.environ[_CALLER], object()
+        is_large = request.content_length is None or request.content_length > LARGE_BYTES
+        if is_large and sending_much.setdefault(caller.public_key, turn) is not turn:
+            return flask.Response(status=413)  # The one status after which the body is not read.
+        try:
+            reply = jsonrpc.answer(request.get_data(), _Session(ledger, caller, shows).dispatch)
+        finally:
+            if is_large:
+                del sending_much[caller.public_key]
         return flask.Response(reply, status=200 if reply else 204, mimetype="application/json")
 
     app.config["MAX_CONTENT_LENGTH"] = jsonrpc.MAX_MESSAGE_BYTES

@@ -28,7 +28,9 @@ class Authority:
     @classmethod
     def found(cls, organisation: str, path: Path) -> "Authority":
         key, name = ec.generate_private_key(ec.SECP256R1()), _subject(organisation, f"ca.{organisation}")
-        _write_pem(path, key, _unsigned(name, name, key, key, is_authority=True).sign(key, hashes.SHA256()))
+        _write_pem(
+            path, key, _unsigned(name, name, key.public_key(), key, is_authority=True).sign(key, hashes.SHA256())
+        )
         return cls(path)
 
     @property
@@ -37,12 +39,23 @@ class Authority:
 
     def enrol(self, node_id: str, path: Path, *, unit: str | None = None, host: str | None = None) -> Signer:
         """Without a `unit`, Fabric's peers do not accept it. A `host` is for TLS that checks one."""
-        key, subject = ec.generate_private_key(ec.SECP256R1()), _subject(self.organisation, node_id, unit)
+        key = ec.generate_private_key(ec.SECP256R1())
+        _write_pem(path, key, self.certify(key.public_key(), node_id, unit, host))
+        return Signer(path)
+
+    def certify(
+        self, key: ec.EllipticCurvePublicKey, node_id: str, unit: str | None, host: str | None = None
+    ) -> x509.Certificate:
+        subject = _subject(self.organisation, node_id, unit)
         certificate = _unsigned(subject, self.certificate.subject, key, self._own.key, is_authority=False)
         if host:
             certificate = certificate.add_extension(x509.SubjectAlternativeName([_host_name(host)]), False)
-        _write_pem(path, key, certificate.sign(self._own.key, hashes.SHA256()))
-        return Signer(path)
+        return certificate.sign(self._own.key, hashes.SHA256())
+
+
+def signing_request(key: ec.EllipticCurvePrivateKey, node_id: str, unit: str) -> bytes:
+    request = x509.CertificateSigningRequestBuilder().subject_name(_subject("", node_id, unit))
+    return request.sign(key, hashes.SHA256()).public_bytes(_PEM)
 
 
 def write_secret(path: Path, content: bytes) -> None:
@@ -53,14 +66,14 @@ def write_secret(path: Path, content: bytes) -> None:
 
 def pem_halves(signer: Signer) -> tuple[bytes, bytes]:
     """The key and the certificate, for programs that want them apart."""
-    return _key_pem(signer.key), signer.identity.certificate.public_bytes(_PEM)
+    return key_pem(signer.key), signer.identity.certificate.public_bytes(_PEM)
 
 
 def _write_pem(path: Path, key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> None:
-    write_secret(path, _key_pem(key) + certificate.public_bytes(_PEM))
+    write_secret(path, key_pem(key) + certificate.public_bytes(_PEM))
 
 
-def _key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+def key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
     return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
 
 
@@ -83,7 +96,7 @@ def _host_name(host: str) -> x509.GeneralName:
 def _unsigned(
     subject: x509.Name,
     issuer: x509.Name,
-    key: ec.EllipticCurvePrivateKey,
+    key: ec.EllipticCurvePublicKey,
     issuer_key: ec.EllipticCurvePrivateKey,
     *,
     is_authority: bool,
@@ -105,13 +118,13 @@ def _unsigned(
         x509.CertificateBuilder()
         .subject_name(subject)
         .issuer_name(issuer)
-        .public_key(key.public_key())
+        .public_key(key)
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - _CLOCK_SKEW)
         .not_valid_after(now + LIFETIME)
         .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
         .add_extension(usage, critical=True)
         .add_extension(purposes, critical=False)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key()), False)
     )

@@ -14,6 +14,7 @@ from .exclusions import check_exclusions, check_repair
 from .files import ModelFiles
 from .findings import AuditReport, Place
 from .protocol import check_cohort, check_figures
+from .pruning import Pruning
 from .replays import CohortReplay, Supplied
 from .rounds import Published, Round
 
@@ -46,6 +47,7 @@ class TaskAudit:
         self._sees_behaviour = sees_behaviour
         self._roster = Roster(task)
         self._attendance, self._claims, self._updates = Attendance(), Claims(), Updates(task)
+        self._pruning = Pruning(task, report)
         self.finished = False
 
     def see(self, record: records.Record, block: int) -> None:
@@ -68,6 +70,7 @@ class TaskAudit:
         self._attendance.conclude(self._report)
         self._claims.conclude()
         self._updates.conclude()
+        self._pruning.conclude(self.finished)
 
     def _see_change(self, record: records.Admission | records.Removal, block: int) -> None:
         self._roster.change(record)
@@ -101,6 +104,7 @@ class TaskAudit:
         included = [self._round.models[node_id].record for node_id in record.included]
         check_cohort(task, partial(self._cohorts.draw, self._roster, record, included), record, opening)
         self._round = Round(published)
+        self._pruning.see_opening(record.round_id)
 
     def _see_behaviour(self, record: records.GlobalModel, closing: Place) -> None:
         models = [self._round.models[node_id] for node_id in records.in_node_order(self._round.models)]

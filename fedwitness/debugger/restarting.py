@@ -5,10 +5,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedwitness.attacks.memory import kept_through
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
 from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
+from fedwitness.fl_nodes.memory import Forgotten, kept_through
 
 from ..errors import BadSetting, InputError
 from ..extras import needing
@@ -77,7 +77,7 @@ def _check_folder(timeline: Timeline, number: int, scenario: Scenario) -> None:
         raise InputError(f"an earlier release made {folder.path}, and did not keep its plug-ins' state. Run it again.")
     try:
         kept_through(folder.memory, number)
-    except ValueError as error:
+    except Forgotten as error:
         raise InputError(f"round {number} cannot be restarted, since {error}") from None
     for earlier in timeline.rounds[:number]:
         timeline.file(earlier.opening.record.sha256, server)

@@ -1,18 +1,25 @@
-"""How a run's processes tell the runner what happens: lines appended to one unnamed file.
+"""How a run's processes tell the runner what happens: lines appended to the run's journal.
 
-A file, unlike a pipe, never makes a node wait for a slow terminal.
+A file never makes a node wait for a slow terminal, and a run that was killed goes on from it.
 """
 
-import fcntl
 import json
 import os
-import tempfile
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 Event = dict[str, Any]
+
+
+def events_in(lines: Iterable[bytes]) -> Iterator[Event]:
+    """A line that a full disk cut short is passed over."""
+    for line in lines:
+        if line.endswith(b"}\n"):
+            with suppress(json.JSONDecodeError):
+                yield json.loads(line)
 
 
 @dataclass(frozen=True)
@@ -20,26 +27,28 @@ class EventWriter:
     descriptor: int
 
     def __call__(self, kind: str, /, **details: Any) -> None:
-        os.write(self.descriptor, json.dumps({"kind": kind, **details}, default=repr).encode() + b"\n")
+        # It starts a line too, so that one that was cut short spoils no other.
+        line = b"\n%s\n" % json.dumps({"kind": kind, **details}, default=repr).encode()
+        if os.write(self.descriptor, line) < len(line):
+            os.write(self.descriptor, line)  # It raises what stopped the first try.
 
 
-class EventLog:
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.descriptor = self._file.fileno()
-        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND)
-        self._offset = 0
-        self._unfinished = b""
-        self._lines: deque[bytes] = deque()
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        self.write = EventWriter(self._descriptor)
+        self._file = path.open("rb")
 
     def news(self) -> Iterator[Event]:
         """The events since the last call. If the caller is interrupted, the rest wait for the next."""
-        while more := os.pread(self.descriptor, 2**20, self._offset):
-            self._offset += len(more)
-            *lines, self._unfinished = (self._unfinished + more).split(b"\n")
-            self._lines.extend(lines)
-        while self._lines:
-            yield json.loads(self._lines.popleft())
+        return events_in(iter(self._whole_line, b""))
+
+    def _whole_line(self) -> bytes:
+        if (line := self._file.readline()).endswith(b"\n"):
+            return line
+        self._file.seek(-len(line), os.SEEK_CUR)
+        return b""
 
     def close(self) -> None:
         self._file.close()
+        os.close(self._descriptor)

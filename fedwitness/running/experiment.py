@@ -10,7 +10,8 @@ import numpy as np
 from fedwitness.attacks.base import overridden
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.data.sharing import set_aside
+from fedwitness.fl_nodes.data.samples import Samples
+from fedwitness.fl_nodes.data.sharing import Share, set_aside
 from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, has_step
 from fedwitness.fl_nodes.defenses.pipeline import Pipeline
 from fedwitness.fl_nodes.defenses.upsample import Upsample
@@ -34,6 +35,8 @@ from .learner import Learner, is_fork_safe
 class Experiment:
     """Creating one raises `BadSetting` for whatever only the data or the model could reveal."""
 
+    will_fork = True
+
     def __init__(self, scenario: Scenario, report: Report) -> None:
         self.scenario = scenario
         is_built_in = scenario.data.name in DATA.built_in and not (scenario.data.shaper or scenario.data.downloader)
@@ -44,8 +47,6 @@ class Experiment:
                 import_module("fedwitness.fl_nodes.learning.torch_engine")
             self._seed("data")
             self.data = loading.result() if loading else load_data(scenario.data, report)
-        self._seed("partition")
-        shares, self._root = share_data(scenario, self.data), None
         self._seed("rules")
         self._aggregator: Aggregator = AGGREGATOR.build(scenario.server.aggregator, Aggregator)
         self._defenses: list[Defense] = [DEFENSE.build(entry, Defense) for entry in scenario.defenses]
@@ -53,21 +54,11 @@ class Experiment:
         if self._upsample:
             with blamed_on(f"defenses.{self._defenses.index(self._upsample)}.target"):
                 target_halves(self.data, self._upsample.target)
-        if count := self._aggregator.root_samples:
-            with blamed_on("server.aggregator"):
-                rows, shares = set_aside(
-                    shares, len(self.data.train), count, generator(scenario.seed, 0, SERVER, "root")
-                )
-            # Repeated, so that the server takes as many steps as a typical client.
-            typical = statistics.median_low(len(share.train) for share in shares)
-            self._root = self.data.train[np.resize(rows, max(count, typical))]
-        self.shares = dict(zip(scenario.client_ids, shares, strict=True))
-        # In an experiment the noise follows from the seed, so that the run repeats.
-        needs_secret = any(defense.needs_secret for defense in self._defenses)
-        self.secret = derive(scenario.seed, 0, SERVER, "secret").hex() if needs_secret else None
+        self.shares, self._root = self._share_out(self._aggregator.root_samples)
+        self.secret = self._draw_secret() if any(defense.needs_secret for defense in self._defenses) else None
         self.campaigns = [self._campaign(index) for index in range(len(scenario.attacks))]
         self._metrics = self._checked_metrics()
-        self.learner = Learner(scenario, self.data)
+        self.learner = Learner(scenario, self.data, will_fork=self.will_fork)
 
     def task(self, task_id: str, consortium: Consortium) -> records.Task:
         members = [
@@ -93,11 +84,11 @@ class Experiment:
             secret_sha256=self.secret and hashlib.sha256(self.secret.encode()).hexdigest(),
             min_clients=server.min_clients,
             min_samples=server.min_samples,
-            max_samples=max(len(self.data.train), *(len(share.train) for share in self.shares.values())),
+            max_samples=max([len(self.data.train), *(len(share.train) for share in self.shares.values())]),
             max_model_size=size_limit(model.tensors),
             rounds=scenario.rounds,
             stop_at_accuracy=scenario.stop_at_accuracy,
-            keep_models="all",
+            keep_models=scenario.keep_models,
             parent=None,
         )
 
@@ -116,6 +107,24 @@ class Experiment:
 
     def campaigns_with(self, hooks: tuple[str, ...]) -> list[Campaign]:
         return [campaign for campaign in self.campaigns if overridden(campaign.attack, hooks)]
+
+    def _share_out(self, root_samples: int) -> tuple[dict[str, Share], Samples | None]:
+        """Each client's share, and the samples that the server keeps."""
+        scenario, root = self.scenario, None
+        self._seed("partition")
+        shares = share_data(scenario, self.data)
+        if root_samples:
+            with blamed_on("server.aggregator"):
+                rng = generator(scenario.seed, 0, SERVER, "root")
+                rows, shares = set_aside(shares, len(self.data.train), root_samples, rng)
+            # Repeated, so that the server takes as many steps as a typical client.
+            typical = statistics.median_low(len(share.train) for share in shares)
+            root = self.data.train[np.resize(rows, max(root_samples, typical))]
+        return dict(zip(scenario.client_ids, shares, strict=True)), root
+
+    def _draw_secret(self) -> str:
+        """In an experiment the noise follows from the seed, so that the run repeats."""
+        return derive(self.scenario.seed, 0, SERVER, "secret").hex()
 
     def _campaign(self, index: int) -> Campaign:
         self._seed(f"attack/{index}")

@@ -12,11 +12,11 @@ import numpy as np
 
 from fedwitness.attacks.base import CLIENT_HOOKS, TRAFFIC_HOOKS, Knowledge, overridden
 from fedwitness.attacks.campaign import Campaign
-from fedwitness.attacks.memory import Memory
 from fedwitness.attacks.on_traffic import Ends, TrafficAttack
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.hooks import Report
 from fedwitness.fl_nodes.learning.engine import Score
+from fedwitness.fl_nodes.memory import Memory
 from fedwitness.fl_nodes.store import ModelStore
 from fedwitness.fl_nodes.weights import Weights, load_weights
 

@@ -7,14 +7,14 @@ Each process watches a pipe from its parent, so none outlives even a parent that
 import gc
 import multiprocessing
 import os
-import resource
+import select
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -22,48 +22,63 @@ from pathlib import Path
 from fedwitness.attacks.campaign import AttackFailed
 from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
 from fedwitness.fl_nodes.hooks import Report
+from fedwitness.fl_nodes.memory import Forgotten
 from fedwitness.fl_nodes.server import TrainingFailed
 from fedwitness.interceptor.actions import CannotModify
+from fedwitness.ledger_gateway.transport.open_files import raise_file_limit
 from fedwitness.network.fabric.plan import NetworkError
 from fedwitness.network.namespaces import NamespaceError, gain_rights
 
 from ..errors import BadSetting
+from ..results import read_metrics
 from ..run_folder import RunFolder
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_own_yaml
+from .backstage import BEAT_SECONDS
+from .disk import estimate, require_room
 from .events import EventWriter
 from .experiment import Experiment
 from .ledgers import RunLedger, embedded_ledger
 from .repair import Repair, fill_folder, inherit
+from .resuming import Start, clear_false_start
 from .roles import Role, Roles
 from .wiring import RelayWiring, Wiring
 
 GRACE_SECONDS = 3.0
 # Not 0, which a plug-in could exit with in the middle of a round.
 _PLAYED_TO_THE_END = 64
+_EXPLAIN_THEMSELVES = AttackFailed, RuleFailed, TrainingFailed, NetworkError, CannotModify, Forgotten
+# In characters, so that a message and a traceback fit in a pipe.
+_LAST_WORDS = 8000
 
 
-def launch(folder: RunFolder, report: Report) -> None:
-    _raise_open_file_limit()
+def launch(folder: RunFolder, report: Report, fail: Report) -> None:
+    raise_file_limit()
     try:
         scenario = Scenario.check(read_own_yaml(folder.scenario))
         wiring = _make_wiring(scenario, folder, report)  # It needs a process with one thread.
         _end_with_parent(sys.stdin.fileno())
         experiment = Experiment(scenario, report)
-        data_sha256 = experiment.data.digest()
-        inheritance = inherit(repair, experiment, data_sha256) if (repair := Repair.of(folder)) else None
+        start = Start.of(scenario, experiment.data.digest())
+        if goes_on := folder.ledger.exists():
+            start.require_same(folder)
+        inheritance = inherit(repair, experiment, start.data_sha256) if (repair := Repair.of(folder)) else None
+        needed = estimate(scenario, experiment.learner.spec.tensors, max(read_metrics(folder), default=0))
+        require_room(needed, folder)
     except BadSetting as error:
-        report("bad-setting", key=error.key, problem=error.problem)
+        fail("bad-setting", key=error.key, problem=error.problem)
         return
-    folder.private.mkdir(mode=0o700)
-    folder.memory.mkdir()
-    if repair:
-        fill_folder(repair, folder)
-    if experiment.secret:
-        folder.secret.write_text(experiment.secret + "\n", encoding="ascii")
+    if not goes_on:
+        clear_false_start(folder)
+        start.write(folder)
+        folder.memory.mkdir()
+        if experiment.secret:
+            folder.secret.write_text(experiment.secret + "\n", encoding="ascii")
+        if repair:
+            fill_folder(repair, folder)
     ledger = _make_ledger(scenario, folder, inheritance.task_ids if inheritance else [])
-    report("started", data_sha256=data_sha256, ledger=ledger.about)
-    _supervise(Roles(experiment, ledger, wiring, folder, report, inheritance), wiring, report)
+    report("started", data_sha256=start.data_sha256, ledger=ledger.about, disk_estimate=needed)
+    _supervise(Roles(experiment, ledger, wiring, folder, report, inheritance), wiring, report, fail)
 
 
 def _make_wiring(scenario: Scenario, folder: RunFolder, report: Report) -> Wiring:
@@ -87,11 +102,9 @@ def _make_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> R
     return fabric_ledger(scenario, folder, follows)
 
 
-def _supervise(roles: Roles, wiring: Wiring, report: Report) -> None:
-    cast = [roles.gateway, roles.interceptor, roles.server, *roles.workers, *roles.adversaries]
-    lifeline = os.pipe()
-    fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=_play, args=(role, cast, lifeline, report), name=role.name) for role in cast]
+def _supervise(roles: Roles, wiring: Wiring, report: Report, fail: Report) -> None:
+    cast, lifeline, fork = roles.cast, os.pipe(), multiprocessing.get_context("fork")
+    processes = [fork.Process(target=_play, args=(role, roles, lifeline, fail), name=role.name) for role in cast]
     gateway, _, server, *_ = processes
     gc.freeze()  # Or the collector would make each child copy the pages that it shares.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -100,9 +113,10 @@ def _supervise(roles: Roles, wiring: Wiring, report: Report) -> None:
     _close_listeners(cast)
     try:
         with wiring.observing():
-            failure = _await_end(processes, gateway, server)
-        if failure:
-            report("error", message=failure)
+            lost = _await_end(processes, gateway, server)
+        if lost:
+            is_replaceable = (code := lost.exitcode or 0) < 0 and any(lost.name == role.name for role in roles.workers)
+            fail("error", message=f"{lost.name} {_fate(code)}", is_replaceable=is_replaceable)
         else:
             report("completed")
     finally:
@@ -116,8 +130,8 @@ def _supervise(roles: Roles, wiring: Wiring, report: Report) -> None:
             process.join()
 
 
-def _await_end(processes: Sequence[BaseProcess], gateway: BaseProcess, server: BaseProcess) -> str | None:
-    """What went wrong, if anything did."""
+def _await_end(processes: Sequence[BaseProcess], gateway: BaseProcess, server: BaseProcess) -> BaseProcess | None:
+    """The process that ended too soon, if one did."""
     running = list(processes)
     while gateway in running:
         if server not in running:
@@ -126,7 +140,7 @@ def _await_end(processes: Sequence[BaseProcess], gateway: BaseProcess, server: B
         wait([process.sentinel for process in running], 0.1)
         for process in [process for process in running if process.exitcode is not None]:
             if process.exitcode != _PLAYED_TO_THE_END or (process is gateway and server in running):
-                return f"{process.name} {_fate(process.exitcode or 0)}"
+                return process
             running.remove(process)
             if process is server:
                 running = [gateway]  # The others have no more to do, and fail without a gateway.
@@ -134,9 +148,10 @@ def _await_end(processes: Sequence[BaseProcess], gateway: BaseProcess, server: B
     return None
 
 
-def _play(role: Role, cast: list[Role], lifeline: tuple[int, int], report: Report) -> None:
+def _play(role: Role, roles: Roles, lifeline: tuple[int, int], fail: Report) -> None:
     os.close(lifeline[1])
-    _end_with_parent(lifeline[0])
+    cast = roles.cast
+    _end_with_parent(lifeline[0], partial(roles.backstage.beat, cast.index(role)))
     _close_listeners([other for other in cast if other is not role])
     code, launcher = 1, os.getppid()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -144,7 +159,7 @@ def _play(role: Role, cast: list[Role], lifeline: tuple[int, int], report: Repor
         role.play()
         code = _PLAYED_TO_THE_END
     except Exception as error:
-        _report_failure(role.name, error, report)
+        _report_failure(role.name, error, fail)
         if role is not cast[0]:
             # Its sockets stay open until the gateway is closed, or others would record failed transfers.
             os.kill(launcher, signal.SIGTERM)
@@ -159,10 +174,9 @@ def _close_listeners(roles: list[Role]) -> None:
             listener.close()
 
 
-def _report_failure(who: str, error: Exception, report: Report) -> None:
-    explains_itself = isinstance(error, AttackFailed | RuleFailed | TrainingFailed | NetworkError | CannotModify)
-    message = str(error) if explains_itself else f"{who} failed: {type(error).__name__}: {error}"
-    report("error", message=message, traceback="".join(traceback.format_exception(error)))
+def _report_failure(who: str, error: Exception, fail: Report) -> None:
+    message = str(error) if isinstance(error, _EXPLAIN_THEMSELVES) else f"{who} failed: {type(error).__name__}: {error}"
+    fail("error", message=message[:_LAST_WORDS], traceback="".join(traceback.format_exception(error))[-_LAST_WORDS:])
 
 
 def _fate(exit_code: int) -> str:
@@ -171,9 +185,12 @@ def _fate(exit_code: int) -> str:
     return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
 
 
-def _end_with_parent(pipe: int) -> None:
+def _end_with_parent(pipe: int, beat: Callable[[], None] = lambda: None) -> None:
     def watch() -> None:
-        os.read(pipe, 1)
+        poll = select.poll()
+        poll.register(pipe, select.POLLIN)
+        while not poll.poll(1000 * BEAT_SECONDS):
+            beat()
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
         time.sleep(2 * GRACE_SECONDS)
         os._exit(1)
@@ -181,18 +198,12 @@ def _end_with_parent(pipe: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _raise_open_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 10_240 if hard == resource.RLIM_INFINITY else hard  # macOS refuses more.
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
 if __name__ == "__main__":
-    _report = EventWriter(int(sys.argv[2]))
+    # Failures go through a pipe, which takes them on a full disk too.
+    _report, _fail = (EventWriter(int(descriptor)) for descriptor in sys.argv[2:])
     try:
-        launch(RunFolder(Path(sys.argv[1])), _report)
+        launch(RunFolder(Path(sys.argv[1])), _report, _fail)
     except Exception as _error:
-        _report_failure("starting the run", _error, _report)
+        _report_failure("starting the run", _error, _fail)
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)  # Its own group: itself, and whatever a plug-in left running.

@@ -31,13 +31,13 @@ def is_fork_safe(scenario: Scenario) -> bool:
 class Learner:
     """Creating one checks the model, and raises `BadSetting` if it does not fit."""
 
-    def __init__(self, scenario: Scenario, data: DataSet) -> None:
+    def __init__(self, scenario: Scenario, data: DataSet, *, will_fork: bool) -> None:
         self._scenario = scenario
         self._data = data
         self._build = MODEL.bind(
             scenario.model, input_shape=data.input_shape, classes=data.classes, vocabulary=data.vocabulary
         )
-        if is_fork_safe(scenario):
+        if is_fork_safe(scenario) or not will_fork:
             described = self._describe()
         else:
             _to_describe.append(self._describe)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
-from fedwitness.ledger_gateway.embedded.storage import take_checkpoint
+from fedwitness.ledger_gateway.embedded.storage import recover, take_checkpoint
 from fedwitness.ledger_gateway.ledger import Ledger
 from fedwitness.network.consortium import Consortium, found_consortium
 
@@ -31,10 +31,11 @@ def embedded_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -
 
     @contextmanager
     def open_ledger() -> Iterator[Sequence[Ledger]]:
-        with closing(EmbeddedLedger(folder.ledger, folder.private / "addresses.sqlite", consortium.gateway)) as ledger:
+        with closing(EmbeddedLedger(folder.ledger, folder.addresses, consortium.gateway)) as ledger:
             yield [ledger]
 
-    if not follows:
+    if not folder.ledger.exists():
         create_ledger(folder.ledger, consortium.gateway, consortium.roots)
+    recover(folder.ledger)
     ledger_id = take_checkpoint(folder.ledger).trust_root
     return RunLedger("embedded", consortium, ledger_id, f"task-{len(follows) + 1}", 1, open_ledger)

@@ -46,8 +46,8 @@ def check_fabric(settings: Settings) -> None:
 
 
 def check_channel_of(settings: Settings, earlier: RunFolder) -> None:
-    """A repair must go on the very channel that holds its parent."""
-    if (earlier.private / "fabric").exists():
+    """A repair, and a run that is resumed, must go on the very channel that holds its history."""
+    if earlier.own_fabric.exists():
         raise BadSetting(
             "ledger",
             "the run had a Fabric network of its own, which ended with it. "
@@ -64,12 +64,17 @@ def check_channel_of(settings: Settings, earlier: RunFolder) -> None:
 def fabric_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> RunLedger:
     """Only files are made here. gRPC starts in the gateway's process, since it does not survive a fork."""
     settings, own = scenario.ledger, None
-    if network := _existing_network(settings):
+    goes_on = folder.ledger.exists()
+    if not folder.own_fabric.exists() and (network := _existing_network(settings)):
         about, connections = f"Fabric, on the network of {network}", connections_of(network)
         members = NetworkFolder(network) if network.is_dir() else None
     else:
         sizes = settings.organisations or ORGANISATIONS, settings.orderers or 1
-        members = own = NetworkFolder.create(folder.private / "fabric", find_programs(settings.programs), *sizes)
+        programs = find_programs(settings.programs)
+        members = own = (
+            NetworkFolder(folder.own_fabric) if goes_on else NetworkFolder.create(folder.own_fabric, programs, *sizes)
+        )
+        own.plan.programs = programs
         about, connections = (
             "Fabric, on a network of the run's own",
             [own.connection(m) for m in own.plan.organisations],
@@ -77,14 +82,20 @@ def fabric_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> 
     authorities = [members.authority(member.name) for member in members.plan.organisations] if members else []
     # Runs share a channel, so the name must be new.
     manifest = Manifest(chaincode=connections[0].chaincode, task_id=f"task-{secrets.token_hex(6)}", follows=follows)
+    manifest = Manifest.read(folder.ledger) if goes_on else manifest
     return RunLedger(
         about=about,
         consortium=found_consortium(folder.keys, scenario.client_ids, authorities),
         ledger_id=ledger_id_of(connections[0].channel, connections[0].chaincode),
         task_id=manifest.task_id,
         gateways=len(connections),
-        open=partial(_open, connections, own, folder, manifest),
+        open=partial(open_channel, connections, own, folder, manifest),
     )
+
+
+def discard_own_ledgers(folder: RunFolder) -> None:
+    """Once the run is complete. It keeps the export."""
+    NetworkFolder(folder.own_fabric).remove_ledgers()
 
 
 def _existing_network(settings: Settings) -> Path | None:
@@ -94,13 +105,12 @@ def _existing_network(settings: Settings) -> Path | None:
 
 
 @contextmanager
-def _open(
+def open_channel(
     connections: list[Connection], own: NetworkFolder | None, folder: RunFolder, manifest: Manifest
 ) -> Iterator[Sequence[Ledger]]:
     with ExitStack() as stack:
         if own:
             group = stack.enter_context(mortal_group())
-            stack.callback(own.remove_ledgers)  # The run keeps the export.
             stack.callback(stop_all, own.nodes, gently=False)
             bring_up(own, group)
         export = stack.enter_context(closing(BlockExport(connections[0], folder.ledger, manifest)))

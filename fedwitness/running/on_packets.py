@@ -63,7 +63,7 @@ class PacketWiring:
         return router.serve
 
     def address(self, name: str) -> str:
-        return f"{self._addresses[name]}:{self._ports[name]}"
+        return str(self._addresses[name])  # With no port, which depends on the number of workers.
 
     def admit(self, name: str, sock: socket.socket) -> tuple[str, str]:
         caller, callee = (self._names.get(address[0], "") for address in (sock.getpeername(), sock.getsockname()))
@@ -85,7 +85,7 @@ class PacketWiring:
     def observing(self) -> Iterator[None]:
         is_over = threading.Event()
         with ThreadPoolExecutor(1) as background:
-            saving = self._capture and background.submit(self._capture.save, self._folder.pcap, is_over.is_set)
+            saving = self._capture and background.submit(self._capture.save, self._folder.new_pcap(), is_over.is_set)
             try:
                 yield
             finally:

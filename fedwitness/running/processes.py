@@ -6,11 +6,11 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from ..run_folder import RunFolder
 from ..steering import heed_stop
-from .events import Event, EventLog
+from .events import Event, Journal, events_in
 
 _POLL_SECONDS = 0.05
 _SHUTDOWN_SECONDS = 5.0
@@ -24,17 +24,22 @@ _THREAD_SETTINGS = (
 )
 
 
-def run_processes(folder: RunFolder, on_event: Callable[[Event], None]) -> None:
-    """Returns, or raises, only when every process has ended and all its events are delivered."""
+def run_processes(folder: RunFolder, lock: int, journal: Journal, on_event: Callable[[Event], None]) -> Event | None:
+    """Returns, or raises, only when every process has ended and all its events are delivered. Gives the first failure.
+
+    They all hold `lock`, so no other run starts in the folder while one of them lingers.
+    """
     # Every process inherits `held`, so `all_gone` reads as closed when the last of them ends.
-    all_gone, held = os.pipe()
-    with closing(EventLog()) as log, open(all_gone, "rb"):
-        with open(held, "wb"):
-            launcher = _start_launcher(folder, log.descriptor, held)
+    (all_gone, held), (failures, failing) = os.pipe(), os.pipe()
+    with open(all_gone, "rb"), open(failures, "rb") as last_words:
+        with open(held, "wb"), open(failing, "wb"):
+            for end in failures, failing:
+                os.set_blocking(end, False)
+            launcher = _start_launcher(folder, (journal.write.descriptor, failing), (held, lock))
         assert launcher.stdin
         try:
             while launcher.poll() is None and not _is_closed(all_gone, _POLL_SECONDS):
-                for event in log.news():
+                for event in journal.news():
                     on_event(event)
                 heed_stop(folder)
         finally:
@@ -44,8 +49,9 @@ def run_processes(folder: RunFolder, on_event: Callable[[Event], None]) -> None:
                 os.killpg(launcher.pid, signal.SIGKILL)
             _is_closed(all_gone, _SHUTDOWN_SECONDS)
             launcher.wait()
-            for event in log.news():
+            for event in journal.news():
                 on_event(event)
+        return next(events_in(last_words.readlines()), None)
 
 
 def python_environment() -> dict[str, str]:
@@ -55,7 +61,7 @@ def python_environment() -> dict[str, str]:
     return {"TF_CPP_MIN_LOG_LEVEL": "2"} | dict(os.environ) | dict.fromkeys(_THREAD_SETTINGS, "1") | fixed
 
 
-def _start_launcher(folder: RunFolder, events: int, held: int) -> subprocess.Popen[bytes]:
+def _start_launcher(folder: RunFolder, reports: tuple[int, int], held: tuple[int, int]) -> subprocess.Popen[bytes]:
     environment = {key: value for key, value in python_environment().items() if not key.startswith("FEDWITNESS_EVM_")}
     return subprocess.Popen(
         [
@@ -65,11 +71,11 @@ def _start_launcher(folder: RunFolder, events: int, held: int) -> subprocess.Pop
             "-m",
             "fedwitness.running.launcher",
             folder.path.absolute(),
-            str(events),
+            *map(str, reports),
         ],
         stdin=subprocess.PIPE,
         stdout=2,  # What a plug-in prints must not land in the JSON on standard output.
-        pass_fds=(events, held),
+        pass_fds=(*reports, *held),
         env=environment,
         start_new_session=True,  # Ctrl-C reaches the runner alone, which then ends the others in order.
     )

@@ -1,20 +1,17 @@
 """Turns a run's events into metrics.csv, truth.json and summary.json."""
 
-import json
 import math
 import platform
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, get_args
 
 from fedwitness.attacks.base import IDLE_ACTIONS
 from fedwitness.chaincode.records import TransferFault
 
-from ..errors import BadSetting
 from ..results import COSTS, METRICS, read_metrics, read_truth
-from ..run_folder import RunFolder, replacing
+from ..run_folder import RunFolder, write_json
 from ..scenarios.schema import Scenario
 from ..spreadsheets import append_csv, write_csv
 from ..version import __version__
@@ -37,9 +34,8 @@ class Recorder:
         self._folder = folder
         self._scenario = scenario
         self.metrics: list[dict[str, Any]] = []
-        self.bad_setting: BadSetting | None = None
-        self.error: Event | None = None
-        self.completed = False
+        self.completed = self.is_closed = False
+        self.earlier_seconds = 0.0
         self.more_warnings: list[str] = []
         self._facts: dict[str, Any] = dict.fromkeys(["final_model", "stop_reason", "data_sha256", "ledger"])
         self._acts: list[set[_Act]] = [set() for _ in scenario.attacks]
@@ -67,14 +63,23 @@ class Recorder:
         for acts, attack in zip(self._acts, read_truth(repair.folder), strict=False):
             acts.update((a.round_id, a.node_id, a.action, a.detail) for a in attack.acts if a.round_id <= again)
 
-    def report(self, kind: str, /, **details: Any) -> None:
-        self.record({"kind": kind, **details})
+    def catch_up(self, events: Iterable[Event]) -> None:
+        """With the journal of a run that goes on."""
+        inherited = len(self.metrics)
+        for event in events:
+            self.record(event)
+        self.earlier_seconds = sum(row["seconds"] or 0 for row in self.metrics[inherited:])
 
     def record(self, event: Event) -> None:
         match event["kind"]:
             case "started":
                 self._facts.update(data_sha256=event["data_sha256"], ledger=event["ledger"])
+                self._facts.setdefault("disk_estimate", event.get("disk_estimate"))
                 write_csv(self._folder.metrics, self._columns, self.metrics)
+            case "resumed":
+                self._forget_from(event["round_id"])
+            case "replaced":
+                self.more_warnings.append(f"In round {len(self.metrics) + 1}, {event['why']}. It was replaced.")
             case "round":
                 self._record_round(event)
             case "metadataPublish":
@@ -98,12 +103,10 @@ class Recorder:
                     self._losses.append((event["round_id"], event["node_id"], event["reason"]))
             case "taskFinish":
                 self._facts["stop_reason"] = event["reason"]
-            case "bad-setting":
-                self.bad_setting = BadSetting(event["key"], event["problem"])
-            case "error":
-                self.error = self.error or event
             case "completed":
                 self.completed = True
+            case "closed":
+                self.is_closed = True
 
     def write_truth(self) -> None:
         attacks = [
@@ -133,18 +136,29 @@ class Recorder:
             "costs": {name: round(sum(row[name] for row in self.metrics), 4) for name in COSTS},
             "privacy": self._privacy.summary(),
             **self._facts,
-            "seconds": round(seconds, 3),
+            "seconds": round(self.earlier_seconds + seconds, 3),
             **more,
             "warnings": self._warnings(),
             "versions": {"fedwitness": __version__, "python": platform.python_version()}
             | {name: version(name) for name in ("torch", "numpy", "safetensors")},
         }
-        write_json(self._folder.path / "summary.json", summary)
+        write_json(self._folder.summary, summary)
         return summary
+
+    def _forget_from(self, round_id: int) -> None:
+        """That round is played again, and tells all of this anew."""
+        self._facts["resumed_in"] = [*self._facts.get("resumed_in", []), min(round_id, self._scenario.rounds)]
+        self._acts = [{act for act in acts if act[0] < round_id} for acts in self._acts]
+        self._losses = [loss for loss in self._losses if loss[0] < round_id]
+        self._detection.forget_from(round_id)
+        for by_round in self._costs, self._skipped, self._rerouted or {}:
+            by_round.pop(round_id, None)
 
     def _record_round(self, event: Event) -> None:
         self._privacy.see(event)
-        costs = self._costs[event["round"]] | {"seconds_evaluation": event["seconds_evaluation"]}
+        costs = (self._costs.pop(event["round"], None) or dict.fromkeys(COSTS, 0)) | {
+            "seconds_evaluation": event["seconds_evaluation"]
+        }
         # A user's column must not take the place of one of ours.
         taken = (*METRICS, *COSTS, *(() if self._rerouted is None else ["rerouted"]))
         self._measured = {f"own_{n}" if n in taken else n: value for n, value in event["metrics"].items()}
@@ -154,7 +168,7 @@ class Recorder:
         row.update(
             included=len(event["included"]),
             excluded=len(event["excluded"]),
-            seconds=round(event["seconds"], 4),
+            seconds=event["seconds"] and round(event["seconds"], 4),
         )
         self.metrics.append(row := row | {name: round(value, 4) for name, value in costs.items()})
         if new := [name for name in row if name not in self._columns]:
@@ -170,7 +184,7 @@ class Recorder:
             self._skipped.setdefault(event["round"], "too few usable models")
 
     def _record_packets(self, event: Event) -> None:
-        self._facts["packets_overflowed"] = event["overflowed"]
+        self._facts["packets_overflowed"] = self._facts.get("packets_overflowed", 0) + event["overflowed"]
         if event["overflowed"]:
             self.more_warnings.append(
                 f"{event['overflowed']} packets came faster than the interceptor took them, and were lost. "
@@ -196,11 +210,6 @@ class Recorder:
             rounds = _some([f"{number} ({why})" for number, why in self._skipped.items()])
             warnings.append(f"Rounds that left the model unchanged: {rounds}.")
         return warnings + self.more_warnings
-
-
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def _finite(value: float | None) -> float | None:

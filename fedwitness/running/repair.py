@@ -5,14 +5,15 @@ Its folder starts as a copy of what it needs of the earlier one, so that one sta
 
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from fedwitness.attacks.memory import kept_through
 from fedwitness.chaincode import records
 from fedwitness.chaincode.roster import Roster
-from fedwitness.fl_nodes.collection import Harvest, PastRound
+from fedwitness.fl_nodes.collection import Harvest
+from fedwitness.fl_nodes.memory import kept_through
+from fedwitness.fl_nodes.past import PastRound, harvest_of
 from fedwitness.ledger_gateway.embedded.storage import copy_ledger
 
 from ..errors import BadSetting
@@ -73,11 +74,10 @@ class Inheritance:
         return [signed[node_id].record.model_dump() for node_id in records.in_node_order(signed)]
 
     def _harvest(self, one: Round) -> Harvest:
-        usable, answers = one.usable, one.models | one.declines
-        harvest = Harvest(
-            included=[one.models[client].record for client in usable],
-            tx_ids={client: answer.tx_id for client, answer in answers.items()},
-        ).without({client: why for client, why in one.excluded.items() if client not in usable})
+        assert one.closing
+        harvest = harvest_of(one.closing.record, {client: model.record for client, model in one.models.items()})
+        tx_ids = {client: answer.tx_id for client, answer in (one.models | one.declines).items()}
+        harvest = replace(harvest, tx_ids=tx_ids).without(harvest.excluded)
         without = (self.repair.parent.without or []) if one.number == self.repair.parent.round_id else []
         return harvest.without(dict.fromkeys(set(without).intersection(one.opening.record.cohort), "removed"))
 
@@ -114,4 +114,5 @@ def fill_folder(repair: Repair, folder: RunFolder) -> None:
 def _link(source: Path, target: Path) -> None:
     """These files never change, so on one disk they take no more space."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)  # From a start that was cut short.
     (os.link if source.stat().st_dev == target.parent.stat().st_dev else shutil.copyfile)(source, target)

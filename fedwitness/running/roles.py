@@ -5,7 +5,7 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -14,7 +14,6 @@ from typing import Any
 from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.attacks.collusion import Collusion
-from fedwitness.attacks.memory import Memory
 from fedwitness.attacks.on_ledger import GatewayAttacks
 from fedwitness.attacks.on_nodes import NodeAttacks
 from fedwitness.attacks.on_traffic import Ends
@@ -24,20 +23,26 @@ from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.exchange import Exchange, Holder
 from fedwitness.fl_nodes.hooks import Report
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
+from fedwitness.fl_nodes.memory import Memory, Recollection
 from fedwitness.fl_nodes.node import Node
-from fedwitness.fl_nodes.server import Server
-from fedwitness.fl_nodes.store import ModelStore
+from fedwitness.fl_nodes.retention import Retention
+from fedwitness.fl_nodes.server import Host, Server
+from fedwitness.fl_nodes.store import ModelStore, retention_of
 from fedwitness.fl_nodes.task_view import TaskView
+from fedwitness.fl_nodes.transfers import MAX_OPEN
 from fedwitness.fl_nodes.worker import run_clients
 from fedwitness.ledger_gateway.client import REPLY_SECONDS, Gateway, GatewayClient
 from fedwitness.ledger_gateway.identity import Signer
 from fedwitness.ledger_gateway.service import gateway_server
-from fedwitness.ledger_gateway.transport.calling import Connections
+from fedwitness.ledger_gateway.transport.calling import MAX_KEPT, Connections
+from fedwitness.ledger_gateway.transport.open_files import share_of_files
 from fedwitness.network.consortium import SERVER
 
+from ..results import read_metrics
 from ..run_folder import RunFolder
 from ..scenarios.own_code import own_plug_ins
 from ..steering import while_paused
+from .backstage import Backstage
 from .experiment import Experiment
 from .interception import Interception
 from .ledgers import RunLedger
@@ -75,7 +80,7 @@ class Roles:
         self._folder = folder
         self._report = report
         self._wiring = wiring
-        self._memory = Memory(folder.memory, own_code=bool(own_plug_ins(scenario)))
+        self._memory = Memory(folder.memory, bool(own_plug_ins(scenario)), scenario.keep_models == "all")
 
         self._gateway_names = [f"gateway-{n + 1}" for n in range(ledger.gateways)]
         listeners = [wiring.listen([name], is_gateway=True) for name in self._gateway_names]
@@ -102,6 +107,8 @@ class Roles:
             Gateway(wiring.address(name), signer.identity.public_key, ledger.ledger_id, consortium.roots)
             for name, signer in zip(self._gateway_names, consortium.gateways, strict=False)
         ]
+        self.cast = [self.gateway, self.interceptor, self.server, *self.workers, *self.adversaries]
+        self.backstage = Backstage(scenario.client_ids, len(self.cast), count)
 
     def _listening(self, name: str, node_ids: list[str], play: Callable[[socket.socket], None]) -> Role:
         listener = self._wiring.listen(node_ids)
@@ -140,23 +147,22 @@ class Roles:
         experiment, settings, signer = self._experiment, self._scenario.clients, self._consortium.server
         task_id, own, inheritance = self._ledger.task_id, experiment.server_data(), self._inheritance
         task = inheritance.task(task_id) if inheritance else experiment.task(task_id, self._consortium)
-
-        def report(kind: str, /, **details: Any) -> None:
-            if kind == "metadataPublish":
-                self._interception.open_round(details["round_id"], details["sha256"])
-            self._report(kind, **details)
-
+        hooks, timeout = (
+            self._hooks(SERVER, experiment.campaigns_with(SERVER_HOOKS)),
+            self._scenario.server.round_timeout,
+        )
         server = Server(
-            self._node(signer, self._hooks(SERVER, experiment.campaigns_with(SERVER_HOOKS), report), report),
+            self._node(signer, hooks, retention_of(task, self._folder.nodes, [SERVER])),
             task,
             Hyperparameters.read(settings.model_dump()),
             experiment.server_rules(task),
             own,
-            self._scenario.server.round_timeout,
+            timeout,
+            _ServerHost(self._folder, self._interception, self.backstage, timeout),
+            self._memory,
         )
         self._serve(listener, {SERVER: Holder(signer, server.file_for)})
-        past = inheritance.past() if inheritance else []
-        server.run(own.engine.get_parameters(), past, partial(while_paused, self._folder))
+        server.run(own.engine.get_parameters(), inheritance.past() if inheritance else [])
 
     def _play_clients(self, number: int, node_ids: list[str], listener: socket.socket) -> None:
         self._wiring.enter("clients")
@@ -165,21 +171,23 @@ class Roles:
             self._collusion.listen(number)
         lookout = self._line(self._consortium.clients[node_ids[0]], is_own=True)
         view, clients = self._view(lookout), {}
+        retention = retention_of(view.task, self._folder.nodes, node_ids)
         for node_id in node_ids:
-            hooks = self._hooks(node_id, [c for c in campaigns if node_id in c.targets], self._report)
+            hooks = self._hooks(node_id, [c for c in campaigns if node_id in c.targets])
             defenses = copy.deepcopy(self._experiment.client_defenses)
             clients[node_id] = Client(
-                self._node(self._consortium.clients[node_id], hooks, self._report),
+                self._node(self._consortium.clients[node_id], hooks, retention),
                 view,
                 self._experiment.learner.engine,
                 partial(self._own_data, node_id),
                 self._willingness(node_id),
                 self._scenario.seed,
                 defenses,
-                self._memory.tie(node_id, [*hooks.remembered, *map(vars, defenses)]),
+                Recollection(self._memory, node_id, [*hooks.remembered, *map(vars, defenses)]),
+                on_answering=partial(self.backstage.has_answered, node_id),
             )
         self._serve(listener, {node_id: client.holder for node_id, client in clients.items()})
-        run_clients(clients, lookout)
+        run_clients(clients, lookout, partial(self.backstage.await_start, number))
 
     def _serve(self, listener: socket.socket, holders: dict[str, Holder]) -> None:
         self._exchange.server(listener, partial(self._wiring.admit, next(iter(holders))), holders).start()
@@ -200,20 +208,24 @@ class Roles:
     def _exchange(self) -> Exchange:
         """Made after the fork, so that each process has its own connections."""
         tls, timeout = self._scenario.network.tls, self._scenario.server.fetch_timeout
-        return Exchange(self._consortium.roots, tls, self._wiring.dial, Connections(), timeout)
+        # The interceptor has two files for each connection of each process, kept or in use.
+        share = 1 / (4 * (len(self.workers) + 1))
+        kept, in_use = share_of_files(share, MAX_KEPT), share_of_files(share, MAX_OPEN)
+        return Exchange(self._consortium.roots, tls, self._wiring.dial, Connections(kept), timeout, in_use)
 
-    def _hooks(self, node_id: str, campaigns: list[Campaign], report: Report) -> NodeAttacks:
+    def _hooks(self, node_id: str, campaigns: list[Campaign]) -> NodeAttacks:
         tensors, classes = self._experiment.learner.spec.tensors, self._experiment.data.classes
-        return NodeAttacks(node_id, campaigns, tensors, classes, report, self._collusion)
+        return NodeAttacks(node_id, campaigns, tensors, classes, self._report, self._collusion)
 
-    def _node(self, signer: Signer, hooks: NodeAttacks, report: Report) -> Node:
+    def _node(self, signer: Signer, hooks: NodeAttacks, retention: Retention | None) -> Node:
         return Node(
             line=self._line(signer),
             exchange=self._exchange,
             address=self._wiring.address(signer.node_id),
-            store=ModelStore(self._folder.nodes, signer.node_id),
+            store=ModelStore(self._folder.nodes, signer.node_id, retention),
             hooks=hooks,
-            report=report,
+            report=self._report,
+            before_blaming=self.backstage.call_the_roll,
         )
 
     def _own_data(self, node_id: str) -> tuple[Samples, Samples]:
@@ -227,6 +239,29 @@ class Roles:
             return not any(rule.applies(opening.round_id, opening.test_accuracy) for rule in rules)
 
         return willing
+
+
+class _ServerHost(Host):
+    def __init__(self, folder: RunFolder, interception: Interception, backstage: Backstage, timeout: float) -> None:
+        self.scored = max(read_metrics(folder), default=0)
+        self._folder = folder
+        self._interception = interception
+        self._backstage = backstage
+        self._timeout = timeout
+
+    def opening(self, round_id: int, sha256: str) -> None:
+        self._interception.open_round(round_id, sha256)
+        self._backstage.start_at(round_id, 0)
+
+    def reopened(self, opening: GlobalModel, block: int, answered: Collection[str]) -> None:
+        """All of the round is played again, so that every attack sees and remembers what it would have."""
+        self._backstage.await_workers()
+        self._interception.open_round(opening.round_id, opening.sha256)
+        self._backstage.start_at(opening.round_id, block - 1)
+        self._backstage.await_answers(answered, opening.round_id, self._timeout)
+
+    def before_closing(self, view: TaskView) -> None:
+        while_paused(self._folder)
 
 
 def _worker_name(node_ids: list[str]) -> str:

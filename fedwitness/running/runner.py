@@ -1,10 +1,11 @@
 """From one scenario to a finished run folder."""
 
-import itertools
+import json
 import platform
+import shlex
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,28 +15,35 @@ from fedwitness.attacks.base import overridden
 from fedwitness.attacks.campaign import AttackFailed
 from fedwitness.attacks.on_ledger import rewrite_history
 from fedwitness.fl_nodes.store import remove_scratch_files
+from fedwitness.ledger_gateway.embedded.storage import recover
 from fedwitness.network.consortium import embedded_writer
 
+from ..auditing.anchoring import read_checkpoint
 from ..auditing.audit import audit
 from ..auditing.findings import AuditReport
 from ..errors import BadSetting, FedwitnessError, InputError, RunFailed
 from ..extras import needing
-from ..run_folder import PathLike, RunFolder
-from ..scenarios.loading import Origin
+from ..results import read_metrics, read_summary
+from ..run_folder import PathLike, RunFolder, write_json
+from ..scenarios.loading import Origin, load_plan
 from ..scenarios.resolving import as_written
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import write_yaml
-from ..steering import Stopped, is_live, live, stop
+from ..steering import Stopped, is_live, stop
 from ..stored_ledger import current_checkpoint
 from ..timeline import Timeline
 from .anchoring import RunAnchors
 from .campaigns import campaign_of
-from .events import Event
+from .claiming import can_go_on, new_folder, old_folder
+from .events import Event, Journal
 from .processes import run_processes
-from .recorder import Recorder, write_json
+from .recorder import Recorder
 from .repair import Repair
 
 Watcher = Callable[[Event], None]
+
+# A worker that dies again and again in one round will not do better the next time.
+REPLACEMENTS_IN_A_ROUND = 2
 
 
 @dataclass(frozen=True)
@@ -63,90 +71,200 @@ def run_scenario(
     scenario: Scenario, origin: Origin, out: PathLike | None, watch: Watcher, repair: Repair | None = None
 ) -> RunResult:
     started = time.monotonic()
-    anchors = _check_surroundings(scenario, origin)
-    folder, created = _claim_folder(out, origin, write_yaml(as_written(scenario)))
     try:
-        with live(folder):
-            recorder = Recorder(folder, scenario)
-            if repair:
-                if is_live(repair.folder):
-                    why = f"a debugger stopped the run, to restart round {repair.parent.round_id} in {folder.path}"
-                    stop(repair.folder, why)
-                write_json(folder.repair, repair.model_dump())
-                recorder.inherit(repair)
-            return _run_in(folder, scenario, recorder, anchors, watch, started)
+        anchors = _check_surroundings(scenario)
+        with new_folder(out, origin, write_yaml(as_written(scenario)), repair) as (folder, lock):
+            return _Sitting(folder, lock, scenario, anchors, watch, started).run()
     except BadSetting as error:
-        folder.scenario.unlink()
-        folder.repair.unlink(missing_ok=True)
-        with suppress(OSError):  # Another run may have come to share a parent.
-            for path in created:
-                path.rmdir()
         raise origin.blame(error) from None
 
 
-def _run_in(
-    folder: RunFolder,
-    scenario: Scenario,
-    recorder: Recorder,
-    anchors: RunAnchors | None,
-    watch: Watcher,
-    started: float,
-) -> RunResult:
-    def on_event(event: Event) -> None:
-        recorder.record(event)
-        if anchors:
-            anchors.see(event, folder)
-        watch(event)
-
-    def summarise(status: str, **more: Any) -> dict[str, Any]:
-        if anchors and anchors.is_pending:
-            recorder.more_warnings.append("An anchor was under way when the run ended. It may still be mined.")
-        return recorder.write_summary(status, time.monotonic() - started, **more)
-
-    anchored = None
-    try:
-        watch({"kind": "folder", "path": str(folder.path)})
+def resume_run(path: PathLike, watch: Watcher) -> RunResult:
+    """Goes on from the ledger. A run that is complete is left as it is."""
+    started, folder = time.monotonic(), RunFolder(Path(path).expanduser())
+    with old_folder(folder) as lock:
+        if not can_go_on(folder):
+            if (summary := read_summary(folder)) and summary.status == "completed":
+                rows = list(read_metrics(folder).values())
+                return RunResult(folder.path, json.loads(folder.summary.read_bytes()), rows, None)
+            raise InputError(
+                f"{folder.path} cannot go on, as {folder.journal} is missing or is not yours. "
+                "A run of an earlier release has none. Run its scenario.yaml anew."
+            )
+        plan = load_plan(folder.scenario)
+        scenario = plan.runs[0][1]
         try:
-            run_processes(folder, on_event)
+            return _Sitting(folder, lock, scenario, _check_surroundings(scenario, folder), watch, started).run()
+        except BadSetting as error:
+            raise plan.origin.blame(error) from None
+
+
+class _Sitting:
+    """One process's work on a run. Each step can be made again after a kill."""
+
+    def __init__(
+        self, folder: RunFolder, lock: int, scenario: Scenario, anchors: RunAnchors | None, watch: Watcher, at: float
+    ) -> None:
+        self._folder = folder
+        self._lock = lock
+        self._scenario = scenario
+        self._anchors = anchors
+        self._watch = watch
+        self._started = at
+        self._recorder = Recorder(folder, scenario)
+
+    def run(self) -> RunResult:
+        folder = self._folder
+        try:
+            folder.private.mkdir(mode=0o700, exist_ok=True)
+            with closing(Journal(folder.journal)) as self._journal:
+                result = self._run()
+        except OSError as error:
+            raise RunFailed(f"{error}\n{self._advice}") from None
+        folder.journal.unlink()
+        return result
+
+    def _run(self) -> RunResult:
+        folder, recorder, anchored = self._folder, self._recorder, None
+        if repair := Repair.of(folder):
+            if not folder.ledger.exists() and is_live(repair.folder):
+                why = f"a debugger stopped the run, to restart round {repair.parent.round_id} in {folder.path}"
+                stop(repair.folder, why)
+            recorder.inherit(repair)
+        recorder.catch_up(self._journal.news())
+        (folder.private / "stop").unlink(missing_ok=True)
+        try:
+            self._watch(
+                {"kind": "folder", "path": str(folder.path)}
+                | {"rounds": self._scenario.rounds, "cohort_size": self._scenario.cohort_size}
+            )
+            if not recorder.is_closed:
+                self._train()
+            if self._anchors:
+                anchored = self._anchor_at_the_end(self._anchors)
+            self._let_the_operator_rewrite()
+            timeline = Timeline(folder)
+            report = _closing_audit(self._scenario, timeline) if self._scenario.report else None
+        except BadSetting:
+            raise
+        except _Failure as failure:
+            with suppress(OSError):
+                self._summarise("failed", error=str(failure))
+            raise RunFailed(f"{failure}\n{self._advice}") from None
+        except BaseException as error:
+            status = "interrupted" if isinstance(error, KeyboardInterrupt | SystemExit | Stopped) else "failed"
+            with suppress(OSError):
+                self._summarise("completed" if recorder.completed else status)
+            raise
+        summary = self._summarise("completed", verdict=report and report.verdict, anchor=anchored)
+        if report:
+            from ..reporting.run_page import write_run_page
+
+            write_run_page(timeline, report)
+        return RunResult(folder.path, summary, recorder.metrics, report)
+
+    @property
+    def _advice(self) -> str:
+        path = self._folder.path
+        return f"What the run did so far is in {path}. Go on with: fedwitness resume {shlex.quote(str(path))}"
+
+    def _train(self) -> None:
+        failure = None
+        try:
+            failure = None if self._recorder.completed else self._run_processes()
         finally:
-            if not recorder.bad_setting:
-                _close_folder(folder, recorder)
-        if recorder.completed and anchors:
-            anchored = _anchor_at_the_end(anchors, folder, recorder)
-        if recorder.completed:
-            _let_the_operator_rewrite(scenario, folder, recorder)
-        timeline = Timeline(folder)
-        report = _closing_audit(scenario, timeline) if recorder.completed and scenario.report else None
-    except BaseException as error:
-        status = "interrupted" if isinstance(error, KeyboardInterrupt | SystemExit | Stopped) else "failed"
-        summarise("completed" if recorder.completed else status)
-        raise
+            if not (failure and failure["kind"] == "bad-setting"):
+                self._close_folder()
+        if failure and failure["kind"] == "bad-setting":
+            raise BadSetting(failure["key"], failure["problem"])
+        if not self._recorder.completed:
+            raise _Failure(_explain_failure(self._folder, failure))
+        if self._folder.own_fabric.exists():
+            from .on_fabric import discard_own_ledgers
 
-    if recorder.bad_setting:
-        raise recorder.bad_setting
-    if not recorder.completed:
-        message = _explain_failure(folder, recorder.error)
-        summarise("failed", error=message)
-        raise RunFailed(f"{message}\nWhat the run did so far is in {folder.path}")
-    summary = summarise("completed", verdict=report and report.verdict, anchor=anchored)
-    if report:
-        from ..reporting.run_page import write_run_page
+            discard_own_ledgers(self._folder)
+        self._note("closed")
 
-        write_run_page(timeline, report)
-    return RunResult(folder.path, summary, recorder.metrics, report)
+    def _run_processes(self) -> Event | None:
+        """A dead worker is replaced by starting all the processes again, from the ledger."""
+        deaths: list[int] = []
+        while True:
+            failure = run_processes(self._folder, self._lock, self._journal, self._see)
+            deaths.append(len(self._recorder.metrics))
+            if not (failure and failure.get("is_replaceable")) or deaths.count(deaths[-1]) > REPLACEMENTS_IN_A_ROUND:
+                return failure
+            self._note("replaced", why=failure["message"])
+
+    def _see(self, event: Event) -> None:
+        if event["kind"] == "started":  # They tell of an earlier sitting.
+            self._folder.summary.unlink(missing_ok=True)
+            self._folder.error.unlink(missing_ok=True)
+        self._recorder.record(event)
+        if self._anchors:
+            self._anchors.see(event, self._folder)
+        self._watch(event)
+
+    def _note(self, kind: str, /, **details: Any) -> None:
+        self._journal.write(kind, **details)
+        for event in self._journal.news():
+            self._see(event)
+
+    def _close_folder(self) -> None:
+        folder = self._folder
+        remove_scratch_files(folder.nodes)
+        if folder.ledger.exists():  # The run may have ended before its first block.
+            recover(folder.ledger)
+            write_json(folder.checkpoint, current_checkpoint(folder).model_dump())
+        self._recorder.write_truth()
+
+    def _summarise(self, status: str, **more: Any) -> dict[str, Any]:
+        if self._anchors and self._anchors.is_pending:
+            self._recorder.more_warnings.append("An anchor was under way when the run ended. It may still be mined.")
+        return self._recorder.write_summary(status, time.monotonic() - self._started, **more)
+
+    def _let_the_operator_rewrite(self) -> None:
+        """After the checkpoint and the anchors, which stand for what others saw while it was true."""
+        scenario, folder = self._scenario, self._folder
+        campaigns = (campaign_of(scenario, index) for index in range(len(scenario.attacks)))
+        if not (rewriting := [campaign for campaign in campaigns if overridden(campaign.attack, ("attack_history",))]):
+            return
+        try:
+            if self._is_as_closed():
+                rewrite_history(rewriting, folder.ledger, embedded_writer(folder.keys), self._note)
+        except AttackFailed as error:
+            raise _Failure(str(error)) from None
+        finally:
+            self._recorder.write_truth()
+
+    def _is_as_closed(self) -> bool:
+        return current_checkpoint(self._folder) == read_checkpoint(self._folder.checkpoint)
+
+    def _anchor_at_the_end(self, anchors: RunAnchors) -> dict[str, Any]:
+        try:
+            return anchors.finish(self._folder)
+        except FedwitnessError as error:
+            anchors.warnings.append(f"At the end, {error}")
+            advice = f"Try again with: fedwitness anchor {self._folder.path}"
+            raise RunFailed(f"training is complete, but {error}\n{advice}") from None
+        finally:
+            self._recorder.more_warnings += anchors.warnings
 
 
-def _check_surroundings(scenario: Scenario, origin: Origin) -> RunAnchors | None:
-    try:
-        if scenario.ledger.name == "fabric":
-            with needing("fabric"):
-                from .on_fabric import check_fabric
+class _Failure(Exception):
+    pass
+
+
+def _check_surroundings(scenario: Scenario, resumed: RunFolder | None = None) -> RunAnchors | None:
+    if scenario.ledger.name == "fabric":
+        with needing("fabric"):
+            from .on_fabric import check_channel_of, check_fabric
+        if resumed and resumed.ledger.exists() and not resumed.own_fabric.exists():
+            check_channel_of(scenario.ledger, resumed)
+        else:
             check_fabric(scenario.ledger)
-        if scenario.network.interceptor == "packets":
-            _check_packets()
-        return RunAnchors(scenario.anchor) if scenario.anchor else None
-    except BadSetting as error:
-        raise origin.blame(error) from None
+    if scenario.network.interceptor == "packets":
+        _check_packets()
+    return RunAnchors(scenario.anchor) if scenario.anchor else None
 
 
 def _check_packets() -> None:
@@ -158,27 +276,6 @@ def _check_packets() -> None:
                 raise ModuleNotFoundError(name=module)
 
 
-def _let_the_operator_rewrite(scenario: Scenario, folder: RunFolder, recorder: Recorder) -> None:
-    """After the checkpoint and the anchors, which stand for what others saw while it was true."""
-    campaigns = (campaign_of(scenario, index) for index in range(len(scenario.attacks)))
-    if rewriting := [campaign for campaign in campaigns if overridden(campaign.attack, ("attack_history",))]:
-        try:
-            rewrite_history(rewriting, folder.ledger, embedded_writer(folder.keys), recorder.report)
-        except AttackFailed as error:
-            recorder.completed, recorder.error = False, {"message": str(error)}
-        recorder.write_truth()
-
-
-def _anchor_at_the_end(anchors: RunAnchors, folder: RunFolder, recorder: Recorder) -> dict[str, Any]:
-    try:
-        return anchors.finish(folder)
-    except FedwitnessError as error:
-        anchors.warnings.append(f"At the end, {error}")
-        raise RunFailed(f"training is complete, but {error}\nTry again with: fedwitness anchor {folder.path}") from None
-    finally:
-        recorder.more_warnings += anchors.warnings
-
-
 def _closing_audit(scenario: Scenario, timeline: Timeline) -> AuditReport:
     """The experimenter has all that an auditor might be given."""
     folder = timeline.folder
@@ -186,40 +283,11 @@ def _closing_audit(scenario: Scenario, timeline: Timeline) -> AuditReport:
     return audit(folder.path, rules=scenario.rule_names, secret=secret, see=timeline.see)
 
 
-def default_folders(origin: Origin) -> Iterator[Path]:
-    stem = f"runs/{Path(origin.label).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
-    return (Path(stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
-
-
-def _claim_folder(out: PathLike | None, origin: Origin, scenario_text: str) -> tuple[RunFolder, list[Path]]:
-    """The run's folder, and the folders that had to be made for it."""
-    for path in [Path(out).expanduser()] if out is not None else default_folders(origin):
-        folder = RunFolder(path)
-        try:
-            missing = [parent for parent in (path, *path.parents) if not parent.exists()]
-            if not missing and (not path.is_dir() or any(path.iterdir())):
-                continue
-            path.mkdir(parents=True, exist_ok=True)
-            # Of two runs that found the folder empty, only one can create this file.
-            with suppress(FileExistsError), folder.scenario.open("x", encoding="utf-8") as file:
-                file.write(scenario_text)
-                return folder, missing
-        except OSError as error:
-            raise InputError(f"cannot write to {path}: {error.strerror}. Choose another --out.") from None
-    raise InputError(f"{out} already holds something, and a run never overwrites. Choose another --out.")
-
-
-def _close_folder(folder: RunFolder, recorder: Recorder) -> None:
-    remove_scratch_files(folder.nodes)
-    if folder.ledger.exists():  # The run may have ended before its first block.
-        write_json(folder.checkpoint, current_checkpoint(folder).model_dump())
-    recorder.write_truth()
-
-
 def _explain_failure(folder: RunFolder, error: Event | None) -> str:
     if error is None:
         return "the run's first process died without a word; it may have been killed for lack of memory"
-    if "traceback" not in error:
-        return str(error["message"])
-    (folder.path / "error.txt").write_text(error["traceback"], encoding="utf-8", errors="backslashreplace")
-    return f"{error['message']} (the traceback is in error.txt)"
+    with suppress(OSError):  # The disk may be full.
+        if "traceback" in error:
+            folder.error.write_text(error["traceback"], encoding="utf-8", errors="backslashreplace")
+            return f"{error['message']} (the traceback is in error.txt)"
+    return str(error["message"])

@@ -28,22 +28,27 @@ class Detection:
             if overridden(ATTACK.build(entry, Attack), CLIENT_HOOKS)
         ]
         self._filters: dict[str, None] = {}
-        # (rule, round) -> (is positive, was rejected) -> updates; round 0 holds the totals
-        self._counts: dict[tuple[str, int], Counter[tuple[bool, bool]]] = defaultdict(Counter)
+        # rule -> round -> (is positive, was rejected) -> updates
+        self._counts: dict[str, dict[int, Counter[tuple[bool, bool]]]] = defaultdict(dict)
 
     def see(self, event: Event) -> None:
+        """A round that is played again counts once."""
         label, round_id, rejected = event["label"], event["round_id"], set(event["rejected"])
         if event["filters"] or rejected:
             self._filters[label] = None
         attackers = {client for clients, rounds in self._attacks if round_id in rounds for client in clients}
-        for scope in 0, round_id:
-            self._counts[label, scope].update((client in attackers, client in rejected) for client in event["seen"])
+        self._counts[label][round_id] = Counter((client in attackers, client in rejected) for client in event["seen"])
+
+    def forget_from(self, round_id: int) -> None:
+        for by_round in self._counts.values():
+            by_round.pop(round_id, None)
 
     def rates(self, round_id: int = 0) -> dict[str, float | None]:
         """Of one round, or over all. None where there was no such update."""
         rates = {}
         for label in self._filters:
-            counts = self._counts[label, round_id]
+            by_round = self._counts[label]
+            counts = by_round.get(round_id, Counter()) if round_id else sum(by_round.values(), Counter())
             for name, is_positive in _RATES.items():
                 total = counts[is_positive, True] + counts[is_positive, False]
                 rates[f"{label}_{name}"] = counts[is_positive, True] / total if total else None
@@ -56,11 +61,13 @@ class PrivacySpent:
         self._mechanism = next(((name, d) for name, d in built if isinstance(d, ServerDp | ClientDp)), None)
         self._published: Counter[str] = Counter()
         self._included: Counter[str] = Counter()
+        self._last_published: dict[str, int] = {}
 
     def see(self, event: Event) -> None:
         if event["kind"] == "round":
             self._included.update(event["included"])
-        elif event["role"] == "local":
+        elif event["role"] == "local" and self._last_published.get(event["node_id"]) != event["round_id"]:
+            self._last_published[event["node_id"]] = event["round_id"]  # A resumed run sends the same model again.
             self._published[event["node_id"]] += 1
 
     def summary(self) -> dict[str, Any] | None:

@@ -120,6 +120,12 @@ class Anchor(Group):
     keystore: FilePath | None = None
 
 
+def _rounds_kept(value: Any) -> Any:
+    if value == "all" or (type(value) is int and 1 <= value <= MAX_ROUNDS):
+        return value
+    raise ValueError(f"give `all`, or the number of rounds whose models are kept, from 1; not {value!r:.60}")
+
+
 def cores() -> int:
     available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(available or 1, MAX_WORKERS)
@@ -141,6 +147,7 @@ class Scenario(Group):
     network: Network = Field(default_factory=Network)
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] = Field(default_factory=cores)
     device: Literal["cpu", "cuda"] = "cpu"
+    keep_models: Annotated[Literal["all"] | int, PlainValidator(_rounds_kept)] = "all"
     report: bool = True
     extra: dict[Any, Any] = Field(default_factory=dict)
 

@@ -1,5 +1,6 @@
 """How any group of settings is checked, and how its problems are worded."""
 
+import re
 from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWrapHandler, field_validator
@@ -10,6 +11,13 @@ from ..errors import BadSetting, suggestion
 def listed(value: Any) -> Any:
     """One item may stand for a list of one."""
     return [value] if isinstance(value, str | int) else value
+
+
+def host_and_port(text: str) -> str:
+    found = re.fullmatch(r"([A-Za-z0-9._-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", text)
+    if not found or int(found[2]) >= 2**16:
+        raise ValueError(f"write HOST:PORT, with no scheme, not {text!r:.80}")
+    return text
 
 
 class Section(BaseModel):

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import FedwitnessError
 from ..running.processes import python_environment
-from ..running.runner import run_scenario
+from ..running.runner import resume_run, run_scenario
 from ..scenarios.loading import load_plan
 from ..settings.yaml_text import write_yaml
 
@@ -56,8 +56,11 @@ if __name__ == "__main__":
     threading.Thread(target=_interrupt_when_orphaned, daemon=True).start()
     _verdict, sys.stdout = sys.stdout, sys.stderr
     try:
-        _plan = load_plan(sys.argv[1])
-        run_scenario(_plan.runs[0][1], _plan.origin, sys.argv[2], watch=lambda event: None)
+        if Path(sys.argv[2]).exists():
+            resume_run(sys.argv[2], watch=lambda event: None)
+        else:
+            _plan = load_plan(sys.argv[1])
+            run_scenario(_plan.runs[0][1], _plan.origin, sys.argv[2], watch=lambda event: None)
     except (FedwitnessError, OSError, KeyboardInterrupt) as _error:
         with suppress(BrokenPipeError):  # The sweep itself may have been killed.
             os.write(_verdict.fileno(), (str(_error).partition("\nWhat the run")[0] or "interrupted").encode())

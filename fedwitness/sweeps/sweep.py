@@ -14,8 +14,8 @@ from typing import Any
 from ..errors import BadSetting, InputError
 from ..extras import needing
 from ..plugins.files import source_digest
-from ..run_folder import PathLike, replacing
-from ..running.runner import default_folders
+from ..run_folder import PathLike, RunFolder, replacing
+from ..running.claiming import can_go_on, default_folders
 from ..scenarios.loading import Origin, Plan
 from ..scenarios.own_code import own_files
 from ..scenarios.resolving import as_written, resolve
@@ -68,7 +68,8 @@ def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher 
         try:
             watch(len(jobs) - len(due), len(jobs), None)
             for job in due:
-                _set_aside(folder, job.name)
+                if ray or not can_go_on(RunFolder(folder / job.name)):
+                    _set_aside(folder, job.name)
             if due:
                 ending: Any = run_on_cluster(due, folder) if ray else run_here(due, folder, lock)
                 for job, errors[job.name] in stack.enter_context(closing(ending)):
@@ -115,7 +116,7 @@ def stored_plan(path: PathLike) -> Plan:
 
 def _read_plan(file: Path) -> dict[str, Any]:
     if not file.is_file():
-        raise InputError(f"{file.parent} holds no sweep. Only a sweep can be resumed.")
+        raise InputError(f"{file.parent} holds no sweep")
     with suppress(Exception):
         if (stored := read_own_yaml(file))["format"] == FORMAT:
             return {key: dict(stored[key]) for key in ("axes", "runs")}

@@ -2,8 +2,11 @@
 
 import io
 import os
+import shlex
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,19 +15,22 @@ import typer
 import fedwitness
 
 from ..errors import FedwitnessError, InputError
-from . import debug_cli, network_cli, reports
+from . import debug_cli, network_cli, reports, serve_cli
 from .options import Checkpoint, Json, Out, Ray, Round, Rpc, Rules, Run, Secret, Settings
 from .output import INTERRUPTED, counted, err, out, print_json, say, text
 
 if TYPE_CHECKING:
-    from ..running.runner import RunResult
+    from ..running.runner import RunResult, Watcher
     from ..scenarios.loading import Plan
+    from .live import Narrator, RunDisplay
 
 _AUDIT_EXIT_CODES = {"valid": 0, "invalid": 1, "incomplete": 3}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(network_cli.app, name="network")
 app.add_typer(debug_cli.app)
+app.add_typer(serve_cli.app)
+app.add_typer(serve_cli.silo, name="silo")
 
 
 @app.callback(invoke_without_command=True)
@@ -76,24 +82,25 @@ def run(
     if runnable(plan, ray).axes:
         _sweep(plan, folder, ray, as_json)
         return
-    result = _run(plan, folder, narrate=False)
-    if as_json:
-        print_json(result.summary | {"folder": str(result.folder)})
-    else:
-        reports.print_result(result)
-    reports.print_warnings(result)
+    _print_run(_run(plan, folder, narrate=False), as_json)
 
 
 @app.command()
 def resume(
-    folder: Annotated[Path, typer.Argument(metavar="SWEEP", help="A sweep's folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run or a sweep.")],
     ray: Ray = None,
     as_json: Json = False,
 ) -> None:
-    """Go on with a sweep. Runs that are complete are kept."""
+    """Go on with a run or a sweep, however it was stopped."""
+    from ..api import is_sweep
+    from ..running.runner import resume_run
     from ..sweeps.sweep import stored_plan
+    from .live import RunDisplay
 
-    _sweep(stored_plan(folder), folder, ray, as_json)
+    if is_sweep(folder, ray):
+        _sweep(stored_plan(folder), folder, ray, as_json)
+    else:
+        _print_run(_watched(RunDisplay(), partial(resume_run, folder)), as_json)
 
 
 @app.command()
@@ -171,13 +178,27 @@ def _run(plan: "Plan", folder: Path | None, *, narrate: bool) -> "RunResult":
     if plan.axes:
         raise InputError("the demo is one run. For a sweep, use `fedwitness run demo`.")
     scenario = plan.runs[0][1]
-    display = Narrator(scenario) if narrate else RunDisplay(scenario.rounds, scenario.cohort_size)
+    return _watched(
+        Narrator(scenario) if narrate else RunDisplay(), partial(run_scenario, scenario, plan.origin, folder)
+    )
+
+
+def _watched(display: "RunDisplay | Narrator", job: Callable[["Watcher"], "RunResult"]) -> "RunResult":
     try:
         with display:
-            return run_scenario(scenario, plan.origin, folder, display)
+            return job(display)
     except KeyboardInterrupt:
-        say(f"Interrupted. What the run did so far is in {display.folder}", console=err)
+        advice = f" Go on with: fedwitness resume {shlex.quote(display.folder)}" if display.folder else ""
+        say(f"Interrupted.{advice}", console=err)
         raise typer.Exit(INTERRUPTED) from None
+
+
+def _print_run(result: "RunResult", as_json: bool) -> None:
+    if as_json:
+        print_json(result.summary | {"folder": str(result.folder)})
+    else:
+        reports.print_result(result)
+    reports.print_warnings(result)
 
 
 def _sweep(plan: "Plan", folder: Path | None, ray: str | None, as_json: bool) -> None:

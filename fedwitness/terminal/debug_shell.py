@@ -232,8 +232,8 @@ class Shell(cmd.Cmd):
         folder, reason = _option(words, "--out"), [word for word in words if word != "--once"]
         if unknown := [word for word in reason if word.startswith("--")]:
             raise InputError(f"restart has no option {unknown[0]!r:.40}. {suggestion(unknown[0], _WORDS['restart'])}")
-        old, task = self.debugger, self.debugger.timeline.task
-        with RunDisplay(task.rounds, task.cohort_rule.size) as display:
+        old = self.debugger
+        with RunDisplay() as display:
             result = old.restart(" ".join(reason), folder, once="--once" in words, watch=display)
         reports.print_result(result)
         reports.print_warnings(result)

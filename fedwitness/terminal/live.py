@@ -16,9 +16,8 @@ _NAMED = 3
 class RunDisplay:
     """A line for each round, and on a terminal a bar with the time left. All on standard error."""
 
-    def __init__(self, rounds: int, cohort_size: int) -> None:
-        self._rounds = rounds
-        self._steps_in_round = cohort_size + 1
+    def __init__(self) -> None:
+        self._rounds = self._steps_in_round = 0
         self._seconds, self._timed = 0.0, 0
         self.folder: str | None = None
         self._bar = _bar()
@@ -35,7 +34,11 @@ class RunDisplay:
     def __call__(self, event: Event) -> None:
         match event["kind"]:
             case "folder":
-                self.folder = event["path"]
+                self.folder, self._rounds, self._steps_in_round = (
+                    event["path"],
+                    event["rounds"],
+                    event["cohort_size"] + 1,
+                )
             case "started" if event["ledger"] != "embedded":
                 say(f"ledger: {event['ledger']}", console=err)
             case "download":
@@ -50,9 +53,14 @@ class RunDisplay:
                     say(f"round {event['round_id']}: {event['node_id']}: {event['detail']}", console=err)
             case "cut-off":
                 say(f"round {event['round_id']}: {event['node_id']}: {event['detail']}", console=err)
+            case "resumed":
+                say(f"going on from round {min(event['round_id'], self._rounds)}", console=err)
+            case "replaced":
+                say(f"{event['why']}, and is replaced", console=err)
             case "round":
-                self._seconds, self._timed = self._seconds + event["seconds"], self._timed + 1
-                left = timedelta(seconds=round(self._seconds / self._timed * (self._rounds - event["round"])))
+                if event["seconds"] is not None:
+                    self._seconds, self._timed = self._seconds + event["seconds"], self._timed + 1
+                left = timedelta(seconds=round(self._seconds / (self._timed or 1) * (self._rounds - event["round"])))
                 say(_result(event, self._rounds), "" if err.is_terminal else f"  [{left} left]", console=err)
 
     def _show_opening(self, round_id: int) -> None:

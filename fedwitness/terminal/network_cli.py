@@ -43,12 +43,13 @@ def up(
     ] = None,
     orderers: Annotated[int | None, typer.Option(metavar="N", min=1, max=MAX_ORDERERS, help="Default: 1.")] = None,
     programs: Annotated[str | None, typer.Option(metavar="DIR", help="Where peer and orderer are.")] = None,
+    docker: Annotated[bool, typer.Option("--docker", help="Run them from Fabric's official images.")] = False,
 ) -> None:
     """Make a network, or start what is not running."""
     with _fabric():
         from .. import networks
 
-        networks.up(folder, organisations, orderers, programs)
+        networks.up(folder, organisations, orderers, programs, docker)
     status(folder)
 
 

@@ -57,6 +57,11 @@ class DataSet:
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     vocabulary: Sequence[str] = ()
+    #: What each feature and each class stands for, where that depends on what the file holds.
+    meaning: Sequence[str] = ()
+    #: By which a table's `x` has been standardised already.
+    feature_mean: Sequence[float] = ()
+    feature_std: Sequence[float] = ()
 
     def __post_init__(self) -> None:
         if not 2 <= self.classes <= MAX_CLASSES:
@@ -102,15 +107,16 @@ def image_set(train: Samples, test: Samples, classes: int) -> DataSet:
     return DataSet(train, test, classes, means.tolist(), np.where(deviations > 0, deviations, 1).tolist())
 
 
-def table_set(train: Samples, test: Samples, classes: int) -> DataSet:
+def table_set(train: Samples, test: Samples, classes: int, meaning: Sequence[str] = ()) -> DataSet:
     """Each feature standardised by its mean and deviation over the training rows."""
     mean, deviation = train.x.mean(axis=0, dtype=np.float64), train.x.std(axis=0, dtype=np.float64)
+    std = np.where(deviation > 0, deviation, 1)
 
     def standardised(samples: Samples) -> Samples:
-        x = (samples.x - mean) / np.where(deviation > 0, deviation, 1)
-        return Samples(x.astype(np.float32), samples.y, samples.groups)
+        return Samples(((samples.x - mean) / std).astype(np.float32), samples.y, samples.groups)
 
-    return DataSet(standardised(train), standardised(test), classes)
+    scaling = {"feature_mean": mean.ravel().tolist(), "feature_std": std.ravel().tolist()}
+    return DataSet(standardised(train), standardised(test), classes, meaning=meaning, **scaling)
 
 
 def split(samples: Samples, test_fraction: float) -> tuple[Samples, Samples]:

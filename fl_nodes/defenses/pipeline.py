@@ -62,6 +62,10 @@ class Pipeline:
     def has_state(self) -> bool:
         return any(self._states.values())
 
+    @property
+    def remembered(self) -> list[dict[Any, Any]]:
+        return [*self._states.values(), *map(vars, self.rules.values())]
+
     def run(
         self,
         round_id: int,

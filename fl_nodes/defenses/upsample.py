@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field
@@ -73,20 +74,24 @@ class Upsample(Defense):
 class Scout:
     """The server's side of `upsample`. It rests on the server's data, so its choice goes on the ledger."""
 
-    def __init__(self, settings: Upsample, loss_of: Callable[[Weights], float | None]) -> None:
+    def __init__(self, settings: Upsample) -> None:
         self._settings = settings
-        self._loss_of = loss_of
         self._ranking = Ranking()
         self._loss: float | None = None
         self._rounds = 0
         self._unreachable: set[str] = set()
 
-    def see(self, result: Weights, excluded: Mapping[str, str], included: Mapping[str, Callable[[], Weights]]) -> None:
-        before, self._loss = self._loss, self._loss_of(result)
+    def see(
+        self,
+        result: Weights,
+        excluded: Mapping[str, str],
+        included: Mapping[str, Callable[[], Weights]],
+        loss_on_class: Callable[[int, Weights], float | None],
+    ) -> None:
+        loss_of = partial(loss_on_class, self._settings.target)
+        before, self._loss = self._loss, loss_of(result)
         for client, load in included.items():
-            self._ranking.observe(
-                client, self._loss_of(load()) if self._settings.sees == "each" else self._loss, before
-            )
+            self._ranking.observe(client, loss_of(load()) if self._settings.sees == "each" else self._loss, before)
         self._unreachable.difference_update(included)
         self._unreachable.update(client for client, why in excluded.items() if why in get_args(TransferFault))
         self._rounds += 1

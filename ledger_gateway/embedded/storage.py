@@ -49,6 +49,12 @@ class BlockFile:
         self._db.close()
 
 
+def recover(folder: Path) -> None:
+    """For the ledger's writer. A kill can leave a journal that SQLite must roll back, which no reader may."""
+    if (folder / f"{FILE_NAME}-journal").exists():
+        BlockFile(folder).close()
+
+
 def stored_blocks(folder: Path, *, first: int | None = None, newest_first: bool = False) -> Iterator[Block]:
     """The rows as they are, unverified. The file is only read, and may come from anyone."""
     path = folder / FILE_NAME

@@ -46,7 +46,9 @@ class BlockExport:
                 self._changed.notify_all()
 
     def _store(self, number: int, block: Message) -> None:
-        if number == 0:
+        if block_path(self._folder, number).exists():
+            pass  # From before a restart.
+        elif number == 0:
             with appearing_whole(self._folder) as folder:
                 self._manifest.write(folder)
                 block_path(folder, 0).parent.mkdir()

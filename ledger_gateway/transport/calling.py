@@ -19,9 +19,13 @@ MAX_KEPT = 256
 KEEP_SECONDS = 60.0
 
 
-def open_socket(address: str, timeout: float) -> socket.socket:
+def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
-    sock = socket.create_connection((host, int(port)), timeout)
+    return host.strip("[]"), int(port)
+
+
+def open_socket(address: str, timeout: float) -> socket.socket:
+    sock = socket.create_connection(split_address(address), timeout)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return sock
 
@@ -29,7 +33,8 @@ def open_socket(address: str, timeout: float) -> socket.socket:
 class Connections:
     """One process's idle connections, by route. The least recently used go first."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_kept: int = MAX_KEPT) -> None:
+        self._most_kept = most_kept
         self._idle: OrderedDict[Hashable, tuple[socket.socket, float]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -86,5 +91,5 @@ class Connections:
             if route in self._idle:
                 self._idle.pop(route)[0].close()
             self._idle[route] = sock, time.monotonic()
-            if len(self._idle) > MAX_KEPT:
+            if len(self._idle) > self._most_kept:
                 self._idle.popitem(last=False)[1][0].close()

@@ -16,27 +16,33 @@ from wsgiref.types import WSGIApplication
 from cheroot import wsgi
 from cheroot.server import HTTPConnection
 
+from .calling import split_address
+from .seats import MAX_CONNECTIONS, Seats
 from .wire import Wire
 
-MAX_CONNECTIONS = 4096
 MAX_HEADER_BYTES = 32 * 1024
 HANDSHAKE_SECONDS = 30.0
 IDLE_SECONDS = 120.0
 REQUEST_SECONDS = 300.0
 
-# Takes a fresh connection. Gives the socket to speak HTTP on, and entries for the WSGI environment.
-Greeter = Callable[[socket.socket], tuple[socket.socket, dict[str, Any]]]
+# Takes a fresh connection. Gives the socket to speak HTTP on, the peer's name, and entries for the WSGI environment.
+Greeter = Callable[[socket.socket], tuple[socket.socket, str, dict[str, Any]]]
 
 _log = logging.getLogger(__name__)
 
 
+def listen_on(address: str) -> socket.socket:
+    family = socket.AF_INET6 if address.startswith("[") else socket.AF_INET
+    return socket.create_server(split_address(address), family=family, backlog=MAX_CONNECTIONS)
+
+
 def listen_on_loopback() -> socket.socket:
-    return socket.create_server(("127.0.0.1", 0), backlog=MAX_CONNECTIONS)
+    return listen_on("127.0.0.1:0")
 
 
 def address_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()
-    return f"{host}:{port}"
+    host, port = listener.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class _Cheroot(wsgi.Server):
@@ -51,12 +57,11 @@ class HttpServer:
     def __init__(self, listener: socket.socket, app: WSGIApplication, greet: Greeter, max_body: int) -> None:
         self._listener = listener
         self._greet = greet
-        self._cheroot = _Cheroot(listener.getsockname(), app, server_name="fedwitness")
+        self._cheroot = _Cheroot(listener.getsockname()[:2], app, server_name="fedwitness")
         self._cheroot.software = "fedwitness"
         self._cheroot.max_request_header_size = MAX_HEADER_BYTES
         self._cheroot.max_request_body_size = max_body
-        self._places = threading.BoundedSemaphore(MAX_CONNECTIONS)
-        self._open: set[socket.socket] = set()
+        self._seats = Seats()
         self._stopping = threading.Event()
         self._alarm, self._bell = socket.socketpair()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
@@ -76,9 +81,7 @@ class HttpServer:
             self._alarm.close()
             self._acceptor.join()
         self._listener.close()
-        for sock in list(self._open):
-            with suppress(OSError):
-                socket.socket.shutdown(sock, socket.SHUT_RDWR)
+        self._seats.hang_up_all()
 
     def _accept(self) -> None:
         self._listener.setblocking(False)
@@ -86,21 +89,30 @@ class HttpServer:
             for watched in self._listener, self._bell:
                 selector.register(watched, selectors.EVENT_READ)
             while selector.select() and not self._stopping.is_set():
-                with suppress(ConnectionAbortedError, BlockingIOError):
-                    sock, _ = self._listener.accept()
-                    if self._places.acquire(blocking=False):
-                        threading.Thread(target=self._converse, args=(sock,), daemon=True).start()
-                    else:
-                        sock.close()
+                try:
+                    self._seat(self._listener.accept()[0])
+                except (ConnectionAbortedError, BlockingIOError):
+                    pass
+                except (OSError, RuntimeError) as error:  # It is out of files or threads, for now.
+                    _log.warning("cannot take a connection: %s", error)
+                    self._stopping.wait(0.1)
 
-    def _converse(self, raw: socket.socket) -> None:
+    def _seat(self, raw: socket.socket) -> None:
+        with ExitStack() as on_failure:
+            handle = self._seats.seat_stranger(on_failure.enter_context(raw))
+            on_failure.callback(self._seats.release, handle)
+            threading.Thread(target=self._converse, args=(raw, handle), daemon=True).start()
+            on_failure.pop_all()
+
+    def _converse(self, raw: socket.socket, handle: socket.socket) -> None:
         with suppress(OSError), raw, ExitStack() as cleanup:
-            cleanup.callback(self._places.release)
-            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            raw.settimeout(HANDSHAKE_SECONDS)
-            sock, environ = self._greet(raw)
-            self._open.add(cleanup.enter_context(sock))
-            cleanup.callback(self._open.discard, sock)
+            try:
+                raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                raw.settimeout(HANDSHAKE_SECONDS)
+                sock, name, environ = self._greet(raw)
+            finally:
+                self._seats.release(handle)
+            cleanup.enter_context(self._seats.seated(name, cleanup.enter_context(sock)))
             wire = Wire(sock)
             connection: Any = HTTPConnection(
                 self._cheroot, sock, lambda _, mode, __: wire.makefile() if "r" in mode else wire

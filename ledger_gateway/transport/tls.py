@@ -19,12 +19,14 @@ def accept(sock: socket.socket, me: Signer, roots: TrustRoots) -> tuple[ssl.SSLS
     return secured, _peer(secured)
 
 
-def connect(sock: socket.socket, me: Signer, roots: TrustRoots, pinned_key: str) -> ssl.SSLSocket:
+def connect(sock: socket.socket, me: Signer, roots: TrustRoots, pinned_key: str | None) -> ssl.SSLSocket:
+    """With no `pinned_key`, any node will do that was admitted as a gateway."""
     secured = _context(me, roots, ssl.PROTOCOL_TLS_CLIENT).wrap_socket(sock)
     peer = _peer(secured)
-    if peer.public_key != pinned_key:
+    if not (peer.public_key == pinned_key if pinned_key else peer.unit == "gateway"):
         secured.close()
-        raise WrongPeer(f"{peer.node_id!r} answered with a key that is not the pinned one")
+        expected = "the pinned one" if pinned_key else "a gateway's"
+        raise WrongPeer(f"{peer.node_id!r} answered with a key that is not {expected}")
     return secured
 
 

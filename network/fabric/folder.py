@@ -40,13 +40,21 @@ class NetworkFolder:
             raise BadNetwork(f"{self.path} holds no network. `fedwitness network up` makes one.") from None
 
     @classmethod
-    def create(cls, path: Path, programs: dict[str, str], organisations: int, orderers: int) -> "NetworkFolder":
+    def create(
+        cls,
+        path: Path,
+        programs: dict[str, str],
+        organisations: int,
+        orderers: int,
+        images: dict[str, str] | None = None,
+    ) -> "NetworkFolder":
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise BadNetwork(f"{path} holds something that is not a network. Name a new or empty folder.")
         path.mkdir(parents=True, exist_ok=True)
         path.chmod(0o700)
         plan = Plan(
             programs=programs,
+            images=images or {},
             organisations=[new_organisation(f"org{n + 1}") for n in range(organisations)],
             orderers=[new_orderer(f"orderer{n + 1}") for n in range(orderers)],
         )
@@ -117,19 +125,24 @@ class NetworkFolder:
 
     @property
     def nodes(self) -> list[NodeProcess]:
-        programs = self.plan.programs
-        nodes = [
-            NodeProcess(o.name, o.address, self.path / ORDERING / o.name, [programs["orderer"]])
-            for o in self.plan.orderers
-        ]
+        nodes = [self._node(o.name, o.address, self.path / ORDERING / o.name, "orderer") for o in self.plan.orderers]
         for member in self.plan.organisations:
             peer, chaincode = self.path / member.name / "peer", self.path / member.name / "chaincode"
             service = [sys.executable, "-P", "-m", f"{__package__}.service", str(chaincode)]
             nodes += [
-                NodeProcess(f"peer.{member.name}", member.peer_address, peer, [programs["peer"], "node", "start"]),
+                self._node(f"peer.{member.name}", member.peer_address, peer, "peer", "node", "start"),
                 NodeProcess(f"chaincode.{member.name}", f"{HOST}:{member.chaincode_port}", chaincode, service),
             ]
         return nodes
+
+    def _node(self, name: str, address: str, folder: Path, program: str, *arguments: str) -> NodeProcess:
+        if not self.plan.images:
+            return NodeProcess(name, address, folder, [self.plan.programs[program], *arguments])
+        try:
+            from .containers import NodeContainer
+        except ModuleNotFoundError:
+            raise BadNetwork(f'the network in {self.path} runs in containers, so it needs the extra "docker"') from None
+        return NodeContainer(name, address, folder, [program, *arguments], self.plan.images[program])
 
     @property
     def is_up(self) -> bool:

@@ -1,4 +1,4 @@
-"""Each node's keys and settings. Every listener is on loopback with TLS, and Docker is never named."""
+"""Each node's keys and settings. Every listener is on loopback with TLS, and no node is given Docker."""
 
 import json
 from pathlib import Path

@@ -54,6 +54,8 @@ class Orderer(BaseModel):
 class Plan(BaseModel):
     format: Literal[1] = 1
     programs: dict[str, str]
+    #: If there are any, the peers and orderers run in containers of these, and not from `programs`.
+    images: dict[str, str] = {}
     organisations: list[Organisation]
     orderers: list[Orderer]
 

@@ -29,6 +29,10 @@ class NodeProcess:
         return self.folder / "log.txt"
 
     @property
+    def settings(self) -> dict[str, str]:
+        return {"FABRIC_CFG_PATH": str(self.folder), "FABRIC_LOGGING_SPEC": "warning"}
+
+    @property
     def pid(self) -> int | None:
         """None unless it is running."""
         with suppress(FileNotFoundError), (self.folder / "pid").open() as file:
@@ -43,7 +47,7 @@ class NodeProcess:
         if self.pid:
             return
         environment = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN_SETTINGS)}
-        environment |= {"FABRIC_CFG_PATH": str(self.folder), "FABRIC_LOGGING_SPEC": "warning"}
+        environment |= self.settings
         with (self.folder / "pid").open("w+") as lock, self.log.open("ab") as log:
             fcntl.flock(lock, fcntl.LOCK_EX)
             process = subprocess.Popen(
@@ -59,6 +63,11 @@ class NodeProcess:
             lock.write(str(process.pid))
         _started.append(process)
 
+    def send(self, number: signal.Signals) -> None:
+        if pid := self.pid:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
     def last_words(self) -> str:
         lines = self.log.read_text("utf-8", errors="replace").splitlines()[-200:]
         fatal = [line for line in lines if line.startswith(("panic:", "Error:")) or "FATA" in line]
@@ -68,9 +77,7 @@ class NodeProcess:
 def stop_all(nodes: Sequence[NodeProcess], *, gently: bool = True) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL) if gently else (signal.SIGKILL,):
         for node in nodes:
-            if pid := node.pid:
-                with suppress(ProcessLookupError):
-                    os.kill(pid, number)
+            node.send(number)
         deadline = time.monotonic() + _STOP_SECONDS
         while any(node.pid for node in nodes) and time.monotonic() < deadline:
             time.sleep(0.01)

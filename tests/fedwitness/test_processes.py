@@ -51,8 +51,8 @@ def test_killing_the_command_ends_every_process(start):
     assert_auditable(run.folder)
 
 
-@pytest.mark.parametrize("role", ["launcher", "gateway", "relay", "server", "worker"])
-def test_a_crash_of_any_process_fails_the_run(start, role):
+@pytest.mark.parametrize("role", ["launcher", "gateway", "relay", "server"])
+def test_a_crash_of_any_process_but_a_worker_fails_the_run(start, role):
     run = start()
     run.by_role[role].kill()
     assert run.runner.wait(60) == 1
@@ -60,6 +60,7 @@ def test_a_crash_of_any_process_fails_the_run(start, role):
     assert read_json(run.folder / "summary.json")["status"] == "failed"
     assert "Error: " in run.log.read_text() and "Traceback" not in run.log.read_text()
     assert_auditable(run.folder)
+    assert fedwitness.audit(run.folder).findings == []
 
 
 def test_a_worker_that_exits_with_zero_still_fails_the_run(run, tmp_path):

@@ -48,7 +48,7 @@ OWN = """
 
     class Hoarding(fedwitness.Attack):
         def attack_data(self, samples, context):
-            context.state["f"] = (lambda: 0) if context.round_id > 1 else None
+            context.state["f"] = (n for n in [0]) if context.round_id > 1 else None
             return samples
 """
 
@@ -178,5 +178,5 @@ def test_a_folder_from_someone_else_cannot_run_code_through_what_an_attack_remem
 
     copy = shutil.copytree(noisy.folder, tmp_path / "copy")
     (copy / "private/memory/client-1/00000002.pickle").write_bytes(pickle.dumps(Marker()))
-    assert "no built-in attack keeps" in cli("debug", copy, "-c", "goto 2", "-c", "restart", code=1).stderr
+    assert "nothing built in keeps" in cli("debug", copy, "-c", "goto 2", "-c", "restart", code=1).stderr
     assert not (tmp_path / "ran").exists()

@@ -59,7 +59,7 @@ def test_a_failed_run_stops_no_other_and_only_it_is_run_again(tmp_path, clean_ru
     assert again[:2] == rows[:2] and [row["final_model"] for row in again[2:]] == [
         row["final_model"] for row in rows[:2]
     ]
-    assert len(list(out.glob("unfinished/*/error.txt"))) == 2
+    assert [read_json(out / row["run"] / "summary.json")["resumed_in"] for row in again[2:]] == [[1], [1]]
     a, b = (float(row["accuracy"]) for row in rows[:2])
     assert f"fine & {(a + b) / 2:.3f} $\\pm$ {abs(a - b) / 2**0.5:.3f}" in (out / "table.tex").read_text()
 

@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -19,13 +20,14 @@ def test_the_draw_has_the_papers_weights():
 
 @pytest.mark.parametrize(("sees", "best"), [("each", "client-1"), ("aggregate", "client-2")])
 def test_the_scout_ranks_by_what_it_sees_and_passes_over_the_unreachable(sees, best):
-    scout = Scout(Upsample(count=1, sees=sees, watch=2), loss_of=float)
-    scout.see(10, {}, {"client-3": lambda: 0})
-    scout.see(9, {}, {"client-0": lambda: 15, "client-1": lambda: 3})
+    scout = Scout(Upsample(count=1, sees=sees, watch=2))
+    see = partial(scout.see, loss_on_class=lambda target, model: float(model))
+    see(10, {}, {"client-3": lambda: 0})
+    see(9, {}, {"client-0": lambda: 15, "client-1": lambda: 3})
     assert scout.favoured(CLIENTS) == []
-    scout.see(6, {}, {"client-2": lambda: 6})
+    see(6, {}, {"client-2": lambda: 6})
     assert scout.favoured(CLIENTS) == [best]
-    scout.see(6, {best: "fetch-timeout"}, {})
+    see(6, {best: "fetch-timeout"}, {})
     assert scout.favoured(CLIENTS) not in ([], [best])
 
 

@@ -17,7 +17,7 @@ def is_alive(process):
 class LongRun:
     def __init__(self, folder, *settings):
         self.folder = folder
-        keys = ["rounds=100000", "data.samples_per_client=32", "workers=2", *settings]
+        keys = ["rounds=1000", "data.samples_per_client=32", "workers=2", *settings]
         command = [*COMMAND, "run", "demo", "--out", folder, *(f"--set={key}" for key in keys)]
         self.log = folder.with_suffix(".log")
         with self.log.open("w") as log:

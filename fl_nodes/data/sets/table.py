@@ -6,6 +6,7 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -39,12 +40,14 @@ class Csv(DataSource):
     """Your own table in UTF-8, with a header and a row for each sample. `label` names the column to predict.
 
     Every other column is a number, unless it is listed as `categorical`, as the `group`, or to `ignore`.
+    `values` lists those of the label or of a category, where the file may lack some.
     """
 
     label: str = "label"
     group: str | None = None
     categorical: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
+    values: dict[str, tuple[str | float, ...]] | None = None
     decimal: Literal[".", ","] | None = None
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
 
@@ -69,12 +72,21 @@ class Csv(DataSource):
             (c.place(row), cell) for c in columns.values() for row, cell in enumerate(c.cells) if not cell.isdecimal()
         )
         decimal = self.decimal or decimal_mark(cells, delimiter)
-        features = [
-            *(_numbers(column, decimal) for column in columns.values()),
-            *(_one_hot(c, decimal) for c in categories),
-        ]
-        y = _classes(labels, decimal)
-        return table_set(*split(Samples(np.column_stack(features), y, groups), self.test_fraction), int(y.max()) + 1)
+        listed = {_folded(name): values for name, values in (self.values or {}).items()}
+        if stray := listed.keys() - {column.name for column in (labels, *categories)}:
+            raise DataError("data.values", f"{min(stray)!r} is neither the label nor categorical")
+        features: list[NDArray[Any]] = [_numbers(column, decimal) for column in columns.values()]
+        meaning = [f"the column {name}" for name in columns]
+        for column in categories:
+            kinds, codes = _codes(column, decimal, listed.get(column.name, ()))
+            features.append(np.equal.outer(codes, np.arange(len(kinds))))
+            meaning += [f"{column.name} = {kind}" for kind in kinds]
+        classes, y = _codes(labels, decimal, listed.get(labels.name, ()))
+        if labels.name not in listed:
+            _require_no_lone_class(labels, y)
+        meaning += [f"the class {kind}" for kind in classes]
+        train, test = split(Samples(np.column_stack(features), y, groups), self.test_fraction)
+        return table_set(train, test, len(classes), meaning)
 
 
 def _tidy(cell: str) -> str:
@@ -163,27 +175,31 @@ def _names(column: _Column, decimal: str) -> list[Any]:
     return [values[cell] for cell in column.cells] if are_numbers else column.cells
 
 
-def _codes(column: _Column, decimal: str) -> NDArray[np.int64]:
-    kinds, codes = np.unique(_names(column, decimal), return_inverse=True)
-    if len(kinds) > MAX_CATEGORIES:
+def _codes(column: _Column, decimal: str, listed: Sequence[str | float]) -> tuple[list[Any], NDArray[np.int64]]:
+    """The column's different values in sorted order, and each row's place among them."""
+    names = _names(column, decimal)
+    numbers = {read_number(value, ".") if isinstance(value, str) else float(value) for value in listed}
+    if isinstance(names[0], str) or None in numbers:
+        return _numbered(column, column.cells, {_tidy(v) if isinstance(v, str) else f"{v:g}" for v in listed})
+    return _numbered(column, names, numbers)
+
+
+def _numbered(column: _Column, names: list[Any], listed: set[Any]) -> tuple[list[Any], NDArray[np.int64]]:
+    places = {kind: place for place, kind in enumerate(sorted(listed or set(names)))}
+    if len(places) > MAX_CATEGORIES:
         raise DataError(
             "data.path",
-            f"column {column.name!r} has {len(kinds)} different values; at most {MAX_CATEGORIES} can be classes",
+            f"column {column.name!r} has {len(places)} different values; at most {MAX_CATEGORIES} can be classes",
         )
-    return codes.astype(np.int64)
+    for row in (row for row, name in enumerate(names) if name not in places):
+        raise DataError("data.values", f"{column.place(row)}: {column.cells[row]!r:.60} is not listed")
+    return list(places), np.array([places[name] for name in names], np.int64)
 
 
-def _one_hot(column: _Column, decimal: str) -> NDArray[np.bool_]:
-    codes = _codes(column, decimal)
-    return np.equal.outer(codes, np.arange(codes.max() + 1))
-
-
-def _classes(column: _Column, decimal: str) -> NDArray[np.int64]:
-    """Numbered in sorted order. A class of one row is a slip of the pen or a line of totals."""
-    codes = _codes(column, decimal)
+def _require_no_lone_class(column: _Column, codes: NDArray[np.int64]) -> None:
+    """A class of one row is a slip of the pen or a line of totals."""
     for row in np.flatnonzero(np.bincount(codes)[codes] == 1)[:1]:
         raise DataError(
             "data.path",
             f"{column.place(row)}: no other row has the class {column.cells[row]!r:.60}. Correct or remove it.",
         )
-    return codes

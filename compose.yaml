@@ -1,0 +1,76 @@
+# The demo, with each role in its own container: docker compose up --build
+# Each keeps its key in its own volume. Only requests and admissions pass through `mailbox`.
+name: fedwitness
+
+x-role: &role
+  image: fedwitness
+  pull_policy: never
+  init: true
+  cap_drop: [ALL]
+  restart: on-failure:3
+
+x-soon: &soon
+  interval: 3s
+  start_period: 120s
+
+services:
+  gateway:
+    <<: *role
+    build: .
+    pull_policy: build
+    command: [serve, gateway, gateway.yaml]
+    volumes: [gateway:/silo/state, mailbox:/silo/mailbox, ./examples/silos/gateway.yaml:/silo/gateway.yaml:ro]
+    healthcheck:
+      <<: *soon
+      test: [CMD, fedwitness, silo, health, gateway, gateway.yaml]
+
+  server:
+    <<: *role
+    command: [serve, server, server.yaml]
+    volumes: [server:/silo/state, ./examples/silos/server.yaml:/silo/server.yaml:ro]
+    healthcheck:
+      <<: *soon
+      test: [CMD, fedwitness, silo, health, server, server.yaml]
+
+  client-0:
+    <<: *role
+    command: [serve, client, client-0.yaml]
+    volumes: [client-0:/silo/state, mailbox:/silo/mailbox, ./examples/silos/client-0.yaml:/silo/client-0.yaml:ro]
+    healthcheck:
+      <<: *soon
+      test: [CMD, fedwitness, silo, health, client, client-0.yaml]
+
+  client-1:
+    <<: *role
+    command: [serve, client, client-1.yaml]
+    volumes: [client-1:/silo/state, mailbox:/silo/mailbox, ./examples/silos/client-1.yaml:/silo/client-1.yaml:ro]
+    healthcheck:
+      <<: *soon
+      test: [CMD, fedwitness, silo, health, client, client-1.yaml]
+
+  # The task's owner. A role has written its request by the time it answers a health check.
+  admit:
+    <<: *role
+    command: [silo, admit, server.yaml, mailbox/gateway.request, mailbox/client-0.request, mailbox/client-1.request]
+    volumes: [server:/silo/state, mailbox:/silo/mailbox, ./examples/silos/server.yaml:/silo/server.yaml:ro]
+    depends_on:
+      gateway: {condition: service_healthy}
+      client-0: {condition: service_healthy}
+      client-1: {condition: service_healthy}
+
+  # Once the task has ended and the gateway is stopped: docker compose run --rm audit
+  audit:
+    <<: *role
+    profiles: [audit]
+    restart: "no"
+    command: [audit, /run-folder]
+    volumes:
+      - {type: volume, source: gateway, target: /run-folder/ledger, read_only: true, volume: {subpath: ledger}}
+      - {type: volume, source: server, target: /run-folder/nodes, read_only: true, volume: {subpath: nodes}}
+
+volumes:
+  gateway:
+  server:
+  client-0:
+  client-1:
+  mailbox:

@@ -1,0 +1,3 @@
+address: gateway:7000
+folder: state
+mailbox: mailbox

@@ -1,0 +1,57 @@
+"""What a run was started with, which it must still have when it goes on."""
+
+import shutil
+from typing import Literal
+
+from pydantic import ValidationError
+
+from fedwitness.chaincode.records import Strict, digest_of
+
+from ..errors import BadSetting
+from ..plugins.files import source_digest
+from ..run_folder import RunFolder, write_json
+from ..scenarios.own_code import own_files
+from ..scenarios.schema import Scenario
+
+_FREE_TO_CHANGE = {"workers": True, "report": True, "anchor": True, "data": {"path"}, "ledger": {"programs", "network"}}
+
+
+class Start(Strict):
+    """private/start.json: the digests of the scenario's keys, of the user's files and of the samples."""
+
+    format: Literal[1] = 1
+    keys: dict[str, str]
+    files: dict[str, str | None]
+    data_sha256: str
+
+    @classmethod
+    def of(cls, scenario: Scenario, data_sha256: str) -> "Start":
+        settled = scenario.model_dump(exclude=_FREE_TO_CHANGE)  # type: ignore[arg-type]
+        return cls(
+            keys={key: digest_of(repr(value)) for key, value in settled.items()},
+            files={file: source_digest(file) for file in own_files(scenario)},
+            data_sha256=data_sha256,
+        )
+
+    def require_same(self, folder: RunFolder) -> None:
+        try:
+            then = Start.model_validate_json(folder.start.read_bytes())
+        except (OSError, ValidationError):
+            raise BadSetting("", f"{folder.start} is missing or damaged, so the run cannot go on") from None
+        advice = "A run goes on only as it was started. Undo the change, or run it anew."
+        if keys := [key for key in self.keys if self.keys[key] != then.keys.get(key)]:
+            raise BadSetting(keys[0], f"it has changed. {advice}")
+        if files := [file for file in self.files if self.files[file] != then.files.get(file)]:
+            raise BadSetting("", f"{files[0]} has changed. {advice}")
+        if self.data_sha256 != then.data_sha256:
+            raise BadSetting("data", f"its samples have changed. {advice}")
+
+    def write(self, folder: RunFolder) -> None:
+        write_json(folder.start, self.model_dump())
+
+
+def clear_false_start(folder: RunFolder) -> None:
+    """Until there is a ledger, nothing has been signed, and what a kill left half made is made anew."""
+    for path in folder.keys, folder.memory, folder.own_fabric:
+        if path.exists():
+            shutil.rmtree(path)

@@ -1,0 +1,1 @@
+"""One role on one host: what `fedwitness serve` and `fedwitness silo` do."""

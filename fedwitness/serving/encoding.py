@@ -1,0 +1,51 @@
+"""Silos read their data apart. This makes an input, and a class number, mean the same in all of them."""
+
+from dataclasses import replace
+from itertools import zip_longest
+
+import numpy as np
+
+from fedwitness.chaincode import records
+from fedwitness.fl_nodes.data.samples import DataSet, Samples
+
+from ..errors import BadSetting
+
+
+def encoding_of(data: DataSet) -> records.Encoding:
+    words = [f"a vocabulary with the digest {records.digest_of(list(data.vocabulary))}"] if data.vocabulary else []
+    return records.Encoding(
+        classes=data.classes,
+        meaning=[name[:256] for name in (*data.meaning, *words)],
+        feature_mean=list(map(float, data.feature_mean)),
+        feature_std=list(map(float, data.feature_std)),
+    )
+
+
+def as_the_task_reads_it(data: DataSet, model: records.ModelSpec) -> DataSet:
+    """Scaled as the server's is, with the server's classes."""
+    own, task = encoding_of(data), model.encoding
+    if task is None:
+        raise BadSetting("", "the task does not say how its data is encoded, so it was not made for silos")
+    for ours, theirs in zip_longest(own.meaning, task.meaning, fillvalue="nothing"):
+        if ours != theirs:
+            raise BadSetting(
+                "data",
+                f"it has {ours!r} where the task has {theirs!r}. Every silo needs the same columns in the same order, "
+                "and the same values. For a table, list those under data.values.",
+            )
+    if list(data.input_shape) != model.input_shape or len(own.feature_mean) != len(task.feature_mean):
+        raise BadSetting(
+            "data", f"its inputs have the shape {list(data.input_shape)}, and the task's {model.input_shape}"
+        )
+    if (highest := max(data.train.y.max(), data.test.y.max())) >= task.classes:
+        raise BadSetting("data", f"it has the class {highest}, and the task has 0 to {task.classes - 1}")
+
+    def rescaled(samples: Samples) -> Samples:
+        if (own.feature_mean, own.feature_std) == (task.feature_mean, task.feature_std):
+            return samples
+        raw = samples.x.reshape(len(samples), -1) * np.array(own.feature_std) + own.feature_mean
+        x = (raw - task.feature_mean) / task.feature_std
+        return Samples(x.astype(np.float32).reshape(samples.x.shape), samples.y, samples.groups)
+
+    train, test = rescaled(data.train), rescaled(data.test)
+    return replace(data, train=train, test=test, classes=task.classes, mean=model.input_mean, std=model.input_std)

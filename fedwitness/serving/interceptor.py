@@ -1,0 +1,59 @@
+"""`fedwitness serve interceptor`: a relay with attacks on traffic, for nodes whose own config names it."""
+
+import asyncio
+from typing import Any
+
+from fedwitness.attacks.base import CLIENT_HOOKS, OPERATOR_HOOKS, PACKET_HOOKS, SERVER_HOOKS, Attack, overridden
+from fedwitness.attacks.campaign import Campaign
+from fedwitness.attacks.on_traffic import Ends, TrafficAttack
+from fedwitness.interceptor.preamble import Door
+from fedwitness.interceptor.relay import Relay
+from fedwitness.ledger_gateway.transport.calling import split_address
+from fedwitness.network.consortium import SERVER
+
+from ..errors import BadSetting, at, suggestion
+from ..plugins.experiments import ATTACK
+from ..scenarios.schema import AttackEntry
+from .config import InterceptorConfig
+from .status import Status, own_listener
+
+_NEED_MORE_THAN_FLOWS = (*CLIENT_HOOKS, *SERVER_HOOKS, *OPERATOR_HOOKS, *PACKET_HOOKS, "attack_round")
+
+
+def serve_interceptor(config: InterceptorConfig, status: Status) -> None:
+    """Until it is stopped. It is no member, so it knows no rounds: to its attacks, it is always round 1."""
+    if SERVER not in config.nodes:
+        raise BadSetting("nodes", f"it must list {SERVER}, and each client")
+    ends = Ends(SERVER, frozenset(config.nodes) - {SERVER}, frozenset())
+
+    def report(kind: str, /, **details: Any) -> None:
+        status.log(f"{config.attacks[details['attack']].name}: {details['action']} on the link of {details['node_id']}")
+
+    attacks = []
+    for index, entry in enumerate(config.attacks):
+        with at(f"attacks.{index}"):
+            attacks.append(TrafficAttack(_campaign(index, entry, ends), ends, lambda: 1, report))
+    doors = {name: Door(split_address(address), secret="") for name, address in config.nodes.items()}
+    relay = Relay(own_listener(config), doors, [tap for attack in attacks for tap in attack.taps])
+    status.answer_checks()
+    status.now("serving", f"It relays between {len(doors)} nodes at {config.address}.")
+    asyncio.new_event_loop().run_until_complete(relay.serve())
+
+
+def _campaign(index: int, entry: AttackEntry, ends: Ends) -> Campaign:
+    attack: Attack = ATTACK.build(entry, Attack)
+    links = entry.direction or attack.usual_links or "upload"
+    if overridden(attack, _NEED_MORE_THAN_FLOWS) or attack.needs_plaintext or links == "ledger":
+        raise BadSetting(
+            "name", f"{entry.name} needs more than the encrypted flows between nodes. Use `fedwitness run`."
+        )
+    if keys := entry.model_fields_set & {"from_round", "to_round"}:
+        raise BadSetting(min(keys), "an interceptor of its own does not know the rounds. Remove this key.")
+    if not isinstance(entry.clients, list):
+        raise BadSetting("clients", "name them")
+    victims = sorted(ends.clients) if entry.clients == ["all"] else entry.clients
+    if strangers := set(victims) - ends.clients:
+        raise BadSetting(
+            "clients", f"{min(strangers)!r:.80} is no client in nodes. {suggestion(min(strangers), ends.clients)}"
+        )
+    return Campaign(index, entry.name, attack, tuple(victims), 1, 1, links, seed=0, extra={})

@@ -1,0 +1,105 @@
+"""The two files that travel between a silo and the task's owner. Neither holds a secret."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+from cryptography.x509.oid import NameOID
+from pydantic import BaseModel, ValidationError
+
+from fedwitness.chaincode.envelope import Identity, from_base64, read_identity
+from fedwitness.chaincode.records import NAME_PATTERN, Name, PublicKey, Text
+from fedwitness.chaincode.refusal import Refusal
+from fedwitness.ledger_gateway.identity import TrustRoots, has_issued
+
+from ..errors import InputError
+
+MAX_BYTES = 2**16
+ROLES = ("client", "gateway")
+
+
+def fingerprint(*public_keys: str) -> str:
+    """Short enough to read out on the telephone."""
+    digest = hashlib.sha256(" ".join(public_keys).encode()).hexdigest()
+    return "-".join(digest[start : start + 4] for start in range(0, 32, 4))
+
+
+@dataclass(frozen=True)
+class Request:
+    """NAME.request: a certificate signing request in PEM, with the role as its unit."""
+
+    name: str
+    role: str
+    key: ec.EllipticCurvePublicKey
+
+    @classmethod
+    def read(cls, path: Path) -> "Request":
+        try:
+            request = x509.load_pem_x509_csr(_text_of(path).encode())
+            (name,), (role,) = map(
+                request.subject.get_attributes_for_oid, (NameOID.COMMON_NAME, NameOID.ORGANIZATIONAL_UNIT_NAME)
+            )
+            key, is_signed = request.public_key(), request.is_signature_valid
+        except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
+            raise InputError(f"{path} is not a request that a silo wrote, or is not whole") from None
+        if not (is_signed and isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
+            raise InputError(f"{path} is not signed with the P-256 key that it names")
+        if role.value not in ROLES or not re.fullmatch(NAME_PATTERN, str(name.value)):
+            raise InputError(f"{path} asks for the role {role.value!r:.70} as {name.value!r:.70}, which cannot be")
+        return cls(str(name.value), str(role.value), key)
+
+    @property
+    def public_key(self) -> str:
+        return self.key.public_bytes(Encoding.X962, PublicFormat.CompressedPoint).hex()
+
+
+class Admission(BaseModel, frozen=True):
+    """NAME.admission: the silo's certificate, and all that it must know to trust the others. Certificates are DER."""
+
+    format: Literal[1] = 1
+    task_id: Name
+    certificate: str
+    authority: str
+    server_key: PublicKey
+    server_address: Text
+
+    @classmethod
+    def read(cls, path: Path) -> "Admission":
+        try:
+            admission = cls.model_validate_json(_text_of(path))
+            if has_issued(admission.roots.certificates[0], admission.identity.certificate):
+                return admission
+        except (ValidationError, Refusal):
+            pass
+        raise InputError(
+            f"{path} is not an admission in format 1 as `fedwitness silo admit` writes it, or is not whole"
+        )
+
+    @property
+    def identity(self) -> Identity:
+        return read_identity(from_base64(self.certificate))
+
+    @cached_property
+    def roots(self) -> TrustRoots:
+        return TrustRoots([read_identity(from_base64(self.authority)).certificate])
+
+    @property
+    def owner(self) -> str:
+        return fingerprint(read_identity(from_base64(self.authority)).public_key, self.server_key)
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(MAX_BYTES)
+    except UnicodeError:
+        raise InputError(f"{path} is not in UTF-8. Send the file as it was written.") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None

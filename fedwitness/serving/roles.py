@@ -1,0 +1,50 @@
+"""Runs one role from its config file, alone in its folder."""
+
+from typing import Any
+
+from fedwitness.attacks.campaign import AttackFailed
+from fedwitness.chaincode.refusal import Refusal
+from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
+from fedwitness.fl_nodes.memory import Forgotten
+from fedwitness.fl_nodes.server import TrainingFailed
+from fedwitness.ledger_gateway.client import GatewayError
+from fedwitness.ledger_gateway.ledger import LedgerUnavailable
+from fedwitness.ledger_gateway.transport.open_files import raise_file_limit
+
+from ..errors import BadSetting, RunFailed
+from ..run_folder import PathLike
+from ..steering import sole_writer
+from .client import serve_client
+from .config import CONFIGS, blaming
+from .gateway import serve_gateway
+from .interceptor import serve_interceptor
+from .server import serve_server
+from .status import Status
+
+_PLAYS: dict[str, Any] = {
+    "gateway": serve_gateway,
+    "server": serve_server,
+    "client": serve_client,
+    "interceptor": serve_interceptor,
+}
+
+
+def serve(role: str, file: PathLike) -> None:
+    """It leaves threads behind, so the process must end afterwards."""
+    raise_file_limit()
+    with blaming(file):
+        config = CONFIGS[role].read(file)
+        home, own = config.home, config.home.private / "roles" / config.name
+        if home.path.exists() and not own.parent.exists() and any(p != home.private for p in home.path.iterdir()):
+            raise BadSetting("folder", f"{home.path} holds something else. Name a new or empty folder.")
+        home.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+        own.mkdir(parents=True, exist_ok=True)
+        with sole_writer(own, 1.0) as lock:
+            if lock is None:
+                raise BadSetting("folder", f"{config.name} is running in {home.path} already")
+            try:
+                _PLAYS[role](config, Status(config))
+            except (AttackFailed, RuleFailed, TrainingFailed, Forgotten, GatewayError, LedgerUnavailable) as error:
+                raise RunFailed(str(error)) from None
+            except Refusal as refusal:
+                raise RunFailed(f"the ledger refused {config.name}: {refusal}") from None

@@ -1,0 +1,112 @@
+"""What plug-ins remember, kept round by round, so that a run can go on from any round as if it had not stopped."""
+
+import hashlib
+import os
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+Part = dict[Any, Any]
+
+_KEPT, _LOST = ".pickle", ".lost"
+_ANY_ROUND = f"{'[0-9]' * 8}.*"
+_PLAIN = {
+    "builtins": {"bytearray", "dict", "float", "int", "list", "set"},
+    "collections": {"Counter", "defaultdict", "deque"},
+    "numpy": {"dtype", "ndarray"},
+    "numpy._core.multiarray": {"_reconstruct", "scalar"},
+    "numpy._core.numeric": {"_frombuffer"},
+    "fedwitness.fl_nodes.defenses.upsample": {"Ranking", "Upsample"},
+    "fedwitness.attacks.traffic.nlafl": {"_Watch"},
+    "fedwitness.attacks.traffic.reading": {"Listener"},
+}
+
+
+class Forgotten(Exception):
+    """What a plug-in remembered cannot be had."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Unless the run has `own_code`, which could do anything already, only plain values are read back."""
+
+    folder: Path
+    own_code: bool
+    keeps_every_round: bool = True
+
+
+@dataclass
+class Recollection:
+    """The `parts` in which one owner's plug-ins keep things. With none, it does nothing."""
+
+    memory: Memory | None = None
+    owner: str = ""
+    parts: Sequence[Part] = ()
+    _has_recalled: bool = False
+    _last: bytes = b""
+
+    def recall(self, round_id: int) -> None:
+        """The first call puts the parts as they were before this round."""
+        if self._has_recalled or not (self.memory and self.parts):
+            return
+        self._has_recalled = True
+        if files := _before(self.memory.folder / self.owner, round_id):
+            _require_kept(files[-1])
+            try:
+                with files[-1].open("rb") as file:
+                    kept = list((pickle.Unpickler if self.memory.own_code else _PlainValues)(file).load())
+            except Exception as error:
+                raise Forgotten(f"cannot read what a plug-in remembered, in {files[-1]}: {error}") from None
+            for part, values in zip(self.parts, kept, strict=True):
+                part.clear()
+                part.update(values)
+
+    def keep(self, round_id: int) -> None:
+        """Stores the parts as they are after this round, if they have changed."""
+        if not (self.memory and self.parts):
+            return
+        try:
+            content, suffix = cloudpickle.dumps(list(self.parts), protocol=5), _KEPT
+        except Exception as error:  # No reason to end this run. Only going back needs it, and is refused.
+            content, suffix = ascii(error).encode(), _LOST
+        if self._last == (digest := hashlib.sha256(content).digest()):
+            return
+        (folder := self.memory.folder / self.owner).mkdir(parents=True, exist_ok=True)
+        with (draft := folder / ".part").open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(folder / f"{round_id:08d}{suffix}")
+        self._last = digest
+        if not self.memory.keeps_every_round:
+            for path in _before(folder, round_id)[:-1]:
+                path.unlink()
+
+
+def kept_through(folder: Path, round_id: int) -> list[Path]:
+    """Every owner's files of these rounds. Raises `Forgotten` if one says that something could not be kept."""
+    by_owner = [files for owner in sorted(folder.glob("*")) if (files := _before(owner, round_id + 1))]
+    for files in by_owner:
+        _require_kept(files[-1])
+    return [path for files in by_owner for path in files]
+
+
+def _before(folder: Path, round_id: int) -> list[Path]:
+    return sorted(path for path in folder.glob(_ANY_ROUND) if int(path.name[:8]) < round_id)
+
+
+def _require_kept(path: Path) -> None:
+    if path.suffix == _LOST:
+        why = path.read_text("ascii", "replace")[:200]
+        raise Forgotten(f"what a plug-in of {path.parent.name} remembered could not be kept: {why}")
+
+
+class _PlainValues(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _PLAIN.get(module, ()):
+            raise pickle.UnpicklingError(f"nothing built in keeps a {module}.{name}")
+        return super().find_class(module, name)

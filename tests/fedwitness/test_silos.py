@@ -1,0 +1,220 @@
+"""One role to a process, as a consortium would deploy them."""
+
+import shutil
+import signal
+from contextlib import ExitStack, closing
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import fedwitness
+from fedwitness.errors import BadSetting
+from fedwitness.fl_nodes.data.samples import DataError
+from fedwitness.fl_nodes.data.sets.table import Csv
+from fedwitness.fl_nodes.store import file_digest
+from fedwitness.network.fabric.administration import bring_up
+from fedwitness.network.fabric.folder import NetworkFolder
+from fedwitness.network.fabric.processes import mortal_group, stop_all
+from fedwitness.serving.encoding import as_the_task_reads_it, encoding_of
+from tests.support.fabric import programs_or_skip
+from tests.support.packets import needs_privilege
+from tests.support.running import ROOT, cli, read_json, wait_until, write
+from tests.support.silos import Consortium, Switch
+
+SHARE = {"name": "mnist-sample", "samples_per_client": 200}
+
+
+@pytest.fixture
+def on_loopback(tmp_path):
+    with closing(Consortium(tmp_path)) as consortium:
+        yield consortium
+
+
+@pytest.fixture
+def in_namespaces(tmp_path):
+    with closing(Switch()) as switch, closing(Consortium(tmp_path, switch)) as consortium:
+        yield consortium
+
+
+def two_clients(consortium, **keys):
+    return [consortium.client(f"client-{n}", data=SHARE, share={"number": n, "of": 2}, **keys) for n in range(2)]
+
+
+def final_models(server, *clients):
+    own = (file_digest(client.state / "final.safetensors") for client in clients)
+    return {read_json(server.state / "summary.json")["final_model"], *own}
+
+
+@needs_privilege
+def test_silos_that_start_in_any_order_and_are_killed_reach_the_model_of_one_run(in_namespaces, run):
+    consortium, task = in_namespaces, {"rounds": 60, "server": {"aggregator": "centered-clipping"}}
+    gateway, server = consortium.gateway.configure(), consortium.serving(**task)
+    clients = [client.start() for client in two_clients(consortium)]
+    clients[0].says("awaiting admission")
+    assert clients[0].health()["state"] == "awaiting admission"
+    consortium.admit(*clients)
+    clients[0].says("It keeps trying")
+    assert "Connection refused" in clients[0].health(code=1)["trouble"]
+    consortium.admit(gateway.start())
+    server.start()
+    for round_id, victim in (3, clients[1]), (12, server), (21, gateway):
+        wait_until(lambda round_id=round_id: len(consortium.rounds()) >= round_id, 180)
+        victim.kill()
+        assert len(consortium.rounds()) < 60
+        victim.start()
+    for silo in *clients, server:
+        silo.ends()
+    assert final_models(server, *clients) == {run(**task, clients={"count": 2}, report=False).final_model}
+    assert [row["round"] for row in consortium.rounds()] == [str(n + 1) for n in range(60)]
+    assert server.health(code=1) is None and gateway.health()["round"] == 61
+    report = fedwitness.audit(consortium.run_folder(), gateway.state / "checkpoint.json")
+    assert (report.verdict, report.findings, report.checked["rounds"]) == ("valid", [], 60)
+
+    travelled = [path for path in consortium.folder.rglob("*") if path.is_file() and "private" not in path.parts]
+    assert not [path for path in travelled if b"PRIVATE KEY" in path.read_bytes()]
+    assert {(silo.state / "private").stat().st_mode & 0o777 for silo in consortium.silos} == {0o700}
+
+
+@needs_privilege
+def test_on_fabric(in_namespaces, run, tmp_path):
+    consortium = in_namespaces
+    gateway, network = consortium.gateway, NetworkFolder.create(tmp_path / "fabric", programs_or_skip(), 3, 1)
+    with ExitStack() as stack:
+        group = stack.enter_context(mortal_group())
+        stack.callback(stop_all, network.nodes, gently=False)
+        gateway.there(partial(bring_up, network, group))
+        gateway.configure(ledger={"name": "fabric", "network": str(tmp_path / "fabric/org1/connection.yaml")})
+        clients, server = two_clients(consortium), consortium.serving(rounds=12).start()
+        consortium.admit(*(silo.start() for silo in (gateway, *clients)))
+        wait_until(consortium.rounds, 180)
+        gateway.kill()
+        gateway.start()
+        for silo in *clients, server:
+            silo.ends()
+        assert final_models(server, *clients) == {run(rounds=12, clients={"count": 2}).final_model}
+        assert fedwitness.audit(consortium.run_folder()).verdict == "valid"
+
+
+def test_clients_come_and_go_and_an_interceptor_drops_one(on_loopback):
+    consortium = on_loopback
+    relay = consortium.add("interceptor", "interceptor")
+    first, second = two_clients(consortium, interceptor=relay.address)
+    late = consortium.client("late", data=SHARE, interceptor=relay.address)
+    server = consortium.serving(rounds=2000, keep_models=2, server={"round_timeout": 20}, interceptor=relay.address)
+    nodes = {silo.name: silo.address for silo in (server, first, second, late)}
+    relay.configure(nodes=nodes).start()
+    server.start()
+    consortium.admit(*(silo.start() for silo in (consortium.gateway.configure(), first, second)))
+    wait_until(consortium.rounds, 180)
+
+    cli("silo", "request", "client", late.config)
+    consortium.admit(late)
+    before = len(consortium.rounds())
+    wait_until(lambda: len(consortium.rounds()) > before + 2)  # Nobody waits for a silo that is not up yet.
+    late.start()
+    wait_until(lambda: consortium.rounds()[-1]["included"] == "3", 180)
+    cli("silo", "remove", server.config, second.name)
+    second.ends()
+    assert "removed" in second.log
+    assert {row["excluded"] for row in consortium.rounds()} == {"0"}
+
+    relay.kill()
+    relay.configure(nodes=nodes, attacks=[{"name": "tamper", "clients": ["late"]}]).start()
+    server.says("leaves out late as damaged")
+    assert "tamper: modify on the link of late" in relay.log
+    server.process.send_signal(signal.SIGTERM)
+    server.ends()
+    report = fedwitness.audit(consortium.run_folder())
+    assert [note.message for note in report.notes if note.code == "members-changed"] == [
+        "server admitted late.",
+        "server removed client-1.",
+    ]
+    assert {f.kind for f in report.findings} <= {"suspicion"} and report.unchecked[-1].code == "pruned"
+    assert len(list(first.state.glob("nodes/*/models/*"))) <= 4
+    assert "would change its rounds" in cli("serve", "server", consortium.serving(rounds=7).config, code=2).stderr
+
+
+def test_a_client_runs_only_its_own_code_and_draws_its_own_noise(on_loopback, tmp_path):
+    consortium, private = on_loopback, [{"name": "client-dp", "noise_multiplier": 0.01}]
+    code = f"""
+        import os, pathlib
+        pathlib.Path({str(tmp_path)!r}, f"ran-in-{{os.getpid()}}").touch()
+
+        def build():
+            from torch import nn
+            return nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
+    """
+    write(tmp_path / "server" / "model.py", code)
+    server = consortium.serving(rounds=1, model="model.py:build", clients={"count": 1}, defenses=private).start()
+    client = consortium.client("client-0", data=SHARE)
+    consortium.admit(consortium.gateway.configure().start(), client.start())
+    client.ends(2)
+    assert "the task declares client-dp" in client.log
+    keys = {"gateway": consortium.gateway.address, "data": SHARE, "defenses": private}
+    client.configure(**keys).start().ends(2)
+    assert "mlp does not have the tensors of the task's model" in client.log
+    assert [path.name for path in tmp_path.glob("ran-in-*")] == [f"ran-in-{server.process.pid}"]
+
+    model = f"{shutil.copy(server.folder / 'model.py', client.folder)}:build"
+    client.configure(**keys, model=model).start().ends()
+    server.ends()
+    seeded = {"rounds": 1, "model": model, "clients": {"count": 1}, "defenses": private, "data": SHARE}
+    experiment = fedwitness.run(seeded, tmp_path / "experiment")
+    assert final_models(server, client).isdisjoint([experiment.final_model])
+    assert float(consortium.rounds()[0]["accuracy"]) == pytest.approx(experiment.accuracy, abs=0.1)
+
+
+def test_what_the_owner_and_a_silo_refuse(on_loopback, tmp_path):
+    consortium = on_loopback
+    server, one = consortium.serving(), consortium.client("one", owner="-".join(["abcd"] * 8))
+    twin = write(tmp_path / "twin" / "c.yaml", one.config.read_text())
+    for config in one.config, twin:
+        cli("silo", "request", "client", config)
+    request = one.folder / "one.request"
+    request.write_bytes(b"\xef\xbb\xbf" + request.read_bytes().replace(b"\n", b"\r\n"))
+    cli("silo", "admit", server.config, request, request)
+    assert "is taken" in cli("silo", "admit", server.config, twin.with_name("one.request"), code=2).stderr
+    assert "is not a request" in cli("silo", "admit", server.config, one.config, code=2).stderr
+    assert "Did you mean 'one'" in cli("silo", "remove", server.config, "onee", code=2).stderr
+    one.start().says("and not from abcd-")
+    assert "is running" in cli("serve", "client", one.config, code=2).stderr
+    cli("silo", "remove", server.config, "one")
+    assert "was removed" in cli("silo", "admit", server.config, request, code=2).stderr
+    assert "removed" in cli("silo", "members", server.config).stdout
+
+
+def test_tables_mean_the_same_in_every_silo(tmp_path):
+    def table(name, rows, header="size,kind,label", **options):
+        file = write(tmp_path / name, "\n".join([header, *rows * 10]))
+        return Csv(categorical=("kind",), **options).shape(file)
+
+    at_server = table("server.csv", ["1,a,no", "3,b,yes", "8,a,maybe"])
+    task = SimpleNamespace(encoding=encoding_of(at_server), input_shape=[3], input_mean=[0.0], input_std=[1.0])
+    rows = ["3,b,yes", "100,b,no"]
+    with pytest.raises(BadSetting, match="'kind = b' where the task has 'kind = a'"):
+        as_the_task_reads_it(table("silo.csv", rows), task)
+    with pytest.raises(DataError, match="line 2, column 'label': 'yes' is not listed"):
+        table("silo.csv", rows, values={"label": ("no", "maybe")})
+    in_silo = as_the_task_reads_it(
+        table("silo.csv", rows, values={"kind": "ba", "label": ("yes", "no", "maybe")}), task
+    )
+    yes = [data.train.x[data.train.y == 2][0] for data in (at_server, in_silo)]
+    assert in_silo.classes == 3 and np.allclose(*yes, atol=1e-5)
+
+
+def test_the_configs_of_the_compose_file_give_the_demo(tmp_path):
+    """With loopback in place of the containers' names."""
+    with closing(Consortium(tmp_path)) as consortium:
+        clients = [consortium.add("client", f"client-{n}") for n in range(2)]
+        for silo in consortium.silos:
+            text = (ROOT / "examples" / "silos" / f"{silo.name}.yaml").read_text().replace("mailbox: mailbox", "")
+            for other, port in zip(consortium.silos, (7000, 7001, 7002, 7002), strict=True):
+                text = text.replace(f"{other.name}:{port}", other.address)
+            write(silo.config, text)
+            silo.start()
+        consortium.admit(consortium.gateway, *clients)
+        for silo in *clients, consortium.server:
+            silo.ends()
+        assert final_models(consortium.server, *clients) == {fedwitness.demo(tmp_path / "demo").final_model}

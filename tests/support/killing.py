@@ -1,0 +1,46 @@
+"""A plug-in that measures nothing. Loading it lays the trap that the environment asks for.
+
+KILL_AT is a JSON list: a module, a function in it, `before` or `after`, a text that its arguments must hold, and which
+such call it is. With KILL=self only the process that gets there dies, and else every process of the run.
+"""
+
+import importlib
+import itertools
+import json
+import os
+import signal
+
+
+class Nothing:
+    def __call__(self, context):
+        return {}
+
+
+def _lay_trap(module, name, when, text, number):
+    *path, last = name.split(".")
+    holder = importlib.import_module(module)
+    for part in path:
+        holder = getattr(holder, part)
+    original, calls = getattr(holder, last), itertools.count(1)
+    runner = int(os.environ.setdefault("KILL_RUNNER", str(os.getpid())))
+
+    def die():
+        if os.environ.get("KILL") != "self":
+            os.kill(runner, signal.SIGKILL)
+            os.killpg(0, signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def trapped(*arguments, **keys):
+        is_due = text in repr((arguments, keys)) and next(calls) == number
+        if is_due and when == "before":
+            die()
+        result = original(*arguments, **keys)
+        if is_due:
+            die()
+        return result
+
+    setattr(holder, last, trapped)
+
+
+if "KILL_AT" in os.environ:
+    _lay_trap(*json.loads(os.environ["KILL_AT"]))

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import socket
 import struct
 from collections.abc import Mapping, Sequence
@@ -44,7 +45,8 @@ class Relay:
         self._doors = doors
         self._taps = taps
         self._flow_numbers = itertools.count()
-        self._nameless = 0
+        self._nameless: dict[asyncio.Timeout, float] = {}
+        self._most_nameless = min(MAX_NAMELESS, os.sysconf("SC_OPEN_MAX") // 8)
 
     async def serve(self) -> None:
         """Relay until cancelled. If a tap raises, so does this: a broken attack must not pass for none."""
@@ -95,12 +97,18 @@ class Relay:
 
     async def _first_bytes(self, reader: asyncio.StreamReader) -> bytes:
         """Silent callers are dropped sooner when there are many, or they would use up the open files."""
-        self._nameless += 1
-        try:
-            seconds = preamble.SECONDS if self._nameless <= MAX_NAMELESS else _CROWDED_SECONDS
-            return await asyncio.wait_for(reader.readexactly(preamble.SIZE), seconds)
-        finally:
-            self._nameless -= 1
+        now = asyncio.get_running_loop().time()
+        async with asyncio.timeout(preamble.SECONDS) as timeout:
+            self._nameless[timeout] = now
+            if len(self._nameless) > self._most_nameless:
+                oldest = next(iter(self._nameless))
+                deadline = self._nameless.pop(oldest) + _CROWDED_SECONDS
+                if not oldest.expired():
+                    oldest.reschedule(deadline)
+            try:
+                return await reader.readexactly(preamble.SIZE)
+            finally:
+                self._nameless.pop(timeout, None)
 
     async def _carry(self, conversation: _Conversation, direction: Direction, reader: asyncio.StreamReader) -> None:
         writer = conversation.writers[direction]

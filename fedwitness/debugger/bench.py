@@ -52,7 +52,7 @@ class Bench:
         self._timeline = timeline
         try:
             self._experiment = Experiment(scenario, lambda kind, /, **details: None)
-            require_same_experiment(timeline, self._experiment, self._experiment.data.digest())
+            require_same_experiment(timeline, self._experiment, self._experiment.data_sha256)
         except BadSetting as error:
             raise self.origin.blame(error) from None
         self._fresh_rules = self._experiment.server_rules(timeline.task)[1]

@@ -10,7 +10,7 @@ import numpy as np
 from fedwitness.attacks.base import overridden
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.data.samples import Samples
+from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.data.sharing import Share, set_aside
 from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, has_step
 from fedwitness.fl_nodes.defenses.pipeline import Pipeline
@@ -42,11 +42,11 @@ class Experiment:
         is_built_in = scenario.data.name in DATA.built_in and not (scenario.data.shaper or scenario.data.downloader)
         with ThreadPoolExecutor(1) as background:
             # Importing torch is as slow as unpacking the data, so they go side by side.
-            loading = background.submit(load_data, scenario.data, report) if is_built_in else None
+            loading = background.submit(self._load, report) if is_built_in else None
             if is_fork_safe(scenario):
                 import_module("fedwitness.fl_nodes.learning.torch_engine")
             self._seed("data")
-            self.data = loading.result() if loading else load_data(scenario.data, report)
+            self.data, self.data_sha256 = loading.result() if loading else self._load(report)
         self._seed("rules")
         self._aggregator: Aggregator = AGGREGATOR.build(scenario.server.aggregator, Aggregator)
         self._defenses: list[Defense] = [DEFENSE.build(entry, Defense) for entry in scenario.defenses]
@@ -107,6 +107,10 @@ class Experiment:
 
     def campaigns_with(self, hooks: tuple[str, ...]) -> list[Campaign]:
         return [campaign for campaign in self.campaigns if overridden(campaign.attack, hooks)]
+
+    def _load(self, report: Report) -> tuple[DataSet, str]:
+        data = load_data(self.scenario.data, report)
+        return data, data.digest()
 
     def _share_out(self, root_samples: int) -> tuple[dict[str, Share], Samples | None]:
         """Each client's share, and the samples that the server keeps."""

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import select
 import signal
+import socket
 import sys
 import threading
 import time
@@ -59,7 +60,7 @@ def launch(folder: RunFolder, report: Report, fail: Report) -> None:
         wiring = _make_wiring(scenario, folder, report)  # It needs a process with one thread.
         _end_with_parent(sys.stdin.fileno())
         experiment = Experiment(scenario, report)
-        start = Start.of(scenario, experiment.data.digest())
+        start = Start.of(scenario, experiment.data_sha256)
         if goes_on := folder.ledger.exists():
             start.require_same(folder)
         inheritance = inherit(repair, experiment, start.data_sha256) if (repair := Repair.of(folder)) else None
@@ -107,6 +108,7 @@ def _supervise(roles: Roles, wiring: Wiring, report: Report, fail: Report) -> No
     processes = [fork.Process(target=_play, args=(role, roles, lifeline, fail), name=role.name) for role in cast]
     gateway, _, server, *_ = processes
     gc.freeze()  # Or the collector would make each child copy the pages that it shares.
+    gc.enable()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     for process in processes:
         process.start()
@@ -198,12 +200,14 @@ def _end_with_parent(pipe: int, beat: Callable[[], None] = lambda: None) -> None
     threading.Thread(target=watch, daemon=True).start()
 
 
-if __name__ == "__main__":
-    # Failures go through a pipe, which takes them on a full disk too.
-    _report, _fail = (EventWriter(int(descriptor)) for descriptor in sys.argv[2:])
+def main() -> None:
+    fail = EventWriter(int(sys.argv[1]))  # A pipe, which takes a failure on a full disk too.
     try:
-        launch(RunFolder(Path(sys.argv[1])), _report, _fail)
-    except Exception as _error:
-        _report_failure("starting the run", _error, _fail)
+        with socket.socket(fileno=os.dup(sys.stdin.fileno())) as runner:
+            path, descriptors, _, _ = socket.recv_fds(runner, 2**16, 2)
+        if path:
+            launch(RunFolder(Path(os.fsdecode(path))), EventWriter(descriptors[0]), fail)
+    except Exception as error:
+        _report_failure("starting the run", error, fail)
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)  # Its own group: itself, and whatever a plug-in left running.

@@ -3,15 +3,18 @@
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from ..run_folder import RunFolder
 from ..steering import heed_stop
 from .events import Event, Journal, events_in
 
+# Imports make no garbage, and looking for it takes a fifth of their time.
+_PROGRAM = "import gc; gc.disable(); from fedwitness.running.launcher import main; main()"
 _POLL_SECONDS = 0.05
 _SHUTDOWN_SECONDS = 5.0
 _THREAD_SETTINGS = (
@@ -24,34 +27,72 @@ _THREAD_SETTINGS = (
 )
 
 
+class _Launcher:
+    """Creating one starts the process, which imports what every run needs and then waits for its folder."""
+
+    def __init__(self) -> None:
+        # Every process inherits `held`, so `all_gone` reads as closed when the last of them ends.
+        (self.all_gone, held), (failures, failing) = os.pipe(), os.pipe()
+        self.lifeline, its_end = socket.socketpair()
+        for end in failures, failing:
+            os.set_blocking(end, False)
+        self._failures = open(failures, "rb")  # noqa: SIM115
+        environment = {k: v for k, v in python_environment().items() if not k.startswith("FEDWITNESS_EVM_")}
+        with open(held, "wb"), open(failing, "wb"), its_end:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _PROGRAM, str(failing)],
+                stdin=its_end.fileno(),
+                stdout=2,  # What a plug-in prints must not land in the JSON on standard output.
+                pass_fds=(held, failing),
+                env=environment,
+                start_new_session=True,  # Ctrl-C reaches the runner alone, which then ends the others in order.
+            )
+
+    def end(self, patience: float) -> Event | None:
+        """Gives the first failure that any process reported."""
+        self.lifeline.close()
+        _is_closed(self.all_gone, patience)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        _is_closed(self.all_gone, _SHUTDOWN_SECONDS)
+        self.process.wait()
+        os.close(self.all_gone)
+        with self._failures:
+            return next(events_in(self._failures.readlines()), None)
+
+
+_waiting: list[_Launcher] = []
+
+
+@contextmanager
+def head_start() -> Iterator[None]:
+    """The launcher of a run inside this block starts now, while its scenario is still being checked."""
+    _waiting.append(_Launcher())
+    try:
+        yield
+    finally:
+        while _waiting:
+            _waiting.pop().end(0)
+
+
 def run_processes(folder: RunFolder, lock: int, journal: Journal, on_event: Callable[[Event], None]) -> Event | None:
     """Returns, or raises, only when every process has ended and all its events are delivered. Gives the first failure.
 
     They all hold `lock`, so no other run starts in the folder while one of them lingers.
     """
-    # Every process inherits `held`, so `all_gone` reads as closed when the last of them ends.
-    (all_gone, held), (failures, failing) = os.pipe(), os.pipe()
-    with open(all_gone, "rb"), open(failures, "rb") as last_words:
-        with open(held, "wb"), open(failing, "wb"):
-            for end in failures, failing:
-                os.set_blocking(end, False)
-            launcher = _start_launcher(folder, (journal.write.descriptor, failing), (held, lock))
-        assert launcher.stdin
-        try:
-            while launcher.poll() is None and not _is_closed(all_gone, _POLL_SECONDS):
-                for event in journal.news():
-                    on_event(event)
-                heed_stop(folder)
-        finally:
-            launcher.stdin.close()
-            _is_closed(all_gone, _SHUTDOWN_SECONDS)
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(launcher.pid, signal.SIGKILL)
-            _is_closed(all_gone, _SHUTDOWN_SECONDS)
-            launcher.wait()
+    launcher = _waiting.pop() if _waiting else _Launcher()
+    try:
+        with suppress(BrokenPipeError):
+            socket.send_fds(launcher.lifeline, [bytes(folder.path.absolute())], [journal.write.descriptor, lock])
+        while launcher.process.poll() is None and not _is_closed(launcher.all_gone, _POLL_SECONDS):
             for event in journal.news():
                 on_event(event)
-        return next(events_in(last_words.readlines()), None)
+            heed_stop(folder)
+    finally:
+        failure = launcher.end(_SHUTDOWN_SECONDS)
+        for event in journal.news():
+            on_event(event)
+    return failure
 
 
 def python_environment() -> dict[str, str]:
@@ -59,26 +100,6 @@ def python_environment() -> dict[str, str]:
     # With a fixed hash seed, a plug-in that loops over a set repeats too.
     fixed = {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(_import_path())}
     return {"TF_CPP_MIN_LOG_LEVEL": "2"} | dict(os.environ) | dict.fromkeys(_THREAD_SETTINGS, "1") | fixed
-
-
-def _start_launcher(folder: RunFolder, reports: tuple[int, int], held: tuple[int, int]) -> subprocess.Popen[bytes]:
-    environment = {key: value for key, value in python_environment().items() if not key.startswith("FEDWITNESS_EVM_")}
-    return subprocess.Popen(
-        [
-            sys.executable,
-            "-P",
-            "-u",
-            "-m",
-            "fedwitness.running.launcher",
-            folder.path.absolute(),
-            *map(str, reports),
-        ],
-        stdin=subprocess.PIPE,
-        stdout=2,  # What a plug-in prints must not land in the JSON on standard output.
-        pass_fds=(*reports, *held),
-        env=environment,
-        start_new_session=True,  # Ctrl-C reaches the runner alone, which then ends the others in order.
-    )
 
 
 def _import_path() -> list[str]:

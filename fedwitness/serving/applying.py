@@ -63,7 +63,7 @@ class Application:
         admission = Admission.read(self._kept)
         if (role := admission.identity.unit) != self._config.role:
             raise BadSetting("name", f"{self._config.name} was admitted as a {role}, not as a {self._config.role}")
-        status.log(f"admitted to {admission.task_id}, whose owner has the fingerprint {admission.owner}")
+        status.now("admitted", f"The task is {admission.task_id}, and its owner's fingerprint is {admission.owner}.")
         return Signer(self._identity_file), admission
 
     def _accept(self, admission: Admission) -> None:

@@ -48,6 +48,7 @@ def serve_client(config: ClientConfig, status: Status) -> None:
     scenario = config.scenario()
     defenses = _own_defenses(scenario)
     data = load_data(scenario.data, lambda kind, /, **details: None)
+    Learner(scenario, data, will_fork=False)  # A broken model must show before the task counts on this client.
     listener, application = own_listener(config), Application(config)
     status.answer_checks()
     signer, admission = application.await_admission(status)

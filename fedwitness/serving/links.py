@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from fedwitness.fl_nodes.exchange import Exchange
 from fedwitness.interceptor.preamble import encode
@@ -22,6 +22,8 @@ from .status import Status
 # Longer than a gateway waits for Fabric.
 _REPLY_SECONDS = 60.0
 _PAUSE_SECONDS = 1.0
+
+Result = TypeVar("Result")
 
 
 class PersistentLine(GatewayClient):
@@ -40,13 +42,16 @@ class PersistentLine(GatewayClient):
             return (self._cut_off_at or time.monotonic()) - self._lost_seconds
 
     def call(self, method: str, **params: Any) -> dict[str, Any]:
+        return self.persist(partial(super().call, method, **params))
+
+    def persist(self, job: Callable[[], Result]) -> Result:
         while True:
             asked = time.monotonic()
             try:
                 if self._cut_off_at:
                     self._on_return()
                     self._note(None, asked)
-                return super().call(method, **params)
+                return job()
             except Unsettled as error:
                 self._note(f"{self.gateway.address}: {error}", asked)
             time.sleep(_PAUSE_SECONDS)
@@ -77,15 +82,11 @@ def line_to_gateway(config: NodeConfig, signer: Signer, roots: TrustRoots, statu
             raise BadSetting("gateway", f"it has the ledger {found!r:.80}, and this node is on {known}")
 
     try:
-        PersistentLine(unpinned, signer, status, lambda: None).call("ledgerInfo")
-        require_same_ledger()
-    except Unsettled:
-        return line_to_gateway(config, signer, roots, status)
+        PersistentLine(unpinned, signer, status, require_same_ledger).persist(require_same_ledger)
     except GatewayError as error:
         raise BadSetting(
             "gateway", f"{config.gateway} is no gateway that the task's owner admitted ({error})"
         ) from None
-    status.trouble = None
     gateway = Gateway(config.gateway, None, pin.read_text("utf-8"), roots)
     return PersistentLine(gateway, signer, status, require_same_ledger)
 

@@ -68,7 +68,7 @@ def serve_server(config: ServerConfig, status: Status) -> None:
                     recorder.record(event)
                     tell(event, status)
 
-        report("started", data_sha256=setup.data.digest(), ledger=line.gateway.ledger_id)
+        report("started", data_sha256=setup.data_sha256, ledger=line.gateway.ledger_id)
         store, own = ModelStore(home.nodes, SERVER, retention_of(task, home.nodes, [SERVER])), setup.server_data()
         try:
             server = Server(

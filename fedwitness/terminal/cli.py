@@ -15,6 +15,7 @@ import typer
 import fedwitness
 
 from ..errors import FedwitnessError, InputError
+from ..running.processes import head_start
 from . import debug_cli, network_cli, reports, serve_cli
 from .options import Checkpoint, Json, Out, Ray, Round, Rpc, Rules, Run, Secret, Settings
 from .output import INTERRUPTED, counted, err, out, print_json, say, text
@@ -54,7 +55,8 @@ def demo(
             "bold",
         )
     )
-    result = _run(_load("demo", [f"ledger={ledger}", *(settings or [])]), folder, narrate=True)
+    with head_start():
+        result = _run(_load("demo", [f"ledger={ledger}", *(settings or [])]), folder, narrate=True)
     out.print()
     say(text("The ledger's model records", "bold"))
     reports.print_records(fedwitness.ledger(result.folder))
@@ -73,16 +75,17 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a scenario, a sweep or a FADO config."""
-    plan = _load(scenario, settings)
     if dry_run:
-        _print_plan(plan, as_json)
+        _print_plan(_load(scenario, settings), as_json)
         return
-    from ..api import runnable
+    with head_start():
+        plan = _load(scenario, settings)
+        from ..api import runnable
 
-    if runnable(plan, ray).axes:
-        _sweep(plan, folder, ray, as_json)
-        return
-    _print_run(_run(plan, folder, narrate=False), as_json)
+        if not runnable(plan, ray).axes:
+            _print_run(_run(plan, folder, narrate=False), as_json)
+            return
+    _sweep(plan, folder, ray, as_json)
 
 
 @app.command()

@@ -49,6 +49,7 @@ class TorchEngine:
         if any(map(is_lazy, self._pristine.state_dict().values())):  # They got their shapes from the probe.
             self._pristine = self._model
         model = self._model = copy.deepcopy(self._pristine)
+        self._is_all_weights = _is_all_weights(model)
         trained = {name for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad}
         return [
             describe_tensor(name, getattr(value, "shape", ()), _dtype_of(value), name in trained)
@@ -60,7 +61,8 @@ class TorchEngine:
 
     def set_parameters(self, weights: Weights) -> None:
         # A fresh copy, or what a module keeps outside its weights would pass from client to client.
-        self._model = copy.deepcopy(self._pristine)
+        if not self._is_all_weights:
+            self._model = copy.deepcopy(self._pristine)
         for name, value in self._model.state_dict().items():
             value.copy_(torch.from_numpy(np.require(weights[name], requirements="W")))
 
@@ -160,6 +162,16 @@ def _stepper(parameters: Sequence[torch.nn.Parameter], settings: Hyperparameters
         optimizer.step()
 
     return by_optimizer
+
+
+def _is_all_weights(model: torch.nn.Module) -> bool:
+    """Whether it is made of layers that are known to keep nothing else."""
+    has_all_buffers = dict(model.named_buffers()).keys() <= model.state_dict().keys()
+    return has_all_buffers and all(
+        type(module).__module__.startswith(("torch.nn.modules.", f"{__package__}."))
+        and not any(value for name, value in vars(module).items() if name.endswith("hooks") or name == "forward")
+        for module in model.modules()
+    )
 
 
 def _dtype_of(value: object) -> str:

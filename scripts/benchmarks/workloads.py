@@ -1,0 +1,100 @@
+"""The work that all three contenders do. The bare loop and Flower share this tuned training code."""
+
+import gzip
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+PER_ROUND, BATCH, LEARNING_RATE = 10, 32, 0.05
+
+Arrays = list[Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    clients: int
+    samples: int
+    epochs: int
+    rounds: int
+
+
+WORKLOADS = {"cnn": Workload(60, 400, 2, 5), "mlp": Workload(100, 600, 1, 20)}
+
+
+def scenario(name: str, data: str) -> dict[str, Any]:
+    work = WORKLOADS[name]
+    return {
+        "rounds": work.rounds,
+        "data": {"name": "fashion-mnist", "path": data, "samples_per_client": work.samples},
+        "model": name,
+        "clients": {"count": work.clients, "per_round": PER_ROUND, "epochs": work.epochs},
+        "report": False,
+    }
+
+
+@cache
+def split(folder: str, name: str) -> tuple[Any, Any]:
+    images, labels = (
+        np.frombuffer(gzip.decompress(Path(folder, f"{name}-{part}-ubyte.gz").read_bytes()), np.uint8, offset=offset)
+        for part, offset in (("images-idx3", 16), ("labels-idx1", 8))
+    )
+    return images.reshape(-1, 1, 28, 28), labels.astype(np.int64)
+
+
+@cache
+def model_of(name: str) -> Any:
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    if name == "mlp":
+        return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    first = nn.Conv2d(1, 16, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()
+    second = nn.Conv2d(16, 32, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()
+    head = nn.Flatten(), nn.Linear(32 * 49, 64), nn.ReLU(), nn.Linear(64, 10)
+    return nn.Sequential(*first, *second, *head).to(memory_format=torch.channels_last)
+
+
+def weights_of(name: str) -> Arrays:
+    return [parameter.detach().numpy().copy() for parameter in model_of(name).parameters()]
+
+
+def train(name: str, folder: str, weights: Arrays, client: int, round_id: int) -> Arrays:
+    import torch
+
+    work, model, rng = WORKLOADS[name], _loaded(name, weights), np.random.default_rng([client, round_id])
+    rows = slice(client * work.samples, (client + 1) * work.samples)
+    (inputs, labels), parameters = _tensors(folder, "train", rows), list(model.parameters())
+    for _ in range(work.epochs):
+        for batch in torch.split(torch.from_numpy(rng.permutation(work.samples)), BATCH):
+            loss = torch.nn.functional.cross_entropy(model(inputs[batch]), labels[batch])
+            gradients = torch.autograd.grad(loss, parameters)
+            with torch.no_grad():
+                torch._foreach_add_(parameters, gradients, alpha=-LEARNING_RATE)
+    return weights_of(name)
+
+
+def count_right(name: str, folder: str, weights: Arrays, first: int = 0, last: int = 10_000) -> int:
+    import torch
+
+    model = _loaded(name, weights)
+    with torch.no_grad():
+        batches = (_tensors(folder, "t10k", slice(start, start + 100)) for start in range(first, last, 100))
+        return sum(int((model(inputs).argmax(1) == labels).sum()) for inputs, labels in batches)
+
+
+def _loaded(name: str, weights: Arrays) -> Any:
+    model = model_of(name)
+    for parameter, values in zip(model.parameters(), weights, strict=True):
+        parameter.detach().numpy()[...] = values
+    return model
+
+
+def _tensors(folder: str, name: str, rows: slice) -> tuple[Any, Any]:
+    import torch
+
+    images, labels = split(folder, name)
+    return torch.from_numpy((images[rows].astype(np.float32) - 72.94) / 90.02), torch.from_numpy(labels[rows])

@@ -57,6 +57,7 @@ class Timeline:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.tasks: dict[str, records.Task] = {}
+        self.admitted: set[str] = set()
         self.finished: set[str] = set()
         self.lines: dict[str, list[Round]] = {}
         self.entries: list[Signed[records.Record]] = []
@@ -74,12 +75,13 @@ class Timeline:
 
     @property
     def clients(self) -> list[str]:
-        return records.in_node_order({member.node_id for task in self.tasks.values() for member in task.members})
+        first = {member.node_id for task in self.tasks.values() for member in task.members}
+        return records.in_node_order(first | self.admitted)
 
     @property
     def barred(self) -> list[str]:
         """Those that repairs have left out for good."""
-        return records.in_node_order({*self.clients} - {member.node_id for member in self.task.members})
+        return records.in_node_order({*self.clients} - self.admitted - {member.node_id for member in self.task.members})
 
     @property
     def rounds(self) -> list[Round]:
@@ -104,6 +106,8 @@ class Timeline:
         match record:
             case records.Task():
                 self.tasks[record.task_id], self.lines[record.task_id] = record, list(self._inherited(record))
+            case records.Admission():
+                self.admitted.add(record.member.node_id)
             case records.GlobalModel():
                 if line := self.lines[record.task_id]:
                     line[-1].closing = signed

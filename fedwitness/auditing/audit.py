@@ -60,6 +60,7 @@ def audit(
         place.prove(damage.code, None, _in_words(damage))
         place.cannot_check("after-damage", None, "Nothing from the damage on can be trusted, so it was not read.")
     files.check_the_rest()
+    files.close()
     if channel:
         Place(report).note("live-channel", None, "The blocks came from the channel. Those in ledger/ were not read.")
     return report

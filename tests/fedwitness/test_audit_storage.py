@@ -309,3 +309,16 @@ def test_a_ledger_stored_in_format_1_still_opens():
     stored = ROOT / "tests" / "fixtures" / "embedded-1"
     report = fedwitness.audit(stored, stored / "checkpoint.json")
     assert (report.verdict, report.anchored_through, len(fedwitness.ledger(stored))) == ("valid", LAST, 9)
+
+
+@pytest.mark.parametrize(
+    ("gone", "codes"), [([1, 2], ["pruned"]), ([1, 2, 4], ["model-missing", "aggregate", "pruned"])]
+)
+def test_pruning_excuses_only_the_rounds_that_the_task_declares(history, tmp_path, gone, codes):
+    history.start(rounds=4, keep_models=2).play_to_the_end()
+    for record in fedwitness.ledger(tmp_path, node="client-0"):
+        if record["round_id"] in gone:
+            (history.nodes / "client-0" / "models" / record["weights_file"]).unlink()
+    report = fedwitness.audit(tmp_path)
+    assert (report.verdict, [finding.code for finding in report.unchecked]) == ("incomplete", codes)
+    assert "2 of rounds 1 to 2 are gone" in report.unchecked[-1].message

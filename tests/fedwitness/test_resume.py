@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 import fedwitness
+from tests.support.fabric import programs_or_skip
 from tests.support.long_run import LongRun
 from tests.support.packets import has_user_namespaces, needs_packets
 from tests.support.running import COMMAND, ROOT, SMALL, cli, read_json, read_metrics, write
@@ -154,6 +155,15 @@ def test_on_packets_and_with_fewer_workers(tmp_path, clean_run):
     write(folder / "scenario.yaml", (folder / "scenario.yaml").read_text().replace("workers: 2", "workers: 1"))
     assert fedwitness.resume(folder).final_model == clean_run.final_model
     assert sorted(path.name for path in folder.glob("*.pcap")) == ["traffic-2.pcap", "traffic.pcap"]
+
+
+def test_on_a_fabric_network_of_its_own(tmp_path, clean_run):
+    programs_or_skip()
+    export = ("fedwitness.ledger_gateway.fabric.ledger", "FabricLedger.submit", "after", "'local'", 4)
+    kill_at(SMALL | TRAP | {"ledger": "fabric"}, tmp_path / "run", export)
+    result = fedwitness.resume(tmp_path / "run")
+    assert (result.final_model, result.audit.verdict, result.audit.findings) == (clean_run.final_model, "valid", [])
+    assert result.summary["resumed_in"] == [2] and not list(result.folder.glob("private/fabric/*/peer/data"))
 
 
 def test_a_repair_goes_on_too(tmp_path):

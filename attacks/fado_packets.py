@@ -20,6 +20,9 @@ class _Model:
     def follow(self, known: Knowledge) -> None:
         self._weights, self._evaluate = known.global_model, known.evaluate
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # A run that goes on sets it anew, and the engine behind it cannot be stored.
+
     def get_parameters(self) -> list[Any]:
         return copy.deepcopy(list(self._weights.values()))
 

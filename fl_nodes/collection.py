@@ -45,11 +45,19 @@ class Harvest:
 
 
 class Collector:
-    def __init__(self, node: Node, view: TaskView, transfers: Transfers, round_timeout: float) -> None:
+    def __init__(
+        self,
+        node: Node,
+        view: TaskView,
+        transfers: Transfers,
+        round_timeout: float,
+        is_worth_awaiting: Callable[[str], bool],
+    ) -> None:
         self._node = node
         self._view = view
         self._transfers = transfers
         self._round_timeout = round_timeout
+        self._is_worth_awaiting = is_worth_awaiting
         self._one_model_in_memory = threading.Lock()
 
     def collect(self, opening: records.GlobalModel, block: int) -> Harvest:
@@ -57,8 +65,8 @@ class Collector:
         node, task = self._node, self._view.task
         deadline = node.line.clock() + self._round_timeout
 
-        def has_time() -> bool:
-            return node.line.clock() < deadline
+        def has_time(client: str) -> bool:
+            return node.line.clock() < deadline and self._is_worth_awaiting(client)
 
         awaited = set(opening.cohort)
         faults: dict[str, records.Exclusion] = {}
@@ -68,8 +76,10 @@ class Collector:
             left = max(0.0, deadline - node.line.clock())
             answers, block = self._view.answers(node.line, opening.round_id, block, left)
             answers = [answer for answer in answers if answer.record.node_id in awaited]
-            if not answers and not left:
-                break
+            if not answers:
+                if not (left and (worth := list(filter(self._is_worth_awaiting, awaited)))):
+                    break
+                node.report("awaiting", round_id=opening.round_id, clients=records.in_node_order(worth)[:10])
             for answer in answers:
                 record = answer.record
                 awaited.discard(record.node_id)
@@ -82,10 +92,13 @@ class Collector:
                     faults[record.node_id] = fault
                     self._report(record.round_id, record.node_id, fault, "it was not selected, so not fetched")
                 else:
-                    fetches[record.node_id] = record, self._transfers.start(partial(self._fetch, record, has_time))
+                    fetches[record.node_id] = (
+                        record,
+                        self._transfers.start(partial(self._fetch, record, partial(has_time, record.node_id))),
+                    )
         for node_id in records.in_node_order(awaited):
             faults[node_id] = "absent"
-            self._report(opening.round_id, node_id, "absent", f"no answer in {self._round_timeout:g} s")
+            self._report(opening.round_id, node_id, "absent", f"no answer within the round's {self._round_timeout:g} s")
 
         usable = {}
         for node_id, (model, fetch) in fetches.items():

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from .data.samples import DataSet, Samples
 from .defenses.pipeline import RuleFailed
 from .learning.engine import Engine, Hyperparameters, Score
+from .memory import Recollection
 from .metrics import Metric, MetricContext, target_halves
 from .weights import Weights
 
@@ -22,12 +23,14 @@ class ServerData:
     metrics: Sequence[tuple[str, Metric]] = ()
     root: Samples | None = None
     evaluate_every: int = 1
+    recollection: Recollection = field(default_factory=Recollection)
 
     def measure(self, weights: Weights, round_id: int, is_last: bool) -> dict[str, Any]:
         started = time.monotonic()
         self.engine.set_parameters(weights)
         score = self.engine.evaluate(self.data.test) if is_last or round_id % self.evaluate_every == 0 else Score()
         extra: dict[str, float | None] = {}
+        self.recollection.recall(round_id)
         for name, metric in self.metrics:
             copies = {key: values.copy() for key, values in weights.items()}
             try:
@@ -39,6 +42,7 @@ class ServerData:
                     extra[str(column)] = None if value is None else float(value)
             except (Exception, SystemExit) as error:
                 raise RuleFailed(f"measuring {name} failed: {type(error).__name__}: {error}") from error
+        self.recollection.keep(round_id)
         return asdict(score) | {"metrics": extra, "seconds_evaluation": time.monotonic() - started}
 
     def target_loss(self, target: int, weights: Weights) -> float | None:

@@ -10,6 +10,8 @@ from typing import Any
 
 import cloudpickle
 
+from .hooks import Report
+
 Part = dict[Any, Any]
 
 _KEPT, _LOST = ".pickle", ".lost"
@@ -37,6 +39,7 @@ class Memory:
     folder: Path
     own_code: bool
     keeps_every_round: bool = True
+    report: Report = lambda kind, /, **details: None
 
 
 @dataclass
@@ -82,6 +85,8 @@ class Recollection:
             os.fsync(file.fileno())
         draft.replace(folder / f"{round_id:08d}{suffix}")
         self._last = digest
+        if suffix == _LOST:
+            self.memory.report("forgotten", node_id=self.owner, round_id=round_id, why=content.decode()[:200])
         if not self.memory.keeps_every_round:
             for path in _before(folder, round_id)[:-1]:
                 path.unlink()

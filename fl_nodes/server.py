@@ -48,6 +48,9 @@ class Host:
     def reopened(self, opening: records.GlobalModel, block: int, answered: Collection[str]) -> None:
         """The server has found this round open on the ledger, and is ready to go on with it."""
 
+    def is_worth_awaiting(self, client: str) -> bool:
+        return True
+
     def before_closing(self, view: TaskView) -> None:
         """The time that this takes is no part of the round's."""
 
@@ -75,9 +78,9 @@ class Server:
         self._round_timeout = round_timeout
         self._host = host or Host()
         self._global_digests: set[str] = set()
-        # What the rules remember follows from the models, as long as those are kept.
+        # What the rules remember follows from the models, as long as those are kept and no hook had a hand in it.
         of_rules = [*self._selection.remembered, *self._pipeline.remembered, vars(self._scout) if self._scout else {}]
-        parts = [*node.hooks.remembered, *([] if task.keep_models == "all" else of_rules)]
+        parts = [*node.hooks.remembered, *(of_rules if task.keep_models != "all" or node.hooks.remembered else [])]
         self._recollection = Recollection(memory, node.node_id, parts)
         node.report("taskCreate", node_id=node.node_id, clients=len(task.members), rounds=task.rounds)
         node.line.submit("taskCreate", task)
@@ -93,17 +96,20 @@ class Server:
         """A repair starts by closing the last of `inherited` again."""
         node, task = self.node, self._task
         with closing(Transfers(node.exchange.most_open)) as transfers, ThreadPoolExecutor(1) as evaluator:
-            collector = Collector(node, self.view, transfers, self._round_timeout)
+            collector = Collector(node, self.view, transfers, self._round_timeout, self._host.is_worth_awaiting)
             weights, opening, block, in_hand = self._start(weights, inherited)
             started, score, told = time.monotonic(), None, None
             while opening.cohort:
-                round_id, harvest, in_hand = opening.round_id, in_hand or collector.collect(opening, block), None
+                round_id, harvest = opening.round_id, in_hand or collector.collect(opening, block)
                 if told:
                     told.result()  # Before any plug-in, since scoring borrows the engine and the generators.
                 started -= time.monotonic()
                 self._host.before_closing(self.view)
                 started += time.monotonic()
-                weights, harvest = self._settle(weights, harvest, round_id)
+                censored = node.hooks.exclusions(round_id, weights, harvest.samples)
+                # A harvest from the ledger lacks those already.
+                weights, harvest = self._settle(weights, in_hand or harvest.without(censored), round_id)
+                in_hand = None
                 node.open_round(round_id + 1)
                 is_last, model = round_id == task.rounds, node.store.save(weights)
                 self._scout_result(weights, harvest)
@@ -127,7 +133,7 @@ class Server:
         if found := self.view.last_opening(node.line):
             return *self._reopen(found, inherited), None
         # Round 1 waits for the joins, so that start-up does not eat into its timeout.
-        self.view.await_joins(node.line, [member.node_id for member in self._task.members], self._round_timeout)
+        self._await_joins()
         if inherited:
             last = inherited[-1]
             node.open_round(last.opening.round_id)
@@ -135,6 +141,18 @@ class Server:
         node.open_round(1)
         model = node.store.save(weights)
         return weights, *self._publish(model, None, Harvest(), self._invite(1, weights, model.sha256, Harvest())), None
+
+    def _await_joins(self) -> None:
+        """Until all have joined, or one has not for a round's time."""
+        line = self.node.line
+        for client in (member.node_id for member in self._task.members):
+            deadline = line.clock() + self._round_timeout
+            while self._host.is_worth_awaiting(client) and not self.view.has_joined(
+                line, client, deadline - line.clock()
+            ):
+                self.node.report("awaiting", round_id=1, clients=[client])
+                if line.clock() >= deadline:
+                    return
 
     def _reopen(
         self, opening: records.GlobalModel, inherited: Sequence[PastRound]
@@ -191,8 +209,7 @@ class Server:
         return finish
 
     def _settle(self, base: Weights, harvest: Harvest, round_id: int) -> tuple[Weights, Harvest]:
-        censored = self.node.hooks.exclusions(round_id, base, harvest.samples)
-        harvest = harvest.without(censored).with_quorum(self._task.min_clients)
+        harvest = harvest.with_quorum(self._task.min_clients)
         return self._aggregate(base, harvest, round_id) if harvest.included else (base, harvest)
 
     def _scout_result(self, weights: Weights, harvest: Harvest) -> None:

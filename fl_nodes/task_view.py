@@ -1,7 +1,6 @@
 """One task as a node sees it through a gateway that it need not trust: every record is verified."""
 
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -68,15 +67,10 @@ class TaskView:
             self._await_task(line)  # This node's gateway lags behind the one that showed the task.
             line.submit("nodeJoin", join, private)
 
-    def await_joins(self, line: GatewayClient, node_ids: Iterable[str], seconds: float) -> None:
-        """Until all have joined, or one has not for that long."""
-        for node_id in node_ids:
-            deadline = time.monotonic() + seconds
-            while (left := deadline - time.monotonic()) > 0:
-                if line.call("nodeGet", task_id=self.task_id, node_id=node_id, wait=min(left, POLL_SECONDS))["join"]:
-                    break
-            else:
-                return
+    def has_joined(self, line: GatewayClient, node_id: str, seconds: float) -> bool:
+        """It waits for up to one poll."""
+        wait = min(max(0.0, seconds), POLL_SECONDS)
+        return bool(line.call("nodeGet", task_id=self.task_id, node_id=node_id, wait=wait)["join"])
 
     def last_opening(self, line: GatewayClient) -> records.GlobalModel | None:
         """The newest global record, found by doubling and halving."""

@@ -79,6 +79,9 @@ class _Worker:
             anyone.node.open_round(opening.round_id)
             if opening.membership > anyone.view.roster.changes:
                 anyone.view.refresh_roster(self._lookout)
+            for node_id in opening.excluded.keys() & self._clients.keys():
+                reason = opening.excluded[node_id]
+                anyone.node.report("left-out", node_id=node_id, round_id=opening.round_id - 1, reason=reason)
             if not opening.cohort:
                 self._inbox.put(opening)
                 return

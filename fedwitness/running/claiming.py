@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from fedwitness.fl_nodes.memory import Forgotten, kept_through
+
 from ..errors import BadSetting, InputError
+from ..results import read_metrics
 from ..run_folder import PathLike, RunFolder, replacing, write_json
 from ..scenarios.loading import Origin
 from ..steering import sole_writer
@@ -26,7 +29,7 @@ def default_folders(origin: Origin) -> Iterator[Path]:
 def new_folder(
     out: PathLike | None, origin: Origin, scenario_text: str, repair: Repair | None
 ) -> Iterator[tuple[RunFolder, int]]:
-    """With its lock. After a `BadSetting`, nothing of it is left."""
+    """With its lock. After a `BadSetting` at the start, nothing of it is left."""
     for path in [Path(out).expanduser()] if out is not None else default_folders(origin):
         with _writing_to(path):
             missing = [parent for parent in (path, *path.parents) if not parent.exists()]
@@ -46,7 +49,8 @@ def new_folder(
             try:
                 yield folder, lock
             except BadSetting:
-                _undo(folder, missing)
+                if not folder.ledger.exists():
+                    _undo(folder, missing)
                 raise
             return
     raise InputError(f"{out} already holds something, and a run never overwrites. Choose another --out.")
@@ -62,8 +66,21 @@ def old_folder(folder: RunFolder) -> Iterator[int]:
         yield lock
 
 
-def can_go_on(folder: RunFolder) -> bool:
-    return folder.scenario.is_file() and (os.access(folder.journal, os.W_OK) or not folder.ledger.exists())
+def require_resumable(folder: RunFolder) -> None:
+    if not folder.ledger.exists():
+        has_trained = folder.checkpoint.exists() or (folder.nodes.exists() and not folder.repair.exists())
+        others = (path for path in folder.path.iterdir() if path not in (folder.scenario, folder.repair))
+        if has_trained or (any(others) and not folder.private.exists()):
+            raise InputError(f"{folder.path} holds no ledger/ to go on from. If it was moved, put it back.")
+    elif not os.access(folder.journal, os.W_OK):
+        raise InputError(
+            f"{folder.path} cannot go on, as {folder.journal} is missing or is not yours. "
+            "A run of an earlier release has none. Run its scenario.yaml anew."
+        )
+    try:
+        kept_through(folder.memory, max(read_metrics(folder), default=0))
+    except Forgotten as error:
+        raise InputError(f"{folder.path} cannot go on, since {error}") from None
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from fedwitness.fl_nodes.defenses.pipeline import Pipeline
 from fedwitness.fl_nodes.defenses.upsample import Upsample
 from fedwitness.fl_nodes.hooks import Report
 from fedwitness.fl_nodes.measuring import ServerData
+from fedwitness.fl_nodes.memory import Memory, Recollection
 from fedwitness.fl_nodes.metrics import Metric, target_halves
 from fedwitness.fl_nodes.randomness import derive, generator, seed_libraries
 from fedwitness.fl_nodes.selection import Selection
@@ -96,10 +97,11 @@ class Experiment:
         selection = Selection(task, SELECTOR.build(self.scenario.server.selector), self._upsample)
         return selection, Pipeline(task, self._aggregator, self._defenses, self.secret)
 
-    def server_data(self) -> ServerData:
-        return ServerData(
-            self.learner.engine, self.data, self._metrics, self._root, self.scenario.server.evaluate_every
-        )
+    def server_data(self, memory: Memory | None = None) -> ServerData:
+        holders = (getattr(metric, "__self__", metric) for _, metric in self._metrics)
+        recollection = Recollection(memory, "metrics", [getattr(holder, "__dict__", {}) for holder in holders])
+        every = self.scenario.server.evaluate_every
+        return ServerData(self.learner.engine, self.data, self._metrics, self._root, every, recollection)
 
     @property
     def client_defenses(self) -> list[Defense]:

@@ -36,6 +36,7 @@ class Recorder:
         self.metrics: list[dict[str, Any]] = []
         self.completed = self.is_closed = False
         self.earlier_seconds = 0.0
+        self.anchor: dict[str, Any] | None = None
         self.more_warnings: list[str] = []
         self._facts: dict[str, Any] = dict.fromkeys(["final_model", "stop_reason", "data_sha256", "ledger"])
         self._acts: list[set[_Act]] = [set() for _ in scenario.attacks]
@@ -103,8 +104,12 @@ class Recorder:
                     self._losses.append((event["round_id"], event["node_id"], event["reason"]))
             case "taskFinish":
                 self._facts["stop_reason"] = event["reason"]
+                # On accuracy, it stops after the next round has been made ready.
+                self._acts = [{act for act in acts if act[0] <= len(self.metrics)} for acts in self._acts]
             case "completed":
                 self.completed = True
+            case "anchored":
+                self.anchor = event["receipt"]
             case "closed":
                 self.is_closed = True
 

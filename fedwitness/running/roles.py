@@ -80,7 +80,7 @@ class Roles:
         self._folder = folder
         self._report = report
         self._wiring = wiring
-        self._memory = Memory(folder.memory, bool(own_plug_ins(scenario)), scenario.keep_models == "all")
+        self._memory = Memory(folder.memory, bool(own_plug_ins(scenario)), scenario.keep_models == "all", report)
 
         self._gateway_names = [f"gateway-{n + 1}" for n in range(ledger.gateways)]
         listeners = [wiring.listen([name], is_gateway=True) for name in self._gateway_names]
@@ -145,7 +145,7 @@ class Roles:
     def _play_server(self, listener: socket.socket) -> None:
         self._wiring.enter("server")
         experiment, settings, signer = self._experiment, self._scenario.clients, self._consortium.server
-        task_id, own, inheritance = self._ledger.task_id, experiment.server_data(), self._inheritance
+        task_id, own, inheritance = self._ledger.task_id, experiment.server_data(self._memory), self._inheritance
         task = inheritance.task(task_id) if inheritance else experiment.task(task_id, self._consortium)
         hooks, timeout = (
             self._hooks(SERVER, experiment.campaigns_with(SERVER_HOOKS)),

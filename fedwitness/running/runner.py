@@ -21,7 +21,7 @@ from fedwitness.network.consortium import embedded_writer
 from ..auditing.anchoring import read_checkpoint
 from ..auditing.audit import audit
 from ..auditing.findings import AuditReport
-from ..errors import BadSetting, FedwitnessError, InputError, RunFailed
+from ..errors import BadSetting, FedwitnessError, RunFailed
 from ..extras import needing
 from ..results import read_metrics, read_summary
 from ..run_folder import PathLike, RunFolder, write_json
@@ -34,7 +34,7 @@ from ..stored_ledger import current_checkpoint
 from ..timeline import Timeline
 from .anchoring import RunAnchors
 from .campaigns import campaign_of
-from .claiming import can_go_on, new_folder, old_folder
+from .claiming import new_folder, old_folder, require_resumable
 from .events import Event, Journal
 from .processes import run_processes
 from .recorder import Recorder
@@ -83,14 +83,10 @@ def resume_run(path: PathLike, watch: Watcher) -> RunResult:
     """Goes on from the ledger. A run that is complete is left as it is."""
     started, folder = time.monotonic(), RunFolder(Path(path).expanduser())
     with old_folder(folder) as lock:
-        if not can_go_on(folder):
-            if (summary := read_summary(folder)) and summary.status == "completed":
-                rows = list(read_metrics(folder).values())
-                return RunResult(folder.path, json.loads(folder.summary.read_bytes()), rows, None)
-            raise InputError(
-                f"{folder.path} cannot go on, as {folder.journal} is missing or is not yours. "
-                "A run of an earlier release has none. Run its scenario.yaml anew."
-            )
+        if not folder.journal.exists() and (summary := read_summary(folder)) and summary.status == "completed":
+            rows = list(read_metrics(folder).values())
+            return RunResult(folder.path, json.loads(folder.summary.read_bytes()), rows, None)
+        require_resumable(folder)
         plan = load_plan(folder.scenario)
         scenario = plan.runs[0][1]
         try:
@@ -125,7 +121,7 @@ class _Sitting:
         return result
 
     def _run(self) -> RunResult:
-        folder, recorder, anchored = self._folder, self._recorder, None
+        folder, recorder = self._folder, self._recorder
         if repair := Repair.of(folder):
             if not folder.ledger.exists() and is_live(repair.folder):
                 why = f"a debugger stopped the run, to restart round {repair.parent.round_id} in {folder.path}"
@@ -140,8 +136,8 @@ class _Sitting:
             )
             if not recorder.is_closed:
                 self._train()
-            if self._anchors:
-                anchored = self._anchor_at_the_end(self._anchors)
+            if self._anchors and not recorder.anchor:
+                self._note("anchored", receipt=self._anchor_at_the_end(self._anchors))
             self._let_the_operator_rewrite()
             timeline = Timeline(folder)
             report = _closing_audit(self._scenario, timeline) if self._scenario.report else None
@@ -156,7 +152,7 @@ class _Sitting:
             with suppress(OSError):
                 self._summarise("completed" if recorder.completed else status)
             raise
-        summary = self._summarise("completed", verdict=report and report.verdict, anchor=anchored)
+        summary = self._summarise("completed", verdict=report and report.verdict, anchor=recorder.anchor)
         if report:
             from ..reporting.run_page import write_run_page
 
@@ -190,6 +186,8 @@ class _Sitting:
         deaths: list[int] = []
         while True:
             failure = run_processes(self._folder, self._lock, self._journal, self._see)
+            if deaths and failure and failure["kind"] == "bad-setting":
+                return {"kind": "error", "message": f"a worker died, and cannot be replaced: {failure['problem']}"}
             deaths.append(len(self._recorder.metrics))
             if not (failure and failure.get("is_replaceable")) or deaths.count(deaths[-1]) > REPLACEMENTS_IN_A_ROUND:
                 return failure

@@ -1,6 +1,7 @@
 """A silo's side of its admission. Its key is made here, and stays here."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -26,7 +27,7 @@ class Application:
         own, mailbox = config.home.keys / config.name, Path(config.mailbox)
         self._key_file, self._identity_file, self._kept = own / "key.pem", own / "identity.pem", own / "admission.json"
         self.request_file, self.admission_file = (mailbox / f"{config.name}.{end}" for end in ("request", "admission"))
-        config.home.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+        config.make_home()
         own.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not self._key_file.exists():
             _write_secret(self._key_file, key_pem(ec.generate_private_key(ec.SECP256R1())))
@@ -38,6 +39,10 @@ class Application:
             mailbox.mkdir(parents=True, exist_ok=True)
             with replacing(self.request_file) as draft:
                 draft.write_bytes(signing_request(key, config.name, config.role))
+        elif self.admission_file.exists():
+            with suppress(InputError):  # The same owner may have sent another, with the server's new address.
+                if (newer := Admission.read(self.admission_file)).owner == Admission.read(self._kept).owner:
+                    self._accept(newer)
 
     @property
     def is_admitted(self) -> bool:

@@ -35,7 +35,7 @@ from .config import ClientConfig
 from .encoding import as_the_task_reads_it
 from .links import exchange_of, line_to_gateway
 from .papers import Admission
-from .server import DONE, HERE, REMOVED
+from .server import DONE, HERE, REMOVED, TOO_LATE
 from .status import Status, own_listener
 from .telling import tell
 
@@ -59,6 +59,8 @@ def serve_client(config: ClientConfig, status: Status) -> None:
         while not _is_on_the_ledger(line, admission):
             if (answer := call(HERE)) == REMOVED:
                 raise Refusal("not-a-member", "the server says so")
+            if answer == TOO_LATE:
+                raise Refusal("finished", "the task ended before this client called")
             status.now("awaiting the task", "" if answer else f"The server at {admission.server_address} is away.")
             time.sleep(_CALL_SECONDS)
         client = _client(config, scenario, data, defenses, line, exchange, admission, status)
@@ -73,6 +75,7 @@ def serve_client(config: ClientConfig, status: Status) -> None:
             raise BadSetting("data", f"{refusal}. Set data.samples_per_client.") from None
         if refusal.reason not in ("not-a-member", "finished"):
             raise
+        call(DONE)
         status.now("removed" if refusal.reason == "not-a-member" else "finished", f"It takes no more part: {refusal}.")
         return
     call(DONE)
@@ -133,7 +136,7 @@ def _client(
 
     remove_scratch_files(home.nodes, name)
     store = ModelStore(home.nodes, name, retention_of(task, home.nodes, [name]))
-    memory = Memory(home.memory, bool(own_plug_ins(scenario)), keeps_every_round=False)
+    memory = Memory(home.memory, bool(own_plug_ins(scenario)), keeps_every_round=False, report=report)
     return Client(
         Node(line, exchange, config.address, store, Hooks(), report, retries=True),
         view,

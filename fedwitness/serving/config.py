@@ -45,6 +45,8 @@ class RoleConfig(Group):
         config = cls.check({"folder": name if isinstance(name, str) else "."} | values)
         if config.address.endswith(":0") or config.address.startswith(("0.0.0.0:", "[::]:")):
             raise BadSetting("address", "this is where the others reach it. To listen on all addresses, use `listen`.")
+        if (config.name.lower() == SERVER) != (cls.role == SERVER) or (cls.role == SERVER and config.name != SERVER):
+            raise BadSetting("name", f"the task's server is named {SERVER}, and no other role is")
         places = {key: getattr(config, key) for key in ("folder", "mailbox") if key in cls.model_fields}
         return config.model_copy(
             update={key: os.path.normpath(path.parent / os.path.expanduser(place)) for key, place in places.items()}
@@ -53,6 +55,21 @@ class RoleConfig(Group):
     @property
     def home(self) -> RunFolder:
         return RunFolder(Path(self.folder))
+
+    @property
+    def own_state(self) -> Path:
+        """Roles on one host may share a folder."""
+        return self.home.private / "roles" / self.name
+
+    def make_home(self) -> None:
+        home = self.home
+        is_ours = self.own_state.parent.exists()
+        if not is_ours and home.path.exists() and any(path != home.private for path in home.path.iterdir()):
+            raise BadSetting("folder", f"{home.path} holds something else. Name a new or empty folder.")
+        home.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.own_state.mkdir(parents=True, exist_ok=True)
+        if not (ignored := home.private / ".gitignore").exists():
+            ignored.write_text("*\n", "ascii")
 
     def _given(self) -> dict[str, Any]:
         of_scenario = (key for key, field in type(self).model_fields.items() if field.annotation is Any)
@@ -115,8 +132,6 @@ class ServerConfig(NodeConfig):
     keep_models: Any = None
 
     def scenario(self) -> Scenario:
-        if self.name != SERVER:
-            raise BadSetting("name", f"a task's server is always named {SERVER}")
         for section, key in ("clients", "decline"), ("data", "partition"), ("data", "samples_per_client"):
             if isinstance(given := getattr(self, section), dict) and key in given:
                 raise BadSetting(f"{section}.{key}", "each silo has its own data and its own will. Remove this key.")

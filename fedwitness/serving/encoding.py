@@ -10,6 +10,8 @@ from fedwitness.fl_nodes.data.samples import DataSet, Samples
 
 from ..errors import BadSetting
 
+MOST_DEVIATIONS = 100
+
 
 def encoding_of(data: DataSet) -> records.Encoding:
     words = [f"a vocabulary with the digest {records.digest_of(list(data.vocabulary))}"] if data.vocabulary else []
@@ -45,6 +47,10 @@ def as_the_task_reads_it(data: DataSet, model: records.ModelSpec) -> DataSet:
             return samples
         raw = samples.x.reshape(len(samples), -1) * np.array(own.feature_std) + own.feature_mean
         x = (raw - task.feature_mean) / task.feature_std
+        for n in np.flatnonzero(np.abs(x).mean(axis=0) > MOST_DEVIATIONS)[:1]:
+            feature = own.meaning[n] if own.meaning else f"feature {n}"
+            problem = f"{feature} lies over {MOST_DEVIATIONS} of the server's deviations from the server's mean"
+            raise BadSetting("data", f"on average, {problem}. Is it in another unit?")
         return Samples(x.astype(np.float32).reshape(samples.x.shape), samples.y, samples.groups)
 
     train, test = rescaled(data.train), rescaled(data.test)

@@ -1,5 +1,6 @@
 """How a deployed node reaches the others, who may be away for a while."""
 
+import errno
 import socket
 import threading
 import time
@@ -70,7 +71,7 @@ class PersistentLine(GatewayClient):
 
 def line_to_gateway(config: NodeConfig, signer: Signer, roots: TrustRoots, status: Status) -> PersistentLine:
     """The first ledger that a node finds is its ledger for good."""
-    unpinned, pin = Gateway(config.gateway, None, "", roots), config.home.private / "roles" / config.name / "ledger"
+    unpinned, pin = Gateway(config.gateway, None, "", roots), config.own_state / "ledger"
     once = GatewayClient(unpinned, signer, Connections(), patience=_REPLY_SECONDS)
 
     def require_same_ledger() -> None:
@@ -100,6 +101,10 @@ def _dial(interceptor: str | None, caller: str, callee: str, address: str, timeo
         sock = open_socket(interceptor or host_and_port(address), timeout)
     except ValueError:  # Another silo wrote it.
         raise ConnectionRefusedError(f"{callee} published an address that is not HOST:PORT") from None
+    except OSError as error:
+        if isinstance(error, TimeoutError) or error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
+        raise ConnectionRefusedError(f"{interceptor or address}: {error.strerror}") from None
     if interceptor:
         sock.sendall(encode(caller, callee))
     return sock

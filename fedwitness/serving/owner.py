@@ -32,7 +32,7 @@ class Owner:
 
     def __init__(self, config: ServerConfig) -> None:
         self._address = config.address
-        config.home.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+        config.make_home()
         self._folder = folder = config.home.private / "owner"
         with in_turn(config.home.private):
             if not folder.exists():

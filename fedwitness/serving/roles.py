@@ -34,14 +34,10 @@ def serve(role: str, file: PathLike) -> None:
     raise_file_limit()
     with blaming(file):
         config = CONFIGS[role].read(file)
-        home, own = config.home, config.home.private / "roles" / config.name
-        if home.path.exists() and not own.parent.exists() and any(p != home.private for p in home.path.iterdir()):
-            raise BadSetting("folder", f"{home.path} holds something else. Name a new or empty folder.")
-        home.private.mkdir(mode=0o700, parents=True, exist_ok=True)
-        own.mkdir(parents=True, exist_ok=True)
-        with sole_writer(own, 1.0) as lock:
+        config.make_home()
+        with sole_writer(config.own_state, 1.0) as lock:
             if lock is None:
-                raise BadSetting("folder", f"{config.name} is running in {home.path} already")
+                raise BadSetting("folder", f"{config.name} is running in {config.folder} already")
             try:
                 _PLAYS[role](config, Status(config))
             except (AttackFailed, RuleFailed, TrainingFailed, Forgotten, GatewayError, LedgerUnavailable) as error:

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,8 @@ from .status import Status, own_listener
 from .telling import tell
 
 # What a client asks the server, and the answer: whether it is still wanted.
-HERE, DONE, WANTED, REMOVED = "/here", "/done", b"1", b"0"
+HERE, DONE = "/here", "/done"
+REMOVED, WANTED, TOO_LATE = b"0", b"1", b"2"
 _LOOK_SECONDS = 0.2
 
 
@@ -49,7 +50,7 @@ def serve_server(config: ServerConfig, status: Status) -> None:
     listener, owner = own_listener(config), Owner(config)
     status.answer_checks()
     status.log(f"it owns {owner.task_id}, with the fingerprint {owner.fingerprint}")
-    setup, door = _Setup(scenario, home), _Door(owner, status)
+    setup, door = _Setup(scenario, home), _Door(owner, status, config.own_state / "served")
     exchange = exchange_of(config, owner.roots, scenario.server.fetch_timeout)
     exchange.server(
         listener, lambda _: (None, SERVER), {SERVER: Holder(owner.signer, door.file_for, door.answer)}
@@ -69,7 +70,8 @@ def serve_server(config: ServerConfig, status: Status) -> None:
                     tell(event, status)
 
         report("started", data_sha256=setup.data_sha256, ledger=line.gateway.ledger_id)
-        store, own = ModelStore(home.nodes, SERVER, retention_of(task, home.nodes, [SERVER])), setup.server_data()
+        memory = Memory(home.memory, bool(own_plug_ins(scenario)), keeps_every_round=False, report=report)
+        store, own = ModelStore(home.nodes, SERVER, retention_of(task, home.nodes, [SERVER])), setup.server_data(memory)
         try:
             server = Server(
                 Node(line, exchange, config.address, store, Hooks(), report, retries=True),
@@ -79,7 +81,7 @@ def serve_server(config: ServerConfig, status: Status) -> None:
                 own,
                 scenario.server.round_timeout,
                 _Membership(owner, door, line, status, scored=len(recorder.metrics)),
-                Memory(home.memory, bool(own_plug_ins(scenario)), keeps_every_round=False),
+                memory,
             )
         except Refusal as refusal:
             if refusal.reason != "conflict":
@@ -120,11 +122,12 @@ class _Setup(Experiment):
 class _Door:
     """A client goes on the ledger only once it has called, or every round would wait for it in vain."""
 
-    def __init__(self, owner: Owner, status: Status) -> None:
+    def __init__(self, owner: Owner, status: Status, served: Path) -> None:
         self._owner = owner
         self._status = status
         self._callers: dict[str, str] = {}
-        self._done: set[str] = set()
+        self._served = served
+        served.mkdir(exist_ok=True)
         self.server: Server | None = None
 
     def file_for(self, sha256: str, caller: Identity) -> Path | None:
@@ -143,12 +146,13 @@ class _Door:
         return [records.Member(node_id=n, public_key=self._callers[n]) for n in names if not self._owner.is_removed(n)]
 
     def has_served(self, clients: Collection[str]) -> bool:
-        return self._done.issuperset(clients)
+        return all((self._served / client).exists() or self._owner.is_removed(client) for client in clients)
 
-    def _reply(self, path: str, client: str) -> Any:
-        yield REMOVED if self._owner.is_removed(client) else WANTED
+    def _reply(self, path: str, client: str) -> Iterator[bytes]:
+        is_late = self._status.state == "finished" and self.server and client not in self.server.view.roster.clients
+        yield REMOVED if self._owner.is_removed(client) else TOO_LATE if is_late else WANTED
         if path == DONE:  # Only now, since the server ends when the last is done.
-            self._done.add(client)
+            (self._served / client).touch()
 
 
 class _Membership(Host):
@@ -158,6 +162,9 @@ class _Membership(Host):
         self._door = door
         self._line = line
         self._status = status
+
+    def is_worth_awaiting(self, client: str) -> bool:
+        return not self._owner.is_removed(client)
 
     def before_closing(self, view: TaskView) -> None:
         """The server alone writes changes of members, so that they cannot race with each other or with a close."""

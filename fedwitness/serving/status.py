@@ -79,4 +79,4 @@ def ask_health(config: RoleConfig) -> dict[str, Any]:
 
 
 def _health_file(config: RoleConfig) -> Path:
-    return config.home.private / "roles" / config.name / "health"
+    return config.own_state / "health"

@@ -29,6 +29,15 @@ def _line(event: Event) -> str | None:
             return f"declines, as {event['detail']}"
         case "rerouted":
             return f"got the model of {event['node_id']} through {event['mirror']}"
+        case "forgotten":
+            return f"it could not go on after a restart, as it cannot store what a plug-in remembers: {event['why']}"
+        case "awaiting":
+            return f"still waits for {', '.join(event['clients'])}"
+        case "left-out":
+            advice = (
+                ". Can it reach this client's address?" if event["reason"] in ("unreachable", "fetch-timeout") else ""
+            )
+            return f"the server left it out as {event['reason']}{advice}"
         case "skip":
             return f"the model stays as it was: {event['why']}"
         case "round":

@@ -1,5 +1,6 @@
 """One run of a sweep, in a process of its own: python -m fedwitness.sweeps.jobs SCENARIO OUT"""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -11,11 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import FedwitnessError
+from ..errors import FedwitnessError, InputError
+from ..run_folder import RunFolder
 from ..running.processes import python_environment
 from ..running.runner import resume_run, run_scenario
 from ..scenarios.loading import load_plan
 from ..settings.yaml_text import write_yaml
+from ..steering import is_live
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,29 @@ def run_job(scenario: dict[str, Any], out: Path, lifeline: int, keep_open: tuple
     return (said or f"its process ended with code {done.returncode}") if done.returncode else None
 
 
+def set_aside(run: Path) -> None:
+    """What an earlier attempt left is kept, out of the way."""
+    if run.exists():
+        (aside := run.with_name("unfinished")).mkdir(exist_ok=True)
+        places = (aside / f"{run.name}.{n}" for n in itertools.count(1))
+        run.rename(next(place for place in places if not place.exists()))
+
+
+def _make(file: str, out: Path) -> None:
+    scenario = (plan := load_plan(file)).runs[0][1]
+    if scenario.anchor and scenario.anchor.rpc:  # The run's own scenario.yaml leaves it out.
+        os.environ["FEDWITNESS_EVM_RPC"] = scenario.anchor.rpc
+    if out.exists():
+        try:
+            resume_run(out, watch=lambda event: None)
+            return
+        except InputError:
+            if is_live(RunFolder(out)):
+                raise
+            set_aside(out)
+    run_scenario(scenario, plan.origin, out, watch=lambda event: None)
+
+
 def _interrupt_when_orphaned() -> None:
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGINT)
@@ -56,11 +82,7 @@ if __name__ == "__main__":
     threading.Thread(target=_interrupt_when_orphaned, daemon=True).start()
     _verdict, sys.stdout = sys.stdout, sys.stderr
     try:
-        if Path(sys.argv[2]).exists():
-            resume_run(sys.argv[2], watch=lambda event: None)
-        else:
-            _plan = load_plan(sys.argv[1])
-            run_scenario(_plan.runs[0][1], _plan.origin, sys.argv[2], watch=lambda event: None)
+        _make(sys.argv[1], Path(sys.argv[2]))
     except (FedwitnessError, OSError, KeyboardInterrupt) as _error:
         with suppress(BrokenPipeError):  # The sweep itself may have been killed.
             os.write(_verdict.fileno(), (str(_error).partition("\nWhat the run")[0] or "interrupted").encode())

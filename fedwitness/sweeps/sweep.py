@@ -14,8 +14,8 @@ from typing import Any
 from ..errors import BadSetting, InputError
 from ..extras import needing
 from ..plugins.files import source_digest
-from ..run_folder import PathLike, RunFolder, replacing
-from ..running.claiming import can_go_on, default_folders
+from ..run_folder import PathLike, replacing
+from ..running.claiming import default_folders
 from ..scenarios.loading import Origin, Plan
 from ..scenarios.own_code import own_files
 from ..scenarios.resolving import as_written, resolve
@@ -23,7 +23,7 @@ from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_own_yaml, write_yaml
 from ..spreadsheets import write_csv
 from ..version import __version__
-from .jobs import Job
+from .jobs import Job, set_aside
 from .labels import labels_of
 from .local import run_here
 from .tables import SEED_KEYS, Table, summarise
@@ -67,9 +67,8 @@ def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher 
         due = [job for job in jobs if row(job)["status"] != "completed"]
         try:
             watch(len(jobs) - len(due), len(jobs), None)
-            for job in due:
-                if ray or not can_go_on(RunFolder(folder / job.name)):
-                    _set_aside(folder, job.name)
+            for job in due if ray else ():
+                set_aside(folder / job.name)
             if due:
                 ending: Any = run_on_cluster(due, folder) if ray else run_here(due, folder, lock)
                 for job, errors[job.name] in stack.enter_context(closing(ending)):
@@ -171,14 +170,6 @@ def _claimed(out: PathLike | None, plan: Plan, jobs: list[Job]) -> Iterator[tupl
         with replacing(file) as draft:
             draft.write_text(write_yaml({"format": FORMAT, "axes": plan.axes, "runs": runs}), encoding="utf-8")
         yield folder, lock.fileno()
-
-
-def _set_aside(folder: Path, name: str) -> None:
-    """What an earlier attempt left is kept, out of the way."""
-    if (folder / name).exists():
-        (folder / "unfinished").mkdir(exist_ok=True)
-        places = (folder / "unfinished" / f"{name}.{n}" for n in itertools.count(1))
-        (folder / name).rename(next(place for place in places if not place.exists()))
 
 
 def _row(folder: Path, run: str, choice: dict[str, Any], error: str | None) -> dict[str, Any]:

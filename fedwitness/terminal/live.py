@@ -55,6 +55,9 @@ class RunDisplay:
                 say(f"round {event['round_id']}: {event['node_id']}: {event['detail']}", console=err)
             case "resumed":
                 say(f"going on from round {min(event['round_id'], self._rounds)}", console=err)
+            case "forgotten":
+                problem = f"what a plug-in of {event['node_id']} remembers cannot be stored ({event['why']})"
+                say(f"round {event['round_id']}: the run could not be resumed from here, as {problem}", console=err)
             case "replaced":
                 say(f"{event['why']}, and is replaced", console=err)
             case "round":

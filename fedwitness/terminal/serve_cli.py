@@ -66,13 +66,15 @@ def serve(role: Role, config: Config) -> None:
 def request(role: Role, config: Config) -> None:
     """Make a silo's key, and the request to send to the task's owner. `serve` does so too."""
     from ..serving.applying import Application
-    from ..serving.config import CONFIGS, Applicant, blaming
+    from ..serving.config import CONFIGS, Applicant, ClientConfig, blaming
 
     with blaming(config):
         settings = CONFIGS[role].read(config)
-    if not isinstance(settings, Applicant):
-        raise InputError(f"only a client or a gateway asks to be admitted, and no {role}")
-    application = Application(settings)
+        if not isinstance(settings, Applicant):
+            raise InputError(f"only a client or a gateway asks to be admitted, and no {role}")
+        if isinstance(settings, ClientConfig):
+            settings.scenario()
+        application = Application(settings)
     say(f"{settings.name} has been admitted already." if application.is_admitted else application.advice)
 
 

@@ -110,7 +110,8 @@ def image_set(train: Samples, test: Samples, classes: int) -> DataSet:
 def table_set(train: Samples, test: Samples, classes: int, meaning: Sequence[str] = ()) -> DataSet:
     """Each feature standardised by its mean and deviation over the training rows."""
     mean, deviation = train.x.mean(axis=0, dtype=np.float64), train.x.std(axis=0, dtype=np.float64)
-    std = np.where(deviation > 0, deviation, 1)
+    # Not by the deviation, which rounding makes more than 0 for a constant such as 0.1.
+    std = np.where((train.x != train.x[:1]).any(axis=0) & (deviation > 0), deviation, 1)
 
     def standardised(samples: Samples) -> Samples:
         return Samples(((samples.x - mean) / std).astype(np.float32), samples.y, samples.groups)

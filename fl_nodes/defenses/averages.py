@@ -92,6 +92,7 @@ class CenteredClipping(Aggregator):
     Source: Karimireddy, He and Jaggi, "Learning from History for Byzantine Robust Optimization", 2021.
     """
 
+    remembers = True
     uses_weights = False
     radius: Annotated[float, Field(gt=0)] = 1.0
     iterations: Annotated[int, Field(ge=1, le=100)] = 1

@@ -61,6 +61,8 @@ class RuleContext:
 class Rule:
     #: Whether it may reject updates, so that its true and false positive rates are reported.
     filters: Any = False
+    #: Whether a built-in rule uses `context.state`. An audit assumes that any other may.
+    remembers: ClassVar[bool] = False
 
     def check(self, clients: int) -> None:
         """Raise `CannotRun` if it cannot work on this many updates."""

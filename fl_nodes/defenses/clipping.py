@@ -46,6 +46,7 @@ class AdaptiveClip(Defense):
     Clipping Approach", 2021.
     """
 
+    remembers = True
     quantile: Annotated[float, Field(gt=0, lt=1)] = 0.5
     rate: Annotated[float, Field(gt=0, le=10)] = 0.2
 

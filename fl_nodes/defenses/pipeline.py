@@ -60,7 +60,7 @@ class Pipeline:
 
     @property
     def has_state(self) -> bool:
-        return any(self._states.values())
+        return any(rule.remembers for rule in self.rules.values())
 
     @property
     def remembered(self) -> list[dict[Any, Any]]:

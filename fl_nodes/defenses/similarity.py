@@ -46,6 +46,7 @@ class FoolsGold(Aggregator):
     Source: Fung, Yoon and Beschastnikh, "The Limitations of Federated Learning in Sybil Settings", 2020.
     """
 
+    remembers = True
     uses_weights = False
     filters = True
 

@@ -44,6 +44,16 @@ REMEMBERING = """
                     return fedwitness.Reset()
             return fedwitness.Forward()
 
+    class CensorTheLast(fedwitness.Attack):
+        def attack_exclusions(self, excluded, context):
+            return {max(context.included): "absent"} if context.round_id == 2 else {}
+
+    class Count:
+        n = 0
+        def __call__(self, context):
+            self.n += 1
+            return {"count": self.n}
+
     class ByTurns:
         def __call__(self, clients, size, context):
             context.state["turn"] = turn = context.state.get("turn", len(context.last_round)) + 1
@@ -54,7 +64,8 @@ REMEMBERING = """
 def stateful(tmp_path, **keys):
     """Something remembers in the server, in a client, among the colluders and in the interceptor."""
     code = write(tmp_path / "remembering.py", REMEMBERING)
-    return TRAP | {
+    return {
+        "metrics": [*TRAP["metrics"], f"{code}:Count"],
         "rounds": 8,
         "data": {"samples_per_client": 64},
         "clients": {"count": 7, "per_round": 6},
@@ -62,6 +73,7 @@ def stateful(tmp_path, **keys):
         "defenses": ["adaptive-clip"],
         "attacks": [
             {"name": f"{code}:Growing", "clients": ["client-0"]},
+            f"{code}:CensorTheLast",
             {"name": "withhold", "clients": ["client-1"], "from_round": 3},
             {"name": f"{code}:Drifting", "clients": ["client-2", "client-3"]},
             {"name": f"{code}:EverySecondDownload", "clients": ["client-4"]},
@@ -247,4 +259,31 @@ def test_what_there_is_nothing_to_resume_in(clean_run, tmp_path):
     assert (clean_run.folder / "summary.json").read_bytes() == before
     assert "holds no run and no sweep" in cli("resume", tmp_path, code=2).stderr
     shutil.copytree(clean_run, tmp_path / "copy", ignore=shutil.ignore_patterns("private", "summary.json"))
+    shutil.copytree(clean_run, tmp_path / "moved", ignore=shutil.ignore_patterns("ledger", "summary.json"))
+    assert "If it was moved" in cli("resume", tmp_path / "moved", code=2).stderr
     assert "Run its scenario.yaml anew" in cli("resume", tmp_path / "copy", code=2).stderr
+
+
+def test_a_worker_that_cannot_be_replaced_loses_nothing(tmp_path):
+    editing = """
+        import os, pathlib, fedwitness
+        class Edit(fedwitness.Attack):
+            def attack_data(self, *_):
+                with pathlib.Path(__file__).open("a") as file:
+                    file.write("#")
+                os.kill(os.getpid(), 9)
+    """
+    with pytest.raises(fedwitness.RunFailed, match=r"cannot be replaced: .*edit.py has changed"):
+        fedwitness.run(SMALL | {"attacks": [f"{write(tmp_path / 'edit.py', editing)}:Edit"]}, tmp_path / "run")
+    assert (tmp_path / "run/scenario.yaml").exists() and read_json(tmp_path / "run/summary.json")["status"] == "failed"
+
+
+def test_a_ban_from_a_pruned_round_is_no_proof_against_the_server(run):
+    result = run(
+        rounds=4,
+        clients={"count": 5},
+        keep_models=2,
+        defenses=[{"name": "quarantine", "rounds": 5}],
+        attacks=[{"name": "scale", "factor": 50, "clients": ["client-0"], "to_round": 1}],
+    )
+    assert (result.audit.verdict, result.metrics[-1]["excluded"]) == ("incomplete", 1)

@@ -177,6 +177,8 @@ def test_what_the_owner_and_a_silo_refuse(on_loopback, tmp_path):
     request = one.folder / "one.request"
     request.write_bytes(b"\xef\xbb\xbf" + request.read_bytes().replace(b"\n", b"\r\n"))
     cli("silo", "admit", server.config, request, request)
+    taken = consortium.client("two", folder=".")
+    assert "holds something else" in cli("silo", "request", "client", taken.config, code=2).stderr
     assert "is taken" in cli("silo", "admit", server.config, twin.with_name("one.request"), code=2).stderr
     assert "is not a request" in cli("silo", "admit", server.config, one.config, code=2).stderr
     assert "Did you mean 'one'" in cli("silo", "remove", server.config, "onee", code=2).stderr
@@ -202,6 +204,13 @@ def test_tables_mean_the_same_in_every_silo(tmp_path):
     in_silo = as_the_task_reads_it(
         table("silo.csv", rows, values={"kind": "ba", "label": ("yes", "no", "maybe")}), task
     )
+    with pytest.raises(BadSetting, match=r"the column size lies over 100 .* another unit"):
+        as_the_task_reads_it(table("silo.csv", ["1000,a,no", "3000,b,yes", "8000,a,maybe"]), task)
+    with pytest.raises(BadSetting, match="'the class other = maybe' where"):
+        as_the_task_reads_it(
+            table("silo.csv", ["1,a,no", "3,b,yes", "8,a,maybe"], "size,kind,other", label="other"), task
+        )
+    assert table("constant.csv", ["0.1,a,no", "0.1,b,yes", "0.1,a,yes"]).feature_std[0] == 1
     yes = [data.train.x[data.train.y == 2][0] for data in (at_server, in_silo)]
     assert in_silo.classes == 3 and np.allclose(*yes, atol=1e-5)
 

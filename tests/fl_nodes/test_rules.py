@@ -1,5 +1,6 @@
 """Each rule on values worked out by hand, and the pipeline around them."""
 
+import inspect
 import math
 import tracemalloc
 from statistics import NormalDist
@@ -217,3 +218,8 @@ def test_memory_for_a_hundred_updates_of_a_million_parameters(pipeline, name):
     finally:
         tracemalloc.stop()
     assert peak <= (0.15 if name == "fedavg" else 3) * 100 * 4 * 10**6
+
+
+def test_a_built_in_rule_says_whether_it_remembers():
+    rules = (AGGREGATORS | DEFENSES).values()
+    assert [rule for rule in rules if rule.remembers != ("context.state" in inspect.getsource(rule))] == []

@@ -84,7 +84,7 @@ class Csv(DataSource):
         classes, y = _codes(labels, decimal, listed.get(labels.name, ()))
         if labels.name not in listed:
             _require_no_lone_class(labels, y)
-        meaning += [f"the class {kind}" for kind in classes]
+        meaning += [f"the class {labels.name} = {kind}" for kind in classes]
         train, test = split(Samples(np.column_stack(features), y, groups), self.test_fraction)
         return table_set(train, test, len(classes), meaning)
 

@@ -26,6 +26,8 @@ _DEVIATIONS, _SEPARATION_CAP = 4.0, 0.35
 _LEAST_DEVIATION, _FEW_CLIENTS = 0.02, 0.25
 # The same for the logarithm of a length above the median, within these bounds; and the bound below it.
 _LENGTH_DEVIATIONS, _LONG, _SHORT = 5.0, (math.log(1.8), math.log(4)), math.log(10)
+# In an output layer with fewer, an honest step of mere noise may point any way.
+_LEAST_DIRECTIONS = 64
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ class Tracer:
         with np.errstate(all="ignore"):
             length, step = math.sqrt(np.einsum("i,i", update, update, dtype=np.float64)), self._centred(update)
             separation = float((np.linalg.norm(self._rows + step) - np.linalg.norm(self._rows)) / np.linalg.norm(step))
-        return Trace(length, separation if math.isfinite(separation) else None)
+        tells = math.isfinite(separation) and step.size - step.shape[1] >= _LEAST_DIRECTIONS
+        return Trace(length, separation if tells else None)
 
     def _centred(self, vector: Vector) -> Vector:
         """A row for each class, less their mean, which no prediction depends on."""

@@ -147,7 +147,7 @@ def test_public_files_are_enough_to_step_and_damage_is_not_shown_as_history(faul
 
 
 def test_a_live_run_goes_on_pauses_and_is_restarted(tmp_path):
-    live = LongRun(tmp_path / "live", "rounds=100000", "clients.count=3", "report=false")
+    live = LongRun(tmp_path / "live", "clients.count=3", "report=false")
 
     class Enough(Exception):
         pass

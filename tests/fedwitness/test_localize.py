@@ -74,10 +74,11 @@ def test_separation_by_hand_in_the_layouts_of_pytorch_and_keras():
     rows = np.array([[1.0, 0, 5], [-1, 0, 5]])
     # Apart, together, across (the rows' length goes from 1 to root 2), and a shift that changes no prediction.
     steps = [[[2, 0, 0], [-2, 0, 0]], [[-1, 0, 0], [0, 0, 0]], [[0, 1, 0], [0, -1, 0]], [[1, 1, 1], [1, 1, 1]]]
-    for layer, laid in (tensor("weight", 2, 3), np.ravel), (tensor("1", 3, 2), lambda values: np.ravel(values, "F")):
-        trace = Tracer([tensor("first", 1, 1), layer, tensor("bias", 2)], np.r_[9, laid(rows), 9, 9])
-        found = [trace(np.r_[0.0, laid(step), 0, 0]).separation for step in steps]
-        assert found == [pytest.approx(1), pytest.approx(-1), pytest.approx(2**0.5 - 1), None]
+    for width, expected in (64, [pytest.approx(1), pytest.approx(-1), pytest.approx(2**0.5 - 1), None]), (63, [None] * 4):
+        for layer, order in (tensor("weight", 2, width), "C"), (tensor("1", width, 2), "F"):
+            origin, *laid = (np.pad(values, [(0, 0), (0, width - 3)]).ravel(order) for values in (rows, *steps))
+            trace = Tracer([tensor("first", 1, 1), layer, tensor("bias", 2)], np.r_[9, origin, 9, 9])
+            assert [trace(np.r_[0.0, step, 0, 0]).separation for step in laid] == expected
 
 
 @given(st.lists(st.tuples(st.floats(0), st.none() | st.floats(-1, 1), st.integers(0, 10**10)), min_size=3, max_size=9))

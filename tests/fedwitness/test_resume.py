@@ -98,7 +98,7 @@ def kill_at(scenario, folder, *traps):
 
 
 def outcome(folder):
-    """All that does not tell the time."""
+    """All but times, and what an attack only read: that includes the handshakes of new connections."""
     summary = read_json(folder / "summary.json")
     return (
         {
@@ -106,7 +106,7 @@ def outcome(folder):
             for key in ("status", "final_model", "accuracy", "metrics", "privacy", "verdict", "warnings")
         },
         [{key: cell for key, cell in row.items() if not key.startswith("seconds")} for row in read_metrics(folder)],
-        read_json(folder / "truth.json"),
+        [[act for act in attack["acts"] if act["action"] != "read"] for attack in read_json(folder / "truth.json")["attacks"]],
     )
 
 

@@ -78,8 +78,8 @@ def test_a_copy_of_the_public_files_audits_as_valid(clean_run, tmp_path):
 
 def test_no_block_holds_an_address_a_weight_or_a_key(clean_run):
     public = b"".join(path.read_bytes() for path in (clean_run.folder / "ledger").iterdir())
-    assert b"127.0.0.1" in (clean_run.folder / "private" / "addresses.sqlite").read_bytes()
-    assert b"127.0.0.1" not in public and b"PRIVATE" not in public
+    assert b"relay" in (clean_run.folder / "private" / "addresses.sqlite").read_bytes()
+    assert b'"relay"' not in public and b'"salt"' not in public and b"PRIVATE" not in public
     assert sql(clean_run.folder, "SELECT max(length(body)) FROM blocks")[0][0] < 5000  # A model has 407 kB.
 
 

@@ -89,6 +89,7 @@ def test_every_key_has_its_documented_default(load):
         "anchor": None,
         "network": {"tls": True, "interceptor": "relay", "pcap": False, "links": []},
         "device": "cpu",
+        "keep_models": "all",
         "report": True,
         "extra": {},
     }

@@ -79,7 +79,7 @@ def test_a_changed_plug_in_is_never_answered_with_old_results(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_stopping_a_sweep_ends_its_runs(tmp_path, number):
-    command = [*COMMAND, "run", "demo", "--set=rounds=9999", "--set=sweep.seed=[0,1,2]", "--out", tmp_path]
+    command = [*COMMAND, "run", "demo", "--set=rounds=999", "--set=sweep.seed=[0,1,2]", "--out", tmp_path]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as sweep:
         try:
             wait_until(lambda: list(tmp_path.glob("*/nodes")))

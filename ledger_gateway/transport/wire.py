@@ -19,14 +19,18 @@ class Wire:
         left = self._deadline - time.monotonic()
         if left <= 0:
             raise TimeoutError("timed out")
-        self.socket.settimeout(min(self._silence, left))
+        self._wait_at_most(min(self._silence, left))
         return self.socket.recv_into(buffer)
 
     def sendall(self, data: bytes) -> None:
-        self.socket.settimeout(self._silence)
+        self._wait_at_most(self._silence)
         self.socket.sendall(data)
 
     write = sendall
+
+    def _wait_at_most(self, seconds: float) -> None:
+        if self.socket.gettimeout() != seconds:  # Setting it is a system call, and TLS is read 16 KiB at a time.
+            self.socket.settimeout(seconds)
 
     def makefile(self, mode: str = "rb") -> io.BufferedReader:
         return io.BufferedReader(_Reader(self))

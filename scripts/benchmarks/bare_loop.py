@@ -1,4 +1,4 @@
-"""FedAvg on two forked workers, with no ledger and no network: bare_loop.py WORKLOAD DATA RESULT"""
+"""FedAvg on two forked workers, with no ledger and no network: bare_loop.py WORKLOAD DATA FIRST_MODEL RESULT"""
 
 import gc
 import json
@@ -9,14 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from workloads import PER_ROUND, WORKLOADS, count_right, model_of, split, train, weights_of
+from workloads import PER_ROUND, WORKLOADS, count_right, first_weights, model_of, split, train
 
 
-def main(name: str, data: str, result: str) -> None:
+def main(name: str, data: str, first_model: str, result: str) -> None:
     with ThreadPoolExecutor(1) as background:
         background.map(split, [data, data], ["train", "t10k"])
         model_of(name)
-    work, weights, rng, seconds = WORKLOADS[name], weights_of(name), np.random.default_rng(0), []
+    work, weights, rng, seconds = WORKLOADS[name], first_weights(first_model), np.random.default_rng(0), []
     gc.freeze()
     with multiprocessing.get_context("fork").Pool(2) as pool:
         for round_id in range(work.rounds):

@@ -1,4 +1,4 @@
-"""The same work in Flower's simulation, set up for speed: on_flower.py WORKLOAD DATA RESULT"""
+"""The same work in Flower's simulation, set up for speed: on_flower.py WORKLOAD DATA FIRST_MODEL RESULT"""
 
 import itertools
 import json
@@ -11,9 +11,9 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
-from workloads import PER_ROUND, WORKLOADS, count_right, train, weights_of
+from workloads import PER_ROUND, WORKLOADS, count_right, first_weights, train
 
-NAME, DATA, RESULT = sys.argv[1:]
+NAME, DATA, FIRST_MODEL, RESULT = sys.argv[1:]
 WORK = WORKLOADS[NAME]
 
 client_app, server_app = ClientApp(), ServerApp()
@@ -42,7 +42,7 @@ def serve(grid: Grid, context: Context) -> None:
 
     strategy = FedAvg(1e-6, fraction_evaluate=0, min_train_nodes=PER_ROUND, min_available_nodes=WORK.clients)
     outcome = strategy.start(
-        grid, ArrayRecord(weights_of(NAME)), WORK.rounds, 600, ConfigRecord(), evaluate_fn=evaluate
+        grid, ArrayRecord(first_weights(FIRST_MODEL)), WORK.rounds, 600, ConfigRecord(), evaluate_fn=evaluate
     )
     if len(outcome.train_metrics_clientapp) == WORK.rounds:
         seconds = [end - start for start, end in itertools.pairwise(ends)]

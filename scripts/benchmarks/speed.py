@@ -9,27 +9,32 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 from measuring import FEDWITNESS, against, peak_memory, run_command, seconds_of, spread
 from workloads import WORKLOADS, scenario
 
 from fedwitness.results import read_metrics
 from fedwitness.run_folder import RunFolder
+from fedwitness.timeline import Timeline
 
 HERE = Path(__file__).parent
 BARS = {"cnn": {"Bare loop": 1.3, "Flower": 0.4}, "mlp": {"Bare loop": 2.5, "Flower": 0.5}}
-# Each draws its own cohorts and first model, so their accuracies differ as those of two seeds do.
+# All start from the same model, but each draws its own shares, cohorts and batches.
 SAME_ACCURACY = 0.03
 
 
 def compare(name: str, flower: str, data: str, repeats: int, scratch: Path) -> tuple[list[str], list[str]]:
-    out, result = scratch / "run", scratch / "result.json"
+    out, first, result = scratch / "run", scratch / "first.npz", scratch / "result.json"
     commands = {
         "fedwitness": run_command(scenario(name, data), out),
-        "Flower": [flower, str(HERE / "on_flower.py"), name, data, str(result)],
-        "Bare loop": [sys.executable, str(HERE / "bare_loop.py"), name, data, str(result)],
+        "Flower": [flower, str(HERE / "on_flower.py"), name, data, str(first), str(result)],
+        "Bare loop": [sys.executable, str(HERE / "bare_loop.py"), name, data, str(first), str(result)],
     }
     whole, a_round, accuracy, audit = defaultdict(list), defaultdict(list), defaultdict(list), []
-    memory = {who: peak_memory(command) for who, command in commands.items()}  # It warms the caches too.
+    memory = {"fedwitness": peak_memory(commands["fedwitness"])}  # These runs warm the caches too.
+    timeline = Timeline.read(RunFolder(out))
+    np.savez(first, *timeline.load(timeline.round(1).opening.record.sha256, "server").values())
+    memory |= {who: peak_memory(commands[who]) for who in BARS[name]}
     for _ in range(repeats):
         shutil.rmtree(out)
         for who, command in commands.items():

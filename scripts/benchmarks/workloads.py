@@ -49,13 +49,17 @@ def model_of(name: str) -> Any:
     import torch
     from torch import nn
 
-    torch.manual_seed(0)
     if name == "mlp":
         return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     first = nn.Conv2d(1, 16, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()
     second = nn.Conv2d(16, 32, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()
     head = nn.Flatten(), nn.Linear(32 * 49, 64), nn.ReLU(), nn.Linear(64, 10)
     return nn.Sequential(*first, *second, *head).to(memory_format=torch.channels_last)
+
+
+def first_weights(file: str) -> Arrays:
+    with np.load(file) as stored:
+        return list(stored.values())
 
 
 def weights_of(name: str) -> Arrays:

@@ -74,7 +74,10 @@ def test_separation_by_hand_in_the_layouts_of_pytorch_and_keras():
     rows = np.array([[1.0, 0, 5], [-1, 0, 5]])
     # Apart, together, across (the rows' length goes from 1 to root 2), and a shift that changes no prediction.
     steps = [[[2, 0, 0], [-2, 0, 0]], [[-1, 0, 0], [0, 0, 0]], [[0, 1, 0], [0, -1, 0]], [[1, 1, 1], [1, 1, 1]]]
-    for width, expected in (64, [pytest.approx(1), pytest.approx(-1), pytest.approx(2**0.5 - 1), None]), (63, [None] * 4):
+    for width, expected in (
+        (64, [pytest.approx(1), pytest.approx(-1), pytest.approx(2**0.5 - 1), None]),
+        (63, [None] * 4),
+    ):
         for layer, order in (tensor("weight", 2, width), "C"), (tensor("1", width, 2), "F"):
             origin, *laid = (np.pad(values, [(0, 0), (0, width - 3)]).ravel(order) for values in (rows, *steps))
             trace = Tracer([tensor("first", 1, 1), layer, tensor("bias", 2)], np.r_[9, origin, 9, 9])

@@ -106,7 +106,10 @@ def outcome(folder):
             for key in ("status", "final_model", "accuracy", "metrics", "privacy", "verdict", "warnings")
         },
         [{key: cell for key, cell in row.items() if not key.startswith("seconds")} for row in read_metrics(folder)],
-        [[act for act in attack["acts"] if act["action"] != "read"] for attack in read_json(folder / "truth.json")["attacks"]],
+        [
+            [act for act in attack["acts"] if act["action"] != "read"]
+            for attack in read_json(folder / "truth.json")["attacks"]
+        ],
     )
 
 

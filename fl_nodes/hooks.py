@@ -77,3 +77,7 @@ class Report(Protocol):
     """Tells whoever watches what a node does. Nothing in the protocol depends on it."""
 
     def __call__(self, kind: str, /, **details: Any) -> None: ...
+
+
+def unheard(kind: str, /, **details: Any) -> None:
+    """The `Report` for when nobody watches."""

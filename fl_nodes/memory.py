@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-from .hooks import Report
+from .hooks import Report, unheard
 
 Part = dict[Any, Any]
 
@@ -39,7 +39,7 @@ class Memory:
     folder: Path
     own_code: bool
     keeps_every_round: bool = True
-    report: Report = lambda kind, /, **details: None
+    report: Report = unheard
 
 
 @dataclass

@@ -9,6 +9,7 @@ from safetensors.numpy import save
 
 from fedwitness.fl_nodes.defenses.averages import FedAvg
 from fedwitness.fl_nodes.defenses.pipeline import Candidate, Outcome, Pipeline, RuleFailed
+from fedwitness.fl_nodes.hooks import unheard
 
 from ..errors import BadSetting, InputError, RunFailed
 from ..run_folder import PathLike, RunFolder
@@ -51,7 +52,7 @@ class Bench:
         self.scenario, self.origin = scenario, Origin(label, ())
         self._timeline = timeline
         try:
-            self._experiment = Experiment(scenario, lambda kind, /, **details: None)
+            self._experiment = Experiment(scenario, unheard)
             require_same_experiment(timeline, self._experiment, self._experiment.data_sha256)
         except BadSetting as error:
             raise self.origin.blame(error) from None

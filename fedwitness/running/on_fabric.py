@@ -61,6 +61,14 @@ def check_channel_of(settings: Settings, earlier: RunFolder) -> None:
             raise BadSetting("ledger", f"the channel of {network} is not the one that the run was on")
 
 
+def check_fabric_for(settings: Settings, folder: RunFolder | None) -> None:
+    """Where `folder` holds a history from a network that outlives it, the channel must be that one."""
+    if folder and folder.ledger.exists() and not folder.own_fabric.exists():
+        check_channel_of(settings, folder)
+    else:
+        check_fabric(settings)
+
+
 def fabric_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> RunLedger:
     """Only files are made here. gRPC starts in the gateway's process, since it does not survive a fork."""
     settings, own = scenario.ledger, None

@@ -13,7 +13,7 @@ from ..run_folder import RunFolder
 from ..steering import heed_stop
 from .events import Event, Journal, events_in
 
-# Imports make no garbage, and looking for it takes a fifth of their time.
+# Imports make next to no garbage, so the launcher looks for none until it forks.
 _PROGRAM = "import gc; gc.disable(); from fedwitness.running.launcher import main; main()"
 _POLL_SECONDS = 0.05
 _SHUTDOWN_SECONDS = 5.0

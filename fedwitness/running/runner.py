@@ -255,11 +255,8 @@ class _Failure(Exception):
 def _check_surroundings(scenario: Scenario, resumed: RunFolder | None = None) -> RunAnchors | None:
     if scenario.ledger.name == "fabric":
         with needing("fabric"):
-            from .on_fabric import check_channel_of, check_fabric
-        if resumed and resumed.ledger.exists() and not resumed.own_fabric.exists():
-            check_channel_of(scenario.ledger, resumed)
-        else:
-            check_fabric(scenario.ledger)
+            from .on_fabric import check_fabric_for
+        check_fabric_for(scenario.ledger, resumed)
     if scenario.network.interceptor == "packets":
         _check_packets()
     return RunAnchors(scenario.anchor) if scenario.anchor else None

@@ -13,7 +13,7 @@ from fedwitness.fl_nodes.client import Client
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
 from fedwitness.fl_nodes.exchange import Exchange, Remote
-from fedwitness.fl_nodes.hooks import Hooks
+from fedwitness.fl_nodes.hooks import Hooks, unheard
 from fedwitness.fl_nodes.memory import Memory, Recollection
 from fedwitness.fl_nodes.node import Node
 from fedwitness.fl_nodes.store import ModelStore, file_digest, remove_scratch_files, retention_of
@@ -47,7 +47,7 @@ _FINAL_FETCH_SECONDS = 60.0
 def serve_client(config: ClientConfig, status: Status) -> None:
     scenario = config.scenario()
     defenses = _own_defenses(scenario)
-    data = load_data(scenario.data, lambda kind, /, **details: None)
+    data = load_data(scenario.data, unheard)
     Learner(scenario, data, will_fork=False)  # A broken model must show before the task counts on this client.
     listener, application = own_listener(config), Application(config)
     status.answer_checks()

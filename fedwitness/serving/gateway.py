@@ -70,11 +70,8 @@ def _fabric(config: GatewayConfig, admission: Admission) -> Iterator[Ledger]:
         from fedwitness.ledger_gateway.fabric.block_files import Manifest
 
         from ..channels import connections_of
-        from ..running.on_fabric import check_channel_of, check_fabric, open_channel
-    if config.home.ledger.exists():
-        check_channel_of(config.ledger, config.home)
-    else:
-        check_fabric(config.ledger)
+        from ..running.on_fabric import check_fabric_for, open_channel
+    check_fabric_for(config.ledger, config.home)
     connection = connections_of(Path(config.ledger.network or ""))[0]
     manifest = Manifest(chaincode=connection.chaincode, task_id=admission.task_id)
     with open_channel([connection], None, config.home, manifest) as (ledger,):

@@ -14,7 +14,7 @@ from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.data.sharing import Share
 from fedwitness.fl_nodes.exchange import Body, Holder
-from fedwitness.fl_nodes.hooks import Hooks
+from fedwitness.fl_nodes.hooks import Hooks, unheard
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.memory import Memory
 from fedwitness.fl_nodes.node import Node
@@ -104,7 +104,7 @@ class _Setup(Experiment):
 
     def __init__(self, scenario: Scenario, home: RunFolder) -> None:
         self._home = home
-        super().__init__(scenario, lambda kind, /, **details: None)
+        super().__init__(scenario, unheard)
 
     def _share_out(self, root_samples: int) -> tuple[dict[str, Share], Samples | None]:
         rows = generator(self.scenario.seed, 0, SERVER, "root").permutation(len(self.data.train))[:root_samples]

@@ -1,6 +1,7 @@
 """Runs the contract and appends a block for each transaction that it accepts."""
 
 import json
+import sqlite3
 import threading
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,7 +11,7 @@ from fedwitness.chaincode import contract, queries
 from fedwitness.chaincode.envelope import Envelope, Identity, open_envelope
 
 from ..identity import Signer, TrustRoots
-from ..ledger import PAGE_BYTES, CannotOpenLedger, Receipt
+from ..ledger import PAGE_BYTES, CannotOpenLedger, OutcomeUnknown, Receipt
 from ..world_state import Draft, KeyValues
 from .blocks import ChainVerifier, genesis_block, seal_block
 from .storage import BlockFile, verified_blocks
@@ -56,9 +57,12 @@ class EmbeddedLedger:
                 assert first_block is not None
                 return Receipt(transaction.tx_id, int(first_block))
             block = seal_block(self.last_block + 1, self._head, {"transactions": [envelope]}, self._writer)
-            # The address goes first: a crash in between leaves a spare address, never a join without one.
-            self._private.update(draft.private_writes)
-            self._blocks.append(block)
+            try:
+                # The address goes first: a crash in between leaves a spare address, never a join without one.
+                self._private.update(draft.private_writes)
+                self._blocks.append(block)
+            except sqlite3.OperationalError as error:
+                raise OutcomeUnknown(f"the ledger could not be written: {error}") from None
             receipt = Receipt(transaction.tx_id, block.number)
             self._remember(draft, receipt)
             self.last_block, self._head = block.number, block.hash

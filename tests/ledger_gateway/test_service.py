@@ -14,10 +14,11 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.ledger_gateway import jsonrpc
-from fedwitness.ledger_gateway.client import GatewayClient, GatewayError
+from fedwitness.ledger_gateway.client import GatewayClient, GatewayError, Unsettled
 from fedwitness.ledger_gateway.identity import TrustRoots
 from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
+from tests.support.history import member
 
 INFO = {"jsonrpc": "2.0", "method": "ledgerInfo"}
 
@@ -138,6 +139,19 @@ def test_a_node_submits_only_its_own_records_under_their_own_method(history, lin
         line("client-1").call("metadataPublish", envelope=envelope)
     with pytest.raises(Refusal, match="not signed for"):
         line("client-0").call("roundDecline", envelope=envelope)
+
+
+def test_a_full_ledger_says_so_and_takes_the_record_later(history, line, ledger, caplog):
+    fields, database = (
+        history.task_fields(members=[member(s) for s in list(history.signers.values())[1:]]),
+        ledger._blocks._db,
+    )
+    database.execute("PRAGMA max_page_count = 1")
+    with pytest.raises(Unsettled, match="disk is full"):
+        line("server").submit("taskCreate", fields)
+    assert not caplog.records
+    database.execute("PRAGMA max_page_count = 1000")
+    assert line("server").submit("taskCreate", fields).block == 1
 
 
 def test_silent_connections_hold_nobody_up(gateway, line):

@@ -5,7 +5,6 @@ import hashlib
 import http.client
 import re
 import socket
-import ssl
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from fedwitness.chaincode.refusal import Refusal
 from fedwitness.ledger_gateway.identity import Signer, TrustRoots
 from fedwitness.ledger_gateway.transport import tls
 from fedwitness.ledger_gateway.transport.calling import Connections
+from fedwitness.ledger_gateway.transport.secure_socket import Garbled
 from fedwitness.ledger_gateway.transport.serving import HttpServer
 
 from .transfers import MAX_OPEN
@@ -29,7 +29,6 @@ MIN_BYTES_PER_SECOND = 16 * 1024
 _PIECE_BYTES = 2**18
 _MODEL = re.compile(r"/models/([0-9a-f]{64})")
 _ENDS = "fedwitness.ends"
-_CLOSED = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _NO_ROUTE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN)
 
 # (caller, callee, the callee's address, timeout) -> a connection
@@ -117,9 +116,9 @@ class Exchange:
                     raise UnusableModel("unreachable", "the connection closed before the end of the file")
         except TimeoutError:
             raise UnusableModel("fetch-timeout", f"the transfer stalled for {self.fetch_timeout:g} s") from None
-        except (*_CLOSED, ssl.SSLCertVerificationError, ConnectionError, socket.gaierror) as error:
+        except (ConnectionError, socket.gaierror) as error:
             raise UnusableModel("unreachable", f"the connection failed: {error}") from None
-        except (ssl.SSLError, http.client.HTTPException) as error:
+        except (Garbled, http.client.HTTPException) as error:
             raise UnusableModel("damaged", f"the stream was altered on its way: {error!r:.120}") from None
         except OSError as error:
             if error.errno not in _NO_ROUTE:

@@ -17,9 +17,12 @@ from .weights import Weights
 # Downloads run at most this far ahead of training, since each holds a model in memory.
 _READY_AHEAD = 4
 
+# a cohort -> those of it that this process trains
+Deal = Callable[[list[str]], list[Client]]
+
 
 def run_clients(
-    clients: Mapping[str, Client], lookout: GatewayClient, start: Callable[[], tuple[int, int]]
+    clients: Mapping[str, Client], lookout: GatewayClient, start: Callable[[], tuple[int, int]], deal: Deal
 ) -> GlobalModel:
     """Join, then take part in each round. Gives the final global model. `lookout` is the process's own line.
 
@@ -28,13 +31,14 @@ def run_clients(
     with closing(Transfers(next(iter(clients.values())).node.exchange.most_open)) as transfers:
         for _ in transfers.as_done(client.join for client in clients.values()):
             pass
-        return _Worker(clients, lookout, transfers).run(*start())
+        return _Worker(clients, lookout, transfers, deal).run(*start())
 
 
 class _Worker:
     """Only training runs on the calling thread, so nothing that waits on the network can hold it up."""
 
-    def __init__(self, clients: Mapping[str, Client], lookout: GatewayClient, transfers: Transfers) -> None:
+    def __init__(self, clients: Mapping[str, Client], lookout: GatewayClient, transfers: Transfers, deal: Deal) -> None:
+        self._deal = deal
         self._lookout = lookout
         self._clients = clients
         self._transfers = transfers
@@ -85,8 +89,7 @@ class _Worker:
             if not opening.cohort:
                 self._inbox.put(opening)
                 return
-            drawn = [self._clients[node_id] for node_id in opening.cohort if node_id in self._clients]
-            self._in_background(partial(self._download, drawn, opening))
+            self._in_background(partial(self._download, self._deal(opening.cohort), opening))
 
     def _download(self, drawn: list[Client], opening: GlobalModel) -> None:
         def is_open() -> bool:

@@ -3,7 +3,6 @@
 import http.client
 import json
 import socket
-import ssl
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -100,7 +99,7 @@ class GatewayClient:
             try:
                 return self._post(request, seconds)
             except (OSError, http.client.HTTPException, ValueError) as error:
-                may_pass = not isinstance(error, ssl.SSLCertVerificationError | tls.WrongPeer | ValueError)
+                may_pass = not isinstance(error, tls.WrongPeer | ValueError)
                 if not may_pass or (pause := next(pauses, None)) is None:
                     raise (CutOff if may_pass else GatewayError)(f"no answer from the gateway: {error}") from error
                 time.sleep(pause)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS
@@ -43,6 +43,7 @@ from ..run_folder import RunFolder
 from ..scenarios.own_code import own_plug_ins
 from ..steering import while_paused
 from .backstage import Backstage
+from .dealing import Dealer
 from .experiment import Experiment
 from .interception import Interception
 from .ledgers import RunLedger
@@ -95,6 +96,13 @@ class Roles:
             for n, group in enumerate(members[n::count] for n in range(count))
         ]
         on_clients, together = (experiment.campaigns_with(hooks) for hooks in (CLIENT_HOOKS, ("attack_together",)))
+        # Attacks, defences and retention keep their state in the client's process.
+        is_stateless = scenario.keep_models == "all" and not experiment.client_defenses
+        movable = set(members).difference(*(campaign.targets for campaign in on_clients)) if is_stateless else set()
+        homes = {client: place % count for place, client in enumerate(members)}
+        self._dealer = Dealer(
+            count, homes, {client: len(experiment.shares[client].train) for client in members}, movable
+        )
         self._collusion = Collusion(on_clients, count, experiment.data.classes, report) if together else None
         self.adversaries = (
             [Role("the colluders", [], partial(self._play_colluders, self._collusion))] if self._collusion else []
@@ -170,12 +178,13 @@ class Roles:
         if self._collusion:
             self._collusion.listen(number)
         lookout = self._line(self._consortium.clients[node_ids[0]], is_own=True)
-        view, clients = self._view(lookout), {}
+        view = self._view(lookout)
         retention = retention_of(view.task, self._folder.nodes, node_ids)
-        for node_id in node_ids:
+
+        def make_client(node_id: str) -> Client:
             hooks = self._hooks(node_id, [c for c in campaigns if node_id in c.targets])
             defenses = copy.deepcopy(self._experiment.client_defenses)
-            clients[node_id] = Client(
+            return Client(
                 self._node(self._consortium.clients[node_id], hooks, retention),
                 view,
                 self._experiment.learner.engine,
@@ -186,8 +195,14 @@ class Roles:
                 Recollection(self._memory, node_id, [*hooks.remembered, *map(vars, defenses)]),
                 on_answering=partial(self.backstage.has_answered, node_id),
             )
+
+        clients, guest = {node_id: make_client(node_id) for node_id in node_ids}, lru_cache(MAX_KEPT)(make_client)
+
+        def deal(cohort: list[str]) -> list[Client]:
+            return [clients.get(node_id) or guest(node_id) for node_id in self._dealer.deal(cohort)[number]]
+
         self._serve(listener, {node_id: client.holder for node_id, client in clients.items()})
-        run_clients(clients, lookout, partial(self.backstage.await_start, number))
+        run_clients(clients, lookout, partial(self.backstage.await_start, number), deal)
 
     def _serve(self, listener: socket.socket, holders: dict[str, Holder]) -> None:
         self._exchange.server(listener, partial(self._wiring.admit, next(iter(holders))), holders).start()

@@ -65,7 +65,12 @@ def serve_client(config: ClientConfig, status: Status) -> None:
             time.sleep(_CALL_SECONDS)
         client = _client(config, scenario, data, defenses, line, exchange, admission, status)
         exchange.server(listener, lambda _: (None, config.name), {config.name: client.holder}).start()
-        final = run_clients({config.name: client}, line, partial(_start, client, status))
+        final = run_clients(
+            {config.name: client},
+            line,
+            partial(_start, client, status),
+            lambda cohort: [client] if config.name in cohort else [],
+        )
         _fetch_final(client, final, config)
     except Refusal as refusal:
         if refusal.reason == "conflict":

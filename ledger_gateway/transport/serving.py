@@ -61,6 +61,7 @@ class HttpServer:
         self._cheroot.software = "fedwitness"
         self._cheroot.max_request_header_size = MAX_HEADER_BYTES
         self._cheroot.max_request_body_size = max_body
+        self._most_bytes = max_body + 2 * MAX_HEADER_BYTES  # Cheroot would read a chunk's size line without end.
         self._seats = Seats()
         self._stopping = threading.Event()
         self._alarm, self._bell = socket.socketpair()
@@ -119,7 +120,7 @@ class HttpServer:
             )
             connection.ssl_env = environ
             while not self._stopping.is_set():
-                wire.allow(silence=IDLE_SECONDS, total=REQUEST_SECONDS)
+                wire.allow(silence=IDLE_SECONDS, total=REQUEST_SECONDS, most_bytes=self._most_bytes)
                 # An idle connection must end in silence. Cheroot would send a 408, which a tap would act on.
                 if not (connection.rfile.peek(1) and connection.communicate()):
                     break

@@ -1,6 +1,7 @@
 """A socket as HTTP parsers want it, with a limit on silence and on the whole exchange."""
 
 import io
+import math
 import socket
 import time
 from typing import Any
@@ -9,18 +10,21 @@ from typing import Any
 class Wire:
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
-        self._silence = self._deadline = 0.0
+        self._silence = self._deadline = self._bytes_left = 0.0
 
-    def allow(self, *, silence: float, total: float) -> None:
+    def allow(self, *, silence: float, total: float, most_bytes: float = math.inf) -> None:
         """Start the clocks. A peer that trickles bytes meets `total`, one that sends none meets `silence`."""
-        self._silence, self._deadline = silence, time.monotonic() + total
+        self._silence, self._deadline, self._bytes_left = silence, time.monotonic() + total, most_bytes
 
     def receive_into(self, buffer: Any) -> int:
         left = self._deadline - time.monotonic()
         if left <= 0:
             raise TimeoutError("timed out")
+        if self._bytes_left <= 0:
+            raise ConnectionAbortedError("the other end sends too much")
         self._wait_at_most(min(self._silence, left))
-        return self.socket.recv_into(buffer)
+        self._bytes_left -= (count := self.socket.recv_into(buffer))
+        return count
 
     def sendall(self, data: bytes) -> None:
         self._wait_at_most(self._silence)

@@ -145,6 +145,16 @@ def test_headers_without_end(capped):
     assert capped.answers()
 
 
+def test_a_chunk_size_without_end(capped, consortium):
+    plain = open_socket(capped.gateway.address, 20)
+    with tls.connect(plain, consortium.clients["client-99"], consortium.roots, capped.gateway.public_key) as sock:
+        sock.sendall(b"POST / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n")
+        with pytest.raises(ConnectionError):
+            for _ in range(3):
+                sock.sendall(b"1" * jsonrpc.MAX_MESSAGE_BYTES)
+    assert capped.answers()
+
+
 def test_the_relay_with_more_silent_callers_than_it_has_files(capped):
     with ExitStack() as stack:
         for n in range(OPEN_FILES + 50):

@@ -1,0 +1,82 @@
+"""A pyOpenSSL session as a socket: it heeds its timeout, and raises only `OSError`."""
+
+import os
+import select
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from OpenSSL import SSL
+
+Result = TypeVar("Result")
+
+_RECORD_BYTES = 2**14
+
+
+class Garbled(OSError):
+    """What arrived is not good TLS, or is the other end's refusal."""
+
+
+class _Closed(ConnectionError):
+    pass
+
+
+class SecureSocket(socket.socket):
+    """It takes over `plain`. The timeout holds for a whole call, so a peer gains nothing by trickling a record."""
+
+    def __init__(self, plain: socket.socket, session: SSL.Connection) -> None:
+        timeout = plain.gettimeout()
+        super().__init__(plain.family, plain.type, plain.proto, plain.detach())
+        self.settimeout(timeout)
+        self._session = session
+
+    def shake_hands(self) -> None:
+        self._finish(self._session.do_handshake)
+
+    def recv(self, size: int, flags: int = 0, /) -> bytes:
+        try:
+            return self._finish(partial(self._session.recv, min(size, _RECORD_BYTES)))
+        except _Closed:
+            return b""
+
+    def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
+        data = self.recv(nbytes or len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def send(self, data: Any, flags: int = 0, /) -> int:
+        return self._finish(partial(self._session.send, data))
+
+    def sendall(self, data: Any, flags: int = 0, /) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self.send(rest) :]
+
+    def _finish(self, step: Callable[[], Result]) -> Result:
+        timeout, started = self.gettimeout(), time.monotonic()
+        # The session knows only the file's number, which may be another file's by now.
+        while self.fileno() >= 0:
+            try:
+                return step()
+            except SSL.WantReadError:
+                awaited = select.POLLIN
+            except SSL.WantWriteError:
+                awaited = select.POLLOUT
+            except SSL.Error as error:
+                raise _as_os_error(error) from None
+            poll = select.poll()
+            poll.register(self, awaited)
+            left = None if timeout is None else 1000 * (started + timeout - time.monotonic())
+            if (left is not None and left <= 0) or not poll.poll(left):
+                raise TimeoutError("timed out")
+        raise ConnectionAbortedError("the socket is closed")
+
+
+def _as_os_error(error: SSL.Error) -> OSError:
+    if isinstance(error, SSL.SysCallError) and (number := error.args[0]) > 0:
+        return OSError(number, os.strerror(number))
+    if isinstance(error, SSL.SysCallError | SSL.ZeroReturnError):
+        return _Closed("the other end closed the connection")
+    return Garbled("TLS failed: " + "; ".join(reason for *_, reason in error.args[0]))

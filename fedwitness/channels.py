@@ -13,8 +13,8 @@ from fedwitness.ledger_gateway.fabric.connection import Connection
 from fedwitness.ledger_gateway.fabric.msp import BadMsp
 from fedwitness.ledger_gateway.fabric.peers import Peers
 from fedwitness.ledger_gateway.ledger import LedgerUnavailable
+from fedwitness.network.fabric.basics import BadNetwork
 from fedwitness.network.fabric.folder import NetworkFolder
-from fedwitness.network.fabric.plan import BadNetwork
 
 from .errors import BadSetting, InputError
 from .settings.section import Section, host_and_port, listed

@@ -11,9 +11,10 @@ from typing import Any
 from fedwitness.network.consortium import ORGANISATIONS
 from fedwitness.network.fabric import package
 from fedwitness.network.fabric.administration import bring_up
+from fedwitness.network.fabric.basics import MAX_ORGANISATIONS, BadNetwork
 from fedwitness.network.fabric.folder import NetworkFolder
 from fedwitness.network.fabric.health import last_blocks
-from fedwitness.network.fabric.plan import CHAINCODE, CHANNEL, MAX_ORGANISATIONS, PLAN_FILE, BadNetwork
+from fedwitness.network.fabric.plan import CHAINCODE, CHANNEL, PLAN_FILE
 from fedwitness.network.fabric.processes import stop_all
 from fedwitness.network.fabric.programs import find_programs
 

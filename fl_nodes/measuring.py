@@ -24,11 +24,17 @@ class ServerData:
     root: Samples | None = None
     evaluate_every: int = 1
     recollection: Recollection = field(default_factory=Recollection)
+    #: For the last score. Before that, the clients have the cores.
+    threads: int = 1
 
     def measure(self, weights: Weights, round_id: int, is_last: bool) -> dict[str, Any]:
         started = time.monotonic()
         self.engine.set_parameters(weights)
-        score = self.engine.evaluate(self.data.test) if is_last or round_id % self.evaluate_every == 0 else Score()
+        score = (
+            self.engine.evaluate(self.data.test, self.threads if is_last else 1)
+            if is_last or round_id % self.evaluate_every == 0
+            else Score()
+        )
         extra: dict[str, float | None] = {}
         self.recollection.recall(round_id)
         for name, metric in self.metrics:

@@ -48,6 +48,10 @@ class Host:
     def reopened(self, opening: records.GlobalModel, block: int, answered: Collection[str]) -> None:
         """The server has found this round open on the ledger, and is ready to go on with it."""
 
+    def has_seen_all_join(self) -> bool:
+        """It may wait for that. If not, the server asks the ledger about each client."""
+        return False
+
     def is_worth_awaiting(self, client: str) -> bool:
         return True
 
@@ -133,7 +137,8 @@ class Server:
         if found := self.view.last_opening(node.line):
             return *self._reopen(found, inherited), None
         # Round 1 waits for the joins, so that start-up does not eat into its timeout.
-        self._await_joins()
+        if not self._host.has_seen_all_join():
+            self._await_joins()
         if inherited:
             last = inherited[-1]
             node.open_round(last.opening.round_id)

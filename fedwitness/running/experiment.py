@@ -32,6 +32,9 @@ from .campaigns import campaign_of
 from .data import blamed_on, load_data, share_data
 from .learner import Learner, is_fork_safe
 
+# More would only wait for each other's turn in Python.
+_MOST_SCORING_THREADS = 4
+
 
 class Experiment:
     """Creating one raises `BadSetting` for whatever only the data or the model could reveal."""
@@ -100,8 +103,8 @@ class Experiment:
     def server_data(self, memory: Memory | None = None) -> ServerData:
         holders = (getattr(metric, "__self__", metric) for _, metric in self._metrics)
         recollection = Recollection(memory, "metrics", [getattr(holder, "__dict__", {}) for holder in holders])
-        every = self.scenario.server.evaluate_every
-        return ServerData(self.learner.engine, self.data, self._metrics, self._root, every, recollection)
+        every, threads = self.scenario.server.evaluate_every, min(self.scenario.workers, _MOST_SCORING_THREADS)
+        return ServerData(self.learner.engine, self.data, self._metrics, self._root, every, recollection, threads)
 
     @property
     def client_defenses(self) -> list[Defense]:

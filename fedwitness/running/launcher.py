@@ -27,7 +27,7 @@ from fedwitness.fl_nodes.memory import Forgotten
 from fedwitness.fl_nodes.server import TrainingFailed
 from fedwitness.interceptor.actions import CannotModify
 from fedwitness.ledger_gateway.transport.open_files import raise_file_limit
-from fedwitness.network.fabric.plan import NetworkError
+from fedwitness.network.fabric.basics import NetworkError
 from fedwitness.network.namespaces import NamespaceError, gain_rights
 
 from ..errors import BadSetting

@@ -14,8 +14,9 @@ from fedwitness.ledger_gateway.fabric.ledger import FabricLedger, require_contra
 from fedwitness.ledger_gateway.ledger import Ledger
 from fedwitness.network.consortium import ORGANISATIONS, found_consortium
 from fedwitness.network.fabric.administration import bring_up
+from fedwitness.network.fabric.basics import DEFAULT_FOLDER, BadNetwork
 from fedwitness.network.fabric.folder import NetworkFolder
-from fedwitness.network.fabric.plan import DEFAULT_FOLDER, PLAN_FILE, BadNetwork
+from fedwitness.network.fabric.plan import PLAN_FILE
 from fedwitness.network.fabric.processes import mortal_group, stop_all
 from fedwitness.network.fabric.programs import find_programs
 

@@ -264,6 +264,10 @@ class _ServerHost(Host):
         self._backstage = backstage
         self._timeout = timeout
 
+    def has_seen_all_join(self) -> bool:
+        self._backstage.await_workers()
+        return True
+
     def opening(self, round_id: int, sha256: str) -> None:
         self._interception.open_round(round_id, sha256)
         self._backstage.start_at(round_id, 0)

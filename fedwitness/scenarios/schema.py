@@ -9,7 +9,7 @@ from fedwitness.attacks.base import Links
 from fedwitness.chaincode.records import MAX_MEMBERS, MAX_ROUNDS, MAX_SAMPLES
 from fedwitness.fl_nodes.learning.engine import Optimizer
 from fedwitness.fl_nodes.randomness import generator
-from fedwitness.network.fabric.plan import MAX_ORDERERS, MAX_ORGANISATIONS
+from fedwitness.network.fabric.basics import MAX_ORDERERS, MAX_ORGANISATIONS
 
 from ..settings.groups import Group, PlugIn
 from ..settings.section import listed

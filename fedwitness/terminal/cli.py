@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that the others stay quick."""
 
+import gc
 import io
 import os
 import shlex
@@ -257,3 +258,5 @@ def main() -> None:
     except (FedwitnessError, OSError) as error:
         say(text("Error: ", "bold red"), str(error), console=err)
         sys.exit(error.exit_code if isinstance(error, FedwitnessError) else 1)
+    finally:
+        gc.freeze()  # Or Python would spend a tenth of a second on garbage as it exits.

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from fedwitness.network.fabric import programs as fabric_programs
-from fedwitness.network.fabric.plan import (
+from fedwitness.network.fabric.basics import (
     DEFAULT_FOLDER,
     MAX_ORDERERS,
     MAX_ORGANISATIONS,
+    VERSION,
     BadNetwork,
     NetworkError,
 )
@@ -99,15 +99,17 @@ def add_org(
 
 @app.command()
 def install(
-    version: Annotated[str, typer.Option(metavar="X.Y.Z")] = fabric_programs.VERSION,
+    version: Annotated[str, typer.Option(metavar="X.Y.Z")] = VERSION,
     sha256: Annotated[
         str | None,
         typer.Option(metavar="HEX", help="The archive's checksum. Default: the one that the release lists."),
     ] = None,
 ) -> None:
     """Download Fabric's peer and orderer from its official release."""
+    from fedwitness.network.fabric import programs
+
     with _fabric():
-        say(f"Installed Fabric {version} in {fabric_programs.install(version, sha256)}")
+        say(f"Installed Fabric {version} in {programs.install(version, sha256)}")
 
 
 @app.command()

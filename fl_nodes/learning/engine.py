@@ -63,7 +63,8 @@ class Engine(Protocol):
     def train(self, samples: Samples, settings: Hyperparameters, rng: np.random.Generator) -> Score:
         """The score is the running mean over the last epoch's batches."""
 
-    def evaluate(self, samples: Samples) -> Score: ...
+    def evaluate(self, samples: Samples, threads: int = 1) -> Score:
+        """It uses more `threads` only where that leaves the score as it is."""
 
 
 def describe_tensor(name: str, shape: tuple[int, ...], dtype: str, is_trained: bool) -> Tensor:

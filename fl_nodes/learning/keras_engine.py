@@ -64,7 +64,7 @@ class KerasEngine:
         accuracy, loss = (totals / len(samples)).tolist()
         return Score(min(accuracy, 1.0), loss)
 
-    def evaluate(self, samples: Samples) -> Score:
+    def evaluate(self, samples: Samples, threads: int = 1) -> Score:
         judged = []
         for batch in (samples[n : n + _EVALUATION_BATCH] for n in range(0, len(samples), _EVALUATION_BATCH)):
             outputs = np.asarray(self._model.predict_on_batch(self._inputs(batch)), np.float64)

@@ -53,7 +53,7 @@ class OwnEngine:
         self._learner.train(self._data.inputs(samples), samples.y.copy(), **more)
         return self.evaluate(samples)
 
-    def evaluate(self, samples: Samples) -> Score:
+    def evaluate(self, samples: Samples, threads: int = 1) -> Score:
         if not len(samples):
             return Score()
         result = self._learner.evaluate(self._data.inputs(samples), samples.y.copy())

@@ -1,8 +1,11 @@
 """Trains a PyTorch classifier with cross-entropy, on one thread or on a GPU."""
 
 import copy
+import math
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -45,11 +48,14 @@ class TorchEngine:
             self._model = copy.deepcopy(self._pristine)
         except Exception as error:
             raise UnfitModel(f"each client needs its own copy of it, and copy.deepcopy fails: {error}") from None
+        undrawn = torch.get_rng_state()
         self._probe()
+        draws = not torch.equal(undrawn, torch.get_rng_state())
         if any(map(is_lazy, self._pristine.state_dict().values())):  # They got their shapes from the probe.
             self._pristine = self._model
         model = self._model = copy.deepcopy(self._pristine)
         self._is_all_weights = _is_all_weights(model)
+        self._is_thread_safe = self._is_all_weights and not draws and self._device == "cpu"
         trained = {name for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad}
         return [
             describe_tensor(name, getattr(value, "shape", ()), _dtype_of(value), name in trained)
@@ -82,17 +88,27 @@ class TorchEngine:
                 outputs = self._forward(inputs[batch])
                 step(cross_entropy(outputs, labels[batch]))
                 tally.add(outputs.detach(), samples.y[batch.numpy()])
-        return tally.score()
+        return score_of(tally.judged())
 
-    def evaluate(self, samples: Samples) -> Score:
+    def evaluate(self, samples: Samples, threads: int = 1) -> Score:
         self._model.eval()
-        size, tally = _EVALUATION_BATCH[self._device], _Tally()
+        size = _EVALUATION_BATCH[self._device]
+        batches = [samples[start : start + size] for start in range(0, len(samples), size)]
         # A model may draw numbers even now. Pinned and put back, they change no training.
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            for batch in (samples[start : start + size] for start in range(0, len(samples), size)):
+            if threads == 1 or not self._is_thread_safe:
+                return score_of(self._judge(batches))
+            share = math.ceil(len(batches) / threads) or 1
+            parts = _pool(threads).map(self._judge, (batches[n : n + share] for n in range(0, len(batches), share)))
+            return score_of([judged for part in parts for judged in part])
+
+    def _judge(self, batches: list[Samples]) -> list[NDArray[np.float64]]:
+        tally = _Tally()
+        with torch.no_grad():
+            for batch in batches:
                 tally.add(self._model(self._inputs(batch)), batch.y)
-        return tally.score()
+        return tally.judged()
 
     def _forward(self, inputs: torch.Tensor) -> torch.Tensor:
         # One sample has no variance, so for such a batch BatchNorm goes by its running statistics.
@@ -131,14 +147,20 @@ class _Tally:
         if len(self._outputs) * outputs.numel() >= _JUDGED_AT_ONCE:
             self._judge()
 
-    def score(self) -> Score:
+    def judged(self) -> list[NDArray[np.float64]]:
         self._judge()
-        return score_of(self._judged)
+        return self._judged
 
     def _judge(self) -> None:
         if self._outputs:
             self._judged.append(judge(torch.cat(self._outputs).cpu().numpy(), np.concatenate(self._labels)))
         self._outputs, self._labels = [], []
+
+
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    """Kept, since each new thread compiles its kernels anew."""
+    return ThreadPoolExecutor(threads)
 
 
 def _stepper(parameters: Sequence[torch.nn.Parameter], settings: Hyperparameters) -> _Step:

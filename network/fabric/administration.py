@@ -24,9 +24,10 @@ from fedwitness.ledger_gateway.fabric.peers import Peers
 from fedwitness.ledger_gateway.ledger import LedgerUnavailable
 
 from . import channel
+from .basics import NetworkError
 from .folder import NetworkFolder
 from .package import PACKAGE_FILE, package_id
-from .plan import CHAINCODE, CHANNEL, HOST, ORDERING, NetworkError, Orderer, Organisation
+from .plan import CHAINCODE, CHANNEL, HOST, ORDERING, Orderer, Organisation
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -16,9 +16,9 @@ import docker
 from docker.errors import APIError, DockerException, ImageNotFound, NotFound
 from docker.types import Mount
 
-from .plan import BadNetwork, NetworkError
+from .basics import VERSION, BadNetwork, NetworkError
 from .processes import NodeProcess
-from .programs import NAMES, VERSION
+from .programs import NAMES
 
 LABEL = "fedwitness.node"
 # The engine removes a container that has ended, with its output. So that goes where a native node's does.

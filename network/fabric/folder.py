@@ -12,18 +12,8 @@ from fedwitness.ledger_gateway.fabric.messages import packed
 
 from ..authority import Authority
 from . import channel, node_files
-from .plan import (
-    CHAINCODE,
-    CHANNEL,
-    HOST,
-    ORDERING,
-    PLAN_FILE,
-    BadNetwork,
-    Organisation,
-    Plan,
-    new_orderer,
-    new_organisation,
-)
+from .basics import BadNetwork
+from .plan import CHAINCODE, CHANNEL, HOST, ORDERING, PLAN_FILE, Organisation, Plan, new_orderer, new_organisation
 from .processes import NodeProcess
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from fedwitness.ledger_gateway.fabric.calls import COLLECTION
 
 from ..authority import Authority, pem_halves, write_secret
-from .plan import BadNetwork
+from .basics import BadNetwork
 
 LABEL = "fedwitness"
 PACKAGE_FILE = "fedwitness.tar.gz"

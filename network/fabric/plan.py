@@ -3,30 +3,20 @@
 import secrets
 import socket
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
+from .basics import NetworkError
+
 HOST = "127.0.0.1"
-DEFAULT_FOLDER = Path("fabric-network")
 PLAN_FILE = "network.json"
 CHANNEL = CHAINCODE = "fedwitness"
 ORDERING = "ordering"
-MAX_ORGANISATIONS = 20
-MAX_ORDERERS = 9
 
 # Below the ports that systems hand to outgoing connections, so a stopped node finds its own still free.
 _PORTS = range(20_000, 32_000)
 _claims: list[socket.socket] = []
-
-
-class NetworkError(Exception):
-    """The network could not be started or changed. The message says why."""
-
-
-class BadNetwork(NetworkError):
-    """What was asked for cannot be done as asked, and nothing was changed."""
 
 
 class Organisation(BaseModel):

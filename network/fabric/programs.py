@@ -16,10 +16,9 @@ from typing import IO, Any
 
 import platformdirs
 
-from .plan import BadNetwork, NetworkError
+from .basics import VERSION, BadNetwork, NetworkError
 
 NAMES = ("peer", "orderer")
-VERSION = "3.1.4"
 SETTING = "FEDWITNESS_FABRIC"
 DOWNLOADS = "https://github.com/hyperledger/fabric/releases/download"
 RELEASES = "https://api.github.com/repos/hyperledger/fabric/releases/tags"

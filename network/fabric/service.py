@@ -8,8 +8,8 @@ from typing import Any
 from fedwitness.ledger_gateway.fabric.chaincode import invoke
 from fedwitness.ledger_gateway.fabric.shim import serve_chaincode
 
+from .basics import BadNetwork
 from .package import SERVICE_FILE
-from .plan import BadNetwork
 
 
 def start_service(folder: Path, listen: str | None = None) -> tuple[Any, str]:

@@ -15,7 +15,8 @@ import pytest
 
 import fedwitness
 from fedwitness.network.fabric import programs
-from fedwitness.network.fabric.plan import BadNetwork, NetworkError, free_port
+from fedwitness.network.fabric.basics import BadNetwork, NetworkError
+from fedwitness.network.fabric.plan import free_port
 from tests.support.fabric import programs_or_skip
 from tests.support.running import ROOT, cli, read_json, write
 

@@ -12,8 +12,9 @@ from fedwitness.ledger_gateway.fabric.export import BlockExport
 from fedwitness.ledger_gateway.fabric.ledger import FabricLedger
 from fedwitness.ledger_gateway.fabric.messages import Proposal, packed
 from fedwitness.network.fabric.administration import Administration, bring_up
+from fedwitness.network.fabric.basics import BadNetwork
 from fedwitness.network.fabric.folder import NetworkFolder
-from fedwitness.network.fabric.plan import CHAINCODE, CHANNEL, BadNetwork
+from fedwitness.network.fabric.plan import CHAINCODE, CHANNEL
 from fedwitness.network.fabric.processes import mortal_group, stop_all
 from fedwitness.network.fabric.programs import find_programs
 from tests.support.history import History, model

@@ -24,14 +24,14 @@ class ServerData:
     root: Samples | None = None
     evaluate_every: int = 1
     recollection: Recollection = field(default_factory=Recollection)
-    #: For the last score. Before that, the clients have the cores.
+    #: With more than one, a model is scored before the next round opens, and not while its clients train.
     threads: int = 1
 
     def measure(self, weights: Weights, round_id: int, is_last: bool) -> dict[str, Any]:
         started = time.monotonic()
         self.engine.set_parameters(weights)
         score = (
-            self.engine.evaluate(self.data.test, self.threads if is_last else 1)
+            self.engine.evaluate(self.data.test, self.threads)
             if is_last or round_id % self.evaluate_every == 0
             else Score()
         )

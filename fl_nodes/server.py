@@ -119,8 +119,10 @@ class Server:
                 self._scout_result(weights, harvest)
                 self._recollection.keep(round_id)
                 cohort = [] if is_last else self._invite(round_id + 1, weights, model.sha256, harvest)
-                # Unless the stop rule needs it first, the score is worked out while the clients train.
+                # Unless it takes every core or the stop rule needs it, the score is worked out while the clients train.
                 score = evaluator.submit(self._own.measure, weights, round_id, is_last)
+                if self._own.threads > 1:
+                    score.result()
                 reached = self._has_reached_target(score.result)
                 opening, block = self._publish(model, opening, harvest, [] if reached else cohort)
                 seconds, started = time.monotonic() - started, time.monotonic()

@@ -2,11 +2,13 @@
 
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Any
+from wsgiref.types import StartResponse
 
-import flask
+from cheroot.errors import MaxSizeExceeded
 from pydantic import Field
 
 from fedwitness.chaincode.envelope import TRANSACTIONS, Envelope, Identity, to_base64
@@ -25,6 +27,7 @@ MAX_WAIT_SECONDS = 60
 LARGE_BYTES = 64 * 1024
 
 _CALLER = "fedwitness.caller"
+_TOO_LARGE = "413 Content Too Large"  # The one status after which the body is not read.
 # For each query that can wait, the part of its answer that it waits for.
 _AWAITED = {"taskGet": "task", "nodeGet": "join", "metadataGet": "records"}
 
@@ -49,24 +52,32 @@ def gateway_server(
         secured, caller = tls.accept(sock, me, roots)
         return secured, caller.public_key, {_CALLER: caller}
 
-    app = flask.Flask(__name__, static_folder=None)
     # By caller, so that the memory that one can take does not grow with its connections.
     sending_much: dict[str, object] = {}
 
-    @app.post("/")
-    def rpc() -> flask.Response:
-        request, caller, turn = flask.request, flask.request.environ[_CALLER], object()
-        is_large = request.content_length is None or request.content_length > LARGE_BYTES
-        if is_large and sending_much.setdefault(caller.public_key, turn) is not turn:
-            return flask.Response(status=413)  # The one status after which the body is not read.
+    def respond(environ: dict[str, Any]) -> tuple[str, bytes]:
+        caller, turn, length = environ[_CALLER], object(), int(environ.get("CONTENT_LENGTH") or 0)
+        is_large = environ["wsgi.input_terminated"] or length > LARGE_BYTES
+        if length < 0 or (is_large and sending_much.setdefault(caller.public_key, turn) is not turn):
+            return _TOO_LARGE, b""
         try:
-            reply = jsonrpc.answer(request.get_data(), _Session(ledger, caller, shows).dispatch)
+            try:
+                body = b"".join(iter(partial(environ["wsgi.input"].read, LARGE_BYTES), b""))
+            except (ValueError, MaxSizeExceeded):  # Of chunks. No more of this connection can be read.
+                return _TOO_LARGE, b""
+            if (environ["REQUEST_METHOD"], environ["PATH_INFO"]) != ("POST", "/"):
+                return "405 Method Not Allowed" if environ["PATH_INFO"] == "/" else "404 Not Found", b""
+            reply = jsonrpc.answer(body, _Session(ledger, caller, shows).dispatch)
+            return ("200 OK", reply) if reply else ("204 No Content", b"")
         finally:
             if is_large:
                 del sending_much[caller.public_key]
-        return flask.Response(reply, status=200 if reply else 204, mimetype="application/json")
 
-    app.config["MAX_CONTENT_LENGTH"] = jsonrpc.MAX_MESSAGE_BYTES
+    def app(environ: dict[str, Any], start_response: StartResponse) -> Iterable[bytes]:
+        status, reply = respond(environ)
+        start_response(status, [("Content-Type", "application/json"), ("Content-Length", str(len(reply)))])
+        return [reply]
+
     return HttpServer(listener, app, greet, max_body=jsonrpc.MAX_MESSAGE_BYTES)
 
 

@@ -27,7 +27,7 @@ from fedwitness.network.consortium import SERVER, Consortium
 from ..plugins.experiments import DATA, METRIC
 from ..plugins.files import public_name
 from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR, declaration
-from ..scenarios.schema import Scenario
+from ..scenarios.schema import Scenario, cores
 from .campaigns import campaign_of
 from .data import blamed_on, load_data, share_data
 from .learner import Learner, is_fork_safe
@@ -100,10 +100,13 @@ class Experiment:
         selection = Selection(task, SELECTOR.build(self.scenario.server.selector), self._upsample)
         return selection, Pipeline(task, self._aggregator, self._defenses, self.secret)
 
-    def server_data(self, memory: Memory | None = None) -> ServerData:
+    def server_data(self, memory: Memory | None = None, *, beside_clients: bool = False) -> ServerData:
         holders = (getattr(metric, "__self__", metric) for _, metric in self._metrics)
         recollection = Recollection(memory, "metrics", [getattr(holder, "__dict__", {}) for holder in holders])
-        every, threads = self.scenario.server.evaluate_every, min(self.scenario.workers, _MOST_SCORING_THREADS)
+        scenario, every = self.scenario, self.scenario.server.evaluate_every
+        # Where training fills the cores, taking turns at them costs less than sharing them.
+        is_crowded = beside_clients and cores() <= min(scenario.workers, scenario.cohort_size, _MOST_SCORING_THREADS)
+        threads = cores() if is_crowded and self.learner.engine.is_thread_safe and not self._metrics else 1
         return ServerData(self.learner.engine, self.data, self._metrics, self._root, every, recollection, threads)
 
     @property

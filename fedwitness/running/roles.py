@@ -153,7 +153,11 @@ class Roles:
     def _play_server(self, listener: socket.socket) -> None:
         self._wiring.enter("server")
         experiment, settings, signer = self._experiment, self._scenario.clients, self._consortium.server
-        task_id, own, inheritance = self._ledger.task_id, experiment.server_data(self._memory), self._inheritance
+        task_id, own, inheritance = (
+            self._ledger.task_id,
+            experiment.server_data(self._memory, beside_clients=True),
+            self._inheritance,
+        )
         task = inheritance.task(task_id) if inheritance else experiment.task(task_id, self._consortium)
         hooks, timeout = (
             self._hooks(SERVER, experiment.campaigns_with(SERVER_HOOKS)),

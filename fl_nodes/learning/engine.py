@@ -51,6 +51,9 @@ class Score:
 
 
 class Engine(Protocol):
+    #: Whether `evaluate` uses its `threads`, which it does only where that leaves the score as it is.
+    is_thread_safe: bool
+
     def initialize(self) -> list[Tensor]:
         """Check the model against the data, and describe its tensors."""
 
@@ -63,8 +66,7 @@ class Engine(Protocol):
     def train(self, samples: Samples, settings: Hyperparameters, rng: np.random.Generator) -> Score:
         """The score is the running mean over the last epoch's batches."""
 
-    def evaluate(self, samples: Samples, threads: int = 1) -> Score:
-        """It uses more `threads` only where that leaves the score as it is."""
+    def evaluate(self, samples: Samples, threads: int = 1) -> Score: ...
 
 
 def describe_tensor(name: str, shape: tuple[int, ...], dtype: str, is_trained: bool) -> Tensor:

@@ -40,6 +40,19 @@ class TrimmedConv2d(nn.Conv2d):
         return super().forward(inputs[..., : self._used[0], : self._used[1]])
 
 
+class Halve(nn.MaxPool2d):
+    """2x2 max pooling. Without gradients it does not note where each maximum lay, which is most of the work."""
+
+    def __init__(self) -> None:
+        super().__init__(2)
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled() or min(inputs.shape[-2:]) < 2:
+            return super().forward(inputs)  # type: ignore[no-any-return]
+        rows = torch.maximum(inputs[..., :-1:2, :], inputs[..., 1::2, :])
+        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
+
+
 class MeanOverImage(nn.Module):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return inputs.mean(dim=(2, 3))

@@ -97,14 +97,14 @@ def nlafl_emnist(input_shape: Shape, classes: int) -> "Module":
     """
     from torch import nn
 
-    from .layers import as_keras_starts, channels_last
+    from .layers import Halve, as_keras_starts, channels_last
 
     channels, height, width = _image(input_shape)
     front = (
         nn.Conv2d(channels, 32, 3),
         nn.ReLU(),
         nn.Conv2d(32, 64, 3),
-        nn.MaxPool2d(2),
+        Halve(),
         nn.ReLU(),
         nn.Flatten(),
     )
@@ -119,16 +119,16 @@ def nlafl_fashion(input_shape: Shape, classes: int, dropout: Annotated[float, Fi
     """
     from torch import nn
 
-    from .layers import TrimmedConv2d, as_keras_starts, channels_last
+    from .layers import Halve, TrimmedConv2d, as_keras_starts, channels_last
 
     channels, *sides = _image(input_shape)
     pooled = [((side - 2) // 2 - 2) // 2 for side in sides]
     front = (
         TrimmedConv2d(channels, 32, 3, used=[4 * side + 6 for side in pooled]),
-        nn.MaxPool2d(2),
+        Halve(),
         nn.ReLU(),
         nn.Conv2d(32, 64, 3),
-        nn.MaxPool2d(2),
+        Halve(),
         nn.ReLU(),
     )
     hidden = nn.Linear(64 * math.prod(pooled), 128)
@@ -165,12 +165,12 @@ def nlafl_dbpedia(vocabulary: Sequence[str], classes: int, glove: str | None = N
 def _two_convolutions(input_shape: Shape, classes: int, size: int, units: int) -> "Module":
     from torch import nn
 
-    from .layers import channels_last
+    from .layers import Halve, channels_last
 
     channels, height, width = _image(input_shape)
     # Pooling before ReLU gives the same values for a quarter of the ReLU's work.
-    first = nn.Conv2d(channels, 16, size, padding=size // 2), nn.MaxPool2d(2), nn.ReLU()
-    second = nn.Conv2d(16, 32, size, padding=size // 2), nn.MaxPool2d(2), nn.ReLU()
+    first = nn.Conv2d(channels, 16, size, padding=size // 2), Halve(), nn.ReLU()
+    second = nn.Conv2d(16, 32, size, padding=size // 2), Halve(), nn.ReLU()
     head = nn.Linear(32 * (height // 4) * (width // 4), units), nn.ReLU(), nn.Linear(units, classes)
     return channels_last(nn.Sequential(*first, *second, nn.Flatten(), *head))
 

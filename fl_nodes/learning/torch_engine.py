@@ -30,6 +30,8 @@ _Step = Callable[[torch.Tensor], None]
 
 
 class TorchEngine:
+    is_thread_safe = False
+
     def __init__(self, model: torch.nn.Module, data: DataSet, device: str = "cpu") -> None:
         self._pristine = model
         self._data = data
@@ -55,7 +57,7 @@ class TorchEngine:
             self._pristine = self._model
         model = self._model = copy.deepcopy(self._pristine)
         self._is_all_weights = _is_all_weights(model)
-        self._is_thread_safe = self._is_all_weights and not draws and self._device == "cpu"
+        self.is_thread_safe = self._is_all_weights and not draws and self._device == "cpu"
         trained = {name for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad}
         return [
             describe_tensor(name, getattr(value, "shape", ()), _dtype_of(value), name in trained)
@@ -97,7 +99,7 @@ class TorchEngine:
         # A model may draw numbers even now. Pinned and put back, they change no training.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            if threads == 1 or not self._is_thread_safe:
+            if threads == 1 or not self.is_thread_safe:
                 return score_of(self._judge(batches))
             share = math.ceil(len(batches) / threads) or 1
             parts = _pool(threads).map(self._judge, (batches[n : n + share] for n in range(0, len(batches), share)))

@@ -122,5 +122,7 @@ class HttpServer:
             while not self._stopping.is_set():
                 wire.allow(silence=IDLE_SECONDS, total=REQUEST_SECONDS, most_bytes=self._most_bytes)
                 # An idle connection must end in silence. Cheroot would send a 408, which a tap would act on.
-                if not (connection.rfile.peek(1) and connection.communicate()):
+                goes_on = connection.rfile.peek(1) and connection.communicate()
+                wire.flush()
+                if not goes_on:
                     break

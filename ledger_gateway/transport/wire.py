@@ -6,10 +6,15 @@ import socket
 import time
 from typing import Any
 
+_HELD_BYTES = 2**14
+
 
 class Wire:
+    """Small writes wait for the next read or `flush`, so that a header and its body travel as one."""
+
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
+        self._held = b""
         self._silence = self._deadline = self._bytes_left = 0.0
 
     def allow(self, *, silence: float, total: float, most_bytes: float = math.inf) -> None:
@@ -17,6 +22,7 @@ class Wire:
         self._silence, self._deadline, self._bytes_left = silence, time.monotonic() + total, most_bytes
 
     def receive_into(self, buffer: Any) -> int:
+        self.flush()
         left = self._deadline - time.monotonic()
         if left <= 0:
             raise TimeoutError("timed out")
@@ -27,10 +33,17 @@ class Wire:
         return count
 
     def sendall(self, data: bytes) -> None:
-        self._wait_at_most(self._silence)
-        self.socket.sendall(data)
+        self._held += data
+        if len(self._held) >= _HELD_BYTES:
+            self.flush()
 
     write = sendall
+
+    def flush(self) -> None:
+        if data := self._held:
+            self._held = b""
+            self._wait_at_most(self._silence)
+            self.socket.sendall(data)
 
     def _wait_at_most(self, seconds: float) -> None:
         if self.socket.gettimeout() != seconds:  # Setting it is a system call, and TLS is read 16 KiB at a time.

@@ -51,8 +51,18 @@ def model_of(name: str) -> Any:
 
     if name == "mlp":
         return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
-    first = nn.Conv2d(1, 16, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()
-    second = nn.Conv2d(16, 32, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()
+
+    class Halve(nn.Module):
+        """As in fedwitness, which Flower's environment lacks."""
+
+        def forward(self, inputs: Any) -> Any:
+            if torch.is_grad_enabled():
+                return torch.max_pool2d(inputs, 2)
+            rows = torch.maximum(inputs[..., ::2, :], inputs[..., 1::2, :])
+            return torch.maximum(rows[..., ::2], rows[..., 1::2])
+
+    first = nn.Conv2d(1, 16, 3, padding=1), Halve(), nn.ReLU()
+    second = nn.Conv2d(16, 32, 3, padding=1), Halve(), nn.ReLU()
     head = nn.Flatten(), nn.Linear(32 * 49, 64), nn.ReLU(), nn.Linear(64, 10)
     return nn.Sequential(*first, *second, *head).to(memory_format=torch.channels_last)
 

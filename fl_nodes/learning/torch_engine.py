@@ -1,7 +1,6 @@
 """Trains a PyTorch classifier with cross-entropy, on one thread or on a GPU."""
 
 import copy
-import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,8 +22,9 @@ from ..weights import Weights
 from .engine import Hyperparameters, Score, UnfitModel, describe_tensor, judge, require_scores, score_of
 
 # On a CPU, small enough for the activations to stay in its cache.
-_EVALUATION_BATCH = {"cpu": 100, "cuda": 1000}
+_EVALUATION_BATCH = {"cpu": 64, "cuda": 1000}
 _JUDGED_AT_ONCE = 2**20
+_BATCHES_IN_A_JOB = 8
 
 _Step = Callable[[torch.Tensor], None]
 
@@ -101,8 +101,8 @@ class TorchEngine:
             torch.default_generator.manual_seed(0)
             if threads == 1 or not self.is_thread_safe:
                 return score_of(self._judge(batches))
-            share = math.ceil(len(batches) / threads) or 1
-            parts = _pool(threads).map(self._judge, (batches[n : n + share] for n in range(0, len(batches), share)))
+            jobs = (batches[start : start + _BATCHES_IN_A_JOB] for start in range(0, len(batches), _BATCHES_IN_A_JOB))
+            parts = _pool(threads).map(self._judge, jobs)
             return score_of([judged for part in parts for judged in part])
 
     def _judge(self, batches: list[Samples]) -> list[NDArray[np.float64]]:

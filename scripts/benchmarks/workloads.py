@@ -96,7 +96,7 @@ def count_right(name: str, folder: str, weights: Arrays, first: int = 0, last: i
 
     model = _loaded(name, weights)
     with torch.no_grad():
-        batches = (_tensors(folder, "t10k", slice(start, start + 100)) for start in range(first, last, 100))
+        batches = (_tensors(folder, "t10k", slice(start, min(start + 64, last))) for start in range(first, last, 64))
         return sum(int((model(inputs).argmax(1) == labels).sum()) for inputs, labels in batches)
 
 

@@ -2,10 +2,10 @@
 
 import itertools
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,50 +13,26 @@ from typing import Any
 from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
-from fedwitness.chaincode.roster import Roster
 
 from .collection import Collector, Harvest
-from .defenses.pipeline import Candidate, Pipeline
-from .defenses.upsample import Scout
+from .defenses.pipeline import Pipeline
+from .host import Host
 from .learning.engine import Hyperparameters
 from .measuring import ServerData
-from .memory import Memory, Recollection
+from .memory import Memory
 from .node import Node, describe
 from .past import PastRound, rounds_on_ledger
-from .randomness import generator
 from .round_rules import summarise
+from .rulings import Rulings
 from .selection import Selection
 from .store import StoredModel
 from .task_view import TaskView
 from .transfers import Transfers
-from .weights import Weights, first_non_finite, load_weights
+from .weights import Weights
 
 
 class TrainingFailed(Exception):
     pass
-
-
-class Host:
-    """What the process around a server does at the turns of its rounds. As it stands, nothing."""
-
-    #: The last round whose score is on record.
-    scored = 0
-
-    def opening(self, round_id: int, sha256: str) -> None:
-        """Just before the round's global model is published."""
-
-    def reopened(self, opening: records.GlobalModel, block: int, answered: Collection[str]) -> None:
-        """The server has found this round open on the ledger, and is ready to go on with it."""
-
-    def has_seen_all_join(self) -> bool:
-        """It may wait for that. If not, the server asks the ledger about each client."""
-        return False
-
-    def is_worth_awaiting(self, client: str) -> bool:
-        return True
-
-    def before_closing(self, view: TaskView) -> None:
-        """The time that this takes is no part of the round's."""
 
 
 class Server:
@@ -76,20 +52,15 @@ class Server:
         self.node = node
         self._task = task
         self._hyperparameters = hyperparameters
-        self._selection, self._pipeline = rules
         self._own = own
-        self._scout = self._selection.upsample and Scout(self._selection.upsample)
         self._round_timeout = round_timeout
         self._host = host or Host()
         self._global_digests: set[str] = set()
-        # What the rules remember follows from the models, as long as those are kept and no hook had a hand in it.
-        of_rules = [*self._selection.remembered, *self._pipeline.remembered, vars(self._scout) if self._scout else {}]
-        parts = [*node.hooks.remembered, *(of_rules if task.keep_models != "all" or node.hooks.remembered else [])]
-        self._recollection = Recollection(memory, node.node_id, parts)
         node.report("taskCreate", node_id=node.node_id, clients=len(task.members), rounds=task.rounds)
         node.line.submit("taskCreate", task)
         self.view = TaskView(node.line, task.task_id, task.public_key)
         self.view.join(node.line, 0, node.address)
+        self._rules = Rulings(node, task, self.view.roster, hyperparameters, rules, own, memory)
 
     def file_for(self, sha256: str, caller: Identity) -> Path | None:
         """Its store also holds the clients' models, and those it serves to nobody."""
@@ -112,13 +83,13 @@ class Server:
                 started += time.monotonic()
                 censored = node.hooks.exclusions(round_id, weights, harvest.samples)
                 # A harvest from the ledger lacks those already.
-                weights, harvest = self._settle(weights, in_hand or harvest.without(censored), round_id)
+                weights, harvest = self._rules.settle(weights, in_hand or harvest.without(censored), round_id)
                 in_hand = None
                 node.open_round(round_id + 1)
                 is_last, model = round_id == task.rounds, node.store.save(weights)
-                self._scout_result(weights, harvest)
-                self._recollection.keep(round_id)
-                cohort = [] if is_last else self._invite(round_id + 1, weights, model.sha256, harvest)
+                self._rules.scout_result(weights, harvest)
+                self._rules.recollection.keep(round_id)
+                cohort = [] if is_last else self._rules.invite(round_id + 1, weights, model.sha256, harvest)
                 # Unless it takes every core or the stop rule needs it, the score is worked out while the clients train.
                 score = evaluator.submit(self._own.measure, weights, round_id, is_last)
                 if self._own.threads > 1:
@@ -144,10 +115,14 @@ class Server:
         if inherited:
             last = inherited[-1]
             node.open_round(last.opening.round_id)
-            return self._relive(inherited, last.opening.round_id), last.opening, 0, last.harvest
+            return self._rules.relive(inherited, last.opening.round_id), last.opening, 0, last.harvest
         node.open_round(1)
         model = node.store.save(weights)
-        return weights, *self._publish(model, None, Harvest(), self._invite(1, weights, model.sha256, Harvest())), None
+        return (
+            weights,
+            *self._publish(model, None, Harvest(), self._rules.invite(1, weights, model.sha256, Harvest())),
+            None,
+        )
 
     def _await_joins(self) -> None:
         """Until all have joined, or one has not for a round's time."""
@@ -171,32 +146,18 @@ class Server:
             unscored = view.opened(node.line, round_id)
             self._tell_result(unscored, partial(self._score, unscored), None)
         if not opening.cohort:
-            weights = self._loader(opening)()
+            weights = self._rules.loader(opening)()
         elif self._task.keep_models == "all":
             own = rounds_on_ledger(view, node.line, view.first_round, now)
-            weights = self._relive(itertools.chain(inherited, own), now)
+            weights = self._rules.relive(itertools.chain(inherited, own), now)
         else:
             models = view.local_models(node.line, now - 1) if now > view.first_round else {}
             last = Harvest([models[client] for client in opening.included if client in models])
-            weights = self._relive(rounds_on_ledger(view, node.line, now, now), now, last)
+            weights = self._rules.relive(rounds_on_ledger(view, node.line, now, now), now, last)
         self._global_digests.add(opening.sha256)
         block = node.line.submit("metadataPublish", opening).block  # It changes nothing, and tells its block.
         self._host.reopened(opening, block, view.answered(node.line, now))
         return weights, opening, block
-
-    def _relive(self, past: Iterable[PastRound], now: int, last: Harvest | None = None) -> Weights:
-        """Brings the rules and the hooks to where they stood when the round `now` was open. Gives its global model."""
-        last = last or Harvest()
-        for number, earlier in enumerate(past):
-            opening, weights = earlier.opening, self._loader(earlier.opening)()
-            if number:
-                self._scout_result(weights, last)
-            if opening.round_id == now:
-                self._recollection.recall(now)
-            self._invite(opening.round_id, weights, opening.sha256, last, earlier.roster)
-            if opening.round_id < now:
-                last = self._settle(weights, earlier.harvest, opening.round_id)[1]
-        return weights
 
     def _finish(self, final: records.GlobalModel, score: dict[str, Any]) -> records.Finish:
         node, reached = self.node, self._has_reached_target(lambda: score)
@@ -215,67 +176,13 @@ class Server:
             node.line.submit("taskFinish", finish)
         return finish
 
-    def _settle(self, base: Weights, harvest: Harvest, round_id: int) -> tuple[Weights, Harvest]:
-        harvest = harvest.with_quorum(self._task.min_clients)
-        return self._aggregate(base, harvest, round_id) if harvest.included else (base, harvest)
-
-    def _scout_result(self, weights: Weights, harvest: Harvest) -> None:
-        if self._scout:
-            loaders = {record.node_id: self._loader(record) for record in harvest.included}
-            self._scout.see(weights, harvest.excluded, loaders, self._own.target_loss)
-
-    def _invite(
-        self, round_id: int, weights: Weights, sha256: str, last: Harvest, roster: Roster | None = None
-    ) -> list[str]:
-        hooks, roster = self.node.hooks, roster or self.view.roster
-        cohort = hooks.cohort(self._draw(roster, round_id, last), round_id, weights, roster.clients)
-        for reader in cohort:
-            self.node.offer(sha256, reader, weights, hooks.serve_global(weights, round_id, reader))
-        return cohort
-
-    def _draw(self, roster: Roster, round_id: int, last: Harvest) -> list[str]:
-        return self._selection.draw(roster, round_id, last.included, self._favoured(roster))
-
-    def _favoured(self, roster: Roster) -> list[str]:
-        return self._scout.favoured(roster.clients) if self._scout else []
-
-    def _loader(self, record: records.ModelRecord) -> Callable[[], Weights]:
-        return partial(load_weights, self.node.store.path(record.sha256), self._task.model.tensors)
-
     def _score(self, closing_record: records.GlobalModel) -> dict[str, Any]:
         round_id = closing_record.round_id - 1
-        return self._own.measure(self._loader(closing_record)(), round_id, round_id == self._task.rounds)
+        return self._own.measure(self._rules.loader(closing_record)(), round_id, round_id == self._task.rounds)
 
     def _has_reached_target(self, score: Callable[[], dict[str, Any]]) -> bool:
         target = self._task.stop_at_accuracy
         return target is not None and (accuracy := score()["accuracy"]) is not None and accuracy >= target
-
-    def _aggregate(self, base: Weights, harvest: Harvest, round_id: int) -> tuple[Weights, Harvest]:
-        node, started = self.node, time.monotonic()
-        root = None
-        if self._pipeline.aggregator.root_samples:
-            rng = generator(self._task.cohort_rule.seed, round_id, node.node_id, "root")
-            root = self._own.root_model(base, self._hyperparameters, rng)
-            if first_non_finite(root):
-                root = base  # Its training diverged, so it vouches for no direction.
-            harvest = replace(harvest, root_sha256=node.store.save(root).sha256)
-        emphasis = (
-            node.hooks.emphasis(round_id, base, harvest.samples) if self._pipeline.aggregator.uses_weights else {}
-        )
-        candidates = [
-            Candidate(r.node_id, r.num_samples, self._loader(r), emphasis.get(r.node_id, 1.0)) for r in harvest.included
-        ]
-        outcome = self._pipeline.run(round_id, base, candidates, root)
-        for label, seen in outcome.seen.items():
-            rejected = [client for client in seen if outcome.excluded.get(client) == f"filtered:{label}"]
-            filters = bool(self._pipeline.rules[label].filters)
-            node.report("rule", round_id=round_id, label=label, seen=seen, rejected=rejected, filters=filters)
-        node.report("phase", round_id=round_id, seconds_aggregation=time.monotonic() - started)
-        harvest = harvest.without(outcome.excluded)
-        if outcome.weights is None:
-            node.report("skip", round_id=round_id, why=outcome.why_skipped)
-            return base, replace(harvest, skipped="by-rule")
-        return node.hooks.aggregate(outcome.weights, round_id, base, harvest.samples), harvest
 
     def _publish(
         self, model: StoredModel, last: records.GlobalModel | None, harvest: Harvest, cohort: list[str]
@@ -302,7 +209,7 @@ class Server:
                     "inputs_sha256": records.inputs_digest(harvest.tx_ids),
                     "skipped": harvest.skipped,
                     "root_sha256": harvest.root_sha256,
-                    "favoured": cohort and self._favoured(roster),
+                    "favoured": cohort and self._rules.favoured(roster),
                 }
             )
             self._host.opening(round_id, model.sha256)
@@ -315,7 +222,7 @@ class Server:
                 self.view.refresh_roster(node.line)
                 if roster.changes == record.membership:
                     raise
-                cohort = cohort and self._draw(roster, round_id, harvest)
+                cohort = cohort and self._rules.draw(roster, round_id, harvest)
 
     def _tell_result(
         self, closing_record: records.GlobalModel, score: Callable[[], dict[str, Any]], seconds: float | None

@@ -22,11 +22,12 @@ from fedwitness.fl_nodes.client import Client, Willing
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.exchange import Exchange, Holder
 from fedwitness.fl_nodes.hooks import Report
+from fedwitness.fl_nodes.host import Host
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.memory import Memory, Recollection
 from fedwitness.fl_nodes.node import Node
 from fedwitness.fl_nodes.retention import Retention
-from fedwitness.fl_nodes.server import Host, Server
+from fedwitness.fl_nodes.server import Server
 from fedwitness.fl_nodes.store import ModelStore, retention_of
 from fedwitness.fl_nodes.task_view import TaskView
 from fedwitness.fl_nodes.transfers import MAX_OPEN

@@ -15,11 +15,12 @@ from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.data.sharing import Share
 from fedwitness.fl_nodes.exchange import Body, Holder
 from fedwitness.fl_nodes.hooks import Hooks, unheard
+from fedwitness.fl_nodes.host import Host
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.memory import Memory
 from fedwitness.fl_nodes.node import Node
 from fedwitness.fl_nodes.randomness import generator
-from fedwitness.fl_nodes.server import Host, Server
+from fedwitness.fl_nodes.server import Server
 from fedwitness.fl_nodes.store import ModelStore, remove_scratch_files, retention_of
 from fedwitness.fl_nodes.task_view import TaskView
 from fedwitness.ledger_gateway.client import GatewayClient

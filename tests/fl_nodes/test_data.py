@@ -74,6 +74,12 @@ def test_unpacked_files_give_the_same_data(sample, folder, dotted):
     assert load("mnist-sample", folder).digest() == sample.digest()
 
 
+def test_a_file_packed_in_several_members_gives_the_same_data(sample, folder):
+    plain = gzip.decompress((file := folder / FILES[0]).read_bytes())
+    file.write_bytes(gzip.compress(plain[:9]) + gzip.compress(plain[9:], 0) + bytes(512))
+    assert load("mnist-sample", folder).digest() == sample.digest()
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -83,8 +89,10 @@ def test_unpacked_files_give_the_same_data(sample, folder, dotted):
         ((SAMPLE / FILES[2]).read_bytes(), r"not \(8000, 28, 28\)"),
         (gzip.compress(struct.pack(">4I", 0x803, 2**31, 28, 28)), "are allowed"),
         (gzip.compress(struct.pack(">4I", 0x803, 9, 28, 28)), "does not hold"),
+        (gzip.compress(struct.pack(">4I", 0x803, 1, 28, 28) + bytes(10**6)), "does not hold"),
+        ((SAMPLE / FILES[0]).read_bytes()[:-8] + bytes(8), "incorrect data check"),
     ],
-    ids=["html", "cut", "labels", "other-split", "huge", "short"],
+    ids=["html", "cut", "labels", "other-split", "huge", "short", "long", "checksum"],
 )
 def test_a_bad_file_is_named(folder, content, message):
     (folder / FILES[0]).write_bytes(content)

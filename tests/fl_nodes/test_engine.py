@@ -12,6 +12,7 @@ from fedwitness.fl_nodes.data.sets.mnist import SAMPLE_FOLDER, MnistSample
 from fedwitness.fl_nodes.learning import models
 from fedwitness.fl_nodes.learning.engine import Hyperparameters, Score, UnfitModel
 from fedwitness.fl_nodes.learning.engines import start_engine
+from fedwitness.fl_nodes.learning.layers import Halve
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +66,25 @@ def test_training_and_scores_equal_the_textbook_loop(data, name, settings, optim
         pytest.approx(nn.functional.cross_entropy(scores, y).item(), abs=1e-3),
     )
     assert engine.evaluate(samples) == expected
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 8, 6), (2, 3, 7, 9), (1, 1, 2, 3)])
+def test_pooling_without_gradients_gives_the_same_values(shape):
+    inputs = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    inputs[0, 0, 1, 1] = torch.nan
+    with torch.no_grad():
+        torch.testing.assert_close(Halve()(inputs), nn.MaxPool2d(2)(inputs), rtol=0, atol=0, equal_nan=True)
+
+
+def drawing():
+    return nn.Sequential(nn.FractionalMaxPool2d(2, 10), nn.Flatten(), nn.Linear(100, 10))
+
+
+@pytest.mark.parametrize(("build", "is_thread_safe"), [(partial(models.cnn, (1, 28, 28), 10), True), (drawing, False)])
+def test_more_threads_give_the_same_score(data, build, is_thread_safe):
+    engine = engine_for(build, data)
+    assert engine.is_thread_safe == is_thread_safe
+    assert engine.evaluate(data.test, threads=3) == engine.evaluate(data.test)
 
 
 def test_a_model_of_nans_is_never_right(data):

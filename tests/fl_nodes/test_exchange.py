@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from fedwitness.attacks.base import MODEL_OFFSET
 from fedwitness.fl_nodes import exchange as exchange_module
 from fedwitness.fl_nodes.exchange import Exchange, Holder
 from fedwitness.fl_nodes.store import file_digest
@@ -52,6 +53,15 @@ def reason(fetch, *arguments, **keywords):
     with pytest.raises(UnusableModel) as caught:
         fetch(*arguments, **keywords)
     return caught.value.reason
+
+
+def test_no_handshake_reaches_the_offset_that_attacks_go_by(link):
+    seen = []
+    link.decide = lambda chunk: seen.append(chunk) or Forward()
+    link.file.write_bytes(b"tiny")
+    link.fetch()
+    assert [chunk.offset for chunk in seen].count(0) == 1 + link.tls
+    assert max(chunk.offset + len(chunk.data) for chunk in seen) < MODEL_OFFSET * 0.75
 
 
 def test_the_interceptor_sees_content_only_without_tls_and_connections_are_kept(link):

@@ -59,7 +59,7 @@ def stage(history, line, consortium, connections):
             history.task,
             Hyperparameters(1, 1, 1),
             rules,
-            SimpleNamespace(measure=lambda *_: {"accuracy": 0.5}),
+            SimpleNamespace(measure=lambda *_: {"accuracy": 0.5}, threads=1),
             round_timeout,
         )
         view = TaskView(line("server"), "task", history.task.public_key)

@@ -96,6 +96,31 @@ def test_a_notification_is_carried_out_and_not_answered(post, history, ledger):
     assert ledger.last_block == 1
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "body", "headers", "status"),
+    [
+        ("POST", "/", [b'{"jsonrpc": "2.0", ', b'"method": "ledgerInfo", "id": 1}'], {}, 200),
+        ("POST", "/", b"zz\r\n", {"Transfer-Encoding": "chunked"}, 413),
+        ("POST", "/", b"", {"Content-Length": "-1"}, 413),
+        ("POST", "/other", b"{}", {}, 404),
+        ("GET", "/", None, {}, 405),
+    ],
+    ids=["chunks", "bad-chunks", "negative-length", "path", "method"],
+)
+def test_what_other_http_clients_send(gateway, consortium, method, path, body, headers, status):
+    with https(gateway, consortium.server) as connection:
+        connection.request(method, path, body, headers)
+        response = connection.getresponse()
+        assert (response.status, gateway.ledger_id.encode() in response.read()) == (status, status == 200)
+
+
+def test_no_session_can_be_resumed(gateway, consortium):
+    with https(gateway, consortium.server) as connection:
+        connection.request("POST", "/", json.dumps(INFO | {"id": 1}))
+        assert connection.getresponse().read()
+        assert connection.sock.version() == "TLSv1.3" and not connection.sock.session.has_ticket
+
+
 def test_an_oversized_request_is_refused_unread(gateway, consortium):
     with https(gateway, consortium.server) as connection:
         connection.request("POST", "/", headers={"Content-Length": str(jsonrpc.MAX_MESSAGE_BYTES + 1)})

@@ -31,6 +31,8 @@ class Signer:
         key = load_pem_private_key(self.path.read_bytes(), password=None)
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise ValueError(f"{self.path} does not hold an elliptic-curve key")
+        if key.public_key() != self.identity.certificate.public_key():
+            raise ValueError(f"the key in {self.path} is not the one that its certificate names")
         return key
 
     def sign(self, message: bytes) -> bytes:

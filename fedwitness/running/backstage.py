@@ -32,8 +32,9 @@ class Backstage:
         if not self._start[0]:
             self._start[1], self._start[0] = after_block, round_id
 
-    def await_workers(self) -> None:
-        _await(lambda: all(self._is_waiting), float("inf"))
+    def await_workers(self, seconds: float = float("inf")) -> bool:
+        _await(lambda: all(self._is_waiting), seconds)
+        return all(self._is_waiting)
 
     def await_start(self, worker: int) -> tuple[int, int]:
         """Until the server and the interceptor are ready for this round."""

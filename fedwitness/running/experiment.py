@@ -24,7 +24,7 @@ from fedwitness.fl_nodes.selection import Selection
 from fedwitness.fl_nodes.weights import size_limit
 from fedwitness.network.consortium import SERVER, Consortium
 
-from ..plugins.experiments import DATA, METRIC
+from ..plugins.experiments import DATA, METRIC, MODEL
 from ..plugins.files import public_name
 from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR, declaration
 from ..scenarios.schema import Scenario, cores
@@ -106,7 +106,8 @@ class Experiment:
         scenario, every = self.scenario, self.scenario.server.evaluate_every
         # Where training fills the cores, taking turns at them costs less than sharing them.
         is_crowded = beside_clients and cores() <= min(scenario.workers, scenario.cohort_size, _MOST_SCORING_THREADS)
-        threads = cores() if is_crowded and self.learner.engine.is_thread_safe and not self._metrics else 1
+        is_known_safe = scenario.model.name in MODEL.built_in and scenario.device == "cpu"
+        threads = cores() if is_crowded and is_known_safe and not self._metrics else 1
         return ServerData(self.learner.engine, self.data, self._metrics, self._root, every, recollection, threads)
 
     @property

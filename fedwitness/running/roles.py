@@ -97,9 +97,11 @@ class Roles:
             for n, group in enumerate(members[n::count] for n in range(count))
         ]
         on_clients, together = (experiment.campaigns_with(hooks) for hooks in (CLIENT_HOOKS, ("attack_together",)))
-        # Attacks, defences and retention keep their state in the client's process.
+        # Attacks, defences and retention keep state in the client's process, and a tap would see new connections.
         is_stateless = scenario.keep_models == "all" and not experiment.client_defenses
-        movable = set(members).difference(*(campaign.targets for campaign in on_clients)) if is_stateless else set()
+        movable = (
+            set(members).difference(*(campaign.targets for campaign in experiment.campaigns)) if is_stateless else set()
+        )
         homes = {client: place % count for place, client in enumerate(members)}
         self._dealer = Dealer(
             count, homes, {client: len(experiment.shares[client].train) for client in members}, movable
@@ -270,8 +272,7 @@ class _ServerHost(Host):
         self._timeout = timeout
 
     def has_seen_all_join(self) -> bool:
-        self._backstage.await_workers()
-        return True
+        return self._backstage.await_workers(self._timeout)
 
     def opening(self, round_id: int, sha256: str) -> None:
         self._interception.open_round(round_id, sha256)

@@ -51,9 +51,6 @@ class Score:
 
 
 class Engine(Protocol):
-    #: Whether `evaluate` uses its `threads`, which it does only where that leaves the score as it is.
-    is_thread_safe: bool
-
     def initialize(self) -> list[Tensor]:
         """Check the model against the data, and describe its tensors."""
 
@@ -66,7 +63,8 @@ class Engine(Protocol):
     def train(self, samples: Samples, settings: Hyperparameters, rng: np.random.Generator) -> Score:
         """The score is the running mean over the last epoch's batches."""
 
-    def evaluate(self, samples: Samples, threads: int = 1) -> Score: ...
+    def evaluate(self, samples: Samples, threads: int = 1) -> Score:
+        """It may use more `threads`, so offer them only for a model that draws and changes nothing as it scores."""
 
 
 def describe_tensor(name: str, shape: tuple[int, ...], dtype: str, is_trained: bool) -> Tensor:

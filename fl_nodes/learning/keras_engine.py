@@ -19,8 +19,6 @@ _EVALUATION_BATCH = 500
 class KerasEngine:
     """Images come with their channels last, unless the model's own input says otherwise."""
 
-    is_thread_safe = False
-
     def __init__(self, model: Any, data: DataSet, device: str = "cpu") -> None:
         if device != "cpu":
             raise UnfitModel("a Keras model trains on the CPU only")

@@ -19,8 +19,6 @@ METHODS = ("get_parameters", "set_parameters", "train", "evaluate")
 class OwnEngine:
     """As in FADO, each client gets a new object in each round, and `initialize` is optional."""
 
-    is_thread_safe = False
-
     def __init__(self, learner: Any, build: Callable[[], Any], data: DataSet) -> None:
         self._learner = learner
         self._build = build

@@ -30,8 +30,6 @@ _Step = Callable[[torch.Tensor], None]
 
 
 class TorchEngine:
-    is_thread_safe = False
-
     def __init__(self, model: torch.nn.Module, data: DataSet, device: str = "cpu") -> None:
         self._pristine = model
         self._data = data
@@ -50,14 +48,11 @@ class TorchEngine:
             self._model = copy.deepcopy(self._pristine)
         except Exception as error:
             raise UnfitModel(f"each client needs its own copy of it, and copy.deepcopy fails: {error}") from None
-        undrawn = torch.get_rng_state()
         self._probe()
-        draws = not torch.equal(undrawn, torch.get_rng_state())
         if any(map(is_lazy, self._pristine.state_dict().values())):  # They got their shapes from the probe.
             self._pristine = self._model
         model = self._model = copy.deepcopy(self._pristine)
         self._is_all_weights = _is_all_weights(model)
-        self.is_thread_safe = self._is_all_weights and not draws and self._device == "cpu"
         trained = {name for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad}
         return [
             describe_tensor(name, getattr(value, "shape", ()), _dtype_of(value), name in trained)
@@ -99,7 +94,7 @@ class TorchEngine:
         # A model may draw numbers even now. Pinned and put back, they change no training.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            if threads == 1 or not self.is_thread_safe:
+            if threads == 1:
                 return score_of(self._judge(batches))
             jobs = (batches[start : start + _BATCHES_IN_A_JOB] for start in range(0, len(batches), _BATCHES_IN_A_JOB))
             parts = _pool(threads).map(self._judge, jobs)

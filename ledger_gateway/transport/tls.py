@@ -42,11 +42,11 @@ def connect(sock: socket.socket, me: Signer, roots: TrustRoots, pinned_key: str 
 
 def _shake_hands(sock: socket.socket, me: Signer, roots: TrustRoots, is_server: bool) -> tuple[SecureSocket, Identity]:
     session = SSL.Connection(_context(roots), sock)
-    session.use_certificate(me.identity.certificate)
-    session.use_privatekey(me.key)
     (session.set_accept_state if is_server else session.set_connect_state)()
     secured = SecureSocket(sock, session)
     try:
+        session.use_certificate(me.identity.certificate)
+        session.use_privatekey(me.key)
         secured.shake_hands()
         certificate = session.get_peer_certificate(as_cryptography=True)
         return secured, read_identity(certificate.public_bytes(Encoding.DER) if certificate else b"")

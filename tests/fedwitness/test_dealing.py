@@ -28,6 +28,16 @@ TELLING = """
 """
 
 
+def on_one_worker(code):
+    return {
+        "model": f"{code}:build",
+        "data": {"samples_per_client": 32},
+        "clients": {"count": 4, "per_round": 2},
+        "server": {"selector": f"{code}:OfTheFirstWorker"},
+        "workers": 2,
+    }
+
+
 @given(st.integers(1, 5), st.lists(st.tuples(st.integers(0, 4), st.integers(0, 50), st.booleans()), max_size=30))
 def test_each_client_is_dealt_once_and_no_move_would_shorten_the_round(workers, clients):
     homes = {f"c{n}": home % workers for n, (home, _, _) in enumerate(clients)}
@@ -43,12 +53,13 @@ def test_each_client_is_dealt_once_and_no_move_would_shorten_the_round(workers, 
 
 def test_two_clients_of_one_worker_train_side_by_side(run, tmp_path):
     code = write(tmp_path / "telling.py", TELLING)
-    result = run(
-        model=f"{code}:build",
-        data={"samples_per_client": 32},
-        clients={"count": 4, "per_round": 2},
-        server={"selector": f"{code}:OfTheFirstWorker"},
-        workers=2,
-    )
+    result = run(**on_one_worker(code))
     assert list(Counter((tmp_path / "trained-in").read_text().split()).values()) == [2, 2]
     assert (result.audit.verdict, [row["included"] for row in result.metrics]) == ("valid", [2, 2])
+
+
+def test_a_client_whose_traffic_is_watched_stays_at_home(run, tmp_path):
+    code = write(tmp_path / "telling.py", TELLING)
+    watching = {"name": "eavesdrop", "clients": ["client-0", "client-2"]}
+    run(**on_one_worker(code), attacks=[watching], report=False)
+    assert len(set((tmp_path / "trained-in").read_text().split())) == 1

@@ -17,6 +17,8 @@ from fedwitness.fl_nodes.store import file_digest
 from fedwitness.network.fabric.administration import bring_up
 from fedwitness.network.fabric.folder import NetworkFolder
 from fedwitness.network.fabric.processes import mortal_group, stop_all
+from fedwitness.serving.applying import Application
+from fedwitness.serving.config import ClientConfig
 from fedwitness.serving.encoding import as_the_task_reads_it, encoding_of
 from tests.support.fabric import programs_or_skip
 from tests.support.packets import needs_privilege
@@ -187,6 +189,21 @@ def test_what_the_owner_and_a_silo_refuse(on_loopback, tmp_path):
     cli("silo", "remove", server.config, "one")
     assert "was removed" in cli("silo", "admit", server.config, request, code=2).stderr
     assert "removed" in cli("silo", "members", server.config).stdout
+
+
+def test_a_newer_admission_counts_only_if_the_same_owner_sent_it(on_loopback):
+    consortium, client = on_loopback, on_loopback.client("one")
+    config = ClientConfig.read(client.config)
+    Application(config)
+
+    def server_address_after_admission(address, folder):
+        consortium.serving(address=address, folder=folder)
+        consortium.admit(client)
+        return Application(config).await_admission(SimpleNamespace(now=print))[1].server_address
+
+    assert server_address_after_admission("first.example:7001", "state") == "first.example:7001"
+    assert server_address_after_admission("moved.example:7001", "state") == "moved.example:7001"
+    assert server_address_after_admission("other.example:7001", "another-owner") == "moved.example:7001"
 
 
 def test_tables_mean_the_same_in_every_silo(tmp_path):

@@ -1,5 +1,6 @@
 """The tuned training path against PyTorch's ordinary one."""
 
+import inspect
 from functools import partial
 
 import numpy as np
@@ -76,15 +77,14 @@ def test_pooling_without_gradients_gives_the_same_values(shape):
         torch.testing.assert_close(Halve()(inputs), nn.MaxPool2d(2)(inputs), rtol=0, atol=0, equal_nan=True)
 
 
-def drawing():
-    return nn.Sequential(nn.FractionalMaxPool2d(2, 10), nn.Flatten(), nn.Linear(100, 10))
-
-
-@pytest.mark.parametrize(("build", "is_thread_safe"), [(partial(models.cnn, (1, 28, 28), 10), True), (drawing, False)])
-def test_more_threads_give_the_same_score(data, build, is_thread_safe):
-    engine = engine_for(build, data)
-    assert engine.is_thread_safe == is_thread_safe
-    assert engine.evaluate(data.test, threads=3) == engine.evaluate(data.test)
+@pytest.mark.parametrize("name", models.MODELS)
+def test_more_threads_give_every_built_in_model_the_same_score(data, name):
+    if "vocabulary" in (wanted := inspect.signature(models.MODELS[name]).parameters) and "input_shape" not in wanted:
+        data = text_data()
+    known = {"input_shape": data.input_shape, "classes": data.classes, "vocabulary": data.vocabulary}
+    engine = engine_for(partial(models.MODELS[name], **{key: known[key] for key in known.keys() & wanted}), data)
+    samples = data.test[np.arange(600) % len(data.test)]
+    assert engine.evaluate(samples, threads=2) == engine.evaluate(samples)
 
 
 def test_a_model_of_nans_is_never_right(data):

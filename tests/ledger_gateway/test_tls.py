@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import pytest
 
+from fedwitness.ledger_gateway.identity import Signer
 from fedwitness.ledger_gateway.transport import tls
 from fedwitness.ledger_gateway.transport.secure_socket import Garbled
 from fedwitness.network import authority
@@ -78,3 +79,11 @@ def test_an_expired_certificate_is_refused_with_the_cause(shake_hands, consortiu
     expired = authority.Authority(consortium.server.path.with_name("ca.org1.pem")).enrol("old", tmp_path / "old.pem")
     with pytest.raises(tls.WrongPeer, match="has expired"):
         shake_hands(expired)
+
+
+def test_a_key_that_is_not_its_certificates_is_named(consortium, tmp_path):
+    key, certificate = authority.pem_halves(consortium.server)[0], authority.pem_halves(consortium.gateway)[1]
+    (file := tmp_path / "mixed.pem").write_bytes(key + certificate)
+    near, far = socket.socketpair()
+    with far, pytest.raises(ConnectionError, match=r"mixed\.pem is not the one"):
+        tls.connect(near, Signer(file), consortium.roots, None)

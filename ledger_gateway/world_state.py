@@ -22,8 +22,9 @@ class KeyValues:
         return self._db.execute("SELECT key, value FROM state WHERE key >= ? AND key < ? ORDER BY key", (start, end))
 
     def update(self, values: Mapping[str, bytes]) -> None:
-        with self._db:
-            self._db.executemany("INSERT OR REPLACE INTO state VALUES (?, ?)", values.items())
+        if values:
+            with self._db:
+                self._db.executemany("INSERT OR REPLACE INTO state VALUES (?, ?)", values.items())
 
     def close(self) -> None:
         self._db.close()

@@ -23,8 +23,10 @@ from .engine import Hyperparameters, Score, UnfitModel, describe_tensor, judge, 
 
 # On a CPU, small enough for the activations to stay in its cache.
 _EVALUATION_BATCH = {"cpu": 64, "cuda": 1000}
+# These layers have so few that a small batch would spend its time in Python.
+_DENSE_LAYERS, _DENSE_BATCH = (torch.nn.Sequential, torch.nn.Flatten, torch.nn.Linear, torch.nn.ReLU), 512
 _JUDGED_AT_ONCE = 2**20
-_BATCHES_IN_A_JOB = 8
+_SAMPLES_IN_A_JOB = 512
 
 _Step = Callable[[torch.Tensor], None]
 
@@ -53,6 +55,8 @@ class TorchEngine:
             self._pristine = self._model
         model = self._model = copy.deepcopy(self._pristine)
         self._is_all_weights = _is_all_weights(model)
+        is_dense = all(type(module) in _DENSE_LAYERS for module in model.modules())
+        self._evaluation_batch = max(_EVALUATION_BATCH[self._device], _DENSE_BATCH * is_dense)
         trained = {name for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad}
         return [
             describe_tensor(name, getattr(value, "shape", ()), _dtype_of(value), name in trained)
@@ -89,15 +93,15 @@ class TorchEngine:
 
     def evaluate(self, samples: Samples, threads: int = 1) -> Score:
         self._model.eval()
-        size = _EVALUATION_BATCH[self._device]
+        size = self._evaluation_batch
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
         # A model may draw numbers even now. Pinned and put back, they change no training.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             if threads == 1:
                 return score_of(self._judge(batches))
-            jobs = (batches[start : start + _BATCHES_IN_A_JOB] for start in range(0, len(batches), _BATCHES_IN_A_JOB))
-            parts = _pool(threads).map(self._judge, jobs)
+            step = max(1, _SAMPLES_IN_A_JOB // size)
+            parts = _pool(threads).map(self._judge, (batches[n : n + step] for n in range(0, len(batches), step)))
             return score_of([judged for part in parts for judged in part])
 
     def _judge(self, batches: list[Samples]) -> list[NDArray[np.float64]]:

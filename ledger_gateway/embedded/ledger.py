@@ -45,6 +45,7 @@ class EmbeddedLedger:
         self._roots = chain.roots
         self._private = KeyValues(private_file)
         self._blocks = BlockFile(folder)
+        self._newest: list[Envelope] = []
         self._changed = threading.Condition()
 
     def submit(self, envelope: Envelope, private: Any = None) -> Receipt:
@@ -65,7 +66,7 @@ class EmbeddedLedger:
                 raise OutcomeUnknown(f"the ledger could not be written: {error}") from None
             receipt = Receipt(transaction.tx_id, block.number)
             self._remember(draft, receipt)
-            self.last_block, self._head = block.number, block.hash
+            self.last_block, self._head, self._newest = block.number, block.hash, [envelope]
             self._changed.notify_all()
             return receipt
 
@@ -80,6 +81,10 @@ class EmbeddedLedger:
     def committed_after(self, block: int) -> tuple[list[Envelope], int]:
         bodies, size, through = [], 0, block
         with self._changed:
+            if block >= self.last_block:
+                return [], block
+            if self._newest and block == self.last_block - 1:  # What every follower asks as a block is added.
+                return list(self._newest), self.last_block
             for through, body in self._blocks.bodies_after(block):  # noqa: B007
                 bodies.append(body)
                 size += len(body)

@@ -19,9 +19,10 @@ class Workload:
     samples: int
     epochs: int
     rounds: int
+    scored_at_once: int
 
 
-WORKLOADS = {"cnn": Workload(60, 400, 2, 5), "mlp": Workload(100, 600, 1, 20)}
+WORKLOADS = {"cnn": Workload(60, 400, 2, 5, 64), "mlp": Workload(100, 600, 1, 20, 512)}
 
 
 def scenario(name: str, data: str) -> dict[str, Any]:
@@ -94,9 +95,11 @@ def train(name: str, folder: str, weights: Arrays, client: int, round_id: int) -
 def count_right(name: str, folder: str, weights: Arrays, first: int = 0, last: int = 10_000) -> int:
     import torch
 
-    model = _loaded(name, weights)
+    model, size = _loaded(name, weights), WORKLOADS[name].scored_at_once
     with torch.no_grad():
-        batches = (_tensors(folder, "t10k", slice(start, min(start + 64, last))) for start in range(first, last, 64))
+        batches = (
+            _tensors(folder, "t10k", slice(start, min(start + size, last))) for start in range(first, last, size)
+        )
         return sum(int((model(inputs).argmax(1) == labels).sum()) for inputs, labels in batches)
 
 

@@ -103,12 +103,16 @@ class Experiment:
     def server_data(self, memory: Memory | None = None, *, beside_clients: bool = False) -> ServerData:
         holders = (getattr(metric, "__self__", metric) for _, metric in self._metrics)
         recollection = Recollection(memory, "metrics", [getattr(holder, "__dict__", {}) for holder in holders])
-        scenario, every = self.scenario, self.scenario.server.evaluate_every
-        # Where training fills the cores, taking turns at them costs less than sharing them.
-        is_crowded = beside_clients and cores() <= min(scenario.workers, scenario.cohort_size, _MOST_SCORING_THREADS)
-        is_known_safe = scenario.model.name in MODEL.built_in and scenario.device == "cpu"
-        threads = cores() if is_crowded and is_known_safe and not self._metrics else 1
+        every, threads = self.scenario.server.evaluate_every, self._scoring_threads() if beside_clients else 1
         return ServerData(self.learner.engine, self.data, self._metrics, self._root, every, recollection, threads)
+
+    def _scoring_threads(self) -> int:
+        """Where training fills the cores, taking turns at them costs less than sharing them."""
+        scenario, model = self.scenario, self.scenario.model.name
+        is_known_safe = model in MODEL.built_in and scenario.device == "cpu" and not self._metrics
+        # An mlp trains so quickly that its rounds leave gaps, which the score fills.
+        is_crowded = model != "mlp" and cores() <= min(scenario.workers, scenario.cohort_size, _MOST_SCORING_THREADS)
+        return cores() if is_known_safe and is_crowded else 1
 
     @property
     def client_defenses(self) -> list[Defense]:

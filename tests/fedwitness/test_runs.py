@@ -95,6 +95,11 @@ def test_one_seed_gives_one_model_whatever_the_workers_and_tls(run, tmp_path):
     assert run(**skewed, workers=1, seed=1).final_model != first.final_model
 
 
+def test_scoring_on_every_core_gives_the_same_figures(run):
+    one, many = (run(model="cnn", data={"samples_per_client": 32}, report=False, workers=n) for n in (1, 3))
+    assert [(r["accuracy"], r["loss"]) for r in one.metrics] == [(r["accuracy"], r["loss"]) for r in many.metrics]
+
+
 def test_batch_norm_buffers_are_averaged_and_never_scaled(run, tmp_path):
     write(tmp_path / "model.py", NORMALISED)
     write(

@@ -2,6 +2,8 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack, closing
 from functools import partial
 from types import SimpleNamespace
@@ -14,7 +16,6 @@ from fedwitness.errors import BadSetting
 from fedwitness.fl_nodes.data.samples import DataError
 from fedwitness.fl_nodes.data.sets.table import Csv
 from fedwitness.fl_nodes.store import file_digest
-from fedwitness.network.fabric.administration import bring_up
 from fedwitness.network.fabric.folder import NetworkFolder
 from fedwitness.network.fabric.processes import mortal_group, stop_all
 from fedwitness.serving.applying import Application
@@ -26,6 +27,12 @@ from tests.support.running import ROOT, cli, read_json, wait_until, write
 from tests.support.silos import Consortium, Switch
 
 SHARE = {"name": "mnist-sample", "samples_per_client": 200}
+BRING_UP = """
+import pathlib, sys
+from fedwitness.network.fabric.administration import bring_up
+from fedwitness.network.fabric.folder import NetworkFolder
+bring_up(NetworkFolder(pathlib.Path(sys.argv[1])), int(sys.argv[2]))
+"""
 
 
 @pytest.fixture
@@ -86,7 +93,8 @@ def test_on_fabric(in_namespaces, run, tmp_path):
     with ExitStack() as stack:
         group = stack.enter_context(mortal_group())
         stack.callback(stop_all, network.nodes, gently=False)
-        gateway.there(partial(bring_up, network, group))
+        # In a process of its own, since gRPC connects from threads that stay in the namespace where they began.
+        gateway.there(partial(subprocess.run, [sys.executable, "-c", BRING_UP, network.path, str(group)], check=True))
         gateway.configure(ledger={"name": "fabric", "network": str(tmp_path / "fabric/org1/connection.yaml")})
         clients, server = two_clients(consortium), consortium.serving(rounds=12).start()
         consortium.admit(*(silo.start() for silo in (gateway, *clients)))

@@ -5,7 +5,6 @@ import select
 import socket
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 from OpenSSL import SSL
@@ -30,14 +29,20 @@ class SecureSocket(socket.socket):
         timeout = plain.gettimeout()
         super().__init__(plain.family, plain.type, plain.proto, plain.detach())
         self.settimeout(timeout)
-        self._session = session
+        self._session: SSL.Connection | None = session
+
+    def close(self) -> None:
+        super().close()
+        if self.fileno() < 0:
+            # Its buffers would wait for the garbage collector, which does not know how large they are.
+            self._session = None
 
     def shake_hands(self) -> None:
-        self._finish(self._session.do_handshake)
+        self._finish(SSL.Connection.do_handshake)
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
         try:
-            return self._finish(partial(self._session.recv, min(size, _RECORD_BYTES)))
+            return self._finish(lambda session: session.recv(min(size, _RECORD_BYTES)))
         except _Closed:
             return b""
 
@@ -47,19 +52,19 @@ class SecureSocket(socket.socket):
         return len(data)
 
     def send(self, data: Any, flags: int = 0, /) -> int:
-        return self._finish(partial(self._session.send, data))
+        return self._finish(lambda session: session.send(data))
 
     def sendall(self, data: Any, flags: int = 0, /) -> None:
         rest = memoryview(data)
         while rest:
             rest = rest[self.send(rest) :]
 
-    def _finish(self, step: Callable[[], Result]) -> Result:
+    def _finish(self, step: Callable[[SSL.Connection], Result]) -> Result:
         timeout, started = self.gettimeout(), time.monotonic()
         # The session knows only the file's number, which may be another file's by now.
-        while self.fileno() >= 0:
+        while (session := self._session) is not None and self.fileno() >= 0:
             try:
-                return step()
+                return step(session)
             except SSL.WantReadError:
                 awaited = select.POLLIN
             except SSL.WantWriteError:

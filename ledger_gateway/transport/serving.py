@@ -118,6 +118,7 @@ class HttpServer:
             connection: Any = HTTPConnection(
                 self._cheroot, sock, lambda _, mode, __: wire.makefile() if "r" in mode else wire
             )
+            cleanup.callback(vars(connection).clear)  # It refers to itself, and would keep its buffers for long.
             connection.ssl_env = environ
             while not self._stopping.is_set():
                 wire.allow(silence=IDLE_SECONDS, total=REQUEST_SECONDS, most_bytes=self._most_bytes)

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from datetime import timedelta
@@ -72,6 +73,13 @@ def test_a_closed_socket_leaves_its_number_alone(shake_hands):
     caller.close()
     with pytest.raises(ConnectionAbortedError):
         caller.sendall(b"secret")
+
+
+def test_a_closed_socket_frees_its_session_at_once(shake_hands):
+    caller, _ = shake_hands()
+    session = weakref.ref(caller._session)
+    caller.close()
+    assert session() is None
 
 
 def test_an_expired_certificate_is_refused_with_the_cause(shake_hands, consortium, tmp_path, monkeypatch):

@@ -47,7 +47,8 @@ class Selection:
         self._selector = selector
         self.upsample = upsample
         self._state: dict[Any, Any] = {}
-        self._state_before: tuple[int, dict[Any, Any]] = 0, {}
+        self._last_drawn = 0
+        self._before_last_draw: list[dict[Any, Any]] | None = None
 
     @property
     def remembered(self) -> list[dict[Any, Any]]:
@@ -67,11 +68,8 @@ class Selection:
             generator(seed, round_id, "rule", "selector"),
             [record.model_dump() for record in included],
         )
+        self._go_to_start_of(round_id)
         try:
-            if self._state_before[0] == round_id:
-                self._state.clear()
-                self._state.update(self._state_before[1])
-            self._state_before = round_id, copy.deepcopy(self._state)
             context = SelectionContext(round_id, seed, rng, self._state, last_round)
             cohort = [str(client) for client in self._selector(in_node_order(roster.clients), self._rule.size, context)]
         except (Exception, SystemExit) as error:
@@ -79,3 +77,19 @@ class Selection:
         if not cohort or len(roster.clients.keys() & cohort) != len(cohort):
             raise RuleFailed(f"{name} must choose one or more clients, each once; it chose {cohort!r:.100}")
         return in_node_order(cohort)
+
+    def _go_to_start_of(self, round_id: int) -> None:
+        if round_id == self._last_drawn:
+            if self._before_last_draw is None:
+                raise RuleFailed(
+                    f"the members changed as round {round_id} opened, so {self._rule.name} must draw again, "
+                    "but it keeps something that copy.deepcopy cannot put back. Start the server again."
+                )
+            for part, before in zip(self.remembered, self._before_last_draw, strict=True):
+                part.clear()
+                part.update(before)
+        self._last_drawn = round_id
+        try:
+            self._before_last_draw = copy.deepcopy(self.remembered, {id(self._selector): self._selector})
+        except Exception:  # A generator, say. Only a second draw needs the copy.
+            self._before_last_draw = None

@@ -10,7 +10,7 @@ import fedwitness
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.client import Client
 from fedwitness.fl_nodes.defenses.averages import FedAvg
-from fedwitness.fl_nodes.defenses.pipeline import Pipeline
+from fedwitness.fl_nodes.defenses.pipeline import Pipeline, RuleFailed
 from fedwitness.fl_nodes.exchange import Exchange, Holder
 from fedwitness.fl_nodes.hooks import Hooks
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
@@ -189,11 +189,29 @@ def test_a_gateway_cannot_forge_or_swap_a_record(history, line, ledger, foreigne
         view.answers(line("server"), 1, 0, 1)
 
 
-def test_a_cohort_that_is_drawn_again_leaves_no_trace_in_the_selector(history):
-    def by_turns(clients, size, context):
+class TurnsInItsState:
+    def __call__(self, clients, size, context):
         context.state["turn"] = context.state.get("turn", -1) + 1
         return [clients[context.state["turn"]]]
 
-    selection = Selection(history.create().task, by_turns)
+
+class TurnsInAnAttribute:
+    def __init__(self, turns):
+        self.turns = turns
+
+    def __call__(self, clients, size, context):
+        return [clients[next(self.turns)]]
+
+
+@pytest.mark.parametrize("make", [TurnsInItsState, lambda: TurnsInAnAttribute(iter(range(9)))])
+def test_a_cohort_that_is_drawn_again_leaves_no_trace_in_the_selector(history, make):
+    selection = Selection(history.create().task, make())
     drawn = [selection.draw(history.roster, round_id, []) for round_id in (1, 2, 2, 2, 3)]
     assert drawn == [[f"client-{n}"] for n in (0, 1, 1, 1, 2)]
+
+
+def test_a_selector_that_cannot_be_put_back_draws_no_cohort_that_the_audit_would_dispute(history):
+    selection = Selection(history.create().task, TurnsInAnAttribute(n for n in range(9)))
+    assert [selection.draw(history.roster, round_id, []) for round_id in (1, 2)] == [["client-0"], ["client-1"]]
+    with pytest.raises(RuleFailed, match="members changed as round 2 opened"):
+        selection.draw(history.roster, 2, [])

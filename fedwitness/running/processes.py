@@ -71,8 +71,12 @@ def head_start() -> Iterator[None]:
     try:
         yield
     finally:
-        while _waiting:
-            _waiting.pop().end(0)
+        end_head_start()
+
+
+def end_head_start() -> None:
+    while _waiting:
+        _waiting.pop().end(0)
 
 
 def run_processes(folder: RunFolder, lock: int, journal: Journal, on_event: Callable[[Event], None]) -> Event | None:

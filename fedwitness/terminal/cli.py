@@ -16,7 +16,7 @@ import typer
 import fedwitness
 
 from ..errors import FedwitnessError, InputError
-from ..running.processes import head_start
+from ..running.processes import end_head_start
 from . import debug_cli, network_cli, reports, serve_cli
 from .options import Checkpoint, Json, Out, Ray, Round, Rpc, Rules, Run, Secret, Settings
 from .output import INTERRUPTED, counted, err, out, print_json, say, text
@@ -56,8 +56,7 @@ def demo(
             "bold",
         )
     )
-    with head_start():
-        result = _run(_load("demo", [f"ledger={ledger}", *(settings or [])]), folder, narrate=True)
+    result = _run(_load("demo", [f"ledger={ledger}", *(settings or [])]), folder, narrate=True)
     out.print()
     say(text("The ledger's model records", "bold"))
     reports.print_records(fedwitness.ledger(result.folder))
@@ -76,17 +75,17 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a scenario, a sweep or a FADO config."""
+    plan = _load(scenario, settings)
     if dry_run:
-        _print_plan(_load(scenario, settings), as_json)
+        _print_plan(plan, as_json)
         return
-    with head_start():
-        plan = _load(scenario, settings)
-        from ..api import runnable
+    from ..api import runnable
 
-        if not runnable(plan, ray).axes:
-            _print_run(_run(plan, folder, narrate=False), as_json)
-            return
-    _sweep(plan, folder, ray, as_json)
+    if runnable(plan, ray).axes:
+        end_head_start()
+        _sweep(plan, folder, ray, as_json)
+    else:
+        _print_run(_run(plan, folder, narrate=False), as_json)
 
 
 @app.command()
@@ -246,7 +245,7 @@ def _print_plan(plan: "Plan", as_json: bool) -> None:
     print(f"# {counted(len(plan.runs), 'run')}\n{write_yaml(values)}", end="")
 
 
-def main() -> None:
+def run_command() -> None:
     # A scheduler's stop and a closed terminal end a run as Ctrl-C does, unless nohup says otherwise.
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) == signal.SIG_DFL:

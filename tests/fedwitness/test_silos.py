@@ -148,6 +148,19 @@ def test_clients_come_and_go_and_an_interceptor_drops_one(on_loopback):
     assert "would change its rounds" in cli("serve", "server", consortium.serving(rounds=7).config, code=2).stderr
 
 
+def test_a_client_that_calls_after_the_end_is_told_so(on_loopback):
+    consortium = on_loopback
+    server, (first, late) = consortium.serving(rounds=1, clients={"count": 1}).start(), two_clients(consortium)
+    cli("silo", "request", "client", late.config)
+    consortium.admit(consortium.gateway.configure().start(), first.start(), late)
+    server.ends()
+    next(server.state.rglob(f"served/{first.name}")).unlink()  # So the server still waits for it.
+    server.start()
+    late.start().ends()
+    assert "the task ended before this client called" in late.log
+    assert not (late.state / "final.safetensors").exists()
+
+
 def test_a_client_runs_only_its_own_code_and_draws_its_own_noise(on_loopback, tmp_path):
     consortium, private = on_loopback, [{"name": "client-dp", "noise_multiplier": 0.01}]
     code = f"""

@@ -46,7 +46,7 @@ def test_missing_programs_get_one_message_and_nothing_is_written(no_programs, tm
     ],
 )
 def test_a_missing_extra_gives_the_line_that_installs_it(tmp_path, module, command, extra):
-    without = f"import sys; sys.modules[{module!r}] = None; import fedwitness.__main__"
+    without = f"import sys; sys.modules[{module!r}] = None; from fedwitness.__main__ import main; main()"
     done = subprocess.run([sys.executable, "-c", without, *command], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2 and f"scripts/setup {extra}" in done.stderr
 

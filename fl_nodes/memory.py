@@ -11,8 +11,7 @@ from typing import Any
 import cloudpickle
 
 from .hooks import Report, unheard
-
-Part = dict[Any, Any]
+from .parts import Part, put_back
 
 _KEPT, _LOST = ".pickle", ".lost"
 _ANY_ROUND = f"{'[0-9]' * 8}.*"
@@ -64,9 +63,7 @@ class Recollection:
                     kept = list((pickle.Unpickler if self.memory.own_code else _PlainValues)(file).load())
             except Exception as error:
                 raise Forgotten(f"cannot read what a plug-in remembered, in {files[-1]}: {error}") from None
-            for part, values in zip(self.parts, kept, strict=True):
-                part.clear()
-                part.update(values)
+            put_back(self.parts, kept)
 
     def keep(self, round_id: int) -> None:
         """Stores the parts as they are after this round, if they have changed."""

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from fedwitness.chaincode.records import Tensor
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.hooks import Train
 from fedwitness.fl_nodes.learning.engine import Hyperparameters, Score
@@ -63,6 +64,7 @@ class NodeContext(Context):
     global_model: Weights
     included: Mapping[str, int] = field(default_factory=dict)
     members: tuple[str, ...] = ()
+    tensors: tuple[Tensor, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,6 +47,7 @@ class NodeAttacks(Hooks):
     ) -> None:
         self._node_id = node_id
         self._campaigns: list[tuple[Campaign, dict[Any, Any]]] = [(c.for_one_node(), {}) for c in campaigns]
+        self._tensors = tuple(tensors)
         self._buffers = {tensor.name for tensor in tensors if tensor.buffer}
         self._classes = classes
         self._report = report
@@ -146,7 +147,8 @@ class NodeAttacks(Hooks):
                 node_id = victim or self._node_id
                 seed_libraries(campaign.rng(round_id, node_id, f"{hook}/libraries"))
                 known = vars(campaign.context(round_id, node_id, hook, state, self._report))
-                yield campaign, known | {"classes": self._classes, "global_model": copy.deepcopy(base)}
+                of_task = {"classes": self._classes, "tensors": self._tensors}
+                yield campaign, known | of_task | {"global_model": copy.deepcopy(base)}
 
     def _report_act(self, campaign: Campaign, hook: str, context: Context) -> None:
         campaign.report_act(

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 import rfc8785
 from pydantic import BaseModel, ConfigDict, Field
@@ -14,6 +14,8 @@ MAX_SAMPLES = 10**10
 MAX_MODEL_BYTES = 4 * 2**30
 # Canonical JSON writes a larger float as an integer that it then cannot read back.
 MAX_NUMBER = 1e15
+# The arithmetic of the built-in rules that new tasks declare. A task that declares none has version 1.
+RULES_VERSION: Final = 2
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
 
@@ -36,7 +38,7 @@ Nodes = Annotated[list[Name], Field(max_length=MAX_MEMBERS)]
 
 Dtype = Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"]
 TransferFault = Literal["fetch-timeout", "unreachable", "damaged", "wrong-digest"]
-FileFault = Literal["unreadable", "wrong-shape", "wrong-dtype", "non-finite"]
+FileFault = Literal["unreadable", "wrong-shape", "wrong-dtype", "non-finite", "out-of-range", "frozen-changed"]
 MetadataFault = Literal["too-few-samples", "too-large"]
 # What a rule did with a usable model, and which rule.
 RULE_REASONS = ("filtered:", "precondition:")
@@ -59,10 +61,19 @@ class Member(Strict):
 
 
 class Tensor(Strict):
+    """A buffer is not trained. A frozen one never changes, so the task pins the digest of its values."""
+
     name: Text
     shape: Annotated[list[Annotated[int, Field(ge=0, le=MAX_MODEL_BYTES)]], Field(max_length=8)]
     dtype: Dtype
     buffer: bool
+    frozen_sha256: Digest | None = Field(default=None, exclude_if=lambda digest: digest is None)
+    nonnegative: bool = Field(default=False, exclude_if=lambda is_set: not is_set)
+
+    @property
+    def layout(self) -> tuple[str, list[int], str, bool]:
+        """What two builds of one model share, whatever their first values."""
+        return self.name, self.shape, self.dtype, self.buffer
 
 
 class Encoding(Strict):
@@ -86,11 +97,14 @@ class ModelSpec(Strict):
 
 
 class Rule(Strict):
-    """`source_sha256` is that of a user's own file, so that an auditor can tell that it has the same."""
+    """The digests are of a user's own code, and of the file that each parameter names. An auditor needs the same."""
 
     name: Text
     parameters: Parameters = {}
     source_sha256: Digest | None = None
+    files_sha256: Annotated[dict[Text, Digest], Field(max_length=64)] = Field(
+        default={}, exclude_if=lambda files: not files
+    )
 
 
 class CohortRule(Rule):
@@ -133,6 +147,7 @@ class Task(Record):
     parent: Parent | None
     weighting: Literal["samples", "equal"] = "samples"
     secret_sha256: Digest | None = None
+    rules_version: Literal[1, 2] = Field(default=1, exclude_if=lambda version: version == 1)
 
     @property
     def repairs(self) -> Parent | None:
@@ -200,6 +215,8 @@ class GlobalModel(ModelRecord):
     root_sha256: Digest | None = None
     # Written only where there are any, so that other tasks' records stay as older auditors know them.
     favoured: Nodes = Field(default=[], exclude_if=lambda nodes: not nodes)
+    # The lower median of the usable models' test accuracies, which no one claim decides. From rules version 2.
+    median_test_accuracy: Accuracy | None = Field(default=None, exclude_if=lambda accuracy: accuracy is None)
 
     @property
     def usable(self) -> list[str]:

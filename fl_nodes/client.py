@@ -20,7 +20,7 @@ from .defenses.base import Defense
 from .defenses.pipeline import RuleFailed
 from .detours import Detours
 from .exchange import Holder
-from .learning.engine import Engine, Hyperparameters
+from .learning.engine import Engine, Hyperparameters, UnfitModel
 from .memory import Recollection
 from .node import Node, describe
 from .randomness import generator, seed_libraries
@@ -123,7 +123,10 @@ class Client:
         before = engine.evaluate(test_samples)
         rng = generator(self.seed, round_id, node.node_id, "training")
         training = Training(engine, base, self.view.task.model.tensors, settings, rng)
-        update = node.hooks.training(samples, training, settings, round_id, base)
+        try:
+            update = node.hooks.training(samples, training, settings, round_id, base)
+        except UnfitModel as error:
+            raise UnfitModel(f"in round {round_id}, the model of {node.node_id}: {error}") from error
         # The test accuracy is that of the trained model: an attacker does not report its own damage.
         figures = {
             "num_samples": min(len(samples), len(own_samples)),

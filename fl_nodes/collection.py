@@ -24,6 +24,7 @@ class Harvest:
     tx_ids: dict[str, str] = field(default_factory=dict)
     skipped: str | None = None
     root_sha256: str | None = None
+    median_test_accuracy: float | None = None
 
     @property
     def samples(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """What an honest server does with a round's records. The audit runs the same code to hold it to that."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,3 +28,11 @@ def summarise(included: Sequence[LocalModel]) -> dict[str, Any]:
         mean = math.fsum(value * count for value, count in given) / total if total else None
         summary[name] = None if mean is None else max(-MAX_NUMBER, min(mean, MAX_NUMBER))
     return summary
+
+
+def median_accuracy(usable: Sequence[LocalModel], task: Task) -> float | None:
+    """The lower median of the claimed test accuracies. One claim alone gives none, unless the task has one client."""
+    claims = [record.test_accuracy for record in usable if record.test_accuracy is not None]
+    if task.rules_version == 1 or len(claims) < (1 if len(task.members) == 1 else 2):
+        return None
+    return statistics.median_low(claims)

@@ -17,6 +17,7 @@ from .memory import Memory, Recollection
 from .node import Node
 from .past import PastRound
 from .randomness import generator
+from .round_rules import median_accuracy
 from .selection import Selection
 from .weights import Weights, first_non_finite, load_weights
 
@@ -61,6 +62,7 @@ class Rulings:
         return weights
 
     def settle(self, base: Weights, harvest: Harvest, round_id: int) -> tuple[Weights, Harvest]:
+        harvest = replace(harvest, median_test_accuracy=median_accuracy(harvest.included, self._task))
         harvest = harvest.with_quorum(self._task.min_clients)
         return self._aggregate(base, harvest, round_id) if harvest.included else (base, harvest)
 

@@ -209,6 +209,7 @@ class Server:
                     "inputs_sha256": records.inputs_digest(harvest.tx_ids),
                     "skipped": harvest.skipped,
                     "root_sha256": harvest.root_sha256,
+                    "median_test_accuracy": harvest.median_test_accuracy,
                     "favoured": cohort and self._rules.favoured(roster),
                 }
             )

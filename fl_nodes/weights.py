@@ -1,5 +1,6 @@
 """A model as named arrays, and the checks that a file from another node must pass."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,7 +52,17 @@ def load_weights(path: Path, tensors: Sequence[Tensor]) -> Weights:
         raise UnusableModel("unreadable", "the file is not in the safetensors format") from None
     if name := first_non_finite(weights):
         raise UnusableModel("non-finite", f"{name!r} holds NaN or infinity")
+    for tensor in tensors:
+        if tensor.frozen_sha256 and values_digest(weights[tensor.name]) != tensor.frozen_sha256:
+            raise UnusableModel("frozen-changed", f"{tensor.name!r} is frozen, and has other values than the task's")
+        if tensor.nonnegative and (weights[tensor.name] < 0).any():
+            raise UnusableModel("out-of-range", f"{tensor.name!r} is a variance or a count, and is negative")
     return weights
+
+
+def values_digest(values: NDArray[Any]) -> str:
+    """SHA-256 of a tensor's bytes, as a model file holds them."""
+    return hashlib.sha256(np.ravel(values).view(np.uint8).data).hexdigest()
 
 
 def first_non_finite(weights: Weights) -> str | None:

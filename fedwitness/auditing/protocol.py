@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.round_rules import summarise
+from fedwitness.fl_nodes.round_rules import median_accuracy, summarise
 
 from .findings import Place
 from .rounds import Round
@@ -31,11 +31,15 @@ def check_cohort(
         )
 
 
-def check_figures(closed: Round | None, record: records.GlobalModel, place: Place) -> None:
-    included = [closed.models[node_id].record for node_id in record.included] if closed else []
+def check_figures(task: records.Task, closed: Round | None, record: records.GlobalModel, place: Place) -> None:
+    included, usable = (
+        [closed.models[node_id].record for node_id in nodes] if closed else []
+        for nodes in (record.included, record.usable)
+    )
+    figures = summarise(included) | {"median_test_accuracy": median_accuracy(usable, task)}
     wrong = [
-        f"{name} {signed}, where the included records give {expected}"
-        for name, expected in summarise(included).items()
+        f"{name} {signed}, where the clients' records give {expected}"
+        for name, expected in figures.items()
         if not _agree(signed := getattr(record, name), expected)
     ]
     if wrong:

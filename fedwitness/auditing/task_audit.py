@@ -86,11 +86,11 @@ class TaskAudit:
         opening = Place(self._report, record.round_id, block)
         published = Published(record, block, self._files.locate(record, task.node_id, opening))
         if record.round_id == 1:
-            check_figures(None, record, opening)
+            check_figures(task, None, record, opening)
             check_first_model(task, published, opening)
         else:
             closing = Place(self._report, record.round_id - 1, block)
-            check_figures(self._round, record, closing)
+            check_figures(task, self._round, record, closing)
             check_exclusions(task, self._round, record, closing)
             if self.first_close:
                 check_repair(self.first_close, record, closing)

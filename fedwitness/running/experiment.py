@@ -10,6 +10,7 @@ import numpy as np
 from fedwitness.attacks.base import overridden
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.data.encoding import encoding_of
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.data.sharing import Share, set_aside
 from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, has_step
@@ -72,7 +73,8 @@ class Experiment:
         return self.task_of(task_id, consortium.server.identity.public_key, members)
 
     def task_of(self, task_id: str, public_key: str, members: list[records.Member]) -> records.Task:
-        scenario, server, model = self.scenario, self.scenario.server, self.learner.spec
+        scenario, server = self.scenario, self.scenario.server
+        model = self.learner.spec.model_copy(update={"encoding": encoding_of(self.data)})
         cohort_seed = derive(scenario.seed, 0, SERVER, "cohort").hex()
         return records.Task(
             task_id=task_id,
@@ -94,6 +96,7 @@ class Experiment:
             stop_at_accuracy=scenario.stop_at_accuracy,
             keep_models=scenario.keep_models,
             parent=None,
+            rules_version=records.RULES_VERSION,
         )
 
     def server_rules(self, task: records.Task) -> tuple[Selection, Pipeline]:

@@ -23,6 +23,7 @@ from pathlib import Path
 from fedwitness.attacks.campaign import AttackFailed
 from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
 from fedwitness.fl_nodes.hooks import Report
+from fedwitness.fl_nodes.learning.engine import UnfitModel
 from fedwitness.fl_nodes.memory import Forgotten
 from fedwitness.fl_nodes.server import TrainingFailed
 from fedwitness.interceptor.actions import CannotModify
@@ -48,7 +49,7 @@ from .wiring import RelayWiring, Wiring
 GRACE_SECONDS = 3.0
 # Not 0, which a plug-in could exit with in the middle of a round.
 _PLAYED_TO_THE_END = 64
-_EXPLAIN_THEMSELVES = AttackFailed, RuleFailed, TrainingFailed, NetworkError, CannotModify, Forgotten
+_EXPLAIN_THEMSELVES = AttackFailed, RuleFailed, TrainingFailed, NetworkError, CannotModify, Forgotten, UnfitModel
 # In characters, so that a message and a traceback fit in a pipe.
 _LAST_WORDS = 8000
 

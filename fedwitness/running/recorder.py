@@ -77,6 +77,8 @@ class Recorder:
                 self._facts.update(data_sha256=event["data_sha256"], ledger=event["ledger"])
                 self._facts.setdefault("disk_estimate", event.get("disk_estimate"))
                 write_csv(self._folder.metrics, self._columns, self.metrics)
+            case "data":
+                self._facts["data_notes"] = event["notes"]
             case "resumed":
                 self._forget_from(event["round_id"])
             case "replaced":

@@ -22,6 +22,7 @@ from ..run_folder import RunFolder
 from ..stored_ledger import tasks_in_scope
 from ..timeline import Round, Timeline
 from .experiment import Experiment
+from .terms import changed_terms
 
 
 class Repair(records.Strict):
@@ -93,10 +94,7 @@ def require_same_experiment(earlier: Timeline, experiment: Experiment, data_sha2
     task, summary = earlier.task, read_summary(earlier.folder)
     if summary and summary.data_sha256 not in (None, data_sha256):
         raise BadSetting("data", f"these are not the samples that {earlier.folder.path} was trained on")
-    today = experiment.task_of(task.task_id, task.public_key, []).terms
-    if not task.model.input_shape:  # Earlier releases left it out.
-        del today["model"]["input_shape"]
-    if changed := [name for name, value in task.terms.items() if today[name] != value]:
+    if changed := changed_terms(task, experiment.task_of(task.task_id, task.public_key, [])):
         raise BadSetting("", f"it does not give the task that the ledger declares: {changed[0]} differs")
 
 

@@ -17,7 +17,8 @@ from fedwitness.attacks.collusion import Collusion
 from fedwitness.attacks.on_ledger import GatewayAttacks
 from fedwitness.attacks.on_nodes import NodeAttacks
 from fedwitness.attacks.on_traffic import Ends
-from fedwitness.chaincode.records import GlobalModel, in_node_order
+from fedwitness.chaincode.records import GlobalModel, Task, in_node_order
+from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.client import Client, Willing
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.exchange import Exchange, Holder
@@ -161,7 +162,9 @@ class Roles:
             experiment.server_data(self._memory, beside_clients=True),
             self._inheritance,
         )
-        task = inheritance.task(task_id) if inheritance else experiment.task(task_id, self._consortium)
+        task = self._stored_task() or (
+            inheritance.task(task_id) if inheritance else experiment.task(task_id, self._consortium)
+        )
         hooks, timeout = (
             self._hooks(SERVER, experiment.campaigns_with(SERVER_HOOKS)),
             self._scenario.server.round_timeout,
@@ -178,6 +181,17 @@ class Roles:
         )
         self._serve(listener, {SERVER: Holder(signer, server.file_for)})
         server.run(own.engine.get_parameters(), inheritance.past() if inheritance else [])
+
+    def _stored_task(self) -> Task | None:
+        """A run goes on under the task that it created, which may declare an earlier version of the rules."""
+        line = self._line(self._consortium.server)
+        try:
+            line.call("taskGet", task_id=self._ledger.task_id)
+        except Refusal as refusal:
+            if refusal.reason != "no-task":
+                raise
+            return None
+        return self._view(line).task
 
     def _play_clients(self, number: int, node_ids: list[str], listener: socket.socket) -> None:
         self._wiring.enter("clients")
@@ -196,7 +210,7 @@ class Roles:
                 view,
                 self._experiment.learner.engine,
                 partial(self._own_data, node_id),
-                self._willingness(node_id),
+                self._willingness(node_id, view.task),
                 self._scenario.seed,
                 defenses,
                 Recollection(self._memory, node_id, [*hooks.remembered, *map(vars, defenses)]),
@@ -254,11 +268,12 @@ class Roles:
         data, share = self._experiment.data, self._experiment.shares[node_id]
         return data.train[share.train], data.test[share.test]
 
-    def _willingness(self, node_id: str) -> Willing:
+    def _willingness(self, node_id: str, task: Task) -> Willing:
         rules = [r for r in self._scenario.clients.decline if r.clients == ["all"] or node_id in r.clients]
 
         def willing(opening: GlobalModel) -> bool:
-            return not any(rule.applies(opening.round_id, opening.test_accuracy) for rule in rules)
+            accuracy = opening.test_accuracy if task.rules_version == 1 else opening.median_test_accuracy
+            return not any(rule.applies(opening.round_id, accuracy) for rule in rules)
 
         return willing
 

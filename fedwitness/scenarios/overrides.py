@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import BadSetting
 from ..plugins.files import split_file_reference
 
-_PATH = re.compile(r"data\.path|ledger\.(network|programs)|anchor\.keystore|model\.glove")
+_PATH = re.compile(r"data\.path(\.\d+)?|ledger\.(network|programs)|anchor\.keystore|model\.glove")
 _CODE = re.compile(
     r"(model|data|data\.partition|server\.(aggregator|selector)|(attacks|defenses|metrics)\.\d+)(\.name)?"
     r"|data\.(downloader|shaper)"

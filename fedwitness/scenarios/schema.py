@@ -49,7 +49,7 @@ class AttackEntry(PlugIn):
 
 class Data(PlugIn):
     name: str = "mnist-sample"
-    path: FilePath | None = None
+    path: FilePath | Annotated[list[FilePath], Field(min_length=1, max_length=MAX_MEMBERS)] | None = None
     partition: PlugIn = PlugIn(name="iid")
     samples_per_client: SampleCount | None = None
     standardise: bool = True

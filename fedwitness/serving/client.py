@@ -129,7 +129,7 @@ def _client(
     share = share_data(scenario, data)[number] if config.share or scenario.data.samples_per_client else None
     data = as_the_task_reads_it(data, task.model)
     learner = Learner(scenario, data, will_fork=False)
-    if learner.spec.tensors != task.model.tensors:
+    if [tensor.layout for tensor in learner.spec.tensors] != [tensor.layout for tensor in task.model.tensors]:
         own = learner.spec.name
         raise BadSetting("model", f"{own} does not have the tensors of the task's model, {task.model.name!r}")
     samples: tuple[Samples, Samples] = (

@@ -6,21 +6,12 @@ from itertools import zip_longest
 import numpy as np
 
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.data.encoding import encoding_of
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 
 from ..errors import BadSetting
 
 MOST_DEVIATIONS = 100
-
-
-def encoding_of(data: DataSet) -> records.Encoding:
-    words = [f"a vocabulary with the digest {records.digest_of(list(data.vocabulary))}"] if data.vocabulary else []
-    return records.Encoding(
-        classes=data.classes,
-        meaning=[name[:256] for name in (*data.meaning, *words)],
-        feature_mean=list(map(float, data.feature_mean)),
-        feature_std=list(map(float, data.feature_std)),
-    )
 
 
 def as_the_task_reads_it(data: DataSet, model: records.ModelSpec) -> DataSet:

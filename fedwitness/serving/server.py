@@ -31,10 +31,10 @@ from ..run_folder import RunFolder, replacing, write_json
 from ..running.events import Journal
 from ..running.experiment import Experiment
 from ..running.recorder import Recorder
+from ..running.terms import changed_terms
 from ..scenarios.own_code import own_plug_ins
 from ..scenarios.schema import Scenario
 from .config import ServerConfig
-from .encoding import encoding_of
 from .links import exchange_of, line_to_gateway
 from .owner import Owner
 from .status import Status, own_listener
@@ -199,13 +199,12 @@ def _task(config: ServerConfig, setup: _Setup, owner: Owner, door: _Door, status
     size = records.MAX_MEMBERS if config.draws_everyone else task.cohort_rule.size
     task = task.model_copy(
         update={
-            "model": task.model.model_copy(update={"encoding": encoding_of(setup.data)}),
             "cohort_rule": task.cohort_rule.model_copy(update={"size": size}),
             "max_samples": config.max_samples,
         }
     )
-    if stored and (changed := [name for name, value in stored.terms.items() if task.terms[name] != value]):
+    if stored and (changed := changed_terms(stored, task)):
         raise BadSetting("", f"the task has begun, and this would change its {changed[0]}. Undo the change.")
     if not stored:
         write_json(file, task.model_dump())
-    return task
+    return stored or task

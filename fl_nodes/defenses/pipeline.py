@@ -14,7 +14,7 @@ from ..randomness import generator, seed_libraries
 from ..weights import Weights, first_non_finite, flatten, unflatten
 from .averages import FedAvg
 from .base import Aggregator, CannotRun, Defense, Rule, RuleContext, Updates, Vector, has_step
-from .geometry import combine
+from .buffers import mean_buffers, median_buffers
 
 
 class RuleFailed(Exception):
@@ -86,7 +86,8 @@ class Pipeline:
         weights = self._weights(candidates)
         updates: Any = (flatten(candidate.load(), tensors) - origin for candidate in candidates)
         first = {label: defense for label, defense in self._defenses.items() if has_step(defense, "before")}
-        if first or type(self.aggregator) is not FedAvg:
+        is_plain_mean = not first and type(self.aggregator) is FedAvg
+        if not is_plain_mean:
             updates = np.fromiter(updates, np.dtype((origin.dtype, origin.shape)), len(candidates))
         try:
             for label, defense in first.items():
@@ -101,7 +102,13 @@ class Pipeline:
                         update = _checked(defense.after(update, context), origin.shape, np.float64)
         except _Skip:
             return outcome
-        outcome.weights = self._next_model(round_id, origin, update, turn.kept)
+        if is_plain_mean or self._task.rules_version == 1:
+            buffers = mean_buffers(tensors, [candidate.load for candidate in turn.kept], self._weights(turn.kept))
+        else:
+            # Of all, since a rule that reads only the trained tensors may keep the attacker alone.
+            buffers = median_buffers(tensors, [candidate.load for candidate in candidates])
+        frozen = {tensor.name: base[tensor.name] for tensor in tensors if tensor.frozen_sha256}
+        outcome.weights = self._next_model(round_id, origin, update, buffers | frozen)
         return outcome
 
     def context(self, label: str, step: str, turn: "_Turn") -> RuleContext:
@@ -124,17 +131,9 @@ class Pipeline:
         by_samples = self._task.weighting == "samples"
         return np.array([c.emphasis * (c.num_samples if by_samples else 1) for c in candidates], np.float64)
 
-    def _next_model(self, round_id: int, origin: Vector, update: Vector, included: list[Candidate]) -> Weights:
-        tensors = self._task.model.tensors
+    def _next_model(self, round_id: int, origin: Vector, update: Vector, buffers: Weights) -> Weights:
         with np.errstate(over="ignore"):
-            model = unflatten(origin + self._task.server_learning_rate * update, tensors)
-        if buffers := [tensor for tensor in tensors if tensor.buffer]:
-            weights = self._weights(included)
-            rows = (
-                np.concatenate([np.ravel(m[t.name]).astype(np.float64) for t in buffers])
-                for m in (c.load() for c in included)
-            )
-            model |= unflatten(combine(rows, weights) / weights.sum(), tensors, buffers=True)
+            model = unflatten(origin + self._task.server_learning_rate * update, self._task.model.tensors) | buffers
         if name := first_non_finite(model):
             raise RuleFailed(f"round {round_id}: the server's step overflows {name!r}; lower its learning rate")
         return model

@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import Samples
-from ..weights import SAFETENSORS_DTYPES, Weights
+from ..weights import SAFETENSORS_DTYPES, Weights, values_digest
 
 Optimizer = Literal["sgd", "adam"]
+
+# The names that PyTorch and Keras give to the statistics of their normalisation layers.
+_NEVER_NEGATIVE = ("running_var", "num_batches_tracked", "moving_variance")
 
 
 class UnfitModel(Exception):
@@ -67,12 +70,18 @@ class Engine(Protocol):
         """It may use more `threads`, so offer them only for a model that draws and changes nothing as it scores."""
 
 
-def describe_tensor(name: str, shape: tuple[int, ...], dtype: str, is_trained: bool) -> Tensor:
-    """What training does not change by gradients is a buffer: averaged, and never clipped or noised."""
+def describe_tensor(
+    name: str, shape: tuple[int, ...], dtype: str, is_trained: bool, frozen: NDArray[Any] | None = None
+) -> Tensor:
+    """What training does not change by gradients is a buffer. `frozen` are its values, if nothing changes them."""
     if dtype not in SAFETENSORS_DTYPES:
         raise UnfitModel(f"its state {name!r} is {dtype}, which a model file cannot hold")
     is_buffer = not (is_trained and dtype.startswith("float"))
-    return Tensor.model_validate({"name": name, "shape": list(shape), "dtype": dtype, "buffer": is_buffer})
+    return Tensor.model_validate(
+        {"name": name, "shape": list(shape), "dtype": dtype, "buffer": is_buffer}
+        | {"frozen_sha256": None if frozen is None else values_digest(frozen)}
+        | {"nonnegative": is_buffer and name.rpartition(".")[2] in _NEVER_NEGATIVE}
+    )
 
 
 def require_scores(shape: object, classes: int) -> None:

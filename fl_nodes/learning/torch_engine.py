@@ -18,7 +18,7 @@ from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import DataSet, Samples
 from ..randomness import seed_libraries
-from ..weights import Weights
+from ..weights import SAFETENSORS_DTYPES, Weights
 from .engine import Hyperparameters, Score, UnfitModel, describe_tensor, judge, require_scores, score_of
 
 # On a CPU, small enough for the activations to stay in its cache.
@@ -58,8 +58,13 @@ class TorchEngine:
         is_dense = all(type(module) in _DENSE_LAYERS for module in model.modules())
         self._evaluation_batch = max(_EVALUATION_BATCH[self._device], _DENSE_BATCH * is_dense)
         trained = {name for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad}
+        frozen = {
+            name: value.detach().cpu().numpy()
+            for name, value in model.named_parameters(remove_duplicate=False)
+            if name not in trained and _dtype_of(value) in SAFETENSORS_DTYPES
+        }
         return [
-            describe_tensor(name, getattr(value, "shape", ()), _dtype_of(value), name in trained)
+            describe_tensor(name, getattr(value, "shape", ()), _dtype_of(value), name in trained, frozen.get(name))
             for name, value in model.state_dict().items()
         ]
 

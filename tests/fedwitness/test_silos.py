@@ -13,6 +13,7 @@ import pytest
 
 import fedwitness
 from fedwitness.errors import BadSetting
+from fedwitness.fl_nodes.data.encoding import encoding_of
 from fedwitness.fl_nodes.data.samples import DataError
 from fedwitness.fl_nodes.data.sets.table import Csv
 from fedwitness.fl_nodes.store import file_digest
@@ -20,7 +21,7 @@ from fedwitness.network.fabric.folder import NetworkFolder
 from fedwitness.network.fabric.processes import mortal_group, stop_all
 from fedwitness.serving.applying import Application
 from fedwitness.serving.config import ClientConfig
-from fedwitness.serving.encoding import as_the_task_reads_it, encoding_of
+from fedwitness.serving.encoding import as_the_task_reads_it
 from tests.support.fabric import programs_or_skip
 from tests.support.packets import needs_privilege
 from tests.support.running import ROOT, cli, read_json, wait_until, write

@@ -4,12 +4,15 @@ from .data.backdoor import Backdoor
 from .data.dba import DistributedBackdoor
 from .data.label_flip import LabelFlip
 from .data.label_noise import LabelNoise
+from .data.scale_inputs import ScaleInputs
+from .ledger.claim_samples import ClaimSamples
 from .ledger.copy_update import CopyUpdate
 from .ledger.free_ride import FreeRide
 from .ledger.impersonate import Impersonate
 from .ledger.inflate_samples import InflateSamples
 from .ledger.ledger_nlafl import LedgerNlafl
 from .ledger.lie_accuracy import LieAccuracy
+from .ledger.lone_attacker import LoneAttacker
 from .ledger.rewrite_history import RewriteHistory
 from .ledger.stale_gateway import StaleGateway
 from .ledger.stale_update import StaleUpdate
@@ -18,10 +21,13 @@ from .model.alie import ALittleIsEnough
 from .model.fang import Fang
 from .model.ipm import InnerProductManipulation
 from .model.min_max import MinMax
+from .model.negative_variance import NegativeVariance
 from .model.neurotoxin import Neurotoxin
 from .model.noise import Noise
+from .model.poison_buffers import PoisonBuffers
 from .model.scale import Scale
 from .model.sign_flip import SignFlip
+from .model.write_frozen import WriteFrozen
 from .server.censor import Censor
 from .server.equivocate import Equivocate
 from .server.replace_global import ReplaceGlobal
@@ -70,4 +76,10 @@ ATTACKS = {
     "stale-gateway": StaleGateway,
     "rewrite-history": RewriteHistory,
     "ledger-nlafl": LedgerNlafl,
+    "write-frozen": WriteFrozen,
+    "poison-buffers": PoisonBuffers,
+    "negative-variance": NegativeVariance,
+    "scale-inputs": ScaleInputs,
+    "claim-samples": ClaimSamples,
+    "lone-attacker": LoneAttacker,
 }

@@ -121,18 +121,31 @@ class Client:
         settings = node.hooks.hyperparameters(asked, round_id, base)
         engine.set_parameters(base)
         before = engine.evaluate(test_samples)
-        rng = generator(self.seed, round_id, node.node_id, "training")
-        training = Training(engine, base, self.view.task.model.tensors, settings, rng)
+        rng = partial(generator, self.seed, round_id, node.node_id, "training")
+        training = Training(engine, base, self.view.task.model.tensors, settings, rng())
+        scored = 0
+
+        def train(
+            samples: Samples, hyperparameters: Hyperparameters | None = None, start: Weights | None = None
+        ) -> Weights:
+            nonlocal scored
+            update = training(samples, hyperparameters, start)
+            scored = 0 if training.score.accuracy is None else len(samples)
+            return update
+
         try:
-            update = node.hooks.training(samples, training, settings, round_id, base)
+            update, score = node.hooks.training(samples, train, settings, round_id, base), training.score
+            if scored != len(samples):  # An attack trained in its own way, and claims what plain training gives.
+                engine.set_parameters(base)
+                score = engine.train(samples, asked, rng())
         except UnfitModel as error:
             raise UnfitModel(f"in round {round_id}, the model of {node.node_id}: {error}") from error
         # The test accuracy is that of the trained model: an attacker does not report its own damage.
         figures = {
             "num_samples": min(len(samples), len(own_samples)),
-            "training_accuracy": training.score.accuracy,
+            "training_accuracy": score.accuracy,
             "test_accuracy": engine.evaluate(test_samples).accuracy,
-            "training_loss": _publishable(training.score.loss),
+            "training_loss": _publishable(score.loss),
             "hyperparameters": asdict(asked),
             "base_accuracy": before.accuracy,
         }

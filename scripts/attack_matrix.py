@@ -1,4 +1,4 @@
-"""Every attack against the default settings, and 20 clean runs: python scripts/attack_matrix.py OUT
+"""Every attack against the default settings, and 20 clean runs: python -m scripts.attack_matrix OUT
 
 Each outcome is read from a run's public files and its truth.json. It goes on where it stopped, and exits with 1 if
 an attack on the protocol or on traffic is harmful and unseen, an honest node gets a proof, or two clean runs get a
@@ -23,6 +23,7 @@ from fedwitness.chaincode import records
 from fedwitness.run_folder import RunFolder
 from fedwitness.scenarios.schema import cores
 from fedwitness.stored_ledger import verified_blocks
+from scripts import side_doors
 
 Scenario = dict[str, Any]
 
@@ -41,8 +42,10 @@ _ENTRIES = {"nlafl": _CHOOSING, "ledger-nlafl": _CHOOSING}
 _SHORT_ROUNDS = {"server": {"round_timeout": 6}}
 _SETTINGS = {"eclipse": _SHORT_ROUNDS, "stale-gateway": _SHORT_ROUNDS}
 
-POISONING = [name for name, attack in ATTACKS.items() if attack.__module__.split(".")[2] in ("data", "model")]
-ON_THE_EXCHANGE = [name for name in ATTACKS if name not in POISONING]
+SIDE_DOORS = list(side_doors.DOORS)
+_OTHERS = {name: attack.__module__.split(".")[2] for name, attack in ATTACKS.items() if name not in SIDE_DOORS}
+POISONING = [name for name, folder in _OTHERS.items() if folder in ("data", "model")]
+ON_THE_EXCHANGE = [name for name in _OTHERS if name not in POISONING]
 CLEAN_SPLITS = [
     {"partition": "iid"},
     {"partition": {"name": "dirichlet", "alpha": 0.5}},
@@ -56,6 +59,12 @@ _REJECTIONS = ("record-refused", "damaged", "wrong-digest", *get_args(records.Fi
 def attacked(name: str, entry: Scenario | None = None, **settings: Any) -> Scenario:
     attack = {"name": name, "clients": 2} | _ENTRIES.get(name, {}) | (entry or {})
     return BASE | _SETTINGS.get(name, {}) | settings | {"attacks": [attack]}
+
+
+def through_door(name: str | None) -> Scenario:
+    """On a model and with clients that leave each door open."""
+    scenario = side_doors.scenario("fedavg", name)
+    return scenario | {"metrics": BASE["metrics"], "attacks": scenario["attacks"][:1]}
 
 
 VARIANTS = {
@@ -165,6 +174,7 @@ def main(out: Path) -> int:
     tables = {
         "On the exchange and the protocol": {f"`{name}`": attacked(name) for name in ON_THE_EXCHANGE},
         "On data and updates": {f"`{name}`": attacked(name) for name in POISONING},
+        "Through side doors": {f"`{name}`": through_door(name) for name in SIDE_DOORS},
         "With other settings": VARIANTS,
     }
     cleans = {
@@ -172,13 +182,19 @@ def main(out: Path) -> int:
         | {"seed": seed, "rounds": 10, "clients": {"count": 10}, "data": CLEAN_SPLITS[seed % len(CLEAN_SPLITS)]}
         for seed in range(20)
     }
-    scenarios = {"no attack": BASE} | {label: s for table in tables.values() for label, s in table.items()} | cleans
+    scenarios = {"no attack": BASE, "no door": through_door(None)} | cleans
+    scenarios |= {label: scenario for table in tables.values() for label, scenario in table.items()}
     paths = [out / "-".join(label.replace("`", "").replace(",", "").split()) for label in scenarios]
     with ProcessPoolExecutor(cores()) as pool:
         folders = dict(zip(scenarios, pool.map(run, scenarios.values(), paths), strict=True))
 
-    results = {label: judge(folders[label], folders["no attack"]) for table in tables.values() for label in table}
-    print(f"With no attack, the accuracy is {_metrics(folders['no attack'])[-1]['accuracy']:.3f}.")
+    results = {
+        label: judge(folders[label], folders["no door" if label.strip("`") in SIDE_DOORS else "no attack"])
+        for table in tables.values()
+        for label in table
+    }
+    for label in "no attack", "no door":
+        print(f"With {label}, the accuracy is {_metrics(folders[label])[-1]['accuracy']:.3f}.")
     for title, table in tables.items():
         print(f"\n### {title}\n\n| Attack | Outcome | The audit's findings | Harm |\n|---|---|---|---|")
         for label in table:

@@ -12,6 +12,11 @@ from .rounds import Published, Round
 
 def check_exclusions(task: records.Task, closed: Round, closing: records.GlobalModel, place: Place) -> None:
     server = task.node_id
+    # When most of a round's models overflow, the cause is one that they share.
+    diverged = [client for client, reason in closing.excluded.items() if reason == "non-finite"]
+    if has_diverged := 2 * len(diverged) > len(closed.models):
+        message = f"{len(diverged)} of the round's {len(closed.models)} models hold NaN or infinity."
+        place.note("diverged", None, f"{message} The global model or the learning rate is the likely cause.")
     for client in records.in_node_order(closing.excluded):
         reason = closing.excluded[client]
         if reason == "absent" and client in closed.answered_in:
@@ -31,7 +36,7 @@ def check_exclusions(task: records.Task, closed: Round, closing: records.GlobalM
         elif reason in get_args(records.MetadataFault):
             _check_metadata_reason(task, closed.models[client], reason, place)
         elif reason in get_args(records.FileFault):
-            _check_file_reason(task, closed.models[client], reason, place)
+            _check_file_reason(task, closed.models[client], reason, place, has_diverged)
     _check_quorum(task, closing, place)
 
 
@@ -53,7 +58,9 @@ def _check_metadata_reason(task: records.Task, local: Published[records.LocalMod
         _prove_false_reason(task, record, reason, evidence, place)
 
 
-def _check_file_reason(task: records.Task, local: Published[records.LocalModel], reason: str, place: Place) -> None:
+def _check_file_reason(
+    task: records.Task, local: Published[records.LocalModel], reason: str, place: Place, has_diverged: bool
+) -> None:
     record, client = local.record, local.record.node_id
     if local.file is None or local.file.stat().st_size > task.max_model_size:
         place.cannot_check("exclusion", client, f"No usable file shows whether {client}'s model was {reason}.")
@@ -65,7 +72,8 @@ def _check_file_reason(task: records.Task, local: Published[records.LocalModel],
             _prove_false_reason(task, record, reason, f"the file is {fault.reason} instead", place)
         # No proof against the client: honest training can diverge.
         message = f"{client} signed a model in block {local.block} that is unusable, and was excluded: {fault}."
-        place.suspect("unusable-model", client, message)
+        if not (has_diverged and fault.reason == "non-finite"):
+            place.suspect("unusable-model", client, message)
     else:
         _prove_false_reason(task, record, reason, f"the file that it signed in block {local.block} is sound", place)
 

@@ -4,6 +4,7 @@ import hashlib
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from typing import Literal
 
 import numpy as np
 
@@ -85,7 +86,7 @@ class Experiment:
             cohort_rule=records.CohortRule(**declaration(server.selector), size=scenario.cohort_size, seed=cohort_seed),
             aggregator=records.Rule(**declaration(server.aggregator)),
             server_learning_rate=server.learning_rate,
-            weighting=server.weighting,
+            weighting=self._weighting(),
             defenses=[records.Rule(**declaration(entry)) for entry in scenario.defenses],
             secret_sha256=self.secret and hashlib.sha256(self.secret.encode()).hexdigest(),
             min_clients=server.min_clients,
@@ -98,6 +99,12 @@ class Experiment:
             parent=None,
             rules_version=records.RULES_VERSION,
         )
+
+    def _weighting(self) -> Literal["samples", "equal"]:
+        """Nobody can check a client's sample count, so under a robust rule it carries no weight unless asked to."""
+        if (asked := self.scenario.server.weighting) != "auto":
+            return asked
+        return "equal" if any(rule.robust for rule in (self._aggregator, *self._defenses)) else "samples"
 
     def server_rules(self, task: records.Task) -> tuple[Selection, Pipeline]:
         selection = Selection(task, SELECTOR.build(self.scenario.server.selector), self._upsample)

@@ -3,7 +3,7 @@
 from fedwitness.chaincode import records
 from fedwitness.chaincode.refusal import Refusal, parse
 from fedwitness.fl_nodes.defenses.averages import FedAvg
-from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, Rule, has_step
+from fedwitness.fl_nodes.defenses.base import Aggregator, CannotRun, Defense, Rule, has_step, require_majority
 from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
 from fedwitness.fl_nodes.defenses.reroute import Reroute
 from fedwitness.fl_nodes.defenses.upsample import Upsample
@@ -43,6 +43,21 @@ def check_rules(scenario: Scenario) -> None:
                 )
             _check_rule(defense, entry, scenario)
     _check_privacy(aggregator, defenses)
+
+
+def check_new_task(scenario: Scenario) -> None:
+    """Refuse what only a task under version 1 of the rules may still do."""
+    entry, clients = scenario.server.aggregator, scenario.clients
+    try:
+        require_majority(AGGREGATOR.build(entry, Aggregator), scenario.cohort_size)
+    except CannotRun as error:
+        raise BadSetting(
+            "server.aggregator", f"{entry.name} cannot run: {error}. Ask more clients in a round."
+        ) from None
+    for n, rule in enumerate(clients.decline):
+        if rule.above_accuracy is not None and scenario.cohort_size == 1 < clients.count:
+            problem = "it goes by the median of a round's claims, so it needs clients.per_round of 2 or more"
+            raise BadSetting(f"clients.decline.{n}.above_accuracy", problem)
 
 
 def _check_protocol_defense(defense: Reroute | Upsample, entry: PlugIn, scenario: Scenario) -> None:

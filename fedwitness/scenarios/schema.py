@@ -81,7 +81,7 @@ class Clients(Group):
 class Server(Group):
     aggregator: PlugIn = PlugIn(name="fedavg")
     selector: PlugIn = PlugIn(name="uniform")
-    weighting: Literal["samples", "equal"] = "samples"
+    weighting: Literal["auto", "samples", "equal"] = "auto"
     learning_rate: Rate = 1.0
     min_clients: ClientCount = 1
     min_samples: SampleCount = 1

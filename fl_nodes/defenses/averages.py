@@ -28,6 +28,7 @@ class Median(Aggregator):
     Source: Yin et al., "Byzantine-Robust Distributed Learning: Towards Optimal Statistical Rates", 2018.
     """
 
+    robust = needs_majority = True
     uses_weights = False
 
     def __call__(self, updates: Updates, weights: Vector, context: RuleContext) -> Vector:
@@ -43,6 +44,7 @@ class TrimmedMean(Aggregator):
     Source: Yin et al., "Byzantine-Robust Distributed Learning: Towards Optimal Statistical Rates", 2018.
     """
 
+    robust = needs_majority = True
     uses_weights = False
     trim: Annotated[StrictInt, Field(ge=0)] | Annotated[float, Field(ge=0, lt=0.5)] = 1
 
@@ -69,6 +71,7 @@ class GeometricMedian(Aggregator):
     Source: Pillutla, Kakade and Harchaoui, "Robust Aggregation for Federated Learning", 2022.
     """
 
+    robust = needs_majority = True
     iterations: Annotated[int, Field(ge=1, le=10_000)] = 100
     smoothing: Annotated[float, Field(gt=0)] = 1e-6
 
@@ -93,6 +96,7 @@ class CenteredClipping(Aggregator):
     """
 
     remembers = True
+    robust = needs_majority = True
     uses_weights = False
     radius: Annotated[float, Field(gt=0)] = 1.0
     iterations: Annotated[int, Field(ge=1, le=100)] = 1

@@ -15,6 +15,8 @@ Vector = NDArray[Any]
 
 # Two figures closer than this, relative to their size, may come out in the other order on another CPU.
 _NEAR = 1e-6
+# The fewest updates of which one attacker's is the minority.
+LEAST_MAJORITY = 3
 
 
 class CannotRun(ValueError):
@@ -63,6 +65,8 @@ class Rule:
     filters: Any = False
     #: Whether a built-in rule uses `context.state`. An audit assumes that any other may.
     remembers: ClassVar[bool] = False
+    #: Whether it is meant to withstand attackers. By default, no client's claimed sample count then sets a weight.
+    robust: ClassVar[bool] = False
 
     def check(self, clients: int) -> None:
         """Raise `CannotRun` if it cannot work on this many updates."""
@@ -75,6 +79,8 @@ class Aggregator(Rule):
     root_samples: int = 0
     #: Whether `weights` changes its result.
     uses_weights: ClassVar[bool] = True
+    #: Whether one attacker decides its result unless there are `LEAST_MAJORITY` updates.
+    needs_majority: ClassVar[bool] = False
 
     def __call__(self, updates: Updates, weights: Vector, context: RuleContext) -> Vector:
         raise NotImplementedError
@@ -101,6 +107,12 @@ class Defense(Rule):
 
 def has_step(defense: Defense, step: str) -> bool:
     return getattr(type(defense), step) is not getattr(Defense, step)
+
+
+def require_majority(aggregator: Aggregator, clients: int) -> None:
+    """Apart from `check`, since version 1 of the rules ran on any number."""
+    if aggregator.needs_majority:
+        require(clients >= LEAST_MAJORITY, f"at least {LEAST_MAJORITY} updates to outvote one", clients)
 
 
 def require(is_met: bool, need: str, clients: int) -> None:

@@ -18,6 +18,7 @@ class NormClip(Defense):
     Source: Sun et al., "Can You Really Backdoor Federated Learning?", 2019.
     """
 
+    robust = True
     max_norm: Annotated[float, Field(gt=0)] = 1.0
     reject: bool = False
 
@@ -46,7 +47,7 @@ class AdaptiveClip(Defense):
     Clipping Approach", 2021.
     """
 
-    remembers = True
+    robust = remembers = True
     quantile: Annotated[float, Field(gt=0, lt=1)] = 0.5
     rate: Annotated[float, Field(gt=0, le=10)] = 0.2
 
@@ -67,6 +68,7 @@ class NearestNeighbourMixing(Defense):
     Source: Allouah et al., "Fixing by Mixing: A Recipe for Optimal Byzantine ML under Heterogeneity", 2023.
     """
 
+    robust = True
     faulty: Annotated[int, Field(ge=1)] = 1
 
     def check(self, clients: int) -> None:

@@ -135,7 +135,7 @@ def _median_and_deviation(values: Sequence[float] | Vector) -> tuple[float, floa
 class Quarantine(Defense):
     """Leaves out the clients that `fedwitness localize` would accuse, in that round and the next `rounds`."""
 
-    remembers = True
+    robust = remembers = True
     rounds: Annotated[int, Field(ge=0, le=MAX_ROUNDS)] = 2
     filters = True
 

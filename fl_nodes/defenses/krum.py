@@ -28,6 +28,7 @@ class Krum(Aggregator):
     Source: Blanchard et al., "Machine Learning with Adversaries: Byzantine Tolerant Gradient Descent", 2017.
     """
 
+    robust = True
     uses_weights = False
     faulty: Faulty = 1
     keep: Annotated[int, Field(ge=1)] = 1
@@ -51,6 +52,7 @@ class Bulyan(Aggregator):
     Source: El Mhamdi, Guerraoui and Rouault, "The Hidden Vulnerability of Distributed Learning in Byzantium", 2018.
     """
 
+    robust = True
     uses_weights = False
     faulty: Faulty = 1
     filters = True

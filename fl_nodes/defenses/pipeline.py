@@ -13,8 +13,11 @@ from fedwitness.chaincode.records import Task
 from ..randomness import generator, seed_libraries
 from ..weights import Weights, first_non_finite, flatten, unflatten
 from .averages import FedAvg
-from .base import Aggregator, CannotRun, Defense, Rule, RuleContext, Updates, Vector, has_step
+from .base import Aggregator, CannotRun, Defense, Rule, RuleContext, Updates, Vector, has_step, require_majority
 from .buffers import mean_buffers, median_buffers
+
+# The squares of larger values would overflow, and one client could end the run with them.
+_LARGEST = 1e100
 
 
 class RuleFailed(Exception):
@@ -89,12 +92,17 @@ class Pipeline:
         is_plain_mean = not first and type(self.aggregator) is FedAvg
         if not is_plain_mean:
             updates = np.fromiter(updates, np.dtype((origin.dtype, origin.shape)), len(candidates))
+            if self._task.rules_version > 1 and origin.dtype == np.float64:
+                np.clip(updates, -_LARGEST, _LARGEST, out=updates)
         try:
             for label, defense in first.items():
                 with turn.step(label, "before") as context:
                     updates = _checked(defense.before(updates, weights, context), updates.shape, origin.dtype)
                 updates, weights = _without(updates, context.rejected), _without(weights, context.rejected)
+            admitted = turn.kept
             with turn.step(self._aggregator_label, "aggregate") as context:
+                if self._task.rules_version > 1:
+                    require_majority(self.aggregator, len(weights))
                 update = _checked(self.aggregator(updates, weights, context), origin.shape, np.float64)
             for label, defense in self._defenses.items():
                 if has_step(defense, "after"):
@@ -105,8 +113,9 @@ class Pipeline:
         if is_plain_mean or self._task.rules_version == 1:
             buffers = mean_buffers(tensors, [candidate.load for candidate in turn.kept], self._weights(turn.kept))
         else:
-            # Of all, since a rule that reads only the trained tensors may keep the attacker alone.
-            buffers = median_buffers(tensors, [candidate.load for candidate in candidates])
+            # Not of those that the aggregator kept: it reads no buffer, and Krum may keep the attacker alone.
+            trusted = [lambda: root] if root else [candidate.load for candidate in admitted]
+            buffers = median_buffers(tensors, trusted)
         frozen = {tensor.name: base[tensor.name] for tensor in tensors if tensor.frozen_sha256}
         outcome.weights = self._next_model(round_id, origin, update, buffers | frozen)
         return outcome

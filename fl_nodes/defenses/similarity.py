@@ -21,6 +21,7 @@ class FlTrust(Aggregator):
     Source: Cao et al., "FLTrust: Byzantine-robust Federated Learning via Trust Bootstrapping", 2021.
     """
 
+    robust = True
     uses_weights = False
     root_samples: Annotated[int, Field(ge=1)] = 100
     filters = True
@@ -47,6 +48,7 @@ class FoolsGold(Aggregator):
     """
 
     remembers = True
+    robust = True
     uses_weights = False
     filters = True
 
@@ -87,6 +89,7 @@ class Flame(Aggregator):
     Source: Nguyen et al., "FLAME: Taming Backdoors in Federated Learning", 2022.
     """
 
+    robust = True
     uses_weights = False
     noise: Annotated[float, Field(ge=0)] = 0.001
     filters = True

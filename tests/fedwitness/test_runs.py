@@ -100,7 +100,7 @@ def test_scoring_on_every_core_gives_the_same_figures(run):
     assert [(r["accuracy"], r["loss"]) for r in one.metrics] == [(r["accuracy"], r["loss"]) for r in many.metrics]
 
 
-def test_batch_norm_buffers_are_averaged_and_never_scaled(run, tmp_path):
+def test_batch_norm_buffers_are_never_scaled(run, tmp_path):
     write(tmp_path / "model.py", NORMALISED)
     write(
         tmp_path / "flip.py",
@@ -122,7 +122,7 @@ def test_batch_norm_buffers_are_averaged_and_never_scaled(run, tmp_path):
     )
     _, *locals_, final = (weights_of(result.folder, record) for record in fedwitness.ledger(result))
     assert final["2.num_batches_tracked"].dtype == np.int64 and final["2.num_batches_tracked"] == 2
-    np.testing.assert_allclose(final["2.running_var"], np.mean([w["2.running_var"] for w in locals_], 0), rtol=1e-6)
+    np.testing.assert_allclose(final["2.running_var"], np.median([w["2.running_var"] for w in locals_], 0), rtol=1e-6)
     assert (final["2.running_var"] > 0).all() and result.audit.verdict == "valid"
     assert str(tmp_path).encode() not in (result.folder / "ledger" / "ledger.sqlite").read_bytes()
 
@@ -147,10 +147,10 @@ def test_a_very_skewed_split_over_a_hundred_clients_gives_each_some_data(run):
     assert (result.metrics[0]["included"], result.audit.verdict) == (100, "valid")
 
 
-def test_diverging_honest_clients_get_no_proof(run):
+def test_diverging_honest_clients_are_not_blamed(run):
     result = run(clients={"count": 3, "learning_rate": 1e9})
     assert set(fedwitness.ledger(result)[-1]["excluded"].values()) == {"non-finite"}
-    assert result.audit.verdict == "valid"
+    assert (result.audit.verdict, result.audit.findings, result.audit.notes[0].code) == ("valid", [], "diverged")
     assert "left the model unchanged" in result.summary["warnings"][0]
 
 

@@ -1,0 +1,144 @@
+"""Ways round a robust rule that do not go through the update: frozen tensors, buffers and claims."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import fedwitness
+from fedwitness.chaincode.records import Task
+from fedwitness.fl_nodes.defenses.pipeline import Candidate, Pipeline
+from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
+from fedwitness.fl_nodes.weights import UnusableModel, load_weights, values_digest
+from scripts import side_doors
+from tests.support.history import TENSORS, model
+from tests.support.running import SMALL, write
+
+ROBUST = [name for name in AGGREGATORS if name != "fedavg"]
+GUARDS = ["norm-clip", "adaptive-clip", "nnm", "quarantine"]
+
+
+@pytest.fixture
+def pipeline(history):
+    def build(name, **changes):
+        aggregator, defenses = ("fedavg", [name]) if name in DEFENSES else (name, [])
+        rules = {"aggregator": {"name": aggregator}, "defenses": [{"name": defense} for defense in defenses]}
+        task = Task.model_validate(history.task_fields(**rules, **{"rules_version": 2, "weighting": "equal"} | changes))
+        return Pipeline(task, AGGREGATORS[aggregator](), [DEFENSES[defense]() for defense in defenses], None)
+
+    return build
+
+
+def candidates(models):
+    return [Candidate(f"client-{n}", 10, partial(dict, weights)) for n, weights in enumerate(models)]
+
+
+def honest(count, dtype=np.float32):
+    noise = np.random.default_rng(0).normal(0, 0.05, (count, 2, 3))
+    return [{"w": (model(0.2)["w"] + own).astype(dtype), "steps": np.array(10 + n % 2)} for n, own in enumerate(noise)]
+
+
+@pytest.mark.parametrize("name", ROBUST + GUARDS)
+def test_the_most_typical_update_does_not_carry_its_buffers_in(pipeline, name):
+    root = model(0.2, steps=10) if name == "fltrust" else None
+    outcome = pipeline(name).run(1, model(0), candidates([model(0.2, steps=10**9), *honest(8)]), root)
+    assert outcome.weights["steps"] in (10, 11)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", sorted({*ROBUST, *GUARDS} - {"foolsgold", "nnm"}))
+def test_the_largest_values_that_a_file_may_hold_neither_stop_a_rule_nor_move_it(pipeline, history, name, dtype):
+    spec = history.task_fields()["model"] | {"tensors": [TENSORS[0] | {"dtype": dtype}, TENSORS[1]]}
+    huge = {"w": np.full((2, 3), np.finfo(dtype).max, dtype), "steps": np.array(0)}
+    base, (root, *others) = model(0) | {"w": model(0)["w"].astype(dtype)}, honest(9, dtype)
+    outcome = pipeline(name, model=spec).run(1, base, candidates([huge, *others]), root if name == "fltrust" else None)
+    np.testing.assert_allclose(outcome.weights["w"], model(0.2)["w"], atol=0.15)
+
+
+@pytest.mark.parametrize("name", ["median", "trimmed-mean", "geometric-median", "centered-clipping", "flame"])
+def test_a_rule_that_needs_a_majority_skips_a_round_of_two(pipeline, name):
+    outcome = pipeline(name).run(1, model(0), candidates(honest(2)))
+    assert outcome.weights is None and set(outcome.excluded.values()) == {f"precondition:{name}"}
+
+
+@pytest.mark.parametrize(
+    ("declared", "values", "reason"),
+    [
+        ({"frozen_sha256": values_digest(np.ones(2))}, [1, 1 + 1e-15], "frozen-changed"),
+        ({"nonnegative": True}, [1, -1e-9], "out-of-range"),
+    ],
+)
+def test_a_file_that_goes_through_a_door_is_unusable(history, declared, values, reason):
+    tensor = {"name": "t", "shape": [2], "dtype": "float64", "buffer": True} | declared
+    task = Task.model_validate(history.task_fields(model=history.task_fields()["model"] | {"tensors": [tensor]}))
+
+    def load(values):
+        name = history.store("server", {"t": np.array(values, float)})["weights_file"]
+        return load_weights(history.nodes / "server/models" / name, task.model.tensors)
+
+    assert load([1, 1])["t"].tolist() == [1, 1]
+    with pytest.raises(UnusableModel) as fault:
+        load(values)
+    assert fault.value.reason == reason
+
+
+@pytest.mark.parametrize(
+    ("rule", "doors"),
+    [
+        ("median", ["write-frozen", "negative-variance", "scale-inputs", "lone-attacker"]),
+        ("geometric-median", ["claim-samples", "poison-buffers"]),
+    ],
+)
+def test_one_attacker_of_nine_costs_little_and_nobody_else_is_named(rule, doors, tmp_path):
+    clean, named = side_doors.measure(rule, None, tmp_path)
+    assert clean > 0.7 and not named
+    for door in doors:
+        accuracy, named = side_doors.measure(rule, door, tmp_path)
+        assert clean - accuracy <= side_doors.BAR and named <= {side_doors.ATTACKER}, door
+
+
+def test_a_frozen_tensor_stays_as_it_was_and_the_audit_confirms_the_exclusion(tmp_path):
+    result = fedwitness.run(side_doors.scenario("fedavg", "write-frozen") | {"rounds": 1}, tmp_path / "run")
+    assert fedwitness.ledger(result)[-1]["excluded"] == {"client-0": "frozen-changed"}
+    report = fedwitness.audit(result)
+    assert (report.verdict, [(f.code, f.node_id) for f in report.findings]) == (
+        "valid",
+        [("unusable-model", "client-0")],
+    )
+
+
+def test_claims_weigh_under_a_robust_rule_only_when_asked_to(run):
+    def final_model(attacks, **server):
+        return run(rounds=1, defenses=["norm-clip"], server=server, attacks=attacks, report=False).final_model
+
+    claiming = [{"name": "claim-samples", "clients": 1}]
+    assert final_model([]) == final_model(claiming) != final_model(claiming, weighting="samples")
+
+
+def test_a_server_that_signs_a_false_median_gets_a_proof(history, tmp_path):
+    history.start(rules_version=2).all_publish()
+    history.publish_global(median_test_accuracy=0.75)
+    history.all_publish()
+    history.publish_global(median_test_accuracy=0.99)
+    proofs = [(f.code, f.round_id) for f in fedwitness.audit(tmp_path).findings if f.kind == "proof"]
+    assert proofs == [("wrong-figures", 2)]
+
+
+def test_an_attack_that_trains_in_its_own_way_claims_what_plain_training_gives(run, tmp_path, clean_run):
+    code = """
+        import numpy as np
+        import fedwitness
+
+        class OwnLoop(fedwitness.Attack):
+            def attack_training(self, samples, context):
+                return {name: np.full_like(values, 0.001) for name, values in context.global_model.items()}
+    """
+    names = [f"{write(tmp_path / 'own.py', code)}:OwnLoop", "neurotoxin", "free-ride"]
+    attacks = [{"name": name, "clients": [f"client-{n}"]} for n, name in enumerate(names)]
+
+    def claims(result):
+        figures = "training_accuracy", "test_accuracy", "training_loss"
+        return {r["node_id"]: [r[name] for name in figures] for r in fedwitness.ledger(result, 1)}
+
+    assert SMALL["clients"]["count"] == len(names)
+    assert claims(run(rounds=1, attacks=attacks, report=False)) == claims(clean_run)

@@ -1,10 +1,11 @@
 """The method of Gill, Anwar and Gulzar, "FedDebug: Systematic Debugging for Federated Learning Applications", 2023.
 
-Where their paper and their code differ, this follows the code.
+Where their paper and their code differ, this follows the code. Of the generators of inputs that the code offers, a
+convolutional model gets `normal_` in place of the default, with which the method finds far fewer.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -21,6 +22,8 @@ INPUTS, THRESHOLD = 10, 0.003
 # The code wants 3 clients to agree on an input, and one fewer after each minute. Counting candidates repeats.
 _AGREEING, _CANDIDATES = (3, 2), 100
 _NO_SELECTION_UP_TO = 10
+# The pool is tried in parts, since the first often has enough, and each part loads every model again.
+_PARTS_START_AT = [20, 60]
 
 
 def shares_of_inputs(
@@ -36,24 +39,48 @@ def shares_of_inputs(
         model.load_state_dict({name: torch.tensor(values) for name, values in client().items()})
         return model.eval()
 
+    # A near-black image turns most of a convolution off in every client alike. Linear layers alone do better on it.
+    draw = normal_inputs if any(isinstance(module, torch.nn.Conv2d) for module in model.modules()) else random_inputs
     with torch.no_grad():
-        inputs = random_inputs(spec, INPUTS, rng)
+        inputs = draw(spec, INPUTS, rng)
         if len(clients) > _NO_SELECTION_UP_TO:
-            pool = random_inputs(spec, len(_AGREEING) * _CANDIDATES, rng)
-            predictions = np.stack([loaded(client)(pool).argmax(dim=1).numpy() for client in clients], axis=1)
-            inputs = torch.cat([pool[selected(predictions)], inputs])[:INPUTS]
+            pool, predictions = draw(spec, len(_AGREEING) * _CANDIDATES, rng), []
+            for part in pool.tensor_split(_PARTS_START_AT):
+                predictions.append(np.stack([predicted(loaded(client)(part)) for client in clients], axis=1))
+                if len(chosen := selected(np.concatenate(predictions))) == INPUTS:
+                    break
+            inputs = torch.cat([pool[chosen], inputs])[:INPUTS]
         packed = np.stack([np.packbits(active_neurons(loaded(client), inputs), axis=1) for client in clients], axis=1)
     accused = [row for active in packed for row in leave_out(np.unpackbits(active, axis=1).astype(bool), faults)]
     return list((np.bincount(accused, minlength=len(clients)) / INPUTS).tolist())
 
 
+def normal_inputs(spec: ModelSpec, count: int, rng: np.random.Generator) -> torch.Tensor:
+    """Noise from N(0, 1), in the units that the model takes."""
+    return torch.from_numpy(rng.standard_normal((count, *spec.input_shape), np.float32))
+
+
 def random_inputs(spec: ModelSpec, count: int, rng: np.random.Generator) -> torch.Tensor:
-    """Kaiming-uniform noise on a scale where white is 1, then standardised as the task's inputs are."""
+    """The authors' default: Kaiming-uniform noise where white is 1, then standardised as the task's inputs are."""
     bound, by_channel = math.sqrt(6 / math.prod(spec.input_shape)), (-1,) + (1,) * (len(spec.input_shape) - 1)
     mean, deviation = (np.reshape(values, by_channel) for values in (spec.input_mean, spec.input_std))
     white = 255 if deviation.max() > 1 else 1
     noise = rng.uniform(-bound, bound, (count, *spec.input_shape))
     return torch.from_numpy(((white * noise - mean) / deviation).astype(np.float32))
+
+
+def predicted(outputs: object) -> NDArray[np.int64]:
+    """Each input's class, from a score for each class or from one for the second of two."""
+    if isinstance(outputs, tuple | list) and outputs and not hasattr(outputs, "logits"):
+        outputs = outputs[0]
+    scores = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", outputs)
+    if not isinstance(scores, torch.Tensor):
+        raise InputError(f"feddebug finds no scores in the model's output, which is a {type(outputs).__name__}")
+    scores = scores.reshape(len(scores), -1)
+    if scores.shape[1] > 1:
+        return scores.argmax(dim=1).numpy()
+    is_probability = bool(((scores >= 0) & (scores <= 1)).all())
+    return (scores[:, 0] > (0.5 if is_probability else 0)).long().numpy()
 
 
 def selected(predictions: NDArray[np.int64]) -> list[int]:
@@ -75,10 +102,11 @@ def active_neurons(model: torch.nn.Module, inputs: torch.Tensor) -> NDArray[np.b
         for module in model.modules():
             if isinstance(module, torch.nn.Conv2d | torch.nn.Linear):
                 hooks.enter_context(module.register_forward_hook(partial(_note_active, layers)))
-        model(inputs)
+        for one in torch.split(inputs, 1):  # One at a time, since a layer's first axis need not be the batch.
+            model(one)
     if not layers:
         raise InputError("feddebug reads 2-D convolutions and linear layers, and this model has neither")
-    return torch.cat(layers, dim=1).numpy()
+    return torch.cat(layers).reshape(len(inputs), -1).numpy()
 
 
 def leave_out(active: NDArray[np.bool_], faults: int) -> list[int]:
@@ -93,6 +121,6 @@ def leave_out(active: NDArray[np.bool_], faults: int) -> list[int]:
 
 
 def _note_active(layers: list[torch.Tensor], module: object, inputs: object, output: torch.Tensor) -> None:
-    values = output.relu().flatten(1)
-    low, high = values.aminmax(dim=1, keepdim=True)
+    values = output.relu().flatten()
+    low, high = values.aminmax()
     layers.append((values - low) / (high - low) > THRESHOLD)  # A constant layer gives NaN, and so is inactive.

@@ -23,8 +23,9 @@ def build_model(spec: ModelSpec, given: str | PlugIn | None) -> torch.nn.Module:
         raise InputError("this ledger does not declare the shape of an input. Give it, as in --input-shape 1,28,28.")
     entry = given if isinstance(given, PlugIn) else PlugIn(name=_absolute(given or spec.name))
     layer = output_layer(spec.tensors)
+    classes = layer and max(2, layer.shape[0])  # A single output stands for two classes.
     try:
-        bound = MODEL.bind(entry, input_shape=tuple(spec.input_shape), classes=layer and layer.shape[0], vocabulary=())
+        bound = MODEL.bind(entry, input_shape=tuple(spec.input_shape), classes=classes, vocabulary=())
         if entry.name in MODEL.built_in:
             with torch.device("meta"):  # Takes no memory, whatever sizes a ledger names.
                 _require_fit(guarded(f"building {entry.name}", bound), spec)

@@ -1,7 +1,5 @@
 """`fedwitness.anchor`: write a run's checkpoint to an EVM chain."""
 
-import json
-from dataclasses import asdict
 from typing import Any
 
 from .auditing.anchoring import read_checkpoint
@@ -9,9 +7,8 @@ from .auditing.audit import chain_damage
 from .errors import DamagedLedger, FedwitnessError, InputError
 from .extras import needing
 from .run_folder import PathLike, RunFolder
+from .steering import in_turn
 from .stored_ledger import current_checkpoint
-
-FORMAT = 1
 
 
 class Notary:
@@ -30,17 +27,18 @@ class Notary:
             raise InputError(str(error)) from None
 
     def anchor(self, folder: RunFolder) -> dict[str, Any]:
+        from fedwitness.ledger_gateway.anchor_log import AnchorLog, Unconfirmed
         from fedwitness.ledger_gateway.evm import EvmError
 
-        checkpoint = current_checkpoint(folder)
+        checkpoint, lock = current_checkpoint(folder), folder.path / ".anchors.lock"
         try:
-            anchored = self._chain.write(self._account, checkpoint)
-        except EvmError as error:
+            lock.touch()
+            with in_turn(lock):
+                return AnchorLog(folder.path, self._chain, self._account).anchor(checkpoint).model_dump()
+        except Unconfirmed as error:
+            raise FedwitnessError(f"the anchor is not confirmed: {error}") from None
+        except (EvmError, OSError) as error:
             raise FedwitnessError(f"the checkpoint was not anchored: {error}") from None
-        receipt = asdict(anchored) | {"checkpoint": checkpoint.model_dump()}
-        with (folder.path / "anchors.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"format": FORMAT} | receipt) + "\n")
-        return receipt
 
 
 def anchor(

@@ -5,22 +5,27 @@ nonce, so all of a sender's anchors can be found with no registry, log search or
 can add one, and nobody can change one.
 """
 
-import re
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 from eth_account.signers.local import LocalAccount
-from web3 import HTTPProvider, Web3
-from web3.exceptions import TimeExhausted, Web3Exception, Web3RPCError
+from pydantic import Field
+from web3 import Web3
 from web3.utils import get_create_address
 
+from fedwitness.chaincode.records import Strict
+
 from .checkpoint import Checkpoint
+from .evm_node import EvmError, EvmNode
+
+__all__ = ["Anchored", "Attempt", "EvmChain", "EvmError", "Reverted"]
 
 MAX_SENDER_TRANSACTIONS = 10_000
 RECEIPT_SECONDS = 300
+# Between two looks for a receipt. The pause doubles from the first to the second.
+POLL_SECONDS = (0.5, 10.0)
 
 _MARK = b"\x00fedwitness\x01"  # STOP, a name, and the format's version.
 _CODE = struct.Struct(f">{len(_MARK)}s32sQ32s")
@@ -28,12 +33,21 @@ _CODE = struct.Struct(f">{len(_MARK)}s32sQ32s")
 _CONSTRUCTOR = bytes([0x60, _CODE.size, 0x80, 0x60, 11, 0x60, 0, 0x39, 0x60, 0, 0xF3])
 
 
-class EvmError(Exception):
-    """Its message never holds the node's URL, which often has an access key in it."""
+class Reverted(EvmError):
+    """The transaction was mined and failed, so its nonce is spent."""
 
 
-@dataclass(frozen=True)
-class Anchored:
+class Attempt(Strict):
+    """A signed transaction that may have been sent. Of those with one nonce, a chain mines at most one."""
+
+    chain_id: int
+    sender: Annotated[str, Field(pattern=r"^0x[0-9a-fA-F]{40}$")]
+    nonce: Annotated[int, Field(ge=0, lt=2**64)]
+    transaction: Annotated[str, Field(pattern=r"^0x[0-9a-f]{64}$")]
+    checkpoint: Checkpoint
+
+
+class Anchored(Strict):
     chain_id: int
     sender: str
     transaction: str
@@ -44,38 +58,50 @@ class Anchored:
 class EvmChain:
     def __init__(self, node: Any) -> None:
         """`node` is an HTTP URL or a web3 provider."""
-        self._secret_parts = re.findall(r"[^/?&=:@.]{8,}", node) if isinstance(node, str) else []
-        if isinstance(node, str):
-            if not node.startswith(("http://", "https://")):
-                raise EvmError("the EVM node's URL must start with http:// or https://")
-            node = HTTPProvider(node, request_kwargs={"timeout": 30})
-        self._eth = Web3(node).eth
-        with self._explained():
-            self.chain_id = int(self._eth.chain_id)
+        self._node = EvmNode(node)
+        self.chain_id = self._node.ask(lambda eth: int(eth.chain_id))
 
     def require_funds(self, account: LocalAccount) -> None:
-        with self._explained():
-            if not self._eth.get_balance(account.address) and self._eth.gas_price:
-                raise EvmError(f"{account.address} has no funds on chain {self.chain_id}")
+        if self._node.ask(lambda eth: not eth.get_balance(account.address) and eth.gas_price):
+            raise EvmError(f"{account.address} has no funds on chain {self.chain_id}")
 
-    def write(self, account: LocalAccount, checkpoint: Checkpoint) -> Anchored:
-        code = _CODE.pack(
-            _MARK, bytes.fromhex(checkpoint.trust_root), checkpoint.height, bytes.fromhex(checkpoint.head)
-        )
-        with self._explained():
-            call: Any = {"from": account.address, "data": Web3.to_hex(_CONSTRUCTOR + code)}
-            call["gas"] = self._eth.estimate_gas(call)
-            call["nonce"] = self._eth.get_transaction_count(account.address, "pending")
-            call |= {"chainId": self.chain_id, "gasPrice": self._eth.gas_price * 5 // 4}
-            sent = self._eth.send_raw_transaction(account.sign_transaction(call).raw_transaction)
+    def write(
+        self,
+        account: LocalAccount,
+        checkpoint: Checkpoint,
+        earlier: Sequence[Attempt],
+        remember: Callable[[Attempt], None],
+    ) -> Anchored | None:
+        """Gets one transaction mined: one of `earlier`, which share a nonce, or a new one for `checkpoint`.
+
+        A new one takes that same nonce, and goes to `remember` before it is sent. The result is None if
+        another transaction of the account took the nonce, so that none of these can be mined.
+        """
+        attempts, sender = list(earlier), account.address
+        next_nonce = self._count(sender, "pending")
+        nonce = attempts[0].nonce if attempts else next_nonce
+        if not attempts or self._needs_resending(attempts, next_nonce):
+            signed = self._sign(account, checkpoint, nonce)
+            attempt = Attempt(
+                chain_id=self.chain_id,
+                sender=sender,
+                nonce=nonce,
+                transaction=Web3.to_hex(signed.hash),
+                checkpoint=checkpoint,
+            )
+            if attempt not in attempts:
+                remember(attempt)
+                attempts.append(attempt)
             try:
-                receipt = self._eth.wait_for_transaction_receipt(sent, RECEIPT_SECONDS)
-            except TimeExhausted:
-                raise EvmError(f"{Web3.to_hex(sent)} was sent, but is not mined yet; it may still be") from None
-            address = receipt["contractAddress"]
-            if not receipt["status"] or address is None:
-                raise EvmError(f"the chain rejected transaction {Web3.to_hex(sent)}")
-        return Anchored(self.chain_id, account.address, Web3.to_hex(sent), address, checkpoint)
+                self._node.ask(lambda eth: eth.send_raw_transaction(signed.raw_transaction))
+            except EvmError:
+                # An error may follow a delivery: "already known" after a lost reply, say.
+                if not self._held(attempts):
+                    raise
+        return self._await(attempts)
+
+    def has(self, anchored: Anchored) -> bool:
+        return self._code_at(anchored.address) == _code_of(anchored.checkpoint)
 
     def read(self, sender: str) -> list[Checkpoint]:
         """Every checkpoint that `sender` has ever anchored."""
@@ -83,27 +109,107 @@ class EvmChain:
         if not Web3.is_address(sender) or not (is_one_case or Web3.is_checksum_address(sender)):
             raise EvmError(f"{sender!r:.12}... is not an account's address, or has a typing error")
         account = Web3.to_checksum_address(sender)
-        with self._explained():
-            if (count := self._eth.get_transaction_count(account)) > MAX_SENDER_TRANSACTIONS:
-                raise EvmError(f"{account} has sent {count} transactions; at most {MAX_SENDER_TRANSACTIONS} are read")
-            codes = (bytes(self._eth.get_code(get_create_address(account, n))) for n in range(count))  # type: ignore[arg-type]
-            fields = [_CODE.unpack(code) for code in codes if len(code) == _CODE.size and code.startswith(_MARK)]
+        if (count := self._count(account, "latest")) > MAX_SENDER_TRANSACTIONS:
+            raise EvmError(f"{account} has sent {count} transactions; at most {MAX_SENDER_TRANSACTIONS} are read")
+        codes = (self._code_at(_address_of(account, nonce)) for nonce in range(count))
+        fields = [_CODE.unpack(code) for code in codes if len(code) == _CODE.size and code.startswith(_MARK)]
         return [
             Checkpoint(format=1, trust_root=root.hex(), height=height, head=head.hex())
             for _, root, height, head in fields
             if height
         ]
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Web3RPCError as error:
-            said = error.message
-            for part in self._secret_parts:  # A node may repeat the URL that it was asked at.
-                said = said.replace(part, "...")
-            raise EvmError(f"the EVM node refused: {said:.300}") from None
-        except (OSError, Web3Exception, ValueError, TypeError, KeyError) as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            cause = f"HTTP status {status}" if status else type(error).__name__
-            raise EvmError(f"the EVM node gave no usable answer ({cause}). Check its URL.") from None
+    def _needs_resending(self, attempts: Sequence[Attempt], next_nonce: int) -> bool:
+        """Whether the node has lost them all, or holds them only at less than today's price."""
+        sender, nonce = attempts[0].sender, attempts[0].nonce
+        if self._count(sender, "latest") > nonce:
+            return False
+        if held := self._held(attempts):
+            return self._node.ask(lambda eth: all(sent["gasPrice"] < eth.gas_price for sent in held))
+        if next_nonce < nonce:
+            raise EvmError(f"the EVM node knows only {next_nonce} of the {nonce} transactions that came before it")
+        # A higher count means that another transaction waits with this nonce. That one must not be replaced.
+        return next_nonce == nonce
+
+    def _sign(self, account: LocalAccount, checkpoint: Checkpoint, nonce: int) -> Any:
+        call: Any = {"from": account.address, "data": Web3.to_hex(_CONSTRUCTOR + _code_of(checkpoint))}
+        gas = self._node.ask(lambda eth: int(eth.estimate_gas(call)))
+        # A quarter more is also enough for a node to replace a transaction that has fallen below the price.
+        price = self._node.ask(lambda eth: eth.gas_price * 5 // 4)
+        if (funds := self._node.ask(lambda eth: int(eth.get_balance(account.address)))) < gas * price:
+            raise EvmError(f"{account.address} has {funds} wei, and an anchor needs {gas * price}")
+        return account.sign_transaction(
+            call | {"gas": gas, "gasPrice": price, "nonce": nonce, "chainId": self.chain_id}
+        )
+
+    def _held(self, attempts: Sequence[Attempt]) -> list[Any]:
+        """Those that the node has, mined or waiting."""
+
+        def find(transaction: Any) -> Any:
+            return self._node.find(lambda eth: eth.get_transaction(transaction))
+
+        return [found for attempt in attempts if (found := find(attempt.transaction))]
+
+    def _await(self, attempts: Sequence[Attempt]) -> Anchored | None:
+        deadline, pause = time.monotonic() + RECEIPT_SECONDS, POLL_SECONDS[0]
+        while True:
+            trouble = EvmError(f"it was not mined within {RECEIPT_SECONDS} s")
+            try:
+                if mined := self._mined_by_receipt(attempts):
+                    return mined
+                if (possible := self._mined_by_state(attempts)) is not None and len(possible) < 2:
+                    # One may have been mined and failed between those two looks.
+                    return _anchored(possible[0]) if possible else self._mined_by_receipt(attempts)
+            except Reverted:
+                raise
+            except EvmError as error:  # It says nothing about the transaction.
+                trouble = error
+            if time.monotonic() >= deadline:
+                raise trouble
+            time.sleep(pause)
+            pause = min(2 * pause, POLL_SECONDS[1])
+
+    def _mined_by_receipt(self, attempts: Sequence[Attempt]) -> Anchored | None:
+        def status_of(transaction: Any) -> int | None:
+            return self._node.find(lambda eth: int(eth.get_transaction_receipt(transaction)["status"]))
+
+        for attempt in attempts:
+            if (status := status_of(attempt.transaction)) == 0:
+                raise Reverted(f"transaction {attempt.transaction} was mined, and failed")
+            if status:
+                return _anchored(attempt)
+        return None
+
+    def _mined_by_state(self, attempts: Sequence[Attempt]) -> list[Attempt] | None:
+        """None while their nonce is unspent; then those whose anchor is there. Receipts can lag, or be pruned."""
+        sender, nonce = attempts[0].sender, attempts[0].nonce
+        # Both at one block, since a provider may send each call to another node.
+        block = self._node.ask(lambda eth: int(eth.block_number))
+        if self._count(sender, block) <= nonce:
+            return None
+        code = self._code_at(_address_of(sender, nonce), block)
+        return [attempt for attempt in attempts if _code_of(attempt.checkpoint) == code]
+
+    def _count(self, sender: Any, block: Any) -> int:
+        return self._node.ask(lambda eth: int(eth.get_transaction_count(sender, block)))
+
+    def _code_at(self, address: Any, block: Any = "latest") -> bytes:
+        return self._node.ask(lambda eth: bytes(eth.get_code(address, block)))
+
+
+def _code_of(checkpoint: Checkpoint) -> bytes:
+    return _CODE.pack(_MARK, bytes.fromhex(checkpoint.trust_root), checkpoint.height, bytes.fromhex(checkpoint.head))
+
+
+def _address_of(sender: Any, nonce: Any) -> str:
+    return get_create_address(sender, nonce)
+
+
+def _anchored(attempt: Attempt) -> Anchored:
+    return Anchored(
+        chain_id=attempt.chain_id,
+        sender=attempt.sender,
+        transaction=attempt.transaction,
+        address=_address_of(attempt.sender, attempt.nonce),
+        checkpoint=attempt.checkpoint,
+    )

@@ -1,96 +1,22 @@
 """Anchors on an in-process EVM behind JSON-RPC, and on a real node where anvil is installed."""
 
-import http.server
 import json
-import shutil
-import socket
-import subprocess
-import threading
-from collections.abc import Mapping
-from contextlib import contextmanager, suppress
 
 import pytest
 from eth_account import Account
-from web3 import EthereumTesterProvider, HTTPProvider, Web3
+from web3 import HTTPProvider
 
 import fedwitness
 from fedwitness.network.fabric.plan import free_port
+from tests.support.evm import ACCESS_KEY, Chain, in_process_node, real_node, stored
 from tests.support.history import rewrite, sql
-from tests.support.running import ROOT, cli, read_json, wait_until
-
-ACCESS_KEY = "an-access-key-in-the-url"
-
-
-def on_the_wire(value):
-    if isinstance(value, Mapping):
-        return {key: on_the_wire(item) for key, item in value.items()}
-    return Web3.to_hex(value) if isinstance(value, int | bytes) else value
-
-
-@contextmanager
-def in_process_node():
-    evm, turn = Web3(EthereumTesterProvider()), threading.Lock()
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            with turn:
-                result = on_the_wire(evm.manager.request_blocking(request["method"], request["params"]))
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}).encode())
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield evm, f"http://127.0.0.1:{server.server_port}/?{ACCESS_KEY}"
-        server.shutdown()
-
-
-@contextmanager
-def real_node():
-    if not shutil.which("anvil"):
-        pytest.skip("Foundry's anvil is not installed")
-    port = free_port()
-
-    def is_listening():
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return True
-
-    with subprocess.Popen(["anvil", "--host", "127.0.0.1", "--port", str(port), "--silent"]) as node:
-        try:
-            wait_until(is_listening)
-            yield Web3(HTTPProvider(f"http://127.0.0.1:{port}")), f"http://127.0.0.1:{port}/?{ACCESS_KEY}"
-        finally:
-            node.kill()
-
-
-class Chain:
-    def __init__(self, evm, url):
-        self.eth, self.url = evm.eth, url
-        self.account = self.funded_account()
-
-    def funded_account(self):
-        account = Account.create()
-        gift = {"from": self.eth.accounts[0], "to": account.address, "value": 10**18}
-        self.eth.wait_for_transaction_receipt(self.eth.send_transaction(gift))
-        return account
-
-    def audit(self, run, account=None):
-        report = fedwitness.audit(run, anchor=(account or self.account).address, rpc=self.url)
-        return report.verdict, report.anchored_through, [f.code for f in report.findings if f.kind == "proof"]
+from tests.support.running import ROOT, cli, read_json
 
 
 @pytest.fixture(params=[in_process_node, real_node], ids=["in-process", "anvil"])
 def chain(request, monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
     with request.param() as node:
-        chain = Chain(*node)
-        monkeypatch.setenv("FEDWITNESS_EVM_KEY", chain.account.key.hex())
-        yield chain
-
-
-def stored(name, tmp_path):
-    return shutil.copytree(ROOT / "tests" / "fixtures" / name, tmp_path / name)
+        yield Chain(*node, monkeypatch)
 
 
 def test_only_hashes_and_a_height_are_sent_and_the_audit_reads_them_back(chain, tmp_path):
@@ -147,7 +73,8 @@ def test_a_scenario_anchors_every_n_rounds_and_stores_no_secret(chain, run, tmp_
     heights = [
         json.loads(line)["checkpoint"]["height"] for line in (result.folder / "anchors.jsonl").read_text().splitlines()
     ]
-    assert len(heights) == 2 and 15 <= heights[0] <= heights[1] == 24
+    # The first may already find the last block, and then there is no second.
+    assert heights in ([24], *([first, 24] for first in range(15, 24)))
     assert chain.audit(result.folder) == ("valid", 23, [])
     everything = b"".join(path.read_bytes() for path in result.folder.rglob("*") if path.is_file())
     for secret in chain.account.key, chain.account.key.hex().encode(), b"a password", ACCESS_KEY.encode():

@@ -56,6 +56,9 @@ def test_a_revoked_certificate_is_no_member(authority, enrol, tmp_path):
     revoked, other, now = enrol("revoked", "peer"), enrol("other", "peer"), datetime.now(UTC)
     entry = x509.RevokedCertificateBuilder(revoked.certificate.serial_number, now).build()
     builder = x509.CertificateRevocationListBuilder(authority.certificate.subject, now, now, [], [entry])
+    builder = builder.add_extension(
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.certificate.public_key()), False
+    )
     crl = builder.sign(Signer(tmp_path / "ca.pem").key, hashes.SHA256()).public_bytes(Encoding.PEM)
     members = membership(authority, revocation_list=[crl])
     assert members.member(revoked.creator) is None and members.member(other.creator)

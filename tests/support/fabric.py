@@ -1,11 +1,12 @@
 """Real Fabric networks, and the misbehaviour that an organisation on one is capable of."""
 
+import hashlib
 import json
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import pytest
-from fabric_protos.common import common_pb2
+from fabric_protos.common import common_pb2, configtx_pb2
 
 from fedwitness.ledger_gateway.fabric.block_files import Manifest, block_path, take_checkpoint
 from fedwitness.ledger_gateway.fabric.export import BlockExport
@@ -28,8 +29,11 @@ def programs_or_skip():
 
 
 @contextmanager
-def running_network(path, organisations=3, orderers=1):
+def running_network(path, organisations=3, orderers=1, configure=None):
+    """`configure` edits the channel's first configuration in place."""
     folder = NetworkFolder.create(path, programs_or_skip(), organisations, orderers)
+    if configure:
+        _edit_genesis(folder.genesis, configure)
     with mortal_group() as group:
         try:
             bring_up(folder, group)
@@ -38,6 +42,17 @@ def running_network(path, organisations=3, orderers=1):
             folder.reload()
             stop_all(folder.nodes, gently=False)
             folder.remove_ledgers()
+
+
+def _edit_genesis(path, configure):
+    block = common_pb2.Block.FromString(path.read_bytes())
+    payload = common_pb2.Payload.FromString(common_pb2.Envelope.FromString(block.data.data[0]).payload)
+    config = configtx_pb2.ConfigEnvelope.FromString(payload.data)
+    configure(config.config.channel_group)
+    payload.data = packed(config)
+    block.data.data[0] = packed(common_pb2.Envelope(payload=packed(payload)))
+    block.header.data_hash = hashlib.sha256(block.data.data[0]).digest()
+    path.write_bytes(packed(block))
 
 
 def read_block(run, number):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fabric_protos.common import common_pb2, configtx_pb2
+from fabric_protos.common.configuration_pb2 import Capabilities
 from fabric_protos.msp import msp_config_pb2
 from fabric_protos.orderer import configuration_pb2
 
@@ -30,7 +31,8 @@ class ChannelConfig:
             for (group, kind, name), (_, _, content) in self._elements.items()
             if (kind, name) == ("value", "MSP")
         }
-        self.membership = Membership(list(msps.values()))
+        enabled = self._elements.get(("/Channel", "value", "Capabilities"), (0, "", b""))[2]
+        self.membership = Membership(list(msps.values()), "V3_0" in Capabilities.FromString(enabled).capabilities)
         self.policies = Policies(config.channel_group, self.membership)
         self.group_of_msp: dict[str, str] = {
             msp_config_pb2.FabricMSPConfig.FromString(msp.config).name: group

@@ -10,11 +10,11 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, utils
 from fabric_protos.msp import identities_pb2, msp_config_pb2
 from google.protobuf.message import DecodeError
 
-from ...identity import has_issued
 from ...ledger import CannotOpenLedger
 from ..messages import Message
+from .certificates import Authorities, load_certificates
 
-_MAX_CHAIN = 8
+_ROLES = ("client", "peer", "admin", "orderer")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class Member:
 class Membership:
     """The organisations of one configuration. As in Fabric's own validation, expiry plays no part."""
 
-    def __init__(self, msp_configs: list[Message]) -> None:
+    def __init__(self, msp_configs: list[Message], allows_ed25519: bool = False) -> None:
+        self._key_types = (ec.EllipticCurvePublicKey, *([ed25519.Ed25519PublicKey] if allows_ed25519 else []))
         x509_configs = [config.config for config in msp_configs if config.type == 0]
         self._has_other_kinds = len(x509_configs) < len(msp_configs)
         self._msps = {msp.name: msp for msp in map(msp_config_pb2.FabricMSPConfig.FromString, x509_configs)}
@@ -59,7 +60,9 @@ class Membership:
         try:
             identity = identities_pb2.SerializedIdentity.FromString(serialized)
             if identity.mspid in self._msps:
-                return _accepted(self._msps[identity.mspid], x509.load_pem_x509_certificate(identity.id_bytes))
+                certificate = x509.load_pem_x509_certificate(identity.id_bytes)
+                has_known_key = isinstance(certificate.public_key(), self._key_types)
+                return _accepted(self._msps[identity.mspid], certificate) if has_known_key else None
         except (DecodeError, ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension):
             return None
         if self._has_other_kinds:
@@ -68,49 +71,35 @@ class Membership:
 
 
 def _accepted(msp: Message, certificate: x509.Certificate) -> Member | None:
-    if _is_authority(certificate) or not _chains_to_a_root(msp, certificate):
+    issuer = Authorities(msp.root_certs, msp.intermediate_certs, msp.revocation_list).issuer_of(certificate)
+    if issuer is None:
         return None
-    names = certificate.subject.get_attributes_for_oid(x509.NameOID.ORGANIZATIONAL_UNIT_NAME)
-    units = frozenset(str(name.value) for name in names)
-    required = {unit.organizational_unit_identifier for unit in msp.organizational_unit_identifiers}
-    if required and not required & units:
+    units = [str(n.value) for n in certificate.subject.get_attributes_for_oid(x509.NameOID.ORGANIZATIONAL_UNIT_NAME)]
+    required = msp.organizational_unit_identifiers
+    if required and not any(u.organizational_unit_identifier in units and _is_for(u, issuer) for u in required):
         return None
-    roles = set()
-    if msp.fabric_node_ous.enable:
-        for role in "client", "peer", "admin", "orderer":
-            unit = getattr(msp.fabric_node_ous, f"{role}_ou_identifier")
-            issuers = _certificates([unit.certificate] if unit.certificate else [])
-            if unit.organizational_unit_identifier in units and all(has_issued(i, certificate) for i in issuers):
-                roles.add(role.upper())
-        if len(roles) != 1:
+    roles = {"MEMBER"}
+    if by_unit := _roles_by_unit(msp.fabric_node_ous):
+        held = [by_unit[unit] for unit in units if unit in by_unit]
+        if len(held) != 1 or not _is_for(held[0][1], issuer):
             return None
-    if any(admin.tbs_certificate_bytes == certificate.tbs_certificate_bytes for admin in _certificates(msp.admins)):
+        roles.add(held[0][0])
+    if _is_among(certificate, msp.admins):
         roles.add("ADMIN")
-    return Member(msp.name, certificate, frozenset({"MEMBER", *roles}), units)
+    return Member(msp.name, certificate, frozenset(roles), frozenset(units))
 
 
-def _chains_to_a_root(msp: Message, certificate: x509.Certificate) -> bool:
-    roots, intermediates = _certificates(msp.root_certs), _certificates(msp.intermediate_certs)
-    revocations = [x509.load_pem_x509_crl(pem) for pem in msp.revocation_list]
-    for _ in range(_MAX_CHAIN):
-        issuer = next((ca for ca in roots + intermediates if has_issued(ca, certificate)), None)
-        if issuer is None or any(_revokes(crl, issuer, certificate) for crl in revocations):
-            return False
-        if issuer in roots:
-            return True
-        certificate = issuer
-    return False
+def _roles_by_unit(node_ous: Message) -> dict[str, tuple[str, Message]]:
+    """Each unit's name, with its role and its settings. Empty if the MSP does not tell roles by units."""
+    named = (role for role in _ROLES if node_ous.enable and node_ous.HasField(f"{role}_ou_identifier"))
+    units = {role.upper(): getattr(node_ous, f"{role}_ou_identifier") for role in named}
+    return {unit.organizational_unit_identifier: (role, unit) for role, unit in units.items()}
 
 
-def _revokes(crl: x509.CertificateRevocationList, issuer: x509.Certificate, certificate: x509.Certificate) -> bool:
-    key = issuer.public_key()
-    is_listed = crl.get_revoked_certificate_by_serial_number(certificate.serial_number) is not None
-    return is_listed and crl.is_signature_valid(key)  # type: ignore[arg-type]
+def _is_for(unit: Message, issuer: x509.Certificate) -> bool:
+    """A unit that names an authority counts only in that authority's certificates."""
+    return not unit.certificate or _is_among(issuer, [unit.certificate])
 
 
-def _is_authority(certificate: x509.Certificate) -> bool:
-    return any(isinstance(e.value, x509.BasicConstraints) and e.value.ca for e in certificate.extensions)
-
-
-def _certificates(pems: list[bytes]) -> list[x509.Certificate]:
-    return [x509.load_pem_x509_certificate(pem) for pem in pems]
+def _is_among(certificate: x509.Certificate, pems: list[bytes]) -> bool:
+    return any(one.tbs_certificate_bytes == certificate.tbs_certificate_bytes for one in load_certificates(pems))

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from fedwitness.ledger_gateway.fabric.connection import Connection
 from fedwitness.ledger_gateway.fabric.msp import BadMsp
@@ -16,7 +16,7 @@ from fedwitness.ledger_gateway.ledger import LedgerUnavailable
 from fedwitness.network.fabric.basics import BadNetwork
 from fedwitness.network.fabric.folder import NetworkFolder
 
-from .errors import BadSetting, InputError
+from .errors import BadSetting, InputError, suggestion
 from .settings.section import Section, host_and_port, listed
 from .settings.yaml_text import read_yaml_file
 
@@ -37,7 +37,19 @@ class _ConnectionFile(Section):
     channel: _FabricName
     chaincode: _FabricName
     msp_id: _FabricName | None = None
-    tls_name: str | None = None
+    tls_name: dict[str, str] = {}
+
+    @field_validator("tls_name", mode="before")
+    @classmethod
+    def _by_peer(cls, given: Any, info: ValidationInfo) -> Any:
+        """A name alone is that of the first peer."""
+        if not given or not (peers := info.data.get("peers")):
+            return {}
+        if not isinstance(given, dict):
+            return {peers[0]: given}
+        if unknown := [str(address) for address in given if address not in peers]:
+            raise ValueError(f"{unknown[0]!r:.80} is not one of the peers. {suggestion(unknown[0], peers)}")
+        return given
 
 
 def connections_of(network: Path) -> list[Connection]:
@@ -80,5 +92,6 @@ def _read_connection(path: Path) -> Connection:
         peers=tuple(file.peers),
         tls_roots=b"".join(root.public_bytes(Encoding.PEM) for root in roots),
         msp=path.parent / Path(file.msp).expanduser(),
-        **file.model_dump(include={"channel", "chaincode", "msp_id", "tls_name"}),
+        tls_names=file.tls_name,
+        **file.model_dump(include={"channel", "chaincode", "msp_id"}),
     )

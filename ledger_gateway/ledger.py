@@ -43,6 +43,10 @@ class LedgerUnavailable(Exception):
     """The ledger could not be reached, and nothing was written."""
 
 
+class OrdererRefused(Exception):
+    """Fabric's ordering service turned the transaction down. Nothing was written, and a retry would fail too."""
+
+
 class OutcomeUnknown(Exception):
     """The transaction was sent, and may or may not be committed. Sending it again is safe."""
 

@@ -19,13 +19,14 @@ from fedwitness.chaincode.refusal import Refusal, parse
 from . import jsonrpc
 from .identity import Signer, TrustRoots
 from .jsonrpc import RpcError
-from .ledger import Ledger, LedgerUnavailable, OutcomeUnknown
+from .ledger import Ledger, LedgerUnavailable, OrdererRefused, OutcomeUnknown
 from .transport import tls
 from .transport.serving import HttpServer
 
 MAX_WAIT_SECONDS = 60
 LARGE_BYTES = 64 * 1024
 
+_ORDERER_REFUSED = -32004
 _CALLER = "fedwitness.caller"
 _TOO_LARGE = "413 Content Too Large"  # The one status after which the body is not read.
 # For each query that can wait, the part of its answer that it waits for.
@@ -106,6 +107,8 @@ class _Session:
             raise RpcError(code, str(refusal), {"reason": refusal.reason}) from None
         except LedgerUnavailable as error:
             raise RpcError(jsonrpc.LEDGER_UNAVAILABLE, f"the ledger is unavailable: {error}") from None
+        except OrdererRefused as error:
+            raise RpcError(_ORDERER_REFUSED, f"nothing was written: {error}") from None
         except OutcomeUnknown as error:
             raise RpcError(jsonrpc.OUTCOME_UNKNOWN, f"the outcome is unknown: {error}") from None
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from fedwitness.ledger_gateway.fabric.block_files import Manifest
 from fedwitness.ledger_gateway.fabric.calls import ledger_id_of
+from fedwitness.ledger_gateway.fabric.compatibility import OutdatedChaincode, require_contract
 from fedwitness.ledger_gateway.fabric.connection import Connection
 from fedwitness.ledger_gateway.fabric.export import BlockExport
-from fedwitness.ledger_gateway.fabric.ledger import FabricLedger, require_contract
+from fedwitness.ledger_gateway.fabric.ledger import FabricLedger
 from fedwitness.ledger_gateway.ledger import Ledger
 from fedwitness.network.consortium import ORGANISATIONS, found_consortium
 from fedwitness.network.fabric.administration import bring_up
@@ -42,7 +43,7 @@ def check_fabric(settings: Settings) -> None:
             raise InputError("organisations and orderers do not apply to a network of your own")
         with first_contact(connection) as peers:
             require_contract(peers, connection)
-    except (BadNetwork, InputError) as error:
+    except (BadNetwork, InputError, OutdatedChaincode) as error:
         raise BadSetting("ledger", str(error)) from None
 
 
@@ -125,6 +126,8 @@ def open_channel(
         export = stack.enter_context(closing(BlockExport(connections[0], folder.ledger, manifest)))
         export.wait_for(0)
         ledgers = [stack.enter_context(closing(FabricLedger(connection))) for connection in connections]
+        for ledger in ledgers:
+            ledger.catch_up()
         try:
             yield ledgers
         finally:

@@ -9,7 +9,7 @@ from fedwitness.chaincode.records import Join
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.chaincode.state import TaskState
 
-from .calls import COLLECTION, INFO, ledger_id_of, read_json, read_transaction
+from .calls import COLLECTION, INFO, RECORDS_VERSION, ledger_id_of, read_json, read_transaction
 from .shim import Call, Reply
 
 
@@ -39,7 +39,7 @@ def invoke(call: Call) -> Reply:
     method = call.arguments[0].decode("latin-1") if call.arguments else ""
     try:
         if method == "ledgerInfo":
-            return Reply(HTTPStatus.OK, INFO)
+            return Reply(HTTPStatus.OK, b"%d" % RECORDS_VERSION if call.arguments[1:] == [b"records"] else INFO)
         return _query(call, method) if method in queries.QUERIES else _transact(call, method)
     except Refusal as refusal:
         return Reply(HTTPStatus.BAD_REQUEST, message=f"{refusal.reason}: {refusal}")

@@ -1,6 +1,7 @@
 """All that one organisation needs in order to use a channel."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -14,4 +15,5 @@ class Connection:
     channel: str
     chaincode: str
     msp_id: str | None = None
-    tls_name: str | None = None
+    #: For a peer whose address is not in its certificate, a name that is.
+    tls_names: Mapping[str, str] = field(default_factory=dict)

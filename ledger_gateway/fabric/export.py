@@ -7,8 +7,7 @@ from ..ledger import LedgerUnavailable, appearing_whole
 from .block_files import Manifest, block_path
 from .connection import Connection
 from .messages import Message, packed
-from .peer import CALL_SECONDS
-from .peers import Peers
+from .peers import PATIENCE_SECONDS, Peers
 
 
 class BlockExport:
@@ -30,7 +29,7 @@ class BlockExport:
             while self._last < number:
                 if self._failure:
                     raise self._failure
-                if not self._changed.wait(CALL_SECONDS):
+                if not self._changed.wait(PATIENCE_SECONDS):
                     raise LedgerUnavailable(f"no peer delivered block {self._last + 1} for the export")
 
     def close(self) -> None:
@@ -45,7 +44,8 @@ class BlockExport:
                 self._failure = error
                 self._changed.notify_all()
 
-    def _store(self, number: int, block: Message) -> None:
+    def _store(self, block: Message) -> None:
+        number = block.header.number
         if block_path(self._folder, number).exists():
             pass  # From before a restart.
         elif number == 0:

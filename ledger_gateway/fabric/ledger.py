@@ -2,40 +2,46 @@
 
 import json
 import threading
+from collections.abc import Iterator
 from typing import Any
+
+from fabric_protos.common import common_pb2
+from fabric_protos.peer import transaction_pb2
 
 from fedwitness.chaincode.envelope import Envelope, Identity, open_envelope
 
-from ..ledger import PAGE_BYTES, LedgerUnavailable, OutcomeUnknown, Receipt
+from ..ledger import PAGE_BYTES, LedgerUnavailable, OrdererRefused, OutcomeUnknown, Receipt
 from ..world_state import KeyValues
-from .calls import FORMAT, INFO, ledger_id_of
+from .calls import ledger_id_of
 from .connection import Connection
-from .messages import Proposal, signed_payload
-from .peer import CALL_SECONDS, FabricError, Peer
+from .messages import Message, Proposal, signed_payload
+from .peer import FabricError, NotSent, Peer
 from .peers import PATIENCE_SECONDS, Peers
 from .verification.transactions import EndorsedTransaction
 
 
-def require_contract(peers: Peers, connection: Connection) -> None:
-    """Raises `LedgerUnavailable` unless the channel can endorse this release's contract."""
-    proposal = Proposal.new(peers.signer, connection.channel, connection.chaincode, [b"ledgerInfo"])
-    answer = EndorsedTransaction(peers.attempt(lambda peer: peer.endorse(proposal))).action.response.payload
-    if answer != INFO:
-        raise LedgerUnavailable(f"chaincode {connection.chaincode} is not fedwitness's contract in format {FORMAT}")
-
-
 class FabricLedger:
-    """`last_block` is the newest block that holds one of the contract's transactions."""
+    """`last_block` is the newest block that holds one of the contract's transactions.
+
+    It reads events out of whole blocks. Fabric's stream of events does not say how far it has searched, so
+    after each break it would search other chaincodes' history again.
+    """
 
     def __init__(self, connection: Connection, patience: float = PATIENCE_SECONDS) -> None:
         self._connection = connection
         self._peers = Peers(connection, patience)
         self.ledger_id = ledger_id_of(connection.channel, connection.chaincode)
         self.last_block = 0
+        self._height = 0
         self._events = KeyValues()
         self._changed = threading.Condition()
-        self._follower = threading.Thread(target=self._peers.follow_events, args=(self._receive,), daemon=True)
+        self._follower = threading.Thread(target=self._peers.follow_blocks, args=(self._receive,), daemon=True)
         self._follower.start()
+
+    def catch_up(self) -> None:
+        """Waits until it has read the blocks that the channel has now."""
+        if not self._has_read(self._peers.newest_block()):
+            raise LedgerUnavailable(f"no peer delivered block {self._height}")
 
     def submit(self, envelope: Envelope, private: Any = None) -> Receipt:
         """Any failure but a refusal is tried again, which is safe: the contract applies a record once."""
@@ -43,29 +49,35 @@ class FabricLedger:
         transient = {} if private is None else {"private": json.dumps(private).encode()}
         in_doubt: set[str] = set()
 
-        def commit(peer: Peer) -> None:
+        def commit(peer: Peer) -> int:
+            """Returns the number of a block at or after the one that holds the record."""
             proposal = self._proposal(envelope["method"], envelope, transient=transient)
             payload = peer.endorse(proposal)
             if not EndorsedTransaction(payload).action.events:
-                return  # It is on the ledger already.
+                return peer.last_block()  # It is on the ledger already.
             in_doubt.add(proposal.tx_id)
-            peer.submit(proposal.tx_id, signed_payload(peer.signer, payload))
+            try:
+                peer.submit(proposal.tx_id, signed_payload(peer.signer, payload))
+            except (NotSent, OrdererRefused):
+                in_doubt.remove(proposal.tx_id)
+                raise
             code, block = peer.commit_status(proposal.tx_id)
             in_doubt.remove(proposal.tx_id)
             if code != "VALID":
                 # After a lost race, the contract itself says on the next try whether the record is late.
                 raise FabricError(f"Fabric marked the transaction {code} in block {block}")
+            return block
 
         try:
-            self._peers.attempt(commit, self.last_block)
-        except LedgerUnavailable as error:
+            committed_by = self._peers.attempt(commit, self.last_block)
+        except (LedgerUnavailable, OrdererRefused) as error:
             if in_doubt:
                 raise OutcomeUnknown(str(error)) from None
             raise
+        self._has_read(committed_by)
         with self._changed:
-            while (block := self._events.get(f"tx/{tx_id}")) is None:
-                if not self._changed.wait(CALL_SECONDS):
-                    raise OutcomeUnknown("a peer reported the commit, but no peer has delivered its event")
+            if (block := self._events.get(f"tx/{tx_id}")) is None:
+                raise OutcomeUnknown("a peer reported the commit, but no peer has delivered its block")
         return Receipt(tx_id, int(block))
 
     def evaluate(self, method: str, params: Any, caller: Identity) -> dict[str, Any]:
@@ -99,13 +111,34 @@ class FabricLedger:
             self._peers.signer, self._connection.channel, self._connection.chaincode, arguments, transient
         )
 
-    def _receive(self, block: int, payloads: list[bytes]) -> None:
-        events = [payload.partition(b" ") for payload in payloads]
-        index = {f"tx/{tx_id.decode()}": b"%d" % block for tx_id, _, _ in events}
+    def _has_read(self, number: int) -> bool:
+        """Waits for that block for as long as blocks keep coming."""
         with self._changed:
-            self._events.update(index | {_block_key(block): b"[%s]" % b",".join(event[2] for event in events)})
-            self.last_block = block
+            while self._height <= number:
+                if not self._changed.wait(PATIENCE_SECONDS):
+                    return False
+        return True
+
+    def _receive(self, block: Message) -> None:
+        number = block.header.number
+        events = [payload.partition(b" ") for payload in _events_in(block, self._connection.chaincode)]
+        index = {f"tx/{tx_id.decode()}": b"%d" % number for tx_id, _, _ in events}
+        with self._changed:
+            if events:
+                self._events.update(index | {_block_key(number): b"[%s]" % b",".join(event[2] for event in events)})
+                self.last_block = number
+            self._height = number + 1
             self._changed.notify_all()
+
+
+def _events_in(block: Message, chaincode: str) -> Iterator[bytes]:
+    """The payloads of the chaincode's events. Only a valid transaction has one, or is sure to parse."""
+    flags = block.metadata.metadata[common_pb2.TRANSACTIONS_FILTER]
+    for data, flag in zip(block.data.data, flags, strict=False):
+        if flag == transaction_pb2.VALID:
+            sent = EndorsedTransaction(common_pb2.Envelope.FromString(data).payload)
+            if sent.header.type == common_pb2.ENDORSER_TRANSACTION and sent.chaincode == chaincode and sent.event:
+                yield sent.event
 
 
 def _block_key(number: int) -> str:

@@ -12,13 +12,14 @@ from fabric_protos.orderer import ab_pb2
 from fabric_protos.peer import events_pb2_grpc, peer_pb2_grpc, transaction_pb2
 from google.rpc import status_pb2
 
+from ..ledger import OrdererRefused
 from .connection import Connection
 from .messages import Message, Proposal, packed, signed_envelope
 from .msp import MspSigner
 
 MAX_MESSAGE_BYTES = 100 * 2**20
 CALL_SECONDS = 15.0
-_PROBE_SECONDS = 3.0
+PROBE_SECONDS = 3.0
 
 GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -31,6 +32,12 @@ GRPC_OPTIONS = [
 ]
 
 _CHAINCODE_SAID = re.compile(r"chaincode response 400, (.*)", re.DOTALL)
+# An orderer's 4xx statuses, as a peer's gateway passes them on.
+_ORDERER_SAID = re.compile(
+    r"received unsuccessful response from orderer: status=(BAD_REQUEST|FORBIDDEN|NOT_FOUND|REQUEST_ENTITY_TOO_LARGE)"
+)
+# With these, a peer's gateway ends a submission before it calls any orderer.
+_NOT_SENT = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.NOT_FOUND)
 
 
 class FabricError(Exception):
@@ -45,6 +52,10 @@ class FabricError(Exception):
         self.msp_id = msp_id
 
 
+class NotSent(FabricError):
+    """The peer gave the transaction to no orderer."""
+
+
 def open_channel(address: str, tls_roots: bytes, tls_name: str | None = None) -> Any:
     override = [("grpc.ssl_target_name_override", tls_name)] if tls_name else []
     return grpc.secure_channel(address, grpc.ssl_channel_credentials(tls_roots), GRPC_OPTIONS + override)
@@ -52,13 +63,11 @@ def open_channel(address: str, tls_roots: bytes, tls_name: str | None = None) ->
 
 @contextmanager
 def explained(address: str) -> Iterator[None]:
-    """Turns gRPC's error into ours. The cause is in a trailer, with an entry for each node that was asked."""
+    """Turns gRPC's error into ours."""
     try:
         yield
     except grpc.RpcError as error:
-        trailer = dict(error.trailing_metadata() or ()).get("grpc-status-details-bin", b"")
-        details = [gateway_pb2.ErrorDetail.FromString(d.value) for d in status_pb2.Status.FromString(trailer).details]
-        summary = error.details() or error.code().name
+        summary, details = error.details() or error.code().name, _details(error)
         # Later endorsers disagree with the first only while their ledgers differ, which passes.
         is_first = details and not summary.startswith("failed to collect enough")
         said = _CHAINCODE_SAID.match(details[-1].message) if is_first else None
@@ -70,13 +79,19 @@ def explained(address: str) -> Iterator[None]:
         ) from None
 
 
+def _details(error: Any) -> list[Message]:
+    """The causes of a gRPC error, from its trailer: one for each node that was asked."""
+    trailer = dict(error.trailing_metadata() or ()).get("grpc-status-details-bin", b"")
+    return [gateway_pb2.ErrorDetail.FromString(d.value) for d in status_pb2.Status.FromString(trailer).details]
+
+
 class Peer:
     def __init__(self, address: str, connection: Connection, signer: MspSigner) -> None:
         self.address = address
         self.signer = signer
         self._channel = connection.channel
         self._chaincode = connection.chaincode
-        self._line = open_channel(address, connection.tls_roots, connection.tls_name)
+        self._line = open_channel(address, connection.tls_roots, connection.tls_names.get(address))
         self._gateway = gateway_pb2_grpc.GatewayStub(self._line)
         self._endorser = peer_pb2_grpc.EndorserStub(self._line)
         self._deliver = events_pb2_grpc.DeliverStub(self._line)
@@ -95,10 +110,22 @@ class Peer:
         return bytes(self._call(self._gateway.Endorse, request).prepared_transaction.payload)
 
     def submit(self, tx_id: str, envelope: Message) -> None:
+        """Hands a transaction to the orderers. After any error but `OrdererRefused` or `NotSent`, one may have it."""
         request = gateway_pb2.SubmitRequest(
             transaction_id=tx_id, channel_id=self._channel, prepared_transaction=envelope
         )
-        self._call(self._gateway.Submit, request)
+        with explained(self.address):
+            try:
+                self._gateway.Submit(request, timeout=CALL_SECONDS)
+            except grpc.RpcError as error:
+                # Under Raft the first refusal is the summary. Under BFT each orderer's answer is a detail.
+                answers = [detail.message for detail in _details(error)] or [error.details() or ""]
+                if all(map(_ORDERER_SAID.match, answers)):
+                    cause = answers[0].partition("status=")[2]
+                    raise OrdererRefused(f"the orderer refused the transaction: {cause:.600}") from None
+                if error.code() in _NOT_SENT or answers == ["no orderer nodes available"]:
+                    raise NotSent(f"{self.address}: {answers[0]:.600}") from None
+                raise
 
     def commit_status(self, tx_id: str) -> tuple[str, int]:
         """Waits for the commit, and gives the name of its validation code and its block."""
@@ -107,18 +134,6 @@ class Peer:
         )
         reply = self._call(self._gateway.CommitStatus, self._signed(gateway_pb2.SignedCommitStatusRequest, request))
         return transaction_pb2.TxValidationCode.Name(reply.result), reply.block_number
-
-    def events(self, first_block: int, seconds: float) -> Iterator[tuple[int, list[bytes]]]:
-        """For `seconds`, each block's chaincode events. Only valid transactions have any."""
-        request = gateway_pb2.ChaincodeEventsRequest(
-            channel_id=self._channel,
-            chaincode_id=self._chaincode,
-            identity=self.signer.creator,
-            start_position={"specified": {"number": first_block}},
-        )
-        signed = self._signed(gateway_pb2.SignedChaincodeEventsRequest, request)
-        for reply in self._stream(self._gateway.ChaincodeEvents, signed, seconds):
-            yield reply.block_number, [event.payload for event in reply.events]
 
     def blocks(self, first: int, last: int, seconds: float) -> Iterator[Message]:
         """Whole blocks as this peer stored them, up to `last` or for `seconds`, whichever ends sooner."""
@@ -132,7 +147,7 @@ class Peer:
 
     def last_block(self) -> int:
         proposal = Proposal.new(self.signer, self._channel, "qscc", [b"GetChainInfo", self._channel.encode()])
-        info = ledger_pb2.BlockchainInfo.FromString(self.process(proposal, _PROBE_SECONDS).response.payload)
+        info = ledger_pb2.BlockchainInfo.FromString(self.process(proposal, PROBE_SECONDS).response.payload)
         return int(info.height) - 1
 
     def process(self, proposal: Proposal, seconds: float = CALL_SECONDS) -> Message:

@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 PATIENCE_SECONDS = 40.0
 # A stream is opened anew this often. That finds a peer that hangs or lags, and the own one when it is back.
 _STREAM_SECONDS = 5.0
+_BLOCK_SECONDS = 60.0
 _NO_END = 2**63
 
 
@@ -56,53 +57,47 @@ class Peers:
             self._closed.wait(pause := min(2 * pause, 0.5))
         raise LedgerUnavailable("the connection to Fabric was closed")
 
-    def follow_events(self, receive: Callable[[int, list[bytes]], None]) -> None:
-        """Until closed: each block's events once and in order, across any break."""
-        self._follow(lambda peer, first: peer.events(first, _STREAM_SECONDS), receive)
-
-    def follow_blocks(self, receive: Callable[[int, Message], None]) -> None:
-        def stream(peer: Peer, first: int) -> Iterator[tuple[int, Message]]:
-            return ((block.header.number, block) for block in peer.blocks(first, _NO_END, _STREAM_SECONDS))
-
-        self._follow(stream, receive)
-
-    def blocks_so_far(self) -> Iterator[Message]:
-        last, number = self.attempt(lambda _: self._furthest()[1]), 0
-
-        def page(peer: Peer) -> list[Message]:
-            if found := list(peer.blocks(number, min(last, number + 99), _STREAM_SECONDS)):
-                return found
-            raise FabricError(f"{peer.address} did not deliver block {number}")
-
-        while number <= last:
-            blocks = self.attempt(page, last)
-            number += len(blocks)
-            yield from blocks
-
-    def close(self) -> None:
-        self._closed.set()
-        for peer in self._peers:
-            peer.close()
-
-    def _follow(
-        self,
-        stream: Callable[[Peer, int], Iterator[tuple[int, Result]]],
-        receive: Callable[[int, Result], None],
-    ) -> None:
-        last = -1
+    def follow_blocks(self, receive: Callable[[Message], None]) -> None:
+        """Until closed: each block once and in order, across any break."""
+        number, seconds = 0, _STREAM_SECONDS
         while not self._closed.is_set():
             try:
                 peer, newest = self._furthest()
-                if newest < last:
-                    raise FabricError(f"no peer has block {last}")
-                for last, item in stream(peer, last + 1):  # noqa: B020
-                    self._has_block[peer] = max(self._has_block[peer], last)
-                    receive(last, item)
+                if newest < number - 1:
+                    raise FabricError(f"no peer has block {number - 1}")
+                first = number
+                for block in peer.blocks(first, _NO_END, seconds):
+                    self._has_block[peer] = max(self._has_block[peer], number)
+                    receive(block)
+                    number += 1
+                # One large block on a slow link can take longer than a stream lasts.
+                seconds = 2 * seconds if first == number <= newest else _STREAM_SECONDS
             except FabricError:
                 self._closed.wait(0.2)
             except ValueError:  # What gRPC raises for a call on a closed channel.
                 if not self._closed.is_set():
                     raise
+
+    def blocks_so_far(self) -> Iterator[Message]:
+        last, number, seconds = self.newest_block(), 0, _STREAM_SECONDS
+
+        def page(peer: Peer) -> list[Message]:
+            return list(peer.blocks(number, min(last, number + 99), seconds))
+
+        while number <= last:
+            blocks = self.attempt(page, last)
+            if not blocks and seconds > _BLOCK_SECONDS:
+                raise LedgerUnavailable(f"no peer delivered block {number} in {seconds:.0f} s")
+            number, seconds = number + len(blocks), _STREAM_SECONDS if blocks else 2 * seconds
+            yield from blocks
+
+    def newest_block(self) -> int:
+        return self.attempt(lambda _: self._furthest()[1])
+
+    def close(self) -> None:
+        self._closed.set()
+        for peer in self._peers:
+            peer.close()
 
     def _furthest(self) -> tuple[Peer, int]:
         """The peer with the most blocks, and its last. The own one is asked last, so a busy channel favours it."""

@@ -16,7 +16,7 @@ from fabric_protos.peer import collection_pb2, policy_pb2, query_pb2
 from fabric_protos.peer.lifecycle import lifecycle_pb2
 
 from fedwitness.ledger_gateway.fabric.calls import COLLECTION
-from fedwitness.ledger_gateway.fabric.ledger import require_contract
+from fedwitness.ledger_gateway.fabric.compatibility import OutdatedChaincode, require_contract
 from fedwitness.ledger_gateway.fabric.messages import Message, Proposal, packed
 from fedwitness.ledger_gateway.fabric.msp import MspSigner
 from fedwitness.ledger_gateway.fabric.peer import CALL_SECONDS, FabricError, Peer, explained, open_channel
@@ -24,7 +24,7 @@ from fedwitness.ledger_gateway.fabric.peers import Peers
 from fedwitness.ledger_gateway.ledger import LedgerUnavailable
 
 from . import channel
-from .basics import NetworkError
+from .basics import BadNetwork, NetworkError
 from .folder import NetworkFolder
 from .package import PACKAGE_FILE, package_id
 from .plan import CHAINCODE, CHANNEL, HOST, ORDERING, Orderer, Organisation
@@ -198,7 +198,10 @@ class Administration:
     def _try_contract(self, member: Organisation) -> None:
         connection = replace(self._folder.connection(member), peers=(member.peer_address,))
         with closing(Peers(connection, patience=0)) as peers:
-            require_contract(peers, connection)
+            try:
+                require_contract(peers, connection)
+            except OutdatedChaincode as error:
+                raise BadNetwork(str(error)) from None
 
 
 def _ask(peer: Peer, channel_name: str, chaincode: str, *arguments: bytes) -> bytes:

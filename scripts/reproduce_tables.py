@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from fedwitness.attacks.model.fang import Variant, variant_for
 from fedwitness.scenarios.loading import load_plan
 from fedwitness.sweeps.sweep import run_sweep
 
@@ -19,7 +20,7 @@ def by_the_faulty(*attacks: dict[str, Any], **rounds: int) -> list[dict[str, Any
     return [attack | {"clients": FAULTY} | rounds for attack in attacks]
 
 
-AGGREGATORS = [
+AGGREGATORS: list[Any] = [
     "fedavg",
     "median",
     {"name": "trimmed-mean", "trim": FAULTY},
@@ -38,7 +39,6 @@ UNTARGETED = [
     {"name": "alie", "z": 3},
     {"name": "ipm"},
     {"name": "min-max"},
-    {"name": "fang"},
 ]
 QUIET = [UNTARGETED[0], {"name": "label-noise", "rate": 1}, UNTARGETED[3], UNTARGETED[5]]
 BACKDOOR, SCALE = {"name": "backdoor"}, {"name": "scale", "factor": 5}
@@ -50,8 +50,17 @@ DEFENSES = [
     [{"name": "client-dp", "noise_multiplier": 0.03}],
 ]
 
+
+def untargeted(variant: Variant) -> dict[str, list[Any]]:
+    """Every untargeted attack, against the aggregators that this variant of `fang` suits."""
+    rules = [rule for rule in AGGREGATORS if variant_for(rule if isinstance(rule, str) else rule["name"]) == variant]
+    attacks = [*UNTARGETED, {"name": "fang", "against": variant}]
+    return {"server.aggregator": rules, "attacks": [[], *map(by_the_faulty, attacks)]}
+
+
 SWEEPS: dict[str, dict[str, list[Any]]] = {
-    "aggregators": {"server.aggregator": AGGREGATORS, "attacks": [[], *map(by_the_faulty, UNTARGETED)]},
+    "aggregators": untargeted("trimmed-mean"),
+    "krum-and-bulyan": untargeted("krum"),
     "backdoors": {
         "server.aggregator": ["fedavg", "fltrust", "foolsgold", "flame"],
         "attacks": [by_the_faulty(attack) for attack in (BACKDOOR, {"name": "dba"}, {"name": "neurotoxin"})],

@@ -11,6 +11,13 @@ from .vectors import Crafted, Matrix, as_vector, deviation
 
 _SMALLEST_STEP = 1e-5
 
+Variant = Literal["trimmed-mean", "krum"]
+
+
+def variant_for(aggregator: str) -> Variant:
+    """The variant for an aggregator. The paper uses Krum's on Bulyan too, and the other on the median and the mean."""
+    return "krum" if aggregator in ("krum", "bulyan") else "trimmed-mean"
+
 
 @dataclass(frozen=True)
 class Fang(Crafted):
@@ -19,17 +26,18 @@ class Fang(Crafted):
     For `trimmed-mean` (and the median) each draws, with full knowledge, between the extreme benign weight and twice
     or half that; with partial knowledge, 3 to 4 deviations from the mean. As in the paper these are the models'
     weights, not the updates. For `krum` they send one vector of signs, halved from the paper's bound until Krum
-    picks it. They send exact copies of it.
+    picks it or the step is 1e-5. With partial knowledge they try it against their own updates: one copy first, and
+    one more each time that the search fails. They send exact copies, and the benign direction is that of the mean.
 
     Source: Fang et al., "Local Model Poisoning Attacks to Byzantine-Robust Federated Learning", 2020.
     """
 
-    against: Literal["trimmed-mean", "krum"] = "trimmed-mean"
+    against: Variant = "trimmed-mean"
 
     def craft(self, benign: Matrix, colluders: int, context: CollusionContext) -> Matrix:
         signs = np.where(benign.mean(axis=0) > 0, 1.0, -1.0)
         if self.against == "krum":
-            return _past_krum(benign, colluders, signs)
+            return -signs * (_step(benign, colluders, signs) if context.honest else _step_from_own(benign, signs))
         draws = context.rng.random((colluders, len(signs)))
         if not context.honest:
             return np.asarray(benign.mean(axis=0) - signs * (3 + draws) * deviation(benign))
@@ -40,13 +48,26 @@ class Fang(Crafted):
         return np.asarray(edge + draws * (beyond - edge) - origin)
 
 
-def _past_krum(benign: Matrix, colluders: int, signs: Matrix) -> Matrix:
-    honest, root = len(benign), np.sqrt(len(signs))
-    nearest = np.sort(np.sqrt(squared_distances(benign)), axis=1)[:, 1 : max(2, honest - 1)].sum(axis=1).min()
-    step = nearest / (max(1, honest - colluders - 1) * root) + norms(benign).max() / root
+def _step_from_own(own: Matrix, signs: Matrix) -> float:
+    """The step at which Krum prefers one crafted update to the colluders' own; failing that two copies, and so on."""
+    # With more copies than Krum has neighbours, they score 0 at any step, which says nothing of the real round.
+    for copies in range(1, max(1, len(own) - 2) + 1):
+        if (step := _step(own, copies, signs)) > _SMALLEST_STEP:
+            break
+    return step
+
+
+def _step(benign: Matrix, copies: int, signs: Matrix) -> float:
+    """The paper's bound (Theorem 1), halved until Krum picks one of the `copies` or the step is the smallest."""
+    size, lengths, along, apart = len(signs), norms(benign), benign @ signs, squared_distances(benign)
+    nearest = np.sort(np.sqrt(apart), axis=1)[:, 1 : max(2, len(benign) - 1)].sum(axis=1).min()
+    step = float((nearest / max(1, len(benign) - copies - 1) + lengths.max()) / np.sqrt(size))
+    # The copies come last and lose a tie. With one neighbour the nearest two always tie, however long the step.
+    distances, count = np.pad(apart, (0, copies)), len(benign)
     while _SMALLEST_STEP < step < np.inf:
-        rows = np.concatenate([benign, np.tile(-step * signs, (colluders, 1))])
-        if krum_scores(squared_distances(rows), colluders).argmin() >= honest:
+        distances[count:, :count] = lengths**2 + 2 * step * along + size * step**2
+        distances[:count, count:] = distances[count:, :count].T
+        if krum_scores(distances, copies).argmin() >= count:
             break
         step /= 2
-    return np.asarray(-step * signs)
+    return step

@@ -1,6 +1,7 @@
 """Each attack on learning, on values worked out by hand."""
 
 import math
+import runpy
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,8 @@ from fedwitness import Samples
 from fedwitness.attacks.model.alie import paper_z
 from fedwitness.attacks.registry import ATTACKS
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
+from fedwitness.scenarios.loading import load_plan
+from tests.support.running import ROOT
 
 
 def context(**more):
@@ -81,15 +84,49 @@ def test_fang_against_the_trimmed_mean():
     assert ((partial >= [3 - 8, -4 + 6 * math.sqrt(3)]) & (partial <= [3 - 6, -4 + 8 * math.sqrt(3)])).all()
 
 
+def krum_picks(honest, crafted, faulty):
+    rows = np.concatenate([honest, crafted])
+    scores = [sum(sorted(((rows - row) ** 2).sum(axis=1))[1 : len(rows) - faulty - 1]) for row in rows]
+    return np.argmin(scores) >= len(honest)
+
+
 def test_fang_against_krum_is_picked_and_twice_its_step_would_not_be():
     honest = np.random.default_rng(0).normal(0.1, 1, (8, 50))
-
-    def picked(crafted):
-        rows = np.concatenate([honest, crafted])
-        return min(range(11), key=lambda n: sum(sorted(((rows - rows[n]) ** 2).sum(axis=1))[1:7]))
-
     crafted = together("fang", honest, own=[[0] * 50] * 3, against="krum")
-    assert (np.sign(crafted) == -np.sign(honest.mean(axis=0))).all() and picked(crafted) >= 8 > picked(2 * crafted)
+    assert (np.sign(crafted) == -np.sign(honest.mean(axis=0))).all()
+    assert krum_picks(honest, crafted, 3) and not krum_picks(honest, 2 * crafted, 3)
+
+
+@pytest.mark.parametrize(("clients", "colluders"), [(11, 1), (11, 2), (11, 3), (11, 4), (50, 10)])
+def test_fang_with_partial_knowledge_is_picked_by_krum(clients, colluders):
+    for seed in range(30):
+        own, honest = np.split(np.random.default_rng(seed).normal(0.3, 1, (clients, 1000)), [colluders])
+        crafted = together("fang", honest, own=own, against="krum", knowledge="partial")
+        assert (np.sign(crafted) == -np.sign(own.mean(axis=0))).all() and krum_picks(honest, crafted, colluders)
+
+
+@pytest.mark.parametrize(("common", "copies"), [(0, 1), (1.5, 2), (2.5, 3)])
+def test_fang_with_partial_knowledge_adds_copies_until_krum_picks_one(common, copies):
+    # Five updates, each √2 from the others. The more they have in common, the further off is the crafted one.
+    own = np.c_[np.eye(5), np.full(5, common**0.5)] + 1e-9
+    bound = (3 * 2**0.5 / (4 - copies) + (1 + common) ** 0.5) / 6**0.5
+    crafted = together("fang", [], own=own, against="krum", knowledge="partial")
+    halvings = math.log2(bound / -crafted[0, 0])
+    assert halvings == pytest.approx(round(halvings), abs=1e-6)
+    assert krum_picks(own, crafted[:copies], copies) and not krum_picks(own, 2 * crafted[:copies], copies)
+
+
+def test_the_published_table_attacks_each_aggregator_with_the_variant_of_fang_that_suits_it():
+    variants = {
+        scenario.server.aggregator.name: attack.parameters["against"]
+        for axes in runpy.run_path(ROOT / "scripts/reproduce_tables.py")["SWEEPS"].values()
+        if "fang" in str(axes)
+        for _, scenario in load_plan({"clients": {"count": 11}, "sweep": axes}).runs
+        for attack in scenario.attacks
+        if attack.name == "fang"
+    }
+    assert len(variants) == 10
+    assert [rule for rule, variant in variants.items() if variant == "krum"] == ["krum", "bulyan"]
 
 
 BLANK = Samples(np.zeros((10, 1, 12, 12), np.uint8), np.full(10, 5))

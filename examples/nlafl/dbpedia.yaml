@@ -1,7 +1,8 @@
-# NLAFL's set-up on DBPedia, with a learned embedding unless you set model.glove. Not reproduced.
+# NLAFL's set-up on its part of DBPedia, under its targeted drop. Not reproduced: only a short form has been run.
+# The authors' embedding is GloVe, frozen. This learns one, unless model.glove is the path of glove.6B.100d.txt.
 rounds: 304
 data:
-  name: dbpedia
+  name: readers.py:DbpediaPart
   samples_per_client: 1000
   partition: {name: target-class, target: 0, holders: 15, share: 0.6}
 model: nlafl-dbpedia

@@ -1,9 +1,8 @@
-# NLAFL's set-up on EMNIST's digits, under its targeted drop. Not reproduced: only a short form has been run.
+# NLAFL's set-up on federated EMNIST's digits, under its targeted drop. Not reproduced: only a short form has been run.
+# It needs h5py, and data.path: the folder with fed_emnist_digitsonly_train.h5 and fed_emnist_digitsonly_test.h5.
 rounds: 104
 data:
-  name: emnist
-  split: digits
-  standardise: false
+  name: readers.py:federated_emnist
   samples_per_client: 1000
   partition: {name: target-class, target: 0, holders: 15, share: 0.5}
 model: nlafl-emnist

@@ -1,6 +1,5 @@
 """NLAFL's method on figures worked out by hand, and then in real runs."""
 
-import gzip
 from collections import Counter
 
 import numpy as np
@@ -8,16 +7,18 @@ import pytest
 
 import fedwitness
 from fedwitness.attacks.traffic.nlafl import Nlafl
+from fedwitness.errors import BadSetting
+from fedwitness.fl_nodes.data.sets.mnist import SAMPLE_FOLDER, MnistSample
 from fedwitness.fl_nodes.learning.engine import Score
 from fedwitness.interceptor.taps import Chunk, Flow
+from fedwitness.running.data import load_data
 from tests.support.running import (
     DATA,
     FASHION_MNIST,
-    MNIST,
     ROOT,
+    first_scenario,
     needs_data,
     needs_fashion_mnist,
-    needs_mnist,
     read_json,
     write,
 )
@@ -144,11 +145,46 @@ def test_the_dbpedia_scenario_in_short(tmp_path):
     assert_short_form_runs("dbpedia", DATA / "dbpedia", tmp_path)
 
 
-@needs_mnist
+def example_data(name, path):
+    scenario = first_scenario(ROOT / f"examples/nlafl/{name}.yaml", {"data.path": path})
+    return load_data(scenario.data, lambda *_, **__: None)
+
+
+def write_federated_emnist(folder, writers):
+    h5py = pytest.importorskip("h5py")
+    for part in "train", "test":
+        with h5py.File(folder / f"fed_emnist_digitsonly_{part}.h5", "w") as file:
+            for name, (pixels, labels) in writers.items():
+                file[f"examples/{name}/pixels"] = np.asarray(pixels, np.float32)
+                file[f"examples/{name}/label"] = np.asarray(labels, np.int32)
+
+
 def test_the_emnist_scenario_in_short_on_mnists_digits(tmp_path):
-    for file in MNIST.glob("*.gz"):
-        name = "emnist-digits-" + file.stem.replace("t10k", "test")
-        raw = gzip.decompress(file.read_bytes())
-        head, size = (16, 784) if "images" in name else (8, 1)
-        (tmp_path / name).write_bytes(raw[:4] + (2000).to_bytes(4) + raw[8 : head + 2000 * size])
+    x, y = MnistSample().shape(SAMPLE_FOLDER).test
+    write_federated_emnist(tmp_path, {f"f{n}": (1 - x[n::4, 0] / 255, y[n::4]) for n in range(4)})
     assert_short_form_runs("emnist", tmp_path, tmp_path)
+
+
+def test_the_emnist_scenario_takes_the_pixels_as_they_are_stored_and_the_writers_in_order(tmp_path):
+    pixels = np.ones((3, 28, 28))
+    pixels[:, 2, 5] = 0, 0.2, 0.8
+    write_federated_emnist(tmp_path, {"f1": (pixels[2:], [4]), "f0": (pixels[:2], [9, 0])})
+    data = example_data("emnist", tmp_path)
+    assert data.train.y.tolist() == [9, 0, 4] and data.classes == 10
+    np.testing.assert_allclose(data.inputs(data.train)[:, 0], pixels, atol=1e-7)
+
+
+def test_the_emnist_scenario_says_which_files_it_needs():
+    with pytest.raises(BadSetting, match=r"set data\.path to the folder with fed_emnist_digitsonly_train\.h5"):
+        example_data("emnist", None)
+
+
+def test_the_dbpedia_scenario_takes_the_authors_shuffled_part_of_a_file_that_is_sorted_by_class(tmp_path):
+    for part in "train", "test":
+        write(tmp_path / f"{part}.csv", "".join(f"{row // 8 + 1},title,row {row}\n" for row in range(112)))
+    data = example_data("dbpedia", tmp_path)
+    train, test = ([int(data.vocabulary[place]) for place in part.x[:, 1]] for part in (data.train, data.test))
+    # From scikit-learn 1.9.1: train_test_split(range(112), train_size=70, random_state=42, stratify=classes).
+    assert train[:10] == [29, 72, 60, 5, 11, 106, 30, 77, 58, 88] and test == list(range(112))
+    assert data.train.y.tolist() == [row // 8 for row in train] and np.bincount(data.train.y).tolist() == [5] * 14
+    assert not data.train.x[:, 2:].any()

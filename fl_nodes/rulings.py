@@ -101,9 +101,7 @@ class Rulings:
         emphasis = (
             node.hooks.emphasis(round_id, base, harvest.samples) if self._pipeline.aggregator.uses_weights else {}
         )
-        candidates = [
-            Candidate(r.node_id, r.num_samples, self.loader(r), emphasis.get(r.node_id, 1.0)) for r in harvest.included
-        ]
+        candidates = [Candidate.of(r, self.loader(r), emphasis.get(r.node_id, 1.0)) for r in harvest.included]
         outcome = self._pipeline.run(round_id, base, candidates, root)
         for label, seen in outcome.seen.items():
             rejected = [client for client in seen if outcome.excluded.get(client) == f"filtered:{label}"]

@@ -124,7 +124,7 @@ class AggregationReplay:
                 raise _WronglyIncluded(f"{local.record.node_id}, whose record in block {local.block} is {fault}")
         if lacking := [local.record.node_id for local in models if local.file is None]:
             raise _CannotRecompute(f"there is no intact copy of the model of {', '.join(lacking[:5])}")
-        return [Candidate(local.record.node_id, local.record.num_samples, partial(load, local)) for local in models]
+        return [Candidate.of(local.record, partial(load, local)) for local in models]
 
     def _load(self, file: Path | None, what: str) -> Weights:
         if file is None:

@@ -1,5 +1,6 @@
 """Holds the server to each reason that it gave for leaving a client out."""
 
+from collections.abc import Mapping
 from typing import get_args
 
 from fedwitness.chaincode import records
@@ -10,12 +11,16 @@ from .findings import Place
 from .rounds import Published, Round
 
 
+def diverged(excluded: Mapping[str, str], models: int) -> list[str]:
+    """The clients whose models overflowed, if most of the round's did. The cause is then one that they share."""
+    overflowed = [client for client, reason in excluded.items() if reason == "non-finite"]
+    return overflowed if 2 * len(overflowed) > models else []
+
+
 def check_exclusions(task: records.Task, closed: Round, closing: records.GlobalModel, place: Place) -> None:
     server = task.node_id
-    # When most of a round's models overflow, the cause is one that they share.
-    diverged = [client for client, reason in closing.excluded.items() if reason == "non-finite"]
-    if has_diverged := 2 * len(diverged) > len(closed.models):
-        message = f"{len(diverged)} of the round's {len(closed.models)} models hold NaN or infinity."
+    if overflowed := diverged(closing.excluded, len(closed.models)):
+        message = f"{len(overflowed)} of the round's {len(closed.models)} models hold NaN or infinity."
         place.note("diverged", None, f"{message} The global model or the learning rate is the likely cause.")
     for client in records.in_node_order(closing.excluded):
         reason = closing.excluded[client]
@@ -36,7 +41,7 @@ def check_exclusions(task: records.Task, closed: Round, closing: records.GlobalM
         elif reason in get_args(records.MetadataFault):
             _check_metadata_reason(task, closed.models[client], reason, place)
         elif reason in get_args(records.FileFault):
-            _check_file_reason(task, closed.models[client], reason, place, has_diverged)
+            _check_file_reason(task, closed.models[client], reason, place, bool(overflowed))
     _check_quorum(task, closing, place)
 
 

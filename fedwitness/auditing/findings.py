@@ -29,7 +29,7 @@ class AuditReport:
     checked: Counter[str] = field(default_factory=Counter)
     # Within the rules, but a reader should know of them.
     notes: list[Finding] = field(default_factory=list)
-    # (task, round) -> client -> why, wherever localisation accused one. A pattern of these becomes a suspicion.
+    # (task, round) -> client -> why, wherever localisation accused one. Each such client is suspected.
     accused: dict[tuple[str, int], dict[str, str]] = field(default_factory=dict)
     # The task that new findings belong to.
     current_task: str | None = None

@@ -5,6 +5,7 @@ from typing import get_args
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.roster import Roster
+from fedwitness.fl_nodes.defenses.faults import Localiser
 
 from .aggregation import AggregationReplay, check_first_model
 from .behaviour.attendance import Attendance
@@ -38,6 +39,7 @@ class TaskAudit:
         self._files = files
         self._cohorts = CohortReplay(task, supplied)
         self._aggregation = AggregationReplay(task, supplied, files)
+        self._localiser = Localiser()
         self.go_on_as(task, report, sees_behaviour=sees_behaviour)
 
     def go_on_as(self, task: records.Task, report: AuditReport, *, sees_behaviour: bool = True) -> None:
@@ -46,7 +48,7 @@ class TaskAudit:
         self._report = report
         self._sees_behaviour = sees_behaviour
         self._roster = Roster(task)
-        self._attendance, self._claims, self._updates = Attendance(), Claims(), Updates(task)
+        self._attendance, self._claims, self._updates = Attendance(), Claims(), Updates(task, self._localiser)
         self._pruning = Pruning(task, report)
         self.finished = False
 
@@ -98,6 +100,8 @@ class TaskAudit:
             self._aggregation.check(self._round, published, closing)
             if self._sees_behaviour and self._round.opening.record.task_id == task.task_id:
                 self._see_behaviour(record, closing)
+            elif self._localiser.first is None:  # A repair's rounds are measured against its parent's first.
+                Updates(task, self._localiser).see(self._round.opening, self._models, Place(AuditReport()))
             if record.hyperparameters != (before := self._round.opening.record.hyperparameters):
                 message = f"{task.node_id} changed the hyperparameters from {before} to {record.hyperparameters}."
                 opening.note("hyperparameters-changed", task.node_id, message)
@@ -106,8 +110,12 @@ class TaskAudit:
         self._round = Round(published)
         self._pruning.see_opening(record.round_id)
 
+    @property
+    def _models(self) -> list[Published[records.LocalModel]]:
+        return [self._round.models[node_id] for node_id in records.in_node_order(self._round.models)]
+
     def _see_behaviour(self, record: records.GlobalModel, closing: Place) -> None:
-        models = [self._round.models[node_id] for node_id in records.in_node_order(self._round.models)]
+        models = self._models
         self._attendance.see(self._round, record, closing)
         self._claims.see(models, closing)
         self._updates.see(self._round.opening, models, closing)

@@ -104,7 +104,7 @@ class Bench:
         timeline, server = self._timeline, self._timeline.task.node_id
         records = [one.models[client].record for client in clients]
         try:
-            models = [Candidate(r.node_id, r.num_samples, partial(timeline.load, r.sha256, r.node_id)) for r in records]
+            models = [Candidate.of(r, partial(timeline.load, r.sha256, r.node_id)) for r in records]
             root = one.closing and one.closing.record.root_sha256
             base = timeline.load(one.opening.record.sha256, server)
             return rules.run(one.number, base, models, timeline.load(root, server) if root else None)

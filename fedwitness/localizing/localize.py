@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from fedwitness.chaincode.records import LocalModel, in_node_order
@@ -10,6 +11,7 @@ from fedwitness.fl_nodes.defenses import faults as default
 from fedwitness.fl_nodes.randomness import generator
 from fedwitness.fl_nodes.weights import UnusableModel, flatten, load_weights
 
+from ..auditing.exclusions import diverged
 from ..errors import InputError, suggestion
 from ..run_folder import PathLike, RunFolder
 from ..settings.groups import PlugIn
@@ -47,7 +49,8 @@ def localize(
         raise InputError("the default method reads only the weights, so it takes no --model or --input-shape")
     timeline = Timeline.read(RunFolder.existing(run))
     numbers = range(1, timeline.closed + 1) if round is None else [round]
-    return [localize_round(timeline, number, method, faults, model, input_shape) for number in numbers]
+    localiser = None if round else default.Localiser()
+    return [localize_round(timeline, number, method, faults, model, input_shape, localiser) for number in numbers]
 
 
 def localize_round(
@@ -57,11 +60,13 @@ def localize_round(
     faults: int | None = None,
     model: str | PlugIn | None = None,
     input_shape: Sequence[int] | None = None,
+    localiser: default.Localiser | None = None,
 ) -> Localisation:
+    """`localiser` has seen the rounds before. Without it, they are read as far as they are needed."""
     _check_options(method, faults)
     one, found = timeline.round(number), Localisation(number)
     if faults is None:
-        _by_default(timeline, one, found)
+        _by_default(timeline, one, found, localiser or _localiser_before(timeline, number))
     else:
         _by_feddebug(timeline, one, found, faults, model, input_shape)
     found.accused[:] = in_node_order(found.accused)
@@ -97,17 +102,34 @@ def _read(timeline: Timeline, one: Round, found: Localisation, digest: Any) -> d
     return read
 
 
-def _by_default(timeline: Timeline, one: Round, found: Localisation) -> None:
-    tensors = timeline.task.model.tensors
-    origin = flatten(timeline.load(one.opening.record.sha256, timeline.task.node_id), tensors)
-    trace = default.Tracer(tensors, origin)
-    read = _read(timeline, one, found, lambda weights: trace(flatten(weights, tensors) - origin))
+def _localiser_before(timeline: Timeline, number: int) -> default.Localiser:
+    localiser = default.Localiser()
+    for earlier in takewhile(lambda _: localiser.first is None, timeline.rounds[: number - 1]):
+        _by_default(timeline, earlier, Localisation(earlier.number), localiser)
+    return localiser
+
+
+def _by_default(timeline: Timeline, one: Round, found: Localisation, localiser: default.Localiser) -> None:
+    tensors, read = timeline.task.model.tensors, {}
+    try:
+        origin = flatten(timeline.load(one.opening.record.sha256, timeline.task.node_id), tensors)
+    except InputError as error:
+        found.unchecked.update(dict.fromkeys(in_node_order(one.models), str(error)))
+    else:
+        judge = default.Judge(tensors, origin)
+        read = _read(timeline, one, found, lambda weights: judge.trace(flatten(weights, tensors) - origin))
+    for client in diverged(one.excluded, len(one.models)):
+        if client in found.accused:
+            found.accused.remove(client)
+            del found.scores[client], found.reasons[client]
+            found.unchecked[client] = "its training diverged, as that of most of the round did"
     if len(read) < default.LEAST_CLIENTS:
+        localiser.miss([default.Claim.of(model.record) for model in one.models.values()])
         why = f"it takes {default.LEAST_CLIENTS} models to tell which is odd, and the round has {len(read)}"
         found.unchecked.update(dict.fromkeys(read, why))
         return
-    verdicts = default.judge([traced for _, traced in read.values()], [r.num_samples for r, _ in read.values()])
-    for client, verdict in zip(read, verdicts, strict=True):
+    claims = [default.Claim.of(record) for record, _ in read.values()]
+    for client, verdict in zip(read, localiser.see(judge, [trace for _, trace in read.values()], claims), strict=True):
         found.scores[client], found.reasons[client] = round(verdict.score, 4), verdict.reason
         found.accused.extend([client] if verdict.is_faulty else [])
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from fedwitness.chaincode.records import ModelSpec
-from fedwitness.fl_nodes.defenses.faults import output_layer
+from fedwitness.fl_nodes.defenses.traces import output_layer
 
 from ..errors import BadSetting, InputError
 from ..plugins.experiments import MODEL

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fedwitness.chaincode.records import Tensor
+from fedwitness.chaincode.records import RULES_VERSION, LocalModel, Tensor
 
 # One row for each client: local minus global, over all trained tensors. Buffers are not in it.
 Updates = NDArray[Any]
@@ -40,6 +40,9 @@ class RuleContext:
     said_rejected: list[int] = field(default_factory=list)
     samples: Sequence[int] = ()
     tensors: Sequence[Tensor] = ()
+    #: What each client signed. Its figures are claims.
+    records: Sequence[LocalModel] = ()
+    rules_version: int = RULES_VERSION
 
     def reject(self, rows: Iterable[int] | NDArray[Any]) -> None:
         """Leave these rows out, by number or by mask. The ledger will say that this rule filtered them."""

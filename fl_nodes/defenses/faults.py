@@ -1,151 +1,212 @@
-"""Tells a round's faulty updates from the rest, from the weights alone and with no count of them.
+"""Tells a round's faulty updates from the rest, with no data and no count of them.
 
-`fedwitness localize`, the audit and `quarantine` all run this.
+`fedwitness localize`, the audit and `quarantine` all run this, so they accuse the same clients.
 
-Training on right labels drives the classes' rows of the output layer apart. Wrong labels pull them together, whichever
-classes a client holds and however many steps it takes. That is the first signal, and an update's length the second.
+Training on right labels drives the classes' rows of the output layer apart, and wrong labels pull them together. That
+is the first signal, and an update's length the second. Honest training imitates both in four ways:
+
+- Near convergence most updates are tiny, and one hard sample gives an update any direction and many times their
+  length. So sizes are measured against the first round's, when every client had much to learn.
+- A client that makes no error has a separation near 1. That says nothing against one that makes a few.
+- A separation is an average over the directions between classes. Two classes have one, along which an unequal
+  prevalence pushes too, so the fewer the classes, the further an honest client strays.
+- A last batch of a few samples takes one long, noisy step.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Any
 
 import numpy as np
-from pydantic import Field
 
-from fedwitness.chaincode.records import MAX_ROUNDS, Tensor
+from fedwitness.chaincode.records import LocalModel, Tensor
 
-from .base import Defense, RuleContext, Updates, Vector, require
+from .base import Vector
+from .traces import Trace, Tracer, median_and_deviation
 
 LEAST_CLIENTS = 3
 MAX_SCORE = 100.0
-# How far below the median a separation may lie: so many deviations, but no more than the cap.
-_DEVIATIONS, _SEPARATION_CAP = 4.0, 0.35
+
+# The most separation that is expected of a client, whatever the median.
+_EXPECTED = 0.45
+# A step of this share of the usual one counts in full, and a longer one up to this many times.
+_FULL_STEP, _MOST_STEPS = 0.7, 3.0
+# How far a separation may fall short: so many deviations, but no more than the cap, which is wider for a few clients.
+_DEVIATIONS, _CAP, _CAP_OF_FEW = 4.0, 0.35, 2.4
 # The least deviation, and what is added for a round of n, over n. A few clients may agree by chance.
-_LEAST_DEVIATION, _FEW_CLIENTS = 0.02, 0.25
-# The same for the logarithm of a length above the median, within these bounds; and the bound below it.
-_LENGTH_DEVIATIONS, _LONG, _SHORT = 5.0, (math.log(1.8), math.log(4)), math.log(10)
-# In an output layer with fewer, an honest step of mere noise may point any way.
-_LEAST_DIRECTIONS = 64
+_LEAST_DEVIATION, _FEW_CLIENTS = 0.02, 0.35
+# How far an honest client strays with two classes, and how fast that falls with more; in a narrow layer, the same
+# over the root of its weights.
+_STRAY, _STRAY_POWER, _NARROW = 1.15, 0.75, 5.0
+# This share of that is enough if the client's own accuracy has lost this share of the median's lead over chance.
+_ADMITTED, _LOST_LEAD = 0.45, 0.75
+# The logarithm of a length may lie so many deviations above the median, within these bounds.
+_LENGTH_DEVIATIONS, _LONG = 5.0, (math.log(1.8), math.log(3))
+# A long update is also this many times the first round's median, and a short one this share of its own round's.
+_LONG_AT_FIRST, _SHORT = 2.5, 0.1
+# With less loss than this, or than a tenth of the median, a client has nothing left to learn.
+_LEARNT = 0.01
 
 
 @dataclass(frozen=True)
-class Trace:
-    """`separation` is the share of the output layer's step that went into parting its rows, from -1 to 1."""
+class Claim:
+    """What a client says of its training. A false figure can excuse its own update, but accuses nobody else."""
+
+    samples: int
+    accuracy: float | None = None
+    loss: float | None = None
+    batch_size: float | None = None
+
+    @classmethod
+    def of(cls, record: LocalModel) -> "Claim":
+        size: Any = record.hyperparameters.get("batch_size")
+        is_size = isinstance(size, int | float) and size >= 1
+        return cls(record.num_samples, record.training_accuracy, record.training_loss, size if is_size else None)
+
+    def has_learnt(self, median_loss: float | None = None) -> bool:
+        """Whether it has so little loss left that an honest update may be next to nothing."""
+        return self.loss is not None and self.loss < max(_LEARNT, (median_loss or 0) / 10)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A round's median length, and its median step in the output layer."""
 
     length: float
-    separation: float | None
+    step: float
+
+    @classmethod
+    def of(cls, traces: Sequence[Trace]) -> "Scale":
+        return cls(*np.median([(min(trace.length, 1e300), trace.step) for trace in traces], axis=0).tolist())
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """The score is the worse signal's distance from the median, as a multiple of what is allowed."""
+    """The score is the worse signal's distance from the usual, as a multiple of what is allowed."""
 
     score: float
     reason: str
+    signal: str = ""
 
     @property
     def is_faulty(self) -> bool:
         return self.score > 1
 
 
-def output_layer(tensors: Sequence[Tensor]) -> Tensor | None:
-    """The last trained tensor that is no vector."""
-    return next((tensor for tensor in reversed(tensors) if len(tensor.shape) > 1 and not tensor.buffer), None)
-
-
-class Tracer:
-    """Reduces each update of a round to two numbers. `origin` is the global model as a vector."""
+class Judge:
+    """Judges one round. `origin` is its global model as a vector."""
 
     def __init__(self, tensors: Sequence[Tensor], origin: Vector) -> None:
-        trained, self._start, self._shape = [tensor for tensor in tensors if not tensor.buffer], 0, [1, 0]
-        self._has_classes_last = False
-        if (layer := output_layer(trained)) and math.prod(layer.shape):
-            place = trained.index(layer)
-            self._start, self._shape = sum(math.prod(tensor.shape) for tensor in trained[:place]), layer.shape
-            # Keras has the classes last, and PyTorch first. A bias says which.
-            bias = next((tensor.shape for tensor in trained[place + 1 :]), None)
-            self._has_classes_last = layer.name.endswith("kernel") or bias == layer.shape[-1:] != layer.shape[:1]
-        self._rows = self._centred(origin)
+        self.trace = Tracer(tensors, origin)
+        self._has_batch_norm = any(tensor.nonnegative for tensor in tensors)
 
-    def __call__(self, update: Vector) -> Trace:
-        with np.errstate(all="ignore"):
-            length, step = math.sqrt(np.einsum("i,i", update, update, dtype=np.float64)), self._centred(update)
-            separation = float((np.linalg.norm(self._rows + step) - np.linalg.norm(self._rows)) / np.linalg.norm(step))
-        tells = math.isfinite(separation) and step.size - step.shape[1] >= _LEAST_DIRECTIONS
-        return Trace(length, separation if tells else None)
+    def verdicts(self, traces: Sequence[Trace], claims: Sequence[Claim], first: Scale | None) -> list[Verdict]:
+        """One for each of at least `LEAST_CLIENTS`, of which most must be sound. `first` is None in the first round."""
+        now, samples = Scale.of(traces), np.maximum([claim.samples for claim in claims], 1.0)
+        sizes, verdicts = samples / np.median(samples), []
+        partings = self._by_separation(traces, claims, sizes, now.step, max(now.step, (first or now).step))
+        for parting, length in zip(partings, self._by_length(traces, claims, sizes, first), strict=True):
+            worse, other = sorted([parting, length], key=lambda verdict: -verdict.score)
+            reason = f"{worse.reason}; {other.reason}" if other.is_faulty else worse.reason
+            signal = length.signal if length.is_faulty else worse.signal
+            verdicts.append(Verdict(min(max(0.0, worse.score), MAX_SCORE), reason, signal))
+        return verdicts
 
-    def _centred(self, vector: Vector) -> Vector:
-        """A row for each class, less their mean, which no prediction depends on."""
-        layer = vector[self._start : self._start + math.prod(self._shape)].astype(np.float64).reshape(self._shape)
-        rows = layer.reshape(-1, self._shape[-1]).T if self._has_classes_last else layer.reshape(self._shape[0], -1)
-        centred: Vector = rows - rows.mean(axis=0)
-        return centred
+    def _by_separation(
+        self, traces: Sequence[Trace], claims: Sequence[Claim], sizes: Vector, median_step: float, usual_step: float
+    ) -> list[Verdict]:
+        values = [trace.separation for trace in traces if trace.separation is not None]
+        nothing = Verdict(-math.inf, "")
+        if len(values) < LEAST_CLIENTS or not usual_step:
+            return [nothing] * len(traces)
+        median, deviation = median_and_deviation(values)
+        spread = _DEVIATIONS * math.hypot(deviation, _LEAST_DEVIATION, _FEW_CLIENTS / len(values))
+        allowed = min(spread, max(_CAP, _CAP_OF_FEW / len(values)))
+        full_step, classes = _FULL_STEP * usual_step, max(2, self.trace.outputs)
+        # If most clients pull the classes together, it is the global model that is at fault.
+        most_steps = _MOST_STEPS if median > 0 else 1
+        expected = min(median, _EXPECTED) * min(1, median_step / full_step)
+        stray = max(_STRAY / (classes - 1) ** _STRAY_POWER, _NARROW / math.sqrt((classes - 1) * self.trace.inputs))
+        accuracy = _median([claim.accuracy for claim in claims])
+
+        def verdict(value: float, step: float, claim: Claim, size: float) -> Verdict:
+            effect = value * min(most_steps, step / full_step / max(1, size)) if value < 0 else value
+            due = min(expected, expected * math.sqrt(size))
+            harm = (due - effect) / stray
+            does = "pulls the classes together" if value < 0 else "parts the classes"
+            reason = f"it {does}: {value:+.2f}, against a median of {median:+.2f}"
+            if harm <= 1 and accuracy is not None and claim.accuracy is not None:
+                lost = accuracy - claim.accuracy - 1 / math.sqrt(max(1, claim.samples))
+                pull = (min(due, 0) - effect) / (_ADMITTED * stray)
+                if (admitted := min(pull, lost / max(accuracy - 1 / classes, 0.2) / _LOST_LEAD)) > max(harm, 0):
+                    harm = admitted
+                    reason += f", and it fits {claim.accuracy:.0%} of its own labels, against {accuracy:.0%}"
+            return Verdict(float(min(harm, (median - value) / allowed)), reason, "separation")
+
+        return [
+            nothing if trace.separation is None else verdict(trace.separation, trace.step, claim, size)
+            for trace, claim, size in zip(traces, claims, sizes, strict=True)
+        ]
+
+    def _by_length(
+        self, traces: Sequence[Trace], claims: Sequence[Claim], sizes: Vector, first: Scale | None
+    ) -> list[Verdict]:
+        """An honest length grows with the sample count, but at most in proportion, so either end is allowed."""
+        lengths = np.log(np.clip([trace.length for trace in traces], 1e-300, 1e300))
+        median, deviation = median_and_deviation(lengths)
+        at_first = math.log(_LONG_AT_FIRST * first.length) - median if first and first.length else -math.inf
+        for_usual, verdicts = float(np.clip(_LENGTH_DEVIATIONS * deviation, *_LONG)), []
+        batch_size = _median([claim.batch_size for claim in claims])
+        loss = _median([claim.loss for claim in claims])
+        for trace, claim, length, size in zip(traces, claims, lengths - median, np.log(sizes), strict=True):
+            excess = length - max(size, 0) - self._last_batch(claim.samples, batch_size)
+            long = min(excess / (_LONG[1] if size else for_usual), 1 + (excess - at_first) / _LONG[0])
+            short = 0 if first and claim.has_learnt(loss) else (length - min(size, 0)) / math.log(_SHORT)
+            verdicts.append(Verdict(float(max(long, short)), _told(trace, length), "long" if long > short else "short"))
+        return verdicts
+
+    def _last_batch(self, samples: int, batch_size: float | None) -> float:
+        """The logarithm of the factor by which a small last batch may lengthen an update."""
+        if not batch_size or samples < batch_size or not (last := samples % batch_size):
+            return 0.0
+        if self._has_batch_norm and last > 1:  # It divides by the deviation of those few.
+            return math.log(batch_size / (last - 1))
+        return math.log1p(batch_size / last / math.ceil(samples / batch_size)) / 2
 
 
-def judge(traces: Sequence[Trace], samples: Sequence[int]) -> list[Verdict]:
-    """A verdict for each of at least `LEAST_CLIENTS`, of which most must be sound."""
-    verdicts = []
-    for parting, length in zip(_by_separation(traces), _by_length(traces, samples), strict=True):
-        worse, other = sorted([parting, length], key=lambda verdict: -verdict.score)
-        reason = f"{worse.reason}; {other.reason}" if other.is_faulty else worse.reason
-        verdicts.append(Verdict(min(max(0.0, worse.score), MAX_SCORE), reason))
-    return verdicts
+class Localiser:
+    """Judges the rounds of a stored history. It must see them in order until `first` is known."""
+
+    def __init__(self) -> None:
+        self.first: Scale | None = None
+        self._missed_loss: float | None = None
+
+    def miss(self, claims: Sequence[Claim]) -> None:
+        """Note a round whose models are gone, or too few of them usable."""
+        if len(claims) >= LEAST_CLIENTS and self._missed_loss is None:
+            self._missed_loss = _median([claim.loss for claim in claims])
+
+    def see(self, judge: Judge, traces: Sequence[Trace], claims: Sequence[Claim]) -> list[Verdict]:
+        now, loss = Scale.of(traces), _median([claim.loss for claim in claims])
+        if self.first is None and self._missed_loss and loss is not None:
+            # Updates shrink no faster than the loss, so this errs on the side of the honest.
+            fall = min(max(1.0, self._missed_loss / max(loss, 1e-12)), 1e12)
+            self.first = Scale(fall * now.length, fall * now.step)
+        verdicts = judge.verdicts(traces, claims, self.first)
+        self.first = self.first or now
+        return verdicts
 
 
-def _by_separation(traces: Sequence[Trace]) -> list[Verdict]:
-    values = [trace.separation for trace in traces if trace.separation is not None]
-    nothing = Verdict(-math.inf, "")
-    if len(values) < LEAST_CLIENTS:
-        return [nothing] * len(traces)
-    usual, deviation = _median_and_deviation(values)
-    allowed = min(_SEPARATION_CAP, _DEVIATIONS * math.hypot(deviation, _LEAST_DEVIATION, _FEW_CLIENTS / len(values)))
-
-    def verdict(value: float) -> Verdict:
-        does = "pulls the classes together" if value < 0 else "parts the classes"
-        return Verdict((usual - value) / allowed, f"it {does}: {value:+.2f}, against a median of {usual:+.2f}")
-
-    return [nothing if trace.separation is None else verdict(trace.separation) for trace in traces]
+def _told(trace: Trace, above_median: float) -> str:
+    if not trace.length:
+        return "its update is empty"
+    if abs(above_median) > math.log(1e100):
+        return f"its update has a length of {trace.length:.3g}"
+    return f"its update is {math.exp(above_median):.3g} times the median length"
 
 
-def _by_length(traces: Sequence[Trace], samples: Sequence[int]) -> list[Verdict]:
-    """An honest length grows with the sample count, but at most in proportion, so either end is allowed.
-
-    Only the usual count gives the usual batches. With another, a last batch of one sample can treble the length.
-    """
-    lengths = np.log(np.clip([trace.length for trace in traces], 1e-300, 1e300))
-    sizes = np.log(np.maximum(samples, 1.0))
-    usual, deviation = _median_and_deviation(lengths)
-    for_usual, verdicts = float(np.clip(_LENGTH_DEVIATIONS * deviation, *_LONG)), []
-    for trace, length, size in zip(traces, lengths - usual, sizes - np.median(sizes), strict=True):
-        allowed = _LONG[1] if size else for_usual
-        score = max((length - max(size, 0)) / allowed, (min(size, 0) - length) / _SHORT)
-        told = f"{math.exp(min(length, 700)):.3g} times the median length" if trace.length else "empty"
-        verdicts.append(Verdict(float(score), f"its update is {told}"))
-    return verdicts
-
-
-def _median_and_deviation(values: Sequence[float] | Vector) -> tuple[float, float]:
-    median = float(np.median(values))
-    return median, 1.4826 * float(np.median(np.abs(np.subtract(values, median))))
-
-
-@dataclass(frozen=True)
-class Quarantine(Defense):
-    """Leaves out the clients that `fedwitness localize` would accuse, in that round and the next `rounds`."""
-
-    robust = remembers = True
-    rounds: Annotated[int, Field(ge=0, le=MAX_ROUNDS)] = 2
-    filters = True
-
-    def check(self, clients: int) -> None:
-        require(clients >= LEAST_CLIENTS, f"{LEAST_CLIENTS} clients", clients)
-
-    def before(self, updates: Updates, weights: Vector, context: RuleContext) -> Updates:
-        verdicts = judge(list(map(Tracer(context.tensors, context.global_model), updates)), context.samples)
-        context.decides_between(np.array([verdict.score for verdict in verdicts]), 1.0)
-        accused = (client for client, verdict in zip(context.node_ids, verdicts, strict=True) if verdict.is_faulty)
-        context.state.update(dict.fromkeys(accused, context.round_id + self.rounds))
-        context.reject([context.state.get(client, 0) >= context.round_id for client in context.node_ids])
-        return updates
+def _median(claims: Sequence[float | None]) -> float | None:
+    """Unless most clients claim nothing."""
+    given = [claim for claim in claims if claim is not None]
+    return float(np.median(given)) if 2 * len(given) > len(claims) else None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedwitness.chaincode.records import Task
+from fedwitness.chaincode.records import LocalModel, Task
 
 from ..randomness import generator, seed_libraries
 from ..weights import Weights, first_non_finite, flatten, unflatten
@@ -30,6 +30,11 @@ class Candidate:
     num_samples: int
     load: Callable[[], Weights]
     emphasis: float = 1.0  # Only a server that cheats gives another.
+    record: LocalModel | None = None
+
+    @classmethod
+    def of(cls, record: LocalModel, load: Callable[[], Weights], emphasis: float = 1.0) -> "Candidate":
+        return cls(record.node_id, record.num_samples, load, emphasis, record)
 
 
 @dataclass
@@ -134,6 +139,8 @@ class Pipeline:
             said_rejected=[n for n, c in enumerate(turn.kept) if turn.said.get(c.node_id) == f"filtered:{label}"],
             samples=[candidate.num_samples for candidate in turn.kept],
             tensors=tuple(self._task.model.tensors),
+            records=[candidate.record.model_copy(deep=True) for candidate in turn.kept if candidate.record],
+            rules_version=self._task.rules_version,
         )
 
     def _weights(self, candidates: Sequence[Candidate]) -> Vector:

@@ -2,9 +2,9 @@
 
 from .averages import CenteredClipping, FedAvg, GeometricMedian, Median, TrimmedMean
 from .clipping import AdaptiveClip, NearestNeighbourMixing, NormClip
-from .faults import Quarantine
 from .krum import Bulyan, Krum
 from .privacy import ClientDp, ServerDp
+from .quarantine import Quarantine
 from .reroute import Reroute
 from .similarity import Flame, FlTrust, FoolsGold
 from .upsample import Upsample

@@ -57,9 +57,8 @@ def codes(report):
 @pytest.mark.parametrize(
     ("change", "code", "statistic"),
     [
-        (lambda turn: {"update": 0 * turn["update"]}, "empty-update", "a length of 0,"),
-        (lambda turn: {"update": 4 * turn["update"]}, "outlying-update", "and the median is"),
-        (lambda turn: {"update": -turn["update"]}, "outlying-update", "a cosine of -0."),
+        (lambda turn: {"update": 0 * turn["update"]}, "empty-update", "its update is empty"),
+        (lambda turn: {"update": 4 * turn["update"]}, "outlying-update", "times the median length"),
         (lambda turn: {"training_accuracy": 1.0}, "implausible-accuracy", "times the median client's"),
         (lambda turn: {"training_accuracy": 0.613}, "implausible-samples", "which no count of them gives"),
         (lambda turn: {"reason": "absent"}, "often-absent", "6 of 6 times, against 0 of 42"),

@@ -10,7 +10,8 @@ from hypothesis.extra.numpy import arrays
 
 import fedwitness
 from fedwitness.chaincode.records import ModelSpec, Tensor
-from fedwitness.fl_nodes.defenses.faults import Trace, Tracer, judge
+from fedwitness.fl_nodes.defenses.faults import Claim, Judge, Scale
+from fedwitness.fl_nodes.defenses.traces import Trace, Tracer
 from fedwitness.localizing import feddebug
 from tests.support.running import ROOT, cli, write
 
@@ -74,20 +75,25 @@ def test_separation_by_hand_in_the_layouts_of_pytorch_and_keras():
     rows = np.array([[1.0, 0, 5], [-1, 0, 5]])
     # Apart, together, across (the rows' length goes from 1 to root 2), and a shift that changes no prediction.
     steps = [[[2, 0, 0], [-2, 0, 0]], [[-1, 0, 0], [0, 0, 0]], [[0, 1, 0], [0, -1, 0]], [[1, 1, 1], [1, 1, 1]]]
-    for width, expected in (
-        (64, [pytest.approx(1), pytest.approx(-1), pytest.approx(2**0.5 - 1), None]),
-        (63, [None] * 4),
-    ):
-        for layer, order in (tensor("weight", 2, width), "C"), (tensor("1", width, 2), "F"):
-            origin, *laid = (np.pad(values, [(0, 0), (0, width - 3)]).ravel(order) for values in (rows, *steps))
-            trace = Tracer([tensor("first", 1, 1), layer, tensor("bias", 2)], np.r_[9, origin, 9, 9])
-            assert [trace(np.r_[0.0, step, 0, 0]).separation for step in laid] == expected
+    expected = [pytest.approx(1), pytest.approx(-1), pytest.approx(2**0.5 - 1), None]
+    for layer, order in (tensor("weight", 2, 3), "C"), (tensor("1", 3, 2), "F"):
+        origin, *laid = (np.ravel(values, order) for values in (rows, *steps))
+        trace = Tracer([tensor("first", 1, 1), layer, tensor("bias", 2)], np.r_[9, origin, 9, 9])
+        assert [trace(np.r_[0.0, step, 0, 0]).separation for step in laid] == expected
+    one_logit = Tracer([tensor("weight", 1, 2), tensor("bias", 1)], np.array([3.0, 4, 9]))
+    assert one_logit(np.array([-0.3, -0.4, 0])).separation == pytest.approx(-1)
 
 
-@given(st.lists(st.tuples(st.floats(0), st.none() | st.floats(-1, 1), st.integers(0, 10**10)), min_size=3, max_size=9))
-def test_any_round_gets_finite_scores_whatever_the_order(clients):
+FIGURES = st.none() | st.floats(0, 1)
+TRACES = st.builds(Trace, st.floats(0), st.floats(1e-100, 1e100), st.none() | st.floats(-1, 1))
+CLAIMS = st.builds(Claim, st.integers(0, 10**10), FIGURES, FIGURES, st.none() | st.floats(1, 1e15))
+SCALES = st.none() | st.builds(Scale, st.floats(0, 1e300), st.floats(0, 1e100))
+
+
+@given(st.lists(st.tuples(TRACES, CLAIMS), min_size=3, max_size=9), SCALES)
+def test_any_round_gets_finite_scores_whatever_the_order(clients, first):
     def verdicts(some):
-        return judge([Trace(length, parting) for length, parting, _ in some], [samples for *_, samples in some])
+        return Judge([tensor("weight", 3, 70)], np.ones(210)).verdicts(*zip(*some, strict=True), first)
 
     assert all(0 <= verdict.score <= 100 and verdict.reason for verdict in verdicts(clients))
     assert verdicts(clients[::-1])[::-1] == verdicts(clients)

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses import faults
+from fedwitness.fl_nodes.defenses.traces import Trace
 from fedwitness.fl_nodes.weights import UnusableModel, flatten, load_weights
 
 from ..findings import Place
@@ -16,17 +18,10 @@ from ..rounds import Published
 from .patterns import Pattern
 from .sketches import Sketcher
 
-# As multiples of the length that is usual for a client's sample count.
-_EMPTY, _LONG, _VERY_LONG = 0.01, 2.5, 6.0
 # Two updates this close, as a share of their length, are one.
 _COPY = 0.02
-# A round has a common direction if the median cosine between its updates is this high.
-_AGREEMENT = 0.3
-# An update is compared with this many others' directions, and with all in blocks of this size.
-_PEERS, _BLOCK = 100, 512
-_LEAST_CLIENTS = 3
-# A score of localisation at which one round is enough.
-_PLAIN_FAULT = 2.0
+# An update is compared with all others in blocks of this size.
+_BLOCK = 512
 
 
 @dataclass(frozen=True)
@@ -35,61 +30,65 @@ class _Update:
     place: Place
     sketch: NDArray[np.float64]
     length: float
-    trace: faults.Trace
+    trace: Trace
 
 
 class Updates:
-    """It keeps one sketch for each client."""
+    """It keeps one sketch for each client. Whomever localisation accuses, it suspects."""
 
-    def __init__(self, task: records.Task) -> None:
+    def __init__(self, task: records.Task, localiser: faults.Localiser) -> None:
         self._task = task
+        self._localiser = localiser
         self._sketch = Sketcher()
         self._last: dict[str, tuple[str, str | None, NDArray[np.float64]]] = {}
-        self._empty, self._copied, self._stale = Pattern(), Pattern(), Pattern()
-        self._outlying = Pattern(), Pattern(least=3, share=0.5), Pattern(least=2, share=0.5)
-        self._faulty = Pattern(), Pattern(least=3, share=0.5)
+        self._copied, self._stale = Pattern(), Pattern()
+        self._by_signal = {"short": Pattern(), "long": Pattern(), "separation": Pattern()}
 
     def see(
         self, opening: Published[records.GlobalModel], models: Sequence[Published[records.LocalModel]], place: Place
     ) -> None:
         """Models that are missing or unusable are other levels' business."""
-        if (base := self._load(opening)) is None:
-            return
-        updates, trace = [], faults.Tracer(self._task.model.tensors, base)
-        with np.errstate(all="ignore"):
-            for model in models:
-                if (local := self._load(model)) is not None:
-                    length = float(np.linalg.norm(sketch := self._sketch(step := local - base)))
-                    if np.isfinite(length):
-                        updates.append(_Update(model.record, place.at(model.block), sketch, length, trace(step)))
-            rounding = 2 * float(np.finfo(base.dtype).eps * np.linalg.norm(self._sketch(base)))
-        for update in updates:
-            self._see_age(update, rounding)
-        if updates:
-            self._see_lengths(updates)
+        updates = []
+        if (base := self._load(opening)) is not None:
+            judge = faults.Judge(self._task.model.tensors, base)
+            with np.errstate(all="ignore"):
+                for model in models:
+                    if (local := self._load(model)) is not None:
+                        length = float(np.linalg.norm(sketch := self._sketch(step := local - base)))
+                        updates.append(_Update(model.record, place.at(model.block), sketch, length, judge.trace(step)))
+                rounding = 2 * float(np.finfo(base.dtype).eps * np.linalg.norm(self._sketch(base)))
         if len(updates) >= faults.LEAST_CLIENTS:
-            self._see_faults(updates, place)
-        if len(moved := [update for update in updates if update.length]) > 1:
-            self._see_copies(moved)
-            self._see_directions(moved)
+            self._see_faults(judge, updates)
+        else:
+            self._localiser.miss([faults.Claim.of(model.record) for model in models])
+            for update in updates:
+                self._see_empty(update)
+        # A client with one batch has no noise of its own, so it may repeat itself, and Adam sends little but its signs.
+        settings: dict[str, Any] = opening.record.hyperparameters
+        batch_size = settings["batch_size"] if isinstance(settings.get("batch_size"), int) else 0
+        moved = [update for update in updates if 0 < update.length < np.inf]
+        noisy = [update for update in moved if update.record.num_samples > batch_size]
+        for update in moved:
+            self._see_age(update, rounding, is_noisy=update.record.num_samples > batch_size)
+        if len(comparable := noisy if settings.get("optimizer") == "adam" else moved) > 1:
+            self._see_copies(comparable)
 
     def conclude(self) -> None:
-        for place, client, message in self._empty.found():
+        empty, long, faulty = (list(pattern.found()) for pattern in self._by_signal.values())
+        for place, client, message in empty:
             place.suspect("empty-update", client, message)
         for place, client, message in self._copied.found():
             place.suspect("copied-update", client, message)
         for place, client, message in self._stale.found():
             place.suspect("stale-update", client, message)
-        outlying = {found[1]: found for pattern in reversed(self._outlying) for found in pattern.found()}
-        for place, client, message in outlying.values():
+        for place, client, message in long:
             place.suspect("outlying-update", client, message)
-        plainer = [*outlying.values(), *self._empty.found(), *self._stale.found()]
-        faulty = {found[1]: found for pattern in self._faulty for found in pattern.found()}
-        for place, client, _ in plainer:
-            if client in faulty and (place.round_id or 0) <= (faulty[client][0].round_id or 0):
-                del faulty[client]
-        for place, client, message in faulty.values():
-            place.suspect("faulty-update", client, message)
+        plainer: dict[str, int] = {}
+        for place, client, _ in (*empty, *long, *self._stale.found()):
+            plainer[client] = min(place.round_id or 0, plainer.get(client, records.MAX_ROUNDS))
+        for place, client, message in faulty:
+            if plainer.get(client, records.MAX_ROUNDS + 1) > (place.round_id or 0):
+                place.suspect("faulty-update", client, message)
 
     def _load(
         self, model: Published[records.GlobalModel] | Published[records.LocalModel]
@@ -100,46 +99,30 @@ class Updates:
                 return flatten(load_weights(model.file, tensors), tensors)
         return None
 
-    def _see_age(self, update: _Update, rounding: float) -> None:
+    def _see_age(self, update: _Update, rounding: float, is_noisy: bool) -> None:
         record, client, evidence = update.record, update.record.node_id, None
         sha256, base, sketch = self._last.get(client, ("", record.base_sha256, update.sketch))
         if base != record.base_sha256 and update.length > 1000 * rounding:
             if sha256 == record.sha256:
                 evidence = f"{client} sent its last model again, though the global one had changed"
-            elif (gap := float(np.linalg.norm(update.sketch - sketch))) <= rounding:
+            elif is_noisy and (gap := float(np.linalg.norm(update.sketch - sketch))) <= rounding:
                 evidence = f"{client} sent its last update again, to within {gap / update.length:.1g} of its length"
         self._stale.see(client, update.place, evidence)
         self._last[client] = record.sha256, record.base_sha256, update.sketch
 
-    def _see_lengths(self, updates: list[_Update]) -> None:
-        """An honest length grows with the sample count, but at most in proportion, so either end is allowed."""
-        usual = float(np.median([update.length for update in updates]))
-        usual_samples = max(1.0, float(np.median([update.record.num_samples for update in updates])))
-        usual_loss = float(np.median([update.record.training_loss or 0 for update in updates]))
-        has_peers = len(updates) >= _LEAST_CLIENTS and usual > 0
-        for update in updates:
-            client, size, loss = (
-                update.record.node_id,
-                update.record.num_samples / usual_samples,
-                update.record.training_loss,
-            )
-            length = f"the update of {client} has a length of {update.length:.3g}, and the median is {usual:.3g}"
-            is_short = update.length <= (_EMPTY * usual * min(1, size) if has_peers else 0)
-            # A client that has nothing left to learn has little to send.
-            self._empty.see(
-                client, update.place, length if is_short and (loss is None or loss > usual_loss / 10) else None
-            )
-            if has_peers:
-                for pattern, factor in zip(self._outlying, (_VERY_LONG, _LONG), strict=False):
-                    pattern.see(client, update.place, length if update.length > factor * usual * max(1, size) else None)
+    def _see_empty(self, update: _Update) -> None:
+        """With too few to compare, only an update of nothing at all shows."""
+        client, is_empty = update.record.node_id, not (update.length or faults.Claim.of(update.record).has_learnt())
+        self._by_signal["short"].see(client, update.place, f"the update of {client} is empty" if is_empty else None)
 
-    def _see_faults(self, updates: list[_Update], place: Place) -> None:
-        verdicts = faults.judge([u.trace for u in updates], [u.record.num_samples for u in updates])
+    def _see_faults(self, judge: faults.Judge, updates: list[_Update]) -> None:
+        claims = [faults.Claim.of(update.record) for update in updates]
+        verdicts = self._localiser.see(judge, [update.trace for update in updates], claims)
         for update, verdict in zip(updates, verdicts, strict=True):
-            client = update.record.node_id
+            client, place = update.record.node_id, update.place
             evidence = f"localisation gives {client} a score of {verdict.score:.1f}, as {verdict.reason}"
-            for pattern, bound in zip(self._faulty, (_PLAIN_FAULT, 1), strict=True):
-                pattern.see(client, update.place, evidence if verdict.score > bound else None)
+            for signal, pattern in self._by_signal.items():
+                pattern.see(client, place, evidence if verdict.is_faulty and verdict.signal == signal else None)
             if verdict.is_faulty:
                 place.report.accused.setdefault((self._task.task_id, update.record.round_id), {})[client] = (
                     verdict.reason
@@ -157,16 +140,3 @@ class Updates:
                 client, twin = update.record.node_id, updates[int(own.argmin())].record.node_id
                 evidence = f"the updates of {client} and {twin} differ by {own.min():.2%} of their length"
                 self._copied.see(client, update.place, evidence if own.min() <= _COPY else None)
-
-    def _see_directions(self, updates: list[_Update]) -> None:
-        if len(updates) <= _LEAST_CLIENTS:
-            return
-        units, peers = np.stack([u.sketch / u.length for u in updates]), min(len(updates), _PEERS)
-        cosines = units @ units[:peers].T
-        np.fill_diagonal(cosines, np.nan)
-        own = np.nanmedian(cosines, axis=1)
-        if (agreement := float(np.median(own))) >= _AGREEMENT:
-            for update, cosine in zip(updates, own, strict=True):
-                client = update.record.node_id
-                evidence = f"the update of {client} meets the others at a cosine of {cosine:.2f}, not {agreement:.2f}"
-                self._outlying[2].see(client, update.place, evidence if cosine < -agreement / 2 else None)

@@ -1,0 +1,65 @@
+"""Reduces an update to the few numbers by which faulty ones are told from the rest."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedwitness.chaincode.records import Tensor
+
+from .base import Vector
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`length` is that of the whole update, and `step` that of its part in the output layer.
+
+    `separation` is the share of that step which went into parting the classes' rows, from -1 to 1.
+    """
+
+    length: float
+    step: float = 0.0
+    separation: float | None = None
+
+
+def output_layer(tensors: Sequence[Tensor]) -> Tensor | None:
+    """The last trained tensor that is no vector."""
+    return next((tensor for tensor in reversed(tensors) if len(tensor.shape) > 1 and not tensor.buffer), None)
+
+
+class Tracer:
+    """Traces the updates of one round. `origin` is the global model as a vector."""
+
+    def __init__(self, tensors: Sequence[Tensor], origin: Vector) -> None:
+        trained, self._start, self._shape = [tensor for tensor in tensors if not tensor.buffer], 0, [1, 0]
+        self._has_classes_last = False
+        if (layer := output_layer(trained)) and math.prod(layer.shape):
+            place = trained.index(layer)
+            self._start, self._shape = sum(math.prod(tensor.shape) for tensor in trained[:place]), layer.shape
+            # Keras has the classes last, and PyTorch first. A bias says which.
+            bias = next((tensor.shape for tensor in trained[place + 1 :]), None)
+            self._has_classes_last = layer.name.endswith("kernel") or bias == layer.shape[-1:] != layer.shape[:1]
+        self._rows = self._centred(origin)
+        #: The output layer's size.
+        self.outputs, self.inputs = self._rows.shape
+
+    def __call__(self, update: Vector) -> Trace:
+        with np.errstate(all="ignore"):
+            length, step = math.sqrt(np.einsum("i,i", update, update, dtype=np.float64)), self._centred(update)
+            moved = np.linalg.norm(step)
+            separation = float((np.linalg.norm(self._rows + step) - np.linalg.norm(self._rows)) / moved)
+        return Trace(length, float(moved), separation) if math.isfinite(separation) else Trace(length)
+
+    def _centred(self, vector: Vector) -> Vector:
+        """A row for each class, less their mean, which no prediction depends on. One logit is a difference already."""
+        layer = vector[self._start : self._start + math.prod(self._shape)].astype(np.float64).reshape(self._shape)
+        rows = layer.reshape(-1, self._shape[-1]).T if self._has_classes_last else layer.reshape(self._shape[0], -1)
+        centred: Vector = rows - rows.mean(axis=0) if len(rows) > 1 else rows
+        return centred
+
+
+def median_and_deviation(values: Sequence[float] | Vector) -> tuple[float, float]:
+    """The median, and the standard deviation as the median absolute deviation estimates it."""
+    median = float(np.median(values))
+    return median, 1.4826 * float(np.median(np.abs(np.subtract(values, median))))

@@ -11,6 +11,7 @@ import numpy as np
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.hooks import Report
 from fedwitness.fl_nodes.randomness import generator
+from fedwitness.fl_nodes.steps import Step, Watch, unwatched
 
 from .base import Attack, Context, Links
 
@@ -33,6 +34,7 @@ class Campaign:
     seed: int
     extra: Mapping[str, Any]
     samples: Samples | None = None
+    watch: Watch = unwatched
 
     @cached_property
     def targets(self) -> frozenset[str]:
@@ -65,11 +67,13 @@ class Campaign:
     def report_act(self, report: Report, round_id: int, node_id: str, action: str, **more: Any) -> None:
         report("act", attack=self.index, round_id=round_id, node_id=node_id, action=action, **more)
 
-    def call(self, hook: str, value: object, context: object, check: Callable[[Any], Value]) -> Value:
-        return self.guarded(hook, lambda: check(getattr(self.attack, hook)(value, context)))
+    def call(self, hook: str, value: object, context: Context, check: Callable[[Any], Value]) -> Value:
+        return self.guarded(hook, context, lambda: check(getattr(self.attack, hook)(value, context)))
 
-    def guarded(self, hook: str, job: Callable[[], Value]) -> Value:
-        try:
-            return job()
-        except (Exception, SystemExit) as error:
-            raise AttackFailed(f"attack {self.name} failed in {hook}: {type(error).__name__}: {error}") from error
+    def guarded(self, hook: str, context: Context, job: Callable[[], Value]) -> Value:
+        """Run a hook under the watch. Raises `AttackFailed`, or `Abandoned` if this call hung once before."""
+        with self.watch(Step(f"{hook} of attack {self.name}", context.round_id, context.node_id, self.index, hook)):
+            try:
+                return job()
+            except (Exception, SystemExit) as error:
+                raise AttackFailed(f"attack {self.name} failed in {hook}: {type(error).__name__}: {error}") from error

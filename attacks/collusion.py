@@ -17,6 +17,7 @@ from fedwitness.chaincode.records import GlobalModel
 from fedwitness.fl_nodes.hooks import Report
 from fedwitness.fl_nodes.memory import Memory, Recollection
 from fedwitness.fl_nodes.randomness import seed_libraries
+from fedwitness.fl_nodes.steps import Abandoned
 from fedwitness.fl_nodes.weights import Weights
 
 from .base import CollusionContext, overridden
@@ -53,8 +54,12 @@ class Collusion:
 
         def deliver() -> None:
             while True:
-                round_id, node_id, update = self._verdicts[worker].get()
-                self._waiting.pop((round_id, node_id)).set_result(update)
+                round_id, node_id, verdict = self._verdicts[worker].get()
+                agreed = self._waiting.pop((round_id, node_id))
+                if isinstance(verdict, Abandoned):
+                    agreed.set_exception(verdict)
+                else:
+                    agreed.set_result(verdict)
 
         threading.Thread(target=deliver, daemon=True).start()
 
@@ -100,6 +105,7 @@ class Collusion:
         waiting = {deposit.node_id: deposit for deposit in deposits if deposit.base is not None}
         attacked = {node_id for c in self._on_clients if c.is_active(round_id) for node_id in c.targets}
         honest = {node_id: update for node_id, update in updates.items() if node_id not in attacked}
+        abandoned: dict[str, Abandoned] = {}
         for campaign, state in zip(self._campaigns, states, strict=True):
             own = {node_id: updates[node_id] for node_id in waiting if node_id in campaign.targets}
             if not (own and campaign.is_active(round_id)):
@@ -118,13 +124,17 @@ class Collusion:
                 cohort=tuple(cohort),
                 honest=copy.deepcopy(honest) if campaign.attack.sees_honest else {},
             )
-            crafted = campaign.call("attack_together", copy.deepcopy(own), context, partial(_for_each, own, base))
+            try:
+                crafted = campaign.call("attack_together", copy.deepcopy(own), context, partial(_for_each, own, base))
+            except Abandoned as error:
+                abandoned |= dict.fromkeys(own, error)
+                continue
             for node_id in (node_id for node_id in own if not is_same(crafted[node_id], own[node_id])):
                 campaign.report_act(self._report, round_id, node_id, "together")
             updates |= crafted
         self._recollection.keep(round_id)
         for node_id, deposit in waiting.items():
-            self._verdicts[deposit.worker].put((round_id, node_id, updates[node_id]))
+            self._verdicts[deposit.worker].put((round_id, node_id, abandoned.get(node_id, updates[node_id])))
 
 
 def _for_each(own: dict[str, Weights], base: Weights, result: object) -> dict[str, Weights]:

@@ -103,7 +103,9 @@ class TrafficAttack:
             is_shown = len(raw) >= SMALLEST_PACKET_SHOWN and overridden(self.campaign.attack, (hook,))
             if not is_shown or (context := self._context(flow)) is None:
                 return raw
-            result = self.campaign.guarded(hook, lambda: through_scapy(raw, getattr(self.campaign.attack, hook)))
+            result = self.campaign.guarded(
+                hook, context, lambda: through_scapy(raw, getattr(self.campaign.attack, hook))
+            )
             self._report_once(context, "drop" if result is None else "read" if result == raw else "modify")
             return result
 

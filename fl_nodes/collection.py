@@ -8,6 +8,7 @@ from functools import partial
 
 from fedwitness.chaincode import records
 
+from .host import Host
 from .node import Node, describe
 from .round_rules import fault_in_metadata
 from .task_view import TaskView
@@ -52,33 +53,39 @@ class Collector:
         view: TaskView,
         transfers: Transfers,
         round_timeout: float,
-        is_worth_awaiting: Callable[[str], bool],
+        host: Host,
     ) -> None:
         self._node = node
         self._view = view
         self._transfers = transfers
         self._round_timeout = round_timeout
-        self._is_worth_awaiting = is_worth_awaiting
+        self._host = host
         self._one_model_in_memory = threading.Lock()
 
     def collect(self, opening: records.GlobalModel, block: int) -> Harvest:
         """Returns as soon as each member of the cohort is accounted for."""
-        node, task = self._node, self._view.task
-        deadline = node.line.clock() + self._round_timeout
+        node, task, is_worth_awaiting = self._node, self._view.task, self._host.is_worth_awaiting
+        started = node.line.clock()
+
+        def time_left() -> float:
+            return max(0.0, max(started, self._host.clients_last_busy()) + self._round_timeout - node.line.clock())
 
         def has_time(client: str) -> bool:
-            return node.line.clock() < deadline and self._is_worth_awaiting(client)
+            return time_left() > 0 and is_worth_awaiting(client)
 
         awaited = set(opening.cohort)
         faults: dict[str, records.Exclusion] = {}
         fetches: dict[str, tuple[records.LocalModel, Future[records.Exclusion | None]]] = {}
         tx_ids = {}
         while awaited:
-            left = max(0.0, deadline - node.line.clock())
+            if not (left := time_left()):
+                started = started if node.confirms_failure(started) else node.line.clock()
+                left = time_left()
+            left = left if any(map(is_worth_awaiting, awaited)) else 0.0
             answers, block = self._view.answers(node.line, opening.round_id, block, left)
             answers = [answer for answer in answers if answer.record.node_id in awaited]
             if not answers:
-                if not (left and (worth := list(filter(self._is_worth_awaiting, awaited)))):
+                if not (left and (worth := list(filter(is_worth_awaiting, awaited)))):
                     break
                 node.report("awaiting", round_id=opening.round_id, clients=records.in_node_order(worth)[:10])
             for answer in answers:

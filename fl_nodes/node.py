@@ -29,8 +29,9 @@ class Node:
     report: Report
     #: Whether a holder that does not answer may be restarting, and is tried again while the round lasts.
     retries: bool = False
-    #: Called before a failed transfer is taken as final.
-    before_blaming: Callable[[], None] = lambda: None
+    #: Asked before a failure is taken as final. For a timeout, it is told when the wait began, and False means
+    #: that the nodes' own host was the cause, so the wait starts again.
+    confirms_failure: Callable[[float | None], bool] = lambda waiting_since: True
     _addresses: dict[str, str] = field(default_factory=dict)
     _served_instead: dict[tuple[str, str], Path | None] = field(default_factory=dict)
 
@@ -55,11 +56,12 @@ class Node:
     def fetch(self, view: TaskView, model: ModelRecord, into: Path, has_time: Callable[[], bool]) -> None:
         """Raises `UnusableModel`. The holder checks the right to each file itself."""
         for tries in itertools.count():
+            started = time.monotonic()
             try:
                 return self._fetch_once(view, model, into, is_retry=tries > 0)
             except UnusableModel as error:
-                if not (self.retries and error.reason in ("unreachable", "fetch-timeout") and has_time()):
-                    self.before_blaming()
+                may_retry = self.retries and error.reason in ("unreachable", "fetch-timeout") and has_time()
+                if not may_retry and self.confirms_failure(started if error.reason == "fetch-timeout" else None):
                     raise
                 if not tries:
                     self.report("retry", node_id=model.node_id, round_id=model.round_id, detail=str(error))

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from .past import PastRound, rounds_on_ledger
 from .round_rules import summarise
 from .rulings import Rulings
 from .selection import Selection
+from .steps import Step
 from .store import StoredModel
 from .task_view import TaskView
 from .transfers import Transfers
@@ -71,7 +72,7 @@ class Server:
         """A repair starts by closing the last of `inherited` again."""
         node, task = self.node, self._task
         with closing(Transfers(node.exchange.most_open)) as transfers, ThreadPoolExecutor(1) as evaluator:
-            collector = Collector(node, self.view, transfers, self._round_timeout, self._host.is_worth_awaiting)
+            collector = Collector(node, self.view, transfers, self._round_timeout, self._host)
             weights, opening, block, in_hand = self._start(weights, inherited)
             started, score, told = time.monotonic(), None, None
             while opening.cohort:
@@ -81,17 +82,18 @@ class Server:
                 started -= time.monotonic()
                 self._host.before_closing(self.view)
                 started += time.monotonic()
-                censored = node.hooks.exclusions(round_id, weights, harvest.samples)
-                # A harvest from the ledger lacks those already.
-                weights, harvest = self._rules.settle(weights, in_hand or harvest.without(censored), round_id)
-                in_hand = None
-                node.open_round(round_id + 1)
-                is_last, model = round_id == task.rounds, node.store.save(weights)
-                self._rules.scout_result(weights, harvest)
-                self._rules.recollection.keep(round_id)
-                cohort = [] if is_last else self._rules.invite(round_id + 1, weights, model.sha256, harvest)
+                with self._step("aggregating", round_id):
+                    censored = node.hooks.exclusions(round_id, weights, harvest.samples)
+                    # A harvest from the ledger lacks those already.
+                    weights, harvest = self._rules.settle(weights, in_hand or harvest.without(censored), round_id)
+                    in_hand = None
+                    node.open_round(round_id + 1)
+                    is_last, model = round_id == task.rounds, node.store.save(weights)
+                    self._rules.scout_result(weights, harvest)
+                    self._rules.recollection.keep(round_id)
+                cohort = [] if is_last else self._invite(round_id + 1, weights, model, harvest)
                 # Unless it takes every core or the stop rule needs it, the score is worked out while the clients train.
-                score = evaluator.submit(self._own.measure, weights, round_id, is_last)
+                score = evaluator.submit(self._measure, weights, round_id)
                 if self._own.threads > 1:
                     score.result()
                 reached = self._has_reached_target(score.result)
@@ -120,7 +122,7 @@ class Server:
         model = node.store.save(weights)
         return (
             weights,
-            *self._publish(model, None, Harvest(), self._rules.invite(1, weights, model.sha256, Harvest())),
+            *self._publish(model, None, Harvest(), self._invite(1, weights, model, Harvest())),
             None,
         )
 
@@ -177,8 +179,18 @@ class Server:
         return finish
 
     def _score(self, closing_record: records.GlobalModel) -> dict[str, Any]:
-        round_id = closing_record.round_id - 1
-        return self._own.measure(self._rules.loader(closing_record)(), round_id, round_id == self._task.rounds)
+        return self._measure(self._rules.loader(closing_record)(), closing_record.round_id - 1)
+
+    def _measure(self, weights: Weights, round_id: int) -> dict[str, Any]:
+        with self._step("scoring the model", round_id):
+            return self._own.measure(weights, round_id, round_id == self._task.rounds)
+
+    def _invite(self, round_id: int, weights: Weights, model: StoredModel, last: Harvest) -> list[str]:
+        with self._step("drawing the clients", round_id):
+            return self._rules.invite(round_id, weights, model.sha256, last)
+
+    def _step(self, what: str, round_id: int) -> AbstractContextManager[None]:
+        return self._host.watch(Step(what, round_id, self.node.node_id))
 
     def _has_reached_target(self, score: Callable[[], dict[str, Any]]) -> bool:
         target = self._task.stop_at_accuracy

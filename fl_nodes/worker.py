@@ -1,6 +1,7 @@
 """Runs the clients of one process: their traffic side by side, their training one at a time."""
 
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import closing
@@ -11,6 +12,8 @@ from fedwitness.chaincode.records import GlobalModel
 from fedwitness.ledger_gateway.client import GatewayClient
 
 from .client import Assignment, Client, Draft
+from .host import WorkerHost
+from .steps import Abandoned, Step
 from .transfers import Transfers
 from .weights import Weights
 
@@ -22,7 +25,11 @@ Deal = Callable[[list[str]], list[Client]]
 
 
 def run_clients(
-    clients: Mapping[str, Client], lookout: GatewayClient, start: Callable[[], tuple[int, int]], deal: Deal
+    clients: Mapping[str, Client],
+    lookout: GatewayClient,
+    start: Callable[[], tuple[int, int]],
+    deal: Deal,
+    host: WorkerHost | None = None,
 ) -> GlobalModel:
     """Join, then take part in each round. Gives the final global model. `lookout` is the process's own line.
 
@@ -31,13 +38,16 @@ def run_clients(
     with closing(Transfers(next(iter(clients.values())).node.exchange.most_open)) as transfers:
         for _ in transfers.as_done(client.join for client in clients.values()):
             pass
-        return _Worker(clients, lookout, transfers, deal).run(*start())
+        return _Worker(clients, lookout, transfers, deal, host or WorkerHost()).run(*start())
 
 
 class _Worker:
     """Only training runs on the calling thread, so nothing that waits on the network can hold it up."""
 
-    def __init__(self, clients: Mapping[str, Client], lookout: GatewayClient, transfers: Transfers, deal: Deal) -> None:
+    def __init__(
+        self, clients: Mapping[str, Client], lookout: GatewayClient, transfers: Transfers, deal: Deal, host: WorkerHost
+    ) -> None:
+        self._host = host
         self._deal = deal
         self._lookout = lookout
         self._clients = clients
@@ -57,20 +67,33 @@ class _Worker:
     def _train(self, client: Client, assignment: Assignment) -> None:
         if assignment.opening.round_id != self._open_round:
             return
-        draft = client.train(assignment)
+        try:
+            with self._host.watch(Step("training", assignment.opening.round_id, client.node.node_id)):
+                draft = client.train(assignment)
+        except Abandoned as abandoned:
+            client.node.hooks.together(None, assignment.opening, None)
+            self._give_up(client, abandoned.step)
+            return
         agreed = client.node.hooks.together(draft.update, assignment.opening, assignment.base)
         if agreed is None:
-            self._publish(client, draft, draft.update)
+            self._publish(client, draft, lambda: draft.update)
             return
-
-        def resume() -> None:
-            self._inbox.put(partial(self._publish, client, draft, agreed.result()))
-
+        resume = partial(self._inbox.put, partial(self._publish, client, draft, agreed.result))
         agreed.add_done_callback(lambda _: self._in_background(resume))
 
-    def _publish(self, client: Client, draft: Draft, update: Weights) -> None:
-        publish = partial(client.publish, client.store(draft, update), draft.assignment.opening.round_id)
-        self._transfers.start(publish).add_done_callback(self._pass_on_failure)
+    def _publish(self, client: Client, draft: Draft, update: Callable[[], Weights]) -> None:
+        round_id = draft.assignment.opening.round_id
+        try:
+            with self._host.watch(Step("storing the model", round_id, client.node.node_id)):
+                fields = client.store(draft, update())
+        except Abandoned as abandoned:
+            self._give_up(client, abandoned.step)
+            return
+        self._transfers.start(partial(client.publish, fields, round_id)).add_done_callback(self._pass_on_failure)
+
+    def _give_up(self, client: Client, step: Step) -> None:
+        client.recollection.keep(step.round_id)  # The hooks before that step have run.
+        self._host.gave_up(client.node.node_id, step)
 
     def _watch_rounds(self, first_round: int, block: int) -> None:
         # One long poll wakes the whole process, so idle clients cost nothing.
@@ -95,11 +118,14 @@ class _Worker:
         def is_open() -> bool:
             return opening.round_id == self._open_round
 
-        def prepare(client: Client) -> tuple[Client, Assignment | None]:
-            return client, client.prepare(opening.round_id, is_open)
+        def prepare(client: Client) -> tuple[Client, Assignment | None] | None:
+            started = time.monotonic()
+            assignment = client.prepare(opening.round_id, is_open)
+            is_late = time.monotonic() - started > self._host.download_seconds and client.node.confirms_failure(started)
+            return None if is_late else (client, assignment)
 
         jobs = (partial(prepare, client) for client in drawn if is_open())
-        for client, assignment in self._transfers.as_done(jobs):
+        for client, assignment in filter(None, self._transfers.as_done(jobs)):
             if assignment:
                 self._inbox.put(partial(self._train, client, assignment))
             else:

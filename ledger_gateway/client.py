@@ -60,18 +60,21 @@ class GatewayClient:
         connections: Connections,
         dial: DialGateway = open_socket,
         patience: float = REPLY_SECONDS,
+        before_signing: Callable[[], None] = lambda: None,
     ) -> None:
         self.gateway = gateway
         self.signer = signer
         self.patience = patience
         self._connections = connections
         self._dial = dial
+        self._before_signing = before_signing
 
     def clock(self) -> float:
         """The time by which a round is timed."""
         return time.monotonic()
 
     def submit(self, method: str, record: Record | dict[str, Any], private: Any = None) -> Receipt:
+        self._before_signing()
         fields = record.model_dump() if isinstance(record, Record) else record
         envelope = self.signer.seal(self.gateway.ledger_id, method, fields)
         result = self.call(method, envelope=envelope, private=private)

@@ -22,6 +22,13 @@ def events_in(lines: Iterable[bytes]) -> Iterator[Event]:
                 yield json.loads(line)
 
 
+def stored_events(journal: Path, kind: str) -> list[Event]:
+    """The events of one kind, without parsing the others."""
+    start = json.dumps({"kind": kind}).encode()[:-1]
+    with journal.open("rb") as file:
+        return list(events_in(line for line in file if line.startswith(start)))
+
+
 @dataclass(frozen=True)
 class EventWriter:
     descriptor: int

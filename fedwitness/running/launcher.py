@@ -15,7 +15,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -36,20 +35,21 @@ from ..results import read_metrics
 from ..run_folder import RunFolder
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_own_yaml
-from .backstage import BEAT_SECONDS
 from .disk import estimate, require_room
-from .events import EventWriter
+from .events import Event, EventWriter
 from .experiment import Experiment
+from .heartbeats import BEAT_SECONDS
 from .ledgers import RunLedger, embedded_ledger
 from .repair import Repair, fill_folder, inherit
 from .resuming import Start, clear_false_start
 from .roles import Role, Roles
+from .watchdog import Stuck
 from .wiring import RelayWiring, Wiring
 
 GRACE_SECONDS = 3.0
 # Not 0, which a plug-in could exit with in the middle of a round.
 _PLAYED_TO_THE_END = 64
-_EXPLAIN_THEMSELVES = AttackFailed, RuleFailed, TrainingFailed, NetworkError, CannotModify, Forgotten, UnfitModel
+_EXPLAIN_THEMSELVES = AttackFailed, RuleFailed, TrainingFailed, NetworkError, CannotModify, Forgotten, UnfitModel, Stuck
 # In characters, so that a message and a traceback fit in a pipe.
 _LAST_WORDS = 8000
 
@@ -107,7 +107,7 @@ def _make_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> R
 def _supervise(roles: Roles, wiring: Wiring, report: Report, fail: Report) -> None:
     cast, lifeline, fork = roles.cast, os.pipe(), multiprocessing.get_context("fork")
     processes = [fork.Process(target=_play, args=(role, roles, lifeline, fail), name=role.name) for role in cast]
-    gateway, _, server, *_ = processes
+    gateway = processes[0]
     gc.freeze()  # Or the collector would make each child copy the pages that it shares.
     gc.enable()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -116,10 +116,9 @@ def _supervise(roles: Roles, wiring: Wiring, report: Report, fail: Report) -> No
     _close_listeners(cast)
     try:
         with wiring.observing():
-            lost = _await_end(processes, gateway, server)
-        if lost:
-            is_replaceable = (code := lost.exitcode or 0) < 0 and any(lost.name == role.name for role in roles.workers)
-            fail("error", message=f"{lost.name} {_fate(code)}", is_replaceable=is_replaceable)
+            failure = _await_end(processes, roles, report)
+        if failure:
+            fail("error", **failure)
         else:
             report("completed")
     finally:
@@ -133,17 +132,29 @@ def _supervise(roles: Roles, wiring: Wiring, report: Report, fail: Report) -> No
             process.join()
 
 
-def _await_end(processes: Sequence[BaseProcess], gateway: BaseProcess, server: BaseProcess) -> BaseProcess | None:
-    """The process that ended too soon, if one did."""
-    running = list(processes)
+def _await_end(processes: Sequence[BaseProcess], roles: Roles, report: Report) -> Event | None:
+    """Wait until the run is complete, or give what ends it sooner. `restart` says why all may start again."""
+    running, (gateway, _, server, *_) = list(processes), processes
+    started = time.monotonic()
     while gateway in running:
         if server not in running:
             gateway.terminate()  # The run is complete only once its ledger is closed.
         # With a timeout, as a plug-in's own child would hold a dead worker's sentinel open.
-        wait([process.sentinel for process in running], 0.1)
+        wait([process.sentinel for process in running], BEAT_SECONDS)
+        overrun = roles.watchdog.overrun(started)  # First, so that a pause in between is not taken for one.
+        if not roles.heartbeats.beat_unless_paused():
+            message = "the run stood still again and again. If the machine is overloaded, raise server.fetch_timeout."
+            return {"message": message, "restart": "pause"}
+        if overrun and server in running:
+            roles.heartbeats.halt()
+            if not overrun.costs_only_its_client:
+                return {"message": overrun.message} | ({"traceback": overrun.stack} if overrun.stack else {})
+            report("stuck", step=overrun.step)
+            return {"message": overrun.message, "restart": "hang"}
         for process in [process for process in running if process.exitcode is not None]:
-            if process.exitcode != _PLAYED_TO_THE_END or (process is gateway and server in running):
-                return process
+            if (code := process.exitcode or 0) != _PLAYED_TO_THE_END or (process is gateway and server in running):
+                is_replaceable = code < 0 and any(process.name == role.name for role in roles.workers)
+                return {"message": f"{process.name} {_fate(code)}", "restart": "death" if is_replaceable else None}
             running.remove(process)
             if process is server:
                 running = [gateway]  # The others have no more to do, and fail without a gateway.
@@ -154,7 +165,13 @@ def _await_end(processes: Sequence[BaseProcess], gateway: BaseProcess, server: B
 def _play(role: Role, roles: Roles, lifeline: tuple[int, int], fail: Report) -> None:
     os.close(lifeline[1])
     cast = roles.cast
-    _end_with_parent(lifeline[0], partial(roles.backstage.beat, cast.index(role)))
+    roles.watchdog.enter(number := cast.index(role))
+
+    def beat() -> None:
+        roles.heartbeats.beat(number)
+        roles.watchdog.sample()
+
+    _end_with_parent(lifeline[0], beat)
     _close_listeners([other for other in cast if other is not role])
     code, launcher = 1, os.getppid()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -162,6 +179,7 @@ def _play(role: Role, roles: Roles, lifeline: tuple[int, int], fail: Report) -> 
         role.play()
         code = _PLAYED_TO_THE_END
     except Exception as error:
+        roles.heartbeats.await_launcher()  # A failure that a pause caused is not the run's.
         _report_failure(role.name, error, fail)
         if role is not cast[0]:
             # Its sockets stay open until the gateway is closed, or others would record failed transfers.

@@ -5,13 +5,13 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
-from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS
+from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS, TRAFFIC_HOOKS
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.attacks.collusion import Collusion
 from fedwitness.attacks.on_ledger import GatewayAttacks
@@ -23,12 +23,12 @@ from fedwitness.fl_nodes.client import Client, Willing
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.exchange import Exchange, Holder
 from fedwitness.fl_nodes.hooks import Report
-from fedwitness.fl_nodes.host import Host
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.memory import Memory, Recollection
 from fedwitness.fl_nodes.node import Node
 from fedwitness.fl_nodes.retention import Retention
 from fedwitness.fl_nodes.server import Server
+from fedwitness.fl_nodes.steps import Step
 from fedwitness.fl_nodes.store import ModelStore, retention_of
 from fedwitness.fl_nodes.task_view import TaskView
 from fedwitness.fl_nodes.transfers import MAX_OPEN
@@ -40,25 +40,30 @@ from fedwitness.ledger_gateway.transport.calling import MAX_KEPT, Connections
 from fedwitness.ledger_gateway.transport.open_files import share_of_files
 from fedwitness.network.consortium import SERVER
 
-from ..results import read_metrics
 from ..run_folder import RunFolder
 from ..scenarios.own_code import own_plug_ins
-from ..steering import while_paused
 from .backstage import Backstage
 from .dealing import Dealer
+from .events import stored_events
 from .experiment import Experiment
+from .heartbeats import Heartbeats
 from .interception import Interception
 from .ledgers import RunLedger
 from .repair import Inheritance
+from .supervision import SupervisedServer, SupervisedWorker
+from .watchdog import Side, Watchdog
 from .wiring import Wiring
 
 # A client gives up on a silent gateway after round_timeout, but never sooner than this.
 _LEAST_PATIENCE = 20.0
+# Where traffic is slowed on purpose, a transfer may have little of its timeout to spare for a pause.
+_PAUSE_IN_SLOWED_TRAFFIC = 1.0
 
 
 @dataclass(frozen=True)
 class Role:
     name: str
+    side: Side
     listeners: list[socket.socket]
     play: Callable[[], None]
 
@@ -84,17 +89,21 @@ class Roles:
         self._report = report
         self._wiring = wiring
         self._memory = Memory(folder.memory, bool(own_plug_ins(scenario)), scenario.keep_models == "all", report)
+        self.watchdog = Watchdog(scenario, {Step(*event["step"]) for event in stored_events(folder.journal, "stuck")})
+        experiment.campaigns = [replace(campaign, watch=self.watchdog.watch) for campaign in experiment.campaigns]
 
         self._gateway_names = [f"gateway-{n + 1}" for n in range(ledger.gateways)]
         listeners = [wiring.listen([name], is_gateway=True) for name in self._gateway_names]
-        self.gateway = Role("the gateway", listeners, self._play_gateway)
-        self.server = self._listening("the server", [SERVER], self._play_server)
+        self.gateway = Role("the gateway", "network", listeners, self._play_gateway)
+        self.server = self._listening("the server", "server", [SERVER], self._play_server)
         barred = inheritance.repair.barred if inheritance else []
         members = in_node_order(set(scenario.client_ids).difference(barred))
         count = min(scenario.workers, len(members))
         # The barred keep an address, since attacks and links may name them.
         self.workers = [
-            self._listening(_worker_name(group), group + ([] if n else barred), partial(self._play_clients, n, group))
+            self._listening(
+                _worker_name(group), "clients", group + ([] if n else barred), partial(self._play_clients, n, group)
+            )
             for n, group in enumerate(members[n::count] for n in range(count))
         ]
         on_clients, together = (experiment.campaigns_with(hooks) for hooks in (CLIENT_HOOKS, ("attack_together",)))
@@ -109,22 +118,39 @@ class Roles:
         )
         self._collusion = Collusion(on_clients, count, experiment.data.classes, report) if together else None
         self.adversaries = (
-            [Role("the colluders", [], partial(self._play_colluders, self._collusion))] if self._collusion else []
+            [Role("the colluders", "clients", [], partial(self._play_colluders, self._collusion))]
+            if self._collusion
+            else []
         )
 
         ends = Ends(SERVER, frozenset(scenario.client_ids), frozenset(self._gateway_names))
         self._interception = Interception(experiment, wiring, ends, ModelStore(folder.nodes, SERVER), report)
-        self.interceptor = Role("the interceptor", wiring.listeners, self._play_interceptor)
+        self.interceptor = Role("the interceptor", "network", wiring.listeners, self._play_interceptor)
         self._gateways = [
             Gateway(wiring.address(name), signer.identity.public_key, ledger.ledger_id, consortium.roots)
             for name, signer in zip(self._gateway_names, consortium.gateways, strict=False)
         ]
         self.cast = [self.gateway, self.interceptor, self.server, *self.workers, *self.adversaries]
-        self.backstage = Backstage(scenario.client_ids, len(self.cast), count)
+        self.backstage = Backstage(scenario.client_ids, count)
+        self.heartbeats = Heartbeats(len(self.cast), self._longest_harmless_pause())
+        self.watchdog.expect([role.side for role in self.cast])
 
-    def _listening(self, name: str, node_ids: list[str], play: Callable[[socket.socket], None]) -> Role:
+    def _longest_harmless_pause(self) -> float:
+        server = self._scenario.server
+        seconds = min(server.fetch_timeout, server.round_timeout, _LEAST_PATIENCE) / 2
+        is_slowed = self._scenario.network.links or self._experiment.campaigns_with(TRAFFIC_HOOKS)
+        return min(seconds, _PAUSE_IN_SLOWED_TRAFFIC) if is_slowed else seconds
+
+    def _confirms_failure(self, waiting_since: float | None) -> bool:
+        self.heartbeats.await_all()
+        if waiting_since is None:
+            return True
+        self.watchdog.require_free_network()
+        return not self.heartbeats.stood_still_since(waiting_since)
+
+    def _listening(self, name: str, side: Side, node_ids: list[str], play: Callable[[socket.socket], None]) -> Role:
         listener = self._wiring.listen(node_ids)
-        return Role(name, [listener], partial(play, listener))
+        return Role(name, side, [listener], partial(play, listener))
 
     def _play_gateway(self) -> None:
         consortium, failures = self._consortium, list[Exception]()
@@ -157,11 +183,9 @@ class Roles:
     def _play_server(self, listener: socket.socket) -> None:
         self._wiring.enter("server")
         experiment, settings, signer = self._experiment, self._scenario.clients, self._consortium.server
-        task_id, own, inheritance = (
-            self._ledger.task_id,
-            experiment.server_data(self._memory, beside_clients=True),
-            self._inheritance,
-        )
+        task_id, inheritance = self._ledger.task_id, self._inheritance
+        with self.watchdog.watch(Step("building the model", 0, SERVER)):
+            own = experiment.server_data(self._memory, beside_clients=True)
         task = self._stored_task() or (
             inheritance.task(task_id) if inheritance else experiment.task(task_id, self._consortium)
         )
@@ -176,7 +200,7 @@ class Roles:
             experiment.server_rules(task),
             own,
             timeout,
-            _ServerHost(self._folder, self._interception, self.backstage, timeout),
+            SupervisedServer(self._folder, self._interception, self.backstage, self.watchdog, timeout),
             self._memory,
         )
         self._serve(listener, {SERVER: Holder(signer, server.file_for)})
@@ -201,6 +225,8 @@ class Roles:
         lookout = self._line(self._consortium.clients[node_ids[0]], is_own=True)
         view = self._view(lookout)
         retention = retention_of(view.task, self._folder.nodes, node_ids)
+        with self.watchdog.watch(Step("building the model", 0, node_ids[0])):
+            engine = self._experiment.learner.engine
 
         def make_client(node_id: str) -> Client:
             hooks = self._hooks(node_id, [c for c in campaigns if node_id in c.targets])
@@ -208,13 +234,13 @@ class Roles:
             return Client(
                 self._node(self._consortium.clients[node_id], hooks, retention),
                 view,
-                self._experiment.learner.engine,
+                engine,
                 partial(self._own_data, node_id),
                 self._willingness(node_id, view.task),
                 self._scenario.seed,
                 defenses,
                 Recollection(self._memory, node_id, [*hooks.remembered, *map(vars, defenses)]),
-                on_answering=partial(self.backstage.has_answered, node_id),
+                on_answering=partial(self.backstage.answer, node_id),
             )
 
         clients, guest = {node_id: make_client(node_id) for node_id in node_ids}, lru_cache(MAX_KEPT)(make_client)
@@ -223,7 +249,8 @@ class Roles:
             return [clients.get(node_id) or guest(node_id) for node_id in self._dealer.deal(cohort)[number]]
 
         self._serve(listener, {node_id: client.holder for node_id, client in clients.items()})
-        run_clients(clients, lookout, partial(self.backstage.await_start, number), deal)
+        host = SupervisedWorker(self.backstage, self.watchdog, self._scenario.server.round_timeout, self._report)
+        run_clients(clients, lookout, partial(self.backstage.await_start, number), deal, host)
 
     def _serve(self, listener: socket.socket, holders: dict[str, Holder]) -> None:
         self._exchange.server(listener, partial(self._wiring.admit, next(iter(holders))), holders).start()
@@ -238,7 +265,9 @@ class Roles:
         dial = partial(self._wiring.dial_gateway, None if is_own else node_id, self._gateway_names[home])
         in_a_round = min(max(self._scenario.server.round_timeout, _LEAST_PATIENCE), REPLY_SECONDS)
         patience = REPLY_SECONDS if is_own or node_id == SERVER else in_a_round
-        return GatewayClient(self._gateways[home], signer, self._exchange.connections, dial, patience)
+        return GatewayClient(
+            self._gateways[home], signer, self._exchange.connections, dial, patience, self.heartbeats.await_launcher
+        )
 
     @cached_property
     def _exchange(self) -> Exchange:
@@ -261,7 +290,7 @@ class Roles:
             store=ModelStore(self._folder.nodes, signer.node_id, retention),
             hooks=hooks,
             report=self._report,
-            before_blaming=self.backstage.call_the_roll,
+            confirms_failure=self._confirms_failure,
         )
 
     def _own_data(self, node_id: str) -> tuple[Samples, Samples]:
@@ -276,32 +305,6 @@ class Roles:
             return not any(rule.applies(opening.round_id, accuracy) for rule in rules)
 
         return willing
-
-
-class _ServerHost(Host):
-    def __init__(self, folder: RunFolder, interception: Interception, backstage: Backstage, timeout: float) -> None:
-        self.scored = max(read_metrics(folder), default=0)
-        self._folder = folder
-        self._interception = interception
-        self._backstage = backstage
-        self._timeout = timeout
-
-    def has_seen_all_join(self) -> bool:
-        return self._backstage.await_workers(self._timeout)
-
-    def opening(self, round_id: int, sha256: str) -> None:
-        self._interception.open_round(round_id, sha256)
-        self._backstage.start_at(round_id, 0)
-
-    def reopened(self, opening: GlobalModel, block: int, answered: Collection[str]) -> None:
-        """All of the round is played again, so that every attack sees and remembers what it would have."""
-        self._backstage.await_workers()
-        self._interception.open_round(opening.round_id, opening.sha256)
-        self._backstage.start_at(opening.round_id, block - 1)
-        self._backstage.await_answers(answered, opening.round_id, self._timeout)
-
-    def before_closing(self, view: TaskView) -> None:
-        while_paused(self._folder)
 
 
 def _worker_name(node_ids: list[str]) -> str:

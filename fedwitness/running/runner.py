@@ -1,9 +1,11 @@
 """From one scenario to a finished run folder."""
 
 import json
+import math
 import platform
 import shlex
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -35,15 +37,16 @@ from ..timeline import Timeline
 from .anchoring import RunAnchors
 from .campaigns import campaign_of
 from .claiming import new_folder, old_folder, require_resumable
-from .events import Event, Journal
+from .events import Event, Journal, stored_events
 from .processes import run_processes
 from .recorder import Recorder
 from .repair import Repair
 
 Watcher = Callable[[Event], None]
 
-# A worker that dies again and again in one round will not do better the next time.
-REPLACEMENTS_IN_A_ROUND = 2
+# How often one round is started again, by the cause. A worker that dies again and again will not do better the next
+# time. Each hang is of another step, which is then left out, so those come to an end.
+RESTARTS_IN_A_ROUND = {"death": 2, "pause": 20, "hang": math.inf}
 
 
 @dataclass(frozen=True)
@@ -182,16 +185,20 @@ class _Sitting:
         self._note("closed")
 
     def _run_processes(self) -> Event | None:
-        """A dead worker is replaced by starting all the processes again, from the ledger."""
-        deaths: list[int] = []
+        """After a worker's death, a pause or an attack that hangs, all the processes start again from the ledger."""
+        restarts = Counter[tuple[str, int]]()
         while True:
             failure = run_processes(self._folder, self._lock, self._journal, self._see)
-            if deaths and failure and failure["kind"] == "bad-setting":
-                return {"kind": "error", "message": f"a worker died, and cannot be replaced: {failure['problem']}"}
-            deaths.append(len(self._recorder.metrics))
-            if not (failure and failure.get("is_replaceable")) or deaths.count(deaths[-1]) > REPLACEMENTS_IN_A_ROUND:
+            if restarts and failure and failure["kind"] == "bad-setting":
+                message = f"the run's processes had to end, and cannot be replaced: {failure['problem']}"
+                return {"kind": "error", "message": message}
+            if not (failure and (cause := failure.get("restart"))):
                 return failure
-            self._note("replaced", why=failure["message"])
+            restarts[key := (cause, len(self._recorder.metrics))] += 1
+            if restarts[key] > RESTARTS_IN_A_ROUND[cause]:
+                return failure
+            if cause == "death":
+                self._note("replaced", why=failure["message"])
 
     def _see(self, event: Event) -> None:
         if event["kind"] == "started":  # They tell of an earlier sitting.
@@ -218,6 +225,7 @@ class _Sitting:
     def _summarise(self, status: str, **more: Any) -> dict[str, Any]:
         if self._anchors and self._anchors.is_pending:
             self._recorder.more_warnings.append("An anchor was under way when the run ended. It may still be mined.")
+        self._recorder.more_warnings += _hang_warnings(self._folder)
         return self._recorder.write_summary(status, time.monotonic() - self._started, **more)
 
     def _let_the_operator_rewrite(self) -> None:
@@ -250,6 +258,18 @@ class _Sitting:
 
 class _Failure(Exception):
     pass
+
+
+def _hang_warnings(folder: RunFolder) -> list[str]:
+    """One for each hook that hung, with the clients that it cost a round."""
+    absences: dict[str, set[tuple[int, str]]] = defaultdict(set)
+    for event in stored_events(folder.journal, "abandoned"):
+        absences[event["what"]].add((event["round_id"], event["node_id"]))
+    return [
+        f"{what} did not return within server.round_timeout: "
+        + ", ".join(f"{client} in round {round_id} (absent)" for round_id, client in sorted(lost))
+        for what, lost in absences.items()
+    ]
 
 
 def _check_surroundings(scenario: Scenario, resumed: RunFolder | None = None) -> RunAnchors | None:

@@ -1,8 +1,13 @@
-"""What plug-ins remember, kept round by round, so that a run can go on from any round as if it had not stopped."""
+"""What plug-ins remember, kept round by round, so that a run can go on from any round as if it had not stopped.
+
+Each file ends in the SHA-256 of its content. An index beside the folder has an empty file of the same name for each, so
+that one that is lost is not taken for a round in which nothing changed. Files of the first release have neither.
+"""
 
 import hashlib
 import os
 import pickle
+import pickletools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +19,7 @@ from .hooks import Report, unheard
 from .parts import Part, put_back
 
 _KEPT, _LOST = ".pickle", ".lost"
+_DIGEST_BYTES = 32
 _ANY_ROUND = f"{'[0-9]' * 8}.*"
 _PLAIN = {
     "builtins": {"bytearray", "dict", "float", "int", "list", "set"},
@@ -77,34 +83,71 @@ class Recollection:
             return
         (folder := self.memory.folder / self.owner).mkdir(parents=True, exist_ok=True)
         with (draft := folder / ".part").open("wb") as file:
-            file.write(content)
+            file.write(content + digest if suffix == _KEPT else content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(folder / f"{round_id:08d}{suffix}")
+        _enter_in_index(draft.replace(folder / f"{round_id:08d}{suffix}"))
         self._last = digest
         if suffix == _LOST:
             self.memory.report("forgotten", node_id=self.owner, round_id=round_id, why=content.decode()[:200])
         if not self.memory.keeps_every_round:
             for path in _before(folder, round_id)[:-1]:
-                path.unlink()
+                _in_index(path).unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
 
 
 def kept_through(folder: Path, round_id: int) -> list[Path]:
-    """Every owner's files of these rounds. Raises `Forgotten` if one says that something could not be kept."""
-    by_owner = [files for owner in sorted(folder.glob("*")) if (files := _before(owner, round_id + 1))]
+    """Every owner's files of these rounds. Raises `Forgotten` unless the last of each can be gone on from."""
+    owners = sorted({owner.name for place in (folder, _index_of(folder)) for owner in place.glob("*")})
+    by_owner = [files for owner in owners if (files := _before(folder / owner, round_id + 1))]
     for files in by_owner:
         _require_kept(files[-1])
-    return [path for files in by_owner for path in files]
+    return [path for files in by_owner for path in files if path.exists()]
+
+
+def index_all(folder: Path) -> None:
+    """Enter the files that `Recollection` did not write here itself, such as those that a repair inherits."""
+    for path in folder.glob(f"*/{_ANY_ROUND}"):
+        _enter_in_index(path)
+
+
+def _index_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}-index")
+
+
+def _in_index(path: Path) -> Path:
+    return _index_of(path.parents[1]) / path.parent.name / path.name
+
+
+def _enter_in_index(path: Path) -> None:
+    (entry := _in_index(path)).parent.mkdir(parents=True, exist_ok=True)
+    entry.touch()
 
 
 def _before(folder: Path, round_id: int) -> list[Path]:
-    return sorted(path for path in folder.glob(_ANY_ROUND) if int(path.name[:8]) < round_id)
+    """The files that one owner should have of earlier rounds."""
+    names = {path.name for place in (folder, _index_of(folder.parent) / folder.name) for path in place.glob(_ANY_ROUND)}
+    return [folder / name for name in sorted(names) if int(name[:8]) < round_id]
 
 
 def _require_kept(path: Path) -> None:
+    if not path.is_file() or (path.suffix == _KEPT and not _is_whole(path.read_bytes())):
+        raise Forgotten(
+            f"{path}, which holds what a plug-in remembered, is {'damaged' if path.exists() else 'missing'}. "
+            "Put it back from a backup, or run the scenario anew."
+        )
     if path.suffix == _LOST:
         why = path.read_text("ascii", "replace")[:200]
         raise Forgotten(f"what a plug-in of {path.parent.name} remembered could not be kept: {why}")
+
+
+def _is_whole(content: bytes) -> bool:
+    if hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]:
+        return True
+    try:  # With no digest, it must be one pickle and no more. This runs none of it.
+        return max(position or 0 for _, _, position in pickletools.genops(content)) == len(content) - 1
+    except (ValueError, MemoryError):
+        return False
 
 
 class _PlainValues(pickle.Unpickler):

@@ -11,6 +11,7 @@ from .authority import Authority
 
 SERVER = "server"
 ORGANISATIONS = 3
+_EMBEDDED = [f"org{n + 1}" for n in range(ORGANISATIONS)]
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,19 @@ class Consortium:
         return self.gateways[0]
 
 
+def writer_file(folder: Path) -> Path:
+    return _key_file(folder, _EMBEDDED[0], "gateway")
+
+
+def embedded_key_files(folder: Path, client_ids: Sequence[str]) -> list[Path]:
+    """All the files that `found_consortium` writes when it is given no authorities."""
+    own = [_key_file(folder, name, node_id) for name in _EMBEDDED for node_id in (f"ca.{name}", "gateway")]
+    return own + [_key_file(folder, _EMBEDDED[home], node) for node, home in _homes(client_ids, ORGANISATIONS).items()]
+
+
 def embedded_writer(folder: Path) -> Signer:
     """The identity that signs an embedded ledger's blocks, from the `folder` that `found_consortium` filled."""
-    return Signer(folder / "org1" / "gateway.pem")
+    return Signer(writer_file(folder))
 
 
 def found_consortium(folder: Path, client_ids: Sequence[str], authorities: Sequence[Authority] = ()) -> Consortium:
@@ -39,12 +50,12 @@ def found_consortium(folder: Path, client_ids: Sequence[str], authorities: Seque
     With no `authorities`, three are founded. The nodes' keys go into `folder` or, if that exists, come from it.
     """
     is_new = not folder.exists() or not any(folder.iterdir())
-    files = {name: folder / name / f"ca.{name}.pem" for name in (f"org{n + 1}" for n in range(ORGANISATIONS))}
+    files = {name: _key_file(folder, name, f"ca.{name}") for name in _EMBEDDED}
     authorities = authorities or [Authority.found(n, file) if is_new else Authority(file) for n, file in files.items()]
-    homes = {SERVER: 0} | dict(zip(client_ids, cycle(range(1, len(authorities)) or [0])))
+    homes = _homes(client_ids, len(authorities))
 
     def enrol(node_id: str, authority: Authority) -> Signer:
-        file = folder / authority.organisation / f"{node_id}.pem"
+        file = _key_file(folder, authority.organisation, node_id)
         return authority.enrol(node_id, file) if is_new else Signer(file)
 
     return Consortium(
@@ -54,3 +65,11 @@ def found_consortium(folder: Path, client_ids: Sequence[str], authorities: Seque
         clients={node_id: enrol(node_id, authorities[homes[node_id]]) for node_id in client_ids},
         homes=homes,
     )
+
+
+def _homes(client_ids: Sequence[str], organisations: int) -> dict[str, int]:
+    return {SERVER: 0} | dict(zip(client_ids, cycle(range(1, organisations) or [0])))
+
+
+def _key_file(folder: Path, organisation: str, node_id: str) -> Path:
+    return folder / organisation / f"{node_id}.pem"

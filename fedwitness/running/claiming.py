@@ -75,7 +75,7 @@ def require_resumable(folder: RunFolder) -> None:
     elif not os.access(folder.journal, os.W_OK):
         raise InputError(
             f"{folder.path} cannot go on, as {folder.journal} is missing or is not yours. "
-            "A run of an earlier release has none. Run its scenario.yaml anew."
+            "A run of an earlier release has none. Run its scenario.yaml anew, or put the file back from a backup."
         )
     try:
         kept_through(folder.memory, max(read_metrics(folder), default=0))

@@ -13,6 +13,8 @@ from typing import Any
 
 Event = dict[str, Any]
 
+_START = b'{"kind": "'
+
 
 def events_in(lines: Iterable[bytes]) -> Iterator[Event]:
     """A line that a full disk cut short is passed over."""
@@ -24,9 +26,18 @@ def events_in(lines: Iterable[bytes]) -> Iterator[Event]:
 
 def stored_events(journal: Path, kind: str) -> list[Event]:
     """The events of one kind, without parsing the others."""
-    start = json.dumps({"kind": kind}).encode()[:-1]
+    start = b'%s%s"' % (_START, kind.encode())
     with journal.open("rb") as file:
         return list(events_in(line for line in file if line.startswith(start)))
+
+
+def first_foreign_line(journal: Path) -> int | None:
+    """The number of the first line that is neither an event nor one that a full disk or a power cut left short."""
+    with journal.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            if not (line.isascii() and _START.startswith(line.strip(b"\0\n")[: len(_START)])):
+                return number
+    return None
 
 
 @dataclass(frozen=True)

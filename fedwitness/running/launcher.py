@@ -2,8 +2,10 @@
 
 Forking shares torch and the data between the processes, and never runs the user's script again.
 Each process watches a pipe from its parent, so none outlives even a parent that was killed.
+The launcher has no other thread when it forks, since a child would inherit the locks that such a thread holds.
 """
 
+import fcntl
 import gc
 import multiprocessing
 import os
@@ -23,7 +25,7 @@ from fedwitness.attacks.campaign import AttackFailed
 from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
 from fedwitness.fl_nodes.hooks import Report
 from fedwitness.fl_nodes.learning.engine import UnfitModel
-from fedwitness.fl_nodes.memory import Forgotten
+from fedwitness.fl_nodes.memory import Forgotten, index_all
 from fedwitness.fl_nodes.server import TrainingFailed
 from fedwitness.interceptor.actions import CannotModify
 from fedwitness.ledger_gateway.transport.open_files import raise_file_limit
@@ -38,6 +40,7 @@ from ..settings.yaml_text import read_own_yaml
 from .disk import estimate, require_room
 from .events import Event, EventWriter
 from .experiment import Experiment
+from .gpus import require_cuda_unstarted
 from .heartbeats import BEAT_SECONDS
 from .ledgers import RunLedger, embedded_ledger
 from .repair import Repair, fill_folder, inherit
@@ -59,8 +62,12 @@ def launch(folder: RunFolder, report: Report, fail: Report) -> None:
     try:
         scenario = Scenario.check(read_own_yaml(folder.scenario))
         wiring = _make_wiring(scenario, folder, report)  # It needs a process with one thread.
-        _end_with_parent(sys.stdin.fileno())
-        experiment = Experiment(scenario, report)
+        _end_with_runner(sys.stdin.fileno())
+        try:
+            experiment = Experiment(scenario, report)
+        finally:  # Also in place of the error that the trial of the model then gives.
+            if scenario.device == "cuda":
+                require_cuda_unstarted()
         start = Start.of(scenario, experiment.data_sha256)
         if goes_on := folder.ledger.exists():
             start.require_same(folder)
@@ -78,6 +85,7 @@ def launch(folder: RunFolder, report: Report, fail: Report) -> None:
             folder.secret.write_text(experiment.secret + "\n", encoding="ascii")
         if repair:
             fill_folder(repair, folder)
+    index_all(folder.memory)
     ledger = _make_ledger(scenario, folder, inheritance.task_ids if inheritance else [])
     report("started", data_sha256=start.data_sha256, ledger=ledger.about, disk_estimate=needed)
     _supervise(Roles(experiment, ledger, wiring, folder, report, inheritance), wiring, report, fail)
@@ -197,7 +205,8 @@ def _close_listeners(roles: list[Role]) -> None:
 
 def _report_failure(who: str, error: Exception, fail: Report) -> None:
     message = str(error) if isinstance(error, _EXPLAIN_THEMSELVES) else f"{who} failed: {type(error).__name__}: {error}"
-    fail("error", message=message[:_LAST_WORDS], traceback="".join(traceback.format_exception(error))[-_LAST_WORDS:])
+    stack = "".join(traceback.format_exception(error))[-_LAST_WORDS:]
+    fail("error", message=message[:_LAST_WORDS], traceback=stack, can_resume=not isinstance(error, Forgotten))
 
 
 def _fate(exit_code: int) -> str:
@@ -206,7 +215,20 @@ def _fate(exit_code: int) -> str:
     return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
 
 
-def _end_with_parent(pipe: int, beat: Callable[[], None] = lambda: None) -> None:
+def _end_with_runner(lifeline: int) -> None:
+    """Have the kernel signal the closing of that socket, which takes no thread."""
+
+    def check(*_: object) -> None:
+        if select.select([lifeline], [], [], 0)[0]:
+            signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGIO, check)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+    check()  # It may have closed already.
+
+
+def _end_with_parent(pipe: int, beat: Callable[[], None]) -> None:
     def watch() -> None:
         poll = select.poll()
         poll.register(pipe, select.POLLIN)

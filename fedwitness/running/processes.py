@@ -25,6 +25,13 @@ _THREAD_SETTINGS = (
     "TF_NUM_INTRAOP_THREADS",
     "TF_NUM_INTEROP_THREADS",
 )
+_FORK_SETTINGS = {
+    # Or torch.cuda.is_available() starts the driver, and no process that is forked afterwards can use a GPU.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # Or macOS aborts a child at its first use of Objective-C if the parent ever had a second thread.
+    # The launcher's have ended when it forks.
+    "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
+}
 
 
 class _Launcher:
@@ -44,7 +51,7 @@ class _Launcher:
                 stdin=its_end.fileno(),
                 stdout=2,  # What a plug-in prints must not land in the JSON on standard output.
                 pass_fds=(held, failing),
-                env=environment,
+                env=environment | _FORK_SETTINGS,
                 start_new_session=True,  # Ctrl-C reaches the runner alone, which then ends the others in order.
             )
 

@@ -46,6 +46,7 @@ from .backstage import Backstage
 from .dealing import Dealer
 from .events import stored_events
 from .experiment import Experiment
+from .gpus import usable_gpus, use_gpu
 from .heartbeats import Heartbeats
 from .interception import Interception
 from .ledgers import RunLedger
@@ -88,6 +89,7 @@ class Roles:
         self._folder = folder
         self._report = report
         self._wiring = wiring
+        self._gpus = usable_gpus() if scenario.device == "cuda" else []
         self._memory = Memory(folder.memory, bool(own_plug_ins(scenario)), scenario.keep_models == "all", report)
         self.watchdog = Watchdog(scenario, {Step(*event["step"]) for event in stored_events(folder.journal, "stuck")})
         experiment.campaigns = [replace(campaign, watch=self.watchdog.watch) for campaign in experiment.campaigns]
@@ -182,6 +184,7 @@ class Roles:
 
     def _play_server(self, listener: socket.socket) -> None:
         self._wiring.enter("server")
+        use_gpu(self._gpus, len(self.workers))
         experiment, settings, signer = self._experiment, self._scenario.clients, self._consortium.server
         task_id, inheritance = self._ledger.task_id, self._inheritance
         with self.watchdog.watch(Step("building the model", 0, SERVER)):
@@ -219,6 +222,7 @@ class Roles:
 
     def _play_clients(self, number: int, node_ids: list[str], listener: socket.socket) -> None:
         self._wiring.enter("clients")
+        use_gpu(self._gpus, number)
         campaigns = self._experiment.campaigns_with(CLIENT_HOOKS)
         if self._collusion:
             self._collusion.listen(number)

@@ -38,6 +38,7 @@ from .anchoring import RunAnchors
 from .campaigns import campaign_of
 from .claiming import new_folder, old_folder, require_resumable
 from .events import Event, Journal, stored_events
+from .private_files import require_keys, require_private_files
 from .processes import run_processes
 from .recorder import Recorder
 from .repair import Repair
@@ -76,6 +77,8 @@ def run_scenario(
     started = time.monotonic()
     try:
         anchors = _check_surroundings(scenario)
+        if repair:
+            require_keys(repair.folder, scenario)
         with new_folder(out, origin, write_yaml(as_written(scenario)), repair) as (folder, lock):
             return _Sitting(folder, lock, scenario, anchors, watch, started).run()
     except BadSetting as error:
@@ -92,6 +95,10 @@ def resume_run(path: PathLike, watch: Watcher) -> RunResult:
         require_resumable(folder)
         plan = load_plan(folder.scenario)
         scenario = plan.runs[0][1]
+        if folder.ledger.exists():
+            require_private_files(folder, scenario)
+        elif repair := Repair.of(folder):
+            require_keys(repair.folder, scenario)
         try:
             return _Sitting(folder, lock, scenario, _check_surroundings(scenario, folder), watch, started).run()
         except BadSetting as error:
@@ -149,7 +156,7 @@ class _Sitting:
         except _Failure as failure:
             with suppress(OSError):
                 self._summarise("failed", error=str(failure))
-            raise RunFailed(f"{failure}\n{self._advice}") from None
+            raise RunFailed(f"{failure}\n{self._advice}" if failure.can_resume else str(failure)) from None
         except BaseException as error:
             status = "interrupted" if isinstance(error, KeyboardInterrupt | SystemExit | Stopped) else "failed"
             with suppress(OSError):
@@ -177,7 +184,7 @@ class _Sitting:
         if failure and failure["kind"] == "bad-setting":
             raise BadSetting(failure["key"], failure["problem"])
         if not self._recorder.completed:
-            raise _Failure(_explain_failure(self._folder, failure))
+            raise _Failure(_explain_failure(self._folder, failure), can_resume=(failure or {}).get("can_resume", True))
         if self._folder.own_fabric.exists():
             from .on_fabric import discard_own_ledgers
 
@@ -257,7 +264,9 @@ class _Sitting:
 
 
 class _Failure(Exception):
-    pass
+    def __init__(self, message: str, *, can_resume: bool = True) -> None:
+        super().__init__(message)
+        self.can_resume = can_resume
 
 
 def _hang_warnings(folder: RunFolder) -> list[str]:

@@ -8,21 +8,25 @@ from importlib.metadata import version
 from typing import Any, get_args
 
 from fedwitness.attacks.base import IDLE_ACTIONS
-from fedwitness.chaincode.records import TransferFault
+from fedwitness.chaincode.records import ModelRecord, TransferFault
 
+from ..errors import DamagedLedger, InputError
 from ..results import COSTS, METRICS, read_metrics, read_truth
 from ..run_folder import RunFolder, write_json
 from ..scenarios.schema import Scenario
 from ..spreadsheets import append_csv, write_csv
+from ..timeline import Timeline
 from ..version import __version__
 from .events import Event
 from .repair import Repair
-from .tallies import Detection, PrivacySpent
+from .tallies import Detection, ModelReader, PrivacySpent
 
 FORMAT = 1
 
 # Acts after which a client's model may well be missing.
 _BLOCKING_ACTIONS = ("drop", "reset", "delay", "modify", "serve-local", "serve-global", "showing")
+# Only the clients can measure these.
+_CLIENTS_COSTS = ("bytes_download", "seconds_download", "seconds_training")
 _SHOWN = 5
 
 # round, node, action, and a detail or ""
@@ -30,7 +34,10 @@ _Act = tuple[int, str, str, str]
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, scenario: Scenario) -> None:
+    """With `deployed`, it sees the server's events alone, and reads the ledger's model records through that."""
+
+    def __init__(self, folder: RunFolder, scenario: Scenario, deployed: ModelReader | None = None) -> None:
+        self._is_deployed = deployed is not None
         self._folder = folder
         self._scenario = scenario
         self.metrics: list[dict[str, Any]] = []
@@ -46,8 +53,10 @@ class Recorder:
         self._columns = [*METRICS, *COSTS]
         self._measured: dict[str, float | None] = {}
         self._costs: dict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(COSTS, 0))
-        self._detection = Detection(scenario)
-        self._privacy = PrivacySpent(scenario)
+        self._unknown = dict.fromkeys(_CLIENTS_COSTS if deployed else ())
+        self._detection = Detection(scenario, knows_attackers=not deployed)
+        self._privacy = PrivacySpent(scenario, deployed or self._stored_models)
+        self._privacy_at_close: dict[str, Any] | None = None
 
     def inherit(self, repair: Repair) -> None:
         """The figures and the truth of a repair are those of its whole line of rounds."""
@@ -85,8 +94,6 @@ class Recorder:
                 self.more_warnings.append(f"In round {len(self.metrics) + 1}, {event['why']}. It was replaced.")
             case "round":
                 self._record_round(event)
-            case "metadataPublish":
-                self._privacy.see(event)
             case "rule":
                 self._detection.see(event)
             case "skip":
@@ -114,6 +121,7 @@ class Recorder:
                 self.anchor = event["receipt"]
             case "closed":
                 self.is_closed = True
+                self._privacy_at_close = self._privacy.summary()  # Before an attack rewrites the ledger.
 
     def write_truth(self) -> None:
         attacks = [
@@ -140,8 +148,8 @@ class Recorder:
             "accuracy": last.get("accuracy"),
             "loss": _finite(last.get("loss")),
             "metrics": {name: _finite(value) for name, value in self._measured.items()} | self._detection.rates(),
-            "costs": {name: round(sum(row[name] for row in self.metrics), 4) for name in COSTS},
-            "privacy": self._privacy.summary(),
+            "costs": {name: _total([row[name] for row in self.metrics]) for name in COSTS} | self._unknown,
+            "privacy": self._privacy_at_close or self._privacy.summary(),
             **self._facts,
             "seconds": round(self.earlier_seconds + seconds, 3),
             **more,
@@ -151,6 +159,15 @@ class Recorder:
         }
         write_json(self._folder.summary, summary)
         return summary
+
+    def _stored_models(self) -> list[ModelRecord] | None:
+        try:
+            timeline = Timeline.read(self._folder)
+        except (DamagedLedger, InputError):
+            return None
+        if timeline.closed < len(self.metrics):  # It was cut, and would understate what was spent.
+            return None
+        return [entry.record for entry in timeline.entries if isinstance(entry.record, ModelRecord)]
 
     def _forget_from(self, round_id: int) -> None:
         """That round is played again, and tells all of this anew."""
@@ -162,7 +179,6 @@ class Recorder:
             by_round.pop(round_id, None)
 
     def _record_round(self, event: Event) -> None:
-        self._privacy.see(event)
         costs = (self._costs.pop(event["round"], None) or dict.fromkeys(COSTS, 0)) | {
             "seconds_evaluation": event["seconds_evaluation"]
         }
@@ -177,7 +193,7 @@ class Recorder:
             excluded=len(event["excluded"]),
             seconds=event["seconds"] and round(event["seconds"], 4),
         )
-        self.metrics.append(row := row | {name: round(value, 4) for name, value in costs.items()})
+        self.metrics.append(row := row | {name: round(value, 4) for name, value in costs.items()} | self._unknown)
         if new := [name for name in row if name not in self._columns]:
             self._columns[-len(COSTS) : -len(COSTS)] = new
             self.metrics[:] = [
@@ -209,8 +225,9 @@ class Recorder:
         attacked = {(r, node) for acts in self._acts for r, node, action, _ in acts if action in _BLOCKING_ACTIONS}
         lost = [f"{node} in round {r} ({why})" for r, node, why in sorted(self._losses) if (r, node) not in attacked]
         if lost:
+            cause = "" if self._is_deployed else " that no attack caused"
             warnings.append(
-                f"Timeouts or failed transfers that no attack caused: {_some(lost)}. "
+                f"Timeouts or failed transfers{cause}: {_some(lost)}. "
                 "The same seed may give another model. Raise server.round_timeout or server.fetch_timeout."
             )
         if self._skipped:
@@ -221,6 +238,10 @@ class Recorder:
 
 def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
+
+
+def _total(values: list[float | None]) -> float | None:
+    return None if None in values else round(sum(filter(None, values)), 4)
 
 
 def _has_acted(acts: Iterable[_Act]) -> bool:

@@ -1,9 +1,11 @@
 """Figures that span rounds: how well each filter told attackers from the honest, and the privacy spent."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fedwitness.attacks.base import CLIENT_HOOKS, Attack, overridden
+from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Defense
 from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
 
@@ -12,13 +14,19 @@ from ..plugins.rules import DEFENSE
 from ..scenarios.schema import Scenario
 from .events import Event
 
+ModelReader = Callable[[], Iterable[records.ModelRecord] | None]
+
 _RATES = {"true_positive_rate": True, "false_positive_rate": False}
 
 
 class Detection:
-    """An update is a positive if its client is under an attack on clients in that round."""
+    """An update is a positive if its client is under an attack on clients in that round.
 
-    def __init__(self, scenario: Scenario) -> None:
+    Without `knows_attackers`, as on a deployed server, every rate is None.
+    """
+
+    def __init__(self, scenario: Scenario, *, knows_attackers: bool) -> None:
+        self._knows_attackers = knows_attackers
         self._attacks = [
             (
                 set(scenario.named_clients(entry.clients)),
@@ -36,6 +44,8 @@ class Detection:
         label, round_id, rejected = event["label"], event["round_id"], set(event["rejected"])
         if event["filters"] or rejected:
             self._filters[label] = None
+        if not self._knows_attackers:
+            return
         attackers = {client for clients, rounds in self._attacks if round_id in rounds for client in clients}
         self._counts[label][round_id] = Counter((client in attackers, client in rejected) for client in event["seen"])
 
@@ -56,30 +66,35 @@ class Detection:
 
 
 class PrivacySpent:
-    def __init__(self, scenario: Scenario) -> None:
+    """Works out ε from the model records on the ledger. `read_models` gives them, or None if they cannot be had."""
+
+    def __init__(self, scenario: Scenario, read_models: ModelReader) -> None:
         built = ((entry.name, DEFENSE.build(entry, Defense)) for entry in scenario.defenses)
         self._mechanism = next(((name, d) for name, d in built if isinstance(d, ServerDp | ClientDp)), None)
-        self._published: Counter[str] = Counter()
-        self._included: Counter[str] = Counter()
-        self._last_published: dict[str, int] = {}
-
-    def see(self, event: Event) -> None:
-        if event["kind"] == "round":
-            self._included.update(event["included"])
-        elif event["role"] == "local" and self._last_published.get(event["node_id"]) != event["round_id"]:
-            self._last_published[event["node_id"]] = event["round_id"]  # A resumed run sends the same model again.
-            self._published[event["node_id"]] += 1
+        self._read_models = read_models
 
     def summary(self) -> dict[str, Any] | None:
         if self._mechanism is None:
             return None
         name, mechanism = self._mechanism
-        releases = max((self._included if isinstance(mechanism, ServerDp) else self._published).values(), default=0)
+        models = self._read_models()
+        releases = None if models is None else _most_releases(models, by_server=isinstance(mechanism, ServerDp))
         return {
             "defense": name,
-            "epsilon": mechanism.epsilon(releases),
+            "epsilon": None if releases is None else mechanism.epsilon(releases),
             "delta": mechanism.delta,
             "releases": releases,
             "accountant": "dp-accounting, exact for a composed Gaussian mechanism, with no amplification by sampling",
             "covers": mechanism.covers,
         }
+
+
+def _most_releases(models: Iterable[records.ModelRecord], *, by_server: bool) -> int:
+    """The most noisy models that any one client's updates went into."""
+    releases: Counter[str] = Counter()
+    for model in models:
+        if by_server and isinstance(model, records.GlobalModel):
+            releases.update(model.included)
+        elif not by_server and isinstance(model, records.LocalModel):
+            releases[model.node_id] += 1
+    return max(releases.values(), default=0)

@@ -14,7 +14,7 @@ from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.data.sharing import Share
 from fedwitness.fl_nodes.exchange import Body, Holder
-from fedwitness.fl_nodes.hooks import Hooks, unheard
+from fedwitness.fl_nodes.hooks import Hooks, Report
 from fedwitness.fl_nodes.host import Host
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.memory import Memory
@@ -51,7 +51,14 @@ def serve_server(config: ServerConfig, status: Status) -> None:
     listener, owner = own_listener(config), Owner(config)
     status.answer_checks()
     status.log(f"it owns {owner.task_id}, with the fingerprint {owner.fingerprint}")
-    setup, door = _Setup(scenario, home), _Door(owner, status, config.own_state / "served")
+    notes: list[str] = []
+
+    def note_data(kind: str, /, **details: Any) -> None:
+        if kind == "data":
+            notes.extend(details["notes"])
+            tell({"kind": kind, **details}, status)
+
+    setup, door = _Setup(scenario, home, note_data), _Door(owner, status, config.own_state / "served")
     exchange = exchange_of(config, owner.roots, scenario.server.fetch_timeout)
     exchange.server(
         listener, lambda _: (None, SERVER), {SERVER: Holder(owner.signer, door.file_for, door.answer)}
@@ -60,8 +67,11 @@ def serve_server(config: ServerConfig, status: Status) -> None:
     line = line_to_gateway(config, owner.signer, owner.roots, status)
     remove_scratch_files(home.nodes, SERVER)
     with closing(Journal(home.journal)) as journal:
-        recorder, turn = Recorder(home, scenario), threading.Lock()
+        recorder = Recorder(home, scenario, deployed=lambda: _model_records(server.view, line, finish.round_id))
         recorder.catch_up(journal.news())
+        if notes:
+            recorder.record({"kind": "data", "notes": notes})
+        turn = threading.Lock()
 
         def report(kind: str, /, **details: Any) -> None:
             with turn:
@@ -91,11 +101,16 @@ def serve_server(config: ServerConfig, status: Status) -> None:
         door.server = server
         status.now("training")
         finish = server.run(own.engine.get_parameters())
-        recorder.write_summary("completed", time.monotonic() - started)
+        recorder.write_summary("completed", time.monotonic() - started, verdict=None, anchor=None)
     status.now("finished", f"The final model is {store.path(finish.sha256)}. It waits for the clients to fetch it.")
     deadline = time.monotonic() + scenario.server.round_timeout
     while not door.has_served(server.view.roster.clients) and time.monotonic() < deadline:
         time.sleep(_LOOK_SECONDS)
+
+
+def _model_records(view: TaskView, line: GatewayClient, last_round: int) -> Iterator[records.ModelRecord]:
+    for round_id in range(view.first_round, last_round + 1):
+        yield from view.models(line, round_id)
 
 
 class _Setup(Experiment):
@@ -103,9 +118,9 @@ class _Setup(Experiment):
 
     will_fork = False
 
-    def __init__(self, scenario: Scenario, home: RunFolder) -> None:
+    def __init__(self, scenario: Scenario, home: RunFolder, report: Report) -> None:
         self._home = home
-        super().__init__(scenario, unheard)
+        super().__init__(scenario, report)
 
     def _share_out(self, root_samples: int) -> tuple[dict[str, Share], Samples | None]:
         rows = generator(self.scenario.seed, 0, SERVER, "root").permutation(len(self.data.train))[:root_samples]

@@ -7,6 +7,9 @@ from .status import Status
 def tell(event: Event, status: Status) -> None:
     if event["kind"] in ("metadataGet", "metadataPublish", "resumed"):
         status.round_id = event["round_id"]
+    if event["kind"] == "data":
+        for note in event["notes"]:
+            status.log(f"its data: {note}")
     if line := _line(event):
         status.log(f"round {event.get('round_id') or event['round']}: {line}")
 

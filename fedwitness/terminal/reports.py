@@ -118,7 +118,8 @@ def print_result(result: "RunResult") -> None:
     if measured := summary["metrics"]:
         say(", ".join(f"{name} {figure(value)}" for name, value in measured.items()))
     if privacy := summary["privacy"]:
-        say(f"Privacy: ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g}. It covers: {privacy['covers']}")
+        epsilon = "unknown" if privacy["epsilon"] is None else f"{privacy['epsilon']:.3g}"
+        say(f"Privacy: ε = {epsilon} at δ = {privacy['delta']:g}. It covers: {privacy['covers']}")
     say(f"Final model: {result.final_model}")
     if summary["anchor"]:
         print_anchor(summary["anchor"])

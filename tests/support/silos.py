@@ -7,6 +7,9 @@ from contextlib import suppress
 
 from fedwitness.network.fabric.plan import free_port
 from fedwitness.network.namespaces import Namespace
+from fedwitness.serving.applying import Application
+from fedwitness.serving.config import CONFIGS, ServerConfig
+from fedwitness.serving.owner import Owner
 from tests.support.running import COMMAND, cli, read_metrics, wait_until, write
 
 
@@ -100,6 +103,14 @@ class Consortium:
         )
         for silo in silos:
             shutil.copy(self.server.folder / f"{silo.name}.admission", silo.folder)
+
+    def start_with(self, *clients):
+        """Admits all before any starts, which is quicker than by post."""
+        applicants = self.gateway, *clients
+        requests = [Application(CONFIGS[silo.role].read(silo.config)).request_file for silo in applicants]
+        Owner(ServerConfig.read(self.server.config)).admit(requests)
+        for silo in self.server, *applicants:
+            silo.start()
 
     def rounds(self):
         with suppress(FileNotFoundError):

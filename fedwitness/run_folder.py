@@ -101,13 +101,16 @@ class RunFolder:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Where to write, so that a reader of `path` finds the whole file or none."""
+def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Where to write, so that a reader of `path` finds the whole file or none. If `durable`, after a power cut too."""
     draft = path.with_name(f"{path.name}.part")
     yield draft
+    if durable:
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
     draft.replace(path)
 
 
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as draft:
+def write_json(path: Path, value: Any, *, durable: bool = False) -> None:
+    with replacing(path, durable=durable) as draft:
         draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")

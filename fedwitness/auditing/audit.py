@@ -66,16 +66,18 @@ def audit(
     return report
 
 
-def chain_damage(folder: RunFolder, checkpoints: Sequence[Checkpoint]) -> str | None:
+def chain_damage(folder: RunFolder, checkpoints: Sequence[Checkpoint], network: Path | None = None) -> str | None:
     """The level `chain` alone: what is wrong with the blocks, in words, if anything is."""
     report = AuditReport()
-    witnesses = [Witness("The run's checkpoint", checkpoints, report)] if checkpoints else []
+    witnesses = (
+        [Witness("The export" if network else "The run's checkpoint", checkpoints, report)] if checkpoints else []
+    )
     try:
-        for _ in _witnessed(verified_blocks(folder), witnesses, report):
+        for _ in _witnessed(verified_blocks(folder, network), witnesses, report, is_live=network is not None):
             pass
     except BrokenChain as damage:
         return _in_words(damage)
-    return report.findings[0].message if report.findings else None
+    return next((finding.message for finding in (*report.findings, *report.unchecked)), None)
 
 
 def _audit_tasks(

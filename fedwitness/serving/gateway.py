@@ -4,21 +4,21 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from fedwitness.chaincode.envelope import Envelope, open_envelope
 from fedwitness.chaincode.records import Task
 from fedwitness.chaincode.refusal import Refusal
+from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
-from fedwitness.ledger_gateway.embedded.storage import recover
 from fedwitness.ledger_gateway.identity import Signer
 from fedwitness.ledger_gateway.ledger import BrokenChain, CannotOpenLedger, Ledger, Receipt
 from fedwitness.ledger_gateway.service import gateway_server
 
+from ..auditing.continuity import advance_checkpoint, require_uncut, require_uncut_channel
 from ..errors import BadSetting, DamagedLedger
 from ..extras import needing
-from ..run_folder import write_json
-from ..stored_ledger import current_checkpoint
+from ..run_folder import RunFolder
 from .applying import Application
 from .config import GatewayConfig
 from .papers import Admission
@@ -31,6 +31,7 @@ def serve_gateway(config: GatewayConfig, status: Status) -> None:
         raise BadSetting("ledger", "write `embedded`, or {name: fabric, network: FILE} with a connection file")
     if keys := config.ledger.model_dump(exclude_none=True).keys() - {"name", "network"}:
         raise BadSetting(f"ledger.{min(keys)}", "a gateway uses a network that is up already. Remove this key.")
+    require_uncut(config.home)
     listener, application = own_listener(config), Application(config)
     status.answer_checks()
     signer, admission = application.await_admission(status)
@@ -38,14 +39,24 @@ def serve_gateway(config: GatewayConfig, status: Status) -> None:
     is_open = False
     try:
         with opening as ledger:
-            is_open, one_task = True, _OneTask(ledger, admission, status)
-            with gateway_server(listener, one_task, signer, admission.roots):
+            is_open, kept = True, advance_checkpoint(config.home)
+            with gateway_server(listener, _OneTask(ledger, admission, status), signer, admission.roots):
                 status.now("serving", f"The ledger {ledger.ledger_id} is at {config.address}.")
-                while True:
-                    time.sleep(0.1)  # A signal that reaches another thread would not end a longer wait.
+                _keep_checkpoint_current(ledger, config.home, kept)
     finally:
         if is_open:
-            write_json(config.home.checkpoint, current_checkpoint(config.home).model_dump())
+            advance_checkpoint(config.home)
+
+
+def _keep_checkpoint_current(ledger: Ledger, home: RunFolder, kept: Checkpoint) -> NoReturn:
+    """So that a gateway that is killed leaves one too."""
+    due = 0.0
+    while True:
+        time.sleep(0.1)  # A signal that reaches another thread would not end a longer wait.
+        if ledger.last_block >= kept.height and time.monotonic() >= due:
+            started, kept = time.thread_time(), advance_checkpoint(home)
+            # Listing a long export takes time, and must not take more than a tenth of it.
+            due = time.monotonic() + 10 * (time.thread_time() - started)
 
 
 @contextmanager
@@ -53,7 +64,6 @@ def _embedded(config: GatewayConfig, signer: Signer, admission: Admission) -> It
     home = config.home
     if not home.ledger.exists():
         create_ledger(home.ledger, signer, admission.roots)
-    recover(home.ledger)
     try:
         ledger = EmbeddedLedger(home.ledger, home.addresses, signer)
     except CannotOpenLedger as error:
@@ -72,7 +82,8 @@ def _fabric(config: GatewayConfig, admission: Admission) -> Iterator[Ledger]:
         from ..channels import connections_of
         from ..running.on_fabric import check_fabric_for, open_channel
     check_fabric_for(config.ledger, config.home)
-    connection = connections_of(Path(config.ledger.network or ""))[0]
+    require_uncut_channel(config.home, network := Path(config.ledger.network or ""))
+    connection = connections_of(network)[0]
     manifest = Manifest(chaincode=connection.chaincode, task_id=admission.task_id)
     with open_channel([connection], None, config.home, manifest) as (ledger,):
         yield ledger

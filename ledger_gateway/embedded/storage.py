@@ -96,5 +96,7 @@ def copy_ledger(source: Path, folder: Path) -> None:
 
 
 def take_checkpoint(folder: Path) -> Checkpoint:
-    first, last = next(stored_blocks(folder)), next(stored_blocks(folder, newest_first=True))
+    first, last = next(stored_blocks(folder), None), next(stored_blocks(folder, newest_first=True), None)
+    if first is None or last is None:
+        raise BrokenChain("block-missing", 0, "the ledger holds no block at all")
     return Checkpoint(format=1, trust_root=first.hash, height=last.number + 1, head=last.hash)

@@ -1,18 +1,27 @@
 """The command's entry point."""
 
 import sys
-from contextlib import nullcontext
-
-from .running.processes import head_start
 
 
 def main() -> None:
-    will_run = sys.argv[1:2] in (["run"], ["demo"]) and {"--dry-run", "--help"}.isdisjoint(sys.argv)
-    # Before the commands are even imported, since a run's start waits on its launcher's imports.
-    with head_start() if will_run else nullcontext():
-        from .terminal.cli import run_command
+    if next((argument for argument in sys.argv[1:] if argument != "--"), None) == "audit":
+        from .terminal.audit_process import run_in_child
 
-        run_command()
+        run_in_child(_run_command)
+    elif sys.argv[1:2] in (["run"], ["demo"]) and {"--dry-run", "--help"}.isdisjoint(sys.argv):
+        from .running.processes import head_start
+
+        # Before the commands are even imported, since a run's start waits on its launcher's imports.
+        with head_start():
+            _run_command()
+    else:
+        _run_command()
+
+
+def _run_command() -> None:
+    from .terminal.cli import run_command
+
+    run_command()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """A run's ledger, of either kind, as one stream of verified blocks."""
 
-from collections.abc import Callable, Generator, Iterator
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 from fedwitness.ledger_gateway.checkpoint import Checkpoint
@@ -62,11 +64,39 @@ def verified_blocks(folder: RunFolder, network: Path | None = None) -> Generator
         manifest = block_files.Manifest.read(folder.ledger)
         if network is None:
             yield from chain.verified_blocks(block_files.stored_blocks(folder.ledger), manifest)
-            return
+        else:
+            yield from channel_blocks(network, manifest.task_id, manifest.chaincode)
+
+
+def channel_blocks(
+    network: Path, task_id: str = "all", chaincode: str | None = None
+) -> Generator[VerifiedBlock, None, None]:
+    """The blocks of a live channel. Only their trust root depends on `task_id`."""
+    with _opening():
+        from fedwitness.ledger_gateway.fabric.block_files import Manifest
+        from fedwitness.ledger_gateway.fabric.verification import chain
+
         from .channels import connections_of, first_contact
 
-        with first_contact(connections_of(network)[0]) as peers:
+        with first_contact(connection := connections_of(network)[0]) as peers:
+            manifest = Manifest(chaincode=chaincode or connection.chaincode, task_id=task_id)
             yield from chain.verified_blocks(peers.blocks_so_far(), manifest)
+
+
+def channel_trust_roots(network: Path, task_ids: Iterable[str]) -> dict[str, str]:
+    """The trust root that a checkpoint of each task has on a live channel."""
+    with _opening():
+        from fedwitness.ledger_gateway.fabric.block_files import Manifest
+
+        from .channels import connections_of, first_contact
+
+        with first_contact(connection := connections_of(network)[0]) as peers:
+            first = next(peers.blocks_so_far())
+    return {task: Manifest(chaincode=connection.chaincode, task_id=task).trust_root(first) for task in task_ids}
+
+
+def holds_ledger(folder: RunFolder) -> bool:
+    return any((folder.ledger / name).exists() for name in (FABRIC_MANIFEST, storage.FILE_NAME))
 
 
 def current_checkpoint(folder: RunFolder) -> Checkpoint:
@@ -79,10 +109,25 @@ def current_checkpoint(folder: RunFolder) -> Checkpoint:
 
 
 def _is_fabric(folder: RunFolder) -> bool:
+    _require_readable(folder.ledger)
     is_fabric = (folder.ledger / FABRIC_MANIFEST).is_file()
+    if is_fabric:
+        _require_readable(folder.ledger / "blocks")
     if is_fabric and (folder.ledger / storage.FILE_NAME).exists():
         raise CannotOpenLedger(f"{folder.ledger} holds both an embedded ledger and an export from Fabric")
     return is_fabric
+
+
+def _require_readable(folder: Path) -> None:
+    """`glob` and `is_file` take a folder that they cannot read for an empty one, which would look like lost blocks."""
+    try:
+        with os.scandir(folder) as entries:
+            for entry in islice(entries, 1):
+                entry.stat(follow_symlinks=False)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        raise CannotOpenLedger(f"cannot read {folder}: {error.strerror}") from None
 
 
 @contextmanager

@@ -44,7 +44,7 @@ class Witness:
 
     def __init__(self, name: str, checkpoints: Sequence[Checkpoint], report: AuditReport) -> None:
         self._name = name
-        self._checkpoints = checkpoints
+        self.checkpoints = checkpoints
         self._report = report
         self._height = 0
         self._heads: dict[int, set[str]] = defaultdict(set)
@@ -73,19 +73,19 @@ class Witness:
             place.prove("checkpoint-height", None, f"{message} and the ledger {self._height}: its tail was cut.")
 
     def _choose_checkpoints(self, trust_root: str, place: Place) -> None:
-        for checkpoint in self._checkpoints:
+        for checkpoint in self.checkpoints:
             if checkpoint.trust_root == trust_root:
                 self._heads[checkpoint.height].add(checkpoint.head)
-        others = {checkpoint.trust_root for checkpoint in self._checkpoints} - {trust_root}
+        others = {checkpoint.trust_root for checkpoint in self.checkpoints} - {trust_root}
         if self._heads and others:
             message = f"This history's trust root is {trust_root}. The sender has anchored {len(others)} more."
             place.note("other-anchors", None, message)
-        if not self._checkpoints:
+        if not self.checkpoints:
             place.cannot_check("no-anchor", None, f"{self._name} does not exist on that chain.")
         elif not self._heads:
             place.prove(
                 "checkpoint-root",
                 None,
-                f"{self._name} has the trust root {self._checkpoints[-1].trust_root}, "
+                f"{self._name} has the trust root {self.checkpoints[-1].trust_root}, "
                 f"and this ledger {trust_root}: it was signed anew, or it is another run.",
             )

@@ -1,6 +1,10 @@
 """`fedwitness.audit`: one pass over the blocks, through every level."""
 
+import errno
+import mmap
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +13,28 @@ from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 
 from ..errors import InputError
 from ..run_folder import PathLike, RunFolder
-from ..stored_ledger import tasks_in_scope, verified_blocks
+from ..stored_ledger import verified_blocks
 from .anchoring import Witness, read_anchors, read_checkpoint
 from .files import ModelFiles
 from .findings import AuditReport, Place
 from .history import Entry, replay
 from .refusals import Refusals
 from .replays import Supplied
+from .sources import BlockSource, block_source, folder_to_audit
 from .tasks import Tasks
+
+# What the largest block needs, read and parsed.
+_SPARE_BYTES = 256 * 2**20
 
 
 def audit(
-    run: PathLike,
+    run: PathLike | None = None,
     checkpoint: PathLike | None = None,
     *,
     anchor: str | None = None,
     rpc: Any = None,
     network: PathLike | None = None,
+    task: str | None = None,
     rules: Sequence[str] = (),
     secret: PathLike | None = None,
     see: Callable[[Entry], None] = lambda entry: None,
@@ -33,36 +42,34 @@ def audit(
     """Audit a run folder.
 
     Only a `checkpoint` kept elsewhere, or one that the account `anchor` sent to the EVM node `rpc`, can show
-    a history cut short or signed anew. With `network`, the blocks come from that live Fabric channel.
+    a history cut short or signed anew. With `network`, the blocks come from that live Fabric channel, and
+    the folder is needed only for its nodes/. `task` then chooses one of the channel's tasks.
 
     `rules` are the aggregators, defences and selectors of your own that it may run, as `file.py:Object` or by their
     installed names. `secret` is the file from which the server drew its privacy noise. `see` is shown each
     transaction that counts.
+
+    Bad input raises `InputError`. Any other failure of the audit itself is entered as unchecked.
     """
-    folder, report = RunFolder.existing(run), AuditReport()
-    supplied, witnesses = Supplied.read(rules, secret), []
-    if checkpoint is not None:
-        witnesses.append(Witness("The checkpoint", [read_checkpoint(checkpoint)], report))
-    if anchor is not None:
-        witnesses.append(Witness(f"An anchor from {anchor}", read_anchors(anchor, rpc), report))
-    elif rpc is not None:
-        raise InputError("--rpc needs --anchor, the address of the account whose anchors you trust")
-    channel = None if network is None else Path(network)
-    blocks = _witnessed(verified_blocks(folder, channel), witnesses, report, is_live=channel is not None)
-    files = ModelFiles(folder, report)
+    folder, report = folder_to_audit(run, network), AuditReport()
+    channel = None if network is None else Path(network).expanduser()
     try:
-        scope = tasks_in_scope(folder)
-        tasks = Tasks(files, supplied, report, lambda: replay(verified_blocks(folder, channel), scope))
-        _audit_tasks(replay(blocks, scope), scope, tasks, see, report)
-    except BrokenChain as damage:
-        report.current_task = None
-        place = Place(report, block=damage.block)
-        place.prove(damage.code, None, _in_words(damage))
-        place.cannot_check("after-damage", None, "Nothing from the damage on can be trusted, so it was not read.")
-    files.check_the_rest()
-    files.close()
-    if channel:
-        Place(report).note("live-channel", None, "The blocks came from the channel. Those in ledger/ were not read.")
+        supplied, witnesses = Supplied.read(rules, secret), _witnesses(checkpoint, anchor, rpc, report)
+        source = block_source(folder, channel, task, [kept for witness in witnesses for kept in witness.checkpoints])
+        blocks = _witnessed(source.read(), witnesses, report, is_live=channel is not None)
+        with closing(ModelFiles(folder, report)) as files:
+            try:
+                tasks = Tasks(files, supplied, report, lambda: replay(source.read(), source.scope))
+                _audit_tasks(replay(blocks, source.scope), source.scope, tasks, see, report)
+            except BrokenChain as damage:
+                _report_damage(damage, report)
+            files.check_the_rest()
+        if channel:
+            _note_channel(source, report)
+    except (InputError, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # A user's rule may raise anything, and so may a library that is out of memory.
+        _report_failure(error, report)
     return report
 
 
@@ -78,6 +85,45 @@ def chain_damage(folder: RunFolder, checkpoints: Sequence[Checkpoint], network: 
     except BrokenChain as damage:
         return _in_words(damage)
     return next((finding.message for finding in (*report.findings, *report.unchecked)), None)
+
+
+def _witnesses(checkpoint: PathLike | None, anchor: str | None, rpc: Any, report: AuditReport) -> list[Witness]:
+    witnesses = []
+    if checkpoint is not None:
+        witnesses.append(Witness("The checkpoint", [read_checkpoint(checkpoint)], report))
+    if anchor is not None:
+        witnesses.append(Witness(f"An anchor from {anchor}", read_anchors(anchor, rpc), report))
+    elif rpc is not None:
+        raise InputError("--rpc needs --anchor, the address of the account whose anchors you trust")
+    return witnesses
+
+
+def _report_damage(damage: BrokenChain, report: AuditReport) -> None:
+    # Protobuf and OpenSSL report a failed allocation as bad data. This raises unless there was memory to spare.
+    mmap.mmap(-1, _SPARE_BYTES, mmap.MAP_PRIVATE).close()
+    report.current_task = None
+    place = Place(report, block=damage.block)
+    place.prove(damage.code, None, _in_words(damage))
+    place.cannot_check("after-damage", None, "Nothing from the damage on can be trusted, so it was not read.")
+
+
+def _report_failure(error: BaseException, report: AuditReport) -> None:
+    traceback.clear_frames(error.__traceback__)  # They may hold the memory that is needed now.
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+        why = "It ran out of memory"
+    else:
+        *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+        why = f"{type(error).__name__} in {Path(frame.f_code.co_filename).name}, line {line}: {error}"
+    report.current_task = None
+    message = f"The audit itself failed after {report.checked['blocks']} blocks, and checked no more. {why:.1000}."
+    Place(report).cannot_check("audit-failed", None, message)
+
+
+def _note_channel(source: BlockSource, report: AuditReport) -> None:
+    message = "The blocks came from the channel, and not from a ledger/."
+    if source.scope is None and len(report.tasks) > 1:
+        message += f" All its tasks were audited: {', '.join(report.tasks)}. Choose one with --task."
+    Place(report).note("live-channel", None, message)
 
 
 def _audit_tasks(

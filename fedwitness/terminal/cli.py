@@ -18,6 +18,7 @@ import fedwitness
 from ..errors import FedwitnessError, InputError
 from ..running.processes import end_head_start
 from . import debug_cli, network_cli, reports, serve_cli
+from .audit_process import INCOMPLETE, ProofFound
 from .options import Checkpoint, Json, Out, Ray, Round, Rpc, Rules, Run, Secret, Settings
 from .output import INTERRUPTED, counted, err, out, print_json, say, text
 
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from ..running.runner import RunResult, Watcher
     from ..scenarios.loading import Plan
     from .live import Narrator, RunDisplay
-
-_AUDIT_EXIT_CODES = {"valid": 0, "invalid": 1, "incomplete": 3}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(network_cli.app, name="network")
@@ -119,7 +118,9 @@ def ledger(
 
 @app.command()
 def audit(
-    run: Run,
+    run: Annotated[
+        Path | None, typer.Argument(metavar="RUN", help="A run folder. With --network, only its nodes/ are needed.")
+    ] = None,
     checkpoint: Checkpoint = None,
     anchor: Annotated[
         str | None, typer.Option(metavar="SENDER", help="Check against the anchors that this account sent.")
@@ -129,19 +130,25 @@ def audit(
         Path | None,
         typer.Option(metavar="PATH", help="Read a live channel: a network's folder or a connection file."),
     ] = None,
+    task: Annotated[str | None, typer.Option(metavar="ID", help="With --network: only this task.")] = None,
     rules: Rules = None,
     secret: Secret = None,
     as_json: Json = False,
 ) -> None:
     """Check a run's history. Exits 0 if valid, 1 if invalid, 3 if incomplete."""
     report = fedwitness.audit(
-        run, checkpoint, anchor=anchor, rpc=rpc, network=network, rules=rules or (), secret=secret
+        run, checkpoint, anchor=anchor, rpc=rpc, network=network, task=task, rules=rules or (), secret=secret
     )
-    if as_json:
-        print_json(report.as_json())
-    else:
-        reports.print_audit(report)
-    raise typer.Exit(_AUDIT_EXIT_CODES[report.verdict])
+    try:
+        if as_json:
+            print_json(report.as_json())
+        else:
+            reports.print_audit(report)
+        print(end="", flush=True)
+    finally:
+        if report.verdict == "invalid":  # Also if nobody reads the output.
+            raise ProofFound
+    raise typer.Exit(0 if report.verdict == "valid" else INCOMPLETE)
 
 
 @app.command()

@@ -17,7 +17,11 @@ CREATE TABLE blocks (
     number INTEGER PRIMARY KEY, header BLOB NOT NULL, body BLOB NOT NULL, signature BLOB NOT NULL
 )"""
 _AS_BYTES = ", ".join(f"CAST(IFNULL({name}, '') AS BLOB)" for name in ("header", "body", "signature"))
-_CANNOT_READ = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM)
+# Faults of the reader's machine, which say nothing of what the file holds.
+_CANNOT_READ = {
+    getattr(sqlite3, f"SQLITE_{name}")
+    for name in ("CANTOPEN", "BUSY", "LOCKED", "READONLY", "PERM", "IOERR", "NOMEM", "FULL", "PROTOCOL", "NOLFS")
+}
 
 
 class BlockFile:

@@ -54,6 +54,8 @@ class _Truth(BaseModel):
 
 class Summary(BaseModel):
     status: str
+    rounds: int = 0
+    final_model: str | None = None
     accuracy: float | None = None
     loss: float | None = None
     data_sha256: str | None = None

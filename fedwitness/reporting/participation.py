@@ -45,16 +45,21 @@ class Seat:
 
 
 def seats(timeline: Timeline, audit: AuditReport) -> Iterator[Seat]:
+    """Only a client that the audit suspects is marked: in the round of the finding, and in those that led to it."""
     about: dict[tuple[str | None, int | None, str | None], list[str]] = defaultdict(list)
     for finding in audit.findings:
-        about[finding.task_id, finding.round_id, finding.node_id].append(finding.code)
+        if finding.kind == "suspicion":
+            about[finding.task_id, finding.round_id, finding.node_id].append(finding.code)
+    suspects = {(task_id, node_id) for task_id, _, node_id in about}
     for one in timeline.rounds:
         excluded, task_id = one.excluded, one.opening.record.task_id
         accused = audit.accused.get((task_id, one.number), {})
         for client in one.opening.record.cohort:
             reason = excluded.get(client, "")
             why = f"declined: {one.declines[client].record.reason}" if reason == "declined" else reason
-            doubts = [*about.get((task_id, one.number, client), ()), *filter(None, [accused.get(client)])]
+            doubts = [*about.get((task_id, one.number, client), ())]
+            if client in accused and (task_id, client) in suspects:
+                doubts.append(accused[client])
             yield Seat(one.number, client, _state(reason, one), why, "; ".join(doubts))
 
 

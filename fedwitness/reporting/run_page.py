@@ -1,5 +1,6 @@
 """The report of one run."""
 
+import base64
 import math
 from collections import Counter
 from dataclasses import asdict, fields
@@ -13,19 +14,20 @@ from ..auditing.findings import AuditReport
 from ..results import COSTS, METRICS, Metrics, Summary, read_metrics, read_summary, read_truth
 from ..spreadsheets import write_csv
 from ..timeline import Signed, Timeline
+from .figures import Figures, backed_figures
 from .pages import export_plots, write_page
 from .participation import LINK_COLUMNS, STATES, Seat, links, seats
 from .plots import MAX_CURVES, Curve, Curves, Grid, Plot, Span
 
-# Enough of a digest to find it by. Whole ones would be most of a large page.
-_DIGEST = 16
 _MAX_SPANS = 8
-_MAX_OTHER_PLOTS = 12
+_MAX_PLOTS = 14
 
 
 def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = None, export: Path | None = None) -> Path:
     folder, summary = timeline.folder, read_summary(timeline.folder)
-    plots, cells, traffic = _plots(timeline, read_metrics(folder)), list(seats(timeline, audit)), links(timeline)
+    figures = backed_figures(timeline, summary, read_metrics(folder))
+    plots, cells, traffic = _plots(timeline, figures.metrics), list(seats(timeline, audit)), links(timeline)
+    main, classes = _head(timeline, figures)
     clients = records.in_node_order({*timeline.clients, *(seat.client for seat in cells)})
     rows, states = {client: n for n, client in enumerate(clients)}, {state: n for n, state in enumerate(STATES)}
     if export:
@@ -48,18 +50,22 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         ],
         "findings": list(map(asdict, findings)),
         "records": list(map(_row, timeline.entries)),
+        "digests": _digests(timeline),
         "links": [list(link.values()) for link in traffic],
     }
     return write_page(
         out or folder.report,
         "run.html",
         ["tables.js", "grid.js"],
-        plots,
+        plots[:_MAX_PLOTS],
         name=folder.path.resolve().name,
         audit=audit,
         tally=Counter(finding.kind for finding in findings),
         summary=summary,
-        figures=_figures(timeline, summary, cells),
+        figures=[*main.items(), *_counts(timeline, audit, cells).items()],
+        classes=classes,
+        left_out=figures.left_out,
+        more_plots=max(0, len(plots) - _MAX_PLOTS),
         facts=_facts(timeline, summary),
         data=data,
     )
@@ -88,10 +94,10 @@ def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
     }
     others: dict[str, list[Curve]] = {}
     for column in (column for column in next(iter(metrics.values()), ()) if column not in (*METRICS, *COSTS)):
-        family = "class accuracy" if column.removeprefix("accuracy_").isdecimal() else column
+        family = "class accuracy" if _class_of(column) else column
         others.setdefault(family, []).append(measured(column))
-    for n, (title, curves) in enumerate(list(others.items())[:_MAX_OTHER_PLOTS]):
-        cut = f", the first {MAX_CURVES}" if len(curves) > MAX_CURVES else ""
+    for n, (title, curves) in enumerate(others.items()):
+        cut = f", the first {MAX_CURVES} of {len(curves)}" if len(curves) > MAX_CURVES else ""
         groups[f"metric-{n + 1}", title + cut] = curves[:MAX_CURVES]
     spans = _spans(timeline)
     repaired = [
@@ -110,7 +116,8 @@ def _spans(timeline: Timeline) -> list[Span]:
     """The rounds in which each attack really acted."""
     acted: dict[str, set[int]] = {}
     for attack in read_truth(timeline.folder):
-        if acts := [act for act in attack.acts if act.round_id and act.action not in IDLE_ACTIONS]:
+        on_ledger = (act for act in attack.acts if 1 <= act.round_id <= len(timeline.rounds))
+        if acts := [act for act in on_ledger if act.action not in IDLE_ACTIONS]:
             rounds, nodes = {act.round_id for act in acts}, {act.node_id for act in acts}
             whom = min(nodes) if len(nodes) == 1 else f"{len(nodes)} clients"
             label = f"{Path(attack.name).name}, {whom}" if len(acted) < _MAX_SPANS else "others"
@@ -118,18 +125,35 @@ def _spans(timeline: Timeline) -> list[Span]:
     return [Span(label, sorted(rounds)) for label, rounds in acted.items()]
 
 
-def _figures(timeline: Timeline, summary: Summary | None, cells: list[Seat]) -> list[tuple[str, str]]:
-    measured = {"accuracy": summary.accuracy, "loss": summary.loss, **summary.metrics} if summary else {}
-    if summary and summary.privacy:
-        measured["ε"] = summary.privacy.get("epsilon")
-    figures = [(name, f"{value:.4f}") for name, value in measured.items() if isinstance(value, int | float)][:8]
-    return [
-        *figures,
-        ("rounds", f"{timeline.closed:,}"),
-        ("models included", f"{sum(seat.state == 'included' for seat in cells):,}"),
-        ("excluded", f"{sum(bool(seat.reason) for seat in cells):,}"),
-        ("clients suspected", f"{len({seat.client for seat in cells if seat.suspected}):,}"),
-    ]
+def _counts(timeline: Timeline, audit: AuditReport, cells: list[Seat]) -> dict[str, str]:
+    suspects = {finding.node_id for finding in audit.findings if finding.kind == "suspicion"}
+    return {
+        "rounds": f"{timeline.closed:,}",
+        "models included": f"{sum(seat.state == 'included' for seat in cells):,}",
+        "excluded": f"{sum(bool(seat.reason) for seat in cells):,}",
+        "clients suspected": f"{len(suspects.intersection(timeline.clients)):,}",
+    }
+
+
+def _head(timeline: Timeline, figures: Figures) -> tuple[dict[str, str], dict[str, str]]:
+    """The main figures, and the accuracy on each class. One that is unknown shows as a dash."""
+    main, classes = {}, {}
+    when = "" if figures.round_id == timeline.closed else f" in round {figures.round_id}"
+    for name, value in figures.last.items():
+        shown = f"{value:.4f}" if isinstance(value, int | float) and math.isfinite(value) else "-"
+        if (label := _class_of(name)) is None:
+            main[name + when] = shown
+        else:
+            classes[f"class {label}{when}"] = shown
+    if figures.privacy:
+        epsilon = figures.privacy.get("epsilon")
+        main["ε"] = f"{epsilon:.4f}" if isinstance(epsilon, int | float) else "-"
+    return main, classes
+
+
+def _class_of(column: str) -> str | None:
+    label = column.removeprefix("accuracy_")
+    return label if label != column and label.isdecimal() else None
 
 
 def _facts(timeline: Timeline, summary: Summary | None) -> dict[str, str]:
@@ -149,13 +173,22 @@ def _facts(timeline: Timeline, summary: Summary | None) -> dict[str, str]:
     return {name: str(value) for name, value in facts.items() if value}
 
 
+def _digests(timeline: Timeline) -> str:
+    """Each record's transaction id, and after it a model's digest. In hex, they would be most of a large page."""
+    digests = (
+        signed.tx_id + (signed.record.sha256 if isinstance(signed.record, records.ModelRecord) else "")
+        for signed in timeline.entries
+    )
+    return base64.b64encode(bytes.fromhex("".join(digests))).decode()
+
+
 def _row(signed: Signed[records.Record]) -> list[Any]:
-    """block, task, round, node, kind, transaction, detail; then a model's samples, accuracies, loss and digest."""
+    """block, task, round, node, kind, detail; then a model's samples, accuracies and loss."""
     record, model = signed.record, list[Any]()
     kind, detail = type(record).__name__.lower(), getattr(record, "reason", "")
     if isinstance(record, records.ModelRecord):
         figures = record.training_accuracy, record.test_accuracy, record.training_loss
-        kind, model = record.role, [record.num_samples, *(v and round(v, 4) for v in figures), record.sha256[:_DIGEST]]
+        kind, model = record.role, [record.num_samples, *(v and round(v, 4) for v in figures)]
     if isinstance(record, records.GlobalModel) and record.round_id > 1:
         excluded = "".join(f", {client} {why}" for client, why in record.excluded.items())
         detail = f"closes round {record.round_id - 1}: {len(record.included)} included{excluded}"
@@ -166,4 +199,4 @@ def _row(signed: Signed[records.Record]) -> list[Any]:
     elif isinstance(record, records.Admission | records.Removal):
         detail = record.member_id if isinstance(record, records.Removal) else record.member.node_id
     round_id = getattr(record, "round_id", None)
-    return [signed.block, record.task_id, round_id, record.node_id, kind, signed.tx_id[:_DIGEST], detail, *model]
+    return [signed.block, record.task_id, round_id, record.node_id, kind, detail, *model]

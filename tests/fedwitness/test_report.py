@@ -45,6 +45,10 @@ class Page:
         cells = "[...row.cells].map(cell => cell.textContent)"
         return self.run(f"return [...document.querySelectorAll('{table} tbody tr')].map(row => {cells})")
 
+    def head(self):
+        pairs = "[...document.querySelectorAll('dl div')].map(pair => [...pair.children].map(part => part.innerText))"
+        return dict(self.run(f"return {pairs}"))
+
     def search(self, words):
         self.run("search.value = arguments[0]; search.dispatchEvent(new Event('input'))", words)
         return self.rows("#records")
@@ -130,6 +134,60 @@ def test_public_files_alone_and_a_damaged_ledger_still_give_a_page(page, clean_r
         assert len(page.rows("#records")) == number - 1
     with pytest.raises(fedwitness.InputError, match=r"Name an \.html file"):
         fedwitness.report(tmp_path, tmp_path / "ledger" / "ledger.sqlite")
+
+
+@pytest.fixture(scope="module")
+def private_run(tmp_path_factory):
+    keys = {"rounds": 3, "metrics": ["class-accuracy"], "defenses": [{"name": "client-dp", "noise_multiplier": 0.001}]}
+    return fedwitness.run(SMALL | keys, tmp_path_factory.mktemp("private"))
+
+
+def shown_for(row):
+    classes = {f"class {n}": f"{row[f'accuracy_{n}']:.4f}" for n in range(10)}
+    return {"accuracy": f"{row['accuracy']:.4f}", "loss": f"{row['loss']:.4f}", "rounds": str(row["round"])} | classes
+
+
+def test_the_head_shows_every_class_and_epsilon(page, private_run):
+    head = page.open(private_run.folder / "report.html").head()
+    assert head.items() >= shown_for(private_run.metrics[2]).items()
+    assert head["ε"] == f"{private_run.summary['privacy']['epsilon']:.4f}"
+
+
+@pytest.mark.parametrize("loss", ["number >= ?", "number = ?"], ids=["cut", "damaged"])
+def test_only_figures_that_the_verified_ledger_backs_are_shown(page, private_run, tmp_path, loss):
+    folder = shutil.copytree(private_run.folder, tmp_path / "run")
+    sql(folder, f"DELETE FROM blocks WHERE {loss}", fedwitness.ledger(folder, 3, "client-1")[0]["block"])
+    head = page.open(fedwitness.report(folder, export=tmp_path / "plots")).head()
+    assert head.items() >= shown_for(private_run.metrics[1]).items() and "ε" not in head
+    assert "1 of the 3 rounds in metrics.csv or the result of round 3" in page.one("#left-out").text
+    assert "3" not in texts_of(tmp_path / "plots/accuracy.svg")
+
+
+def test_figures_of_another_run_and_an_edited_accuracy_are_left_out(page, private_run, clean_run, tmp_path):
+    folder = shutil.copytree(clean_run.folder, tmp_path / "run")
+    (folder / "summary.json").write_text(json.dumps(clean_run.summary | {"accuracy": 0.99}))
+    assert page.open(fedwitness.report(folder)).head()["accuracy"] == f"{clean_run.accuracy:.4f}"
+    for name in "summary.json", "metrics.csv":
+        shutil.copy(private_run.folder / name, folder)
+    assert "accuracy" not in page.open(fedwitness.report(folder)).head()
+
+
+def test_a_digest_is_found_only_if_every_digit_is_right(page, clean_run):
+    page.open(clean_run.folder / "report.html")
+    (record,) = fedwitness.ledger(clean_run, 2, "client-1")
+    for right in record["sha256"], record["tx_id"]:
+        for length in 12, 17, 64:
+            assert [row[0] for row in page.search(right[:length])] == [str(record["block"])]
+            assert page.search(right[: length - 1] + ("0" if right[length - 1] != "0" else "1")) == []
+
+
+def test_only_a_client_that_the_audit_suspects_is_marked(page, tmp_path):
+    timeline, audit = made_up(tmp_path, ["client-0", "client-1", "client-2"], 2)
+    audit.accused["task", 2] = dict.fromkeys(["client-0", "client-2"], "it stands out")
+    page.open(write_run_page(timeline, audit))
+    assert page.point_at(2, 0)[0] == "client-0, round 2: included. Suspected: it stands out."
+    assert page.point_at(2, 2)[0] == "client-2, round 2: included."
+    assert page.head()["clients suspected"] == str(len(audit.findings)) == "2"
 
 
 def test_names_stay_text_in_the_page_the_plots_and_every_csv(page, tmp_path):

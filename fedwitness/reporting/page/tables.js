@@ -1,9 +1,24 @@
 // Text reaches the page only through append(), which never parses it.
 const data = JSON.parse(document.getElementById("data").textContent);
-const PAGE_ROWS = 25, DIGEST = 16;
-const [BLOCK, TASK, ROUND, NODE, KIND, TX, DETAIL, SAMPLES, TRAIN, TEST, LOSS, MODEL] = Array(12).keys();
+const PAGE_ROWS = 25, SHOWN_DIGITS = 16, DIGEST_BYTES = 32;
+const [BLOCK, TASK, ROUND, NODE, KIND, DETAIL, SAMPLES, TRAIN, TEST, LOSS, TX, MODEL] = Array(12).keys();
 const FIELDS = new Map([["block", BLOCK], ["task", TASK], ["round", ROUND], ["node", NODE], ["kind", KIND]]);
 const search = document.getElementById("search");
+
+// Gives each record its transaction id in hex, and each model its digest.
+function unpackDigests() {
+  const bytes = atob(data.digests), digits = new Uint8Array(2 * bytes.length);
+  const alphabet = new TextEncoder().encode("0123456789abcdef");
+  for (let n = 0; n < bytes.length; n++) {
+    digits[2 * n] = alphabet[bytes.charCodeAt(n) >> 4];
+    digits[2 * n + 1] = alphabet[bytes.charCodeAt(n) & 15];
+  }
+  const hex = new TextDecoder().decode(digits);
+  let end = 0;
+  for (const row of data.records) {
+    for (const column of row.length > LOSS ? [TX, MODEL] : [TX]) row[column] = hex.slice(end, (end += 2 * DIGEST_BYTES));
+  }
+}
 
 function element(tag, ...children) {
   const made = document.createElement(tag);
@@ -42,14 +57,18 @@ function testFor(word) {
   const [, key, value] = word.match(/^(\w+):(.+)$/) ?? [];
   if (key === "finding") return behind(data.findings[value - 1]);
   if (FIELDS.has(key)) return (row) => String(row[FIELDS.get(key)]).toLowerCase() === value;
-  const text = /^[0-9a-f]+(\.safetensors)?$/.test(word) ? word.slice(0, DIGEST) : word;
-  return (row) => row.some((cell) => typeof cell === "string" && cell.toLowerCase().includes(text));
+  const digest = word.replace(/^([0-9a-f]{64})\.safetensors$/, "$1");
+  return (row) =>
+    row[TX].startsWith(digest) ||
+    row[MODEL]?.startsWith(digest) ||
+    [TASK, NODE, KIND, DETAIL].some((column) => row[column].toLowerCase().includes(word));
 }
 
 const showRecords = pagedTable("records", (row) => [
   ...[BLOCK, TASK, ROUND, NODE, KIND, SAMPLES].map((column) => row[column]),
   ...[TRAIN, TEST, LOSS].map((column) => row[column]?.toFixed(4)),
-  ...[MODEL, TX, DETAIL].map((column) => row[column]),
+  ...[MODEL, TX].map((column) => row[column]?.slice(0, SHOWN_DIGITS)),
+  row[DETAIL],
 ]);
 
 search.oninput = () => {
@@ -73,6 +92,7 @@ function linkToRecords(finding) {
 
 const megabytes = (bytes) => (bytes / 1e6).toFixed(3);
 const placeOf = (finding) => [finding.round_id, data.tasks.length > 1 && finding.task_id].filter(Boolean).join(" of ");
+unpackDigests();
 search.oninput();
 pagedTable("findings", (f) => [f.kind, f.code, f.node_id, placeOf(f), f.message, linkToRecords(f)])(data.findings);
 pagedTable("links", (l) => [l[0], l[1], megabytes(l[2]), l[3], megabytes(l[4]), l[5], l[6]])(data.links);

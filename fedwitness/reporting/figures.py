@@ -1,0 +1,81 @@
+"""Picks from a run's unsigned files the figures that are about rounds on its verified ledger."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fedwitness.chaincode import records
+
+from ..results import COSTS, METRICS, Metrics, Summary
+from ..timeline import Timeline
+
+# These cover the whole run in a summary, and one round in a row.
+_RATES = ("_true_positive_rate", "_false_positive_rate")
+
+
+@dataclass(frozen=True)
+class Figures:
+    """`last` are the figures after round `round_id`. `left_out` says what the ledger does not back, if anything."""
+
+    metrics: Metrics
+    round_id: int
+    last: dict[str, float | None]
+    privacy: dict[str, Any] | None
+    left_out: str
+
+
+def backed_figures(timeline: Timeline, summary: Summary | None, metrics: Metrics) -> Figures:
+    rows = {number: row for number, row in metrics.items() if _backs_row(timeline, number, row)}
+    unbacked = [f"{len(metrics) - len(rows)} of the {len(metrics)} rounds in metrics.csv"] * (len(rows) < len(metrics))
+    if summary and _backs_summary(timeline, summary):
+        round_id, privacy = summary.rounds, summary.privacy
+        last = {"accuracy": summary.accuracy, "loss": summary.loss, **summary.metrics}
+    else:
+        unbacked += [f"the result of round {summary.rounds} in summary.json"] if summary else []
+        round_id, privacy = max(rows, default=0), None
+        last = {name: value for name, value in rows.get(round_id, {}).items() if _is_of_the_model(name)}
+    left_out = f"The verified ledger does not back {' or '.join(unbacked)}. Those figures are left out."
+    return Figures(rows, round_id, last if round_id else {}, privacy, left_out if unbacked else "")
+
+
+def _backs_row(timeline: Timeline, number: int, row: dict[str, float | None]) -> bool:
+    """A row repeats some figures of the record that closed its round, which tell it from another history's."""
+    if not (closing := _closing(timeline, number)):
+        return False
+    signed = {
+        "reported_training_accuracy": closing.training_accuracy,
+        "reported_test_accuracy": closing.test_accuracy,
+        "included": len(closing.included),
+    }
+    if finish := _finish(timeline, number):
+        signed["accuracy"] = finish.accuracy
+    return all(_agrees(row.get(name), value) for name, value in signed.items())
+
+
+def _backs_summary(timeline: Timeline, summary: Summary) -> bool:
+    if not summary.rounds:
+        return True
+    closing, finish = _closing(timeline, summary.rounds), _finish(timeline, summary.rounds)
+    is_its_model = closing is not None and closing.sha256 == summary.final_model
+    return is_its_model and (finish is None or _agrees(summary.accuracy, finish.accuracy))
+
+
+def _agrees(stated: float | None, signed: float | None) -> bool:
+    """A spreadsheet that saves the file may round it."""
+    return stated is None or (signed is not None and abs(stated - signed) < 1e-6)
+
+
+def _closing(timeline: Timeline, number: int) -> records.GlobalModel | None:
+    closing = timeline.round(number).closing if 1 <= number <= timeline.closed else None
+    return closing.record if closing else None
+
+
+def _finish(timeline: Timeline, number: int) -> records.Finish | None:
+    """The record in which the server signed the accuracy after that round, if it was the last."""
+    if number != timeline.closed or timeline.task.task_id not in timeline.finished:
+        return None
+    newest_first = (entry.record for entry in reversed(timeline.entries))
+    return next(r for r in newest_first if isinstance(r, records.Finish) and r.task_id == timeline.task.task_id)
+
+
+def _is_of_the_model(column: str) -> bool:
+    return column in ("accuracy", "loss") or not (column in (*METRICS, *COSTS, "rerouted") or column.endswith(_RATES))

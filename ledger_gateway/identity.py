@@ -2,7 +2,7 @@
 
 import hmac
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, load_pem_priv
 
 from fedwitness.chaincode.envelope import Envelope, Identity, read_identity, signed_bytes, to_base64
 from fedwitness.chaincode.refusal import Refusal
+
+_TIME = "%Y-%m-%d %H:%M UTC"
 
 
 class Signer:
@@ -66,8 +68,21 @@ class TrustRoots:
         certificate = identity.certificate
         if not any(has_issued(root, certificate) for root in self.certificates):
             raise Refusal("untrusted-certificate", f"no organisation issued the certificate of {identity.node_id!r}")
-        if not certificate.not_valid_before_utc <= when <= certificate.not_valid_after_utc:
-            raise Refusal("untrusted-certificate", f"the certificate of {identity.node_id!r} is not valid at {when}")
+        if problem := out_of_date(certificate, when, "the gateway's clock"):
+            raise Refusal("untrusted-certificate", problem)
+
+
+def out_of_date(certificate: x509.Certificate, when: datetime, clock: str = "this host's clock") -> str | None:
+    """If the certificate is not valid at `when`, the time on `clock`: why not, and which clock to check."""
+    first, last = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    if first <= when <= last:
+        return None
+    names = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    whose = f"the certificate of {names[0].value if names else ''!r:.70}"
+    says = f"{clock} says {when.astimezone(UTC):{_TIME}}"
+    if when < first:
+        return f"{whose} is not valid before {first:{_TIME}}, but {says}. It is behind, or the issuer's clock was ahead"
+    return f"{whose} has expired: it was valid until {last:{_TIME}}, and {says}. Check that clock"
 
 
 @lru_cache(maxsize=16_384)

@@ -13,7 +13,7 @@ from fedwitness.network.authority import key_pem, signing_request
 from ..errors import BadSetting, InputError
 from ..run_folder import replacing, write_json
 from .config import Applicant
-from .papers import Admission, Request, fingerprint
+from .papers import Admission, Request, fingerprint, require_in_date
 from .status import Status
 
 _LOOK_SECONDS = 0.5
@@ -68,6 +68,7 @@ class Application:
         admission = Admission.read(self._kept)
         if (role := admission.identity.unit) != self._config.role:
             raise BadSetting("name", f"{self._config.name} was admitted as a {role}, not as a {self._config.role}")
+        require_in_date(admission.identity.certificate, *admission.roots.certificates)
         status.now("admitted", f"The task is {admission.task_id}, and its owner's fingerprint is {admission.owner}.")
         return Signer(self._identity_file), admission
 

@@ -16,6 +16,7 @@ from fedwitness.ledger_gateway.client import Gateway, GatewayClient, GatewayErro
 from fedwitness.ledger_gateway.identity import Signer, TrustRoots
 from fedwitness.ledger_gateway.ledger import Receipt
 from fedwitness.ledger_gateway.transport.calling import Connections, open_socket
+from fedwitness.ledger_gateway.transport.tls import OutOfDate
 
 from ..errors import BadSetting, InputError
 from ..run_folder import replacing, write_json
@@ -124,6 +125,8 @@ def line_to_gateway(config: NodeConfig, signer: Signer, roots: TrustRoots, statu
     try:
         PersistentLine(unpinned, signer, status, pin).persist(pin.require_same_ledger)
     except GatewayError as error:
+        if isinstance(error.__cause__, OutOfDate):
+            raise InputError(f"cannot use the gateway at {config.gateway}: {error.__cause__}.") from None
         raise BadSetting(
             "gateway", f"{config.gateway} is no gateway that the task's owner admitted ({error})"
         ) from None

@@ -18,7 +18,7 @@ from ..errors import InputError, suggestion
 from ..run_folder import replacing, write_json
 from ..steering import in_turn
 from .config import ServerConfig
-from .papers import Admission, Request, fingerprint
+from .papers import Admission, Request, fingerprint, require_in_date
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,12 @@ class Owner:
         self.task_id = (folder / "task").read_text("ascii")
         self.fingerprint = self._admission(self.signer.identity).owner
 
+    def require_in_date(self) -> None:
+        require_in_date(self.signer.identity.certificate, self._authority.certificate)
+
     def admit(self, files: list[Path]) -> list[tuple[Request, Path]]:
         """All or none. Each admission is written beside its request, and again if the same key asks again."""
+        self.require_in_date()
         with in_turn(self._folder):
             requests = [Request.read(file) for file in files]
             taken = {name.lower(): (name, m.identity.public_key, m.identity.unit) for name, m in self.members().items()}

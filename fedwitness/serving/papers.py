@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -17,7 +18,7 @@ from pydantic import BaseModel, ValidationError
 from fedwitness.chaincode.envelope import Identity, from_base64, read_identity
 from fedwitness.chaincode.records import NAME_PATTERN, Name, PublicKey, Text
 from fedwitness.chaincode.refusal import Refusal
-from fedwitness.ledger_gateway.identity import TrustRoots, has_issued
+from fedwitness.ledger_gateway.identity import TrustRoots, has_issued, out_of_date
 
 from ..errors import InputError
 
@@ -93,6 +94,13 @@ class Admission(BaseModel, frozen=True):
     @property
     def owner(self) -> str:
         return fingerprint(read_identity(from_base64(self.authority)).public_key, self.server_key)
+
+
+def require_in_date(*certificates: x509.Certificate) -> None:
+    """With such a clock, a role could reach nobody, and a gateway would date its blocks outside its certificate."""
+    for certificate in certificates:
+        if problem := out_of_date(certificate, datetime.now(UTC)):
+            raise InputError(f"{problem}.")
 
 
 def _text_of(path: Path) -> str:

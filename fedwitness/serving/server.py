@@ -49,6 +49,7 @@ _LOOK_SECONDS = 0.2
 def serve_server(config: ServerConfig, status: Status) -> None:
     started, scenario, home = time.monotonic(), config.scenario(), config.home
     listener, owner = own_listener(config), Owner(config)
+    owner.require_in_date()
     status.answer_checks()
     status.log(f"it owns {owner.task_id}, with the fingerprint {owner.fingerprint}")
     notes: list[str] = []

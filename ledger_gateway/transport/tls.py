@@ -4,7 +4,12 @@ It uses the OpenSSL that `cryptography` brings. The `ssl` module needs a context
 OpenSSL 3.0 of many systems its handshake takes four times as long.
 """
 
+import logging
+import select
 import socket
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import lru_cache
 
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -14,16 +19,38 @@ from OpenSSL import SSL, crypto
 from fedwitness.chaincode.envelope import Identity, read_identity
 from fedwitness.chaincode.refusal import Refusal
 
-from ..identity import Signer, TrustRoots
-from .secure_socket import Garbled, SecureSocket
+from ..identity import Signer, TrustRoots, out_of_date
+from .secure_socket import Garbled, Result, SecureSocket
 
 # From OpenSSL's ssl.h.
 _MODE_PARTIAL_WRITE, _MODE_NO_AUTO_CHAIN = 0x1, 0x8
 _FAULTS = {code: name for name, code in vars(SSL.X509VerificationCodes).items() if name.startswith("ERR_")}
+_CLOCK_FAULTS = ("ERR_CERT_NOT_YET_VALID", "ERR_CERT_HAS_EXPIRED")
+# The alerts that OpenSSL sends for those. An unknown authority or a bad signature gives others.
+_CLOCK_ALERTS = ("alert bad certificate", "alert certificate expired")
+_LINGER_MILLISECONDS = 1000
+
+_log = logging.getLogger(__name__)
 
 
 class WrongPeer(ConnectionError):
     """The other end's certificate is not trusted, or does not hold the key that was expected."""
+
+
+class OutOfDate(WrongPeer):
+    """By this host's clock, the other end's certificate or its authority's is not yet valid, or has expired."""
+
+
+class _Socket(SecureSocket):
+    def _finish(self, step: Callable[[SSL.Connection], Result]) -> Result:
+        """In TLS 1.3 a caller hears only at its first read that its certificate was turned away."""
+        try:
+            return super()._finish(step)
+        except Garbled as error:
+            if str(error).endswith(_CLOCK_ALERTS):
+                message = "the other end takes this node's certificate for expired or not yet valid. Check its clock"
+                raise ConnectionError(message) from None
+            raise
 
 
 def accept(sock: socket.socket, me: Signer, roots: TrustRoots) -> tuple[SecureSocket, Identity]:
@@ -43,7 +70,7 @@ def connect(sock: socket.socket, me: Signer, roots: TrustRoots, pinned_key: str 
 def _shake_hands(sock: socket.socket, me: Signer, roots: TrustRoots, is_server: bool) -> tuple[SecureSocket, Identity]:
     session = SSL.Connection(_context(roots), sock)
     (session.set_accept_state if is_server else session.set_connect_state)()
-    secured = SecureSocket(sock, session)
+    secured = _Socket(sock, session)
     try:
         session.use_certificate(me.identity.certificate)
         session.use_privatekey(me.key)
@@ -51,18 +78,43 @@ def _shake_hands(sock: socket.socket, me: Signer, roots: TrustRoots, is_server: 
         certificate = session.get_peer_certificate(as_cryptography=True)
         return secured, read_identity(certificate.public_bytes(Encoding.DER) if certificate else b"")
     except BaseException as error:
+        fault = session.get_app_data() if isinstance(error, Garbled) else None
+        if is_server and isinstance(fault, OutOfDate):
+            _let_the_alert_arrive(secured)
         secured.close()
-        if isinstance(error, Garbled) and (fault := session.get_app_data()):
-            raise WrongPeer(f"certificate verify failed: {fault}") from None
+        if fault:
+            raise fault from None
         if isinstance(error, Refusal | ValueError | crypto.Error):
             raise WrongPeer(str(error)) from None
         raise
 
 
 def _note_fault(session: SSL.Connection, certificate: crypto.X509, code: int, depth: int, is_good: int) -> bool:
-    if not is_good:
-        session.set_app_data(_FAULTS.get(code, str(code)).removeprefix("ERR_").replace("_", " ").lower())
-    return bool(is_good)
+    if is_good:
+        return True
+    fault = _FAULTS.get(code, str(code))
+    if fault in _CLOCK_FAULTS and (problem := out_of_date(certificate.to_cryptography(), datetime.now(UTC))):
+        session.set_app_data(OutOfDate(problem))
+        _warn_once(f"A connection was refused, since {problem}.")
+    else:
+        reason = fault.removeprefix("ERR_").replace("_", " ").lower()
+        session.set_app_data(WrongPeer(f"certificate verify failed: {reason}"))
+    return False
+
+
+@lru_cache(maxsize=64)
+def _warn_once(message: str) -> None:
+    """The end with the wrong clock may be the one that listens, and has no caller to tell."""
+    _log.warning("%s", message)
+
+
+def _let_the_alert_arrive(sock: socket.socket) -> None:
+    """Closing at once would reset the connection, and the caller would never learn why."""
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_WR)
+        poll = select.poll()
+        poll.register(sock, select.POLLHUP)
+        poll.poll(_LINGER_MILLISECONDS)
 
 
 @lru_cache(maxsize=16)

@@ -8,6 +8,7 @@ from fedwitness.chaincode.records import Tensor
 
 from .data.samples import Samples
 from .learning.engine import Engine, Hyperparameters, Score
+from .learning.validation import validated
 from .weights import Weights, update_of, with_update
 
 
@@ -33,9 +34,9 @@ class Training:
     def __call__(
         self, samples: Samples, hyperparameters: Hyperparameters | None = None, start: Weights | None = None
     ) -> Weights:
-        self._engine.set_parameters(self._base if start is None else self.model(start))
+        self._engine.set_parameters(first := self._base if start is None else self.model(start))
         self.score = self._engine.train(samples, hyperparameters or self._settings, self._rng)
-        self.trained = self._engine.get_parameters()
+        self.trained = validated(self._engine.get_parameters(), first, self._tensors)
         return update_of(self.trained, self._base, self._tensors)
 
     def model(self, update: Weights) -> Weights:

@@ -1,17 +1,20 @@
 """A scenario's model, with an engine for each process."""
 
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor
 from functools import cached_property
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.refusal import Refusal, parse
 from fedwitness.fl_nodes.data.samples import DataSet
-from fedwitness.fl_nodes.learning.engine import Engine, UnfitModel
+from fedwitness.fl_nodes.learning.engine import Engine, Hyperparameters, UnfitModel
 from fedwitness.fl_nodes.learning.engines import start_engine
+from fedwitness.fl_nodes.learning.own_engine import OwnEngine
+from fedwitness.fl_nodes.learning.trial import run_trial
+from fedwitness.fl_nodes.learning.validation import have_same_bytes
 from fedwitness.fl_nodes.randomness import derive
-from fedwitness.fl_nodes.weights import first_non_finite, size_limit
+from fedwitness.fl_nodes.weights import Weights, first_non_finite, size_limit
 from fedwitness.network.consortium import SERVER
 
 from ..errors import BadSetting
@@ -20,7 +23,9 @@ from ..plugins.experiments import MODEL
 from ..plugins.files import public_name
 from ..scenarios.schema import Scenario
 
-_to_describe: list[Callable[[], records.ModelSpec | str]] = []
+# The model's record and the values of its frozen tensors, or what is wrong with it.
+_Description = tuple[records.ModelSpec, Weights] | str
+_to_describe: list[Callable[[], _Description]] = []
 
 
 def is_fork_safe(scenario: Scenario) -> bool:
@@ -29,11 +34,17 @@ def is_fork_safe(scenario: Scenario) -> bool:
 
 
 class Learner:
-    """Creating one checks the model, and raises `BadSetting` if it does not fit."""
+    """Creating one checks the model, and raises `BadSetting` if it does not fit.
 
-    def __init__(self, scenario: Scenario, data: DataSet, *, will_fork: bool) -> None:
+    `client_sizes` are the numbers of the clients' training samples. Without them, the model must take a batch of one.
+    """
+
+    def __init__(
+        self, scenario: Scenario, data: DataSet, *, will_fork: bool, client_sizes: Collection[int] | None = None
+    ) -> None:
         self._scenario = scenario
         self._data = data
+        self._client_sizes = client_sizes
         self._build = MODEL.bind(
             scenario.model, input_shape=data.input_shape, classes=data.classes, vocabulary=data.vocabulary
         )
@@ -45,37 +56,49 @@ class Learner:
                 described = trial.submit(_describe_last).result()
         if isinstance(described, str):
             raise BadSetting("device" if "device is" in described else "model", described)
-        self.spec = described
+        self.spec, self._frozen = described
 
-    @property
+    @cached_property
     def engine(self) -> Engine:
-        return self._started[0]
+        engine = self._started[0]
+        if self._frozen:
+            # A builder with a generator of its own draws other values in each process, and the task pins the first.
+            weights = engine.get_parameters()
+            if not all(have_same_bytes(weights[name], values) for name, values in self._frozen.items()):
+                engine.set_parameters(weights | self._frozen)
+        return engine
 
     @cached_property
     def _started(self) -> tuple[Engine, list[records.Tensor]]:
         seed = int.from_bytes(derive(self._scenario.seed, 0, SERVER, "model"))
-        return start_engine(self._build, self._data, self._scenario.device, seed)
+        return start_engine(self._build, self._data, self._scenario.device, seed, self._scenario.clients.batch_size)
 
-    def _describe(self) -> records.ModelSpec | str:
+    def _describe(self) -> _Description:
         name = public_name(self._scenario.model.name)
         try:
             engine, tensors = self._started
-            if broken := first_non_finite(engine.get_parameters()):
+            if broken := first_non_finite(weights := engine.get_parameters()):
                 raise UnfitModel(f"{broken!r} holds NaN or infinity. Register a mask with persistent=False")
             if size_limit(tensors) > records.MAX_MODEL_BYTES:
                 raise UnfitModel(f"it is larger than {records.MAX_MODEL_BYTES} bytes")
+            # A built-in model is known to train, and a backward pass here could break autograd in every later fork.
+            # An own learner's `train` may be slow, or need a client's whole data.
+            if not (is_fork_safe(self._scenario) or isinstance(engine, OwnEngine)):
+                settings = Hyperparameters.read(self._scenario.clients.model_dump())
+                tensors = run_trial(engine, tensors, self._data.train, settings, self._client_sizes)
             scaling = {
                 "input_mean": list(map(float, self._data.mean)),
                 "input_std": list(map(float, self._data.std)),
                 "input_shape": list(self._data.input_shape),
             }
-            return parse(records.ModelSpec, {"name": name, "tensors": tensors, **scaling})
+            spec = parse(records.ModelSpec, {"name": name, "tensors": tensors, **scaling})
+            return spec, {tensor.name: weights[tensor.name] for tensor in tensors if tensor.frozen_sha256}
         except (UnfitModel, Refusal) as error:
             return f"{name}: {error}"
         except Exception as error:
             return f"building {name} failed: {type(error).__name__}: {error}{install_hint(error)}"
 
 
-def _describe_last() -> records.ModelSpec | str:
+def _describe_last() -> _Description:
     """A fork inherits the learner, which could not be pickled."""
     return _to_describe[-1]()

@@ -1,6 +1,7 @@
 """What a node asks of a learning library."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, Protocol
@@ -14,6 +15,8 @@ from ..data.samples import Samples
 from ..weights import SAFETENSORS_DTYPES, Weights, values_digest
 
 Optimizer = Literal["sgd", "adam"]
+
+LARGEST_TRIAL_BATCH = 32
 
 # The names that PyTorch and Keras give to the statistics of their normalisation layers.
 _NEVER_NEGATIVE = ("running_var", "num_batches_tracked", "moving_variance")
@@ -55,7 +58,7 @@ class Score:
 
 class Engine(Protocol):
     def initialize(self) -> list[Tensor]:
-        """Check the model against the data, and describe its tensors."""
+        """Check the model against the data, and describe its tensors. `run_trial` confirms which are frozen."""
 
     def get_parameters(self) -> Weights:
         """A copy of the weights and buffers."""
@@ -84,10 +87,40 @@ def describe_tensor(
     )
 
 
-def require_scores(shape: object, classes: int) -> None:
-    if shape != (2, classes):
-        given = list(shape) if isinstance(shape, tuple) else shape
-        raise UnfitModel(f"for 2 inputs it must give scores of shape [2, {classes}], not {given}")
+@contextmanager
+def blaming_the_model(when: str) -> Iterator[None]:
+    """Turns any failure into an `UnfitModel` that says "it fails `when`" and why."""
+    try:
+        yield
+    except Exception as error:
+        raise failure(when, error) from error
+
+
+def failure(when: str, error: Exception) -> UnfitModel:
+    cause = str(error) if isinstance(error, UnfitModel) else f"{type(error).__name__}: {error}"
+    cause = cause.strip().removesuffix(".")
+    # TensorFlow puts a stack trace in the middle of its messages.
+    return UnfitModel(f"it fails {when}: {cause if len(cause) <= 700 else f'{cause[:300]} ... {cause[-400:]}'}")
+
+
+def in_training(batch_size: int) -> str:
+    return f"in training on a batch of {'one sample' if batch_size == 1 else f'{batch_size} samples'}"
+
+
+def spread(samples: Samples, count: int) -> Samples:
+    """Evenly spaced ones, repeated if there are too few."""
+    return samples[np.linspace(0, len(samples) - 1, count).astype(np.int64)]
+
+
+def perturbed(weights: Weights, tensors: Sequence[Tensor], scale: float, rng: np.random.Generator) -> Weights:
+    """With uniform noise of up to `scale` on the trained tensors."""
+    noise = ((t, scale * (2 * rng.random(t.shape, np.float32) - 1)) for t in tensors if not t.buffer)
+    return weights | {t.name: np.asarray(weights[t.name] + values, t.dtype) for t, values in noise}
+
+
+def never_alone(inputs: NDArray[Any]) -> NDArray[Any]:
+    """Doubles a batch of one for scoring, since a model that calls `squeeze()` would lose its batch axis."""
+    return np.concatenate([inputs, inputs]) if len(inputs) == 1 else inputs
 
 
 def judge(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.float64]:

@@ -10,11 +10,15 @@ from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import DataSet
 from ..randomness import seed_libraries
-from .engine import Engine, UnfitModel
+from .engine import LARGEST_TRIAL_BATCH, Engine, UnfitModel
 from .own_engine import METHODS, OwnEngine
 
 
-def start_engine(build: Callable[[], Any], data: DataSet, device: str, seed: int) -> tuple[Engine, list[Tensor]]:
+def start_engine(
+    build: Callable[[], Any], data: DataSet, device: str, seed: int, batch_size: int = 2
+) -> tuple[Engine, list[Tensor]]:
+    """Build the model and check it. `batch_size` is that of training: a model may need it, or fit no larger one."""
+
     def seeded_build() -> Any:
         seed_libraries(np.random.default_rng(seed))
         return build()
@@ -23,24 +27,24 @@ def start_engine(build: Callable[[], Any], data: DataSet, device: str, seed: int
     model = seeded_build()
     if sys.modules.keys() & {"torch", "keras"} != libraries:  # It imported one only now, too late for the seed.
         model = seeded_build()
-    engine = _engine_for(model, seeded_build, data, device)
+    engine = _engine_for(model, seeded_build, data, device, max(2, min(batch_size, LARGEST_TRIAL_BATCH)))
     tensors = engine.initialize()
     if all(tensor.buffer for tensor in tensors):
         raise UnfitModel("it has no parameter to train")
     return engine, tensors
 
 
-def _engine_for(model: Any, build: Callable[[], Any], data: DataSet, device: str) -> Engine:
+def _engine_for(model: Any, build: Callable[[], Any], data: DataSet, device: str, probe_size: int) -> Engine:
     if all(hasattr(model, method) for method in METHODS):
         return OwnEngine(model, build, data)
     if "keras" in sys.modules and isinstance(model, sys.modules["keras"].Model):
         from .keras_engine import KerasEngine
 
-        return KerasEngine(model, data, device)
+        return KerasEngine(model, data, device, probe_size)
     if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
         from .torch_engine import TorchEngine
 
-        return TorchEngine(model, data, device)
+        return TorchEngine(model, data, device, probe_size)
     methods = ", ".join(METHODS)
     raise UnfitModel(
         f"it must return a torch.nn.Module, a Keras model or an object with {methods}; not {type(model).__name__}"

@@ -1,6 +1,8 @@
 """Trains a Keras classifier with cross-entropy. Needs the extra `keras`."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -11,35 +13,50 @@ from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import DataSet, Samples
 from ..weights import Weights
-from .engine import Hyperparameters, Score, UnfitModel, describe_tensor, judge, require_scores, score_of
+from .engine import (
+    Hyperparameters,
+    Score,
+    UnfitModel,
+    blaming_the_model,
+    describe_tensor,
+    in_training,
+    judge,
+    never_alone,
+    score_of,
+    spread,
+)
+from .outputs import Array, OutputFormat, detect_format, require_scores
 
 _EVALUATION_BATCH = 500
+# Keras starts at 2**15 and skips steps until nothing overflows, which a fresh optimizer would repeat in each round.
+_FIRST_LOSS_SCALE = 2.0**7
 
 
 class KerasEngine:
     """Images come with their channels last, unless the model's own input says otherwise."""
 
-    def __init__(self, model: Any, data: DataSet, device: str = "cpu") -> None:
+    def __init__(self, model: Any, data: DataSet, device: str = "cpu", probe_size: int = 2) -> None:
         if device != "cpu":
             raise UnfitModel("a Keras model trains on the CPU only")
         self._model = model
         self._data = data
+        self._probe_size = probe_size
         self._compiled_for: tuple[str, float] | None = None
         declared = getattr(model, "input_shape", None) if model.built else None
         self._declared = tuple(declared[1:]) if isinstance(declared, tuple) and None not in declared[1:] else None
 
     def initialize(self) -> list[Tensor]:
-        try:
-            inputs = self._inputs(self._data.train[np.zeros(2, int)])
-            outputs = np.asarray(keras.ops.convert_to_numpy(self._model(inputs, training=False)))
-        except Exception as error:
-            raise UnfitModel(f"it fails on inputs of shape {self._data.input_shape}: {error!s:.300}") from error
-        require_scores(outputs.shape, self._data.classes)
-        self._gives_probabilities = bool((outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=1e-4))
+        self._run(self._data.train[np.zeros(2, int)], is_training=False)  # Builds it.
         # Numbered, since Keras's own names depend on what else the process has built.
         self._weights = {f"{n}.{weight.name}": weight for n, weight in enumerate(self._model.weights)}
-        trained = set(map(id, self._model.trainable_weights))
-        return [describe_tensor(n, tuple(w.shape), str(w.dtype), id(w) in trained) for n, w in self._weights.items()]
+        weights, trained = self.get_parameters(), set(map(id, self._model.trainable_weights))
+        frozen = _ids_of_frozen(self._model) - trained
+        tensors = [
+            describe_tensor(n, tuple(w.shape), str(w.dtype), id(w) in trained, weights[n] if id(w) in frozen else None)
+            for n, w in self._weights.items()
+        ]
+        self._detect_formats(weights, tensors)
+        return tensors
 
     def get_parameters(self) -> Weights:
         return {name: np.array(weight.numpy()) for name, weight in self._weights.items()}
@@ -58,8 +75,9 @@ class KerasEngine:
         for _ in range(settings.epochs):
             order, totals = rng.permutation(len(samples)), np.zeros(2)
             for batch in np.split(order, range(size, len(order), size)):
-                self._model.reset_metrics()
-                logs = self._model.train_on_batch(inputs[batch], samples.y[batch], return_dict=True)
+                self._trainer.reset_metrics()
+                with blaming_the_model(in_training(len(batch))):
+                    logs = self._trainer.train_on_batch(inputs[batch], samples.y[batch], return_dict=True)
                 totals += len(batch) * np.array([logs["accuracy"], logs["loss"]], np.float64)
         accuracy, loss = (totals / len(samples)).tolist()
         return Score(min(accuracy, 1.0), loss)
@@ -67,24 +85,57 @@ class KerasEngine:
     def evaluate(self, samples: Samples, threads: int = 1) -> Score:
         judged = []
         for batch in (samples[n : n + _EVALUATION_BATCH] for n in range(0, len(samples), _EVALUATION_BATCH)):
-            outputs = np.asarray(self._model.predict_on_batch(self._inputs(batch)), np.float64)
-            judged.append(judge(np.log(np.maximum(outputs, 1e-45)) if self._gives_probabilities else outputs, batch.y))
+            with blaming_the_model("in evaluation"):
+                logits = np.asarray(self._scorer.predict_on_batch(inputs := never_alone(self._inputs(batch))))
+                require_scores(logits.shape, len(inputs), self._data.classes)
+            judged.append(judge(logits[: len(batch)], batch.y))
         return score_of(judged)
 
+    def _detect_formats(self, weights: Weights, tensors: list[Tensor]) -> None:
+        """For each mode, since a model may add a softmax only in evaluation, or further outputs only in training."""
+
+        def detect(size: int, is_training: bool) -> tuple[OutputFormat, "_Probe"]:
+            def forward(weights: Weights) -> Any:
+                self.set_parameters(weights)
+                return self._run(spread(self._data.train, size), is_training)
+
+            probe = _Probe(size, forward)
+            return detect_format(probe, weights, tensors, self._data.classes), probe
+
+        self._scorer = _Logits(self._model, detect(2, is_training=False)[0])
+        form, probe = detect(self._probe_size, is_training=True)
+        # Where Keras's own loss can read the outputs, the model trains itself, with its own `train_step` if it has one.
+        is_direct = not (form.path or form.is_single) and (
+            form.activation is None or (form.activation == "softmax" and not _is_half(probe.forward(weights)))
+        )
+        self._trainer = self._model if is_direct else _Logits(self._model, form)
+        self._trains_on_probabilities = is_direct and form.activation == "softmax"
+        self.set_parameters(weights)
+
+    def _run(self, samples: Samples, is_training: bool) -> Any:
+        when = in_training(len(samples)) if is_training else f"on inputs of shape {self._data.input_shape}"
+        with blaming_the_model(when):
+            return self._model(self._inputs(samples), training=is_training)
+
     def _reset_optimizer(self, settings: Hyperparameters) -> None:
-        """Compiled once, as tracing is slow. Zeroing its variables makes it as new."""
+        """Compiled once, as tracing is slow. Restoring its variables makes it as new."""
+        trainer = self._trainer
         if self._compiled_for != (kind := (settings.optimizer, settings.momentum)):
             is_adam = settings.optimizer == "adam"
-            self._model.compile(
-                keras.optimizers.Adam() if is_adam else keras.optimizers.SGD(momentum=float(settings.momentum)),
-                keras.losses.SparseCategoricalCrossentropy(from_logits=not self._gives_probabilities),
+            optimizer = keras.optimizers.Adam() if is_adam else keras.optimizers.SGD(momentum=float(settings.momentum))
+            if trainer.dtype_policy.name == "mixed_float16":
+                optimizer = keras.optimizers.LossScaleOptimizer(optimizer, _FIRST_LOSS_SCALE)
+            trainer.compile(
+                optimizer,
+                keras.losses.SparseCategoricalCrossentropy(from_logits=not self._trains_on_probabilities),
                 metrics=[keras.metrics.SparseCategoricalAccuracy("accuracy")],
                 jit_compile=False,
             )
             self._compiled_for = kind
-        for variable in self._model.optimizer.variables:
-            variable.assign(np.zeros(variable.shape, variable.dtype))
-        self._model.optimizer.learning_rate.assign(settings.learning_rate)
+        for variable in trainer.optimizer.variables:
+            first = _FIRST_LOSS_SCALE if variable.name == "dynamic_scale" else 0
+            variable.assign(np.full(variable.shape, first, variable.dtype))
+        trainer.optimizer.learning_rate.assign(settings.learning_rate)
 
     def _seed_layers(self, rng: np.random.Generator) -> None:
         for variable in self._model.variables:
@@ -98,3 +149,49 @@ class KerasEngine:
         if declared and len(declared) < inputs.ndim - 1 and math.prod(declared) == math.prod(inputs.shape[1:]):
             inputs = inputs.reshape(-1, *declared)
         return inputs
+
+
+class _Logits(keras.Model):  # type: ignore[misc]
+    """A model whose outputs are turned into one logit for each class."""
+
+    def __init__(self, model: Any, form: OutputFormat) -> None:
+        super().__init__(name="logits", dtype=model.dtype_policy, autocast=False)
+        self._inner, self._form = model, form
+        self.built = True
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        scores = self._form.select(self._inner(inputs, training=training))
+        recovered = _logits_behind(scores) if self._form.is_recoverable else None
+        scores = scores if recovered is None else recovered
+        scores = keras.ops.cast(scores, "float32") if _is_half(scores) else scores
+        return self._form.to_logits(keras.ops, scores, is_recovered=recovered is not None)
+
+
+@dataclass
+class _Probe:
+    size: int
+    forward: Callable[[Weights], Any]
+
+    def recover(self, weights: Weights, select: Callable[[Any], Any]) -> tuple[Any, Any]:
+        scores = select(self.forward(weights))
+        return scores, _logits_behind(scores)
+
+    def as_array(self, value: Any) -> Array | None:
+        is_float = keras.ops.is_tensor(value) and keras.backend.is_float_dtype(value.dtype)
+        return np.asarray(keras.ops.convert_to_numpy(value), np.float64) if is_float else None
+
+
+def _logits_behind(scores: Any) -> Any:
+    """On TensorFlow, Keras's softmax and sigmoid leave their input on their result, for its own losses."""
+    return getattr(scores, "_keras_logits", None)
+
+
+def _is_half(scores: Any) -> bool:
+    return keras.backend.standardize_dtype(scores.dtype) in ("float16", "bfloat16")
+
+
+def _ids_of_frozen(model: Any) -> set[int]:
+    """All weights of a frozen layer, and those that were made trainable and then switched off, as LoRA does."""
+    layers = model._flatten_layers()  # `layers` would miss those inside a layer that is no model.
+    held = (layer._trainable_variables if layer.trainable else layer.weights for layer in layers)
+    return {id(weight) for weights in held for weight in weights if not weight.trainable}

@@ -1,7 +1,7 @@
 """A user's own learner, behind FADO's five methods."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from fedwitness.chaincode.records import Tensor
 from ..data.samples import DataSet, Samples
 from ..randomness import seed_libraries
 from ..weights import Weights
-from .engine import Hyperparameters, Score, UnfitModel, describe_tensor
+from .engine import Hyperparameters, Score, UnfitModel, blaming_the_model, describe_tensor
+from .validation import require_layout
 
 METHODS = ("get_parameters", "set_parameters", "train", "evaluate")
 
@@ -27,15 +28,18 @@ class OwnEngine:
     def initialize(self) -> list[Tensor]:
         getattr(self._learner, "initialize", lambda: None)()
         self._is_named = isinstance(self._learner.get_parameters(), Mapping)
-        buffers = set(map(str, getattr(self._learner, "buffers", ())))
         weights = self.get_parameters()
         self._names = list(weights)
+        buffers, frozen = self._listed("buffers"), self._listed("frozen")
         self.evaluate(self._data.train[:2])
-        return [describe_tensor(n, w.shape, w.dtype.name, n not in buffers) for n, w in weights.items()]
+        self._tensors = [
+            describe_tensor(n, w.shape, w.dtype.name, n not in buffers | frozen, w if n in frozen else None)
+            for n, w in weights.items()
+        ]
+        return self._tensors
 
     def get_parameters(self) -> Weights:
-        given = self._learner.get_parameters()
-        return {str(name): np.array(values) for name, values in (given.items() if self._is_named else enumerate(given))}
+        return {name: values.copy() for name, values in self._arrays().items()}
 
     def set_parameters(self, weights: Weights) -> None:
         self._learner = self._build()
@@ -50,7 +54,9 @@ class OwnEngine:
         seed_libraries(rng)
         wanted = inspect.signature(self._learner.train).parameters
         more = {name: value for name, value in (("hyperparameters", settings), ("rng", rng)) if name in wanted}
-        self._learner.train(self._data.inputs(samples), samples.y.copy(), **more)
+        with blaming_the_model(f"in training on {len(samples)} sample{'s' * (len(samples) != 1)}"):
+            self._learner.train(self._data.inputs(samples), samples.y.copy(), **more)
+        require_layout(self._arrays(), self._tensors)  # Before `evaluate`, which may trip over the same fault.
         return self.evaluate(samples)
 
     def evaluate(self, samples: Samples, threads: int = 1) -> Score:
@@ -60,3 +66,19 @@ class OwnEngine:
         if np.shape(result) != (2,) or not 0 <= result[1] <= 1:
             raise UnfitModel(f"evaluate must return (loss, accuracy from 0 to 1), not {result!r:.80}")
         return Score(accuracy=float(result[1]), loss=float(result[0]))
+
+    def _arrays(self) -> Weights:
+        given = self._learner.get_parameters()
+        named = given.items() if isinstance(given, Mapping) else enumerate(given)
+        return {str(name): np.asarray(values) for name, values in named}
+
+    def _listed(self, attribute: str) -> set[str]:
+        """The tensors that one of the learner's attributes lists, by name or by place."""
+        listed = getattr(self._learner, attribute, ())
+        if isinstance(listed, str) or not isinstance(listed, Iterable):
+            raise UnfitModel(f"its attribute `{attribute}` must be a list of its arrays' names or places")
+        places = {str(place): name for place, name in enumerate(self._names)} | {name: name for name in self._names}
+        keys = set(map(str, listed))
+        if unknown := keys - places.keys():
+            raise UnfitModel(f"its attribute `{attribute}` lists {min(unknown)!r:.80}, which is none of its arrays")
+        return {places[key] for key in keys}

@@ -4,6 +4,8 @@ import copy
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -19,7 +21,22 @@ from fedwitness.chaincode.records import Tensor
 from ..data.samples import DataSet, Samples
 from ..randomness import seed_libraries
 from ..weights import SAFETENSORS_DTYPES, Weights
-from .engine import Hyperparameters, Score, UnfitModel, describe_tensor, judge, require_scores, score_of
+from .activations import ActivationRecorder
+from .engine import (
+    Hyperparameters,
+    Score,
+    UnfitModel,
+    blaming_the_model,
+    describe_tensor,
+    failure,
+    in_training,
+    judge,
+    never_alone,
+    score_of,
+    spread,
+)
+from .outputs import Array, OutputFormat, detect_format, require_scores
+from .pooling import DeterministicPooling
 
 # On a CPU, small enough for the activations to stay in its cache.
 _EVALUATION_BATCH = {"cpu": 64, "cuda": 1000}
@@ -27,15 +44,18 @@ _EVALUATION_BATCH = {"cpu": 64, "cuda": 1000}
 _DENSE_LAYERS, _DENSE_BATCH = (torch.nn.Sequential, torch.nn.Flatten, torch.nn.Linear, torch.nn.ReLU), 512
 _JUDGED_AT_ONCE = 2**20
 _SAMPLES_IN_A_JOB = 512
+_PLAIN_LOGITS = OutputFormat()
 
 _Step = Callable[[torch.Tensor], None]
 
 
 class TorchEngine:
-    def __init__(self, model: torch.nn.Module, data: DataSet, device: str = "cpu") -> None:
+    def __init__(self, model: torch.nn.Module, data: DataSet, device: str = "cpu", probe_size: int = 2) -> None:
         self._pristine = model
         self._data = data
         self._device = device
+        self._probe_size = probe_size
+        self._pooling: DeterministicPooling | None = None
         # With more threads, the order of sums and so the digest would depend on the machine's load.
         torch.set_num_threads(1)
         if device == "cuda":
@@ -46,27 +66,20 @@ class TorchEngine:
 
     def initialize(self) -> list[Tensor]:
         self._pristine.to(self._device)
+        self._model = self._pristine
+        if any(map(is_lazy, self._model.state_dict(keep_vars=True).values())):
+            self._materialize()
         try:
             self._model = copy.deepcopy(self._pristine)
         except Exception as error:
             raise UnfitModel(f"each client needs its own copy of it, and copy.deepcopy fails: {error}") from None
-        self._probe()
-        if any(map(is_lazy, self._pristine.state_dict().values())):  # They got their shapes from the probe.
-            self._pristine = self._model
-        model = self._model = copy.deepcopy(self._pristine)
+        model = self._model
         self._is_all_weights = _is_all_weights(model)
         is_dense = all(type(module) in _DENSE_LAYERS for module in model.modules())
         self._evaluation_batch = max(_EVALUATION_BATCH[self._device], _DENSE_BATCH * is_dense)
-        trained = {name for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad}
-        frozen = {
-            name: value.detach().cpu().numpy()
-            for name, value in model.named_parameters(remove_duplicate=False)
-            if name not in trained and _dtype_of(value) in SAFETENSORS_DTYPES
-        }
-        return [
-            describe_tensor(name, getattr(value, "shape", ()), _dtype_of(value), name in trained, frozen.get(name))
-            for name, value in model.state_dict().items()
-        ]
+        tensors = _describe(model)
+        self._detect_formats(tensors)
+        return tensors
 
     def get_parameters(self) -> Weights:
         return {name: value.cpu().numpy().copy(order="C") for name, value in self._model.state_dict().items()}
@@ -91,8 +104,11 @@ class TorchEngine:
         for _ in range(settings.epochs):
             order, tally = rng.permutation(len(samples)), _Tally()
             for batch in torch.split(torch.from_numpy(order), int(settings.batch_size)):
-                outputs = self._forward(inputs[batch])
-                step(cross_entropy(outputs, labels[batch]))
+                try:
+                    outputs = self._training_logits(inputs[batch])
+                    step(cross_entropy(outputs, labels[batch]))
+                except Exception as error:
+                    raise _failure(in_training(len(batch)), error) from error
                 tally.add(outputs.detach(), samples.y[batch.numpy()])
         return score_of(tally.judged())
 
@@ -101,7 +117,7 @@ class TorchEngine:
         size = self._evaluation_batch
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
         # A model may draw numbers even now. Pinned and put back, they change no training.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), blaming_the_model("in evaluation"):
             torch.default_generator.manual_seed(0)
             if threads == 1:
                 return score_of(self._judge(batches))
@@ -113,30 +129,85 @@ class TorchEngine:
         tally = _Tally()
         with torch.no_grad():
             for batch in batches:
-                tally.add(self._model(self._inputs(batch)), batch.y)
+                inputs = torch.from_numpy(never_alone(self._data.inputs(batch))).to(self._device)
+                tally.add(self._logits(inputs, self._evaluation_format)[: len(batch)], batch.y)
         return tally.judged()
 
-    def _forward(self, inputs: torch.Tensor) -> torch.Tensor:
+    def _training_logits(self, inputs: torch.Tensor) -> torch.Tensor:
         # One sample has no variance, so for such a batch BatchNorm goes by its running statistics.
         modules = self._model.modules() if len(inputs) == 1 else ()
         paused = [module.eval() for module in modules if isinstance(module, _BatchNorm) and module.training]
-        outputs: torch.Tensor = self._model(inputs)
+        with self._pooling or nullcontext():
+            outputs = self._logits(inputs, self._training_format)
         for module in paused:
             module.train()
         return outputs
 
+    def _logits(self, inputs: torch.Tensor, form: OutputFormat) -> torch.Tensor:
+        recorder = ActivationRecorder() if form.is_recoverable else None
+        with recorder or nullcontext():
+            scores = form.select(self._model(inputs))
+        require_scores(scores.shape, len(inputs), self._data.classes)
+        recovered = recorder.logits_behind(scores) if recorder else None
+        scores = scores if recovered is None else recovered
+        # NumPy has no bfloat16, and float16 is too narrow for a logarithm's floor. Plain logits need none.
+        if scores.dtype == torch.bfloat16 or (scores.dtype == torch.float16 and form != _PLAIN_LOGITS):
+            scores = scores.float()
+        logits: torch.Tensor = form.to_logits(torch, scores, is_recovered=recovered is not None)
+        return logits
+
     def _inputs(self, samples: Samples) -> torch.Tensor:
         return torch.from_numpy(self._data.inputs(samples)).to(self._device)
 
-    def _probe(self) -> None:
-        inputs = self._inputs(self._data.train[np.zeros(2, int)])
-        self._model.eval()
+    def _materialize(self) -> None:
+        """Lazy layers get their shapes and first values from a forward pass."""
+        self._run(self._inputs(self._data.train[np.zeros(2, int)]), is_training=False)
+        if unused := [name for name, value in self._model.state_dict(keep_vars=True).items() if is_lazy(value)]:
+            raise UnfitModel(f"{unused[0]!r} is lazy, and evaluation does not use it. Give that layer its sizes")
+
+    def _detect_formats(self, tensors: list[Tensor]) -> None:
+        """For each mode, since a model may add a softmax only in evaluation, or further outputs only in training."""
+        weights = self.get_parameters()
+
+        def detect(size: int, is_training: bool) -> OutputFormat:
+            inputs = self._inputs(spread(self._data.train, size))
+
+            def forward(weights: Weights) -> Any:
+                self.set_parameters(weights)
+                return self._run(inputs.clone(), is_training)
+
+            return detect_format(_Probe(size, forward), weights, tensors, self._data.classes)
+
+        self._evaluation_format = detect(2, is_training=False)
+        pooling = DeterministicPooling() if torch.are_deterministic_algorithms_enabled() else None
+        with pooling or nullcontext():
+            self._training_format = detect(self._probe_size, is_training=True)
+        self._pooling = pooling if pooling and pooling.was_needed else None  # It slows every operation a little.
+        self.set_parameters(weights)
+
+    def _run(self, inputs: torch.Tensor, is_training: bool) -> Any:
+        (self._model.train if is_training else self._model.eval)()
+        when = in_training(len(inputs)) if is_training else f"on inputs of shape {list(inputs.shape)}"
         try:
-            with torch.no_grad():
-                outputs = self._model(inputs)
+            with torch.set_grad_enabled(is_training):
+                return self._model(inputs)
         except Exception as error:
-            raise UnfitModel(f"it fails on inputs of shape {list(inputs.shape)}: {error}") from error
-        require_scores(tuple(outputs.shape) if torch.is_tensor(outputs) else type(outputs).__name__, self._data.classes)
+            raise _failure(when, error) from error
+
+
+@dataclass
+class _Probe:
+    size: int
+    forward: Callable[[Weights], Any]
+
+    def recover(self, weights: Weights, select: Callable[[Any], Any]) -> tuple[Any, Any]:
+        with ActivationRecorder() as recorder:
+            scores = select(self.forward(weights))
+        return scores, recorder.logits_behind(scores)
+
+    def as_array(self, value: Any) -> Array | None:
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+        return value.detach().cpu().double().numpy() if is_float else None
 
 
 class _Tally:
@@ -190,6 +261,28 @@ def _stepper(parameters: Sequence[torch.nn.Parameter], settings: Hyperparameters
         optimizer.step()
 
     return by_optimizer
+
+
+def _failure(when: str, error: Exception) -> UnfitModel:
+    """PyTorch's own message advises to turn determinism off, which a user cannot do here."""
+    operation, is_nondeterministic, _ = str(error).partition(" does not have a deterministic implementation")
+    if not is_nondeterministic:
+        return failure(when, error)
+    return UnfitModel(
+        f"PyTorch has no deterministic {operation}, so on a GPU one seed would not give one model."
+        " Replace that operation, or set device: cpu"
+    )
+
+
+def _describe(model: torch.nn.Module) -> list[Tensor]:
+    """A parameter that needs no gradient is frozen. A registered buffer never is, since any step may change it."""
+    parameters, tensors = dict(model.named_parameters(remove_duplicate=False)), []
+    for name, value in model.state_dict().items():
+        is_trained, dtype = name in parameters and parameters[name].requires_grad, _dtype_of(value)
+        is_frozen = name in parameters and not is_trained and dtype in SAFETENSORS_DTYPES
+        frozen = value.cpu().numpy() if is_frozen else None
+        tensors.append(describe_tensor(name, getattr(value, "shape", ()), dtype, is_trained, frozen))
+    return tensors
 
 
 def _is_all_weights(model: torch.nn.Module) -> bool:

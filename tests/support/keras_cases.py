@@ -1,0 +1,105 @@
+"""The tests that `tests/fl_nodes/test_keras_engine.py` runs."""
+
+from functools import cache
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+from fedwitness.fl_nodes.learning.engine import Hyperparameters, UnfitModel
+from fedwitness.fl_nodes.learning.engines import start_engine
+from fedwitness.fl_nodes.learning.trial import run_trial
+from fedwitness.fl_nodes.training import Training
+from tests.support.models import blobs, trained
+
+SETTINGS = Hyperparameters(1, 32, 0.1)
+
+
+class Net(keras.Model):
+    def __init__(self, outputs, ending, dtype=None):
+        super().__init__(dtype=dtype)
+        self.hidden, self.out = layers.Dense(8, "relu", dtype=dtype), layers.Dense(outputs, dtype=dtype)
+        self.ending = ending
+
+    def call(self, inputs):
+        return self.ending(self.out(self.hidden(inputs)))
+
+
+def outcome(ending, classes=3, outputs=None, dtype=None):
+    data = blobs(classes)
+    return trained(start_engine(lambda: Net(outputs or classes, ending, dtype), data, "cpu", 0)[0], data)
+
+
+@cache
+def plain():
+    return outcome(lambda z: z)
+
+
+@cache
+def logistic():
+    return outcome(lambda z: ops.concatenate([0 * z, z], 1), 2, 1)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        keras.activations.softmax,
+        keras.activations.sigmoid,
+        lambda z: {"aux": 2 * z, "logits": z},
+        lambda z: [ops.tile(z, (1, 2)), ops.exp(z) / ops.sum(ops.exp(z), 1, keepdims=True)],
+    ],
+)
+def test_outputs_train_as_plain_logits(ending):
+    outcome(ending).assert_close(plain())
+
+
+@pytest.mark.parametrize("ending", [lambda z: z, keras.activations.sigmoid, lambda z: ops.sigmoid(z)[:, 0]])
+def test_one_output_for_two_classes(ending):
+    outcome(ending, 2, 1).assert_close(logistic())
+    assert logistic().test.accuracy > 0.9
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ending"), [("mixed_float16", lambda z: z), ("mixed_bfloat16", keras.activations.softmax)]
+)
+def test_mixed_precision_differs_by_rounding(dtype, ending):
+    outcome(ending, dtype=dtype).assert_close(plain(), 0.02)
+
+
+def test_two_outputs_that_fit_are_explained():
+    with pytest.raises(UnfitModel, match="several of its outputs could be the scores"):
+        outcome(lambda z: (z, 2 * z))
+
+
+def test_logits_that_start_like_probabilities_are_logits():
+    data, start = blobs(2), {"kernel_initializer": "zeros", "bias_initializer": keras.initializers.Constant(0.5)}
+    engine, _ = start_engine(lambda: keras.Sequential([layers.Dense(2, **start)]), data, "cpu", 0)
+    kernel, bias = (result := trained(engine, data)).weights.values()
+    logits = data.test.x @ kernel + bias
+    losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), data.test.y]
+    assert result.test.loss == pytest.approx(losses.mean(), rel=1e-5)
+
+
+def test_squeeze_fails_the_trial_on_a_batch_of_one():
+    data = blobs(3)
+    engine, tensors = start_engine(lambda: Net(3, ops.squeeze), data, "cpu", 0)
+    with pytest.raises(UnfitModel, match=r"(?s)batch of one sample.*97 samples"):
+        run_trial(engine, tensors, data.train, SETTINGS, [97])
+
+
+def test_frozen_layers_are_pinned_and_moving_statistics_are_not():
+    def build():
+        backbone = keras.Sequential([layers.Dense(8), layers.BatchNormalization(), layers.BatchNormalization()])
+        model = keras.Sequential([keras.Input((4,)), backbone, layers.BatchNormalization(), head := layers.Dense(3)])
+        backbone.trainable, backbone.layers[2].trainable, head.kernel.trainable = False, True, False
+        return model
+
+    data = blobs(3)
+    engine, tensors = start_engine(build, data, "cpu", 0)
+    base, without_trial = engine.get_parameters(), trained(start_engine(build, data, "cpu", 0)[0], data)
+    tensors = run_trial(engine, tensors, data.train, SETTINGS, [97])
+    frozen = ["0.kernel", "1.bias", "2.gamma", "3.beta", "4.moving_mean", "5.moving_variance", "14.kernel"]
+    assert [tensor.name for tensor in tensors if tensor.frozen_sha256] == frozen
+    assert trained(engine, data) == without_trial
+    Training(engine, base, tensors, SETTINGS, np.random.default_rng(0))(data.train)

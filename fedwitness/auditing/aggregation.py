@@ -15,8 +15,9 @@ from fedwitness.fl_nodes.weights import UnusableModel, Weights, load_weights
 from ..plugins.rules import AGGREGATOR, DEFENSE
 from .files import ModelFiles
 from .findings import Place
-from .replays import NotSupplied, Supplied
+from .replays import Supplied
 from .rounds import Published, Round
+from .rule_files import NotSupplied
 from .twins import Twins
 
 # In units of the dtype's precision, at the size of the value and of the tensor's largest step.
@@ -52,6 +53,9 @@ class AggregationReplay:
         self._pipeline: Pipeline | str
         try:
             self._pipeline = supplied.pipeline(task)
+            self._doubt = supplied.doubt(AGGREGATOR, [task.aggregator], task) or supplied.doubt(
+                DEFENSE, task.defenses, task
+            )
         except NotSupplied as error:
             self._pipeline = str(error)
 
@@ -100,6 +104,8 @@ class AggregationReplay:
             self._twins.follow(lambda twin: _fingerprint(outcome_of(twin, load_base())))
         if not (fault := self._fault(outcome, closing, by_rule, base)):
             return
+        if self._doubt:
+            raise _CannotRecompute(self._doubt)
         if outcome.has_near_tie:
             raise _CannotRecompute(
                 "it differs, but a rule's choice was so close that another CPU might make it otherwise"

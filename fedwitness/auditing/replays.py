@@ -4,7 +4,7 @@ import copy
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,47 +21,65 @@ from ..plugins.kind import Kind
 from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR
 from ..run_folder import PathLike
 from ..settings.groups import PlugIn
+from .rule_files import LocalRule, NotSupplied, local_rule
 from .twins import Twins
-
-
-class NotSupplied(Exception):
-    pass
 
 
 @dataclass(frozen=True)
 class Supplied:
     """`rules` are by their name on the ledger and their file's digest."""
 
-    rules: dict[tuple[str, str | None], str]
+    rules: dict[tuple[str, str | None], list[PlugIn]]
     secret: str | None
+    _found: dict[str, LocalRule] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, rules: Sequence[str], secret: PathLike | None) -> "Supplied":
+    def read(cls, rules: Sequence[str | PlugIn], secret: PathLike | None) -> "Supplied":
+        """A rule that is given as a scenario's entry brings its files, wherever they lie."""
         try:
-            names = [os.path.abspath(name) if source_digest(name) else name for name in map(os.fspath, rules)]
-            text = None if secret is None else Path(secret).read_text("ascii").strip()
-            return cls({(public_name(name), source_digest(name)): name for name in names}, text)
+            by_name: dict[tuple[str, str | None], list[PlugIn]] = {}
+            for rule in rules:
+                entry = rule if isinstance(rule, PlugIn) else PlugIn.check(os.fspath(rule))
+                if digest := source_digest(entry.name):
+                    entry = entry.model_copy(update={"name": os.path.abspath(entry.name)})
+                by_name.setdefault((public_name(entry.name), digest), []).append(entry)
+            return cls(by_name, None if secret is None else Path(secret).read_text("ascii").strip())
         except BadSetting as error:
             raise InputError(f"--rule: {error.problem}") from None
         except (OSError, UnicodeError):
             raise InputError(f"cannot read {secret}. Name a copy of the run's private/noise.secret.") from None
 
-    def build(self, kind: Kind, rule: records.Rule, base: type = object) -> Any:
-        name = rule.name if rule.name in kind.built_in else self.rules.get((rule.name, rule.source_sha256))
-        if name is None:
-            is_other = rule.name in {given for given, _ in self.rules}
-            fix = (
-                "the file that you gave is not the one that the task declared" if is_other else "supply it with --rule"
-            )
-            raise NotSupplied(f"the {kind.noun} {rule.name!r} is not built in; {fix}")
+    def build(self, kind: Kind, rule: records.Rule, task: records.Task, base: type = object) -> Any:
         try:
-            return kind.build(PlugIn.check(rule.parameters | {"name": name}), base)
+            return kind.build(self._local(kind, rule, task).entry, base)
         except BadSetting as error:
             raise NotSupplied(f"the {kind.noun} {rule.name!r} cannot be built as declared ({error})") from None
 
+    def doubt(self, kind: Kind, rules: Sequence[records.Rule], task: records.Task) -> str | None:
+        """Why a result of these rules that differs would prove nothing, if it would not. Build them first."""
+        for rule in rules:
+            if files := self._local(kind, rule, task).unpinned:
+                return f"it differs, but {rule.name!r} may read {files[0]!r}, whose digest the task does not declare"
+        return None
+
+    def _local(self, kind: Kind, rule: records.Rule, task: records.Task) -> LocalRule:
+        if rule.name in kind.built_in:
+            return LocalRule(PlugIn.check(rule.parameters | {"name": rule.name}), [])
+        if (key := f"{kind.noun} {task.rules_version} {rule!r}") in self._found:
+            return self._found[key]
+        is_other = rule.name in {given for given, _ in self.rules}
+        fix = "the file that you gave is not the one that the task declared" if is_other else "supply it with --rule"
+        problem = NotSupplied(f"the {kind.noun} {rule.name!r} is not built in; {fix}")
+        for given in self.rules.get((rule.name, rule.source_sha256), []):
+            try:
+                return self._found.setdefault(key, local_rule(kind, rule, given, task.rules_version))
+            except NotSupplied as error:
+                problem = error
+        raise problem
+
     def pipeline(self, task: records.Task) -> Pipeline:
-        aggregator = self.build(AGGREGATOR, task.aggregator, Aggregator)
-        defenses = [self.build(DEFENSE, rule, Defense) for rule in task.defenses]
+        aggregator = self.build(AGGREGATOR, task.aggregator, task, Aggregator)
+        defenses = [self.build(DEFENSE, rule, task, Defense) for rule in task.defenses]
         if not any(defense.needs_secret for defense in defenses):
             return Pipeline(task, aggregator, defenses, None)
         if self.secret is None:
@@ -75,14 +93,16 @@ class CohortReplay:
     def __init__(self, task: records.Task, supplied: Supplied) -> None:
         def build() -> Selection:
             upsample = next(
-                (supplied.build(DEFENSE, rule, Defense) for rule in task.defenses if rule.name == "upsample"), None
+                (supplied.build(DEFENSE, rule, task, Defense) for rule in task.defenses if rule.name == "upsample"),
+                None,
             )
-            return Selection(task, supplied.build(SELECTOR, task.cohort_rule), upsample)
+            return Selection(task, supplied.build(SELECTOR, task.cohort_rule, task), upsample)
 
         self._twins = None if task.cohort_rule.name in SELECTOR.built_in else Twins(build)
         self._selection: Selection | str
         try:
             self._selection = build()
+            self._doubt = supplied.doubt(SELECTOR, [task.cohort_rule], task)
         except NotSupplied as error:
             self._selection = str(error)
 
@@ -103,6 +123,8 @@ class CohortReplay:
             drawn = step(self._selection)
         except RuleFailed as error:
             return str(error)
+        if self._doubt:
+            return drawn if drawn == record.cohort else self._doubt
         if self._twins:
             self._twins.follow(step)
             if drawn != record.cohort and not self._twins.all_give(drawn):

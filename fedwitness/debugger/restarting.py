@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from fedwitness.chaincode import records
@@ -10,13 +11,18 @@ from fedwitness.fl_nodes.defenses.base import Defense, has_step
 from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
 from fedwitness.fl_nodes.memory import Forgotten, kept_through
 
-from ..errors import BadSetting, InputError
+from ..errors import BadSetting, InputError, at
 from ..extras import needing
+from ..plugins.digests import content_digest
 from ..plugins.files import public_name
+from ..plugins.kind import Kind
+from ..plugins.parameters import Text, named_files, with_texts
 from ..plugins.rules import DEFENSE
 from ..run_folder import PathLike, RunFolder
 from ..running.repair import Repair
+from ..running.resuming import Start
 from ..running.runner import RunResult, Watcher, run_scenario
+from ..scenarios.own_code import KINDS, entries_at
 from ..scenarios.rule_checks import check_rules
 from ..scenarios.schema import Scenario
 from ..settings.groups import PlugIn
@@ -87,27 +93,41 @@ def _check_folder(timeline: Timeline, number: int, scenario: Scenario) -> None:
 
 def _check_unchanged(scenario: Scenario, timeline: Timeline) -> None:
     """What the ledger does not declare, and the history that the repair inherits depends on. Files may have moved."""
-
-    def settled(some: Scenario) -> dict[str, object]:
-        def plain(entry: PlugIn) -> dict[str, object]:
-            return entry.model_dump(exclude={"path", "partition", "downloader", "shaper"}) | {
-                "name": public_name(entry.name)
-            }
-
-        lists: dict[str, Sequence[PlugIn]] = {
-            "data": [some.data, some.data.partition],
-            "attacks": some.attacks,
-            "metrics": some.metrics,
-        }
-        return {key: list(map(plain, entries)) for key, entries in lists.items()} | {"extra": some.extra}
-
     if scenario.client_ids != timeline.clients:
         raise BadSetting("clients.count", f"the run had {len(timeline.clients)} clients")
-    then, now = settled(stored_scenario(timeline.folder)), settled(scenario)
-    if changed := [key for key in now if now[key] != then[key]]:
-        raise BadSetting(
-            changed[0], f"it differs from that of {timeline.folder.scenario}, and a restart cannot change it"
-        )
+    stored, digests = stored_scenario(timeline.folder), {}
+    with suppress(BadSetting):  # An early run has none.
+        digests = Start.read(timeline.folder).files
+    differs = f"it differs from that of {timeline.folder.scenario}, and a restart cannot change it"
+    for key in "data", "data.partition", "attacks", "metrics":
+        then, now = entries_at(stored, key), entries_at(scenario, key)
+        with at(section := key.partition(".")[0]):
+            is_same = len(then) == len(now) and all(map(partial(_is_same, KINDS[key], digests), then, now))
+        if not is_same:
+            raise BadSetting(section, differs)
+    if stored.extra != scenario.extra:
+        raise BadSetting("extra", differs)
+
+
+def _is_same(kind: Kind, digests: dict[str, str | None], stored: PlugIn, entry: PlugIn) -> bool:
+    """Whether only the places of its files differ. The code that `stored` names is not loaded."""
+    if public_name(stored.name) != public_name(entry.name):
+        return False
+    files = named_files(kind, entry)
+
+    def moved(text: Text) -> str:
+        if not (file := files.get(text.key)) or file.name != Path(text.value).name:
+            return text.value
+        if text.value in digests and digests[text.value] != content_digest(file):
+            raise BadSetting("", f"{file} has changed, and a restart needs it as it was")
+        return str(file)
+
+    stored = stored.model_copy(update={"name": entry.name})
+    keys = set(type(entry).model_fields) - {"path", "partition", "downloader", "shaper"}
+    is_same_entry = all(getattr(stored, key) == getattr(entry, key) for key in keys)
+    # A parameter that the plug-in has gained since had its default.
+    then = kind.defaults(kind.find(entry.name)) | with_texts(kind, stored, moved)
+    return is_same_entry and then == with_texts(kind, entry, lambda text: str(files.get(text.key, text.value)))
 
 
 def _check_scenario(scenario: Scenario, members: int, folder: RunFolder) -> None:

@@ -1,7 +1,7 @@
 """Users' own Python files."""
 
 import hashlib
-import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -12,8 +12,7 @@ from typing import Any
 
 from ..errors import BadSetting, suggestion
 from ..extras import install_hint
-
-_loaded: dict[Path, tuple[bytes, ModuleType]] = {}
+from .imports import Folder, plain_names
 
 
 def split_file_reference(name: str) -> tuple[str, str] | None:
@@ -35,11 +34,12 @@ def source_digest(name: str) -> str | None:
 
 
 def load_file(path: Path) -> dict[str, Any]:
-    source = _source(path)
-    # A notebook may edit the file between two runs.
-    if path not in _loaded or _loaded[path][0] != source:
-        _loaded[path] = source, guarded(f"loading {path}", partial(_execute, path, source))
-    return vars(_loaded[path][1])
+    _source(path)  # For its plain error.
+    file = Path(os.path.abspath(path))
+    module: ModuleType = guarded(f"loading {path}", partial(Folder.up_to_date(file.parent).load, file))
+    # What a plug-in remembered in a run of the first release is pickled under this name.
+    sys.modules[f"fedwitness_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"] = module
+    return vars(module)
 
 
 def load_object(path: Path, attribute: str) -> Any:
@@ -58,21 +58,10 @@ def _source(path: Path) -> bytes:
         raise BadSetting("name", f"cannot read {path}: {error.strerror}") from None
 
 
-def _execute(path: Path, source: bytes) -> ModuleType:
-    # Under a name of its own, so that a user's attacks.py or random.py shadows nothing.
-    name = f"fedwitness_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # For the files beside it.
-    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    return module
-
-
 def guarded(doing: str, users_code: Callable[[], Any]) -> Any:
     try:
         with redirect_stdout(sys.stderr):
             return users_code()
     except (Exception, SystemExit) as error:
-        raise BadSetting("", f"{doing} failed: {type(error).__name__}: {error}{install_hint(error)}") from error
+        problem = f"{type(error).__name__}: {plain_names(str(error))}{install_hint(error)}"
+        raise BadSetting("", f"{doing} failed: {problem}") from error

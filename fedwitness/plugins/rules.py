@@ -1,23 +1,51 @@
 """The plug-ins that a task declares on the ledger, and that the audit runs again."""
 
+import os
 from typing import Any
 
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
 from fedwitness.fl_nodes.selection import SELECTORS
 
 from ..settings.groups import PlugIn
-from .files import public_name, source_digest
+from .digests import content_digest, joint_digest
+from .files import public_name, source_digest, split_file_reference
+from .helpers import helper_files
 from .kind import Kind
+from .parameters import Text, named_files, with_texts
 
 AGGREGATOR = Kind("aggregator", AGGREGATORS, "fedwitness.aggregators")
 DEFENSE = Kind("defence", DEFENSES, "fedwitness.defenses")
 SELECTOR = Kind("selector", SELECTORS, "fedwitness.selectors")
 
+# A rule has 64 digests. The other half is left to its parameters.
+_MOST_HELPERS = 32
+
 
 def declaration(entry: PlugIn) -> dict[str, Any]:
-    """The fields of a rule on the ledger."""
+    """The fields of a rule on the ledger: its files by name and digest, without the user's folders."""
+    kinds = AGGREGATOR, DEFENSE, SELECTOR
+    kind = DEFENSE if split_file_reference(entry.name) else next(kind for kind in kinds if entry.name in kind.names())
+    digests = {key: digest for key, file in named_files(kind, entry).items() if (digest := content_digest(file))}
     return {
         "name": public_name(entry.name),
-        "parameters": entry.parameters,
+        "parameters": with_texts(kind, entry, _public_path),
         "source_sha256": source_digest(entry.name),
+        "files_sha256": digests | helper_digests(entry.name),
     }
+
+
+def helper_digests(name: str) -> dict[str, str]:
+    """The digests of the modules that a rule imports, by file name. Files of one name share a digest."""
+    helpers = [file for file in helper_files(name) if file.stat().st_size]
+    is_too_many = len({file.name for file in helpers}) > _MOST_HELPERS
+    by_name: dict[str, list[str]] = {}
+    for file in helpers:
+        by_name.setdefault("*.py" if is_too_many else file.name, []).append(content_digest(file) or "")
+    return {name: digests[0] if len(digests) == 1 else joint_digest(digests) for name, digests in by_name.items()}
+
+
+def _public_path(text: Text) -> str:
+    """A file that does not exist has no digest, so its `./` is what tells an audit that it is a path."""
+    if not text.file:
+        return text.value
+    return text.file.name if os.path.exists(text.file) else f"./{text.file.name}"

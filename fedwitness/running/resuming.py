@@ -1,6 +1,7 @@
 """What a run was started with, which it must still have when it goes on."""
 
 import shutil
+from pathlib import Path
 from typing import Literal
 
 from pydantic import ValidationError
@@ -8,9 +9,9 @@ from pydantic import ValidationError
 from fedwitness.chaincode.records import Strict, digest_of
 
 from ..errors import BadSetting
-from ..plugins.files import source_digest
+from ..plugins.digests import content_digest
 from ..run_folder import RunFolder, write_json
-from ..scenarios.own_code import own_files
+from ..scenarios.own_code import imported_files, own_files, parameter_files
 from ..scenarios.schema import Scenario
 
 _FREE_TO_CHANGE = {"workers": True, "report": True, "anchor": True, "data": {"path"}, "ledger": {"programs", "network"}}
@@ -27,21 +28,27 @@ class Start(Strict):
     @classmethod
     def of(cls, scenario: Scenario, data_sha256: str) -> "Start":
         settled = scenario.model_dump(exclude=_FREE_TO_CHANGE)  # type: ignore[arg-type]
+        files = (*own_files(scenario), *imported_files(scenario), *parameter_files(scenario))
         return cls(
             keys={key: digest_of(repr(value)) for key, value in settled.items()},
-            files={file: source_digest(file) for file in own_files(scenario)},
+            files={file: content_digest(Path(file)) for file in files},
             data_sha256=data_sha256,
         )
 
-    def require_same(self, folder: RunFolder) -> None:
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Start":
         try:
-            then = Start.model_validate_json(folder.start.read_bytes())
+            return cls.model_validate_json(folder.start.read_bytes())
         except (OSError, ValidationError):
             raise BadSetting("", f"{folder.start} is missing or damaged, so the run cannot go on") from None
+
+    def require_same(self, folder: RunFolder) -> None:
+        then = self.read(folder)
         advice = "A run goes on only as it was started. Undo the change, or run it anew."
         if keys := [key for key in self.keys if self.keys[key] != then.keys.get(key)]:
             raise BadSetting(keys[0], f"it has changed. {advice}")
-        if files := [file for file in self.files if self.files[file] != then.files.get(file)]:
+        # A file that was not there at the start is one that a plug-in writes.
+        if files := [file for file in then.files if self.files.get(file) != then.files[file]]:
             raise BadSetting("", f"{files[0]} has changed. {advice}")
         if self.data_sha256 != then.data_sha256:
             raise BadSetting("data", f"its samples have changed. {advice}")

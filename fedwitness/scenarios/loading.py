@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadSetting, InputError, suggestion
-from ..run_folder import PathLike
+from ..run_folder import PathLike, RunFolder
 from ..settings.yaml_text import plain_copy, read_yaml, read_yaml_file
 from . import fado
+from .file_parameters import with_anchored_files
 from .overrides import anchored, overridden
 from .resolving import resolve
 from .schema import Scenario
@@ -60,6 +61,11 @@ def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Pla
             axes, changes = config.axes, config.other_changes
         else:
             values, axes, changes = _split_sweep(anchored(values, folder), changes)
+        # The first release stored a plug-in's paths as they were typed, and opened them from the current folder.
+        is_stored = Path(origin.label).name == RunFolder(folder).scenario.name and RunFolder(folder).private.is_dir()
+        folders = {"": Path.cwd() if is_stored else folder} | dict.fromkeys(changes, Path.cwd())
+        for key in axes:
+            folders[key] = Path.cwd() if {"sweep", f"sweep.{key}"}.intersection(origin.overridden) else folder
         if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
             raise BadSetting("sweep", f"it has {count} runs, and at most {MAX_RUNS} are allowed")
         runs, meant = [], dict[str, str]()
@@ -77,7 +83,7 @@ def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Pla
                     raise BadSetting(key, "the sweep varies this, so its labels would be wrong. Set the swept key.")
             if axes and isinstance(one, dict):
                 one = {"workers": 1} | one  # The runs side by side fill the cores.
-            runs.append((choice, resolve(one)))
+            runs.append((choice, resolve(with_anchored_files(one, folders))))
     except BadSetting as error:
         raise origin.blame(error, choice) from error.__cause__
     return Plan(origin, axes, runs, config.notes() if config else [])

@@ -1,20 +1,58 @@
-"""Which of a scenario's names are not built in."""
+"""A scenario's plug-ins, and the user's own files that they need."""
+
+import os
+from operator import attrgetter
 
 from ..plugins.experiments import ATTACK, DATA, METRIC, MODEL, PARTITION
 from ..plugins.files import split_file_reference
+from ..plugins.helpers import helper_files
+from ..plugins.kind import Kind
+from ..plugins.parameters import named_files
 from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR
+from ..settings.groups import PlugIn
 from .schema import Scenario
+
+# Where a scenario names a plug-in, or a list of them.
+KINDS = {
+    "model": MODEL,
+    "data": DATA,
+    "data.partition": PARTITION,
+    "server.aggregator": AGGREGATOR,
+    "server.selector": SELECTOR,
+    "attacks": ATTACK,
+    "defenses": DEFENSE,
+    "metrics": METRIC,
+}
 
 
 def own_plug_ins(scenario: Scenario) -> list[str]:
-    data, server = scenario.data, scenario.server
-    kinds = [(MODEL, scenario.model), (DATA, data), (PARTITION, data.partition)]
-    kinds += [(AGGREGATOR, server.aggregator), (SELECTOR, server.selector)]
-    for kind, entries in (ATTACK, scenario.attacks), (DEFENSE, scenario.defenses), (METRIC, scenario.metrics):
-        kinds += [(kind, entry) for entry in entries]
-    names = [entry.name for kind, entry in kinds if entry.name not in kind.built_in]
-    return [*names, *filter(None, [data.downloader, data.shaper])]
+    """The names that are not built in. It loads none of them."""
+    names = [entry.name for kind, entry in _entries(scenario) if entry.name not in kind.built_in]
+    return [*names, *filter(None, [scenario.data.downloader, scenario.data.shaper])]
 
 
 def own_files(scenario: Scenario) -> list[str]:
+    """The Python files that the scenario names."""
     return sorted({reference[0] for name in own_plug_ins(scenario) if (reference := split_file_reference(name))})
+
+
+def imported_files(scenario: Scenario) -> list[str]:
+    """The user's own modules that those import."""
+    helpers = {str(file) for name in own_plug_ins(scenario) for file in helper_files(name)}
+    return sorted(helpers.difference(own_files(scenario)))
+
+
+def parameter_files(scenario: Scenario) -> list[str]:
+    """The files and folders that the plug-ins' parameters name, and that exist."""
+    named = (file for kind, entry in _entries(scenario) for file in named_files(kind, entry).values())
+    return sorted(map(str, set(filter(os.path.exists, named))))
+
+
+def entries_at(scenario: Scenario, key: str) -> list[PlugIn]:
+    """The plug-ins at one of the keys of `KINDS`."""
+    found = attrgetter(key)(scenario)
+    return found if isinstance(found, list) else [found]
+
+
+def _entries(scenario: Scenario) -> list[tuple[Kind, PlugIn]]:
+    return [(kind, entry) for key, kind in KINDS.items() for entry in entries_at(scenario, key)]

@@ -13,6 +13,7 @@ from fedwitness.network.consortium import SERVER
 
 from ..errors import BadSetting, InputError
 from ..run_folder import PathLike, RunFolder
+from ..scenarios.file_parameters import with_anchored_files
 from ..scenarios.overrides import anchored
 from ..scenarios.resolving import resolve
 from ..scenarios.schema import AttackEntry, ClientCount, FilePath, Ledger, SampleCount, Scenario, Seconds
@@ -33,6 +34,7 @@ class RoleConfig(Group):
     listen: Address | None = None
     health: Address = "127.0.0.1:0"
     folder: FilePath
+    _relative_to: Path = Path()
 
     @classmethod
     def read(cls, file: PathLike) -> Self:
@@ -48,6 +50,7 @@ class RoleConfig(Group):
         if (config.name.lower() == SERVER) != (cls.role == SERVER) or (cls.role == SERVER and config.name != SERVER):
             raise BadSetting("name", f"the task's server is named {SERVER}, and no other role is")
         places = {key: getattr(config, key) for key in ("folder", "mailbox") if key in cls.model_fields}
+        config._relative_to = path.parent
         return config.model_copy(
             update={key: os.path.normpath(path.parent / os.path.expanduser(place)) for key, place in places.items()}
         )
@@ -73,7 +76,8 @@ class RoleConfig(Group):
 
     def _given(self) -> dict[str, Any]:
         of_scenario = (key for key, field in type(self).model_fields.items() if field.annotation is Any)
-        return {key: getattr(self, key) for key in of_scenario if key in self.model_fields_set}
+        given = {key: getattr(self, key) for key in of_scenario if key in self.model_fields_set}
+        return dict(with_anchored_files(given, {"": self._relative_to}))
 
 
 class Applicant(RoleConfig):
@@ -148,6 +152,13 @@ class InterceptorConfig(RoleConfig):
     name: Name = "interceptor"
     nodes: Annotated[dict[Name, Address], Field(min_length=2, max_length=10_000)]
     attacks: list[AttackEntry] = Field(default_factory=list, max_length=1000)
+
+    @classmethod
+    def read(cls, file: PathLike) -> Self:
+        config = super().read(file)
+        given = [attack.model_dump(exclude_unset=True) for attack in config.attacks]
+        attacks = with_anchored_files(given, {"": config._relative_to}, "attacks")
+        return config.model_copy(update={"attacks": list(map(AttackEntry.check, attacks))})
 
 
 CONFIGS: dict[str, type[RoleConfig]] = {

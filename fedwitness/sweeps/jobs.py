@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FedwitnessError, InputError
+from ..plugins.digests import content_digest
 from ..run_folder import RunFolder
 from ..running.processes import python_environment
 from ..running.runner import resume_run, run_scenario
@@ -23,11 +24,18 @@ from ..steering import is_live
 
 @dataclass(frozen=True)
 class Job:
-    """`scenario` is as its file would hold it. `files` are the user's own that it names."""
+    """`scenario` is as its file would hold it.
+
+    `code` has the digest of each of the user's Python files that it needs. `inputs` are what its parameters name.
+    """
 
     name: str
     scenario: dict[str, Any]
-    files: list[str]
+    code: dict[str, str | None]
+    inputs: list[str]
+
+    def edited_code(self) -> list[str]:
+        return [file for file, digest in self.code.items() if content_digest(Path(file)) != digest]
 
 
 def run_job(scenario: dict[str, Any], out: Path, lifeline: int, keep_open: tuple[int, ...] = ()) -> str | None:

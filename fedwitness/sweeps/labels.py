@@ -1,28 +1,34 @@
 """Short names for a sweep's values."""
 
+import itertools
 import json
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from ..plugins.files import public_name
+from ..plugins.files import public_name, split_file_reference
 
 
 def labels_of(options: list[Any]) -> list[Any]:
     """A plug-in is known by its name alone, unless that does not tell it from another option."""
-    for detail in range(2):
-        labels = [_label(option, detail) for option in options]
+    for with_folder, detail in itertools.product((False, True), repeat=2):
+        labels = [_label(option, detail, with_folder) for option in options]
         if len(set(map(str, labels))) == len(labels):
             return labels
     return [json.dumps(option, default=str) for option in options]
 
 
-def _label(value: Any, detail: int) -> Any:
+def _label(value: Any, detail: bool, with_folder: bool) -> Any:
+    label = partial(_label, detail=detail, with_folder=with_folder)
     if isinstance(value, list):
-        return "+".join(str(_label(item, detail)) for item in value) or "none"
+        return "+".join(str(label(item)) for item in value) or "none"
     if isinstance(value, dict):
-        settings = ", ".join(f"{key}={_label(item, detail)}" for key, item in value.items() if key != "name")
+        settings = ", ".join(f"{key}={label(item)}" for key, item in value.items() if key != "name")
         if "name" not in value:
             return settings
-        return f"{_label(value['name'], detail)}({settings})" if detail and settings else _label(value["name"], detail)
+        return f"{label(value['name'])}({settings})" if detail and settings else label(value["name"])
+    if isinstance(value, str) and with_folder and split_file_reference(value):
+        return "/".join(Path(value).parts[-2:])
     if isinstance(value, str):
         return public_name(value).rpartition(".py:")[2]
     return value if type(value) in (int, float) else str(value).lower()

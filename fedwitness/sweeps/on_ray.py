@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from ..version import __version__
 from .jobs import Job, run_job
 
 _PIECE_BYTES = 2**23
+# A file's name, its mode, and some of its bytes or the name of the file that it is a link to.
+_Piece = tuple[str, int, bytes | str]
 
 
 @contextmanager
@@ -36,29 +39,52 @@ def cluster(address: str) -> Iterator[None]:
 
 
 def run_on_cluster(jobs: list[Job], folder: Path) -> Iterator[tuple[Job, str | None]]:
-    """Each job with its error, as they end. The user's plug-in files travel; data and fedwitness do not."""
-    most = max(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])
-    if too_large := [job for job in jobs if job.scenario["workers"] > most]:
-        raise InputError(
-            f"a run needs {too_large[0].scenario['workers']} cores, and the cluster's largest node has {most}"
-        )
-    task = ray.remote(max_retries=0, scheduling_strategy="SPREAD", _generator_backpressure_num_objects=4)(_run_there)
+    """Each job with its error, as they end. Plug-ins and their files travel; folders, data and fedwitness do not."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    for job in jobs:
+        _require_room(job, nodes)
+    files = {path for job in jobs for path in _travelling(job)}
+    contents = {path: ray.put(Path(path).read_bytes()) for path in files}
+    runner = ray.remote(scheduling_strategy="SPREAD")(_Runner)
     running = {}
     for job in jobs:
-        sources = {path: Path(path).read_bytes() for path in job.files}
-        running[task.options(num_cpus=job.scenario["workers"]).remote(job.scenario, sources, __version__)] = job
+        actor = runner.options(num_cpus=job.scenario["workers"], num_gpus=_gpus(job)).remote()
+        own = {path: contents[path] for path in _travelling(job)}
+        running[actor.run.remote(job.scenario, own, __version__)] = job, actor
     while running:
-        (stream,), _ = ray.wait(list(running))
-        job = running.pop(stream)
-        yield job, _receive(stream, job, folder)
+        (outcome,), _ = ray.wait(list(running))
+        job, actor = running.pop(outcome)
+        try:
+            error = _receive(actor, outcome, job, folder)
+        finally:
+            ray.kill(actor)  # Frees its cores for the next run.
+        yield job, error
 
 
-def _receive(stream: Any, job: Job, folder: Path) -> str | None:
+def _gpus(job: Job) -> int:
+    """Ray hides every GPU from a job that asks for none."""
+    return int(job.scenario["device"] == "cuda")
+
+
+def _travelling(job: Job) -> list[str]:
+    return [*job.code, *filter(os.path.isfile, job.inputs)]
+
+
+def _require_room(job: Job, nodes: list[dict[str, float]]) -> None:
+    """Ray would wait for ever for a node that fits."""
+    if not (able := [node for node in nodes if node.get("GPU", 0) >= _gpus(job)]):
+        raise InputError("a run has `device: cuda`, and no node of the cluster has a GPU")
+    if (needed := job.scenario["workers"]) > (most := max(int(node.get("CPU", 0)) for node in able)):
+        which = "node with a GPU" if _gpus(job) else "node"
+        raise InputError(f"a run needs {needed} cores, and the cluster's largest {which} has {most}")
+
+
+def _receive(actor: Any, outcome: Any, job: Job, folder: Path) -> str | None:
     """The folder gets its name only when all of it is here."""
     draft = Path(tempfile.mkdtemp(prefix=".", dir=folder))
     try:
-        error, node = ray.get(next(stream))
-        for name, mode, content in map(ray.get, stream):
+        error, node = ray.get(outcome)
+        for name, mode, content in chain.from_iterable(iter(lambda: ray.get(actor.next_pieces.remote()), [])):
             path = draft / "run" / name
             if not path.resolve().is_relative_to(draft.resolve()):
                 return f"the cluster sent the path {name!r}"
@@ -84,27 +110,45 @@ def _receive(stream: Any, job: Job, folder: Path) -> str | None:
         shutil.rmtree(draft)
 
 
-def _run_there(scenario: dict[str, Any], sources: dict[str, bytes], version: str) -> Iterator[Any]:
-    """First the outcome, then the folder in pieces. A piece that is text names the file that it is a link to."""
-    if version != __version__:
-        raise RuntimeError(f"this node has fedwitness {__version__}, and the sweep {version}")
-    lifeline, held = os.pipe()
-    with tempfile.TemporaryDirectory() as scratch, open(lifeline, "rb"), open(held, "wb"):
-        moved = {path: Path(scratch, "files", path.lstrip("/")) for path in sources}
+class _Runner:
+    """Makes one run on a node and hands over its folder. An actor, since Ray Client has no streaming generators."""
+
+    def run(self, scenario: dict[str, Any], files: dict[str, Any], version: str) -> tuple[str | None, str]:
+        """Gives why the run failed, if it did, and the node."""
+        if version != __version__:
+            raise RuntimeError(f"this node has fedwitness {__version__}, and the sweep {version}")
+        self._scratch = tempfile.TemporaryDirectory()
+        moved = {path: Path(self._scratch.name, "files", path.lstrip("/")) for path in files}
         for path, copy in moved.items():
             copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(sources[path])
-        run = Path(scratch, "run")
-        yield run_job(_relocated(scenario, moved), run, lifeline), ray.get_runtime_context().get_node_id()
-        sent: dict[int, str] = {}
-        for file in sorted(file for file in run.rglob("*") if file.is_file()):
-            name, status = str(file.relative_to(run)), file.stat()
-            if sent.setdefault(status.st_ino, name) != name:
-                yield name, 0, sent[status.st_ino]
-                continue
-            with file.open("rb") as content:
-                for _ in range(0, max(1, status.st_size), _PIECE_BYTES):
-                    yield name, status.st_mode & 0o777, content.read(_PIECE_BYTES)
+            copy.write_bytes(ray.get(files[path]))
+        run = Path(self._scratch.name, "run")
+        self._pieces = _pieces_of(run)
+        lifeline, held = os.pipe()
+        with open(lifeline, "rb"), open(held, "wb"):
+            return run_job(_relocated(scenario, moved), run, lifeline), ray.get_runtime_context().get_node_id()
+
+    def next_pieces(self) -> list[_Piece]:
+        """About `_PIECE_BYTES` of the folder. After the last, none, and the folder is removed."""
+        pieces, size = [], 0
+        while size < _PIECE_BYTES and (piece := next(self._pieces, None)):
+            pieces.append(piece)
+            size += len(piece[2])
+        if not pieces:
+            self._scratch.cleanup()
+        return pieces
+
+
+def _pieces_of(run: Path) -> Iterator[_Piece]:
+    sent: dict[int, str] = {}
+    for file in sorted(file for file in run.rglob("*") if file.is_file()):
+        name, status = str(file.relative_to(run)), file.stat()
+        if sent.setdefault(status.st_ino, name) != name:
+            yield name, 0, sent[status.st_ino]
+            continue
+        with file.open("rb") as content:
+            for _ in range(0, max(1, status.st_size), _PIECE_BYTES):
+                yield name, status.st_mode & 0o777, content.read(_PIECE_BYTES)
 
 
 def _relocated(value: Any, moved: dict[str, Path]) -> Any:

@@ -1,23 +1,24 @@
 """A sweep's folder: which runs it has, which are still to do, and their results."""
 
 import fcntl
-import hashlib
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..errors import BadSetting, InputError
 from ..extras import needing
-from ..plugins.files import source_digest
+from ..plugins.digests import content_digest, files_under, joint_digest
 from ..run_folder import PathLike, replacing
 from ..running.claiming import default_folders
+from ..scenarios.file_parameters import with_anchored_files
 from ..scenarios.loading import Origin, Plan
-from ..scenarios.own_code import own_files
+from ..scenarios.own_code import imported_files, own_files, parameter_files
 from ..scenarios.resolving import as_written, resolve
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_own_yaml, write_yaml
@@ -51,7 +52,8 @@ class SweepResult:
 
 def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher = lambda *_: None) -> SweepResult:
     labels, chosen = _labelled(plan.axes)
-    jobs = [_job(choice, scenario) for choice, (_, scenario) in zip(chosen, plan.runs, strict=True)]
+    digest, stamp = cache(content_digest), cache(_stamp)  # The runs share most of their files.
+    jobs = [_job(choice, scenario, digest, stamp) for choice, (_, scenario) in zip(chosen, plan.runs, strict=True)]
     choices = {job.name: choice for job, choice in zip(jobs, chosen, strict=True)}
     errors: dict[str, str | None] = {}
     with ExitStack() as stack:
@@ -72,6 +74,9 @@ def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher 
             if due:
                 ending: Any = run_on_cluster(due, folder) if ray else run_here(due, folder, lock)
                 for job, errors[job.name] in stack.enter_context(closing(ending)):
+                    if edited := job.edited_code():
+                        set_aside(folder / job.name)
+                        errors[job.name] = f"{edited[0]} was changed while the sweep ran"
                     watch(len(jobs) - len(due) + len(errors), len(jobs), row(job))
         except BaseException:
             stack.close()  # Ends the runs, so that the table is of what they left.
@@ -108,7 +113,9 @@ def stored_plan(path: PathLike) -> Plan:
     origin = Origin(str(file), ())
     stored = _read_plan(file)
     try:
-        return Plan(origin, stored["axes"], [({}, resolve(values)) for values in stored["runs"].values()])
+        # The first release stored a plug-in's paths as they were typed, and opened them from the current folder.
+        runs = [resolve(with_anchored_files(values, {"": Path.cwd()})) for values in stored["runs"].values()]
+        return Plan(origin, stored["axes"], [({}, scenario) for scenario in runs])
     except BadSetting as error:
         raise origin.blame(error) from None
 
@@ -122,29 +129,36 @@ def _read_plan(file: Path) -> dict[str, Any]:
     raise InputError(f"{file} is damaged, or is of a later format than {FORMAT}")
 
 
-def _job(choice: dict[str, Any], scenario: Scenario) -> Job:
+def _job(
+    choice: dict[str, Any],
+    scenario: Scenario,
+    digest: Callable[[Path], str | None],
+    stamp: Callable[[Path], list[Any]],
+) -> Job:
     """Its name ends in a digest of all that decides its result, so a kept run is never a stale one."""
-    values = as_written(scenario)
+    values, data = as_written(scenario), scenario.data.path or []
     if scenario.anchor:
         values["anchor"]["rpc"] = scenario.anchor.rpc
-    files = own_files(scenario)
+    code = {file: digest(Path(file)) for file in (*own_files(scenario), *imported_files(scenario))}
+    inputs = parameter_files(scenario)
     decisive = [
         as_written(scenario) | {"workers": None},
-        list(map(source_digest, files)),
-        _stamp(scenario.data.path),
+        [*code.values(), *(digest(Path(file)) for file in inputs)],
+        [part for path in ([data] if isinstance(data, str) else data) for part in stamp(Path(path))],
         choice,
         __version__,
     ]
-    digest = hashlib.sha256(json.dumps(decisive, default=str).encode()).hexdigest()[:10]
     words = "_".join(f"{key}-{label}" if not isinstance(label, str) else label for key, label in choice.items())
-    return Job(f"{re.sub(r'[^A-Za-z0-9.+_-]+', '-', words).strip('.-')[:100]}_{digest}", values, files)
+    name = f"{re.sub(r'[^A-Za-z0-9.+_-]+', '-', words).strip('.-')[:100]}_{joint_digest(decisive)[:10]}"
+    return Job(name, values, code, inputs)
 
 
-def _stamp(path: str | None) -> list[int]:
-    """A table or an array file that was edited is other data."""
+def _stamp(path: Path) -> list[Any]:
+    """Data that was edited is other data. It may be large, so only its files' sizes and times are read."""
     with suppress(OSError):
-        if path and Path(path).is_file():
-            return [Path(path).stat().st_size, Path(path).stat().st_mtime_ns]
+        if path.is_dir():
+            return [joint_digest([[file.relative_to(path), *_stamp(file)] for file in files_under(path)])]
+        return [path.stat().st_size, path.stat().st_mtime_ns]
     return []
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import fedwitness
 from fedwitness.scenarios.loading import load_plan
+from fedwitness.sweeps.jobs import Job
 from fedwitness.sweeps.labels import labels_of
 from fedwitness.sweeps.tables import summarise
 from tests.support.long_run import is_alive
@@ -133,37 +134,81 @@ def test_an_override_cannot_make_a_label_wrong(change):
 
 
 CLUSTER = """
-    import fcntl, socket, struct, subprocess, sys
+    import fcntl, json, socket, struct, subprocess, sys
     from ray.cluster_utils import Cluster
 
     with socket.socket() as sock:
         fcntl.ioctl(sock, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS: bring loopback up.
-    small = {"num_cpus": 1, "object_store_memory": 100_000_000, "node_ip_address": "127.0.0.1"}
-    cluster = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
-    cluster.add_node(**small)
-    code = subprocess.call([*sys.argv[1:], "--ray", cluster.address])
+    how, second_node, *command = sys.argv[1:]
+    small = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 100_000_000, "node_ip_address": "127.0.0.1"}
+    door = {"ray_client_server_port": 10001} if how == "client" else {}
+    cluster = Cluster(initialize_head=True, head_node_args=small | door | {"include_dashboard": False})
+    cluster.add_node(**small | json.loads(second_node))
+    code = subprocess.call([*command, "--ray", "ray://127.0.0.1:10001" if door else cluster.address])
     cluster.shutdown()
     sys.exit(code)
 """
+SCALED = """
+    import dataclasses, pathlib, fedwitness
+
+    @dataclasses.dataclass
+    class Scaled(fedwitness.Attack):
+        factor: pathlib.Path
+
+        def attack_after_training(self, update, context):
+            from app.scaling import scaled
+            return scaled(update, float(self.factor.read_text()))
+"""
 
 
-def test_a_sweep_spreads_over_a_ray_cluster_of_two_nodes(tmp_path):
+def on_cluster(folder, scenario, how, **second_node):
     """The cluster has a network and processes of its own, so nothing of it can reach out or stay behind."""
     apart = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     if not importlib.util.find_spec("ray") or not shutil.which("unshare") or subprocess.call([*apart, "true"]):
         pytest.skip("this needs the extra ray, and the right to make a network namespace")
-    shutil.copy(ROOT / "examples" / "my_attack.py", tmp_path)
-    scenario = SMALL | {
-        "rounds": 1,
-        "attacks": [{"name": "my_attack.py:Reverse", "clients": 1}],
-        "sweep": {"seed": [0, 1]},
-    }
-    file, out = write(tmp_path / "s.yaml", json.dumps(scenario)), tmp_path / "out"
-    command = [*apart, sys.executable, write(tmp_path / "cluster.py", CLUSTER), *COMMAND, "run", file, "--out", out]
+    file, cluster = write(folder / "s.yaml", json.dumps(scenario)), write(folder / "cluster.py", CLUSTER)
+    command = [*apart, sys.executable, cluster, how, json.dumps(second_node), *COMMAND, "run", file, "--out", "out"]
     quiet = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    done = subprocess.run(command, env=quiet, capture_output=True, text=True, timeout=400)
+    return subprocess.run(command, cwd=folder, env=quiet, capture_output=True, text=True, timeout=400)
+
+
+@pytest.mark.parametrize("how", ["driver", "client"])
+def test_a_sweep_spreads_over_a_ray_cluster_of_two_nodes(tmp_path, how):
+    write(tmp_path / "app/__init__.py", "")
+    write(tmp_path / "app/attack.py", SCALED)
+    write(tmp_path / "app/scaling.py", "def scaled(update, by): return {k: by * v for k, v in update.items()}")
+    write(tmp_path / "factor.txt", "-2")
+    attack = {"name": "app/attack.py:Scaled", "clients": 1, "factor": "factor.txt"}
+    done = on_cluster(tmp_path, SMALL | {"rounds": 1, "attacks": [attack], "sweep": {"seed": [0, 1]}}, how)
     assert done.returncode == 0, done.stderr
-    folders = [out / row["run"] for row in results(out)]
+    folders = [tmp_path / "out" / row["run"] for row in results(tmp_path / "out")]
     assert len({read_json(folder / "ray.json")["node"] for folder in folders}) == 2
     assert [fedwitness.audit(folder, folder / "checkpoint.json").verdict for folder in folders] == ["valid"] * 2
-    assert fedwitness.run(folders[1] / "scenario.yaml", tmp_path / "here").final_model == results(out)[1]["final_model"]
+    here = fedwitness.run(folders[1] / "scenario.yaml", tmp_path / "here")
+    assert here.final_model == results(tmp_path / "out")[1]["final_model"]
+
+
+def test_a_run_on_cuda_gets_a_gpu_from_ray(tmp_path):
+    """The GPU is only a name to Ray, so the model's file says what it was given, and fails."""
+    code = """
+        import os
+
+        if __file__ != {here!r}:
+            raise RuntimeError("given GPU " + os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+
+        def build(): ...
+    """
+    write(tmp_path / "net.py", code.format(here=str(tmp_path / "net.py")))
+    scenario = SMALL | {"model": "net.py:build", "device": "cuda", "sweep": {"seed": [0, 1]}}
+    done = on_cluster(tmp_path, scenario, "driver", num_gpus=1)
+    assert [row["error"][-11:] for row in results(tmp_path / "out")] == ["given GPU 0"] * 2, done.stderr
+
+
+def test_a_run_that_fits_no_node_is_refused():
+    pytest.importorskip("ray")
+    from fedwitness.sweeps.on_ray import _require_room
+
+    job = Job("run", {"device": "cuda", "workers": 4}, {}, [])
+    for nodes, problem in ([{"CPU": 8}], "no node .* has a GPU"), ([{"CPU": 8}, {"CPU": 2, "GPU": 1}], "GPU has 2"):
+        with pytest.raises(fedwitness.InputError, match=problem):
+            _require_room(job, nodes)

@@ -31,7 +31,7 @@ def cluster(address: str) -> Iterator[None]:
         with redirect_stdout(sys.stderr):
             ray.init(address, logging_level="error", log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError) as error:
-        raise InputError(f"cannot join a Ray cluster at {address}: {error}") from None
+        raise InputError(f"cannot join a Ray cluster at {address}: {_last_line(error)}") from None
     try:
         yield
     finally:
@@ -59,6 +59,11 @@ def run_on_cluster(jobs: list[Job], folder: Path) -> Iterator[tuple[Job, str | N
         finally:
             ray.kill(actor)  # Frees its cores for the next run.
         yield job, error
+
+
+def _last_line(error: Exception) -> str:
+    """Ray's errors hold the traceback of another process."""
+    return str(error).strip().rpartition("\n")[2]
 
 
 def _gpus(job: Job) -> int:
@@ -105,7 +110,7 @@ def _receive(actor: Any, outcome: Any, job: Job, folder: Path) -> str | None:
             run.rename(folder / job.name)
         return None if error is None else str(error)
     except ray.exceptions.RayError as failure:
-        return f"Ray: {str(failure).strip().splitlines()[-1]}"
+        return f"Ray: {_last_line(failure)}"
     finally:
         shutil.rmtree(draft)
 

@@ -169,6 +169,8 @@ def on_cluster(folder, scenario, how, **second_node):
     file, cluster = write(folder / "s.yaml", json.dumps(scenario)), write(folder / "cluster.py", CLUSTER)
     command = [*apart, sys.executable, cluster, how, json.dumps(second_node), *COMMAND, "run", file, "--out", "out"]
     quiet = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    # gRPC's fork handlers can end the process that Ray's proxy forks for a client, which is also slow to start.
+    quiet |= {"GRPC_ENABLE_FORK_SUPPORT": "0", "RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S": "120"}
     return subprocess.run(command, cwd=folder, env=quiet, capture_output=True, text=True, timeout=400)
 
 

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedwitness.chaincode.records import ModelSpec
+from fedwitness.fl_nodes.defenses.faults import output_layer
 from fedwitness.fl_nodes.weights import Weights
 
 from ..errors import InputError
@@ -39,14 +40,15 @@ def shares_of_inputs(
         model.load_state_dict({name: torch.tensor(values) for name, values in client().items()})
         return model.eval()
 
-    # A near-black image turns most of a convolution off in every client alike. Linear layers alone do better on it.
+    # Measured: convolutions give away far more on strong noise, and linear layers alone on a near-black image.
     draw = normal_inputs if any(isinstance(module, torch.nn.Conv2d) for module in model.modules()) else random_inputs
     with torch.no_grad():
         inputs = draw(spec, INPUTS, rng)
         if len(clients) > _NO_SELECTION_UP_TO:
             pool, predictions = draw(spec, len(_AGREEING) * _CANDIDATES, rng), []
             for part in pool.tensor_split(_PARTS_START_AT):
-                predictions.append(np.stack([predicted(loaded(client)(part)) for client in clients], axis=1))
+                scores = (scores_in(loaded(client)(part), spec) for client in clients)
+                predictions.append(np.stack(list(map(predicted, scores)), axis=1))
                 if len(chosen := selected(np.concatenate(predictions))) == INPUTS:
                     break
             inputs = torch.cat([pool[chosen], inputs])[:INPUTS]
@@ -69,13 +71,24 @@ def random_inputs(spec: ModelSpec, count: int, rng: np.random.Generator) -> torc
     return torch.from_numpy(((white * noise - mean) / deviation).astype(np.float32))
 
 
-def predicted(outputs: object) -> NDArray[np.int64]:
+def scores_in(outputs: object, spec: ModelSpec) -> torch.Tensor:
+    """The outputs' only tensor, or the one named `logits`, or the only one as wide as the output layer."""
+    if isinstance(outputs, Mapping):
+        parts = [outputs["logits"]] if "logits" in outputs else list(outputs.values())
+    elif hasattr(outputs, "logits"):
+        parts = [outputs.logits]
+    else:
+        parts = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+    tensors = [part for part in parts if isinstance(part, torch.Tensor) and part.ndim]
+    if len(tensors) > 1 and (layer := output_layer(spec.tensors)):
+        tensors = [tensor for tensor in tensors if tensor[0].numel() == layer.shape[0]]
+    if len(tensors) != 1:
+        raise InputError(f"feddebug cannot tell the scores in the model's {type(outputs).__name__}. Name them logits.")
+    return tensors[0]
+
+
+def predicted(scores: torch.Tensor) -> NDArray[np.int64]:
     """Each input's class, from a score for each class or from one for the second of two."""
-    if isinstance(outputs, tuple | list) and outputs and not hasattr(outputs, "logits"):
-        outputs = outputs[0]
-    scores = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", outputs)
-    if not isinstance(scores, torch.Tensor):
-        raise InputError(f"feddebug finds no scores in the model's output, which is a {type(outputs).__name__}")
     scores = scores.reshape(len(scores), -1)
     if scores.shape[1] > 1:
         return scores.argmax(dim=1).numpy()

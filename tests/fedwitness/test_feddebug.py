@@ -91,9 +91,16 @@ def test_a_single_output_is_read_as_two_classes():
         assert feddebug.predicted(outputs).tolist() == [0, 1, 1]
 
 
-def test_an_output_with_no_scores_is_refused():
-    model = Wrapped(2, lambda scores: "scores")
-    with pytest.raises(InputError, match="no scores"):
+def test_the_scores_are_told_from_other_outputs_by_their_width():
+    spec, scores, features = spec_of(nn.Linear(13, 2), [13]), torch.ones(5, 2), torch.ones(5, 64)
+    for outputs in (features, scores), {"prediction": scores, "features": features, "loss": torch.ones(())}:
+        assert feddebug.scores_in(outputs, spec) is scores
+
+
+@pytest.mark.parametrize("wrap", [lambda scores: "scores", lambda scores: (scores, -scores)])
+def test_an_output_with_no_scores_or_with_several_is_refused(wrap):
+    model = Wrapped(2, wrap)
+    with pytest.raises(InputError, match="cannot tell the scores"):
         shares(model, spec_of(model, [13]))
 
 

@@ -6,12 +6,17 @@ from typing import Any
 from fedwitness.chaincode.records import Rule, Task
 
 
-def changed_terms(stored: Task, today: Task) -> list[str]:
-    """The names of the terms that differ. What the stored task's release did not declare is not compared."""
+def changed_terms(stored: Task, today: Task, weighting: str = "auto") -> list[str]:
+    """The names of the terms that differ. What the stored task's release did not declare is not compared.
+
+    `weighting` is the scenario's own word for it.
+    """
 
     def comparable(task: Task) -> dict[str, Any]:
         terms = task.terms
         terms.pop("rules_version", None)
+        if (stored.rules_version, stored.weighting, weighting) == (1, "samples", "auto"):
+            del terms["weighting"]  # That was the default then, under every rule.
         terms["model"]["tensors"] = [tensor.layout for tensor in task.model.tensors]
         for name in "input_shape", "encoding":
             if not getattr(stored.model, name):

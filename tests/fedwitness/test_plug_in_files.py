@@ -266,3 +266,11 @@ def test_a_task_goes_on_if_only_the_place_of_a_rules_file_differs(home, history)
     moved, edited = today(write(home / "b/step.txt", "0.5")), today(write(home / "c/step.txt", "2"))
     assert changed_terms(stored, moved) == changed_terms(first, moved) == []
     assert changed_terms(stored, edited) == changed_terms(first, today(write(home / "other.txt", "2"))) == ["defenses"]
+
+
+def test_a_first_version_task_keeps_the_weighting_that_was_the_default(history):
+    stored, today = (
+        records.Task.model_validate(history.task_fields(rules_version=version, weighting=weighting))
+        for version, weighting in ((1, "samples"), (2, "equal"))
+    )
+    assert (changed_terms(stored, today, "auto"), changed_terms(stored, today, "equal")) == ([], ["weighting"])

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedwitness.chaincode.records import ModelSpec
-from fedwitness.fl_nodes.defenses.faults import output_layer
+from fedwitness.fl_nodes.defenses.traces import output_layer
 from fedwitness.fl_nodes.weights import Weights
 
 from ..errors import InputError

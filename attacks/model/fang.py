@@ -28,6 +28,7 @@ class Fang(Crafted):
     weights, not the updates. For `krum` they send one vector of signs, halved from the paper's bound until Krum
     picks it or the step is 1e-5. With partial knowledge they try it against their own updates: one copy first, and
     one more each time that the search fails. They send exact copies, and the benign direction is that of the mean.
+    A scenario that leaves out `against` gets the variant for its aggregator.
 
     Source: Fang et al., "Local Model Poisoning Attacks to Byzantine-Robust Federated Learning", 2020.
     """

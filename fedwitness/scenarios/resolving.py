@@ -13,6 +13,7 @@ from fedwitness.attacks.base import (
     overridden,
 )
 from fedwitness.attacks.ledger.stale_gateway import StaleGateway
+from fedwitness.attacks.model.fang import Fang, variant_for
 from fedwitness.attacks.traffic.eclipse import Eclipse
 
 from ..errors import BadSetting, at, suggestion
@@ -171,4 +172,7 @@ def _filled_attack(entry: AttackEntry, scenario: Scenario) -> dict[str, Any]:
     if overridden(attack, ("attack_history",)) and scenario.ledger.name != "embedded":
         raise BadSetting("name", f"{entry.name} needs the embedded ledger, whose blocks one party signs alone")
     usual = attack.usual_links or ("both" if on_packets else "upload")
-    return _filled("", ATTACK, entry) | {"direction": (entry.direction or usual) if on_traffic else None}
+    filled = _filled("", ATTACK, entry)
+    if isinstance(attack, Fang) and "against" not in entry.parameters:
+        filled["against"] = variant_for(scenario.server.aggregator.name)
+    return filled | {"direction": (entry.direction or usual) if on_traffic else None}

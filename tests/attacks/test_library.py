@@ -116,6 +116,21 @@ def test_fang_with_partial_knowledge_adds_copies_until_krum_picks_one(common, co
     assert krum_picks(own, crafted[:copies], copies) and not krum_picks(own, 2 * crafted[:copies], copies)
 
 
+@pytest.mark.parametrize(
+    ("aggregator", "given", "variant"),
+    [
+        ("krum", {}, "krum"),
+        ("bulyan", {}, "krum"),
+        ("median", {}, "trimmed-mean"),
+        ("krum", {"against": "trimmed-mean"}, "trimmed-mean"),
+    ],
+)
+def test_fang_follows_the_aggregator_unless_it_is_told_otherwise(aggregator, given, variant):
+    values = {"clients": {"count": 7}, "server": {"aggregator": aggregator}, "attacks": [{"name": "fang"} | given]}
+    ((_, scenario),) = load_plan(values).runs
+    assert scenario.attacks[0].parameters["against"] == variant
+
+
 def test_the_published_table_attacks_each_aggregator_with_the_variant_of_fang_that_suits_it():
     variants = {
         scenario.server.aggregator.name: attack.parameters["against"]

@@ -5,12 +5,14 @@ import http.server
 import shutil
 import struct
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedwitness.fl_nodes.data.download import download_once
 from fedwitness.fl_nodes.data.partitions import Dirichlet, Iid, Natural, Shards, TargetClass
 from fedwitness.fl_nodes.data.samples import DataError, DataSet, Samples
 from fedwitness.fl_nodes.data.sets.mnist import FILES, Mnist
@@ -140,6 +142,32 @@ def test_a_wrong_or_failed_download_leaves_nothing(mirror, folder, tmp_path):
     with pytest.raises(DataError, match=r"cannot download.*404"):
         mirror[0]()
     assert list((tmp_path / "cache" / "mnist-sample").iterdir()) == []
+
+
+@pytest.mark.parametrize("is_over_quota", [False, True])
+def test_google_drives_confirmation_page_is_answered(tmp_path, monkeypatch, is_over_quota):
+    content = gzip.compress(b"rows")
+    page = """<form action="/search"><input type="hidden" name="q" value="1"></form>
+        <form id="download-form" action="/download" method="get"><input type="submit" value="Download anyway"/>
+        <input type="hidden" name="id" value="0B"><input type="hidden" name="confirm" value="t"></form>"""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_file = (self.path, self.headers["Cookie"], is_over_quota) == ("/download?id=0B&confirm=t", "a=b", False)
+            self.send_response(200)
+            self.send_header("Set-Cookie", "a=b")
+            self.send_header(*(("Content-Encoding", "gzip") if is_file else ("Content-Type", "text/html")))
+            self.end_headers()
+            self.wfile.write(content if is_file else page.encode())
+
+    monkeypatch.setenv("no_proxy", "*")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url, target = f"http://127.0.0.1:{server.server_port}/uc?id=0B", tmp_path / "set.gz"
+        with pytest.raises(DataError, match="a web page in place of the file") if is_over_quota else nullcontext():
+            download_once(url, hashlib.md5(content).hexdigest(), target, print)
+        server.shutdown()
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == ([] if is_over_quota else [content])
 
 
 @given(

@@ -1,5 +1,6 @@
 """`fedwitness serve client`: it trains its own operator's model on its own data, when the ledger asks."""
 
+import inspect
 import secrets
 import shutil
 import time
@@ -25,6 +26,7 @@ from fedwitness.ledger_gateway.identity import Signer
 from fedwitness.network.consortium import SERVER
 
 from ..errors import BadSetting, RunFailed
+from ..plugins.experiments import MODEL
 from ..plugins.rules import DEFENSE, declaration
 from ..running.data import load_data, share_data
 from ..running.learner import Learner
@@ -48,7 +50,8 @@ def serve_client(config: ClientConfig, status: Status) -> None:
     scenario = config.scenario()
     defenses = _own_defenses(scenario)
     data = load_data(scenario.data, unheard)
-    Learner(scenario, data, will_fork=False)  # A broken model must show before the task counts on this client.
+    _log_notes(data, status)
+    _check_model(scenario, data, status)
     listener, application = own_listener(config), Application(config)
     status.answer_checks()
     signer, admission = application.await_admission(status)
@@ -85,6 +88,23 @@ def serve_client(config: ClientConfig, status: Status) -> None:
         return
     call(DONE)
     status.now("finished", f"The final model is {config.home.path / FINAL_MODEL}.")
+
+
+def _log_notes(data: DataSet, status: Status) -> None:
+    for note in data.notes:
+        status.log(f"data: {note}")
+
+
+def _check_model(scenario: Scenario, data: DataSet, status: Status) -> None:
+    """Try the model now, as a broken one must show before the task counts on this client."""
+    try:
+        Learner(scenario, data, will_fork=False)
+    except BadSetting as error:
+        # The task may have features or classes that this silo's file lacks, and a model of fixed size fits those.
+        told = inspect.signature(MODEL.find(scenario.model.name)).parameters.keys()
+        if not data.meaning or {"input_shape", "classes"} <= told:
+            raise
+        status.log(f"the model fails on this silo's own columns, and will be tried on the task's: {error.problem}")
 
 
 def _own_defenses(scenario: Scenario) -> list[Defense]:
@@ -128,6 +148,7 @@ def _client(
     _require_declared_defenses(task, scenario)
     share = share_data(scenario, data)[number] if config.share or scenario.data.samples_per_client else None
     data = as_the_task_reads_it(data, task.model)
+    _log_notes(data, status)
     learner = Learner(scenario, data, will_fork=False)
     if [tensor.layout for tensor in learner.spec.tensors] != [tensor.layout for tensor in task.model.tensors]:
         own = learner.spec.name

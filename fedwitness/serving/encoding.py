@@ -1,13 +1,18 @@
 """Silos read their data apart. This makes an input, and a class number, mean the same in all of them."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.data import meaning
 from fedwitness.fl_nodes.data.encoding import encoding_of
+from fedwitness.fl_nodes.data.notes import some
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
+from fedwitness.fl_nodes.data.sets.classes import LABEL
 
 from ..errors import BadSetting
 
@@ -15,34 +20,123 @@ MOST_DEVIATIONS = 100
 
 
 def as_the_task_reads_it(data: DataSet, model: records.ModelSpec) -> DataSet:
-    """Scaled as the server's is, with the server's classes."""
+    """The data with the task's features, scaling and classes. Its `notes` say what was done to that end."""
     own, task = encoding_of(data), model.encoding
     if task is None:
         raise BadSetting("", "the task does not say how its data is encoded, so it was not made for silos")
-    for ours, theirs in zip_longest(own.meaning, task.meaning, fillvalue="nothing"):
-        if ours != theirs:
-            raise BadSetting(
-                "data",
-                f"it has {ours!r} where the task has {theirs!r}. Every silo needs the same columns in the same order, "
-                "and the same values. For a table, list those under data.values.",
-            )
-    if list(data.input_shape) != model.input_shape or len(own.feature_mean) != len(task.feature_mean):
-        raise BadSetting(
-            "data", f"its inputs have the shape {list(data.input_shape)}, and the task's {model.input_shape}"
-        )
-    if (highest := max(data.train.y.max(), data.test.y.max())) >= task.classes:
-        raise BadSetting("data", f"it has the class {highest}, and the task has 0 to {task.classes - 1}")
+    if task.meaning == [phrase[:256] for phrase in data.meaning]:  # As the first release cut a long name.
+        task = task.model_copy(update={"meaning": own.meaning})
+    (own_features, own_classes), (features, classes) = _phrases(own), _phrases(task)
+    parts, notes = [data.train.x, data.test.x], []
+    if own_features and features and len(data.input_shape) == 1:
+        notes = _require_same_columns(own_features, features)
+    else:
+        _require_same_inputs(data, own, task, model.input_shape)
+    numbers = _class_numbers(own_classes, classes, np.union1d(data.train.y, data.test.y))
+    if (own_features, own.feature_mean, own.feature_std) != (features, task.feature_mean, task.feature_std):
+        parts = [_rescaled(x, data.meaning, own, task) for x in parts]
+    train, test = (Samples(x, numbers[s.y], s.groups) for x, s in zip(parts, (data.train, data.test), strict=True))
+    scaling = task.feature_mean, task.feature_std
+    return DataSet(
+        train,
+        test,
+        task.classes,
+        model.input_mean,
+        model.input_std,
+        data.vocabulary,
+        task.meaning,
+        *scaling,
+        notes=notes,
+    )
 
-    def rescaled(samples: Samples) -> Samples:
-        if (own.feature_mean, own.feature_std) == (task.feature_mean, task.feature_std):
-            return samples
-        raw = samples.x.reshape(len(samples), -1) * np.array(own.feature_std) + own.feature_mean
-        x = (raw - task.feature_mean) / task.feature_std
-        for n in np.flatnonzero(np.abs(x).mean(axis=0) > MOST_DEVIATIONS)[:1]:
-            feature = own.meaning[n] if own.meaning else f"feature {n}"
+
+def _phrases(encoding: records.Encoding) -> tuple[list[str], list[str]]:
+    """What each feature stands for, if the encoding says, and each class."""
+    for count in len(encoding.feature_mean), 0:
+        classes = encoding.meaning[count : count + encoding.classes]
+        if len(classes) == encoding.classes and all(map(meaning.is_label, classes)):
+            return encoding.meaning[:count], classes
+    return [], [meaning.label(LABEL, number) for number in range(encoding.classes)]
+
+
+def _require_same_inputs(data: DataSet, own: records.Encoding, task: records.Encoding, shape: list[int]) -> None:
+    """For data whose features have no names to line up by."""
+    ours, theirs = ([phrase for phrase in e.meaning if not meaning.is_label(phrase)] for e in (own, task))
+    for our, their in zip_longest(ours, theirs, fillvalue="nothing"):
+        if our != their:
+            raise BadSetting("data", f"it has {our!r} where the task has {their!r}. Every silo needs the same.")
+    if list(data.input_shape) != shape or len(own.feature_mean) != len(task.feature_mean):
+        raise BadSetting("data", f"its inputs have the shape {list(data.input_shape)}, and the task's {shape}")
+
+
+def _require_same_columns(own: Sequence[str], task: Sequence[str]) -> list[str]:
+    """Check that a table lines up with the task's, and give notes on where they differ."""
+    own_columns, columns = ({meaning.column_of(phrase) for phrase in phrases} for phrases in (own, task))
+    advice = "Every silo needs the same columns, with the same ones categorical."
+    for column in sorted(own_columns ^ columns):
+        who, other = ("it", "the task") if column in own_columns else ("the task", "this silo")
+        raise BadSetting("data", f"{who} has the column {column!r}, and {other} has not. {advice}")
+    valued = {meaning.column_of(phrase) for phrase in task if not meaning.is_gap(phrase)}
+    unmarked, unscaled, known = [], [], set(task)
+    for phrase in (phrase for phrase in own if phrase not in known):
+        column = meaning.column_of(phrase)
+        if meaning.is_gap(phrase):
+            unmarked.append(column)
+        elif meaning.is_number(phrase) and column not in valued:
+            unscaled.append(column)
+        elif meaning.is_number(phrase) or meaning.number(column) in known:
+            raise BadSetting("data.categorical", f"the task reads the column {column!r} in another way. {advice}")
+        else:
+            raise _unknown(phrase)
+    notes = []
+    if any(map(meaning.is_gap, own)):
+        notes.append("The task's means take the place of this silo's own in the gaps.")
+    if unmarked:
+        notes.append(f"The task has no feature to mark the gaps of {some(unmarked)}, so they go unmarked.")
+    if unscaled:
+        notes.append(f"Left out {some(unscaled)}, of which the server's training rows have no value.")
+    return notes
+
+
+def _class_numbers(own: Sequence[str], task: Sequence[str], occurring: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The task's number for each of the silo's classes."""
+    places, numbers = {phrase: n for n, phrase in enumerate(task)}, np.zeros(len(own), np.int64)
+    for n in occurring:
+        if own[n] not in places:
+            raise _unknown(own[n], f" Its classes are: {some(task[:5])}{', ...' * (len(task) > 5)}.")
+        numbers[n] = places[own[n]]
+    return numbers
+
+
+def _unknown(phrase: str, more: str = "") -> BadSetting:
+    advice = "If the server's data only lacks it, its config must list all under data.values, or set renumber: false."
+    return BadSetting("data", f"it has {phrase!r}, which the task does not know.{more} {advice}")
+
+
+def _rescaled(
+    x: NDArray[Any], phrases: Sequence[str], own: records.Encoding, task: records.Encoding
+) -> NDArray[np.float32]:
+    raw = x.reshape(-1, len(own.feature_mean)) * np.array(own.feature_std) + own.feature_mean
+    own_features, features = _phrases(own)[0], _phrases(task)[0]
+    is_table = bool(own_features and features and x.ndim == 2)
+    if is_table:
+        raw = _lined_up(raw, phrases[: len(own_features)], features, task.feature_mean)
+    scaled = (raw - task.feature_mean) / task.feature_std
+    for n in np.flatnonzero(np.abs(scaled).mean(axis=0) > MOST_DEVIATIONS):
+        # A category or a gap that is rare at the server may be common here.
+        if not is_table or meaning.is_number(features[n]):
+            feature = features[n] if is_table else f"feature {n}"
             problem = f"{feature} lies over {MOST_DEVIATIONS} of the server's deviations from the server's mean"
             raise BadSetting("data", f"on average, {problem}. Is it in another unit?")
-        return Samples(x.astype(np.float32).reshape(samples.x.shape), samples.y, samples.groups)
+    return np.asarray(scaled if is_table else scaled.reshape(x.shape), np.float32)
 
-    train, test = rescaled(data.train), rescaled(data.test)
-    return replace(data, train=train, test=test, classes=task.classes, mean=model.input_mean, std=model.input_std)
+
+def _lined_up(raw: NDArray[Any], own: Sequence[str], task: Sequence[str], means: Sequence[float]) -> NDArray[Any]:
+    """Unscaled rows with the task's features: its mean for a missing number, and 0 for a category that is not here."""
+    features, places = dict(zip(own, raw.T, strict=True)), {phrase: n for n, phrase in enumerate(task)}
+    lined_up = np.tile(np.where(list(map(meaning.is_number, task)), means, 0.0), (len(raw), 1))
+    for phrase, values in features.items():
+        if (n := places.get(meaning.shortened(phrase))) is not None:
+            gaps = features.get(meaning.gap_of(phrase)) if meaning.is_number(phrase) else None
+            lined_up[:, n] = values if gaps is None else np.where(gaps > 0.5, means[n], values)
+    return lined_up

@@ -23,6 +23,7 @@ class RunDisplay:
         self._bar = _bar()
         self._task = self._bar.add_task("starting", total=None, start=False)
         self._downloads: dict[str, TaskID] = {}
+        self._has_told_of_data = False
 
     def __enter__(self) -> "RunDisplay":
         self._bar.start()
@@ -41,6 +42,11 @@ class RunDisplay:
                 )
             case "started" if event["ledger"] != "embedded":
                 say(f"ledger: {event['ledger']}", console=err)
+            # The data is read again when a dead worker is replaced.
+            case "data" if not self._has_told_of_data:
+                self._has_told_of_data = True
+                for note in event["notes"]:
+                    say(f"data: {note}", console=err)
             case "download":
                 self._show_download(event)
             case "metadataPublish" if "cohort" in event:

@@ -1,15 +1,50 @@
 """How a data set became a model's inputs and classes, in the form that a task declares."""
 
+import json
+
+import numpy as np
+
 from fedwitness.chaincode import records
 
-from .samples import DataSet
+from . import meaning
+from .samples import DataError, DataSet
+
+# The task is one transaction, which must fit a gateway's message and a block.
+MAX_ENCODING_BYTES = 12 * 2**20
 
 
 def encoding_of(data: DataSet) -> records.Encoding:
-    words = [f"a vocabulary with the digest {records.digest_of(list(data.vocabulary))}"] if data.vocabulary else []
+    """`meaning` names the features, then the classes. Remarks on how the data is written come last."""
     return records.Encoding(
         classes=data.classes,
-        meaning=[name[:256] for name in (*data.meaning, *words)],
+        meaning=_phrases(data),
         feature_mean=list(map(float, data.feature_mean)),
         feature_std=list(map(float, data.feature_std)),
     )
+
+
+def require_declarable(data: DataSet) -> None:
+    """Raise `DataError` if a task could not hold this data's encoding."""
+    phrases, scaling = _phrases(data), np.array([data.feature_mean, data.feature_std], np.float64)
+    if (count := max(len(phrases), len(data.feature_mean))) > records.MAX_FEATURES:
+        raise DataError("data", f"it has {count} features and classes, and a task holds {records.MAX_FEATURES} at most")
+    for n in np.flatnonzero(~(np.abs(scaling) <= records.MAX_NUMBER).all(axis=0))[:1]:
+        feature = phrases[n] if n < len(phrases) and not meaning.is_label(phrases[n]) else f"feature {n}"
+        problem = f"the mean or deviation of {feature} is over {records.MAX_NUMBER:g}, which a task cannot hold"
+        raise DataError("data", f"{problem}. Leave it out if it is an id or a time, or give it a larger unit.")
+    if (size := len(json.dumps([phrases, scaling.tolist()]))) > MAX_ENCODING_BYTES:
+        problem = f"the names and scaling of its features take {size} bytes, and a task holds {MAX_ENCODING_BYTES}"
+        raise DataError("data", f"{problem}. Use fewer columns, or shorter names.")
+
+
+def _phrases(data: DataSet) -> list[str]:
+    phrases = list(data.meaning)
+    if data.vocabulary:
+        phrases.append(f"a vocabulary with the digest {records.digest_of(list(data.vocabulary))}")
+    if data.class_names:
+        for n, (phrase, name) in enumerate(zip(data.meaning[-data.classes :], data.class_names, strict=True)):
+            # A whole number is written without its ".0", unless a remark says otherwise.
+            if not phrase.removesuffix(".0").endswith(f" = {name}"):
+                phrases.append(f"class {n} is written {name}")
+    phrases += [f"a missing value is written {mark}" for mark in data.missing_marks]
+    return list(map(meaning.shortened, phrases))

@@ -82,13 +82,16 @@ class Shards:
 
 @dataclass(frozen=True)
 class Natural:
-    """Each client is one writer, user or group, drawn at random. `samples_per_client` caps its share."""
+    """Each client is one writer, user or group, drawn at random, or one listed file.
+
+    `samples_per_client` caps its share.
+    """
 
     by_group: ClassVar[bool] = True
 
     def __call__(self, data: DataSet, clients: int, each: int | None, rng: np.random.Generator) -> list[Indices]:
         if data.train.groups is None:
-            raise DataError("data.partition", "natural needs data with writers, users or a `group` column")
+            raise DataError("data.partition", "natural needs writers, users, a `group` column or a list of files")
         rows = list(rows_by_group(data.train.groups).values())
         if clients > len(rows):
             raise DataError("clients.count", f"the data has {len(rows)} groups, which is too few for {clients} clients")

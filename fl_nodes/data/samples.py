@@ -21,7 +21,8 @@ class DataError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """`x` holds images as (samples, channels, height, width), rows of features, or rows of token numbers.
+    """`x` holds images as (samples, channels, height, width), sensors as (samples, steps, sensors), rows of
+    features, or rows of token numbers.
 
     `y` holds class numbers from 0. `groups` may say whose each sample is. It unpacks as `x, y = samples`.
     """
@@ -59,9 +60,14 @@ class DataSet:
     vocabulary: Sequence[str] = ()
     #: What each feature and each class stands for, where that depends on what the file holds.
     meaning: Sequence[str] = ()
-    #: By which a table's `x` has been standardised already.
+    #: By which `x` has been standardised already: one for each feature of a table, or for each sensor.
     feature_mean: Sequence[float] = ()
     feature_std: Sequence[float] = ()
+    #: The classes as a table spells them, and its own marks for a missing value.
+    class_names: Sequence[str] = ()
+    missing_marks: Sequence[str] = ()
+    #: Sentences that say what the reader did to the data, such as filling its gaps.
+    notes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not 2 <= self.classes <= MAX_CLASSES:
@@ -109,23 +115,41 @@ def image_set(train: Samples, test: Samples, classes: int) -> DataSet:
 
 def table_set(train: Samples, test: Samples, classes: int, meaning: Sequence[str] = ()) -> DataSet:
     """Each feature standardised by its mean and deviation over the training rows."""
-    mean, deviation = train.x.mean(axis=0, dtype=np.float64), train.x.std(axis=0, dtype=np.float64)
-    # Not by the deviation, which rounding makes more than 0 for a constant such as 0.1.
-    std = np.where((train.x != train.x[:1]).any(axis=0) & (deviation > 0), deviation, 1)
+    return _standardised(train, test, classes, meaning, train.x)
 
-    def standardised(samples: Samples) -> Samples:
-        return Samples(((samples.x - mean) / std).astype(np.float32), samples.y, samples.groups)
 
+def sensor_set(train: Samples, test: Samples, classes: int) -> DataSet:
+    """Windows of (steps, sensors), each sensor standardised over all steps of the training windows."""
+    return _standardised(train, test, classes, (), train.x.reshape(-1, train.x.shape[-1]))
+
+
+def _standardised(train: Samples, test: Samples, classes: int, meaning: Sequence[str], rows: NDArray[Any]) -> DataSet:
+    with np.errstate(over="ignore", invalid="ignore"):  # The checks of the result name the cause.
+        mean = rows.mean(axis=0, dtype=np.float64)
+        deviation = rows.std(axis=0, dtype=np.float64, mean=mean[np.newaxis])
+        # Not by the deviation, which rounding makes more than 0 for a constant such as 0.1.
+        std = np.where((rows != rows[:1]).any(axis=0) & (deviation > 0), deviation, 1)
+        train, test = (
+            Samples(np.divide(x - mean, std, out=np.empty(x.shape, np.float32)), y, groups)
+            for x, y, groups in ((part.x, part.y, part.groups) for part in (train, test))
+        )
     scaling = {"feature_mean": mean.ravel().tolist(), "feature_std": std.ravel().tolist()}
-    return DataSet(standardised(train), standardised(test), classes, meaning=meaning, **scaling)
+    return DataSet(train, test, classes, meaning=meaning, **scaling)
+
+
+def split_rows(count: int, test_fraction: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The training rows and the test rows. They are the same for every seed, so that runs can be compared."""
+    cut = max(1, round(test_fraction * count))
+    if cut >= count:
+        raise DataError("data.test_fraction", f"holding out {cut} of {count} samples leaves none to train on")
+    is_test = np.zeros(count, bool)
+    is_test[np.random.RandomState(0).permutation(count)[:cut]] = True
+    return np.flatnonzero(~is_test), np.flatnonzero(is_test)
 
 
 def split(samples: Samples, test_fraction: float) -> tuple[Samples, Samples]:
-    """The same split for every seed, so that runs on one file are tested on the same rows."""
-    order = np.random.RandomState(0).permutation(len(samples))
-    cut = max(1, round(test_fraction * len(samples)))
     train, test = (
         Samples(samples.x[rows], samples.y[rows], None if samples.groups is None else samples.groups[rows])
-        for rows in (np.sort(order[cut:]), np.sort(order[:cut]))
+        for rows in split_rows(len(samples), test_fraction)
     )
     return train, test

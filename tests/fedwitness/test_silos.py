@@ -22,6 +22,7 @@ from fedwitness.network.fabric.processes import mortal_group, stop_all
 from fedwitness.serving.applying import Application
 from fedwitness.serving.config import ClientConfig
 from fedwitness.serving.encoding import as_the_task_reads_it
+from tests.support.data import load, unscaled
 from tests.support.fabric import programs_or_skip
 from tests.support.packets import needs_privilege
 from tests.support.running import ROOT, cli, read_json, wait_until, write
@@ -236,8 +237,10 @@ def test_tables_mean_the_same_in_every_silo(tmp_path):
     at_server = table("server.csv", ["1,a,no", "3,b,yes", "8,a,maybe"])
     task = SimpleNamespace(encoding=encoding_of(at_server), input_shape=[3], input_mean=[0.0], input_std=[1.0])
     rows = ["3,b,yes", "100,b,no"]
-    with pytest.raises(BadSetting, match="'kind = b' where the task has 'kind = a'"):
-        as_the_task_reads_it(table("silo.csv", rows), task)
+    with pytest.raises(BadSetting, match=r"'kind = c', which the task does not know.*data\.values"):
+        as_the_task_reads_it(table("silo.csv", [*rows, "1,c,no"]), task)
+    with pytest.raises(BadSetting, match="it has the column 'length', and the task has not"):
+        as_the_task_reads_it(table("silo.csv", rows, "length,kind,label"), task)
     with pytest.raises(DataError, match="line 2, column 'label': 'yes' is not listed"):
         table("silo.csv", rows, values={"label": ("no", "maybe")})
     in_silo = as_the_task_reads_it(
@@ -245,13 +248,73 @@ def test_tables_mean_the_same_in_every_silo(tmp_path):
     )
     with pytest.raises(BadSetting, match=r"the column size lies over 100 .* another unit"):
         as_the_task_reads_it(table("silo.csv", ["1000,a,no", "3000,b,yes", "8000,a,maybe"]), task)
-    with pytest.raises(BadSetting, match="'the class other = maybe' where"):
+    with pytest.raises(BadSetting, match="'the class other = maybe', which"):
         as_the_task_reads_it(
             table("silo.csv", ["1,a,no", "3,b,yes", "8,a,maybe"], "size,kind,other", label="other"), task
         )
     assert table("constant.csv", ["0.1,a,no", "0.1,b,yes", "0.1,a,yes"]).feature_std[0] == 1
     yes = [data.train.x[data.train.y == 2][0] for data in (at_server, in_silo)]
     assert in_silo.classes == 3 and np.allclose(*yes, atol=1e-5)
+    unlisted = as_the_task_reads_it(table("silo.csv", rows), task)
+    assert np.allclose(unlisted.train.x, in_silo.train.x, atol=1e-5) and (unlisted.train.y == in_silo.train.y).all()
+
+
+def task_of(data):
+    return SimpleNamespace(encoding=encoding_of(data), input_shape=[*data.input_shape], input_mean=[0], input_std=[1])
+
+
+@pytest.mark.parametrize("prefix", ["", "long " * 60])
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ("7,5,u", {"the column a": 7, "the column b": 5, "kind = u": 1}),
+        ("?,5,?", {"the column a": 2, "the column b": 5, "a is missing": 1, "kind is missing": 1}),
+        ("7,?,v", {"the column a": 7, "the column b": 4, "kind = v": 1}),
+    ],
+)
+@pytest.mark.parametrize("other", [None, "9,6,u"])
+def test_a_silos_gaps_are_filled_with_the_tasks_values(tmp_path, row, other, expected, prefix):
+    def table(rows):
+        lines = [f"{prefix}a,{prefix}b,kind,label", *(f"{row},{label}" for row, label in rows * 10)]
+        return Csv(categorical=("kind",)).shape(write(tmp_path / "t.csv", "\n".join(lines)))
+
+    at_server = table([("2,4,u", 0), ("2,4,v", 1), (",4,", 1)])
+    in_silo = as_the_task_reads_it(table([(row, 1), (other or row, 0)]), task_of(at_server))
+    found = unscaled(at_server, in_silo.train[in_silo.train.y == 1])
+    assert {name.replace(prefix, ""): values[0] for name, values in found.items() if values[0]} == expected
+
+
+def test_silos_agree_on_class_numbers_and_on_the_scale_of_each_sensor(tmp_path):
+    def arrays(labels):
+        y = np.resize(labels, 20)
+        np.savez(tmp_path / "a.npz", x=np.tile(y[:, None, None] * [1.0, 1000.0], (1, 8, 1)), y=y)
+        return load("npz", tmp_path / "a.npz")
+
+    for at_server, labels in ([1, 2, 3], [2, 3]), ([1, 2, 3], [3]), ([0, 1, 2], [0, 2]), ([0, 1, 5], [0, 1]):
+        server = arrays(at_server)
+        x, y = as_the_task_reads_it(arrays(labels), task_of(server)).train
+        raw = x[:, 0] * server.feature_std + server.feature_mean
+        np.testing.assert_allclose(raw, np.take(at_server, y)[:, None] * [1, 1000], atol=1e-3)
+    with pytest.raises(BadSetting, match="'the class y = 0', which the task does not know"):
+        as_the_task_reads_it(arrays([0, 1]), task_of(arrays([1, 2])))
+
+
+def test_a_silo_with_other_gaps_trains_a_model_of_fixed_size_and_says_what_it_filled(on_loopback, tmp_path):
+    code = "def build():\n    from torch import nn\n    return nn.Linear(4, 2)"
+    keys = {"model": f"{write(tmp_path / 'net.py', code)}:build"}
+
+    def data(name, rows):
+        return {"name": "csv", "path": str(write(tmp_path / name, "\n".join(["a,b,label", *rows * 10])))}
+
+    server = on_loopback.serving(
+        rounds=1, clients={"count": 1}, data=data("s.csv", ["1,?,x", "?,2,y", "3,4,y"]), **keys
+    )
+    client = on_loopback.client("north", data=data("n.csv", ["1,2,x", "?,3,y"]), **keys)
+    server.start()
+    on_loopback.admit(on_loopback.gateway.configure().start(), client.start())
+    client.ends()
+    server.ends()
+    assert on_loopback.rounds()[0]["included"] == "1" and client.log.count("Filled 10 missing cells") == 1
 
 
 def test_the_configs_of_the_compose_file_give_the_demo(tmp_path):

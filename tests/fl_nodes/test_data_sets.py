@@ -1,8 +1,6 @@
 """The readers: on real files where there are some, and else on small ones in the same format."""
 
-import csv
 import gzip
-import io
 import json
 import os
 import pickle
@@ -15,12 +13,12 @@ import pytest
 from PIL import Image
 
 from fedwitness.errors import BadSetting
+from fedwitness.fl_nodes.data.samples import split_rows
+from fedwitness.fl_nodes.hooks import unheard
 from fedwitness.running.data import load_data
-from tests.support.running import DATA, first_scenario, needs_data, write
-
-
-def load(name, path=None, **settings):
-    return load_data(first_scenario({"data": {"name": name, "path": path, **settings}}).data, print)
+from fedwitness.scenarios.schema import Data
+from tests.support.data import load
+from tests.support.running import DATA, needs_data, write
 
 
 @needs_data
@@ -163,89 +161,106 @@ def test_a_users_downloader_runs_once_and_a_failed_one_leaves_nothing(tmp_path, 
     assert [load("femnist", **own).classes for _ in range(2)] == [6, 6]
 
 
-ROWS = [["dose", "weight", "site", "Label"]] + [
-    [f"{n / 8:.3f}" if n else "0.5", str(1000 + 17 * n), "Zürich" if n % 3 else "Oslo, N", "ill" if n % 2 else "well"]
-    for n in range(12)
-]
+def arrays(folder, x, y, **settings):
+    np.savez(folder / "a.npz", x=x, y=y)
+    return load("npz", folder / "a.npz", **settings)
 
 
-def table(rows=ROWS, delimiter=",", **options):
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, **options).writerows(rows)
-    return text.getvalue()
+def windows(*shape):
+    """Each place on the last axis has a unit of its own."""
+    return np.random.default_rng(0).normal(1, 0.1, (20, *shape)) * 1000.0 ** (np.arange(shape[-1]) % 3 - 1)
 
 
-def edited(row, column, cell):
-    rows = [list(cells) for cells in ROWS]
-    rows[row][column] = cell
-    return table(rows)
+@pytest.mark.parametrize(("shape", "layout"), [((16, 3), None), ((128, 9), None), ((4, 20), "sensors")])
+def test_each_sensor_is_scaled_on_its_own(tmp_path, shape, layout):
+    data = arrays(tmp_path, windows(*shape), np.arange(20) % 2, layout=layout)
+    inputs = data.inputs(data.train)
+    assert inputs.shape == (16, *shape)
+    np.testing.assert_allclose([inputs.mean(axis=(0, 1)) + 1, inputs.std(axis=(0, 1))], 1, atol=1e-4)
+    raw = windows(*shape)[split_rows(20, 0.2)[0]]
+    np.testing.assert_allclose((raw - data.feature_mean) / data.feature_std, inputs, atol=1e-5)
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **settings):
-        (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load("csv", tmp_path / "t.csv", **{"categorical": ["site"]} | settings)
-
-    return read
+@pytest.mark.parametrize("x", [windows(3, 128), windows(62, 47), windows(12, 12), np.zeros((20, 16, 3), np.uint8)])
+def test_arrays_that_may_be_images_or_sensors_get_a_question(tmp_path, x):
+    with pytest.raises(BadSetting, match=r"data\.layout: .* may be grey images, or \d+ steps of \d+ sensors"):
+        arrays(tmp_path, x, np.arange(20) % 2)
+    assert arrays(tmp_path, x, np.arange(20) % 2, layout="images").input_shape == (1, *x.shape[1:])
 
 
-def test_a_table_becomes_standardised_features_and_sorted_classes(read):
-    data = read(table(), group="weight", test_fraction=0.25)
-    rows = ((data.train.groups - 1000) / 17).astype(int)
-    assert data.train.x.shape == (9, 3) and data.train.y.tolist() == (1 - rows % 2).tolist()
-    doses = np.where(rows, rows / 8, 0.5)
-    np.testing.assert_allclose(data.train.x[:, 0], (doses - doses.mean()) / doses.std(), atol=1e-6)
+@pytest.mark.parametrize("scale", [np.uint8(1), 1 / 255])
+def test_grey_images_need_no_channel_axis(tmp_path, scale):
+    x, y = load("mnist-sample").train[:50]
+    data = arrays(tmp_path, x[:, 0] * scale, y)
+    assert data.input_shape == (1, 28, 28) and len(data.mean) == 1
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [
-        table().encode("utf-8-sig"),
-        table(lineterminator="\r"),
-        table(quoting=csv.QUOTE_ALL),
-        table(delimiter="\t"),
-        table([[cell.replace(".", ",") for cell in row] for row in ROWS], ";"),
-        table([ROWS[0], *([r[0], f"{int(r[1]):,}", *r[2:]] for r in ROWS[1:])]),
-        table(
-            [ROWS[0], *([r[0].replace(".", ","), f"{int(r[1]):,}".replace(",", "."), *r[2:]] for r in ROWS[1:])], ";"
-        ),
-        table([[f" {cell}\u00a0" for cell in row] for row in ROWS]),
-        table([[*row, "", ""] for row in ROWS]) + ",,,,,\r\n\r\n",
-        "sep=;\nTrial 7;;;\n\n" + table(delimiter=";"),
-        edited(2, 2, "Zu\u0308rich"),
-        edited(2, 0, "1.25E-01"),
-    ],
-    ids=range(12),
-)
-def test_a_table_as_people_save_it_reads_like_the_clean_one(read, variant):
-    assert read(variant).digest() == read(table()).digest()
+@pytest.mark.parametrize("labels", [[1, 2], [-1, 1], [0, 3, 7], [10**6, 10**7]])
+def test_the_labels_that_occur_are_numbered_from_zero(tmp_path, labels):
+    x, y = np.arange(12.0)[:, None], np.resize(labels, 12)
+    data = arrays(tmp_path, x, y)
+    assert (data.classes, data.meaning[0]) == (len(labels), f"the class y = {labels[0]}")
+    assert np.take(labels, data.train.y).tolist() == y[split_rows(12, 0.2)[0]].tolist()
+    assert load("synthetic", leaf(tmp_path, x.tolist(), y.tolist())).classes == len(labels)
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (edited(4, 0, ""), "line 5, column 'dose': '' is not a number. Fill it in"),
-        (edited(4, 0, "nan"), "'nan' is not a number"),
-        (edited(4, 0, "12 mg"), "list it as categorical"),
-        (edited(4, 0, "1,5"), "has a decimal point, but '1,5' in line 5"),
-        (edited(4, 3, "Ill"), "'Ill' is 'ill' elsewhere"),
-        (edited(4, 3, "il"), "no other row has the class 'il'"),
-        (edited(0, 1, "dose"), "two columns are named 'dose'"),
-        (edited(0, 1, ""), "has no name"),
-        (edited(0, 3, "outcome"), "no header with a column 'label'"),
-        (table([*ROWS, ["9", "13000", "Zürich", "Total"]]), "no other row has the class 'Total'"),
-        (table([ROWS[0], *([*r[:3], f"2.1{'0' * (n % 2)}"] for n, r in enumerate(ROWS[1:]))]), "'2.10' is '2.1'"),
-        (table() + table(), "is not a number"),
-        (table() + "1,2\n", "line 14 has 2 cells"),
-        (table() + '1,2,"Oslo\n', "unexpected end of data"),
-        (table([ROWS[0], *([f"1,{n}00", *r[1:]] for n, r in enumerate(ROWS[1:9]))]), "data.decimal: '1,000'"),
-        (table().encode("cp1252"), "not in UTF-8"),
-        (table().encode("utf-16"), "not in UTF-8"),
-    ],
-    ids=range(17),
-)
-def test_a_table_that_could_be_misread_is_refused_with_its_cause(read, content, message):
-    with pytest.raises(BadSetting) as caught:
-        read(content)
-    assert message in str(caught.value)
+def test_labels_keep_their_numbers_if_asked_or_one_hot(tmp_path):
+    x, y = np.arange(12.0)[:, None], np.resize([1, 3], 12)
+    for data in arrays(tmp_path, x, y, renumber=False), arrays(tmp_path, x, np.eye(4)[y]):
+        assert (data.classes, set(data.train.y)) == (4, {1, 3})
+
+
+def test_a_scenario_that_the_first_release_stored_is_read_as_it_was(tmp_path):
+    np.savez(tmp_path / "a.npz", x=windows(16, 3), y=np.resize([1, 2], 20))
+    data = load_data(Data(name="npz", path=str(tmp_path / "a.npz"), test_fraction=0.2), unheard)
+    assert (data.input_shape, data.classes) == ((1, 16, 3), 3)
+
+
+def test_only_tables_come_as_a_list(tmp_path):
+    with pytest.raises(BadSetting, match="npz reads one file or folder"):
+        load("npz", [str(tmp_path / "a.npz"), str(tmp_path / "b.npz")])
+
+
+def pictures(folder, classes=("pear", "apple"), count=5, size=(8, 6), mode="RGB"):
+    for shade, name in enumerate(classes):
+        (folder / name).mkdir(parents=True)
+        for n in range(count):
+            Image.new("RGB", size, (200 * shade, n, 0)).convert(mode).save(folder / name / f"{n}.PNG")
+    return folder
+
+
+def test_a_folder_of_pictures_has_a_class_for_each_folder(tmp_path):
+    pictures(tmp_path)
+    for litter in ".DS_Store", "apple/Thumbs.db", "apple/._0.png", ".ipynb_checkpoints/0.png", "pear/notes.txt":
+        write(tmp_path / litter, "")
+    data = load("image-folder", tmp_path)
+    assert (len(data.train), len(data.test), data.input_shape) == (8, 2, (3, 6, 8))
+    assert data.meaning == ["the class folder = apple", "the class folder = pear"]
+    assert data.train.x[:, 0, 0, 0].tolist() == (200 - 200 * data.train.y).tolist()
+    assert data.notes == ["Left out what is not a picture in a class's folder: pear/notes.txt."]
+
+
+def test_train_and_test_folders_are_splits_and_not_classes(tmp_path):
+    for split, count in ("train", 3), ("val", 2), ("Test", 1):
+        pictures(tmp_path / split, count=count, mode="L")
+    data = load("image-folder", tmp_path)
+    assert (data.train.y.tolist(), data.test.y.tolist(), data.input_shape) == ([0, 0, 0, 1, 1, 1], [0, 1], (1, 6, 8))
+    (tmp_path / "train").rename(tmp_path / "training_set")
+    with pytest.raises(BadSetting, match="looks like a split, not a class"):
+        load("image-folder", tmp_path)
+
+
+def test_pictures_are_read_as_a_viewer_shows_them(tmp_path):
+    pictures(tmp_path / "train", "ab"), (folder := tmp_path / "test" / "a").mkdir(parents=True)
+    Image.fromarray(np.full((6, 8), 100 * 257, np.uint16)).save(folder / "0.png")
+    Image.new("RGBA", (8, 6), (0, 0, 0, 0)).save(folder / "1.png")
+    (turned := Image.Exif())[0x0112] = 6
+    Image.new("L", (6, 8), 50).save(folder / "2.jpg", exif=turned)
+    assert load("image-folder", tmp_path).test.x[:, 0, 0, 0].tolist() == [100, 255, 50]
+    Image.new("L", (20, 20)).save(folder / "3.png")
+    with pytest.raises(BadSetting, match=r"data\.size: .*3\.png is 20x20"):
+        load("image-folder", tmp_path)
+    assert load("image-folder", tmp_path, size=4).input_shape == (3, 4, 4)
+    write(folder / "4.png", "<html>")
+    with pytest.raises(BadSetting, match=r"cannot read the picture .*4\.png"):
+        load("image-folder", tmp_path, size=4)

@@ -37,7 +37,7 @@ class Cifar10(DataSource):
         if path.is_dir() and len(inside := [*path.glob(_FOLDER)] or [*path.glob("*.tar.gz"), *path.glob("*.npz")]) == 1:
             path = inside[0]
         if path.suffix == ".npz":
-            return Npz().shape(path)
+            return Npz(renumber=False).shape(path)
         batches = []
         if path.is_dir():
             for name in _BATCHES:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ..download import Progress
 from ..samples import DataError, DataSet, Samples, image_set, table_set
 from ..source import DataSource
+from .classes import numbered_set
 from .text import encode, vocabulary_of, words
 
 # One user's x and y as the file has them -> the inputs and labels to keep
@@ -83,15 +84,18 @@ class Femnist(_Leaf):
         return image_set(train.samples(), test.samples(), 62)
 
 
+@dataclass(frozen=True)
 class Synthetic(_Leaf):
-    """Generated tasks with 60 features and 5 classes.
+    """Generated tasks with 60 features and 5 classes. Those that occur are numbered from 0, unless `renumber` is false.
 
     Source: Caldas et al., "LEAF: A Benchmark for Federated Settings", 2018.
     """
 
+    renumber: bool = True
+
     def shape(self, path: Path) -> DataSet:
         train, test = _read(path, lambda x, y: (np.asarray(x, np.float32), y))
-        return table_set(train.samples(), test.samples(), max(train.y + test.y) + 1)
+        return numbered_set(table_set, train.samples(), test.samples(), renumber=self.renumber)
 
 
 class Shakespeare(_Leaf):

@@ -4,6 +4,7 @@ from . import leaf
 from .arrays import Npz
 from .cifar import Cifar10
 from .dbpedia import Dbpedia
+from .image_folder import ImageFolder
 from .mnist import Emnist, FashionMnist, Mnist, MnistSample
 from .table import Csv
 
@@ -22,4 +23,5 @@ DATA_SETS = {
     "reddit": leaf.Reddit,
     "npz": Npz,
     "csv": Csv,
+    "image-folder": ImageFolder,
 }

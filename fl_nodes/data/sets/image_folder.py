@@ -1,0 +1,154 @@
+"""A user's own pictures, in a folder for each class."""
+
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from .. import meaning
+from ..notes import counted, some
+from ..samples import DataError, DataSet, Samples, image_set, split
+from ..source import DataSource
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXEL_BYTES = 4 * 2**30
+MAX_SIDE = 1024
+_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+# What Windows and macOS leave in a folder, besides names that start with a dot.
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+_TEST_FOLDERS = ("test", "val", "valid", "validation")
+
+# Each class's name, with its files.
+_Listing = dict[str, list[Path]]
+
+
+@dataclass(frozen=True)
+class ImageFolder(DataSource):
+    """Your own pictures, in a folder for each class, or in such folders under train/ and test/.
+
+    `size` resizes each to that many pixels square. Pictures of different sizes need it.
+    """
+
+    size: Annotated[int, Field(ge=4, le=MAX_SIDE)] | None = None
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    default_model = "cnn"
+
+    def shape(self, path: Path) -> DataSet:
+        if not path.is_dir():
+            raise DataError("data.path", f"{path} is a file. Name the folder that holds a folder for each class.")
+        roots, unused = _split_folders(path)
+        listings, others = zip(*map(_list_classes, roots), strict=True)
+        classes = sorted({name for listing in listings for name in listing})
+        if len(classes) < 2:
+            problem = f"{roots[0]} has pictures in {counted(len(classes), 'folder')}"
+            raise DataError("data.path", f"{problem}. It needs a folder for each of two or more classes.")
+        for root, listing in zip(roots, listings, strict=True):
+            if not any(listing.values()):
+                raise DataError("data.path", f"{root} holds no folder with pictures")
+        if len(listings) == 2 and (untrained := listings[1].keys() - listings[0].keys()):
+            raise DataError("data.path", f"{roots[1]} has the class {min(untrained)!r}, and {roots[0]} has not")
+        mode, size = self._common_form([file for listing in listings for files in listing.values() for file in files])
+        parts = [_samples(listing, classes, mode, size) for listing in listings]
+        train, test = parts if len(parts) == 2 else split(parts[0], self.test_fraction)
+        notes = [f"Left out the folder {folder.name}, as {roots[1].name} is the test set." for folder in unused]
+        if left_out := [str(file.relative_to(path)) for files in others for file in files]:
+            notes.append(f"Left out what is not a picture in a class's folder: {some(left_out)}.")
+        names = [meaning.label("folder", name) for name in classes]
+        return replace(image_set(train, test, len(classes)), meaning=names, notes=notes)
+
+    def _common_form(self, files: list[Path]) -> tuple[str, tuple[int, int]]:
+        """The mode and size that all pictures are given, from their headers alone."""
+        sizes, mode = dict[tuple[int, int], Path](), "L"
+        for file in files:
+            with _opened(file) as image:
+                is_turned = not self.size and image.getexif().get(0x0112) in (5, 6, 7, 8)
+                sizes.setdefault(image.size[::-1] if is_turned else image.size, file)
+                mode = mode if image.mode in ("1", "L", "LA") or image.mode.startswith("I;16") else "RGB"
+        size = (self.size, self.size) if self.size else next(iter(sizes))
+        if not self.size and (len(sizes) > 1 or max(size) > MAX_SIDE):
+            found = ", and ".join(f"{file} is {w}x{h}" for (w, h), file in list(sizes.items())[:2])
+            problem = f"{found}, but the pictures need one size, of at most {MAX_SIDE} pixels a side"
+            raise DataError("data.size", f"{problem}. Set this to resize them, such as to 64.")
+        if len(files) * len(mode) * size[0] * size[1] > MAX_PIXEL_BYTES:
+            problem = f"{len(files)} pictures of {size[0]}x{size[1]} take more than {MAX_PIXEL_BYTES} bytes"
+            raise DataError("data.size", f"{problem}. Set a smaller size.")
+        return mode, size
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not _is_litter(entry.name))
+
+
+def _split_folders(path: Path) -> tuple[list[Path], list[Path]]:
+    """The one or two folders that hold the classes' folders, and the further splits that are not read."""
+    folders = {entry.name.lower(): entry for entry in _entries(path) if entry.is_dir()}
+    tests = [folders[name] for name in _TEST_FOLDERS if name in folders]
+    # Beside other folders, train is a class.
+    if "train" in folders and len(folders) == 1 + len(tests):
+        return [folders["train"], *tests[:1]], tests[1:]
+    for folder in folders.values():
+        inner = [entry.name for entry in _entries(folder) if entry.is_dir()]
+        if inner and any(word in folder.name.lower() for word in ("train", "test")) and len(folders) <= 4:
+            problem = f"{folder} looks like a split, not a class"
+            raise DataError(
+                "data.path", f"{problem}. Name the splits train and test, with no other folder beside them."
+            )
+    return [path], []
+
+
+def _list_classes(root: Path) -> tuple[_Listing, list[Path]]:
+    """The classes that have pictures, and all else that the folder holds."""
+    listing, others = {}, []
+    for entry in _entries(root):
+        inside = sorted(entry.rglob("*")) if entry.is_dir() else []
+        files = [file for file in inside if file.is_file() and not any(map(_is_litter, file.relative_to(entry).parts))]
+        if pictures := [file for file in files if file.suffix.lower() in _SUFFIXES]:
+            listing[unicodedata.normalize("NFC", entry.name)] = pictures  # macOS stores names decomposed.
+        others += [file for file in files if file.suffix.lower() not in _SUFFIXES] if pictures else [entry]
+    return listing, others
+
+
+def _samples(listing: _Listing, classes: list[str], mode: str, size: tuple[int, int]) -> Samples:
+    labelled = [(file, number) for number, name in enumerate(classes) for file in listing.get(name, [])]
+    x = np.empty((len(labelled), len(mode), size[1], size[0]), np.uint8)
+    for n, (file, _) in enumerate(labelled):
+        with _opened(file) as image:
+            x[n] = _pixels(image, mode, size)
+    return Samples(x, np.array([number for _, number in labelled], np.int64))
+
+
+def _pixels(image: "Image", mode: str, size: tuple[int, int]) -> NDArray[np.uint8]:
+    """A picture as a viewer shows it: upright, on white, and as (channels, height, width)."""
+    from PIL import Image, ImageOps
+
+    if image.mode in ("I", "F"):
+        raise ValueError("its pixels have 32 bits, so their range is unknown. Put such pictures in an .npz")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # `convert` would clip all above 255 to white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.atleast_3d(np.asarray(image.convert(mode).resize(size))).transpose(2, 0, 1)
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator["Image"]:
+    from PIL import Image
+
+    try:
+        with Image.open(file) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise DataError("data.path", f"cannot read the picture {file}: {error}") from None

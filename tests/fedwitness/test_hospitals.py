@@ -1,0 +1,39 @@
+"""The example of docs/data.md: UCI's four heart disease files, as they come."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import fedwitness
+from fedwitness.terminal.live import RunDisplay
+from tests.support.running import DATA, ROOT, cli, needs_data, read_json, write
+
+PAGE = (ROOT / "docs" / "data.md").read_text()
+
+
+@needs_data
+@pytest.mark.parametrize("has_categories", [True, False])
+def test_each_hospital_is_a_client_and_the_model_scores_raw_rows(tmp_path, has_categories):
+    shutil.copytree(DATA / "heart", tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    scenario = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1]
+    write(tmp_path / "s.yaml", scenario if has_categories else re.sub(r".*categorical.*\n", "", scenario))
+    said = cli("run", "s.yaml", "--out", "run", cwd=tmp_path).stderr
+    summary = read_json(tmp_path / "run" / "summary.json")
+    assert summary["accuracy"] >= 0.75
+    assert said.count("611 in ca") == 1 and "611 in ca" in summary["data_notes"][0]
+    trained = {r["node_id"]: r["num_samples"] for r in fedwitness.ledger(tmp_path / "run", 1) if r["role"] == "local"}
+    assert [trained[f"client-{n}"] for n in range(4)] == [247, 234, 100, 155]  # 736 of 303 + 294 + 123 + 200
+
+    (recipe,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    done = subprocess.run([sys.executable, "-c", recipe], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert float(done.stdout) == pytest.approx(summary["accuracy"])
+
+
+def test_the_notes_are_shown_once_though_a_replaced_worker_has_the_data_read_again(capsys):
+    display = RunDisplay()
+    for _ in range(2):
+        display({"kind": "data", "notes": ["Left out 1 row with no label."]})
+    assert capsys.readouterr().err == "data: Left out 1 row with no label.\n"

@@ -13,6 +13,7 @@ from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 
 from ..errors import InputError
 from ..run_folder import PathLike, RunFolder
+from ..settings.groups import PlugIn
 from ..stored_ledger import verified_blocks
 from .anchoring import Witness, read_anchors, read_checkpoint
 from .files import ModelFiles
@@ -35,7 +36,7 @@ def audit(
     rpc: Any = None,
     network: PathLike | None = None,
     task: str | None = None,
-    rules: Sequence[str] = (),
+    rules: Sequence[str | PlugIn] = (),
     secret: PathLike | None = None,
     see: Callable[[Entry], None] = lambda entry: None,
 ) -> AuditReport:

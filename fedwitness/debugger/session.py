@@ -231,7 +231,7 @@ class Debugger:
 
     def _findings_of(self, number: int) -> list[Finding]:
         if number > self._findings[0]:
-            closed, rules = self.timeline.closed, self._scenario.rule_names if self._scenario_file else []
+            closed, rules = self.timeline.closed, self._scenario.rules if self._scenario_file else []
             secret = self.folder.secret if self._scenario_file and self.folder.secret.exists() else None
             report = audit(self.folder.path, rules=rules, secret=secret)
             self._findings = closed, [*report.findings, *report.unchecked, *report.notes]

@@ -94,7 +94,8 @@ def require_same_experiment(earlier: Timeline, experiment: Experiment, data_sha2
     task, summary = earlier.task, read_summary(earlier.folder)
     if summary and summary.data_sha256 not in (None, data_sha256):
         raise BadSetting("data", f"these are not the samples that {earlier.folder.path} was trained on")
-    if changed := changed_terms(task, experiment.task_of(task.task_id, task.public_key, [])):
+    today = experiment.task_of(task.task_id, task.public_key, [])
+    if changed := changed_terms(task, today, experiment.scenario.server.weighting):
         raise BadSetting("", f"it does not give the task that the ledger declares: {changed[0]} differs")
 
 

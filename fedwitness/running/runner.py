@@ -304,7 +304,7 @@ def _closing_audit(scenario: Scenario, timeline: Timeline) -> AuditReport:
     """The experimenter has all that an auditor might be given."""
     folder = timeline.folder
     secret = folder.secret if folder.secret.exists() else None
-    return audit(folder.path, rules=scenario.rule_names, secret=secret, see=timeline.see)
+    return audit(folder.path, rules=scenario.rules, secret=secret, see=timeline.see)
 
 
 def _explain_failure(folder: RunFolder, error: Event | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from fedwitness.chaincode.records import Rule, Task
 
 
-def changed_terms(stored: Task, today: Task, weighting: str = "auto") -> list[str]:
+def changed_terms(stored: Task, today: Task, weighting: str) -> list[str]:
     """The names of the terms that differ. What the stored task's release did not declare is not compared.
 
     `weighting` is the scenario's own word for it.

@@ -160,8 +160,8 @@ class Scenario(Group):
         return self.clients.per_round or self.clients.count
 
     @property
-    def rule_names(self) -> list[str]:
-        return [entry.name for entry in (self.server.aggregator, self.server.selector, *self.defenses)]
+    def rules(self) -> list[PlugIn]:
+        return [self.server.aggregator, self.server.selector, *self.defenses]
 
     def named_clients(self, clients: list[str] | int | float) -> list[str]:
         """A count or a fraction takes the first of one seeded order, so attacks that combine share their clients."""

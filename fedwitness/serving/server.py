@@ -219,7 +219,7 @@ def _task(config: ServerConfig, setup: _Setup, owner: Owner, door: _Door, status
             "max_samples": config.max_samples,
         }
     )
-    if stored and (changed := changed_terms(stored, task)):
+    if stored and (changed := changed_terms(stored, task, setup.scenario.server.weighting)):
         raise BadSetting("", f"the task has begun, and this would change its {changed[0]}. Undo the change.")
     if not stored:
         write_json(file, task.model_dump())

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -204,6 +205,11 @@ def test_an_audit_needs_the_very_files_that_a_rule_had(home):
     assert verdict_and_reasons(result, rule)[0] == "valid"
 
 
+def test_the_closing_audit_knows_a_file_that_lies_elsewhere(home):
+    far = write(home.parent / "far/factor.txt", "0.5")
+    assert fedwitness.run(scenario_in(home, defenses=step(far), rounds=1), "run").audit.verdict == "valid"
+
+
 def test_a_cheat_is_proved_under_a_rule_with_files_and_a_restart_needs_the_attacks_too(home):
     write(home / "trigger.txt", "1")
     attacks = [{"name": "replace-global", "from_round": 2}, {"name": "rule.py:Slow", "source": "trigger.txt"}]
@@ -264,8 +270,9 @@ def test_a_task_goes_on_if_only_the_place_of_a_rules_file_differs(home, history)
     stored = today(home / "step.txt")
     first = task(1, stored.defenses[0].model_dump(exclude={"files_sha256"}) | {"parameters": {"step": "a/step.txt"}})
     moved, edited = today(write(home / "b/step.txt", "0.5")), today(write(home / "c/step.txt", "2"))
-    assert changed_terms(stored, moved) == changed_terms(first, moved) == []
-    assert changed_terms(stored, edited) == changed_terms(first, today(write(home / "other.txt", "2"))) == ["defenses"]
+    changed = partial(changed_terms, weighting="auto")
+    assert changed(stored, moved) == changed(first, moved) == []
+    assert changed(stored, edited) == changed(first, today(write(home / "other.txt", "2"))) == ["defenses"]
 
 
 def test_a_first_version_task_keeps_the_weighting_that_was_the_default(history):

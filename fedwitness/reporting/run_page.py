@@ -94,7 +94,7 @@ def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
     }
     others: dict[str, list[Curve]] = {}
     for column in (column for column in next(iter(metrics.values()), ()) if column not in (*METRICS, *COSTS)):
-        family = "class accuracy" if _class_of(column) else column
+        family = "class accuracy" if _is_of_a_class(column) else column
         others.setdefault(family, []).append(measured(column))
     for n, (title, curves) in enumerate(others.items()):
         cut = f", the first {MAX_CURVES} of {len(curves)}" if len(curves) > MAX_CURVES else ""
@@ -137,23 +137,20 @@ def _counts(timeline: Timeline, audit: AuditReport, cells: list[Seat]) -> dict[s
 
 def _head(timeline: Timeline, figures: Figures) -> tuple[dict[str, str], dict[str, str]]:
     """The main figures, and the accuracy on each class. One that is unknown shows as a dash."""
-    main, classes = {}, {}
+    main: dict[str, str] = {}
+    classes: dict[str, str] = {}
     when = "" if figures.round_id == timeline.closed else f" in round {figures.round_id}"
     for name, value in figures.last.items():
         shown = f"{value:.4f}" if isinstance(value, int | float) and math.isfinite(value) else "-"
-        if (label := _class_of(name)) is None:
-            main[name + when] = shown
-        else:
-            classes[f"class {label}{when}"] = shown
+        (classes if _is_of_a_class(name) else main)[name + when] = shown
     if figures.privacy:
         epsilon = figures.privacy.get("epsilon")
         main["ε"] = f"{epsilon:.4f}" if isinstance(epsilon, int | float) else "-"
     return main, classes
 
 
-def _class_of(column: str) -> str | None:
-    label = column.removeprefix("accuracy_")
-    return label if label != column and label.isdecimal() else None
+def _is_of_a_class(column: str) -> bool:
+    return column.startswith("accuracy_") and column.removeprefix("accuracy_").isdecimal()
 
 
 def _facts(timeline: Timeline, summary: Summary | None) -> dict[str, str]:

@@ -143,7 +143,7 @@ def private_run(tmp_path_factory):
 
 
 def shown_for(row):
-    classes = {f"class {n}": f"{row[f'accuracy_{n}']:.4f}" for n in range(10)}
+    classes = {f"accuracy_{n}": f"{row[f'accuracy_{n}']:.4f}" for n in range(10)}
     return {"accuracy": f"{row['accuracy']:.4f}", "loss": f"{row['loss']:.4f}", "rounds": str(row["round"])} | classes
 
 

@@ -75,7 +75,8 @@ canvas.onclick = (event) => {
 };
 
 const present = new Set(seats.map((seat) => seat[2]));
-for (const [label, colour] of [...data.states.filter((_, n) => present.has(n)), ["suspected", MARK], ["not drawn", "#fff"]]) {
+const marked = seats.some((seat) => seat[4]) ? [["suspected", MARK]] : [];
+for (const [label, colour] of [...data.states.filter((_, n) => present.has(n)), ...marked, ["not drawn", "#fff"]]) {
   const swatch = element("i");
   swatch.style.cssText = `background: ${colour}; outline: 1px solid #d5dade`;
   document.getElementById("legend").append(element("span", swatch, label));

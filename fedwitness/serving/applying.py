@@ -14,6 +14,7 @@ from ..errors import BadSetting, InputError
 from ..run_folder import replacing, write_json
 from .config import Applicant
 from .papers import Admission, Request, fingerprint, require_in_date
+from .private_files import reading, signer_from
 from .status import Status
 
 _LOOK_SECONDS = 0.5
@@ -29,9 +30,10 @@ class Application:
         self.request_file, self.admission_file = (mailbox / f"{config.name}.{end}" for end in ("request", "admission"))
         config.make_home()
         own.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not self._key_file.exists():
+        if not (self._key_file.exists() or self.is_admitted):
             _write_secret(self._key_file, key_pem(ec.generate_private_key(ec.SECP256R1())))
-        key = load_pem_private_key(self._key_file.read_bytes(), None)
+        with reading(self._key_file):
+            key = load_pem_private_key(self._key_file.read_bytes(), None)
         assert isinstance(key, ec.EllipticCurvePrivateKey)
         self._request = Request(config.name, config.role, key.public_key())
         self.fingerprint = fingerprint(self._request.public_key)
@@ -70,7 +72,7 @@ class Application:
             raise BadSetting("name", f"{self._config.name} was admitted as a {role}, not as a {self._config.role}")
         require_in_date(admission.identity.certificate, *admission.roots.certificates)
         status.now("admitted", f"The task is {admission.task_id}, and its owner's fingerprint is {admission.owner}.")
-        return Signer(self._identity_file), admission
+        return signer_from(self._identity_file), admission
 
     def _accept(self, admission: Admission) -> None:
         identity, expected = admission.identity, self._config.owner

@@ -14,6 +14,7 @@ from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_led
 from fedwitness.ledger_gateway.identity import Signer
 from fedwitness.ledger_gateway.ledger import BrokenChain, CannotOpenLedger, Ledger, Receipt
 from fedwitness.ledger_gateway.service import gateway_server
+from fedwitness.ledger_gateway.world_state import KeyValues
 
 from ..auditing.continuity import advance_checkpoint, require_uncut, require_uncut_channel
 from ..errors import BadSetting, DamagedLedger
@@ -22,6 +23,7 @@ from ..run_folder import RunFolder
 from .applying import Application
 from .config import GatewayConfig
 from .papers import Admission
+from .private_files import reading
 from .status import Status, own_listener
 
 
@@ -64,6 +66,8 @@ def _embedded(config: GatewayConfig, signer: Signer, admission: Admission) -> It
     home = config.home
     if not home.ledger.exists():
         create_ledger(home.ledger, signer, admission.roots)
+    with reading(home.addresses) as file:
+        KeyValues(file).close()
     try:
         ledger = EmbeddedLedger(home.ledger, home.addresses, signer)
     except CannotOpenLedger as error:

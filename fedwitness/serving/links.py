@@ -22,6 +22,7 @@ from ..errors import BadSetting, InputError
 from ..run_folder import replacing, write_json
 from ..settings.section import host_and_port
 from .config import NodeConfig
+from .private_files import reading
 from .status import Status
 
 # Longer than a gateway waits for Fabric.
@@ -88,14 +89,13 @@ class _LedgerPin:
         self._id_file, self._block_file = folder / "ledger", folder / "last-block"
         self._line = line
         self._lock = threading.Lock()
-        try:
-            self._last_block = int(self._block_file.read_bytes()) if self._block_file.exists() else 0
-        except ValueError:
-            raise InputError(f"{self._block_file} is damaged. Delete it, and start the node again.") from None
+        with reading(self._block_file) as file:
+            self._last_block = int(file.read_bytes()) if file.exists() else 0
 
     @property
     def ledger_id(self) -> str:
-        return self._id_file.read_text("utf-8")
+        with reading(self._id_file) as file:
+            return file.read_text("utf-8")
 
     def note(self, receipt: Receipt) -> None:
         with self._lock:
@@ -110,7 +110,9 @@ class _LedgerPin:
             with replacing(self._id_file) as draft:
                 draft.write_text(found, "utf-8")
         if found != self.ledger_id:
-            raise BadSetting("gateway", f"it has the ledger {found!r:.80}, and this node is on {self.ledger_id}")
+            raise BadSetting(
+                "gateway", f"it has the ledger {found!r:.80}, and {self._id_file} names {self.ledger_id!r:.80}"
+            )
         if not isinstance(last := info.get("last_block"), int) or last < needed:
             raise Unsettled(
                 f"its ledger ends at block {last!r:.20}, and this node's last record is in block {needed}. "

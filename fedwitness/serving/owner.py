@@ -7,10 +7,11 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
+from pydantic import TypeAdapter
 
 from fedwitness.chaincode.envelope import Identity, read_identity, to_base64
-from fedwitness.chaincode.records import in_node_order
-from fedwitness.ledger_gateway.identity import Signer, TrustRoots
+from fedwitness.chaincode.records import Name, in_node_order
+from fedwitness.ledger_gateway.identity import TrustRoots
 from fedwitness.network.authority import Authority
 from fedwitness.network.consortium import SERVER
 
@@ -19,6 +20,7 @@ from ..run_folder import replacing, write_json
 from ..steering import in_turn
 from .config import ServerConfig
 from .papers import Admission, Request, fingerprint, require_in_date
+from .private_files import reading, signer_from
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,11 @@ class Owner:
         with in_turn(config.home.private):
             if not folder.exists():
                 _found(folder)
-        self._authority = Authority(folder / "authority.pem")
-        self.signer = Signer(folder / "server.pem")
+        self._authority = Authority(signer_from(folder / "authority.pem").path)
+        self.signer = signer_from(folder / "server.pem")
         self.roots = TrustRoots([self._authority.certificate])
-        self.task_id = (folder / "task").read_text("ascii")
+        with reading(folder / "task") as file:
+            self.task_id: str = TypeAdapter(Name).validate_python(file.read_text("ascii"))
         self.fingerprint = self._admission(self.signer.identity).owner
 
     def require_in_date(self) -> None:
@@ -113,4 +116,5 @@ def _found(folder: Path) -> None:
 
 
 def _read(file: Path) -> Identity:
-    return read_identity(x509.load_pem_x509_certificate(file.read_bytes()).public_bytes(Encoding.DER))
+    with reading(file):
+        return read_identity(x509.load_pem_x509_certificate(file.read_bytes()).public_bytes(Encoding.DER))

@@ -8,6 +8,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
@@ -37,6 +39,7 @@ from ..scenarios.schema import Scenario
 from .config import ServerConfig
 from .links import exchange_of, line_to_gateway
 from .owner import Owner
+from .private_files import reading
 from .status import Status, own_listener
 from .telling import tell
 
@@ -130,10 +133,11 @@ class _Setup(Experiment):
         return {}, self.data.train[rows] if root_samples else None
 
     def _draw_secret(self) -> str:
-        if not self._home.secret.exists():
+        if not (self._home.secret.exists() or _task_file(self._home).exists()):
             with replacing(self._home.secret) as draft:
                 draft.write_text(secrets.token_hex(32) + "\n", encoding="ascii")
-        return self._home.secret.read_text("ascii").strip()
+        with reading(self._home.secret) as file:
+            return TypeAdapter(records.Digest).validate_python(file.read_text("ascii").strip())
 
 
 class _Door:
@@ -204,10 +208,15 @@ class _Membership(Host):
         self._status.log(f"{method} of {client}, from the next round on")
 
 
+def _task_file(home: RunFolder) -> Path:
+    return home.private / "task.json"
+
+
 def _task(config: ServerConfig, setup: _Setup, owner: Owner, door: _Door, status: Status) -> records.Task:
     """It is stored before it is sent, so that a server that restarts sends the very same."""
-    file, count = config.home.private / "task.json", setup.scenario.clients.count
-    stored = records.Task.model_validate_json(file.read_bytes()) if file.exists() else None
+    file, count = _task_file(config.home), setup.scenario.clients.count
+    with reading(file):
+        stored = records.Task.model_validate_json(file.read_bytes()) if file.exists() else None
     while not stored and len(door.waiting()) < count:
         status.now("awaiting clients", f"{len(door.waiting())} of {count} have been admitted and have called.")
         time.sleep(_LOOK_SECONDS)

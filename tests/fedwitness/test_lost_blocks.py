@@ -1,4 +1,7 @@
-"""A gateway goes on only with the whole of its ledger, and keeps the checkpoint that shows a loss."""
+"""A gateway goes on only with the whole of its ledger, and keeps the checkpoint that shows a loss.
+
+A role names a damaged file in its private/.
+"""
 
 import shutil
 from contextlib import closing
@@ -10,6 +13,8 @@ from fedwitness.ledger_gateway.embedded.ledger import create_ledger
 from fedwitness.ledger_gateway.embedded.rewriting import rewrite_ledger
 from fedwitness.ledger_gateway.identity import Signer, TrustRoots
 from fedwitness.run_folder import RunFolder
+from fedwitness.serving.config import ServerConfig
+from fedwitness.serving.owner import Owner
 from fedwitness.stored_ledger import current_checkpoint
 from tests.support.history import sql
 from tests.support.running import cli, read_json, wait_until
@@ -127,3 +132,19 @@ def test_on_fabric(fabric, tmp_path):
         gateway.kill()
         shutil.rmtree(gateway.state / "ledger")
         assert "it is gone" in refusal(gateway)
+
+
+@pytest.mark.parametrize("name", ["keys/gateway/key.pem", "addresses.sqlite"])
+def test_a_gateway_names_a_damaged_private_file(gateway, name):
+    for log in gateway.state.glob("private/addresses.sqlite-*"):
+        log.unlink()
+    (gateway.state / "private" / name).write_bytes(b"\xff" * 4096)
+    assert f"{name} is missing or damaged" in cli("serve", "gateway", gateway.config, code=2).stderr
+
+
+@pytest.mark.parametrize("name", ["authority.pem", "server.pem", "task", "members/one.crt"])
+def test_an_owner_names_a_damaged_private_file(finished, tmp_path, name):
+    folder = shutil.copytree(finished.server.folder, tmp_path / "server")
+    (folder / "state/private/owner" / name).write_bytes(b"")
+    with pytest.raises(fedwitness.InputError, match=f"{name} is missing or damaged"):
+        Owner(ServerConfig.read(folder / "config.yaml")).members()

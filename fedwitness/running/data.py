@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -94,7 +95,7 @@ def _read(settings: Data, source: DataSource | None, path: Path | None) -> DataS
         if settings.shaper:
             data = DATA.find(settings.shaper)(path)
         else:
-            data = source.shape(path) if source and path else DATA.bind(settings, path=path)()
+            data = source.shape(cast(Path, path)) if source else DATA.bind(settings, path=path)()
         if not isinstance(data, DataSet):
             raise TypeError(f"it must give a fedwitness.DataSet, not {type(data).__name__}")
     return data

@@ -228,6 +228,24 @@ def test_a_class_of_one_row_is_kept_unless_it_is_a_line_of_totals(read):
     assert read(totals, values={"label": ["ill", "well", "all"]}).classes == 3
 
 
+def test_a_header_or_a_footnote_is_not_taken_for_a_class(read):
+    with pytest.raises(BadSetting, match=r"line 1, .* looks like a header or a remark"):
+        read(table([row[2:] for row in ROWS]), columns=["site", "outcome"], label="outcome")
+    with pytest.raises(BadSetting, match=r"line 14, .* looks like a header or a remark"):
+        read(table([row[::-1] for row in ROWS]) + "Source: trial 7,,,")
+
+
+def test_adults_two_files_are_read_once_their_labels_are_merged(tmp_path):
+    rows = "39, State-gov, <=50K\n50, ?, >50K\n" * 5
+    dotted = "|1x3 Cross validator\n" + rows.replace("K", "K.") + "\n"
+    files = [write(tmp_path / "adult.data", rows), write(tmp_path / "adult.test", dotted)]
+    settings = {"columns": ["age", "work", "label"], "categorical": ["work"]}
+    with pytest.raises(BadSetting, match=r"adult\.test, line 2, .*'<=50K\.' is '<=50K' elsewhere.*data\.relabel"):
+        load("csv", files, **settings)
+    data = load("csv", files, relabel={"<=50K.": "<=50K", ">50K.": ">50K"}, **settings)
+    assert (len(data.train), len(data.test), data.class_names) == (16, 4, ["<=50K", ">50K"])
+
+
 def test_an_ignored_name_may_repeat(read):
     rows = [[*row, "id", " ID"] for row in ROWS]
     assert read(table(rows), ignore=["id"]).digest() == read(table()).digest()

@@ -1,12 +1,12 @@
 """Checks that what a table's label column holds are classes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..samples import DataError
-from .categories import Coded
+from .categories import MISSING, Coded
 from .csv_file import CsvFile, folded
 
 _TOTALS = ("total", "totals", "grand total", "subtotal", "sum", "mean", "average", "summe", "gesamt")
@@ -14,29 +14,41 @@ _MAYBE_MISSING = ("-", "null")
 
 
 def require_real_classes(
-    labels: Coded, column: str, files: Sequence[CsvFile], numbers: Sequence[NDArray[np.float64]]
+    labels: Coded,
+    column: str,
+    files: Sequence[CsvFile],
+    numbers: Sequence[NDArray[np.float64]],
+    categories: Collection[Coded],
 ) -> None:
-    """Refuse a line of totals, and a class that may be a missing value. `numbers` has each file's, by column."""
+    """Refuse a class that may be a missing value, or whose one row is no sample. `numbers` has each file's."""
     sizes, start = np.bincount(labels.codes), 0
     for file, values in zip(files, numbers, strict=True):
         codes = labels.codes[start : start + len(file)]
-        start += len(file)
-        for code, row in zip(*np.unique(codes, return_index=True), strict=True):
+        for code, row, count in zip(*np.unique(codes, return_index=True, return_counts=True), strict=True):
             text = labels.spellings[code]
+            is_lone = count == 1 and sizes[code] <= len(files)  # Each file may end in its own totals.
+            lone = f"no other row has the class {text!r:.60}, and it looks like"
             if folded(text) in _MAYBE_MISSING and "+" not in labels.spellings:
                 problem = f"{text!r} may be a missing value. If so, list it under data.missing"
-            elif sizes[code] <= len(files) and _is_totals(labels, codes, values, row):
-                problem = f"no other row has the class {text!r:.60}, and it looks like a line of totals. Remove it"
+            elif is_lone and _is_totals(labels, codes, values, row):
+                problem = f"{lone} a line of totals. Remove it"
+            elif is_lone and np.isnan(values[:, row]).all() and _shares_no_value(categories, start + row, len(files)):
+                problem = f"{lone} a header or a remark. Remove it"
             else:
                 continue
             advice = "If it is a class, list all classes under data.values."
             raise DataError("data.path", f"{file.place(row, column)}: {problem}. {advice}")
+        start += len(file)
+
+
+def _shares_no_value(categories: Collection[Coded], row: int, files: int) -> bool:
+    """Whether each of a row's categories is missing, or occurs no more than once for each file."""
+    columns = (coded.codes for coded in categories)
+    return all(codes[row] == MISSING or np.count_nonzero(codes == codes[row]) <= files for codes in columns)
 
 
 def _is_totals(labels: Coded, codes: NDArray[np.int64], numbers: NDArray[np.float64], row: int) -> bool:
-    """Whether a row alone has its class in its file, and is named as a total or holds the others' sums."""
-    if np.count_nonzero(codes == codes[row]) > 1:
-        return False
+    """Whether a row is named as a total, or holds the sums of its file's other rows."""
     if folded(labels.spellings[codes[row]]).rstrip(":") in _TOTALS:
         return True
     if not isinstance(labels.values[0], str):

@@ -60,7 +60,7 @@ class _Reader:
         categories = {folded(name): self._column(name).read(with_marks) for name in settings.categorical}
         labels = self._label.read(with_marks)
         if not self._label.listed:
-            require_real_classes(labels, self._label.name, files, numbers)
+            require_real_classes(labels, self._label.name, files, numbers, categories.values())
         if len(labels.values) < 2:
             problem = f"every row has the class {labels.spellings[0]!r:.60}"
             raise DataError("data.values", f"{problem}. If there are others elsewhere, list them all here.")

@@ -26,7 +26,6 @@ from .transport.serving import HttpServer
 MAX_WAIT_SECONDS = 60
 LARGE_BYTES = 64 * 1024
 
-_ORDERER_REFUSED = -32004
 _CALLER = "fedwitness.caller"
 _TOO_LARGE = "413 Content Too Large"  # The one status after which the body is not read.
 # For each query that can wait, the part of its answer that it waits for.
@@ -108,7 +107,7 @@ class _Session:
         except LedgerUnavailable as error:
             raise RpcError(jsonrpc.LEDGER_UNAVAILABLE, f"the ledger is unavailable: {error}") from None
         except OrdererRefused as error:
-            raise RpcError(_ORDERER_REFUSED, f"nothing was written: {error}") from None
+            raise RpcError(jsonrpc.ORDERER_REFUSED, f"nothing was written: {error}") from None
         except OutcomeUnknown as error:
             raise RpcError(jsonrpc.OUTCOME_UNKNOWN, f"the outcome is unknown: {error}") from None
 

@@ -64,7 +64,8 @@ class Experiment:
         self.secret = self._draw_secret() if any(defense.needs_secret for defense in self._defenses) else None
         self.campaigns = [self._campaign(index) for index in range(len(scenario.attacks))]
         self._metrics = self._checked_metrics()
-        self.learner = Learner(scenario, self.data, will_fork=self.will_fork)
+        sizes = [len(share.train) for share in self.shares.values()] + ([len(self._root)] if self._root else [])
+        self.learner = Learner(scenario, self.data, will_fork=self.will_fork, client_sizes=sizes)
 
     def task(self, task_id: str, consortium: Consortium) -> records.Task:
         members = [

@@ -14,7 +14,7 @@ TELLING = """
 
     class Telling(nn.Linear):
         def forward(self, inputs):
-            if self.training:
+            if self.training and len(inputs) == 40:  # The trial before training takes at most 32.
                 with pathlib.Path(__file__).with_name("trained-in").open("a") as file:
                     print(os.getpid(), file=file)
             return super().forward(inputs.flatten(1))
@@ -31,8 +31,8 @@ TELLING = """
 def on_one_worker(code):
     return {
         "model": f"{code}:build",
-        "data": {"samples_per_client": 32},
-        "clients": {"count": 4, "per_round": 2},
+        "data": {"samples_per_client": 40},
+        "clients": {"count": 4, "per_round": 2, "batch_size": 40},
         "server": {"selector": f"{code}:OfTheFirstWorker"},
         "workers": 2,
     }

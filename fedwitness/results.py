@@ -62,6 +62,7 @@ class Summary(BaseModel):
     ledger: str | None = None
     metrics: dict[str, float | None] = {}
     privacy: dict[str, Any] | None = None
+    data_notes: list[str] = []
     warnings: list[str] = []
     error: str | None = None
 

@@ -9,7 +9,7 @@ def tell(event: Event, status: Status) -> None:
         status.round_id = event["round_id"]
     if event["kind"] == "data":
         for note in event["notes"]:
-            status.log(f"its data: {note}")
+            status.log(f"data: {note}")
     if line := _line(event):
         status.log(f"round {event.get('round_id') or event['round']}: {line}")
 

@@ -62,6 +62,16 @@ def test_a_deployed_server_that_was_killed_counts_each_round_once(silos):
     assert spent(read_json(server.state / "summary.json")) == 30
 
 
+def test_a_deployed_server_says_what_its_reader_did(silos):
+    rows = (f"{'?' if n == 7 else n % 9},{'ab'[n % 2]}" for n in range(40))
+    data = {"name": "csv", "path": str(write(silos.folder / "table.csv", "\n".join(["size,label", *rows])))}
+    server = silos.serving(rounds=1, clients={"count": 1}, data=data)
+    silos.start_with(silos.client("one", data=data))
+    server.ends()
+    notes = read_json(server.state / "summary.json")["data_notes"]
+    assert "size" in " ".join(notes) and [server.log.count(note) for note in notes] == [1] * len(notes)
+
+
 def test_a_record_in_another_clients_name_spends_nobodys_privacy(run):
     attack = {"name": "impersonate", "clients": ["client-1"]}
     declining = {"count": 3, "decline": [{"clients": ["client-0", "client-2"], "rounds": [2]}]}

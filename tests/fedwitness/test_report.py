@@ -194,7 +194,8 @@ def test_names_stay_text_in_the_page_the_plots_and_every_csv(page, tmp_path):
     write_csv(tmp_path / "metrics.csv", ["round", *HOSTILE], [{"round": 1} | dict.fromkeys(HOSTILE, 0.5)])
     truth = {"attacks": [{"name": "drop", "acts": [{"round_id": 1, "node_id": n, "action": "drop"}]} for n in HOSTILE]}
     (tmp_path / "truth.json").write_text(json.dumps(truth))
-    (tmp_path / "summary.json").write_text(json.dumps({"status": "failed", "rounds": 1, "warnings": HOSTILE}))
+    summary = {"status": "failed", "rounds": 1, "warnings": HOSTILE, "data_notes": HOSTILE}
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
     page.open(write_run_page(*made_up(tmp_path, HOSTILE, 4), export=tmp_path / "paper"))
     assert page.browser.title != "ran" and page.run("return [document.scripts.length, document.images.length]") == [
         2,
@@ -202,6 +203,7 @@ def test_names_stay_text_in_the_page_the_plots_and_every_csv(page, tmp_path):
     ]
     assert [row[2] for row in page.rows("#findings")] == [row[0] for row in page.rows("#links")] == HOSTILE
     assert page.point_at(2, 1)[0].startswith("<script>, round 2: excluded")
+    assert page.one("#data-notes").get_attribute("textContent") == "".join(HOSTILE)
     assert all(name in page.one("main").text for name in HOSTILE)
     assert {"=1+1", "attack: drop, <script>", f"attack: drop, {HOSTILE[2]}"} <= {
         *texts_of(tmp_path / "paper/metric-1.svg")

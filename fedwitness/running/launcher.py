@@ -220,6 +220,8 @@ def _end_with_runner(lifeline: int) -> None:
 
     def check(*_: object) -> None:
         if select.select([lifeline], [], [], 0)[0]:
+            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # No role runs yet, but a model's trial may.
+                os.killpg(0, signal.SIGKILL)
             signal.raise_signal(signal.SIGTERM)
 
     signal.signal(signal.SIGIO, check)

@@ -79,20 +79,17 @@ def test_a_file_that_starts_cuda_as_it_loads_is_refused(run, model, monkeypatch)
         run(device="cuda", model=model)
 
 
-def test_a_launcher_that_is_still_preparing_ends_with_the_command(tmp_path):
+def test_a_launcher_that_is_still_trying_the_model_ends_with_the_command(tmp_path):
     slow = f"""
-        import pathlib, time, fedwitness
-        class Slow(fedwitness.Attack):
-            def check(self, data):
-                pathlib.Path({str(tmp_path / "preparing")!r}).touch()
-                time.sleep(600)
-            def attack_data(self, samples, context):
-                return samples
+        import pathlib, time
+        def model():
+            pathlib.Path({str(tmp_path / "preparing")!r}).touch()
+            time.sleep(600)
     """
-    scenario = SMALL | {"attacks": [f"{write(tmp_path / 'slow.py', slow)}:Slow"]}
+    scenario = SMALL | {"model": f"{write(tmp_path / 'slow.py', slow)}:model"}
     command = [*COMMAND, "run", write(tmp_path / "s.yaml", json.dumps(scenario)), "--out", tmp_path / "run"]
     with psutil.Popen(command, stderr=subprocess.DEVNULL) as runner:
         wait_until((tmp_path / "preparing").exists, 120)
-        (launcher,) = runner.children()
+        launcher, trial = runner.children(recursive=True)
         runner.send_signal(signal.SIGKILL)
-    wait_until(lambda: not is_alive(launcher))
+    wait_until(lambda: not (is_alive(launcher) or is_alive(trial)))

@@ -8,7 +8,7 @@ from fedwitness.timeline import Timeline
 from tests.support.running import SMALL, read_json, write
 
 PLUG_INS = """
-    import ctypes, pathlib, sys, time
+    import ctypes, itertools, multiprocessing, pathlib, sys, time
     from dataclasses import dataclass
     import fedwitness, torch
 
@@ -82,9 +82,11 @@ PLUG_INS = """
             hang()
             return {}
 
+    batches = itertools.count()  # The first few are the engine's own probe.
+
     class Net(torch.nn.Sequential):
         def forward(self, x):
-            if self.training and len(x) > 8:
+            if self.training and "worker" in multiprocessing.current_process().name and next(batches) > 10:
                 hang()
             return super().forward(x)
 

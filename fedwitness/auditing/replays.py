@@ -122,7 +122,8 @@ class CohortReplay:
         try:
             drawn = step(self._selection)
         except RuleFailed as error:
-            return str(error)
+            self._selection = str(error)  # What it remembers is now out of step with the server's.
+            return self._selection
         if self._doubt:
             return drawn if drawn == record.cohort else self._doubt
         if self._twins:

@@ -9,11 +9,14 @@ from pathlib import Path
 
 from fedwitness.fl_nodes.memory import Forgotten, kept_through
 
-from ..errors import BadSetting, InputError
+from ..auditing.continuity import require_uncut
+from ..errors import BadSetting, DamagedLedger, InputError
 from ..results import read_metrics
 from ..run_folder import PathLike, RunFolder, replacing, write_json
 from ..scenarios.loading import Origin
 from ..steering import sole_writer
+from ..stored_ledger import tasks_in_scope
+from ..timeline import Timeline
 from .repair import Repair
 
 # The processes of a run that was killed end within this time.
@@ -81,6 +84,18 @@ def require_resumable(folder: RunFolder) -> None:
         kept_through(folder.memory, max(read_metrics(folder), default=0))
     except Forgotten as error:
         raise InputError(f"{folder.path} cannot go on, since {error}") from None
+
+
+def require_whole_ledger(folder: RunFolder, closed_rounds: int) -> None:
+    """Going on would overwrite the checkpoint that shows a cut. A killed run has only its journal."""
+    try:
+        require_uncut(folder)
+        # An export from Fabric may lag behind the journal.
+        is_embedded = folder.ledger.exists() and tasks_in_scope(folder) is None
+        if closed_rounds and is_embedded and (found := Timeline.read(folder).closed) < closed_rounds:
+            raise DamagedLedger(f"It closed {closed_rounds} rounds and the ledger has {found}: its tail was cut.")
+    except DamagedLedger as error:
+        raise InputError(f"{folder.path} cannot go on. {error}") from None
 
 
 @contextmanager

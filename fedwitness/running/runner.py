@@ -36,7 +36,7 @@ from ..stored_ledger import current_checkpoint
 from ..timeline import Timeline
 from .anchoring import RunAnchors
 from .campaigns import campaign_of
-from .claiming import new_folder, old_folder, require_resumable
+from .claiming import new_folder, old_folder, require_resumable, require_whole_ledger
 from .events import Event, Journal, stored_events
 from .private_files import require_keys, require_private_files
 from .processes import run_processes
@@ -138,6 +138,8 @@ class _Sitting:
                 stop(repair.folder, why)
             recorder.inherit(repair)
         recorder.catch_up(self._journal.news())
+        if not recorder.is_closed:
+            require_whole_ledger(folder, len(recorder.metrics))
         (folder.private / "stop").unlink(missing_ok=True)
         try:
             self._watch(

@@ -21,6 +21,9 @@ def changed_terms(stored: Task, today: Task, weighting: str) -> list[str]:
         for name in "input_shape", "encoding":
             if not getattr(stored.model, name):
                 terms["model"].pop(name, None)
+        if stored.rules_version == 1 and stored.model.encoding and (encoding := terms["model"].get("encoding")):
+            # The first release cut long names short, and made no remarks on spelling after the classes.
+            encoding["meaning"] = [name[:140] for name in encoding["meaning"][: len(stored.model.encoding.meaning)]]
         rules = (terms["cohort_rule"], terms["aggregator"], *terms["defenses"])
         for rule, then, now in zip(rules, _rules(stored), _rules(today), strict=False):
             _drop_unpinned(rule, then, now, stored.rules_version)

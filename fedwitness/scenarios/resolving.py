@@ -29,6 +29,11 @@ _HOOKS = (*CLIENT_HOOKS, *SERVER_HOOKS, *TRAFFIC_HOOKS, *OPERATOR_HOOKS)
 
 def resolve(values: Any) -> Scenario:
     scenario = Scenario.check(values)
+    data, clients = scenario.data, scenario.clients
+    by_file = isinstance(data.path, list) and data.partition.name == "natural" and not data.parameters.get("group")
+    if by_file and "count" not in clients.model_fields_set:
+        clients = clients.model_copy(update={"count": len(data.path or ())})
+        scenario = scenario.model_copy(update={"clients": clients})
     _check_counts(scenario)
     if scenario.ledger.name != "fabric" and (keys := scenario.ledger.model_dump(exclude_defaults=True)):
         raise BadSetting(f"ledger.{min(keys)}", "this is a setting of Fabric. Add `name: fabric` beside it.")

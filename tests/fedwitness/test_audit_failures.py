@@ -147,3 +147,22 @@ def test_a_closed_pipe_exits_1_only_with_a_proof(tmp_path, is_damaged, code, for
     os.close(reading)
     with open(writing, "wb") as closed:
         assert subprocess.run([*COMMAND, "audit", folder, *form], stdout=closed).returncode == code
+
+
+def test_a_selector_that_fails_once_in_the_audit_frames_no_server(run, tmp_path, monkeypatch):
+    code = """
+        import os
+
+        class ByTurns:
+            turn = 0
+
+            def __call__(self, clients, size, context):
+                if os.environ.get("FAIL_IN") == str(context.round_id):
+                    raise MemoryError
+                self.turn += 1
+                return [clients[self.turn % len(clients)]]
+    """
+    rule = f"{write(tmp_path / 'turns.py', code)}:ByTurns"
+    result = run(rounds=3, clients={"count": 3, "per_round": 1}, server={"selector": rule}, report=False)
+    monkeypatch.setenv("FAIL_IN", "2")
+    assert fedwitness.audit(result, rules=[rule]).verdict == "incomplete"

@@ -33,12 +33,13 @@ _EXPECTED = 0.45
 # A step of this share of the usual one counts in full, and a longer one up to this many times.
 _FULL_STEP, _MOST_STEPS = 0.7, 3.0
 # How far a separation may fall short: so many deviations, but no more than the cap, which is wider for a few clients.
-_DEVIATIONS, _CAP, _CAP_OF_FEW = 4.0, 0.35, 2.4
+_DEVIATIONS, _CAP, _CAP_OF_FEW = 4.0, 0.45, 2.4
 # The least deviation, and what is added for a round of n, over n. A few clients may agree by chance.
 _LEAST_DEVIATION, _FEW_CLIENTS = 0.02, 0.35
-# How far an honest client strays with two classes, and how fast that falls with more; in a narrow layer, the same
-# over the root of its weights.
-_STRAY, _STRAY_POWER, _NARROW = 1.15, 0.75, 5.0
+# How far an honest client strays with two classes; and in a narrow layer, over the root of its weights.
+_STRAY, _NARROW = 1.15, 3.5
+# What is added for the deviation of the lengths' logarithms, which shows how unlike the clients are, up to the most.
+_STRAY_OF_UNLIKE, _MOST_UNLIKE = 1.1, 0.4
 # This share of that is enough if the client's own accuracy has lost this share of the median's lead over chance.
 _ADMITTED, _LOST_LEAD = 0.45, 0.75
 # The logarithm of a length may lie so many deviations above the median, within these bounds.
@@ -127,12 +128,16 @@ class Judge:
         # If most clients pull the classes together, it is the global model that is at fault.
         most_steps = _MOST_STEPS if median > 0 else 1
         expected = min(median, _EXPECTED) * min(1, median_step / full_step)
-        stray = max(_STRAY / (classes - 1) ** _STRAY_POWER, _NARROW / math.sqrt((classes - 1) * self.trace.inputs))
+        unlikeness = min(median_and_deviation(_log_lengths(traces))[1], _MOST_UNLIKE)
+        stray = math.hypot(_STRAY / (classes - 1), _STRAY_OF_UNLIKE * unlikeness)
+        stray = max(stray, _NARROW / math.sqrt((classes - 1) * self.trace.inputs))
+        batch_size = _median([claim.batch_size for claim in claims])
         accuracy = _median([claim.accuracy for claim in claims])
 
         def verdict(value: float, step: float, claim: Claim, size: float) -> Verdict:
             effect = value * min(most_steps, step / full_step / max(1, size)) if value < 0 else value
-            due = min(expected, expected * math.sqrt(size))
+            noise = _last_batch(claim.samples, batch_size) / _last_batch(round(claim.samples / size), batch_size)
+            due = min(expected, expected * min(1, math.sqrt(size)) / max(1, noise))
             harm = (due - effect) / stray
             does = "pulls the classes together" if value < 0 else "parts the classes"
             reason = f"it {does}: {value:+.2f}, against a median of {median:+.2f}"
@@ -153,26 +158,18 @@ class Judge:
         self, traces: Sequence[Trace], claims: Sequence[Claim], sizes: Vector, first: Scale | None
     ) -> list[Verdict]:
         """An honest length grows with the sample count, but at most in proportion, so either end is allowed."""
-        lengths = np.log(np.clip([trace.length for trace in traces], 1e-300, 1e300))
+        lengths = _log_lengths(traces)
         median, deviation = median_and_deviation(lengths)
         at_first = math.log(_LONG_AT_FIRST * first.length) - median if first and first.length else -math.inf
         for_usual, verdicts = float(np.clip(_LENGTH_DEVIATIONS * deviation, *_LONG)), []
         batch_size = _median([claim.batch_size for claim in claims])
         loss = _median([claim.loss for claim in claims])
         for trace, claim, length, size in zip(traces, claims, lengths - median, np.log(sizes), strict=True):
-            excess = length - max(size, 0) - self._last_batch(claim.samples, batch_size)
+            excess = length - max(size, 0) - math.log(_last_batch(claim.samples, batch_size, self._has_batch_norm))
             long = min(excess / (_LONG[1] if size else for_usual), 1 + (excess - at_first) / _LONG[0])
             short = 0 if first and claim.has_learnt(loss) else (length - min(size, 0)) / math.log(_SHORT)
             verdicts.append(Verdict(float(max(long, short)), _told(trace, length), "long" if long > short else "short"))
         return verdicts
-
-    def _last_batch(self, samples: int, batch_size: float | None) -> float:
-        """The logarithm of the factor by which a small last batch may lengthen an update."""
-        if not batch_size or samples < batch_size or not (last := samples % batch_size):
-            return 0.0
-        if self._has_batch_norm and last > 1:  # It divides by the deviation of those few.
-            return math.log(batch_size / (last - 1))
-        return math.log1p(batch_size / last / math.ceil(samples / batch_size)) / 2
 
 
 class Localiser:
@@ -196,6 +193,19 @@ class Localiser:
         verdicts = judge.verdicts(traces, claims, self.first)
         self.first = self.first or now
         return verdicts
+
+
+def _last_batch(samples: int, batch_size: float | None, has_batch_norm: bool = False) -> float:
+    """The factor by which the noise of a small last batch may lengthen an update."""
+    if not batch_size or samples < batch_size or not (last := samples % batch_size):
+        return 1.0
+    if has_batch_norm and last >= 2:  # It divides by the deviation of those few.
+        return batch_size / (last - 1)
+    return math.sqrt(1 + batch_size / last / math.ceil(samples / batch_size))
+
+
+def _log_lengths(traces: Sequence[Trace]) -> Vector:
+    return np.log(np.clip([trace.length for trace in traces], 1e-300, 1e300))
 
 
 def _told(trace: Trace, above_median: float) -> str:

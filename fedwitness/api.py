@@ -8,7 +8,7 @@ from .auditing.audit import audit
 from .errors import InputError
 from .run_folder import PathLike, RunFolder
 from .running.runner import RunResult, resume_run, run_scenario
-from .scenarios.loading import Plan, Source, load_plan
+from .scenarios.loading import Plan, Source, load_new_plan
 from .sweeps.sweep import PLAN_FILE, report_sweep, run_sweep, stored_plan
 from .timeline import Timeline
 
@@ -25,7 +25,7 @@ def run(
     Gives a `RunResult` or, for a sweep, a `SweepResult`. Raises `InputError` before anything is written. A single
     run that fails raises `RunFailed`; a sweep's failures are in its result.
     """
-    plan = runnable(load_plan(scenario, overrides), ray)
+    plan = runnable(load_new_plan(scenario, overrides), ray)
     if plan.axes:
         return run_sweep(plan, out, ray)
     return run_scenario(plan.runs[0][1], plan.origin, out, watch=lambda event: None)

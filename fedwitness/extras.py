@@ -1,5 +1,6 @@
 """Optional dependencies."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -35,4 +36,6 @@ def needing(extra: str) -> Iterator[None]:
 def _advice(extra: str) -> str:
     commands = f'`scripts/setup {extra}` or `pip install ".[{extra}]"`'
     first = " It is built with gcc and libnetfilter-queue-dev, so install those first." if extra == "packets" else ""
+    if extra == "keras" and sys.version_info >= (3, 14):
+        first = " On this Python it has no TensorFlow, so also set KERAS_BACKEND=torch."
     return f'This needs the extra "{extra}". In a clone of fedwitness, run {commands}.{first}'

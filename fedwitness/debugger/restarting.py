@@ -18,12 +18,12 @@ from ..plugins.files import public_name
 from ..plugins.kind import Kind
 from ..plugins.parameters import Text, named_files, with_texts
 from ..plugins.rules import DEFENSE
-from ..run_folder import PathLike, RunFolder
+from ..run_folder import PathLike
 from ..running.repair import Repair
 from ..running.resuming import Start
 from ..running.runner import RunResult, Watcher, run_scenario
 from ..scenarios.own_code import KINDS, entries_at
-from ..scenarios.rule_checks import check_rules
+from ..scenarios.rule_checks import check_new_task, check_rules
 from ..scenarios.schema import Scenario
 from ..settings.groups import PlugIn
 from ..stored_ledger import tasks_in_scope
@@ -61,7 +61,7 @@ def restart(
     _check_folder(timeline, one.number, scenario)
     try:
         _check_unchanged(scenario, timeline)
-        _check_scenario(scenario, scenario.clients.count - len(barred), folder)
+        _check_scenario(scenario, scenario.clients.count - len(barred), timeline)
     except BadSetting as error:
         raise bench.origin.blame(error) from None
     source = folder.path.resolve()
@@ -130,11 +130,14 @@ def _is_same(kind: Kind, digests: dict[str, str | None], stored: PlugIn, entry: 
     return is_same_entry and then == with_texts(kind, entry, lambda text: str(files.get(text.key, text.value)))
 
 
-def _check_scenario(scenario: Scenario, members: int, folder: RunFolder) -> None:
+def _check_scenario(scenario: Scenario, members: int, timeline: Timeline) -> None:
+    folder = timeline.folder
     if members < scenario.server.min_clients:
         raise BadSetting("server.min_clients", f"it is {scenario.server.min_clients}, and {members} would be left")
     fewer = scenario.clients.model_copy(update={"count": members, "per_round": min(members, scenario.cohort_size)})
-    check_rules(scenario.model_copy(update={"clients": fewer}))
+    check_rules(left := scenario.model_copy(update={"clients": fewer}))
+    if timeline.task.rules_version > 1:
+        check_new_task(left)
     if (tasks_in_scope(folder) is not None) != (scenario.ledger.name == "fabric"):
         raise BadSetting("ledger", "the run was on the other kind of ledger")
     if scenario.ledger.name == "fabric":

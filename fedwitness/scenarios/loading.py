@@ -15,6 +15,7 @@ from . import fado
 from .file_parameters import with_anchored_files
 from .overrides import anchored, overridden
 from .resolving import resolve
+from .rule_checks import check_new_task
 from .schema import Scenario
 
 BUNDLED = {path.stem: path for path in sorted(Path(__file__).with_name("bundled").glob("*.yaml"))}
@@ -87,6 +88,17 @@ def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Pla
     except BadSetting as error:
         raise origin.blame(error, choice) from error.__cause__
     return Plan(origin, axes, runs, config.notes() if config else [])
+
+
+def load_new_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Plan:
+    """As `load_plan`, for runs that are yet to start, and so cannot claim an earlier version of the rules."""
+    plan = load_plan(source, overrides)
+    for choice, scenario in plan.runs:
+        try:
+            check_new_task(scenario)
+        except BadSetting as error:
+            raise plan.origin.blame(error, choice) from None
+    return plan
 
 
 def _is_chosen(key: str, choice: dict[str, Any]) -> bool:

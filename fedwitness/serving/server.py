@@ -35,6 +35,7 @@ from ..running.experiment import Experiment
 from ..running.recorder import Recorder
 from ..running.terms import changed_terms
 from ..scenarios.own_code import own_plug_ins
+from ..scenarios.rule_checks import check_new_task
 from ..scenarios.schema import Scenario
 from .config import ServerConfig
 from .links import exchange_of, line_to_gateway
@@ -51,6 +52,8 @@ _LOOK_SECONDS = 0.2
 
 def serve_server(config: ServerConfig, status: Status) -> None:
     started, scenario, home = time.monotonic(), config.scenario(), config.home
+    if not _task_file(home).exists():
+        check_new_task(scenario)
     listener, owner = own_listener(config), Owner(config)
     owner.require_in_date()
     status.answer_checks()

@@ -173,9 +173,9 @@ def list_names(as_json: Json = False) -> None:
 
 
 def _load(source: str, settings: list[str] | None) -> "Plan":
-    from ..scenarios.loading import load_plan, parse_overrides
+    from ..scenarios.loading import load_new_plan, parse_overrides
 
-    plan = load_plan(source, parse_overrides(settings or []))
+    plan = load_new_plan(source, parse_overrides(settings or []))
     for note in plan.notes:
         say(note, console=err)
     return plan

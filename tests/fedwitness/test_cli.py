@@ -8,7 +8,7 @@ import pytest
 
 from fedwitness.scenarios.loading import BUNDLED
 from fedwitness.terminal.output import text
-from scripts.attack_matrix import ON_THE_EXCHANGE
+from scripts.attack_matrix import ON_THE_EXCHANGE, SIDE_DOORS
 from tests.support.running import cli, read_json, write
 
 
@@ -108,7 +108,7 @@ def test_what_a_plug_in_prints_stays_out_of_the_json(tmp_path):
 def test_list_gives_the_paper_of_each_rule_and_attack_on_learning():
     listed = json.loads(cli("list", "--json").stdout)
     without = {e["name"] for kind in ("attacks", "aggregators", "defenses") for e in listed[kind] if not e["paper"]}
-    assert without == {*ON_THE_EXCHANGE, "reroute", "quarantine"} - {"nlafl"}
+    assert without == {*ON_THE_EXCHANGE, *SIDE_DOORS, "reroute", "quarantine"} - {"nlafl"}
 
 
 def test_list_names_the_attacks_with_their_parameters():

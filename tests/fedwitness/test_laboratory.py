@@ -207,7 +207,7 @@ def test_fltrusts_server_steps_as_far_as_a_client(run):
 
 @pytest.mark.parametrize("example", ["learner", "keras"])
 def test_other_engines_train_are_attacked_repeat_and_audit_as_valid(tmp_path, example):
-    if example == "keras" and not importlib.util.find_spec("keras"):
+    if example == "keras" and not importlib.util.find_spec("tensorflow"):
         pytest.skip("the extra keras is not installed")
     one, two = (fedwitness.run(EXAMPLES / f"{example}.yaml", tmp_path / str(n), {"workers": n}) for n in (1, 2))
     assert (one.final_model, one.audit.verdict, one.summary["warnings"]) == (two.final_model, "valid", [])

@@ -142,3 +142,16 @@ def test_an_attack_that_trains_in_its_own_way_claims_what_plain_training_gives(r
 
     assert SMALL["clients"]["count"] == len(names)
     assert claims(run(rounds=1, attacks=attacks, report=False)) == claims(clean_run)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"server": {"aggregator": "median"}}, "median cannot run: it needs at least 3 updates"),
+        ({"clients": {"per_round": 1, "decline": [{"above_accuracy": 0.9}]}}, "above_accuracy: it goes by the median"),
+    ],
+)
+def test_a_new_task_in_which_one_client_would_always_decide_is_refused(keys, message, tmp_path):
+    with pytest.raises(fedwitness.InputError, match=message):
+        fedwitness.run(keys, tmp_path / "run")
+    assert not (tmp_path / "run").exists()

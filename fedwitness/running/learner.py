@@ -1,8 +1,11 @@
 """A scenario's model, with an engine for each process."""
 
+import math
 import multiprocessing
+import os
+import signal
 from collections.abc import Callable, Collection
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from functools import cached_property
 
 from fedwitness.chaincode import records
@@ -22,6 +25,7 @@ from ..extras import install_hint
 from ..plugins.experiments import MODEL
 from ..plugins.files import public_name
 from ..scenarios.schema import Scenario
+from .watchdog import LEAST_LIMIT
 
 # The model's record and the values of its frozen tensors, or what is wrong with it.
 _Description = tuple[records.ModelSpec, Weights] | str
@@ -48,12 +52,7 @@ class Learner:
         self._build = MODEL.bind(
             scenario.model, input_shape=data.input_shape, classes=data.classes, vocabulary=data.vocabulary
         )
-        if is_fork_safe(scenario) or not will_fork:
-            described = self._describe()
-        else:
-            _to_describe.append(self._describe)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as trial:
-                described = trial.submit(_describe_last).result()
+        described = self._describe() if is_fork_safe(scenario) or not will_fork else self._describe_in_a_fork()
         if isinstance(described, str):
             raise BadSetting("device" if "device is" in described else "model", described)
         self.spec, self._frozen = described
@@ -72,6 +71,20 @@ class Learner:
     def _started(self) -> tuple[Engine, list[records.Tensor]]:
         seed = int.from_bytes(derive(self._scenario.seed, 0, SERVER, "model"))
         return start_engine(self._build, self._data, self._scenario.device, seed, self._scenario.clients.batch_size)
+
+    def _describe_in_a_fork(self) -> _Description:
+        _to_describe.append(self._describe)
+        seconds = math.ceil(max(self._scenario.server.round_timeout, LEAST_LIMIT))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as trial:
+            process, described = trial.submit(os.getpid).result(), trial.submit(_describe_last)
+            # Second by second, so that a pause of any length counts as one.
+            if any(wait([described], 1).done for _ in range(seconds)):
+                return described.result()
+            os.kill(process, signal.SIGKILL)
+        return (
+            f"{public_name(self._scenario.model.name)} was not built and tried within {seconds} s. "
+            "To give it longer, raise server.round_timeout."
+        )
 
     def _describe(self) -> _Description:
         name = public_name(self._scenario.model.name)

@@ -15,6 +15,7 @@ from ..scenarios.own_code import imported_files, own_files, parameter_files
 from ..scenarios.schema import Scenario
 
 _FREE_TO_CHANGE = {"workers": True, "report": True, "anchor": True, "data": {"path"}, "ledger": {"programs", "network"}}
+_TIMEOUTS = {"round_timeout", "fetch_timeout"}
 
 
 class Start(Strict):
@@ -24,6 +25,8 @@ class Start(Strict):
     keys: dict[str, str]
     files: dict[str, str | None]
     data_sha256: str
+    #: The digest of `server` without its timeouts, which may change. The first release has none.
+    server_rules: str | None = None
 
     @classmethod
     def of(cls, scenario: Scenario, data_sha256: str) -> "Start":
@@ -33,6 +36,7 @@ class Start(Strict):
             keys={key: digest_of(repr(value)) for key, value in settled.items()},
             files={file: content_digest(Path(file)) for file in files},
             data_sha256=data_sha256,
+            server_rules=digest_of(repr(scenario.server.model_dump(exclude=_TIMEOUTS))),
         )
 
     @classmethod
@@ -45,7 +49,8 @@ class Start(Strict):
     def require_same(self, folder: RunFolder) -> None:
         then = self.read(folder)
         advice = "A run goes on only as it was started. Undo the change, or run it anew."
-        if keys := [key for key in self.keys if self.keys[key] != then.keys.get(key)]:
+        free = {"server"} if self.server_rules == then.server_rules else set()
+        if keys := [key for key in self.keys if key not in free and self.keys[key] != then.keys.get(key)]:
             raise BadSetting(keys[0], f"it has changed. {advice}")
         # A file that was not there at the start is one that a plug-in writes.
         if files := [file for file in then.files if self.files.get(file) != then.files[file]]:

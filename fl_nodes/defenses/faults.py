@@ -205,7 +205,7 @@ def _last_batch(samples: int, batch_size: float | None, has_batch_norm: bool = F
 
 
 def _log_lengths(traces: Sequence[Trace]) -> Vector:
-    return np.log(np.clip([trace.length for trace in traces], 1e-300, 1e300))
+    return np.asarray(np.log(np.clip([trace.length for trace in traces], 1e-300, 1e300)))
 
 
 def _told(trace: Trace, above_median: float) -> str:

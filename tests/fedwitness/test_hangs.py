@@ -90,6 +90,9 @@ PLUG_INS = """
                 hang()
             return super().forward(x)
 
+    def endless_model():
+        hang()
+
     def model():
         return Net(torch.nn.Flatten(), torch.nn.Linear(784, 10))
 """
@@ -162,6 +165,14 @@ def test_any_other_hang_ends_the_run_with_nobody_blamed(tmp_path, code, clean_ru
     assert not any(exclusions(folder)) and fedwitness.audit(folder).findings == []
     if name in ("OnReply", "OnClient", "Metric"):
         (tmp_path / "hanging").unlink()
+        stored = folder / "scenario.yaml"
+        stored.write_text(stored.read_text().replace("round_timeout: 5", "round_timeout: 50"))
+        assert "round_timeout: 50" in stored.read_text()
         result = fedwitness.resume(folder)
         assert exclusions(folder) == [{}, {}]
         assert name == "OnClient" or result.final_model == clean_run.final_model
+
+
+def test_a_model_that_hangs_in_its_trial_is_named(run, code):
+    with pytest.raises(fedwitness.InputError, match=r"own.py:endless_model was not built and tried within \d+ s"):
+        run(model=f"{code}:endless_model", server=ROUND_TIMEOUT)

@@ -117,7 +117,9 @@ def _by_default(timeline: Timeline, one: Round, found: Localisation, localiser: 
         found.unchecked.update(dict.fromkeys(in_node_order(one.models), str(error)))
     else:
         judge = default.Judge(tensors, origin)
-        read = _read(timeline, one, found, lambda weights: judge.trace(flatten(weights, tensors) - origin))
+        read = _read(
+            timeline, one, found, lambda model: judge.trace_with_buffers(flatten(model, tensors) - origin, model)
+        )
     for client in diverged(one.excluded, len(one.models)):
         if client in found.accused:
             found.accused.remove(client)

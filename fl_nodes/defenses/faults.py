@@ -15,14 +15,17 @@ is the first signal, and an update's length the second. Honest training imitates
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fedwitness.chaincode.records import LocalModel, Tensor
 
+from ..weights import Weights
 from .base import Vector
+from .geometry import norm
 from .traces import Trace, Tracer, median_and_deviation
 
 LEAST_CLIENTS = 3
@@ -48,6 +51,8 @@ _LENGTH_DEVIATIONS, _LONG = 5.0, (math.log(1.8), math.log(3))
 _LONG_AT_FIRST, _SHORT = 2.5, 0.1
 # With less loss than this, or than a tenth of the median, a client has nothing left to learn.
 _LEARNT = 0.01
+# Buffers may be this many times the median's size. A site with other inputs has other statistics, but not by so much.
+_LARGE_BUFFERS = 30.0
 
 
 @dataclass(frozen=True)
@@ -101,14 +106,22 @@ class Judge:
     def __init__(self, tensors: Sequence[Tensor], origin: Vector) -> None:
         self.trace = Tracer(tensors, origin)
         self._has_batch_norm = any(tensor.nonnegative for tensor in tensors)
+        self._buffers = [t.name for t in tensors if t.buffer and not t.frozen_sha256 and t.dtype.startswith("float")]
+
+    def trace_with_buffers(self, update: Vector, model: Weights) -> Trace:
+        with np.errstate(over="ignore"):
+            return replace(self.trace(update), buffers=math.hypot(*(norm(model[name]) for name in self._buffers)))
 
     def verdicts(self, traces: Sequence[Trace], claims: Sequence[Claim], first: Scale | None) -> list[Verdict]:
         """One for each of at least `LEAST_CLIENTS`, of which most must be sound. `first` is None in the first round."""
         now, samples = Scale.of(traces), np.maximum([claim.samples for claim in claims], 1.0)
         sizes, verdicts = samples / np.median(samples), []
         partings = self._by_separation(traces, claims, sizes, now.step, max(now.step, (first or now).step))
-        for parting, length in zip(partings, self._by_length(traces, claims, sizes, first), strict=True):
-            worse, other = sorted([parting, length], key=lambda verdict: -verdict.score)
+        lengths = map(
+            partial(max, key=_score), self._by_length(traces, claims, sizes, first), _by_buffers(traces, sizes)
+        )
+        for parting, length in zip(partings, lengths, strict=True):
+            worse, other = sorted([parting, length], key=_score, reverse=True)
             reason = f"{worse.reason}; {other.reason}" if other.is_faulty else worse.reason
             signal = length.signal if length.is_faulty else worse.signal
             verdicts.append(Verdict(min(max(0.0, worse.score), MAX_SCORE), reason, signal))
@@ -193,6 +206,21 @@ class Localiser:
         verdicts = judge.verdicts(traces, claims, self.first)
         self.first = self.first or now
         return verdicts
+
+
+def _score(verdict: Verdict) -> float:
+    return verdict.score
+
+
+def _by_buffers(traces: Sequence[Trace], sizes: Vector) -> list[Verdict]:
+    """Inputs are scaled over all sites, so a small site's may lie further out, in proportion."""
+    norms = np.minimum([trace.buffers for trace in traces], 1e100)
+    ratios = norms / max(1.0, float(np.median(norms)))
+    scores = np.log(np.maximum(ratios * np.minimum(sizes, 1), 1e-300)) / math.log(_LARGE_BUFFERS)
+    return [
+        Verdict(float(score), f"its buffers are {ratio:.3g} times the median's size", "long")
+        for score, ratio in zip(scores, ratios, strict=True)
+    ]
 
 
 def _last_batch(samples: int, batch_size: float | None, has_batch_norm: bool = False) -> float:

@@ -20,7 +20,7 @@ _FIRST = "the first round"
 
 @dataclass(frozen=True)
 class Quarantine(Defense):
-    """Leaves out the clients that `fedwitness localize` would accuse, in that round and the next `rounds`."""
+    """Leaves out the clients whose updates `fedwitness localize` would accuse, in that round and the next `rounds`."""
 
     robust = remembers = True
     rounds: Annotated[int, Field(ge=0, le=MAX_ROUNDS)] = 2

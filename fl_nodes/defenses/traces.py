@@ -15,12 +15,14 @@ from .base import Vector
 class Trace:
     """`length` is that of the whole update, and `step` that of its part in the output layer.
 
-    `separation` is the share of that step which went into parting the classes' rows, from -1 to 1.
+    `separation` is the share of that step which went into parting the classes' rows, from -1 to 1. `buffers` is the
+    norm of the model's floating-point buffers, where those are known.
     """
 
     length: float
     step: float = 0.0
     separation: float | None = None
+    buffers: float = 0.0
 
 
 def output_layer(tensors: Sequence[Tensor]) -> Tensor | None:

@@ -155,3 +155,11 @@ def test_a_new_task_in_which_one_client_would_always_decide_is_refused(keys, mes
     with pytest.raises(fedwitness.InputError, match=message):
         fedwitness.run(keys, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("door", ["poison-buffers", "scale-inputs"])
+def test_under_a_plain_mean_the_audit_names_who_spoilt_the_buffers(door, tmp_path):
+    result = fedwitness.run(side_doors.scenario("fedavg", door) | {"rounds": 2}, tmp_path / "run")
+    (finding,) = fedwitness.audit(result).findings
+    assert (finding.code, finding.node_id) == ("outlying-update", "client-0") and "its buffers are" in finding.message
+    assert fedwitness.localize(result, 1)[0].accused == ["client-0"]

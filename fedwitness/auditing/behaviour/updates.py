@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses import faults
 from fedwitness.fl_nodes.defenses.traces import Trace
-from fedwitness.fl_nodes.weights import UnusableModel, flatten, load_weights
+from fedwitness.fl_nodes.weights import UnusableModel, Weights, flatten, load_weights
 
 from ..findings import Place
 from ..rounds import Published
@@ -49,13 +49,15 @@ class Updates:
     ) -> None:
         """Models that are missing or unusable are other levels' business."""
         updates = []
-        if (base := self._load(opening)) is not None:
-            judge = faults.Judge(self._task.model.tensors, base)
+        tensors = self._task.model.tensors
+        if opened_with := self._load(opening):
+            judge = faults.Judge(tensors, base := flatten(opened_with, tensors))
             with np.errstate(all="ignore"):
                 for model in models:
-                    if (local := self._load(model)) is not None:
-                        length = float(np.linalg.norm(sketch := self._sketch(step := local - base)))
-                        updates.append(_Update(model.record, place.at(model.block), sketch, length, judge.trace(step)))
+                    if local := self._load(model):
+                        length = float(np.linalg.norm(sketch := self._sketch(step := flatten(local, tensors) - base)))
+                        trace = judge.trace_with_buffers(step, local)
+                        updates.append(_Update(model.record, place.at(model.block), sketch, length, trace))
                 rounding = 2 * float(np.finfo(base.dtype).eps * np.linalg.norm(self._sketch(base)))
         if len(updates) >= faults.LEAST_CLIENTS:
             self._see_faults(judge, updates)
@@ -90,13 +92,11 @@ class Updates:
             if plainer.get(client, records.MAX_ROUNDS + 1) > (place.round_id or 0):
                 place.suspect("faulty-update", client, message)
 
-    def _load(
-        self, model: Published[records.GlobalModel] | Published[records.LocalModel]
-    ) -> NDArray[np.floating] | None:
+    def _load(self, model: Published[records.GlobalModel] | Published[records.LocalModel]) -> Weights | None:
         tensors = self._task.model.tensors
         if model.file and model.record.size <= self._task.max_model_size and not all(t.buffer for t in tensors):
             with suppress(UnusableModel):
-                return flatten(load_weights(model.file, tensors), tensors)
+                return load_weights(model.file, tensors)
         return None
 
     def _see_age(self, update: _Update, rounding: float, is_noisy: bool) -> None:

@@ -16,7 +16,6 @@ is the first signal, and an update's length the second. Honest training imitates
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -117,10 +116,9 @@ class Judge:
         now, samples = Scale.of(traces), np.maximum([claim.samples for claim in claims], 1.0)
         sizes, verdicts = samples / np.median(samples), []
         partings = self._by_separation(traces, claims, sizes, now.step, max(now.step, (first or now).step))
-        lengths = map(
-            partial(max, key=_score), self._by_length(traces, claims, sizes, first), _by_buffers(traces, sizes)
-        )
-        for parting, length in zip(partings, lengths, strict=True):
+        lengths = self._by_length(traces, claims, sizes, first)
+        for parting, *of_size in zip(partings, lengths, _by_buffers(traces, sizes), strict=True):
+            length = max(of_size, key=_score)
             worse, other = sorted([parting, length], key=_score, reverse=True)
             reason = f"{worse.reason}; {other.reason}" if other.is_faulty else worse.reason
             signal = length.signal if length.is_faulty else worse.signal

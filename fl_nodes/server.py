@@ -29,7 +29,7 @@ from .steps import Step
 from .store import StoredModel
 from .task_view import TaskView
 from .transfers import Transfers
-from .weights import Weights
+from .weights import UnusableModel, Weights, load_weights
 
 
 class TrainingFailed(Exception):
@@ -120,6 +120,13 @@ class Server:
             return self._rules.relive(inherited, last.opening.round_id), last.opening, 0, last.harvest
         node.open_round(1)
         model = node.store.save(weights)
+        try:
+            load_weights(node.store.path(model.sha256), self._task.model.tensors)
+        except UnusableModel as fault:  # Signing it would be a proof against this server.
+            raise TrainingFailed(
+                f"the model is not built as it was when the task was created: {fault}. "
+                "Give its builder the same files and a fixed seed, or start a new task."
+            ) from None
         return (
             weights,
             *self._publish(model, None, Harvest(), self._invite(1, weights, model, Harvest())),

@@ -12,9 +12,9 @@ from .rounds import Published, Round
 
 
 def diverged(excluded: Mapping[str, str], models: int) -> list[str]:
-    """The clients whose models overflowed, if most of the round's did. The cause is then one that they share."""
+    """The clients whose models overflowed, if two or more did, and most of the round's. The cause is then one that they share."""
     overflowed = [client for client, reason in excluded.items() if reason == "non-finite"]
-    return overflowed if 2 * len(overflowed) > models else []
+    return overflowed if 2 * len(overflowed) > max(models, 2) else []
 
 
 def check_exclusions(task: records.Task, closed: Round, closing: records.GlobalModel, place: Place) -> None:

@@ -13,6 +13,7 @@ from fedwitness.fl_nodes.hooks import unheard
 
 from ..errors import BadSetting, InputError, RunFailed
 from ..run_folder import PathLike, RunFolder
+from ..running.data import earlier_defaults
 from ..running.experiment import Experiment
 from ..running.repair import require_same_experiment
 from ..scenarios.loading import Origin, load_plan
@@ -42,7 +43,10 @@ def read_scenario(folder: RunFolder, given: PathLike | None) -> Scenario:
     plan = load_plan(given or folder.scenario)
     if plan.axes:
         raise InputError(f"{given} is a sweep. Name the scenario of one run, such as {folder.scenario}")
-    return plan.runs[0][1]
+    scenario = plan.runs[0][1]
+    if folder.scenario.is_file() and (data := stored_scenario(folder).data).name == scenario.data.name:
+        return scenario.model_copy(update={"data": scenario.data.model_copy(update=earlier_defaults(data))})
+    return scenario
 
 
 class Bench:

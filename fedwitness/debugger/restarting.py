@@ -19,6 +19,7 @@ from ..plugins.kind import Kind
 from ..plugins.parameters import Text, named_files, with_texts
 from ..plugins.rules import DEFENSE
 from ..run_folder import PathLike
+from ..running.data import earlier_defaults
 from ..running.repair import Repair
 from ..running.resuming import Start
 from ..running.runner import RunResult, Watcher, run_scenario
@@ -96,6 +97,7 @@ def _check_unchanged(scenario: Scenario, timeline: Timeline) -> None:
     if scenario.client_ids != timeline.clients:
         raise BadSetting("clients.count", f"the run had {len(timeline.clients)} clients")
     stored, digests = stored_scenario(timeline.folder), {}
+    stored = stored.model_copy(update={"data": stored.data.model_copy(update=earlier_defaults(stored.data))})
     with suppress(BadSetting):  # An early run has none.
         digests = Start.read(timeline.folder).files
     differs = f"it differs from that of {timeline.folder.scenario}, and a restart cannot change it"

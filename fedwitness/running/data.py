@@ -14,8 +14,6 @@ from fedwitness.fl_nodes.data.download import Progress, cache_folder
 from fedwitness.fl_nodes.data.encoding import require_declarable
 from fedwitness.fl_nodes.data.partitions import Natural
 from fedwitness.fl_nodes.data.samples import DataError, DataSet
-from fedwitness.fl_nodes.data.sets.arrays import Npz
-from fedwitness.fl_nodes.data.sets.leaf import Synthetic
 from fedwitness.fl_nodes.data.sets.table import Csv
 from fedwitness.fl_nodes.data.sharing import Share, share_out
 from fedwitness.fl_nodes.data.source import DataSource, fetch_once
@@ -65,13 +63,15 @@ def share_data(scenario: Scenario, data: DataSet) -> list[Share]:
 def _source(settings: Data) -> DataSource | None:
     if not isinstance(DATA.find(settings.name), type):
         return None
-    source: DataSource = DATA.build(settings, DataSource)
-    # A stored scenario has every key that its release knew. One that lacks these is read as it was then.
-    if type(source) is Npz and "renumber" not in settings.parameters:
-        return replace(source, layout="images", renumber=False)
-    if type(source) is Synthetic and "renumber" not in settings.parameters:
-        return replace(source, renumber=False)
+    source: DataSource = DATA.build(settings.model_copy(update=earlier_defaults(settings)), DataSource)
     return source
+
+
+def earlier_defaults(stored: Data) -> dict[str, object]:
+    """A stored scenario has every key that its release knew. With these, one that lacks them is read as it was then."""
+    if stored.name not in ("npz", "synthetic") or "renumber" in stored.parameters:
+        return {}
+    return {"renumber": False} | ({"layout": "images"} if stored.name == "npz" else {})
 
 
 def _fetch(settings: Data, source: DataSource | None, progress: Progress) -> Path | None:

@@ -168,17 +168,26 @@ class Judge:
     def _by_length(
         self, traces: Sequence[Trace], claims: Sequence[Claim], sizes: Vector, first: Scale | None
     ) -> list[Verdict]:
-        """An honest length grows with the sample count, but at most in proportion, so either end is allowed."""
+        """An honest length grows with the sample count, but at most in proportion, so either end is allowed.
+
+        Each client's length is scaled by its own count before the median is taken, so one false count moves no bound.
+        """
         lengths = _log_lengths(traces)
         median, deviation = median_and_deviation(lengths)
         at_first = math.log(_LONG_AT_FIRST * first.length) - median if first and first.length else -math.inf
         for_usual, verdicts = float(np.clip(_LENGTH_DEVIATIONS * deviation, *_LONG)), []
         batch_size = _median([claim.batch_size for claim in claims])
         loss = _median([claim.loss for claim in claims])
-        for trace, claim, length, size in zip(traces, claims, lengths - median, np.log(sizes), strict=True):
-            excess = length - max(size, 0) - math.log(_last_batch(claim.samples, batch_size, self._has_batch_norm))
+        lengths, sizes = lengths - median, np.log(sizes)
+        usual = {
+            size: (np.median(lengths + np.minimum(size - sizes, 0)), np.median(lengths + np.maximum(size - sizes, 0)))
+            for size in set(sizes)
+        }
+        for trace, claim, length, size in zip(traces, claims, lengths, sizes, strict=True):
+            least, most = usual[size]
+            excess = length - most - math.log(_last_batch(claim.samples, batch_size, self._has_batch_norm))
             long = min(excess / (_LONG[1] if size else for_usual), 1 + (excess - at_first) / _LONG[0])
-            short = 0 if first and claim.has_learnt(loss) else (length - min(size, 0)) / math.log(_SHORT)
+            short = 0 if first and claim.has_learnt(loss) else (length - least) / math.log(_SHORT)
             verdicts.append(Verdict(float(max(long, short)), _told(trace, length), "long" if long > short else "short"))
         return verdicts
 

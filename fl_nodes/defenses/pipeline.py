@@ -120,6 +120,8 @@ class Pipeline:
         else:
             # Not of those that the aggregator kept: it reads no buffer, and Krum may keep the attacker alone.
             trusted = [lambda: root] if root else [candidate.load for candidate in admitted]
+            if len(trusted) == 2 and any(rule.robust for rule in self.rules.values()):
+                trusted.append(lambda: base)  # The median of two is their mean, which either decides.
             buffers = median_buffers(tensors, trusted)
         frozen = {tensor.name: base[tensor.name] for tensor in tensors if tensor.frozen_sha256}
         outcome.weights = self._next_model(round_id, origin, update, buffers | frozen)

@@ -12,15 +12,21 @@ from fedwitness.chaincode.records import MAX_ROUNDS
 
 from .base import Defense, RuleContext, Updates, Vector, require
 from .faults import LEAST_CLIENTS, Claim, Judge, Scale
+from .geometry import clip_rows, norms
 from .traces import Trace, Tracer, median_and_deviation
 
 # No client has this name, so it can share the state with theirs.
 _FIRST = "the first round"
+# In median lengths, of this round or the first: the most that the judge allows a client that claims nothing.
+_LONGEST = 3.0
 
 
 @dataclass(frozen=True)
 class Quarantine(Defense):
-    """Leaves out the clients whose updates `fedwitness localize` would accuse, in that round and the next `rounds`."""
+    """Leaves out the clients whose updates `fedwitness localize` would accuse, in that round and the next `rounds`.
+
+    A claimed sample count may excuse a long update, but buys it no pull: that update is shortened.
+    """
 
     robust = remembers = True
     rounds: Annotated[int, Field(ge=0, le=MAX_ROUNDS)] = 2
@@ -38,7 +44,9 @@ class Quarantine(Defense):
             first = Scale(*context.state[_FIRST]) if _FIRST in context.state else None
             claims = [Claim.of(record) for record in context.records] or list(map(Claim, context.samples))
             scores = np.array([verdict.score for verdict in judge.verdicts(traces, claims, first)])
-            context.state.setdefault(_FIRST, astuple(Scale.of(traces)))
+            now = Scale.of(traces)
+            context.state.setdefault(_FIRST, astuple(now))
+            clip_rows(updates, norms(updates), _LONGEST * max(now.length, (first or now).length))
         context.decides_between(scores, 1.0)
         accused = (client for client, score in zip(context.node_ids, scores, strict=True) if score > 1)
         context.state.update(dict.fromkeys(accused, context.round_id + self.rounds))

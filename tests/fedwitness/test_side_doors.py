@@ -45,6 +45,12 @@ def test_the_most_typical_update_does_not_carry_its_buffers_in(pipeline, name):
     assert outcome.weights["steps"] in (10, 11)
 
 
+@pytest.mark.parametrize("name", ["foolsgold", "norm-clip", "adaptive-clip"])
+def test_one_of_two_does_not_decide_the_buffers(pipeline, name):
+    outcome = pipeline(name).run(1, model(0), candidates([model(0.2, steps=10**9), *honest(1)]))
+    assert outcome.weights["steps"] == 10
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", sorted({*ROBUST, *GUARDS} - {"foolsgold", "nnm"}))
 def test_the_largest_values_that_a_file_may_hold_neither_stop_a_rule_nor_move_it(pipeline, history, name, dtype):
@@ -107,12 +113,25 @@ def test_a_frozen_tensor_stays_as_it_was_and_the_audit_confirms_the_exclusion(tm
     )
 
 
+def test_a_claim_that_excuses_a_long_update_gives_it_no_pull_under_quarantine(pipeline):
+    base, models = model(0), honest(8)
+    liar = Candidate("client-8", 1000, partial(model, 20))
+    outcome = pipeline("quarantine").run(1, base, [*candidates(models), liar])
+    np.testing.assert_allclose(outcome.weights["w"], model(0.2)["w"], atol=0.1)
+
+
 def test_claims_weigh_under_a_robust_rule_only_when_asked_to(run):
     def final_model(attacks, **server):
         return run(rounds=1, defenses=["norm-clip"], server=server, attacks=attacks, report=False).final_model
 
     claiming = [{"name": "claim-samples", "clients": 1}]
     assert final_model([]) == final_model(claiming) != final_model(claiming, weighting="samples")
+
+
+def test_a_false_sample_count_gets_no_large_client_excluded(pipeline):
+    steps, claimed = [0.1, 0.1, 0.1, 1.0, 1.0], [101, 10, 10, 100, 100]
+    clients = [Candidate(f"client-{n}", claimed[n], partial(model, step)) for n, step in enumerate(steps)]
+    assert not pipeline("quarantine").run(1, model(0), clients).excluded.keys() - {"client-0"}
 
 
 def test_a_server_that_signs_a_false_median_gets_a_proof(history, tmp_path):

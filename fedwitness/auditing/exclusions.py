@@ -12,7 +12,7 @@ from .rounds import Published, Round
 
 
 def diverged(excluded: Mapping[str, str], models: int) -> list[str]:
-    """The clients whose models overflowed, if two or more did, and most of the round's. The cause is then one that they share."""
+    """The clients whose models overflowed, if those are several and most of the round's. They then share a cause."""
     overflowed = [client for client, reason in excluded.items() if reason == "non-finite"]
     return overflowed if 2 * len(overflowed) > max(models, 2) else []
 

@@ -5,6 +5,7 @@ accuracy, or if a finding names anyone but the attacker.
 """
 
 import argparse
+import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
@@ -53,24 +54,30 @@ def scenario(rule: str, door: str | None) -> Scenario:
     return BASE | RULES[rule] | {"clients": BASE["clients"] | {"decline": decline}, "attacks": attacks}
 
 
-def measure(rule: str, door: str | None, out: Path) -> tuple[float, set[str | None]]:
+def measure(rule: str, door: str | None, out: Path, seed: int = 0) -> tuple[float, set[str | None]]:
     """The accuracy, and whom the audit names."""
-    folder = out / f"{rule}-{door or 'clean'}"
-    result = fedwitness.resume(folder) if folder.exists() else fedwitness.run(scenario(rule, door), folder)
+    folder = out / f"{rule}-{door or 'clean'}-{seed}"
+    result = (
+        fedwitness.resume(folder) if folder.exists() else fedwitness.run(scenario(rule, door) | {"seed": seed}, folder)
+    )
     if stray := [warning for warning in result.summary["warnings"] if "never acted" in warning or "caused" in warning]:
         raise fedwitness.RunFailed(f"{folder} does not count: {stray[0]}")
     return result.accuracy, {finding.node_id for finding in fedwitness.audit(folder).findings}
 
 
-def main(out: Path) -> int:
-    cells = list(product(RULES, [None, *DOORS]))
+def main(out: Path, rules: list[str], seeds: list[int]) -> int:
+    cells = list(product(rules, [None, *DOORS], [out], seeds))
     with ProcessPoolExecutor(cores()) as pool:
-        results = dict(zip(cells, pool.map(measure, *zip(*cells, strict=True), [out] * len(cells)), strict=True))
+        results = dict(zip(cells, pool.map(measure, *zip(*cells, strict=True)), strict=True))
+
+    def accuracy(rule: str, door: str | None) -> float:
+        return statistics.fmean(results[rule, door, out, seed][0] for seed in seeds)
+
     print(f"| Rule | Accuracy | {' | '.join(f'`{door}`' for door in DOORS)} |\n{'|---' * (len(DOORS) + 2)}|")
     worst = 0.0
-    for rule in RULES:
-        costs = [results[rule, None][0] - results[rule, door][0] for door in DOORS]
-        print(f"| `{rule}` | {results[rule, None][0]:.3f} | {' | '.join(f'{cost:.3f}' for cost in costs)} |")
+    for rule in rules:
+        costs = [accuracy(rule, None) - accuracy(rule, door) for door in DOORS]
+        print(f"| `{rule}` | {accuracy(rule, None):.3f} | {' | '.join(f'{cost:z.3f}' for cost in costs)} |")
         if rule in AGGREGATORS.keys() - {"fedavg", "foolsgold"}:
             worst = max(worst, *costs)
     blamed = [cell for cell, (_, named) in results.items() if named - ({ATTACKER} if cell[1] else set())]
@@ -81,4 +88,6 @@ def main(out: Path) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    sys.exit(main(parser.parse_args().out))
+    parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="the table has their mean")
+    sys.exit(main(**vars(parser.parse_args())))

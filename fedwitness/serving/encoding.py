@@ -126,6 +126,10 @@ def _rescaled(
         # A category or a gap that is rare at the server may be common here.
         if not is_table or meaning.is_number(features[n]):
             feature = features[n] if is_table else f"feature {n}"
+            if is_table and task.feature_std[n] == 1:  # What a constant is scaled by.
+                problem = f"{feature} is always {task.feature_mean[n]:g} in the server's data, so it has no scale"
+                advice = "List it under data.ignore in every config, or give the server other data, in a new task."
+                raise BadSetting("data", f"{problem} for this silo's values. {advice}")
             problem = f"{feature} lies over {MOST_DEVIATIONS} of the server's deviations from the server's mean"
             raise BadSetting("data", f"on average, {problem}. Is it in another unit?")
     return np.asarray(scaled if is_table else scaled.reshape(x.shape), np.float32)

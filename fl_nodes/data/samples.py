@@ -137,19 +137,26 @@ def _standardised(train: Samples, test: Samples, classes: int, meaning: Sequence
     return DataSet(train, test, classes, meaning=meaning, **scaling)
 
 
-def split_rows(count: int, test_fraction: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The training rows and the test rows. They are the same for every seed, so that runs can be compared."""
-    cut = max(1, round(test_fraction * count))
-    if cut >= count:
-        raise DataError("data.test_fraction", f"holding out {cut} of {count} samples leaves none to train on")
-    is_test = np.zeros(count, bool)
-    is_test[np.random.RandomState(0).permutation(count)[:cut]] = True
+def split_rows(counts: Sequence[int], test_fraction: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The training rows and the test rows of files with these numbers of rows, joined in order.
+
+    They are the same for every seed, so that runs can be compared. A test row is one too when its file is read alone,
+    so a server that reads all silos' files scores on no row that a silo trains on.
+    """
+    total = sum(counts)
+    due = np.diff(np.rint(np.cumsum([0, *counts]) / max(1, total) * max(1, round(test_fraction * total))))
+    cuts = [min(int(cut), max(1, round(test_fraction * count))) for cut, count in zip(due, counts, strict=True)]
+    if sum(cuts) >= total:
+        raise DataError("data.test_fraction", f"holding out {sum(cuts)} of {total} samples leaves none to train on")
+    is_test = np.zeros(total, bool)
+    for start, count, cut in zip(np.cumsum([0, *counts]), counts, cuts, strict=False):
+        is_test[start + np.random.RandomState(0).permutation(count)[:cut]] = True
     return np.flatnonzero(~is_test), np.flatnonzero(is_test)
 
 
 def split(samples: Samples, test_fraction: float) -> tuple[Samples, Samples]:
     train, test = (
         Samples(samples.x[rows], samples.y[rows], None if samples.groups is None else samples.groups[rows])
-        for rows in split_rows(len(samples), test_fraction)
+        for rows in split_rows([len(samples)], test_fraction)
     )
     return train, test

@@ -52,6 +52,12 @@ _LONG_AT_FIRST, _SHORT = 2.5, 0.1
 _LEARNT = 0.01
 # Buffers may be this many times the median's size. A site with other inputs has other statistics, but not by so much.
 _LARGE_BUFFERS = 30.0
+# The cosine at which a round agrees, and the share of it, with the other sign, at which a client opposes it.
+_AGREEMENT, _OPPOSED = 0.3, 0.7
+# The share of the first round's step at which a round still learns, and the most loss that is like the median's.
+_LEARNING, _SAME_LOSS = 0.5, 1.2
+# A heading is compared with this many others.
+_PEERS = 100
 
 
 @dataclass(frozen=True)
@@ -116,6 +122,8 @@ class Judge:
         now, samples = Scale.of(traces), np.maximum([claim.samples for claim in claims], 1.0)
         sizes, verdicts = samples / np.median(samples), []
         partings = self._by_separation(traces, claims, sizes, now.step, max(now.step, (first or now).step))
+        if first and now.step >= _LEARNING * first.step:
+            partings = [max(pair, key=_score) for pair in zip(partings, _by_heading(traces, claims, now), strict=True)]
         lengths = self._by_length(traces, claims, sizes, first)
         for parting, *of_size in zip(partings, lengths, _by_buffers(traces, sizes), strict=True):
             length = max(of_size, key=_score)
@@ -217,6 +225,27 @@ class Localiser:
 
 def _score(verdict: Verdict) -> float:
     return verdict.score
+
+
+def _by_heading(traces: Sequence[Trace], claims: Sequence[Claim], now: Scale) -> list[Verdict]:
+    """With few classes a separation has wide bounds. An update that undoes what the others agree on shows here.
+
+    An honest site of another prevalence opposes the others too, but after the first round its loss is higher.
+    """
+    verdicts, loss = [Verdict(-math.inf, "")] * len(traces), _median([claim.loss for claim in claims])
+    headings = {n: trace.heading for n, trace in enumerate(traces) if trace.heading is not None}
+    if len(headings) <= LEAST_CLIENTS or not loss:
+        return verdicts
+    rows = np.stack(list(headings.values()))
+    np.fill_diagonal(cosines := rows @ rows[:_PEERS].T, np.nan)
+    own = np.nanmedian(cosines, axis=1)
+    if (agreement := float(np.median(own))) >= _AGREEMENT:
+        for n, cosine in zip(headings, own, strict=True):
+            is_alike = now.length / 2 < traces[n].length and (claims[n].loss or 0) < _SAME_LOSS * loss
+            if is_alike and (traces[n].separation or 0) < 0:
+                reason = f"its update meets the others at a cosine of {cosine:+.2f}, not {agreement:+.2f}"
+                verdicts[n] = Verdict(float(-cosine / agreement / _OPPOSED), reason, "separation")
+    return verdicts
 
 
 def _by_buffers(traces: Sequence[Trace], sizes: Vector) -> list[Verdict]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,19 +10,23 @@ from fedwitness.chaincode.records import Tensor
 
 from .base import Vector
 
+_HEADING_VALUES = 1024
+
 
 @dataclass(frozen=True)
 class Trace:
     """`length` is that of the whole update, and `step` that of its part in the output layer.
 
     `separation` is the share of that step which went into parting the classes' rows, from -1 to 1. `buffers` is the
-    norm of the model's floating-point buffers, where those are known.
+    norm of the model's floating-point buffers, where those are known. `heading` is a sample of the update, as a
+    unit vector.
     """
 
     length: float
     step: float = 0.0
     separation: float | None = None
     buffers: float = 0.0
+    heading: Vector | None = field(default=None, compare=False, repr=False)
 
 
 def output_layer(tensors: Sequence[Tensor]) -> Tensor | None:
@@ -43,6 +47,9 @@ class Tracer:
             bias = next((tensor.shape for tensor in trained[place + 1 :]), None)
             self._has_classes_last = layer.name.endswith("kernel") or bias == layer.shape[-1:] != layer.shape[:1]
         self._rows = self._centred(origin)
+        # From NumPy's frozen sampler, so that an auditor with another NumPy draws the same.
+        is_small = len(origin) <= _HEADING_VALUES
+        self._places = slice(None) if is_small else np.random.RandomState(0).randint(len(origin), size=_HEADING_VALUES)
         #: The output layer's size.
         self.outputs, self.inputs = self._rows.shape
 
@@ -51,7 +58,12 @@ class Tracer:
             length, step = math.sqrt(np.einsum("i,i", update, update, dtype=np.float64)), self._centred(update)
             moved = np.linalg.norm(step)
             separation = float((np.linalg.norm(self._rows + step) - np.linalg.norm(self._rows)) / moved)
-        return Trace(length, float(moved), separation) if math.isfinite(separation) else Trace(length)
+            # At fixed random places, since an even stride could fall on one input of every unit.
+            sample = update[self._places].astype(np.float64)
+            heading = sample / np.linalg.norm(sample)
+        if not math.isfinite(separation):
+            return Trace(length)
+        return Trace(length, float(moved), separation, heading=heading if np.isfinite(heading).all() else None)
 
     def _centred(self, vector: Vector) -> Vector:
         """A row for each class, less their mean, which no prediction depends on. One logit is a difference already."""

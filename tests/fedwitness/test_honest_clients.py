@@ -69,3 +69,9 @@ def test_a_repair_after_convergence_goes_by_its_parents_first_round(train):
 def test_clients_that_diverge_together_are_not_accused(run):
     (found,) = fedwitness.localize(run(rounds=1, clients={"count": 3, "learning_rate": 1e9}, report=False))
     assert (found.accused, len(found.unchecked)) == ([], 3)
+
+
+def test_a_reversed_update_is_found_with_two_classes(train):
+    attacks = [{"name": "sign-flip", "clients": ["client-1"]}]
+    accused = named(train("unequal prevalence", rounds=4, attacks=attacks))
+    assert {client for clients in accused.values() for client in clients} == {"client-1"}

@@ -5,9 +5,11 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import fedwitness
+from fedwitness.fl_nodes.data.samples import split_rows
 from fedwitness.terminal.live import RunDisplay
 from tests.support.running import DATA, ROOT, cli, needs_data, read_json, write
 
@@ -25,7 +27,7 @@ def test_each_hospital_is_a_client_and_the_model_scores_raw_rows(tmp_path, has_c
     assert summary["accuracy"] >= 0.75
     assert said.count("611 in ca") == 1 and "611 in ca" in summary["data_notes"][0]
     trained = {r["node_id"]: r["num_samples"] for r in fedwitness.ledger(tmp_path / "run", 1) if r["role"] == "local"}
-    assert [trained[f"client-{n}"] for n in range(4)] == [247, 234, 100, 155]  # 736 of 303 + 294 + 123 + 200
+    assert [trained[f"client-{n}"] for n in range(4)] == [242, 236, 98, 160]  # 736 of 303 + 294 + 123 + 200
 
     (recipe,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     done = subprocess.run([sys.executable, "-c", recipe], cwd=tmp_path, capture_output=True, text=True, check=True)
@@ -37,3 +39,11 @@ def test_the_notes_are_shown_once_though_a_replaced_worker_has_the_data_read_aga
     for _ in range(2):
         display({"kind": "data", "notes": ["Left out 1 row with no label."]})
     assert capsys.readouterr().err == "data: Left out 1 row with no label.\n"
+
+
+def test_a_test_row_of_several_files_is_one_of_its_own_file_too():
+    counts = [303, 294, 123, 200, 7, 2]
+    starts = np.cumsum([0, *counts])
+    alone = {start + row for start, count in zip(starts, counts, strict=False) for row in split_rows([count], 0.2)[1]}
+    together = split_rows(counts, 0.2)[1]
+    assert set(together) <= alone and len(together) in (185, 186)

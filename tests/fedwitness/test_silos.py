@@ -252,6 +252,10 @@ def test_tables_mean_the_same_in_every_silo(tmp_path):
         as_the_task_reads_it(
             table("silo.csv", ["1,a,no", "3,b,yes", "8,a,maybe"], "size,kind,other", label="other"), task
         )
+    with pytest.raises(BadSetting, match=r"the column size is always 0 in the server's data.*data\.ignore"):
+        as_the_task_reads_it(
+            table("silo.csv", ["240,a,no", "200,b,yes"]), task_of(table("0.csv", ["0,a,no", "0,b,yes"]))
+        )
     assert table("constant.csv", ["0.1,a,no", "0.1,b,yes", "0.1,a,yes"]).feature_std[0] == 1
     yes = [data.train.x[data.train.y == 2][0] for data in (at_server, in_silo)]
     assert in_silo.classes == 3 and np.allclose(*yes, atol=1e-5)

@@ -131,6 +131,7 @@ def test_npz_layouts(tmp_path):
         ({"x": np.full((10, 2), np.nan), "y": y}, "finite"),
         ({"x": x, "y": y.astype(object)}, "allow_pickle"),
         ({"images": x}, "no x_train"),
+        ({"x": x, "y": y, "x_test": x, "y_test": y}, "x_test, which would not be read"),
     ]:
         np.savez(tmp_path / "bad.npz", **arrays)
         with pytest.raises(BadSetting, match=message):
@@ -177,7 +178,7 @@ def test_each_sensor_is_scaled_on_its_own(tmp_path, shape, layout):
     inputs = data.inputs(data.train)
     assert inputs.shape == (16, *shape)
     np.testing.assert_allclose([inputs.mean(axis=(0, 1)) + 1, inputs.std(axis=(0, 1))], 1, atol=1e-4)
-    raw = windows(*shape)[split_rows(20, 0.2)[0]]
+    raw = windows(*shape)[split_rows([20], 0.2)[0]]
     np.testing.assert_allclose((raw - data.feature_mean) / data.feature_std, inputs, atol=1e-5)
 
 
@@ -200,7 +201,7 @@ def test_the_labels_that_occur_are_numbered_from_zero(tmp_path, labels):
     x, y = np.arange(12.0)[:, None], np.resize(labels, 12)
     data = arrays(tmp_path, x, y)
     assert (data.classes, data.meaning[0]) == (len(labels), f"the class y = {labels[0]}")
-    assert np.take(labels, data.train.y).tolist() == y[split_rows(12, 0.2)[0]].tolist()
+    assert np.take(labels, data.train.y).tolist() == y[split_rows([12], 0.2)[0]].tolist()
     assert load("synthetic", leaf(tmp_path, x.tolist(), y.tolist())).classes == len(labels)
 
 
@@ -247,6 +248,14 @@ def test_train_and_test_folders_are_splits_and_not_classes(tmp_path):
     assert (data.train.y.tolist(), data.test.y.tolist(), data.input_shape) == ([0, 0, 0, 1, 1, 1], [0, 1], (1, 6, 8))
     (tmp_path / "train").rename(tmp_path / "training_set")
     with pytest.raises(BadSetting, match="looks like a split, not a class"):
+        load("image-folder", tmp_path)
+
+
+def test_scans_of_12_bits_are_not_cut_to_16_greys(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        Image.fromarray(np.full((6, 8), 4095, np.uint16)).save(tmp_path / name / "0.png")
+    with pytest.raises(BadSetting, match="use only the low ones"):
         load("image-folder", tmp_path)
 
 

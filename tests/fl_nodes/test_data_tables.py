@@ -127,7 +127,7 @@ def test_another_encoding_is_read_when_it_is_named(read, encoding):
         read(table(), encoding="ansii")
 
 
-TRAIN, TEST = split_rows(12, 0.2)
+TRAIN, TEST = split_rows([12], 0.2)
 
 
 @pytest.mark.parametrize("delimiter", ",;")

@@ -46,6 +46,9 @@ class Npz(DataSource):
                 are_one_hot.append(y.ndim == 2 and y.shape[1] > 1)
                 return Samples(file[names[f"x{suffix}"]], _labels(y), groups)
 
+            if "x" in names and (unread := sorted(names.keys() & {"x_train", "x_test"})):
+                problem = f"{path} holds {names['x']} beside {names[unread[0]]}, which would not be read"
+                raise DataError("data.path", f"{problem}. Keep x and y, or x_train, y_train, x_test and y_test.")
             train, test = (
                 split(samples(""), self.test_fraction) if "x" in names else (samples("_train"), samples("_test"))
             )

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 MAX_PIXEL_BYTES = 4 * 2**30
 MAX_SIDE = 1024
+# A scanner that stores 12 bits in 16 would be left with 16 greys.
+_LEAST_GREYS = 64
 _SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 # What Windows and macOS leave in a folder, besides names that start with a dot.
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
@@ -57,6 +59,10 @@ class ImageFolder(DataSource):
             raise DataError("data.path", f"{roots[1]} has the class {min(untrained)!r}, and {roots[0]} has not")
         mode, size = self._common_form([file for listing in listings for files in listing.values() for file in files])
         parts = [_samples(listing, classes, mode, size) for listing in listings]
+        with _opened(first := next(iter(listings[0].values()))[0]) as image:
+            if image.mode.startswith("I;16") and parts[0].x.max() < _LEAST_GREYS:
+                problem = f"pictures such as {first} have 16 bits and use only the low ones, which would be cut off"
+                raise DataError("data.path", f"{problem}. Scale them to 0 to 65535, or put them in an .npz.")
         train, test = parts if len(parts) == 2 else split(parts[0], self.test_fraction)
         notes = [f"Left out the folder {folder.name}, as {roots[1].name} is the test set." for folder in unused]
         if left_out := [str(file.relative_to(path)) for files in others for file in files]:

@@ -65,7 +65,7 @@ class _Reader:
             problem = f"every row has the class {labels.spellings[0]!r:.60}"
             raise DataError("data.values", f"{problem}. If there are others elsewhere, list them all here.")
 
-        train, test = split_rows(len(labels.codes), settings.test_fraction)
+        train, test = split_rows([len(file) for file in files], settings.test_fraction)
         order, groups = np.concatenate([train, test]), self._groups(files, by_file)
         joined = np.hstack(numbers) if len(numbers) > 1 else numbers[0]
         features = features_of(columns, joined, categories, order, len(train))

@@ -2,7 +2,7 @@
 
 import hmac
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, load_pem_priv
 from fedwitness.chaincode.envelope import Envelope, Identity, read_identity, signed_bytes, to_base64
 from fedwitness.chaincode.refusal import Refusal
 
-_TIME = "%Y-%m-%d %H:%M UTC"
+_TIME = "%Y-%m-%d %H:%M %Z"
 
 
 class Signer:
@@ -79,7 +79,7 @@ def out_of_date(certificate: x509.Certificate, when: datetime, clock: str = "thi
         return None
     names = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
     whose = f"the certificate of {names[0].value if names else ''!r:.70}"
-    says = f"{clock} says {when.astimezone(UTC):{_TIME}}"
+    says = f"{clock} says {when:{_TIME}}"
     if when < first:
         return f"{whose} is not valid before {first:{_TIME}}, but {says}. It is behind, or the issuer's clock was ahead"
     return f"{whose} has expired: it was valid until {last:{_TIME}}, and {says}. Check that clock"

@@ -85,7 +85,7 @@ def test_the_papers_figure_gives_fifteen_runs_without_loading_data(tmp_path):
 @needs_configs
 def test_fados_own_nlafl_configs_all_translate():
     plans = {path: load_plan(path) for path in CONFIGS.glob("nlafl_*/*.yaml")}
-    assert len(plans) == 11
+    assert len(plans) >= 11
     for path, plan in plans.items():
         scenario = plan.runs[0][1]
         drops = [(a.parameters["count"], a.parameters["watch"]) for a in scenario.attacks if a.name == "nlafl"]

@@ -74,7 +74,7 @@ def test_every_key_has_its_documented_default(load):
         "server": {
             "aggregator": "fedavg",
             "selector": "uniform",
-            "weighting": "samples",
+            "weighting": "auto",
             "learning_rate": 1.0,
             "min_clients": 1,
             "min_samples": 1,

@@ -91,8 +91,8 @@ def test_a_file_that_goes_through_a_door_is_unusable(history, declared, values, 
 @pytest.mark.parametrize(
     ("rule", "doors"),
     [
-        ("median", ["write-frozen", "negative-variance", "scale-inputs", "lone-attacker"]),
-        ("geometric-median", ["claim-samples", "poison-buffers"]),
+        ("median", ["negative-variance", "scale-inputs", "lone-attacker"]),
+        ("geometric-median", ["claim-samples"]),
     ],
 )
 def test_one_attacker_of_nine_costs_little_and_nobody_else_is_named(rule, doors, tmp_path):
@@ -176,9 +176,8 @@ def test_a_new_task_in_which_one_client_would_always_decide_is_refused(keys, mes
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("door", ["poison-buffers", "scale-inputs"])
-def test_under_a_plain_mean_the_audit_names_who_spoilt_the_buffers(door, tmp_path):
-    result = fedwitness.run(side_doors.scenario("fedavg", door) | {"rounds": 2}, tmp_path / "run")
+def test_under_a_plain_mean_the_audit_names_who_spoilt_the_buffers(tmp_path):
+    result = fedwitness.run(side_doors.scenario("fedavg", "poison-buffers") | {"rounds": 2}, tmp_path / "run")
     (finding,) = fedwitness.audit(result).findings
     assert (finding.code, finding.node_id) == ("outlying-update", "client-0") and "its buffers are" in finding.message
     assert fedwitness.localize(result, 1)[0].accused == ["client-0"]

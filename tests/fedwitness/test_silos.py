@@ -60,7 +60,7 @@ def final_models(server, *clients):
 
 @needs_privilege
 def test_silos_that_start_in_any_order_and_are_killed_reach_the_model_of_one_run(in_namespaces, run):
-    consortium, task = in_namespaces, {"rounds": 60, "server": {"aggregator": "centered-clipping"}}
+    consortium, task = in_namespaces, {"rounds": 60, "defenses": ["adaptive-clip"]}
     gateway, server = consortium.gateway.configure(), consortium.serving(**task)
     clients = [client.start() for client in two_clients(consortium)]
     clients[0].says("awaiting admission")

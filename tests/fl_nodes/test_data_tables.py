@@ -257,8 +257,17 @@ def test_listed_files_are_one_table_and_each_is_a_client_in_that_order(tmp_path,
     settings = {"name": "csv", "path": files, "categorical": ["site"], "partition": "natural"}
     scenario = first_scenario({"data": settings, "clients": {"count": 2}})
     data = load_data(scenario.data, unheard)
-    assert data.digest() == read(table()).digest()
-    rows = [sorted([*TRAIN[share.train], *TEST[share.test]]) for share in share_data(scenario, data)]
+    (train, test), whole = split_rows([7, 5], 0.2), read(table())
+
+    def in_file_order(data, *places):
+        x, y = (
+            np.concatenate(parts)[np.argsort(np.concatenate(places))]
+            for parts in zip(data.train, data.test, strict=True)
+        )
+        return np.c_[x * data.feature_std + data.feature_mean, y]
+
+    np.testing.assert_allclose(in_file_order(data, train, test), in_file_order(whole, TRAIN, TEST), atol=1e-4)
+    rows = [sorted([*train[share.train], *test[share.test]]) for share in share_data(scenario, data)]
     assert rows == [list(range(7)), list(range(7, 12))]
     for count in 1, 3:
         with pytest.raises(BadSetting, match=f"each file is one client, so this must be 2, not {count}"):

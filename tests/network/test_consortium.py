@@ -20,5 +20,5 @@ def test_a_certificate_counts_only_from_a_root_and_within_its_dates(consortium, 
     consortium.roots.require_issued(consortium.server.identity, now)
     with pytest.raises(Refusal, match="no organisation issued"):
         consortium.roots.require_issued(foreigner.identity, now)
-    with pytest.raises(Refusal, match="not valid at"):
+    with pytest.raises(Refusal, match="has expired"):
         consortium.roots.require_issued(consortium.server.identity, now + timedelta(days=4000))

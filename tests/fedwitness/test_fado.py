@@ -89,7 +89,8 @@ def test_fados_own_nlafl_configs_all_translate():
     for path, plan in plans.items():
         scenario = plan.runs[0][1]
         drops = [(a.parameters["count"], a.parameters["watch"]) for a in scenario.attacks if a.name == "nlafl"]
-        assert drops == ([] if path.name.startswith("baseline") else [(6 if "_emnist" in path.name else 5, 29)])
+        count = 10 if path.parent.name == "nlafl_torch" else 6 if "_emnist" in path.name else 5
+        assert drops == ([] if path.name.startswith("baseline") else [(count, 29)])
         assert scenario.metrics[0].parameters["half"]
     assert len(plans[CONFIGS / "nlafl_tf" / "drop_poison_clip_emnist.yaml"].runs) == 45
 

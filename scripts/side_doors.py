@@ -19,10 +19,12 @@ from fedwitness.scenarios.schema import cores
 Scenario = dict[str, Any]
 
 ATTACKER, BAR = "client-0", 0.05
+# The last batch holds one sample, so training reads the variances.
+SAMPLES = 289
 BASE: Scenario = {
     "rounds": 4,
     "model": f"{Path(__file__).absolute()}:frozen_and_normalised",
-    "data": {"samples_per_client": 289},  # The last batch holds one sample, so training reads the variances.
+    "data": {"samples_per_client": SAMPLES},
     "clients": {"count": 9, "learning_rate": 0.1},
     "workers": 1,
     "report": False,
@@ -54,24 +56,28 @@ def scenario(rule: str, door: str | None) -> Scenario:
     return BASE | RULES[rule] | {"clients": BASE["clients"] | {"decline": decline}, "attacks": attacks}
 
 
-def measure(rule: str, door: str | None, out: Path, seed: int = 0) -> tuple[float, set[str | None]]:
+def measure(
+    rule: str, door: str | None, out: Path, seed: int = 0, samples: int = SAMPLES
+) -> tuple[float, set[str | None]]:
     """The accuracy, and whom the audit names."""
-    folder = out / f"{rule}-{door or 'clean'}-{seed}"
+    folder = out / f"{rule}-{door or 'clean'}-{seed}-{samples}"
     result = (
-        fedwitness.resume(folder) if folder.exists() else fedwitness.run(scenario(rule, door) | {"seed": seed}, folder)
+        fedwitness.resume(folder)
+        if folder.exists()
+        else fedwitness.run(scenario(rule, door) | {"seed": seed, "data": {"samples_per_client": samples}}, folder)
     )
     if stray := [warning for warning in result.summary["warnings"] if "never acted" in warning or "caused" in warning]:
         raise fedwitness.RunFailed(f"{folder} does not count: {stray[0]}")
     return result.accuracy, {finding.node_id for finding in fedwitness.audit(folder).findings}
 
 
-def main(out: Path, rules: list[str], seeds: list[int]) -> int:
-    cells = list(product(rules, [None, *DOORS], [out], seeds))
+def main(out: Path, rules: list[str], seeds: list[int], samples: int) -> int:
+    cells = list(product(rules, [None, *DOORS], [out], seeds, [samples]))
     with ProcessPoolExecutor(cores()) as pool:
         results = dict(zip(cells, pool.map(measure, *zip(*cells, strict=True)), strict=True))
 
     def accuracy(rule: str, door: str | None) -> float:
-        return statistics.fmean(results[rule, door, out, seed][0] for seed in seeds)
+        return statistics.fmean(results[rule, door, out, seed, samples][0] for seed in seeds)
 
     print(f"| Rule | Accuracy | {' | '.join(f'`{door}`' for door in DOORS)} |\n{'|---' * (len(DOORS) + 2)}|")
     worst = 0.0
@@ -90,4 +96,5 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="the table has their mean")
+    parser.add_argument("--samples", type=int, default=SAMPLES, help="for each client")
     sys.exit(main(**vars(parser.parse_args())))

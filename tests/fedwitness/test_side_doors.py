@@ -181,3 +181,10 @@ def test_under_a_plain_mean_the_audit_names_who_spoilt_the_buffers(tmp_path):
     (finding,) = fedwitness.audit(result).findings
     assert (finding.code, finding.node_id) == ("outlying-update", "client-0") and "its buffers are" in finding.message
     assert fedwitness.localize(result, 1)[0].accused == ["client-0"]
+
+
+@pytest.mark.parametrize(("version", "excluded"), [(1, {"client-4": "filtered:quarantine"}), (2, {})])
+def test_quarantine_judges_a_converged_round_by_the_version_that_its_task_declares(pipeline, version, excluded):
+    rules = pipeline("quarantine", rules_version=version)
+    assert not rules.run(1, model(0), candidates([model(1.0)] * 5)).excluded
+    assert rules.run(2, model(0), candidates([*[model(0.01)] * 4, model(0.1)])).excluded == excluded

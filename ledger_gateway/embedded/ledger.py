@@ -3,6 +3,8 @@
 import json
 import sqlite3
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from fedwitness.chaincode import contract, queries
 from fedwitness.chaincode.envelope import Envelope, Identity, open_envelope
 
 from ..identity import Signer, TrustRoots
-from ..ledger import PAGE_BYTES, CannotOpenLedger, OutcomeUnknown, Receipt
+from ..ledger import PAGE_BYTES, CannotOpenLedger, LedgerUnavailable, OutcomeUnknown, Receipt
 from ..world_state import Draft, KeyValues
 from .blocks import ChainVerifier, genesis_block, seal_block
 from .storage import BlockFile, verified_blocks
@@ -47,11 +49,12 @@ class EmbeddedLedger:
         self._blocks = BlockFile(folder)
         self._newest: list[Envelope] = []
         self._changed = threading.Condition()
+        self._is_closed = False
 
     def submit(self, envelope: Envelope, private: Any = None) -> Receipt:
         transaction = open_envelope(envelope, self.ledger_id)
         self._roots.require_issued(transaction.signer, datetime.now(UTC))
-        with self._changed:
+        with self._while_open():
             draft = Draft(self._state, self._private)
             if not contract.submit(draft, transaction, private):
                 first_block = self._block_of_tx.get(transaction.tx_id)
@@ -71,7 +74,7 @@ class EmbeddedLedger:
             return receipt
 
     def evaluate(self, method: str, params: Any, caller: Identity) -> dict[str, Any]:
-        with self._changed:
+        with self._while_open():
             return queries.evaluate(Draft(self._state, self._private), method, params, caller)
 
     def wait_for_block(self, after: int, seconds: float) -> None:
@@ -80,7 +83,7 @@ class EmbeddedLedger:
 
     def committed_after(self, block: int) -> tuple[list[Envelope], int]:
         bodies, size, through = [], 0, block
-        with self._changed:
+        with self._while_open():
             if block >= self.last_block:
                 return [], block
             if self._newest and block == self.last_block - 1:  # What every follower asks as a block is added.
@@ -94,8 +97,19 @@ class EmbeddedLedger:
 
     def close(self) -> None:
         with self._changed:
+            if self._is_closed:
+                return
+            self._is_closed = True
             for store in self._blocks, self._private, self._state, self._block_of_tx:
                 store.close()
+
+    @contextmanager
+    def _while_open(self) -> Iterator[None]:
+        """A gateway that is being stopped may still have calls in flight."""
+        with self._changed:
+            if self._is_closed:
+                raise LedgerUnavailable("its gateway is stopping")
+            yield
 
     def _remember(self, draft: Draft, receipt: Receipt) -> None:
         self._state.update(draft.writes)

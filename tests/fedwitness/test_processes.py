@@ -97,6 +97,7 @@ def test_all_sockets_are_on_loopback_and_all_models_cross_the_relay(start):
         assert called == {ports["gateway"], ports["relay"]}
 
 
+@pytest.mark.slow
 def test_memory_and_open_files_stay_flat_over_hundreds_of_rounds(start, tmp_path):
     run = start()
 

@@ -212,6 +212,7 @@ def test_names_stay_text_in_the_page_the_plots_and_every_csv(page, tmp_path):
         assert [row["client"] for row in read_csv(tmp_path / f"paper/{table}.csv")[:4]] == ["'=1+1", *HOSTILE[1:]]
 
 
+@pytest.mark.slow
 def test_a_thousand_clients_in_three_hundred_rounds(page, tmp_path):
     page.open(path := write_run_page(*made_up(tmp_path, [f"client-{n}" for n in range(1000)], 300)))
     assert path.stat().st_size < 50e6 and page.run("return document.querySelectorAll('*').length") < 2000

@@ -169,6 +169,7 @@ def test_a_run_never_overwrites(tmp_path):
 
 
 @needs_mnist
+@pytest.mark.slow
 def test_two_clients_on_full_mnist_match_the_paper_and_central_training(run):
     data = {"name": "mnist", "path": MNIST}
     two, one = (run(rounds=5, data=data, clients={"count": count}) for count in (2, 1))

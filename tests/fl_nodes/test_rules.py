@@ -204,6 +204,7 @@ def test_defences_run_in_order_before_and_after(pipeline):
 
 
 @pytest.mark.parametrize("name", [*AGGREGATORS, *sorted(DEFENSES.keys() - {"client-dp"})])
+@pytest.mark.slow
 def test_memory_for_a_hundred_updates_of_a_million_parameters(pipeline, name):
     tensors = [{"name": "w", "shape": [10**6], "dtype": "float32", "buffer": False}]
     spec = {"name": "wide", "input_mean": [], "input_std": [], "tensors": tensors}

@@ -9,7 +9,7 @@ import pytest
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.ledger_gateway.embedded.storage import BlockFile, verified_blocks
-from fedwitness.ledger_gateway.ledger import CannotOpenLedger
+from fedwitness.ledger_gateway.ledger import CannotOpenLedger, LedgerUnavailable
 from tests.support.history import ADDRESS, History, member
 from tests.support.running import ROOT
 
@@ -86,3 +86,10 @@ def test_a_certificate_from_another_authority_is_refused_even_if_pinned(history,
     with pytest.raises(Refusal) as caught:
         history.join("client-0")
     assert caught.value.reason == "untrusted-certificate"
+
+
+def test_a_call_that_is_in_flight_as_the_ledger_closes_finds_it_unavailable(history):
+    history.create().ledger.close()
+    for call in lambda: history.ask("server", "taskGet"), lambda: history.join("server"):
+        with pytest.raises(LedgerUnavailable):
+            call()

@@ -8,9 +8,9 @@ import numpy as np
 
 from fedwitness.chaincode.records import Tensor
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
-from fedwitness.fl_nodes.hooks import Train
 from fedwitness.fl_nodes.learning.engine import Hyperparameters, Score
-from fedwitness.fl_nodes.metrics import MetricContext
+from fedwitness.fl_nodes.nodes.hooks import Train
+from fedwitness.fl_nodes.objectives.metrics import MetricContext
 from fedwitness.fl_nodes.weights import Weights
 from fedwitness.interceptor.actions import Action, Forward
 from fedwitness.interceptor.taps import Chunk

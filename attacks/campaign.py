@@ -9,9 +9,9 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from fedwitness.fl_nodes.data.samples import Samples
-from fedwitness.fl_nodes.hooks import Report
+from fedwitness.fl_nodes.nodes.hooks import Report
+from fedwitness.fl_nodes.nodes.steps import Step, Watch, unwatched
 from fedwitness.fl_nodes.randomness import generator
-from fedwitness.fl_nodes.steps import Step, Watch, unwatched
 
 from .base import Attack, Context, Links
 

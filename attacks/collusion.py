@@ -14,10 +14,10 @@ from functools import partial
 from typing import Any
 
 from fedwitness.chaincode.records import GlobalModel
-from fedwitness.fl_nodes.hooks import Report
-from fedwitness.fl_nodes.memory import Memory, Recollection
+from fedwitness.fl_nodes.nodes.hooks import Report
+from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
+from fedwitness.fl_nodes.nodes.steps import Abandoned
 from fedwitness.fl_nodes.randomness import seed_libraries
-from fedwitness.fl_nodes.steps import Abandoned
 from fedwitness.fl_nodes.weights import Weights
 
 from .base import CollusionContext, overridden
@@ -76,12 +76,12 @@ class Collusion:
             )
         return agreed
 
-    def serve(self, memory: Memory) -> None:
+    def serve(self, memory: StateFolder) -> None:
         """In the adversary's process."""
         states: list[dict[Any, Any]] = [{} for _ in self._campaigns]
         pairs = zip(self._campaigns, states, strict=True)
         parts = [part for campaign, state in pairs for part in campaign.remembered(state)]
-        self._recollection = Recollection(memory, "colluders", parts)
+        self._state_store = StateStore(memory, "colluders", parts)
         round_id, deposits = 0, dict[str, _Deposit]()
         while True:
             deposit: _Deposit = self._deposits.get()
@@ -100,7 +100,7 @@ class Collusion:
 
     def _decide(self, deposits: list[_Deposit], states: list[dict[Any, Any]]) -> None:
         round_id, cohort = deposits[0].round_id, deposits[0].cohort
-        self._recollection.recall(round_id)
+        self._state_store.recall(round_id)
         updates = {deposit.node_id: deposit.update for deposit in deposits if deposit.update is not None}
         waiting = {deposit.node_id: deposit for deposit in deposits if deposit.base is not None}
         attacked = {node_id for c in self._on_clients if c.is_active(round_id) for node_id in c.targets}
@@ -132,7 +132,7 @@ class Collusion:
             for node_id in (node_id for node_id in own if not is_same(crafted[node_id], own[node_id])):
                 campaign.report_act(self._report, round_id, node_id, "together")
             updates |= crafted
-        self._recollection.keep(round_id)
+        self._state_store.keep(round_id)
         for node_id, deposit in waiting.items():
             self._verdicts[deposit.worker].put((round_id, node_id, abandoned.get(node_id, updates[node_id])))
 

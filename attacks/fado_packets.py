@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
-from fedwitness.fl_nodes.metrics import target_halves
+from fedwitness.fl_nodes.objectives.metrics import target_halves
 
 from .base import PACKET_HOOKS, Attack, Context, Knowledge
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedwitness.chaincode.envelope import Envelope
-from fedwitness.fl_nodes.hooks import Report
+from fedwitness.fl_nodes.nodes.hooks import Report
 from fedwitness.ledger_gateway.embedded.rewriting import rewrite_ledger
 from fedwitness.ledger_gateway.identity import Signer
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast
 
 from fedwitness.chaincode.records import Exclusion, GlobalModel, Tensor, in_node_order
 from fedwitness.fl_nodes.data.samples import Samples
-from fedwitness.fl_nodes.hooks import Hooks, Report, Train
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
+from fedwitness.fl_nodes.nodes.hooks import Hooks, Report, Train
 from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.fl_nodes.weights import Weights
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
 
-from fedwitness.fl_nodes.hooks import Report
-from fedwitness.fl_nodes.memory import Memory, Recollection
+from fedwitness.fl_nodes.nodes.hooks import Report
+from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
 from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.interceptor.actions import Action, Delay, Forward, Modify
 from fedwitness.interceptor.taps import Chunk, Direction, Flow, PacketTap, Selector, Tap
@@ -55,14 +55,14 @@ class TrafficAttack:
             [PacketTap(self._decide_packet, self._selector)] if overridden(self.campaign.attack, PACKET_HOOKS) else []
         )
 
-    def tie(self, memory: Memory) -> None:
+    def tie(self, memory: StateFolder) -> None:
         parts = self.campaign.remembered(self._state)
-        self._recollection = Recollection(memory, f"interceptor-{self.campaign.index}", parts)
+        self._state_store = StateStore(memory, f"interceptor-{self.campaign.index}", parts)
 
     def close_round(self, round_id: int) -> None:
         with self._one_hook_at_a_time:
-            self._recollection.recall(round_id + 1)
-            self._recollection.keep(round_id)
+            self._state_store.recall(round_id + 1)
+            self._state_store.keep(round_id)
 
     def open_round(self, round_id: int, known: Knowledge) -> None:
         campaign = self.campaign

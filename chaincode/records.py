@@ -36,7 +36,7 @@ Parameters = Annotated[
 ]
 Nodes = Annotated[list[Name], Field(max_length=MAX_MEMBERS)]
 
-Dtype = Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"]
+Dtype = Literal["bfloat16", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"]
 TransferFault = Literal["fetch-timeout", "unreachable", "damaged", "wrong-digest"]
 FileFault = Literal["unreadable", "wrong-shape", "wrong-dtype", "non-finite", "out-of-range", "frozen-changed"]
 MetadataFault = Literal["too-few-samples", "too-large"]
@@ -48,7 +48,14 @@ Exclusion = (
 )
 # The server does not vouch for having read these clients' answers.
 UNREAD = ("absent", "removed")
-DeclineReason = Literal["by-choice", "record-refused", "too-large", TransferFault, FileFault]
+# What a sample's `y` holds: a class, real numbers, a 0 or 1 for each label, or the next token at each place.
+Targets = Literal["classes", "numbers", "labels", "tokens"]
+DeclineReason = Literal["by-choice", "unavailable", "record-refused", "too-large", TransferFault, FileFault]
+
+
+def optional(default: Any = None) -> Any:
+    """Declare a field that is written only where it has another value, so that earlier records keep their bytes."""
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 class Strict(BaseModel):
@@ -67,8 +74,8 @@ class Tensor(Strict):
     shape: Annotated[list[Annotated[int, Field(ge=0, le=MAX_MODEL_BYTES)]], Field(max_length=8)]
     dtype: Dtype
     buffer: bool
-    frozen_sha256: Digest | None = Field(default=None, exclude_if=lambda digest: digest is None)
-    nonnegative: bool = Field(default=False, exclude_if=lambda is_set: not is_set)
+    frozen_sha256: Digest | None = optional()
+    nonnegative: bool = optional(False)
 
     @property
     def layout(self) -> tuple[str, list[int], str, bool]:
@@ -79,21 +86,38 @@ class Tensor(Strict):
 class Encoding(Strict):
     """What silos that read their data apart must agree on. `meaning` names a table's columns and classes."""
 
-    classes: Annotated[int, Field(ge=2, le=MAX_SAMPLES)]
+    classes: Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
     meaning: Annotated[list[Text], Field(max_length=MAX_FEATURES)]
     feature_mean: Annotated[list[Number], Field(max_length=MAX_FEATURES)]
     feature_std: Annotated[list[Annotated[Number, Field(gt=0)]], Field(max_length=MAX_FEATURES)]
+    target_mean: Annotated[list[Number], Field(max_length=MAX_FEATURES)] = optional([])
+    target_std: Annotated[list[Annotated[Number, Field(gt=0)]], Field(max_length=MAX_FEATURES)] = optional([])
+
+
+class FileRef(Strict):
+    """A safetensors file, which its holder serves by its digest."""
+
+    sha256: Digest
+    size: Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]
+
+
+class FrozenFile(FileRef):
+    """The tensors that training never changes. They are in no round's files, and travel at most once."""
+
+    tensors: Annotated[list[Tensor], Field(min_length=1, max_length=10_000)]
 
 
 class ModelSpec(Strict):
+    """`tensors` are those in each round's files. `tied` maps a further name of a tensor to the one that is listed."""
+
     name: Text
     input_mean: Annotated[list[Number], Field(max_length=64)]
     input_std: Annotated[list[Number], Field(max_length=64)]
     tensors: Annotated[list[Tensor], Field(min_length=1, max_length=10_000)]
-    input_shape: Annotated[list[Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]], Field(max_length=8)] = Field(
-        default=[], exclude_if=lambda shape: not shape
-    )
-    encoding: Encoding | None = Field(default=None, exclude_if=lambda encoding: encoding is None)
+    input_shape: Annotated[list[Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]], Field(max_length=8)] = optional([])
+    encoding: Encoding | None = optional()
+    frozen: FrozenFile | None = optional()
+    tied: Annotated[dict[Text, Text], Field(max_length=10_000)] = optional({})
 
 
 class Rule(Strict):
@@ -102,14 +126,35 @@ class Rule(Strict):
     name: Text
     parameters: Parameters = {}
     source_sha256: Digest | None = None
-    files_sha256: Annotated[dict[Text, Digest], Field(max_length=64)] = Field(
-        default={}, exclude_if=lambda files: not files
-    )
+    files_sha256: Annotated[dict[Text, Digest], Field(max_length=64)] = optional({})
 
 
 class CohortRule(Rule):
     size: ClientCount
     seed: Digest
+
+
+class ObjectiveRule(Rule):
+    """Says what a reader needs to know of the objective without running it."""
+
+    targets: Targets
+    metric: Text
+    higher_is_better: bool
+
+
+class Payloads(Strict):
+    """The tensors that an algorithm sends beside the model, from the server and from each client."""
+
+    server: Annotated[list[Tensor], Field(max_length=30_000)]
+    client: Annotated[list[Tensor], Field(max_length=30_000)]
+
+
+class StartFrom(Strict):
+    """The file or the earlier run that a task starts from: its name, its digest, and that of the first global model."""
+
+    name: Text
+    sha256: Digest
+    first_model_sha256: Digest
 
 
 class Parent(Strict):
@@ -119,7 +164,7 @@ class Parent(Strict):
     round_id: RoundId
     sha256: Digest
     reason: Text
-    without: Nodes | None = Field(default=None, exclude_if=lambda nodes: nodes is None)
+    without: Nodes | None = optional()
 
 
 class Record(Strict):
@@ -147,7 +192,31 @@ class Task(Record):
     parent: Parent | None
     weighting: Literal["samples", "equal"] = "samples"
     secret_sha256: Digest | None = None
-    rules_version: Literal[1, 2] = Field(default=1, exclude_if=lambda version: version == 1)
+    rules_version: Literal[1, 2] = optional(1)
+    # Without these, a task is FedAvg on a classifier, with plain steps at a constant rate.
+    algorithm: Rule | None = optional()
+    payloads: Payloads | None = optional()
+    server_optimizer: Rule | None = optional()
+    schedule: Rule | None = optional()
+    objective: ObjectiveRule | None = optional()
+    #: It ends once the objective's own metric is this good.
+    stop_at: Number | None = optional()
+    start_from: StartFrom | None = optional()
+    #: For each rule that runs models on data of the server's own, by its label, the digest of those samples.
+    server_data_sha256: Annotated[dict[Text, Digest], Field(max_length=64)] = optional({})
+
+    @property
+    def targets(self) -> Targets:
+        return self.objective.targets if self.objective else "classes"
+
+    @property
+    def metric(self) -> str:
+        """The objective's own metric."""
+        return self.objective.metric if self.objective else "accuracy"
+
+    @property
+    def higher_is_better(self) -> bool:
+        return not self.objective or self.objective.higher_is_better
 
     @property
     def repairs(self) -> Parent | None:
@@ -196,11 +265,16 @@ class ModelRecord(Record):
     sha256: Digest
     size: Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]
     base_sha256: Digest | None
+    #: What the algorithm sends beside the model.
+    payload: FileRef | None = optional()
 
 
 class LocalModel(ModelRecord):
     role: Literal["local"]
     base_accuracy: Accuracy | None
+    #: Where the objective's own metric is not accuracy: its value on the client's test samples, before and after.
+    base_score: Number | None = optional()
+    test_score: Number | None = optional()
 
 
 class GlobalModel(ModelRecord):
@@ -213,10 +287,11 @@ class GlobalModel(ModelRecord):
     inputs_sha256: Digest
     skipped: Literal["too-few-clients", "by-rule"] | None
     root_sha256: Digest | None = None
-    # Written only where there are any, so that other tasks' records stay as older auditors know them.
-    favoured: Nodes = Field(default=[], exclude_if=lambda nodes: not nodes)
+    #: The file of the scores that the rules had of the server's data, so that an audit needs none of that data.
+    scores_sha256: Digest | None = optional()
+    favoured: Nodes = optional([])
     # The lower median of the usable models' test accuracies, which no one claim decides. From rules version 2.
-    median_test_accuracy: Accuracy | None = Field(default=None, exclude_if=lambda accuracy: accuracy is None)
+    median_test_accuracy: Accuracy | None = optional()
 
     @property
     def usable(self) -> list[str]:
@@ -235,8 +310,17 @@ class Decline(Record):
 class Finish(Record):
     round_id: RoundId
     sha256: Digest
-    reason: Literal["rounds", "accuracy"]
-    accuracy: Accuracy
+    reason: Literal["rounds", "accuracy", "score"]
+    accuracy: Accuracy | None
+    #: The objective's own metric, in a task with `stop_at`.
+    score: Number | None = optional()
+
+
+def has_reached(score: float | None, target: float | None, higher_is_better: bool = True) -> bool:
+    """Whether a stop rule is met."""
+    if score is None or target is None:
+        return False
+    return score >= target if higher_is_better else score <= target
 
 
 def digest_of(value: Any) -> str:

@@ -27,7 +27,8 @@ def create(task: TaskState, record: records.Task, transaction: Transaction) -> N
         "rules",
         value=record.model_dump(include=_RULE_FIELDS)
         | {"owner": record.node_id, "tx_id": transaction.tx_id, "parent": parent and parent.sha256}
-        | ({"repaired_round": record.repairs.round_id} if record.repairs else {}),
+        | ({"repaired_round": record.repairs.round_id} if record.repairs else {})
+        | ({} if record.stop_at is None else {"stop_at": record.stop_at, "higher_is_better": record.higher_is_better}),
     )
     for member in members:
         task.put("member", member.node_id, value={"public_key": member.public_key})
@@ -92,10 +93,11 @@ def finish(task: TaskState, record: records.Finish, transaction: Transaction) ->
     last = task.get("round", record.round_id)
     if last is None or not last["final"] or last["sha256"] != record.sha256:
         raise Refusal("wrong-base", "a task ends on a global model that has no cohort")
-    target = task.rules["stop_at_accuracy"]
+    rules = task.rules
     stop_rule_is_met = {
-        "rounds": record.round_id > task.rules["rounds"],
-        "accuracy": target is not None and record.accuracy >= target,
+        "rounds": record.round_id > rules["rounds"],
+        "accuracy": records.has_reached(record.accuracy, rules["stop_at_accuracy"]),
+        "score": records.has_reached(record.score, rules.get("stop_at"), rules.get("higher_is_better", True)),
     }
     if not stop_rule_is_met[record.reason]:
         raise Refusal("stop-rule", f"the task's stop rule on {record.reason} is not met")

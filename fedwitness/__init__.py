@@ -6,23 +6,24 @@ from typing import TYPE_CHECKING, Any
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from fedwitness.attacks.base import Attack, CollusionContext, Context, Knowledge, NodeContext, TrainingContext
+    from fedwitness.fl_nodes.data.samples import DataSet, Samples
+    from fedwitness.fl_nodes.data.source import DataSource
+    from fedwitness.fl_nodes.defenses.base import Aggregator, CannotRun, Defense, RuleContext
+    from fedwitness.interceptor.actions import Delay, Drop, Forward, Modify, Reset
+    from fedwitness.interceptor.taps import Chunk
+
     from .anchors import anchor
     from .api import demo, report, resume, run
-    from .attacks.base import Attack, CollusionContext, Context, Knowledge, NodeContext, TrainingContext
     from .auditing.audit import audit
     from .auditing.findings import AuditReport, Finding
-    from .auditing.history import ledger
     from .debugger.session import Debugger, debug
     from .debugger.stops import Stop
     from .errors import DamagedLedger, FedwitnessError, InputError, RunFailed
-    from .fl_nodes.data.samples import DataSet, Samples
-    from .fl_nodes.data.source import DataSource
-    from .fl_nodes.defenses.base import Aggregator, CannotRun, Defense, RuleContext
-    from .interceptor.actions import Delay, Drop, Forward, Modify, Reset
-    from .interceptor.taps import Chunk
+    from .forensics.localize import Localisation, localize
     from .listing import catalogue
-    from .localizing.localize import Localisation, localize
-    from .running.runner import RunResult
+    from .runs.entries import ledger
+    from .simulation.runner import RunResult
     from .sweeps.sweep import SweepResult
 
 # Loaded on first use, so that a command pays only for what it needs.
@@ -31,11 +32,11 @@ _HOMES = {
     ".api": ("demo", "report", "resume", "run"),
     ".debugger.session": ("Debugger", "debug"),
     ".debugger.stops": ("Stop",),
-    ".localizing.localize": ("Localisation", "localize"),
+    ".forensics.localize": ("Localisation", "localize"),
     ".attacks.base": ("Attack", "CollusionContext", "Context", "Knowledge", "NodeContext", "TrainingContext"),
     ".auditing.audit": ("audit",),
     ".auditing.findings": ("AuditReport", "Finding"),
-    ".auditing.history": ("ledger",),
+    ".runs.entries": ("ledger",),
     ".errors": ("DamagedLedger", "FedwitnessError", "InputError", "RunFailed"),
     ".fl_nodes.data.samples": ("DataSet", "Samples"),
     ".fl_nodes.data.source": ("DataSource",),
@@ -43,7 +44,7 @@ _HOMES = {
     ".interceptor.actions": ("Delay", "Drop", "Forward", "Modify", "Reset"),
     ".interceptor.taps": ("Chunk",),
     ".listing": ("catalogue",),
-    ".running.runner": ("RunResult",),
+    ".simulation.runner": ("RunResult",),
     ".sweeps.sweep": ("SweepResult",),
 }
 

@@ -9,7 +9,7 @@ def main() -> None:
 
         run_in_child(_run_command)
     elif sys.argv[1:2] in (["run"], ["demo"]) and {"--dry-run", "--help"}.isdisjoint(sys.argv):
-        from .running.processes import head_start
+        from .simulation.processes import head_start
 
         # Before the commands are even imported, since a run's start waits on its launcher's imports.
         with head_start():

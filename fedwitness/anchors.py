@@ -6,9 +6,9 @@ from .auditing.anchoring import read_checkpoint
 from .auditing.audit import chain_damage
 from .errors import DamagedLedger, FedwitnessError, InputError
 from .extras import needing
-from .run_folder import PathLike, RunFolder
-from .steering import in_turn
-from .stored_ledger import current_checkpoint
+from .runs.folder import PathLike, RunFolder
+from .runs.locks import in_turn
+from .runs.stored_ledger import current_checkpoint
 
 
 class Notary:
@@ -18,7 +18,7 @@ class Notary:
         with needing("evm"):
             from fedwitness.ledger_gateway.evm import EvmError
 
-            from .evm_access import open_account, open_chain
+            from .runs.evm_access import open_account, open_chain
 
         self._account, self._chain = open_account(keystore, password), open_chain(rpc)
         try:

@@ -6,11 +6,11 @@ from typing import Any
 
 from .auditing.audit import audit
 from .errors import InputError
-from .run_folder import PathLike, RunFolder
-from .running.runner import RunResult, resume_run, run_scenario
+from .runs.folder import PathLike, RunFolder
+from .runs.timeline import Timeline
 from .scenarios.loading import Plan, Source, load_new_plan
+from .simulation.runner import RunResult, resume_run, run_scenario
 from .sweeps.sweep import PLAN_FILE, report_sweep, run_sweep, stored_plan
-from .timeline import Timeline
 
 
 def run(

@@ -18,11 +18,11 @@ from typing import Any, get_args
 import fedwitness
 from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS, overridden
 from fedwitness.attacks.registry import ATTACKS
-from fedwitness.auditing.history import replay
 from fedwitness.chaincode import records
-from fedwitness.run_folder import RunFolder
+from fedwitness.runs.entries import replay
+from fedwitness.runs.folder import RunFolder
+from fedwitness.runs.stored_ledger import verified_blocks
 from fedwitness.scenarios.schema import cores
-from fedwitness.stored_ledger import verified_blocks
 from scripts import side_doors
 
 Scenario = dict[str, Any]

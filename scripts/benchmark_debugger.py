@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from fedwitness import debug
-from fedwitness.results import read_metrics
-from fedwitness.run_folder import RunFolder
+from fedwitness.runs.folder import RunFolder
+from fedwitness.runs.results import read_metrics
 from fedwitness.scenarios.schema import cores
 
 COMMAND = [sys.executable, "-m", "fedwitness"]

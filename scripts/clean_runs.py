@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 import fedwitness
-from fedwitness.fl_nodes.hooks import unheard
-from fedwitness.running.data import load_data
+from fedwitness.experiment.data import load_data
+from fedwitness.fl_nodes.nodes.hooks import unheard
 from fedwitness.scenarios.resolving import resolve
 from fedwitness.scenarios.schema import cores
 

@@ -19,8 +19,8 @@ import numpy as np
 
 import fedwitness
 from fedwitness.attacks.ledger.ledger_nlafl import LedgerNlafl
+from fedwitness.runs.spreadsheets import write_csv
 from fedwitness.scenarios.schema import cores
-from fedwitness.spreadsheets import write_csv
 
 Cell = tuple[str, int, int]  # condition, target class, seed
 Row = dict[str, Any]

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
-from fedwitness.fl_nodes.metrics import MetricContext
+from fedwitness.fl_nodes.objectives.metrics import MetricContext
 
 from ..base import Attack, NodeContext, require_class
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.defenses.upsample import USUAL_WATCH, Ranking
-from fedwitness.fl_nodes.metrics import target_halves
+from fedwitness.fl_nodes.objectives.metrics import target_halves
 from fedwitness.fl_nodes.weights import Weights
 from fedwitness.interceptor.actions import Action, Forward
 from fedwitness.interceptor.taps import Chunk

@@ -6,7 +6,7 @@ import io
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
-from fedwitness.fl_nodes.transfers import MAX_OPEN
+from fedwitness.fl_nodes.exchange.transfers import MAX_OPEN
 from fedwitness.fl_nodes.weights import Weights
 from fedwitness.interceptor.taps import Chunk
 

@@ -12,7 +12,7 @@ from fedwitness.ledger_gateway.ledger import VerifiedBlock
 
 from ..errors import InputError
 from ..extras import needing
-from ..run_folder import PathLike
+from ..runs.folder import PathLike
 from .findings import AuditReport, Place
 
 MAX_CHECKPOINT_BYTES = 2**16
@@ -32,7 +32,7 @@ def read_anchors(sender: str, rpc: Any) -> list[Checkpoint]:
     with needing("evm"):
         from fedwitness.ledger_gateway.evm import EvmError
 
-        from ..evm_access import open_chain
+        from ..runs.evm_access import open_chain
     try:
         return open_chain(rpc).read(sender)
     except EvmError as error:

@@ -12,13 +12,13 @@ from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 
 from ..errors import InputError
-from ..run_folder import PathLike, RunFolder
+from ..runs.entries import Entry, replay
+from ..runs.folder import PathLike, RunFolder
+from ..runs.stored_ledger import verified_blocks
 from ..settings.groups import PlugIn
-from ..stored_ledger import verified_blocks
 from .anchoring import Witness, read_anchors, read_checkpoint
 from .files import ModelFiles
 from .findings import AuditReport, Place
-from .history import Entry, replay
 from .refusals import Refusals
 from .replays import Supplied
 from .sources import BlockSource, block_source, folder_to_audit

@@ -7,8 +7,8 @@ from fedwitness.ledger_gateway.embedded.storage import recover
 from fedwitness.ledger_gateway.ledger import BrokenChain
 
 from ..errors import DamagedLedger
-from ..run_folder import RunFolder, write_json
-from ..stored_ledger import current_checkpoint
+from ..runs.folder import RunFolder, write_json
+from ..runs.stored_ledger import current_checkpoint
 from .anchoring import read_checkpoint
 from .audit import chain_damage
 

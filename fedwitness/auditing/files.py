@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedwitness.chaincode.records import ModelRecord, weights_file
-from fedwitness.fl_nodes.store import file_digest, models_folder
+from fedwitness.fl_nodes.exchange.store import file_digest, models_folder
 from fedwitness.ledger_gateway.world_state import KeyValues
 
-from ..run_folder import RunFolder
+from ..runs.folder import RunFolder
 from .findings import AuditReport, Place
 
 _MODEL_FILE = re.compile(r"[0-9a-f]{64}\.safetensors")

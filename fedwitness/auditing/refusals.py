@@ -1,7 +1,7 @@
 """Transactions that are in a block but not in the history. Their signers may be blameless."""
 
+from ..runs.entries import Entry
 from .findings import AuditReport, Place
-from .history import Entry
 
 
 class Refusals:

@@ -13,13 +13,13 @@ from fedwitness.chaincode import records
 from fedwitness.chaincode.roster import Roster
 from fedwitness.fl_nodes.defenses.base import Aggregator, Defense
 from fedwitness.fl_nodes.defenses.pipeline import Pipeline, RuleFailed
-from fedwitness.fl_nodes.selection import Selection
+from fedwitness.fl_nodes.selection.cohorts import Selection
 
 from ..errors import BadSetting, InputError
 from ..plugins.files import public_name, source_digest
 from ..plugins.kind import Kind
 from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR
-from ..run_folder import PathLike
+from ..runs.folder import PathLike
 from ..settings.groups import PlugIn
 from .rule_files import LocalRule, NotSupplied, local_rule
 from .twins import Twins

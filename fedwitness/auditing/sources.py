@@ -12,8 +12,8 @@ from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 
 from ..errors import InputError, suggestion
-from ..run_folder import PathLike, RunFolder
-from ..stored_ledger import channel_blocks, channel_trust_roots, holds_ledger, tasks_in_scope, verified_blocks
+from ..runs.folder import PathLike, RunFolder
+from ..runs.stored_ledger import channel_blocks, channel_trust_roots, holds_ledger, tasks_in_scope, verified_blocks
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 
 from fedwitness.chaincode import records
 
+from ..runs.entries import Entry
 from .files import ModelFiles
 from .findings import AuditReport, Place
-from .history import Entry
 from .replays import Supplied
 from .task_audit import TaskAudit
 

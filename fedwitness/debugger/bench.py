@@ -9,18 +9,19 @@ from safetensors.numpy import save
 
 from fedwitness.fl_nodes.defenses.averages import FedAvg
 from fedwitness.fl_nodes.defenses.pipeline import Candidate, Outcome, Pipeline, RuleFailed
-from fedwitness.fl_nodes.hooks import unheard
+from fedwitness.fl_nodes.history import Round
+from fedwitness.fl_nodes.nodes.hooks import unheard
 
 from ..errors import BadSetting, InputError, RunFailed
-from ..run_folder import PathLike, RunFolder
-from ..running.data import earlier_defaults
-from ..running.experiment import Experiment
-from ..running.repair import require_same_experiment
+from ..experiment.data import earlier_defaults
+from ..experiment.experiment import Experiment
+from ..runs.folder import PathLike, RunFolder
+from ..runs.timeline import Timeline
 from ..scenarios.loading import Origin, load_plan
 from ..scenarios.own_code import own_plug_ins
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_yaml_file
-from ..timeline import Round, Timeline
+from ..simulation.repair import require_same_experiment
 
 
 def stored_scenario(folder: RunFolder) -> Scenario:
@@ -109,8 +110,8 @@ class Bench:
         records = [one.models[client].record for client in clients]
         try:
             models = [Candidate.of(r, partial(timeline.load, r.sha256, r.node_id)) for r in records]
-            root = one.closing and one.closing.record.root_sha256
-            base = timeline.load(one.opening.record.sha256, server)
+            root = one.closing_record and one.closing_record.record.root_sha256
+            base = timeline.load(one.global_record.record.sha256, server)
             return rules.run(one.number, base, models, timeline.load(root, server) if root else None)
         except RuleFailed as error:
             raise error.__cause__ if isinstance(error.__cause__, InputError) else error from None

@@ -9,26 +9,27 @@ from pathlib import Path
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
 from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
-from fedwitness.fl_nodes.memory import Forgotten, kept_through
+from fedwitness.fl_nodes.history import Round
+from fedwitness.fl_nodes.nodes.state import StateLost, kept_through
 
 from ..errors import BadSetting, InputError, at
+from ..experiment.data import earlier_defaults
 from ..extras import needing
 from ..plugins.digests import content_digest
 from ..plugins.files import public_name
 from ..plugins.kind import Kind
 from ..plugins.parameters import Text, named_files, with_texts
 from ..plugins.rules import DEFENSE
-from ..run_folder import PathLike
-from ..running.data import earlier_defaults
-from ..running.repair import Repair
-from ..running.resuming import Start
-from ..running.runner import RunResult, Watcher, run_scenario
+from ..runs.folder import PathLike
+from ..runs.repair import Repair
+from ..runs.stored_ledger import tasks_in_scope
+from ..runs.timeline import Timeline
 from ..scenarios.own_code import KINDS, entries_at
 from ..scenarios.rule_checks import check_new_task, check_rules
 from ..scenarios.schema import Scenario
 from ..settings.groups import PlugIn
-from ..stored_ledger import tasks_in_scope
-from ..timeline import Round, Timeline
+from ..simulation.resuming import Start
+from ..simulation.runner import RunResult, Watcher, run_scenario
 from .bench import Bench, stored_scenario
 
 MAX_REASON = 256
@@ -44,7 +45,7 @@ def restart(
     out: PathLike | None,
     watch: Watcher,
 ) -> RunResult:
-    folder, scenario, opening = timeline.folder, bench.scenario, one.opening.record
+    folder, scenario, opening = timeline.folder, bench.scenario, one.global_record.record
     if len(reason) > MAX_REASON or not reason.isprintable():
         raise InputError(f"the reason goes on the ledger, so it is one line of at most {MAX_REASON} characters")
     if once and (undrawn := set(removed).difference(opening.cohort)):
@@ -84,10 +85,10 @@ def _check_folder(timeline: Timeline, number: int, scenario: Scenario) -> None:
         raise InputError(f"an earlier release made {folder.path}, and did not keep its plug-ins' state. Run it again.")
     try:
         kept_through(folder.memory, number)
-    except Forgotten as error:
+    except StateLost as error:
         raise InputError(f"round {number} cannot be restarted, since {error}") from None
     for earlier in timeline.rounds[:number]:
-        timeline.file(earlier.opening.record.sha256, server)
+        timeline.file(earlier.global_record.record.sha256, server)
         for client in earlier.usable:
             timeline.file(earlier.models[client].record.sha256, client)
 
@@ -144,5 +145,5 @@ def _check_scenario(scenario: Scenario, members: int, timeline: Timeline) -> Non
         raise BadSetting("ledger", "the run was on the other kind of ledger")
     if scenario.ledger.name == "fabric":
         with needing("fabric"):
-            from ..running.on_fabric import check_channel_of
+            from ..experiment.channel import check_channel_of
         check_channel_of(scenario.ledger, folder)

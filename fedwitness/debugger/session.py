@@ -8,17 +8,18 @@ from functools import cached_property, partial
 from typing import Any
 
 from fedwitness.chaincode.records import in_node_order
+from fedwitness.fl_nodes.history import Signed
 
-from .. import steering
 from ..auditing.audit import audit
 from ..auditing.findings import Finding
 from ..errors import InputError, suggestion
-from ..localizing.localize import Localisation, localize_round
-from ..results import Metrics, read_metrics
-from ..run_folder import PathLike
-from ..running.runner import RunResult, Watcher
+from ..forensics.localize import Localisation, localize_round
+from ..runs import locks as steering
+from ..runs.folder import PathLike
+from ..runs.results import Metrics, read_metrics
+from ..runs.timeline import Reader, Timeline
 from ..scenarios.schema import Scenario
-from ..timeline import Reader, Signed, Timeline
+from ..simulation.runner import RunResult, Watcher
 from .bench import Bench, read_scenario
 from .restarting import restart
 from .stops import Breakpoint, Condition, Stop
@@ -202,8 +203,8 @@ class Debugger:
 
     def _at(self, number: int) -> Stop:
         one = self.timeline.round(number)
-        assert one.closing
-        closing, before = _fields(one.closing), dict[str, float]()
+        assert one.closing_record
+        closing, before = _fields(one.closing_record), dict[str, float]()
         metrics = self._figures(number)
         for earlier in range(number - 1, 0, -1):  # The server may score only every so many rounds.
             before = {name: value for name, value in self._figures(earlier).items() if value is not None} | before
@@ -211,10 +212,10 @@ class Debugger:
                 break
         answers = {client: _fields(answer) for client, answer in (one.models | one.declines).items()}
         findings, accused = partial(self._findings_of, number), partial(self._accused_in, number)
-        return Stop(number, None, _fields(one.opening), closing, answers, metrics, before, findings, accused)
+        return Stop(number, None, _fields(one.global_record), closing, answers, metrics, before, findings, accused)
 
     def _figures(self, number: int) -> dict[str, float | None]:
-        closing = self.timeline.round(number).closing
+        closing = self.timeline.round(number).closing_record
         assert closing
         unmeasured = dict.fromkeys(["accuracy", "loss", *next(iter(self._metrics.values()), ())])
         return (
@@ -236,7 +237,7 @@ class Debugger:
             report = audit(self.folder.path, rules=rules, secret=secret)
             self._findings = closed, [*report.findings, *report.unchecked, *report.notes]
         one = self.timeline.round(number)
-        tasks = {signed.record.task_id for signed in (one.opening, one.closing) if signed}
+        tasks = {signed.record.task_id for signed in (one.global_record, one.closing_record) if signed}
         return [finding for finding in self._findings[1] if finding.round_id == number and finding.task_id in tasks]
 
     def _accused_in(self, number: int) -> list[str]:

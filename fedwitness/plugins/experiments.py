@@ -6,8 +6,10 @@ from fedwitness.attacks.functions import attack_from_functions
 from fedwitness.attacks.registry import ATTACKS
 from fedwitness.fl_nodes.data.partitions import PARTITIONS
 from fedwitness.fl_nodes.data.sets.registry import DATA_SETS
+from fedwitness.fl_nodes.learning.augmentations import AUGMENTATIONS
 from fedwitness.fl_nodes.learning.models import MODELS
-from fedwitness.fl_nodes.metrics import METRICS
+from fedwitness.fl_nodes.objectives.metrics import METRICS
+from fedwitness.fl_nodes.objectives.registry import OBJECTIVES
 
 from .kind import Factory, Kind
 
@@ -24,3 +26,5 @@ MODEL = Kind("model", MODELS, "fedwitness.models", ("input_shape", "classes", "v
 DATA = Kind("data set", DATA_SETS, "fedwitness.data", ("path",))
 PARTITION = Kind("partition", PARTITIONS, "fedwitness.partitions")
 METRIC = Kind("metric", METRICS, "fedwitness.metrics")
+OBJECTIVE = Kind("objective", OBJECTIVES, "fedwitness.objectives")
+AUGMENTATION = Kind("augmentation", AUGMENTATIONS, "fedwitness.augmentations")

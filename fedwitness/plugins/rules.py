@@ -3,12 +3,15 @@
 import os
 from typing import Any
 
+from fedwitness.fl_nodes.algorithms.optimizers import OPTIMIZERS
+from fedwitness.fl_nodes.algorithms.registry import ALGORITHMS
+from fedwitness.fl_nodes.algorithms.schedules import SCHEDULES
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
-from fedwitness.fl_nodes.selection import SELECTORS
+from fedwitness.fl_nodes.selection.cohorts import SELECTORS
 
 from ..settings.groups import PlugIn
 from .digests import content_digest, joint_digest
-from .files import public_name, source_digest, split_file_reference
+from .files import public_name, source_digest
 from .helpers import helper_files
 from .kind import Kind
 from .parameters import Text, named_files, with_texts
@@ -16,15 +19,16 @@ from .parameters import Text, named_files, with_texts
 AGGREGATOR = Kind("aggregator", AGGREGATORS, "fedwitness.aggregators")
 DEFENSE = Kind("defence", DEFENSES, "fedwitness.defenses")
 SELECTOR = Kind("selector", SELECTORS, "fedwitness.selectors")
+ALGORITHM = Kind("algorithm", ALGORITHMS, "fedwitness.algorithms")
+OPTIMIZER = Kind("server optimiser", OPTIMIZERS, "fedwitness.optimizers")
+SCHEDULE = Kind("schedule", SCHEDULES, "fedwitness.schedules")
 
 # A rule has 64 digests. The other half is left to its parameters.
 _MOST_HELPERS = 32
 
 
-def declaration(entry: PlugIn) -> dict[str, Any]:
+def declaration(kind: Kind, entry: PlugIn) -> dict[str, Any]:
     """The fields of a rule on the ledger: its files by name and digest, without the user's folders."""
-    kinds = AGGREGATOR, DEFENSE, SELECTOR
-    kind = DEFENSE if split_file_reference(entry.name) else next(kind for kind in kinds if entry.name in kind.names())
     digests = {key: digest for key, file in named_files(kind, entry).items() if (digest := content_digest(file))}
     return {
         "name": public_name(entry.name),

@@ -5,8 +5,8 @@ from typing import Any
 
 from fedwitness.chaincode import records
 
-from ..results import COSTS, METRICS, Metrics, Summary
-from ..timeline import Timeline
+from ..runs.results import COSTS, METRICS, Metrics, Summary
+from ..runs.timeline import Timeline
 
 # These cover the whole run in a summary, and one round in a row.
 _RATES = ("_true_positive_rate", "_false_positive_rate")
@@ -65,7 +65,7 @@ def _agrees(stated: float | None, signed: float | None) -> bool:
 
 
 def _closing(timeline: Timeline, number: int) -> records.GlobalModel | None:
-    closing = timeline.round(number).closing if 1 <= number <= timeline.closed else None
+    closing = timeline.round(number).closing_record if 1 <= number <= timeline.closed else None
     return closing.record if closing else None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from ..run_folder import replacing
+from ..runs.folder import replacing
 from ..version import __version__
 from .plots import Plot
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import get_args
 
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.history import Round
 
 from ..auditing.findings import AuditReport
-from ..timeline import Round, Timeline
+from ..runs.timeline import Timeline
 
 _TRANSFER_FAULTS = get_args(records.TransferFault)
 _FILE_FAULTS = get_args(records.FileFault)
@@ -52,9 +53,9 @@ def seats(timeline: Timeline, audit: AuditReport) -> Iterator[Seat]:
             about[finding.task_id, finding.round_id, finding.node_id].append(finding.code)
     suspects = {(task_id, node_id) for task_id, _, node_id in about}
     for one in timeline.rounds:
-        excluded, task_id = one.excluded, one.opening.record.task_id
+        excluded, task_id = one.excluded, one.global_record.record.task_id
         accused = audit.accused.get((task_id, one.number), {})
-        for client in one.opening.record.cohort:
+        for client in one.global_record.record.cohort:
             reason = excluded.get(client, "")
             why = f"declined: {one.declines[client].record.reason}" if reason == "declined" else reason
             doubts = [*about.get((task_id, one.number, client), ())]
@@ -67,13 +68,13 @@ def links(timeline: Timeline) -> list[dict[str, object]]:
     """Whole model files between the server and each client, as the two of them signed."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for one in timeline.rounds:
-        as_it_happened = timeline.lines[one.opening.record.task_id][one.number - 1]  # A repair fetches nothing.
-        excluded, download = as_it_happened.excluded, {"downloads": 1, "bytes_download": one.opening.record.size}
+        as_it_happened = timeline.lines[one.global_record.record.task_id][one.number - 1]  # A repair fetches nothing.
+        excluded, download = as_it_happened.excluded, {"downloads": 1, "bytes_download": one.global_record.record.size}
         for client, model in one.models.items():
             counts[client].update(download)
             if (reason := excluded.get(client)) in _TRANSFER_FAULTS:
                 counts[client].update(failed_uploads=1)
-            elif one.closing and reason not in ("absent", *get_args(records.MetadataFault)):
+            elif one.closing_record and reason not in ("absent", *get_args(records.MetadataFault)):
                 counts[client].update(uploads=1, bytes_upload=model.record.size)
         for client, decline in one.declines.items():
             if decline.record.reason in _TRANSFER_FAULTS:
@@ -88,7 +89,7 @@ def links(timeline: Timeline) -> list[dict[str, object]]:
 
 def _state(reason: str, one: Round) -> str:
     if not reason:
-        return "included" if one.closing else "round still open"
+        return "included" if one.closing_record else "round still open"
     if reason.startswith(records.RULE_REASONS):
         return "filtered by a rule"
     if reason in _TRANSFER_FAULTS:

@@ -9,11 +9,12 @@ from typing import Any
 
 from fedwitness.attacks.base import IDLE_ACTIONS
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.history import Signed
 
 from ..auditing.findings import AuditReport
-from ..results import COSTS, METRICS, Metrics, Summary, read_metrics, read_summary, read_truth
-from ..spreadsheets import write_csv
-from ..timeline import Signed, Timeline
+from ..runs.results import COSTS, METRICS, Metrics, Summary, read_metrics, read_summary, read_truth
+from ..runs.spreadsheets import write_csv
+from ..runs.timeline import Timeline
 from .figures import Figures, backed_figures
 from .pages import export_plots, write_page
 from .participation import LINK_COLUMNS, STATES, Seat, links, seats
@@ -42,7 +43,7 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         "clients": clients,
         "server": timeline.task.node_id if timeline.tasks else None,
         "tasks": list(timeline.tasks),
-        "taskOfRound": [one.opening.record.task_id for one in timeline.rounds],
+        "taskOfRound": [one.global_record.record.task_id for one in timeline.rounds],
         "states": list(STATES.items()),
         "seats": [
             [s.round, rows[s.client], states[s.state], *((s.reason, s.suspected) if s.reason or s.suspected else ())]
@@ -79,7 +80,9 @@ def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
         )
 
     def reported(name: str, label: str) -> Curve:
-        closed = ((one.number, getattr(one.closing.record, name)) for one in timeline.rounds if one.closing)
+        closed = (
+            (one.number, getattr(one.closing_record.record, name)) for one in timeline.rounds if one.closing_record
+        )
         return Curve(label, {number: value for number, value in closed if value is not None})
 
     groups = {
@@ -103,7 +106,7 @@ def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
     repaired = [
         one.number
         for one in timeline.rounds
-        if one.closing and one.closing.record.task_id != one.opening.record.task_id
+        if one.closing_record and one.closing_record.record.task_id != one.global_record.record.task_id
     ]
     return [
         Curves(name, title, shown, spans, repaired)
@@ -156,7 +159,10 @@ def _is_of_a_class(column: str) -> bool:
 def _facts(timeline: Timeline, summary: Summary | None) -> dict[str, str]:
     if not timeline.tasks:
         return {}
-    task, last = timeline.task, next((one.closing for one in reversed(timeline.rounds) if one.closing), None)
+    task, last = (
+        timeline.task,
+        next((one.closing_record for one in reversed(timeline.rounds) if one.closing_record), None),
+    )
     facts = {
         "Task": f"{task.task_id}, {'finished' if task.task_id in timeline.finished else 'not finished'}",
         "Repairs": task.repairs and f"round {task.repairs.round_id} of {task.repairs.task_id}: {task.repairs.reason}",

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ..results import Metrics, read_metrics
-from ..run_folder import RunFolder
+from ..runs.folder import RunFolder
+from ..runs.results import Metrics, read_metrics
 from .pages import export_plots, write_page
 from .plots import MAX_CURVES, Curve, Curves, Plot
 

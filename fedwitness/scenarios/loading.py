@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadSetting, InputError, suggestion
-from ..run_folder import PathLike, RunFolder
+from ..runs.folder import PathLike, RunFolder
 from ..settings.yaml_text import plain_copy, read_yaml, read_yaml_file
 from . import fado
 from .file_parameters import with_anchored_files

@@ -3,12 +3,12 @@
 import os
 from operator import attrgetter
 
-from ..plugins.experiments import ATTACK, DATA, METRIC, MODEL, PARTITION
+from ..plugins.experiments import ATTACK, AUGMENTATION, DATA, METRIC, MODEL, OBJECTIVE, PARTITION
 from ..plugins.files import split_file_reference
 from ..plugins.helpers import helper_files
 from ..plugins.kind import Kind
 from ..plugins.parameters import named_files
-from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR
+from ..plugins.rules import AGGREGATOR, ALGORITHM, DEFENSE, OPTIMIZER, SCHEDULE, SELECTOR
 from ..settings.groups import PlugIn
 from .schema import Scenario
 
@@ -22,6 +22,11 @@ KINDS = {
     "attacks": ATTACK,
     "defenses": DEFENSE,
     "metrics": METRIC,
+    "algorithm": ALGORITHM,
+    "objective": OBJECTIVE,
+    "server.optimizer": OPTIMIZER,
+    "clients.schedule": SCHEDULE,
+    "clients.augment": AUGMENTATION,
 }
 
 

@@ -1,5 +1,6 @@
 """Checks what spans several keys, and fills in every default, the plug-ins' own included."""
 
+from operator import attrgetter
 from typing import Any
 
 from fedwitness.attacks.base import (
@@ -15,16 +16,20 @@ from fedwitness.attacks.base import (
 from fedwitness.attacks.ledger.stale_gateway import StaleGateway
 from fedwitness.attacks.model.fang import Fang, variant_for
 from fedwitness.attacks.traffic.eclipse import Eclipse
+from fedwitness.fl_nodes.algorithms.optimizers import ServerOptimizer
 
 from ..errors import BadSetting, at, suggestion
-from ..plugins.experiments import ATTACK, DATA, METRIC, MODEL, PARTITION
+from ..plugins.experiments import ATTACK, DATA, MODEL, PARTITION
 from ..plugins.kind import Kind
-from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR
+from ..plugins.rules import OPTIMIZER
 from ..settings.groups import PlugIn
+from .own_code import KINDS
 from .rule_checks import check_rules
 from .schema import AttackEntry, Data, Scenario
+from .training_checks import check_training
 
 _HOOKS = (*CLIENT_HOOKS, *SERVER_HOOKS, *TRAFFIC_HOOKS, *OPERATOR_HOOKS)
+_FILLED_APART = ("model", "data", "data.partition", "attacks")
 
 
 def resolve(values: Any) -> Scenario:
@@ -37,8 +42,7 @@ def resolve(values: Any) -> Scenario:
     _check_counts(scenario)
     if scenario.ledger.name != "fabric" and (keys := scenario.ledger.model_dump(exclude_defaults=True)):
         raise BadSetting(f"ledger.{min(keys)}", "this is a setting of Fabric. Add `name: fabric` beside it.")
-    if scenario.clients.momentum and scenario.clients.optimizer != "sgd":
-        raise BadSetting("clients.momentum", "this is a setting of sgd, not of adam")
+    check_training(scenario)
     _check_network(scenario)
     for n, rule in enumerate(scenario.clients.decline):
         with at(f"clients.decline.{n}"):
@@ -49,10 +53,16 @@ def resolve(values: Any) -> Scenario:
     filled["data"], usual_model = _filled_data(scenario.data)
     model = scenario.model if "model" in scenario.model_fields_set else PlugIn(name=usual_model)
     filled["model"] = _filled("model", MODEL, model)
-    for key, kind in ("aggregator", AGGREGATOR), ("selector", SELECTOR):
-        filled["server"][key] = _filled(f"server.{key}", kind, getattr(scenario.server, key))
-    for key, kind in ("defenses", DEFENSE), ("metrics", METRIC):
-        filled[key] = [_filled(f"{key}.{n}", kind, entry) for n, entry in enumerate(getattr(scenario, key))]
+    for key in (key for key in KINDS if key not in _FILLED_APART):
+        (section, name), entries = _place_of(filled, key), attrgetter(key)(scenario)
+        if isinstance(entries, list):
+            section[name] = [_filled(f"{key}.{n}", KINDS[key], entry) for n, entry in enumerate(entries)]
+        else:
+            section[name] = _filled(key, KINDS[key], entries)
+    if "learning_rate" not in scenario.server.model_fields_set:
+        with at("server.optimizer"):
+            optimizer = OPTIMIZER.build(scenario.server.optimizer, ServerOptimizer)
+        filled["server"]["learning_rate"] = optimizer.default_learning_rate
     for n, entry in enumerate(scenario.attacks):
         with at(f"attacks.{n}"):
             filled["attacks"][n] = _filled_attack(entry, scenario)
@@ -80,14 +90,8 @@ def _filled_data(data: Data) -> tuple[dict[str, Any], str]:
 def as_written(scenario: Scenario) -> dict[str, Any]:
     """As `scenario.yaml` holds it: a plug-in with no parameters is its bare name."""
     values = scenario.model_dump()
-    server = values["server"]
-    for section, key in (
-        (values, "model"),
-        (values["data"], "partition"),
-        (server, "aggregator"),
-        (server, "selector"),
-    ):
-        if section[key].keys() == {"name"}:
+    for section, key in (_place_of(values, key) for key in KINDS if key != "data"):
+        if isinstance(section[key], dict) and section[key].keys() == {"name"}:
             section[key] = section[key]["name"]
     values["ledger"] = scenario.ledger.model_dump(exclude_none=True)
     if values["ledger"].keys() == {"name"}:
@@ -98,6 +102,12 @@ def as_written(scenario: Scenario) -> dict[str, Any]:
         if attack["direction"] is None:
             del attack["direction"]
     return values
+
+
+def _place_of(values: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """The mapping that holds a dotted key, and the key's last part."""
+    section, _, name = key.rpartition(".")
+    return values[section] if section else values, name
 
 
 def _check_order(scenario: Scenario) -> None:

@@ -11,6 +11,7 @@ from fedwitness.fl_nodes.defenses.upsample import Upsample
 from ..errors import BadSetting, at, suggestion
 from ..plugins.experiments import METRIC, PARTITION
 from ..plugins.files import guarded
+from ..plugins.kind import Kind
 from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR, declaration
 from ..settings.groups import PlugIn
 from .schema import Scenario
@@ -27,7 +28,7 @@ def check_rules(scenario: Scenario) -> None:
             METRIC.build(entry)
     with at("server.selector"):
         SELECTOR.build(server.selector)
-        _check_declarable(server.selector)
+        _check_declarable(SELECTOR, server.selector)
     with at("server.aggregator"):
         aggregator = AGGREGATOR.build(server.aggregator, Aggregator)
         _check_rule(aggregator, server.aggregator, scenario)
@@ -78,7 +79,7 @@ def _check_protocol_defense(defense: Reroute | Upsample, entry: PlugIn, scenario
 
 
 def _check_rule(rule: Rule, entry: PlugIn, scenario: Scenario) -> None:
-    _check_declarable(entry)
+    _check_declarable(AGGREGATOR if isinstance(rule, Aggregator) else DEFENSE, entry)
 
     def problem() -> str:
         try:
@@ -91,9 +92,9 @@ def _check_rule(rule: Rule, entry: PlugIn, scenario: Scenario) -> None:
         raise BadSetting("", f"{entry.name} cannot run: {found}. Change its settings or clients.per_round.")
 
 
-def _check_declarable(entry: PlugIn) -> None:
+def _check_declarable(kind: Kind, entry: PlugIn) -> None:
     try:
-        parse(records.Rule, declaration(entry))
+        parse(records.Rule, declaration(kind, entry))
     except Refusal as refusal:
         raise BadSetting(
             "", f"its parameters go on the ledger, so each is a number, a text or a short list: {refusal}"

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator, StrictInt
 
 from fedwitness.attacks.base import Links
-from fedwitness.chaincode.records import MAX_MEMBERS, MAX_ROUNDS, MAX_SAMPLES
+from fedwitness.chaincode.records import MAX_MEMBERS, MAX_NUMBER, MAX_ROUNDS, MAX_SAMPLES
 from fedwitness.fl_nodes.learning.engine import Optimizer
 from fedwitness.fl_nodes.randomness import generator
 from fedwitness.network.fabric.basics import MAX_ORDERERS, MAX_ORGANISATIONS
@@ -76,6 +76,11 @@ class Clients(Group):
     optimizer: Optimizer = "sgd"
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     decline: list[DeclineRule] = Field(default_factory=list, max_length=1000)
+    weight_decay: Annotated[float, Field(ge=0, le=1e6)] = 0.0
+    steps: Annotated[int, Field(ge=1, le=10**9)] | None = None
+    schedule: PlugIn = PlugIn(name="constant")
+    augment: Annotated[list[PlugIn], BeforeValidator(listed)] = Field(default_factory=list, max_length=16)
+    availability: Annotated[float, Field(gt=0, le=1)] = 1.0
 
 
 class Server(Group):
@@ -88,6 +93,7 @@ class Server(Group):
     round_timeout: Seconds = 600.0
     fetch_timeout: Seconds = 10.0
     evaluate_every: Round = 1
+    optimizer: PlugIn = PlugIn(name="sgd")
 
 
 class Link(Group):
@@ -131,6 +137,17 @@ def cores() -> int:
     return min(available or 1, MAX_WORKERS)
 
 
+_LATER_KEYS = {
+    "": ("algorithm", "objective", "stop_at", "start_from"),
+    "clients": ("weight_decay", "steps", "schedule", "augment", "availability"),
+    "server": ("optimizer",),
+}
+
+
+def _is_default(entry: PlugIn, default: PlugIn) -> bool:
+    return entry.name == default.name and entry.parameters in ({}, {"metric": "accuracy"})
+
+
 class Scenario(Group):
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
     rounds: Round = 5
@@ -150,6 +167,24 @@ class Scenario(Group):
     keep_models: Annotated[Literal["all"] | int, PlainValidator(_rounds_kept)] = "all"
     report: bool = True
     extra: dict[Any, Any] = Field(default_factory=dict)
+    algorithm: PlugIn = PlugIn(name="fedavg")
+    objective: PlugIn = PlugIn(name="classification")
+    stop_at: Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)] | None = None
+    start_from: FilePath | None = None
+
+    def for_digest(self, **options: Any) -> dict[str, Any]:
+        """Dump it without the later keys that have their defaults, so that it has the digests of earlier releases."""
+        values = self.model_dump(**options)
+        for section, keys in _LATER_KEYS.items():
+            group, dumped = (getattr(self, section), values.get(section, {})) if section else (self, values)
+            for key in keys:
+                value, default = (
+                    getattr(group, key),
+                    type(group).model_fields[key].get_default(call_default_factory=True),
+                )
+                if value == default or (isinstance(value, PlugIn) and _is_default(value, default)):
+                    dumped.pop(key, None)
+        return values
 
     @property
     def client_ids(self) -> list[str]:
@@ -161,7 +196,15 @@ class Scenario(Group):
 
     @property
     def rules(self) -> list[PlugIn]:
-        return [self.server.aggregator, self.server.selector, *self.defenses]
+        server = self.server
+        return [
+            server.aggregator,
+            server.selector,
+            *self.defenses,
+            self.algorithm,
+            server.optimizer,
+            self.clients.schedule,
+        ]
 
     def named_clients(self, clients: list[str] | int | float) -> list[str]:
         """A count or a fraction takes the first of one seeded order, so attacks that combine share their clients."""

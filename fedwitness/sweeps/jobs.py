@@ -14,12 +14,12 @@ from typing import Any
 
 from ..errors import FedwitnessError, InputError
 from ..plugins.digests import content_digest
-from ..run_folder import RunFolder
-from ..running.processes import python_environment
-from ..running.runner import resume_run, run_scenario
+from ..runs.folder import RunFolder
+from ..runs.locks import is_live
 from ..scenarios.loading import load_plan
 from ..settings.yaml_text import write_yaml
-from ..steering import is_live
+from ..simulation.processes import python_environment
+from ..simulation.runner import resume_run, run_scenario
 
 
 @dataclass(frozen=True)

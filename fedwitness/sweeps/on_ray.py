@@ -15,7 +15,7 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 import ray
 
 from ..errors import InputError
-from ..run_folder import write_json
+from ..runs.folder import write_json
 from ..settings.yaml_text import write_yaml
 from ..version import __version__
 from .jobs import Job, run_job

@@ -14,15 +14,15 @@ from typing import Any
 from ..errors import BadSetting, InputError
 from ..extras import needing
 from ..plugins.digests import content_digest, files_under, joint_digest
-from ..run_folder import PathLike, replacing
-from ..running.claiming import default_folders
+from ..runs.folder import PathLike, replacing
+from ..runs.spreadsheets import write_csv
 from ..scenarios.file_parameters import with_anchored_files
 from ..scenarios.loading import Origin, Plan
 from ..scenarios.own_code import imported_files, own_files, parameter_files
 from ..scenarios.resolving import as_written, resolve
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_own_yaml, write_yaml
-from ..spreadsheets import write_csv
+from ..simulation.claiming import default_folders
 from ..version import __version__
 from .jobs import Job, set_aside
 from .labels import labels_of

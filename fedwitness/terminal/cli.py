@@ -16,15 +16,15 @@ import typer
 import fedwitness
 
 from ..errors import FedwitnessError, InputError
-from ..running.processes import end_head_start
+from ..simulation.processes import end_head_start
 from . import debug_cli, network_cli, reports, serve_cli
 from .audit_process import INCOMPLETE, ProofFound
 from .options import Checkpoint, Json, Out, Ray, Round, Rpc, Rules, Run, Secret, Settings
 from .output import INTERRUPTED, counted, err, out, print_json, say, text
 
 if TYPE_CHECKING:
-    from ..running.runner import RunResult, Watcher
     from ..scenarios.loading import Plan
+    from ..simulation.runner import RunResult, Watcher
     from .live import Narrator, RunDisplay
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -95,7 +95,7 @@ def resume(
 ) -> None:
     """Go on with a run or a sweep, however it was stopped."""
     from ..api import is_sweep
-    from ..running.runner import resume_run
+    from ..simulation.runner import resume_run
     from ..sweeps.sweep import stored_plan
     from .live import RunDisplay
 
@@ -182,7 +182,7 @@ def _load(source: str, settings: list[str] | None) -> "Plan":
 
 
 def _run(plan: "Plan", folder: Path | None, *, narrate: bool) -> "RunResult":
-    from ..running.runner import run_scenario
+    from ..simulation.runner import run_scenario
     from .live import Narrator, RunDisplay
 
     if plan.axes:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..debugger.session import Debugger
 from ..debugger.stops import Stop
-from ..results import COSTS, METRICS
+from ..runs.results import COSTS, METRICS
 from .output import counted, figure, print_table, say, text
 from .reports import print_finding
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from ..running.events import Event
+from ..runs.journal import Event
 from ..scenarios.schema import Scenario
 from .output import counted, err, figure, out, say, text
 

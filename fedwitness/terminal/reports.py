@@ -15,8 +15,8 @@ from ..auditing.findings import AuditReport, Finding
 from .output import counted, err, figure, out, print_table, say, text
 
 if TYPE_CHECKING:
-    from ..localizing.localize import Localisation
-    from ..running.runner import RunResult
+    from ..forensics.localize import Localisation
+    from ..simulation.runner import RunResult
     from ..sweeps.sweep import SweepResult
 
 _COLOURS = {"valid": "green", "invalid": "red", "incomplete": "yellow", "proof": "red"}

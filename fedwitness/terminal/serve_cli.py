@@ -15,7 +15,7 @@ from .options import Json
 from .output import err, print_json, print_table, say, text
 
 if TYPE_CHECKING:
-    from ..serving.owner import Owner
+    from ..deployment.owner import Owner
 
 app = typer.Typer()
 silo = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Admit and remove silos, and check their health.")
@@ -41,7 +41,7 @@ class _PlainLines(logging.Formatter):
 @app.command()
 def serve(role: Role, config: Config) -> None:
     """Run one role on this host."""
-    from ..serving import roles
+    from ..deployment import roles
 
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainLines("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
@@ -65,8 +65,8 @@ def serve(role: Role, config: Config) -> None:
 @silo.command()
 def request(role: Role, config: Config) -> None:
     """Make a silo's key, and the request to send to the task's owner. `serve` does so too."""
-    from ..serving.applying import Application
-    from ..serving.config import CONFIGS, Applicant, ClientConfig, blaming
+    from ..deployment.application import Application
+    from ..deployment.config import CONFIGS, Applicant, ClientConfig, blaming
 
     with blaming(config):
         settings = CONFIGS[role].read(config)
@@ -83,7 +83,7 @@ def admit(
     config: ServerFile, requests: Annotated[list[Path], typer.Argument(metavar="REQUEST...", help="What silos sent.")]
 ) -> None:
     """Admit silos to the task, also while it runs."""
-    from ..serving.papers import fingerprint
+    from ..deployment.enrolment import fingerprint
 
     owner = _owner(config)
     for asked, answer in owner.admit(requests):
@@ -102,7 +102,7 @@ def remove(config: ServerFile, name: Annotated[str, typer.Argument(metavar="NAME
 @silo.command()
 def members(config: ServerFile, as_json: Json = False) -> None:
     """List those whom the owner has admitted."""
-    from ..serving.owner import describe
+    from ..deployment.owner import describe
 
     found = [describe(member) for member in _owner(config).members().values()]
     if as_json:
@@ -115,8 +115,8 @@ def members(config: ServerFile, as_json: Json = False) -> None:
 @silo.command()
 def health(role: Role, config: Config) -> None:
     """Ask a role on this host how it is. Exits 0 if it is well."""
-    from ..serving.config import CONFIGS, blaming
-    from ..serving.status import ask_health
+    from ..deployment.config import CONFIGS, blaming
+    from ..deployment.status import ask_health
 
     with blaming(config):
         answer = ask_health(CONFIGS[role].read(config))
@@ -125,8 +125,8 @@ def health(role: Role, config: Config) -> None:
 
 
 def _owner(file: Path) -> "Owner":
-    from ..serving.config import ServerConfig, blaming
-    from ..serving.owner import Owner
+    from ..deployment.config import ServerConfig, blaming
+    from ..deployment.owner import Owner
 
     with blaming(file):
         return Owner(ServerConfig.read(file))

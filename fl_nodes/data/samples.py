@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedwitness.chaincode.records import Targets
+
 MAX_CLASSES = 100_000
 
 
@@ -68,6 +70,11 @@ class DataSet:
     missing_marks: Sequence[str] = ()
     #: Sentences that say what the reader did to the data, such as filling its gaps.
     notes: Sequence[str] = ()
+    #: What `y` holds. `classes` is always the width of a model's output: classes, numbers, labels or tokens.
+    targets: Targets = "classes"
+    #: Under `numbers`: by which `y` is standardised for training. Metrics are in its own units.
+    target_mean: Sequence[float] = ()
+    target_std: Sequence[float] = ()
 
     def __post_init__(self) -> None:
         if not 2 <= self.classes <= MAX_CLASSES:

@@ -1,8 +1,8 @@
 """What a node asks of a learning library."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal, Protocol
 
@@ -35,6 +35,9 @@ class Hyperparameters:
     learning_rate: float
     optimizer: Optimizer = "sgd"
     momentum: float = 0.0
+    weight_decay: float = 0.0
+    #: If set, a client takes exactly this many steps, whatever `epochs` is.
+    steps: int | None = None
 
     def __post_init__(self) -> None:
         for name, least in ("epochs", 0), ("batch_size", 1):
@@ -43,9 +46,34 @@ class Hyperparameters:
         if not isinstance(self.learning_rate, Real) or self.optimizer not in ("sgd", "adam"):
             raise ValueError("learning_rate must be a number, and optimizer sgd or adam")
 
+    def step_count(self, num_samples: int) -> int:
+        """How many steps a client with this many samples takes."""
+        if not (num_samples and self.epochs):
+            return 0
+        return self.steps or self.epochs * -(-num_samples // self.batch_size)
+
+    def published(self) -> dict[str, Any]:
+        """The settings as a record holds them."""
+        return {
+            name: getattr(self, name) for name in ("epochs", "batch_size", "learning_rate", "optimizer", "momentum")
+        }
+
     @classmethod
     def read(cls, published: Mapping[str, Any]) -> "Hyperparameters":
         return cls(**{name: published[name] for name in cls.__dataclass_fields__ if name in published})
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Added to each step's gradient: `proximal` * (weights - `centre`) + `shift`, for each trained tensor by name."""
+
+    proximal: float = 0.0
+    centre: Weights = field(default_factory=dict)
+    shift: Weights = field(default_factory=dict)
+
+
+# (the model, a batch of inputs, its targets) -> the loss to descend, in the model's own library
+Loss = Callable[[Any, Any, Any], Any]
 
 
 @dataclass(frozen=True)
@@ -54,6 +82,11 @@ class Score:
 
     accuracy: float | None = None
     loss: float | None = None
+    #: The objective's further metrics, by name.
+    metrics: Mapping[str, float | None] = field(default_factory=dict)
+
+    def of(self, metric: str) -> float | None:
+        return {"accuracy": self.accuracy, "loss": self.loss, **self.metrics}.get(metric)
 
 
 class Engine(Protocol):

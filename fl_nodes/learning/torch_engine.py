@@ -1,6 +1,5 @@
 """Trains a PyTorch classifier with cross-entropy, on one thread or on a GPU."""
 
-import copy
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,14 +19,13 @@ from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import DataSet, Samples
 from ..randomness import seed_libraries
-from ..weights import SAFETENSORS_DTYPES, Weights
+from ..weights import Weights
 from .activations import ActivationRecorder
 from .engine import (
     Hyperparameters,
     Score,
     UnfitModel,
     blaming_the_model,
-    describe_tensor,
     failure,
     in_training,
     judge,
@@ -37,6 +35,7 @@ from .engine import (
 )
 from .outputs import Array, OutputFormat, detect_format, require_scores
 from .pooling import DeterministicPooling
+from .torch_state import TorchState
 
 # On a CPU, small enough for the activations to stay in its cache.
 _EVALUATION_BATCH = {"cpu": 64, "cuda": 1000}
@@ -66,30 +65,25 @@ class TorchEngine:
 
     def initialize(self) -> list[Tensor]:
         self._pristine.to(self._device)
-        self._model = self._pristine
-        if any(map(is_lazy, self._model.state_dict(keep_vars=True).values())):
+        if any(map(is_lazy, self._pristine.state_dict(keep_vars=True).values())):
             self._materialize()
-        try:
-            self._model = copy.deepcopy(self._pristine)
-        except Exception as error:
-            raise UnfitModel(f"each client needs its own copy of it, and copy.deepcopy fails: {error}") from None
+        self.state = TorchState(self._pristine)
         model = self._model
-        self._is_all_weights = _is_all_weights(model)
         is_dense = all(type(module) in _DENSE_LAYERS for module in model.modules())
         self._evaluation_batch = max(_EVALUATION_BATCH[self._device], _DENSE_BATCH * is_dense)
-        tensors = _describe(model)
+        tensors = self.state.describe()
         self._detect_formats(tensors)
         return tensors
 
+    @property
+    def _model(self) -> torch.nn.Module:
+        return self.state.module if hasattr(self, "state") else self._pristine
+
     def get_parameters(self) -> Weights:
-        return {name: value.cpu().numpy().copy(order="C") for name, value in self._model.state_dict().items()}
+        return self.state.get_parameters()
 
     def set_parameters(self, weights: Weights) -> None:
-        # A fresh copy, or what a module keeps outside its weights would pass from client to client.
-        if not self._is_all_weights:
-            self._model = copy.deepcopy(self._pristine)
-        for name, value in self._model.state_dict().items():
-            value.copy_(torch.from_numpy(np.require(weights[name], requirements="W")))
+        self.state.set_parameters(weights)
 
     def train(self, samples: Samples, settings: Hyperparameters, rng: np.random.Generator) -> Score:
         if not len(samples) or settings.epochs < 1:
@@ -272,28 +266,3 @@ def _failure(when: str, error: Exception) -> UnfitModel:
         f"PyTorch has no deterministic {operation}, so on a GPU one seed would not give one model."
         " Replace that operation, or set device: cpu"
     )
-
-
-def _describe(model: torch.nn.Module) -> list[Tensor]:
-    """A parameter that needs no gradient is frozen. A registered buffer never is, since any step may change it."""
-    parameters, tensors = dict(model.named_parameters(remove_duplicate=False)), []
-    for name, value in model.state_dict().items():
-        is_trained, dtype = name in parameters and parameters[name].requires_grad, _dtype_of(value)
-        is_frozen = name in parameters and not is_trained and dtype in SAFETENSORS_DTYPES
-        frozen = value.cpu().numpy() if is_frozen else None
-        tensors.append(describe_tensor(name, getattr(value, "shape", ()), dtype, is_trained, frozen))
-    return tensors
-
-
-def _is_all_weights(model: torch.nn.Module) -> bool:
-    """Whether it is made of layers that are known to keep nothing else."""
-    has_all_buffers = dict(model.named_buffers()).keys() <= model.state_dict().keys()
-    return has_all_buffers and all(
-        type(module).__module__.startswith(("torch.nn.modules.", f"{__package__}."))
-        and not any(value for name, value in vars(module).items() if name.endswith("hooks") or name == "forward")
-        for module in model.modules()
-    )
-
-
-def _dtype_of(value: object) -> str:
-    return str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")

@@ -23,8 +23,8 @@ from measuring import FEDWITNESS, peak_memory, run_command, seconds_of
 from workloads import scenario
 
 import fedwitness
-from fedwitness.results import read_metrics
-from fedwitness.run_folder import RunFolder
+from fedwitness.runs.folder import RunFolder
+from fedwitness.runs.results import read_metrics
 
 KILLS = 20
 STATEFUL = {

@@ -13,9 +13,9 @@ import numpy as np
 from measuring import FEDWITNESS, against, peak_memory, run_command, seconds_of, spread
 from workloads import WORKLOADS, scenario
 
-from fedwitness.results import read_metrics
-from fedwitness.run_folder import RunFolder
-from fedwitness.timeline import Timeline
+from fedwitness.runs.folder import RunFolder
+from fedwitness.runs.results import read_metrics
+from fedwitness.runs.timeline import Timeline
 
 HERE = Path(__file__).parent
 BARS = {"cnn": {"Bare loop": 1.3, "Flower": 0.4}, "mlp": {"Bare loop": 2.5, "Flower": 0.5}}
@@ -33,7 +33,7 @@ def compare(name: str, flower: str, data: str, repeats: int, scratch: Path) -> t
     whole, a_round, accuracy, audit = defaultdict(list), defaultdict(list), defaultdict(list), []
     memory = {"fedwitness": peak_memory(commands["fedwitness"])}  # These runs warm the caches too.
     timeline = Timeline.read(RunFolder(out))
-    np.savez(first, *timeline.load(timeline.round(1).opening.record.sha256, "server").values())
+    np.savez(first, *timeline.load(timeline.round(1).global_record.record.sha256, "server").values())
     memory |= {who: peak_memory(commands[who]) for who in BARS[name]}
     for _ in range(repeats):
         shutil.rmtree(out)

@@ -8,10 +8,10 @@ import pytest
 import fedwitness
 from fedwitness.attacks.traffic.nlafl import Nlafl
 from fedwitness.errors import BadSetting
+from fedwitness.experiment.data import load_data
 from fedwitness.fl_nodes.data.sets.mnist import SAMPLE_FOLDER, MnistSample
 from fedwitness.fl_nodes.learning.engine import Score
 from fedwitness.interceptor.taps import Chunk, Flow
-from fedwitness.running.data import load_data
 from tests.support.running import (
     DATA,
     FASHION_MNIST,

@@ -11,7 +11,7 @@ import fedwitness
 from fedwitness.auditing.continuity import require_uncut_channel
 from fedwitness.ledger_gateway.fabric.block_files import Manifest, take_checkpoint
 from fedwitness.ledger_gateway.fabric.export import BlockExport
-from fedwitness.run_folder import RunFolder
+from fedwitness.runs.folder import RunFolder
 from tests.support.history import History, model
 from tests.support.running import ROOT, cli
 

@@ -17,7 +17,7 @@ from fedwitness.ledger_gateway.embedded import blocks
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.ledger_gateway.embedded.storage import stored_blocks, take_checkpoint
 from fedwitness.network.consortium import found_consortium
-from fedwitness.run_folder import RunFolder
+from fedwitness.runs.folder import RunFolder
 from tests.support.history import History, member, model, rewrite, sql
 from tests.support.running import ROOT
 

@@ -9,13 +9,13 @@ from datetime import timedelta
 import pytest
 
 from fedwitness.chaincode.refusal import Refusal
+from fedwitness.deployment.application import Application
+from fedwitness.deployment.config import CONFIGS, ServerConfig
+from fedwitness.deployment.owner import Owner
 from fedwitness.ledger_gateway.client import GatewayClient, Unsettled
 from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.transport.serving import listen_on
 from fedwitness.network import authority
-from fedwitness.serving.applying import Application
-from fedwitness.serving.config import CONFIGS, ServerConfig
-from fedwitness.serving.owner import Owner
 from tests.support.running import cli
 from tests.support.silos import Consortium
 

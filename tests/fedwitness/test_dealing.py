@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedwitness.running.dealing import Dealer
+from fedwitness.simulation.load_balancing import LoadBalancer
 from tests.support.running import write
 
 TELLING = """
@@ -43,7 +43,7 @@ def test_each_client_is_dealt_once_and_no_move_would_shorten_the_round(workers, 
     homes = {f"c{n}": home % workers for n, (home, _, _) in enumerate(clients)}
     samples = {f"c{n}": count for n, (_, count, _) in enumerate(clients)}
     movable = {f"c{n}" for n, (_, _, moves) in enumerate(clients) if moves}
-    hands = Dealer(workers, homes, samples, movable).deal([*homes, "a stranger"])
+    hands = LoadBalancer(workers, homes, samples, movable).deal([*homes, "a stranger"])
     assert sorted(client for hand in hands for client in hand) == sorted(homes)
     assert all(client in hands[homes[client]] for client in homes.keys() - movable)
     loads = [sum(map(samples.get, hand)) for hand in hands]

@@ -11,8 +11,8 @@ from torch import nn
 import fedwitness
 from fedwitness.chaincode.records import ModelSpec, Tensor
 from fedwitness.errors import InputError
-from fedwitness.localizing import feddebug
-from fedwitness.localizing.models import build_model
+from fedwitness.forensics import feddebug
+from fedwitness.forensics.models import build_model
 from tests.support.running import FASHION_MNIST, needs_fashion_mnist, write
 
 

@@ -19,7 +19,7 @@ MODEL = """
         with pathlib.Path(__file__).with_name(name).open("a") as file:
             file.write(json.dumps(value) + "\\n")
 
-    if "fedwitness.running.launcher" in sys.modules:
+    if "fedwitness.simulation.launcher" in sys.modules:
         note("environment", dict(filter(lambda pair: "NVML" in pair[0] or "OBJC" in pair[0], os.environ.items())))
         os.register_at_fork(before=lambda: note("threads", threading.active_count()))
         kinds = ["H100", "H100", "T4", "H100"]

@@ -3,8 +3,8 @@
 import pytest
 
 import fedwitness
-from fedwitness.run_folder import RunFolder
-from fedwitness.timeline import Timeline
+from fedwitness.runs.folder import RunFolder
+from fedwitness.runs.timeline import Timeline
 from tests.support.running import SMALL, read_json, write
 
 PLUG_INS = """
@@ -12,7 +12,7 @@ PLUG_INS = """
     from dataclasses import dataclass
     import fedwitness, torch
 
-    if watchdog := sys.modules.get("fedwitness.running.watchdog"):
+    if watchdog := sys.modules.get("fedwitness.simulation.watchdog"):
         watchdog.LEAST_LIMIT = 0
 
     def hang():
@@ -106,7 +106,7 @@ def code(tmp_path):
 
 
 def exclusions(folder):
-    return [one.excluded for one in Timeline.read(RunFolder(folder)).rounds if one.closing]
+    return [one.excluded for one in Timeline.read(RunFolder(folder)).rounds if one.closing_record]
 
 
 @pytest.mark.parametrize(

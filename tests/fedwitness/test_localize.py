@@ -12,7 +12,7 @@ import fedwitness
 from fedwitness.chaincode.records import ModelSpec, Tensor
 from fedwitness.fl_nodes.defenses.faults import Claim, Judge, Scale
 from fedwitness.fl_nodes.defenses.traces import Trace, Tracer
-from fedwitness.localizing import feddebug
+from fedwitness.forensics import feddebug
 from tests.support.running import ROOT, cli, write
 
 SKEWED = {"rounds": 4, "data": {"partition": {"name": "dirichlet", "alpha": 0.5}}, "clients": {"count": 12}}

@@ -9,13 +9,13 @@ from contextlib import closing
 import pytest
 
 import fedwitness
+from fedwitness.deployment.config import ServerConfig
+from fedwitness.deployment.owner import Owner
 from fedwitness.ledger_gateway.embedded.ledger import create_ledger
 from fedwitness.ledger_gateway.embedded.rewriting import rewrite_ledger
 from fedwitness.ledger_gateway.identity import Signer, TrustRoots
-from fedwitness.run_folder import RunFolder
-from fedwitness.serving.config import ServerConfig
-from fedwitness.serving.owner import Owner
-from fedwitness.stored_ledger import current_checkpoint
+from fedwitness.runs.folder import RunFolder
+from fedwitness.runs.stored_ledger import current_checkpoint
 from tests.support.history import sql
 from tests.support.running import cli, read_json, wait_until
 from tests.support.silos import Consortium, Silo

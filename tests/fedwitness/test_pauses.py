@@ -21,9 +21,9 @@ BASE = SMALL | {
     "server": {"fetch_timeout": TIMEOUT, "round_timeout": 2 * TIMEOUT},
     "metrics": [f"{ROOT / 'tests/support/pausing.py'}:Nothing"],
 }
-IN_A_DOWNLOAD = ("fedwitness.fl_nodes.server", "Server.file_for", "")
-IN_AN_UPLOAD = ("fedwitness.fl_nodes.client", "Client.file_for", "")
-IN_TRAINING = ("fedwitness.fl_nodes.client", "Client.train", "round_id=2")
+IN_A_DOWNLOAD = ("fedwitness.fl_nodes.nodes.server", "Server.file_for", "")
+IN_AN_UPLOAD = ("fedwitness.fl_nodes.nodes.client", "Client.file_for", "")
+IN_TRAINING = ("fedwitness.fl_nodes.nodes.client", "Client.train", "round_id=2")
 IN_THE_GATEWAY = ("fedwitness.ledger_gateway.embedded.ledger", "EmbeddedLedger.submit", "'round_id': 3")
 IN_A_DELAY = ("fedwitness.attacks.campaign", "Campaign.report_act", "'delay'")
 

@@ -9,14 +9,14 @@ import pytest
 
 import fedwitness
 from fedwitness.chaincode import records
+from fedwitness.deployment.config import InterceptorConfig, ServerConfig
+from fedwitness.experiment.terms import changed_terms
 from fedwitness.plugins.files import source_digest
 from fedwitness.plugins.rules import declaration
-from fedwitness.run_folder import RunFolder
-from fedwitness.running.resuming import Start
-from fedwitness.running.terms import changed_terms
+from fedwitness.runs.folder import RunFolder
 from fedwitness.scenarios.loading import load_plan
-from fedwitness.serving.config import InterceptorConfig, ServerConfig
 from fedwitness.settings.groups import PlugIn
+from fedwitness.simulation.resuming import Start
 from fedwitness.sweeps import sweep as sweeps
 from tests.support.running import first_scenario, write
 

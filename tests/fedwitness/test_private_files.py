@@ -11,7 +11,7 @@ import pytest
 
 import fedwitness
 from fedwitness.ledger_gateway.world_state import KeyValues
-from fedwitness.steering import sole_writer
+from fedwitness.runs.locks import sole_writer
 from tests.support.running import COMMAND, ROOT, SMALL, cli, write
 
 COUNTING = """
@@ -57,7 +57,7 @@ def scenario(counting):
 def killed(tmp_path_factory, scenario):
     """It was killed in round 3, and SQLite has since moved its log into addresses.sqlite."""
     folder = tmp_path_factory.mktemp("killed") / "run"
-    trap = ("fedwitness.running.recorder", "append_csv", "after", "'round': 2", 1)
+    trap = ("fedwitness.experiment.recorder", "append_csv", "after", "'round': 2", 1)
     command = [*COMMAND, "run", write(folder.with_suffix(".yaml"), json.dumps(scenario)), "--out", folder]
     done = subprocess.run(command, env=os.environ | {"KILL_AT": json.dumps(trap)}, start_new_session=True)
     assert done.returncode == -signal.SIGKILL

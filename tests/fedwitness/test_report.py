@@ -13,9 +13,9 @@ from selenium.webdriver import ActionChains
 import fedwitness
 from fedwitness.reporting.run_page import write_run_page
 from fedwitness.reporting.sweep_page import _over_seeds
-from fedwitness.results import read_metrics
-from fedwitness.run_folder import RunFolder
-from fedwitness.spreadsheets import write_csv
+from fedwitness.runs.folder import RunFolder
+from fedwitness.runs.results import read_metrics
+from fedwitness.runs.spreadsheets import write_csv
 from tests.support.browser import chromium
 from tests.support.history import sql
 from tests.support.large_history import digest, made_up

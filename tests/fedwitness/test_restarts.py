@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import fedwitness
-from fedwitness.fl_nodes.store import file_digest
+from fedwitness.fl_nodes.exchange.store import file_digest
 from tests.support.running import SMALL, cli, read_json, read_metrics, write
 
 # What each remembers of round 1 decides rounds 3 and 4.

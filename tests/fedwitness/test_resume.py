@@ -16,9 +16,9 @@ from tests.support.running import COMMAND, ROOT, SMALL, cli, read_json, read_met
 
 TRAP = {"metrics": [f"{ROOT / 'tests/support/killing.py'}:Nothing"]}
 BLOCK = ("fedwitness.ledger_gateway.embedded.storage", "BlockFile.append")
-STORE = ("fedwitness.fl_nodes.store", "ModelStore._commit")
-JOURNAL = ("fedwitness.running.events", "EventWriter.__call__")
-MEMORY = ("fedwitness.fl_nodes.memory", "Recollection.keep")
+STORE = ("fedwitness.fl_nodes.exchange.store", "ModelStore._commit")
+JOURNAL = ("fedwitness.runs.journal", "EventWriter.__call__")
+MEMORY = ("fedwitness.fl_nodes.nodes.state", "StateStore.keep")
 
 REMEMBERING = """
     import collections, fedwitness
@@ -127,10 +127,10 @@ def test_a_kill_at_each_kind_of_write_changes_nothing(tmp_path):
         (*BLOCK, "after", '"server","round_id":5', 1),
         (*BLOCK, "after", '"round_id":5,"node_id":"client-1', 1),
         (*MEMORY, "after", "'client-0'", 2),
-        ("fedwitness.running.recorder", "append_csv", "after", "'round': 7", 1),
+        ("fedwitness.experiment.recorder", "append_csv", "after", "'round': 7", 1),
         (*JOURNAL, "before", "'round': 8", 1),
         (*BLOCK, "after", "taskFinish", 1),
-        ("fedwitness.running.recorder", "write_json", "before", "summary.json", 1),
+        ("fedwitness.experiment.recorder", "write_json", "before", "summary.json", 1),
     )
     result = fedwitness.resume(folder)
     assert outcome(folder) == outcome(unbroken := fedwitness.run(scenario, tmp_path / "unbroken").folder)
@@ -144,7 +144,7 @@ def test_with_old_models_pruned_it_goes_on_from_what_the_rules_remembered(tmp_pa
     kill_at(
         scenario,
         folder,
-        ("fedwitness.fl_nodes.retention", "_model_of", "before", "server/used/00000002", 9),
+        ("fedwitness.fl_nodes.exchange.retention", "_model_of", "before", "server/used/00000002", 9),
         (*MEMORY, "after", "'server'", 2),
         (*BLOCK, "after", '"round_id":7,"node_id":"client', 2),
     )
@@ -192,7 +192,7 @@ def test_a_repair_goes_on_too(tmp_path):
 
 
 def test_a_worker_that_dies_in_a_transfer_is_replaced_and_nobody_is_blamed(tmp_path, clean_run):
-    trap = ("fedwitness.fl_nodes.client", "Client.file_for", "before", "", 4)
+    trap = ("fedwitness.fl_nodes.nodes.client", "Client.file_for", "before", "", 4)
     done = trapped(SMALL | TRAP | {"workers": 1}, tmp_path / "run", trap, only_itself=True)
     summary = read_json(tmp_path / "run" / "summary.json")
     assert (done.returncode, summary["final_model"]) == (0, clean_run.final_model)

@@ -6,7 +6,7 @@ import pytest
 
 import fedwitness
 from fedwitness.auditing.continuity import advance_checkpoint
-from fedwitness.run_folder import RunFolder
+from fedwitness.runs.folder import RunFolder
 from tests.support.history import sql
 from tests.support.running import ROOT, write
 

@@ -12,16 +12,16 @@ import numpy as np
 import pytest
 
 import fedwitness
+from fedwitness.deployment.application import Application
+from fedwitness.deployment.config import ClientConfig
+from fedwitness.deployment.encoding import as_the_task_reads_it
 from fedwitness.errors import BadSetting
 from fedwitness.fl_nodes.data.encoding import encoding_of
 from fedwitness.fl_nodes.data.samples import DataError
 from fedwitness.fl_nodes.data.sets.table import Csv
-from fedwitness.fl_nodes.store import file_digest
+from fedwitness.fl_nodes.exchange.store import file_digest
 from fedwitness.network.fabric.folder import NetworkFolder
 from fedwitness.network.fabric.processes import mortal_group, stop_all
-from fedwitness.serving.applying import Application
-from fedwitness.serving.config import ClientConfig
-from fedwitness.serving.encoding import as_the_task_reads_it
 from tests.support.data import load, unscaled
 from tests.support.fabric import programs_or_skip
 from tests.support.packets import needs_privilege

@@ -13,9 +13,9 @@ import pytest
 from PIL import Image
 
 from fedwitness.errors import BadSetting
+from fedwitness.experiment.data import load_data
 from fedwitness.fl_nodes.data.samples import split_rows
-from fedwitness.fl_nodes.hooks import unheard
-from fedwitness.running.data import load_data
+from fedwitness.fl_nodes.nodes.hooks import unheard
 from fedwitness.scenarios.schema import Data
 from tests.support.data import load
 from tests.support.running import DATA, needs_data, write

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from fedwitness.errors import BadSetting
+from fedwitness.experiment.data import load_data, share_data
 from fedwitness.fl_nodes.data.encoding import encoding_of
 from fedwitness.fl_nodes.data.samples import split_rows
 from fedwitness.fl_nodes.data.sets.table import Csv
-from fedwitness.fl_nodes.hooks import unheard
-from fedwitness.running.data import load_data, share_data
+from fedwitness.fl_nodes.nodes.hooks import unheard
 from tests.support.data import load, unscaled
 from tests.support.running import first_scenario, write
 

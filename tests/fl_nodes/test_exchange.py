@@ -10,8 +10,8 @@ import pytest
 
 from fedwitness.attacks.base import MODEL_OFFSET
 from fedwitness.fl_nodes import exchange as exchange_module
-from fedwitness.fl_nodes.exchange import Exchange, Holder
-from fedwitness.fl_nodes.store import file_digest
+from fedwitness.fl_nodes.exchange.routes import Exchange, Holder
+from fedwitness.fl_nodes.exchange.store import file_digest
 from fedwitness.fl_nodes.weights import UnusableModel
 from fedwitness.interceptor.actions import Delay, Drop, Forward, Modify, Reset
 from fedwitness.interceptor.preamble import Door

@@ -8,17 +8,17 @@ import pytest
 
 import fedwitness
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.client import Client
 from fedwitness.fl_nodes.defenses.averages import FedAvg
 from fedwitness.fl_nodes.defenses.pipeline import Pipeline, RuleFailed
-from fedwitness.fl_nodes.exchange import Exchange, Holder
-from fedwitness.fl_nodes.hooks import Hooks
+from fedwitness.fl_nodes.exchange.routes import Exchange, Holder
+from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
-from fedwitness.fl_nodes.node import Node
-from fedwitness.fl_nodes.selection import Selection, Uniform
-from fedwitness.fl_nodes.server import Server
-from fedwitness.fl_nodes.store import ModelStore
-from fedwitness.fl_nodes.task_view import ForgedRecord, TaskView
+from fedwitness.fl_nodes.nodes.client import Client
+from fedwitness.fl_nodes.nodes.hooks import Hooks
+from fedwitness.fl_nodes.nodes.node import Node
+from fedwitness.fl_nodes.nodes.server import Server
+from fedwitness.fl_nodes.nodes.task_view import ForgedRecord, TaskView
+from fedwitness.fl_nodes.selection.cohorts import Selection, Uniform
 from fedwitness.interceptor.actions import Drop, Forward
 from fedwitness.interceptor.preamble import Door
 from fedwitness.interceptor.taps import Selector, Tap

@@ -14,7 +14,7 @@ from fedwitness.fl_nodes.learning.engine import Hyperparameters, UnfitModel
 from fedwitness.fl_nodes.learning.engines import start_engine
 from fedwitness.fl_nodes.learning.pooling import DeterministicPooling
 from fedwitness.fl_nodes.learning.trial import run_trial
-from fedwitness.fl_nodes.training import Training
+from fedwitness.fl_nodes.nodes.training import Training
 from fedwitness.fl_nodes.weights import values_digest
 from tests.support.models import Net, blobs, trained
 from tests.support.running import cli, write

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedwitness.chaincode.records import Tensor
-from fedwitness.fl_nodes.store import ModelStore, file_digest
+from fedwitness.fl_nodes.exchange.store import ModelStore, file_digest
 from fedwitness.fl_nodes.weights import UnusableModel, load_weights
 from tests.support import history
 from tests.support.history import model

@@ -20,7 +20,7 @@ from fedwitness.interceptor.packets.shaping import Limits
 from fedwitness.interceptor.taps import PacketTap, Selector, Tap
 from fedwitness.network.namespaces import NamespaceError
 from fedwitness.network.routed import PORTS, SUBNETS, RoutedNetwork
-from fedwitness.running.on_packets import try_out
+from fedwitness.simulation.on_packets import try_out
 from tests.support.packets import needs_privilege
 from tests.support.running import wait_until
 

@@ -11,7 +11,6 @@ from fabric_protos.common import common_pb2
 from fabric_protos.orderer import configuration_pb2
 
 import fedwitness
-from fedwitness.channels import connections_of, first_contact
 from fedwitness.ledger_gateway.client import Gateway, GatewayClient, GatewayError
 from fedwitness.ledger_gateway.fabric import peers as peers_module
 from fedwitness.ledger_gateway.fabric.ledger import FabricLedger
@@ -22,6 +21,7 @@ from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_lo
 from fedwitness.network.fabric.administration import Administration, bring_up
 from fedwitness.network.fabric.plan import CHANNEL, free_port
 from fedwitness.network.fabric.processes import stop_all
+from fedwitness.runs.channels import connections_of, first_contact
 from tests.support.fabric import running_network
 from tests.support.history import TENSORS, History
 from tests.support.running import cli, wait_until

@@ -1,7 +1,7 @@
 """Reads a data set as a run does."""
 
-from fedwitness.fl_nodes.hooks import unheard
-from fedwitness.running.data import load_data
+from fedwitness.experiment.data import load_data
+from fedwitness.fl_nodes.nodes.hooks import unheard
 from tests.support.running import first_scenario
 
 

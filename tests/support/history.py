@@ -9,7 +9,7 @@ import numpy as np
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.roster import Roster, lowest_tickets
-from fedwitness.fl_nodes.store import ModelStore
+from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.ledger_gateway.embedded.blocks import seal_block
 from fedwitness.ledger_gateway.embedded.storage import stored_blocks
 

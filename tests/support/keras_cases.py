@@ -10,7 +10,7 @@ from keras import layers, ops
 from fedwitness.fl_nodes.learning.engine import Hyperparameters, UnfitModel
 from fedwitness.fl_nodes.learning.engines import start_engine
 from fedwitness.fl_nodes.learning.trial import run_trial
-from fedwitness.fl_nodes.training import Training
+from fedwitness.fl_nodes.nodes.training import Training
 from tests.support.models import blobs, trained
 
 SETTINGS = Hyperparameters(1, 32, 0.1)

@@ -23,7 +23,7 @@ def _lay_trap(module, name, when, text, number):
     for part in path:
         holder = getattr(holder, part)
     original, calls = getattr(holder, last), itertools.count(1)
-    runner = os.getppid() if "fedwitness.running.launcher" in sys.modules else os.getpid()
+    runner = os.getppid() if "fedwitness.simulation.launcher" in sys.modules else os.getpid()
 
     def die():
         if os.environ.get("KILL") != "self":

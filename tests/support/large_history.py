@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 from fedwitness.auditing.findings import AuditReport, Place
 from fedwitness.chaincode import records
-from fedwitness.run_folder import RunFolder
-from fedwitness.timeline import Timeline
+from fedwitness.runs.folder import RunFolder
+from fedwitness.runs.timeline import Timeline
 
 
 def made_up(folder, clients, rounds):

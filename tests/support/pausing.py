@@ -33,6 +33,6 @@ def _lay_trap(sprung, module, name, text):
     setattr(holder, function, trapped)
 
 
-if "fedwitness.running.launcher" in sys.modules:
+if "fedwitness.simulation.launcher" in sys.modules:
     for number, trap in enumerate(json.loads(os.environ.get("PAUSE_AT", "[]"))):
         _lay_trap(Path(os.environ["PAUSES"], str(number)), *trap)

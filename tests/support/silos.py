@@ -5,11 +5,11 @@ import shutil
 import subprocess
 from contextlib import suppress
 
+from fedwitness.deployment.application import Application
+from fedwitness.deployment.config import CONFIGS, ServerConfig
+from fedwitness.deployment.owner import Owner
 from fedwitness.network.fabric.plan import free_port
 from fedwitness.network.namespaces import Namespace
-from fedwitness.serving.applying import Application
-from fedwitness.serving.config import CONFIGS, ServerConfig
-from fedwitness.serving.owner import Owner
 from tests.support.running import COMMAND, cli, read_metrics, wait_until, write
 
 

@@ -1,0 +1,1 @@
+"""Runs one role on one host."""

@@ -1,0 +1,178 @@
+"""The config file of each role."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, Field
+
+from fedwitness.chaincode.records import Name
+from fedwitness.network.consortium import SERVER
+
+from ..errors import BadSetting, InputError
+from ..runs.folder import PathLike, RunFolder
+from ..scenarios.file_parameters import with_anchored_files
+from ..scenarios.overrides import anchored
+from ..scenarios.resolving import resolve
+from ..scenarios.schema import AttackEntry, ClientCount, FilePath, Ledger, SampleCount, Scenario, Seconds
+from ..settings.groups import Group
+from ..settings.section import host_and_port
+from ..settings.yaml_text import read_yaml_file
+
+Address = Annotated[str, Field(max_length=256), AfterValidator(host_and_port)]
+
+
+class RoleConfig(Group):
+    """Its keys that are typed `Any` are a scenario's, and mean the same."""
+
+    role: ClassVar[str]
+
+    name: Name
+    address: Address
+    listen: Address | None = None
+    health: Address = "127.0.0.1:0"
+    folder: FilePath
+    _relative_to: Path = Path()
+
+    @classmethod
+    def read(cls, file: PathLike) -> Self:
+        """Call it under `blaming`."""
+        path = Path(file).expanduser().absolute()
+        values = anchored(read_yaml_file(path) or {}, path.parent)
+        if not isinstance(values, dict):
+            raise BadSetting("", "expected `key: value` pairs")
+        name = values.get("name", cls.model_fields["name"].default)
+        config = cls.check({"folder": name if isinstance(name, str) else "."} | values)
+        if config.address.endswith(":0") or config.address.startswith(("0.0.0.0:", "[::]:")):
+            raise BadSetting("address", "this is where the others reach it. To listen on all addresses, use `listen`.")
+        if (config.name.lower() == SERVER) != (cls.role == SERVER) or (cls.role == SERVER and config.name != SERVER):
+            raise BadSetting("name", f"the task's server is named {SERVER}, and no other role is")
+        places = {key: getattr(config, key) for key in ("folder", "mailbox") if key in cls.model_fields}
+        config._relative_to = path.parent
+        return config.model_copy(
+            update={key: os.path.normpath(path.parent / os.path.expanduser(place)) for key, place in places.items()}
+        )
+
+    @property
+    def home(self) -> RunFolder:
+        return RunFolder(Path(self.folder))
+
+    @property
+    def own_state(self) -> Path:
+        """Roles on one host may share a folder."""
+        return self.home.private / "roles" / self.name
+
+    def make_home(self) -> None:
+        home = self.home
+        is_ours = self.own_state.parent.exists()
+        if not is_ours and home.path.exists() and any(path != home.private for path in home.path.iterdir()):
+            raise BadSetting("folder", f"{home.path} holds something else. Name a new or empty folder.")
+        home.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.own_state.mkdir(parents=True, exist_ok=True)
+        if not (ignored := home.private / ".gitignore").exists():
+            ignored.write_text("*\n", "ascii")
+
+    def _given(self) -> dict[str, Any]:
+        of_scenario = (key for key, field in type(self).model_fields.items() if field.annotation is Any)
+        given = {key: getattr(self, key) for key in of_scenario if key in self.model_fields_set}
+        return dict(with_anchored_files(given, {"": self._relative_to}))
+
+
+class Applicant(RoleConfig):
+    """A role that the task's owner must admit."""
+
+    mailbox: FilePath = "."
+    owner: Annotated[str, Field(pattern=r"^[0-9a-f]{4}(-[0-9a-f]{4}){7}$")] | None = None
+
+
+class GatewayConfig(Applicant):
+    role = "gateway"
+
+    name: Name = "gateway"
+    ledger: Ledger = Field(default_factory=Ledger)
+
+
+class NodeConfig(RoleConfig):
+    gateway: Address
+    interceptor: Address | None = None
+    seed: Any = None
+    data: Any
+    model: Any = None
+    defenses: Any = None
+    device: Any = None
+    algorithm: Any = None
+    objective: Any = None
+
+
+class Share(Group):
+    number: Annotated[int, Field(ge=0)]
+    of: ClientCount
+
+
+class ClientConfig(NodeConfig, Applicant):
+    role = "client"
+
+    share: Share | None = None
+    fetch_timeout: Seconds = 10.0
+
+    def scenario(self) -> Scenario:
+        if self.share and self.share.number >= self.share.of:
+            raise BadSetting("share.number", f"the shares of {self.share.of} are numbered 0 to {self.share.of - 1}")
+        if not self.share and isinstance(self.data, dict) and "partition" in self.data:
+            raise BadSetting("data.partition", "a client trains on all its data. To take a part, add `share`.")
+        return resolve(self._given() | {"clients": {"count": self.share.of if self.share else 1}})
+
+
+class ServerConfig(NodeConfig):
+    role = SERVER
+
+    name: Name = SERVER
+    max_samples: SampleCount = 1_000_000
+    rounds: Any = None
+    stop_at_accuracy: Any = None
+    stop_at: Any = None
+    start_from: Any = None
+    clients: Any = None
+    server: Any = None
+    metrics: Any = None
+    keep_models: Any = None
+
+    def scenario(self) -> Scenario:
+        for section, key in ("clients", "decline"), ("data", "partition"), ("data", "samples_per_client"):
+            if isinstance(given := getattr(self, section), dict) and key in given:
+                raise BadSetting(f"{section}.{key}", "each silo has its own data and its own will. Remove this key.")
+        return resolve(self._given())
+
+    @property
+    def draws_everyone(self) -> bool:
+        return not (self.clients or {}).get("per_round")
+
+
+class InterceptorConfig(RoleConfig):
+    role = "interceptor"
+
+    name: Name = "interceptor"
+    nodes: Annotated[dict[Name, Address], Field(min_length=2, max_length=10_000)]
+    attacks: list[AttackEntry] = Field(default_factory=list, max_length=1000)
+
+    @classmethod
+    def read(cls, file: PathLike) -> Self:
+        config = super().read(file)
+        given = [attack.model_dump(exclude_unset=True) for attack in config.attacks]
+        attacks = with_anchored_files(given, {"": config._relative_to}, "attacks")
+        return config.model_copy(update={"attacks": list(map(AttackEntry.check, attacks))})
+
+
+CONFIGS: dict[str, type[RoleConfig]] = {
+    config.role: config for config in (GatewayConfig, ServerConfig, ClientConfig, InterceptorConfig)
+}
+
+
+@contextmanager
+def blaming(file: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except BadSetting as error:
+        raise InputError(f"{os.fspath(file)}: {error}") from None

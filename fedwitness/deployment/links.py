@@ -1,0 +1,153 @@
+"""How a deployed node reaches the others, who may be away for a while."""
+
+import errno
+import socket
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedwitness.chaincode.records import Record
+from fedwitness.fl_nodes.exchange.routes import Exchange
+from fedwitness.interceptor.preamble import encode
+from fedwitness.ledger_gateway.client import Gateway, GatewayClient, GatewayError, Unsettled
+from fedwitness.ledger_gateway.identity import Signer, TrustRoots
+from fedwitness.ledger_gateway.ledger import Receipt
+from fedwitness.ledger_gateway.transport.calling import Connections, open_socket
+from fedwitness.ledger_gateway.transport.tls import OutOfDate
+
+from ..errors import BadSetting, InputError
+from ..runs.folder import replacing, write_json
+from ..settings.section import host_and_port
+from .config import NodeConfig
+from .private_files import reading
+from .status import Status
+
+# Longer than a gateway waits for Fabric.
+_REPLY_SECONDS = 60.0
+_PAUSE_SECONDS = 1.0
+
+Result = TypeVar("Result")
+
+
+class PersistentLine(GatewayClient):
+    """It tries again for as long as it takes. Its clock stands still meanwhile, so no round times out for that."""
+
+    def __init__(self, gateway: Gateway, signer: Signer, status: Status, pin: "_LedgerPin") -> None:
+        super().__init__(gateway, signer, Connections(), patience=_REPLY_SECONDS)
+        self._status = status
+        self._pin = pin
+        self._lock = threading.Lock()
+        self._cut_off_at: float | None = None
+        self._lost_seconds = self._heard_at = 0.0
+
+    def clock(self) -> float:
+        with self._lock:
+            return (self._cut_off_at or time.monotonic()) - self._lost_seconds
+
+    def submit(self, method: str, record: Record | dict[str, Any], private: Any = None) -> Receipt:
+        self._pin.note(receipt := super().submit(method, record, private))
+        return receipt
+
+    def call(self, method: str, **params: Any) -> dict[str, Any]:
+        return self.persist(partial(super().call, method, **params))
+
+    def persist(self, job: Callable[[], Result]) -> Result:
+        while True:
+            asked = time.monotonic()
+            try:
+                if self._cut_off_at:
+                    self._pin.require_same_ledger()
+                    self._note(None, asked)
+                return job()
+            except Unsettled as error:
+                self._note(f"{self.gateway.address}: {error}", asked)
+            time.sleep(_PAUSE_SECONDS)
+
+    def _note(self, trouble: str | None, asked: float) -> None:
+        with self._lock:
+            if trouble and not self._cut_off_at:
+                self._cut_off_at = max(asked, self._heard_at)
+            elif self._cut_off_at and not trouble:
+                self._heard_at = time.monotonic()
+                self._lost_seconds, self._cut_off_at = self._lost_seconds + self._heard_at - self._cut_off_at, None
+                self._status.log("the gateway answers again")
+            if trouble and trouble != self._status.trouble:
+                self._status.log(f"{trouble}. It keeps trying.")
+            self._status.trouble = trouble
+
+
+class _LedgerPin:
+    """The first ledger that a node finds is its ledger for good, with every block for which it holds a receipt.
+
+    A gateway whose whole folder was restored from a backup cannot tell that blocks are missing. Its nodes can.
+    """
+
+    def __init__(self, folder: Path, line: GatewayClient) -> None:
+        self._id_file, self._block_file = folder / "ledger", folder / "last-block"
+        self._line = line
+        self._lock = threading.Lock()
+        with reading(self._block_file) as file:
+            self._last_block = int(file.read_bytes()) if file.exists() else 0
+
+    @property
+    def ledger_id(self) -> str:
+        with reading(self._id_file) as file:
+            return file.read_text("utf-8")
+
+    def note(self, receipt: Receipt) -> None:
+        with self._lock:
+            if receipt.block > self._last_block:
+                write_json(self._block_file, receipt.block, durable=True)
+                self._last_block = receipt.block
+
+    def require_same_ledger(self) -> None:
+        needed, info = self._last_block, self._line.call("ledgerInfo")
+        found = str(info.get("ledger_id"))
+        if not self._id_file.exists():
+            with replacing(self._id_file) as draft:
+                draft.write_text(found, "utf-8")
+        if found != self.ledger_id:
+            raise BadSetting(
+                "gateway", f"it has the ledger {found!r:.80}, and {self._id_file} names {self.ledger_id!r:.80}"
+            )
+        if not isinstance(last := info.get("last_block"), int) or last < needed:
+            raise Unsettled(
+                f"its ledger ends at block {last!r:.20}, and this node's last record is in block {needed}. "
+                "It is still catching up, or was cut or restored from an old backup"
+            )
+
+
+def line_to_gateway(config: NodeConfig, signer: Signer, roots: TrustRoots, status: Status) -> PersistentLine:
+    """Waits for the gateway, and gives a line that is pinned to its ledger."""
+    unpinned = Gateway(config.gateway, None, "", roots)
+    pin = _LedgerPin(config.own_state, GatewayClient(unpinned, signer, Connections(), patience=_REPLY_SECONDS))
+    try:
+        PersistentLine(unpinned, signer, status, pin).persist(pin.require_same_ledger)
+    except GatewayError as error:
+        if isinstance(error.__cause__, OutOfDate):
+            raise InputError(f"cannot use the gateway at {config.gateway}: {error.__cause__}.") from None
+        raise BadSetting(
+            "gateway", f"{config.gateway} is no gateway that the task's owner admitted ({error})"
+        ) from None
+    return PersistentLine(Gateway(config.gateway, None, pin.ledger_id, roots), signer, status, pin)
+
+
+def exchange_of(config: NodeConfig, roots: TrustRoots, fetch_timeout: float) -> Exchange:
+    return Exchange(roots, True, partial(_dial, config.interceptor), Connections(), fetch_timeout)
+
+
+def _dial(interceptor: str | None, caller: str, callee: str, address: str, timeout: float) -> socket.socket:
+    try:
+        sock = open_socket(interceptor or host_and_port(address), timeout)
+    except ValueError:  # Another silo wrote it.
+        raise ConnectionRefusedError(f"{callee} published an address that is not HOST:PORT") from None
+    except OSError as error:
+        if isinstance(error, TimeoutError) or error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
+        raise ConnectionRefusedError(f"{interceptor or address}: {error.strerror}") from None
+    if interceptor:
+        sock.sendall(encode(caller, callee))
+    return sock

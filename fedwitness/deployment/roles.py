@@ -1,0 +1,46 @@
+"""Runs one role from its config file, alone in its folder."""
+
+from typing import Any
+
+from fedwitness.attacks.campaign import AttackFailed
+from fedwitness.chaincode.refusal import Refusal
+from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
+from fedwitness.fl_nodes.nodes.server import TrainingFailed
+from fedwitness.fl_nodes.nodes.state import StateLost
+from fedwitness.ledger_gateway.client import GatewayError
+from fedwitness.ledger_gateway.ledger import LedgerUnavailable
+from fedwitness.ledger_gateway.transport.open_files import raise_file_limit
+
+from ..errors import BadSetting, RunFailed
+from ..runs.folder import PathLike
+from ..runs.locks import sole_writer
+from .client import serve_client
+from .config import CONFIGS, blaming
+from .gateway import serve_gateway
+from .interceptor import serve_interceptor
+from .server import serve_server
+from .status import Status
+
+_PLAYS: dict[str, Any] = {
+    "gateway": serve_gateway,
+    "server": serve_server,
+    "client": serve_client,
+    "interceptor": serve_interceptor,
+}
+
+
+def serve(role: str, file: PathLike) -> None:
+    """It leaves threads behind, so the process must end afterwards."""
+    raise_file_limit()
+    with blaming(file):
+        config = CONFIGS[role].read(file)
+        config.make_home()
+        with sole_writer(config.own_state, 1.0) as lock:
+            if lock is None:
+                raise BadSetting("folder", f"{config.name} is running in {config.folder} already")
+            try:
+                _PLAYS[role](config, Status(config))
+            except (AttackFailed, RuleFailed, TrainingFailed, StateLost, GatewayError, LedgerUnavailable) as error:
+                raise RunFailed(str(error)) from None
+            except Refusal as refusal:
+                raise RunFailed(f"the ledger refused {config.name}: {refusal}") from None

@@ -1,0 +1,82 @@
+"""What a role tells its operator: a log on standard error, and the answer to a health check."""
+
+import http.client
+import json
+import logging
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from wsgiref.types import StartResponse
+
+from fedwitness.ledger_gateway.transport.serving import HttpServer, address_of, listen_on
+
+from ..errors import BadSetting, FedwitnessError
+from ..runs.folder import replacing
+from .config import RoleConfig
+
+_ASK_SECONDS = 5.0
+
+_log = logging.getLogger("fedwitness.serve")
+
+
+class Status:
+    def __init__(self, config: RoleConfig) -> None:
+        self._config = config
+        self._said = "", ""
+        self.state, self.round_id = "starting", 0
+        #: What keeps it from its work, if anything does.
+        self.trouble: str | None = None
+
+    def log(self, line: str) -> None:
+        _log.info("%s: %s", self._config.name, line)
+
+    def now(self, state: str, detail: str = "") -> None:
+        if self._said != (state, detail):
+            self.state, self._said = state, (state, detail)
+            self.log(f"{state}. {detail}" if detail else state)
+
+    def answer_checks(self) -> None:
+        listener = listening(self._config.health, "health")
+        HttpServer(listener, self._answer, lambda sock: (sock, sock.getpeername()[0], {}), max_body=1).start()
+        with replacing(_health_file(self._config)) as draft:
+            draft.write_text(address_of(listener), "ascii")
+        self.log(f"its health is at http://{address_of(listener)}/health")
+
+    def _answer(self, environ: dict[str, Any], start_response: StartResponse) -> Iterable[bytes]:
+        config = self._config
+        facts = {"role": config.role, "name": config.name, "state": self.state, "round": self.round_id}
+        status, body = "503 Service Unavailable" if self.trouble else "200 OK", facts | {"trouble": self.trouble}
+        status, body = (status, body) if environ["PATH_INFO"] == "/health" else ("404 Not Found", {})
+        content = json.dumps(body).encode()
+        start_response(status, [("Content-Type", "application/json"), ("Content-Length", str(len(content)))])
+        return [content]
+
+
+def listening(address: str, key: str) -> socket.socket:
+    try:
+        return listen_on(address)
+    except OSError as error:
+        advice = " If this host is known by another address, set `listen`." if key == "address" else ""
+        raise BadSetting(key, f"cannot listen on {address}: {error.strerror}.{advice}") from None
+
+
+def own_listener(config: RoleConfig) -> socket.socket:
+    return listening(config.listen or config.address, "listen" if config.listen else "address")
+
+
+def ask_health(config: RoleConfig) -> dict[str, Any]:
+    """From the role's own host."""
+    try:
+        connection = http.client.HTTPConnection(_health_file(config).read_text("ascii"), timeout=_ASK_SECONDS)
+        connection.request("GET", "/health")
+        answer: dict[str, Any] = json.loads(connection.getresponse().read(2**16))
+        if answer["name"] == config.name:
+            return answer
+    except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException):
+        pass
+    raise FedwitnessError(f"{config.name} does not answer, so it is not running or hangs")
+
+
+def _health_file(config: RoleConfig) -> Path:
+    return config.own_state / "health"

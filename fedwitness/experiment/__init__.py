@@ -1,0 +1,1 @@
+"""Turns a scenario into a task, data, plug-ins and nodes, for simulation and deployment alike."""

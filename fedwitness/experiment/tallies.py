@@ -1,0 +1,100 @@
+"""Figures that span rounds: how well each filter told attackers from the honest, and the privacy spent."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fedwitness.attacks.base import CLIENT_HOOKS, Attack, overridden
+from fedwitness.chaincode import records
+from fedwitness.fl_nodes.defenses.base import Defense
+from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
+
+from ..plugins.experiments import ATTACK
+from ..plugins.rules import DEFENSE
+from ..runs.journal import Event
+from ..scenarios.schema import Scenario
+
+ModelReader = Callable[[], Iterable[records.ModelRecord] | None]
+
+_RATES = {"true_positive_rate": True, "false_positive_rate": False}
+
+
+class Detection:
+    """An update is a positive if its client is under an attack on clients in that round.
+
+    Without `knows_attackers`, as on a deployed server, every rate is None.
+    """
+
+    def __init__(self, scenario: Scenario, *, knows_attackers: bool) -> None:
+        self._knows_attackers = knows_attackers
+        self._attacks = [
+            (
+                set(scenario.named_clients(entry.clients)),
+                range(entry.from_round, (entry.to_round or scenario.rounds) + 1),
+            )
+            for entry in scenario.attacks
+            if overridden(ATTACK.build(entry, Attack), CLIENT_HOOKS)
+        ]
+        self._filters: dict[str, None] = {}
+        # rule -> round -> (is positive, was rejected) -> updates
+        self._counts: dict[str, dict[int, Counter[tuple[bool, bool]]]] = defaultdict(dict)
+
+    def see(self, event: Event) -> None:
+        """A round that is played again counts once."""
+        label, round_id, rejected = event["label"], event["round_id"], set(event["rejected"])
+        if event["filters"] or rejected:
+            self._filters[label] = None
+        if not self._knows_attackers:
+            return
+        attackers = {client for clients, rounds in self._attacks if round_id in rounds for client in clients}
+        self._counts[label][round_id] = Counter((client in attackers, client in rejected) for client in event["seen"])
+
+    def forget_from(self, round_id: int) -> None:
+        for by_round in self._counts.values():
+            by_round.pop(round_id, None)
+
+    def rates(self, round_id: int = 0) -> dict[str, float | None]:
+        """Of one round, or over all. None where there was no such update."""
+        rates = {}
+        for label in self._filters:
+            by_round = self._counts[label]
+            counts = by_round.get(round_id, Counter()) if round_id else sum(by_round.values(), Counter())
+            for name, is_positive in _RATES.items():
+                total = counts[is_positive, True] + counts[is_positive, False]
+                rates[f"{label}_{name}"] = counts[is_positive, True] / total if total else None
+        return rates
+
+
+class PrivacySpent:
+    """Works out ε from the model records on the ledger. `read_models` gives them, or None if they cannot be had."""
+
+    def __init__(self, scenario: Scenario, read_models: ModelReader) -> None:
+        built = ((entry.name, DEFENSE.build(entry, Defense)) for entry in scenario.defenses)
+        self._mechanism = next(((name, d) for name, d in built if isinstance(d, ServerDp | ClientDp)), None)
+        self._read_models = read_models
+
+    def summary(self) -> dict[str, Any] | None:
+        if self._mechanism is None:
+            return None
+        name, mechanism = self._mechanism
+        models = self._read_models()
+        releases = None if models is None else _most_releases(models, by_server=isinstance(mechanism, ServerDp))
+        return {
+            "defense": name,
+            "epsilon": None if releases is None else mechanism.epsilon(releases),
+            "delta": mechanism.delta,
+            "releases": releases,
+            "accountant": "dp-accounting, exact for a composed Gaussian mechanism, with no amplification by sampling",
+            "covers": mechanism.covers,
+        }
+
+
+def _most_releases(models: Iterable[records.ModelRecord], *, by_server: bool) -> int:
+    """The most noisy models that any one client's updates went into."""
+    releases: Counter[str] = Counter()
+    for model in models:
+        if by_server and isinstance(model, records.GlobalModel):
+            releases.update(model.included)
+        elif not by_server and isinstance(model, records.LocalModel):
+            releases[model.node_id] += 1
+    return max(releases.values(), default=0)

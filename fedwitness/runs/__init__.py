@@ -1,0 +1,1 @@
+"""Reads and writes a run folder: its ledger, journal, results and locks."""

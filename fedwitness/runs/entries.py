@@ -1,0 +1,86 @@
+"""A ledger's transactions, verified and replayed through the contract."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from fedwitness.chaincode import contract
+from fedwitness.chaincode.envelope import Transaction
+from fedwitness.chaincode.records import ModelRecord
+from fedwitness.chaincode.refusal import Refusal
+from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
+from fedwitness.ledger_gateway.world_state import Draft, KeyValues
+
+from ..errors import DamagedLedger, InputError, suggestion
+from .folder import PathLike, RunFolder
+from .stored_ledger import tasks_in_scope, verified_blocks
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A transaction in a block.
+
+    With a `refusal`, the contract would not have let it in. `invalid` is Fabric's reason to void it.
+    """
+
+    block: int
+    transaction: Transaction
+    refusal: Refusal | None = None
+    invalid: str | None = None
+    is_repeat: bool = False
+
+
+def replay(blocks: Iterable[VerifiedBlock], scope: Collection[str] | None) -> Iterator[Entry]:
+    """The entries of some tasks, or of all. Other tasks are replayed too, as one may be a parent."""
+    with closing(KeyValues()) as state:
+        yield from replay_on(state, blocks, scope)
+
+
+def replay_on(state: KeyValues, blocks: Iterable[VerifiedBlock], scope: Collection[str] | None) -> Iterator[Entry]:
+    for block in blocks:
+        entries = [_apply(state, block.number, transaction) for transaction in block.transactions]
+        for rejected in block.rejected:
+            is_repeat = contract.has_applied(Draft(state), rejected.transaction)
+            entries.append(Entry(block.number, rejected.transaction, invalid=rejected.code, is_repeat=is_repeat))
+        yield from (entry for entry in entries if scope is None or entry.transaction.record.task_id in scope)
+
+
+def sound(entries: Iterable[Entry], folder: RunFolder) -> Iterator[Entry]:
+    """Those that count. Any damage is an error."""
+    try:
+        for entry in entries:
+            if entry.refusal:
+                raise BrokenChain("refused-transaction", entry.block, str(entry.refusal))
+            if not entry.invalid:
+                yield entry
+    except BrokenChain as damage:
+        where = "" if damage.block is None else f" at block {damage.block}"
+        raise DamagedLedger(f"the ledger in {folder.path} is damaged{where}: {damage}. Audit it.") from None
+
+
+def _apply(state: KeyValues, block: int, transaction: Transaction) -> Entry:
+    draft = Draft(state)
+    try:
+        if not contract.apply(draft, transaction):
+            return Entry(block, transaction, Refusal("duplicate", "an earlier block holds it already"), is_repeat=True)
+    except Refusal as refusal:
+        return Entry(block, transaction, refusal)
+    state.update(draft.writes)
+    return Entry(block, transaction)
+
+
+def ledger(run: PathLike, round: int | None = None, node: str | None = None) -> list[dict[str, Any]]:
+    """A run's model records in ledger order, each with its `block` and `tx_id`."""
+    folder = RunFolder.existing(run)
+    found, nodes = [], set()
+    for entry in sound(replay(verified_blocks(folder), tasks_in_scope(folder)), folder):
+        record = entry.transaction.record
+        nodes.add(record.node_id)
+        if isinstance(record, ModelRecord) and round in (None, record.round_id) and node in (None, record.node_id):
+            found.append(record.model_dump() | {"block": entry.block, "tx_id": entry.transaction.tx_id})
+    if node is not None and node not in nodes:
+        raise InputError(
+            f"no node {node!r} has signed anything in {folder.path}. {suggestion(node, sorted(nodes)[:50])}"
+        )
+    return found

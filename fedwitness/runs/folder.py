@@ -1,0 +1,116 @@
+"""Where things are in a run folder."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def existing(cls, path: PathLike) -> "RunFolder":
+        folder = cls(Path(path).expanduser())
+        if not folder.ledger.is_dir():
+            problem = "holds no ledger/" if folder.path.is_dir() else "is not a folder"
+            raise InputError(f"{folder.path} {problem}. Name the folder that a run wrote.")
+        return folder
+
+    @property
+    def scenario(self) -> Path:
+        return self.path / "scenario.yaml"
+
+    @property
+    def repair(self) -> Path:
+        return self.path / "repair.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def error(self) -> Path:
+        return self.path / "error.txt"
+
+    @property
+    def journal(self) -> Path:
+        return self.private / "journal.jsonl"
+
+    @property
+    def start(self) -> Path:
+        return self.private / "start.json"
+
+    @property
+    def addresses(self) -> Path:
+        return self.private / "addresses.sqlite"
+
+    @property
+    def own_fabric(self) -> Path:
+        return self.private / "fabric"
+
+    @property
+    def memory(self) -> Path:
+        return self.private / "memory"
+
+    @property
+    def ledger(self) -> Path:
+        return self.path / "ledger"
+
+    @property
+    def nodes(self) -> Path:
+        return self.path / "nodes"
+
+    @property
+    def private(self) -> Path:
+        return self.path / "private"
+
+    @property
+    def keys(self) -> Path:
+        return self.private / "keys"
+
+    @property
+    def secret(self) -> Path:
+        return self.private / "noise.secret"
+
+    def new_pcap(self) -> Path:
+        """A run that goes on keeps its earlier captures."""
+        paths = (self.path / f"traffic{f'-{n}' if n > 1 else ''}.pcap" for n in itertools.count(1))
+        return next(path for path in paths if not path.exists())
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.json"
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Where to write, so that a reader of `path` finds the whole file or none. If `durable`, after a power cut too."""
+    draft = path.with_name(f"{path.name}.part")
+    yield draft
+    if durable:
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def write_json(path: Path, value: Any, *, durable: bool = False) -> None:
+    with replacing(path, durable=durable) as draft:
+        draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")

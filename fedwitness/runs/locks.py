@@ -1,0 +1,98 @@
+"""How another process learns that a run is live, pauses it and stops it.
+
+Locks do the first two, so neither outlasts a process that was killed.
+"""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from ..errors import InputError, RunFailed
+from .folder import PathLike, RunFolder
+
+_STOP_SECONDS = 60
+
+
+class Stopped(RunFailed):
+    """A debugger ended the run, to restart it."""
+
+
+@contextmanager
+def _locked(path: Path, kind: int) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, kind)
+        yield descriptor
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A fork may hold a copy of the descriptor.
+        os.close(descriptor)
+
+
+@contextmanager
+def sole_writer(path: Path, patience: float = 0) -> Iterator[int | None]:
+    """Gives the lock, for other processes to share, or None if another process has held it for that long."""
+    deadline = time.monotonic() + patience
+    with ExitStack() as stack:
+        while True:
+            with suppress(BlockingIOError):
+                lock: int | None = stack.enter_context(_locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                break
+            if time.monotonic() >= deadline:
+                lock = None
+                break
+            time.sleep(0.02)
+        yield lock
+
+
+def in_turn(path: Path) -> AbstractContextManager[int]:
+    return _locked(path, fcntl.LOCK_EX)
+
+
+def is_live(folder: RunFolder) -> bool:
+    with suppress(BlockingIOError), _locked(folder.path, fcntl.LOCK_SH | fcntl.LOCK_NB):
+        return False
+    return True
+
+
+def once_started(run: PathLike) -> RunFolder:
+    """Waits for a live run that is still loading its data."""
+    folder = RunFolder(Path(run).expanduser())
+    while folder.path.is_dir() and not folder.ledger.is_dir() and is_live(folder):
+        time.sleep(0.05)
+    return RunFolder.existing(run)
+
+
+@contextmanager
+def paused(folder: RunFolder) -> Iterator[None]:
+    """Only the run's owner can, as the lock is on private/. Several debuggers may hold it at once."""
+    try:
+        with _locked(folder.private, fcntl.LOCK_SH):
+            yield
+    except PermissionError:
+        raise InputError(f"only the user who started {folder.path} can pause it") from None
+
+
+def while_paused(folder: RunFolder) -> None:
+    with in_turn(folder.private):
+        pass
+
+
+def stop(folder: RunFolder, why: str) -> None:
+    """Returns when the run has ended and its folder is complete."""
+    (draft := folder.private / "stop.part").write_text(why, encoding="utf-8", errors="replace")
+    request, deadline = draft.replace(folder.private / "stop"), time.monotonic() + _STOP_SECONDS
+    try:
+        while is_live(folder):
+            if time.monotonic() > deadline:
+                raise RunFailed(f"{folder.path} did not stop within {_STOP_SECONDS} s")
+            time.sleep(0.05)
+    finally:
+        request.unlink(missing_ok=True)
+
+
+def heed_stop(folder: RunFolder) -> None:
+    with suppress(FileNotFoundError):
+        raise Stopped((folder.private / "stop").read_text(encoding="utf-8"))

@@ -1,0 +1,103 @@
+"""Reads back what a run wrote beside its ledger. Nobody signed these files, and a live run may not have them yet."""
+
+import csv
+import io
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from ..errors import InputError
+from .folder import RunFolder
+
+METRICS = (
+    "round",
+    "accuracy",
+    "loss",
+    "reported_training_accuracy",
+    "reported_test_accuracy",
+    "included",
+    "excluded",
+    "seconds",
+)
+
+COSTS = (
+    "bytes_download",
+    "bytes_upload",
+    "seconds_download",
+    "seconds_training",
+    "seconds_upload",
+    "seconds_aggregation",
+    "seconds_evaluation",
+)
+
+Shape = TypeVar("Shape", bound=BaseModel)
+Metrics = dict[int, dict[str, float | None]]
+
+
+class Act(BaseModel):
+    round_id: int
+    node_id: str
+    action: str
+    detail: str = ""
+
+
+class AttackTruth(BaseModel):
+    name: str
+    acts: list[Act]
+
+
+class _Truth(BaseModel):
+    attacks: list[AttackTruth]
+
+
+class Summary(BaseModel):
+    status: str
+    rounds: int = 0
+    final_model: str | None = None
+    accuracy: float | None = None
+    loss: float | None = None
+    data_sha256: str | None = None
+    ledger: str | None = None
+    metrics: dict[str, float | None] = {}
+    privacy: dict[str, Any] | None = None
+    data_notes: list[str] = []
+    warnings: list[str] = []
+    error: str | None = None
+
+
+def read_metrics(folder: RunFolder) -> Metrics:
+    """By round. A last line that is still being written is left for the next time."""
+    if not folder.metrics.exists():
+        return {}
+    try:
+        whole = folder.metrics.read_text(encoding="utf-8-sig").rpartition("\n")[0]
+        rows = ({_name(key): _number(cell) for key, cell in row.items()} for row in csv.DictReader(io.StringIO(whole)))
+        return {int(row["round"] or 0): row for row in rows}
+    except (ValueError, KeyError, TypeError, AttributeError, csv.Error) as error:
+        raise InputError(f"{folder.metrics} is not as the run wrote it: {error}") from None
+
+
+def read_truth(folder: RunFolder) -> list[AttackTruth]:
+    return _read(folder.path / "truth.json", _Truth).attacks if (folder.path / "truth.json").exists() else []
+
+
+def read_summary(folder: RunFolder) -> Summary | None:
+    return _read(folder.summary, Summary) if folder.summary.exists() else None
+
+
+def _read(path: Path, shape: type[Shape]) -> Shape:
+    try:
+        return shape.model_validate(json.loads(path.read_bytes()))
+    except (ValueError, RecursionError) as error:
+        problem = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        raise InputError(f"{path} is not as the run wrote it: {problem}") from None
+
+
+def _name(column: str) -> str:
+    return column[1:] if column.startswith("'") and column[1:].lstrip(" ")[:1] in tuple("=+-@\t\r") else column
+
+
+def _number(cell: str) -> float | None:
+    return int(cell) if cell.isdecimal() else float(cell) if cell else None

@@ -1,0 +1,139 @@
+"""A run's ledger, of either kind, as one stream of verified blocks."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+from fedwitness.ledger_gateway.checkpoint import Checkpoint
+from fedwitness.ledger_gateway.embedded import storage
+from fedwitness.ledger_gateway.embedded.blocks import ChainVerifier
+from fedwitness.ledger_gateway.ledger import FABRIC_MANIFEST, CannotOpenLedger, VerifiedBlock
+
+from ..errors import InputError
+from ..extras import needing
+from .folder import RunFolder
+
+
+def tasks_in_scope(folder: RunFolder) -> list[str] | None:
+    """On a channel, the run's own task, after any that it repairs. An embedded ledger is the run's as a whole."""
+    with _opening():
+        if not _is_fabric(folder):
+            return None
+        from fedwitness.ledger_gateway.fabric.block_files import Manifest
+
+        manifest = Manifest.read(folder.ledger)
+        return [*manifest.follows, manifest.task_id]
+
+
+def follower(folder: RunFolder) -> Callable[[], Iterator[VerifiedBlock]]:
+    """A function that gives the blocks that are new since its last call."""
+    embedded, read = ChainVerifier(), 0
+    with _opening():
+        if is_fabric := _is_fabric(folder):
+            from fedwitness.ledger_gateway.fabric import block_files
+            from fedwitness.ledger_gateway.fabric.verification import chain
+
+            manifest = block_files.Manifest.read(folder.ledger)
+            exported = chain.verified_blocks(block_files.arriving_blocks(folder.ledger), manifest)
+
+    def news() -> Iterator[VerifiedBlock]:
+        nonlocal read
+        with _opening():
+            if not is_fabric:
+                yield from storage.verified_blocks(folder.ledger, embedded)
+                return
+            for read in range(read + 1, block_files.height_of(folder.ledger) + 1):  # noqa: B007, B020
+                yield next(exported)
+
+    return news
+
+
+def verified_blocks(folder: RunFolder, network: Path | None = None) -> Generator[VerifiedBlock, None, None]:
+    """With `network`, the blocks come from that live channel, not from the folder."""
+    with _opening():
+        if not _is_fabric(folder):
+            if network:
+                raise InputError(f"{folder.path} is not a run on Fabric, so it has no live channel")
+            yield from storage.verified_blocks(folder.ledger)
+            return
+        from fedwitness.ledger_gateway.fabric import block_files
+        from fedwitness.ledger_gateway.fabric.verification import chain
+
+        manifest = block_files.Manifest.read(folder.ledger)
+        if network is None:
+            yield from chain.verified_blocks(block_files.stored_blocks(folder.ledger), manifest)
+        else:
+            yield from channel_blocks(network, manifest.task_id, manifest.chaincode)
+
+
+def channel_blocks(
+    network: Path, task_id: str = "all", chaincode: str | None = None
+) -> Generator[VerifiedBlock, None, None]:
+    """The blocks of a live channel. Only their trust root depends on `task_id`."""
+    with _opening():
+        from fedwitness.ledger_gateway.fabric.block_files import Manifest
+        from fedwitness.ledger_gateway.fabric.verification import chain
+
+        from .channels import connections_of, first_contact
+
+        with first_contact(connection := connections_of(network)[0]) as peers:
+            manifest = Manifest(chaincode=chaincode or connection.chaincode, task_id=task_id)
+            yield from chain.verified_blocks(peers.blocks_so_far(), manifest)
+
+
+def channel_trust_roots(network: Path, task_ids: Iterable[str]) -> dict[str, str]:
+    """The trust root that a checkpoint of each task has on a live channel."""
+    with _opening():
+        from fedwitness.ledger_gateway.fabric.block_files import Manifest
+
+        from .channels import connections_of, first_contact
+
+        with first_contact(connection := connections_of(network)[0]) as peers:
+            first = next(peers.blocks_so_far())
+    return {task: Manifest(chaincode=connection.chaincode, task_id=task).trust_root(first) for task in task_ids}
+
+
+def holds_ledger(folder: RunFolder) -> bool:
+    return any((folder.ledger / name).exists() for name in (FABRIC_MANIFEST, storage.FILE_NAME))
+
+
+def current_checkpoint(folder: RunFolder) -> Checkpoint:
+    with _opening():
+        if not _is_fabric(folder):
+            return storage.take_checkpoint(folder.ledger)
+        from fedwitness.ledger_gateway.fabric.block_files import take_checkpoint
+
+        return take_checkpoint(folder.ledger)
+
+
+def _is_fabric(folder: RunFolder) -> bool:
+    _require_readable(folder.ledger)
+    is_fabric = (folder.ledger / FABRIC_MANIFEST).is_file()
+    if is_fabric:
+        _require_readable(folder.ledger / "blocks")
+    if is_fabric and (folder.ledger / storage.FILE_NAME).exists():
+        raise CannotOpenLedger(f"{folder.ledger} holds both an embedded ledger and an export from Fabric")
+    return is_fabric
+
+
+def _require_readable(folder: Path) -> None:
+    """`glob` and `is_file` take a folder that they cannot read for an empty one, which would look like lost blocks."""
+    try:
+        with os.scandir(folder) as entries:
+            for entry in islice(entries, 1):
+                entry.stat(follow_symlinks=False)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        raise CannotOpenLedger(f"cannot read {folder}: {error.strerror}") from None
+
+
+@contextmanager
+def _opening() -> Iterator[None]:
+    try:
+        with needing("fabric"):
+            yield
+    except CannotOpenLedger as error:
+        raise InputError(str(error)) from None

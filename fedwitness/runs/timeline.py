@@ -1,0 +1,121 @@
+"""A run's ledger as one line of rounds. After a repair, that is its parent's rounds up to the repair, then its own."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from fedwitness.chaincode import records
+from fedwitness.fl_nodes.exchange.store import file_digest, models_folder
+from fedwitness.fl_nodes.history import Round, RoundFold, Signed
+from fedwitness.fl_nodes.weights import UnusableModel, Weights, load_weights
+from fedwitness.ledger_gateway.world_state import KeyValues
+
+from ..errors import DamagedLedger, InputError
+from .entries import Entry, replay_on, sound
+from .folder import RunFolder
+from .stored_ledger import follower, tasks_in_scope
+
+
+class Timeline:
+    """Feed it the entries that count. The run's own task is the newest."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.tasks: dict[str, records.Task] = {}
+        self.admitted: set[str] = set()
+        self.finished: set[str] = set()
+        self.lines: dict[str, list[Round]] = {}
+        self._folds: dict[str, RoundFold] = {}
+        self.entries: list[Signed[records.Record]] = []
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Timeline":
+        with closing(Reader(folder)) as reader:
+            return reader.read_on()
+
+    @property
+    def task(self) -> records.Task:
+        if not self.tasks:
+            raise InputError(f"the ledger in {self.folder.path} holds no task")
+        return next(reversed(self.tasks.values()))
+
+    @property
+    def clients(self) -> list[str]:
+        first = {member.node_id for task in self.tasks.values() for member in task.members}
+        return records.in_node_order(first | self.admitted)
+
+    @property
+    def barred(self) -> list[str]:
+        """Those that repairs have left out for good."""
+        return records.in_node_order({*self.clients} - self.admitted - {member.node_id for member in self.task.members})
+
+    @property
+    def rounds(self) -> list[Round]:
+        """With the open one, if there is one."""
+        return self.lines[self.task.task_id] if self.tasks else []
+
+    @property
+    def closed(self) -> int:
+        rounds = self.rounds
+        return len(rounds) - bool(rounds and rounds[-1].closing_record is None)
+
+    def round(self, number: int) -> Round:
+        if type(number) is not int or not 1 <= number <= self.closed:
+            have = f"The closed rounds are 1 to {self.closed}." if self.closed else "No round has closed."
+            raise InputError(f"{self.folder.path} has no round {number!r:.20}. {have}")
+        return self.rounds[number - 1]
+
+    def see(self, entry: Entry) -> None:
+        record = entry.transaction.record
+        signed: Signed[Any] = Signed(record, entry.block, entry.transaction.tx_id)
+        self.entries.append(signed)
+        if isinstance(record, records.Task):
+            self._begin(record)
+        elif isinstance(record, records.Admission):
+            self.admitted.add(record.member.node_id)
+        elif isinstance(record, records.Finish):
+            self.finished.add(record.task_id)
+        (fold := self._folds[record.task_id]).add(signed)
+        if isinstance(record, records.GlobalModel) and fold.open_round:
+            self.lines[record.task_id].append(fold.open_round)
+
+    def file(self, sha256: str, maker: str) -> Path:
+        """A copy that has this digest."""
+        name = records.weights_file(sha256)
+        copies = [models_folder(self.folder.nodes, holder) / name for holder in (self.task.node_id, maker)]
+        if not (present := [path for path in copies if path.is_file()]):
+            raise InputError(f"{maker}'s model {name} is not in {self.folder.nodes}")
+        if intact := next((path for path in present if file_digest(path) == sha256), None):
+            return intact
+        raise DamagedLedger(f"{present[0]} is not the file that {maker} signed. Audit the run.")
+
+    def load(self, sha256: str, maker: str) -> Weights:
+        try:
+            return load_weights(self.file(sha256, maker), self.task.model.tensors)
+        except UnusableModel as fault:
+            raise InputError(f"{maker}'s model {sha256[:12]} is unusable: {fault}") from None
+
+    def _begin(self, task: records.Task) -> None:
+        line = []
+        if parent := task.repairs:
+            if parent.task_id not in self.lines:
+                raise DamagedLedger(f"{self.folder.ledger} does not list {parent.task_id}, which the run repairs")
+            line = self.lines[parent.task_id][: parent.round_id]
+        self._folds[task.task_id] = fold = RoundFold(task, line.pop() if line else None)
+        self.tasks[task.task_id], self.lines[task.task_id] = task, [*line, *filter(None, [fold.open_round])]
+
+
+class Reader:
+    """Follows a ledger that may still grow. Each block is verified, once."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.timeline = Timeline(folder)
+        self._news, self._scope, self._state = follower(folder), tasks_in_scope(folder), KeyValues()
+
+    def read_on(self) -> Timeline:
+        for entry in sound(replay_on(self._state, self._news(), self._scope), self.timeline.folder):
+            self.timeline.see(entry)
+        return self.timeline
+
+    def close(self) -> None:
+        self._state.close()

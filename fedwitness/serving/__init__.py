@@ -1,1 +1,0 @@
-"""One role on one host: what `fedwitness serve` and `fedwitness silo` do."""

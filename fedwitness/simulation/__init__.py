@@ -1,0 +1,1 @@
+"""Runs all the roles of a scenario on one machine."""

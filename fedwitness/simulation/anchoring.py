@@ -1,0 +1,54 @@
+"""Anchors a run every few rounds, in the background, and once more at its end."""
+
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from ..anchors import Notary
+from ..errors import BadSetting, FedwitnessError, InputError
+from ..runs.folder import RunFolder
+from ..runs.journal import Event
+from ..scenarios.schema import Anchor
+
+
+class RunAnchors:
+    """Creating one checks the node and the account. Training never waits for the chain."""
+
+    def __init__(self, settings: Anchor) -> None:
+        try:
+            self._notary = Notary(settings.rpc, settings.keystore)
+        except InputError as error:
+            raise BadSetting("anchor", str(error)) from None
+        self._every = settings.every
+        self._sent: dict[int, Future[dict[str, Any]]] = {}
+        self.warnings: list[str] = []
+
+    def see(self, event: Event, folder: RunFolder) -> None:
+        if event["kind"] != "round" or event["is_final"] or not self._every or event["round"] % self._every:
+            return
+        if not self.is_pending:
+            sent = self._sent[event["round"]] = Future()
+            # A daemon, so that Ctrl-C does not wait for the chain.
+            threading.Thread(target=self._send, args=(folder, sent), daemon=True).start()
+        elif not self.warnings:
+            self.warnings.append(
+                f"Some anchors were left out, first after round {event['round']}: the one before was not mined yet."
+            )
+
+    def finish(self, folder: RunFolder) -> dict[str, Any]:
+        for round_id, anchoring in self._sent.items():
+            try:
+                anchoring.result()
+            except FedwitnessError as error:
+                self.warnings.append(f"After round {round_id}, {error}")
+        return self._notary.anchor(folder)
+
+    @property
+    def is_pending(self) -> bool:
+        return not all(anchoring.done() for anchoring in self._sent.values())
+
+    def _send(self, folder: RunFolder, sent: Future[dict[str, Any]]) -> None:
+        try:
+            sent.set_result(self._notary.anchor(folder))
+        except Exception as error:
+            sent.set_exception(error)

@@ -1,0 +1,41 @@
+"""The ledger of a run, as its roles need it: who the nodes are, and what the gateways open."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+
+from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
+from fedwitness.ledger_gateway.embedded.storage import recover, take_checkpoint
+from fedwitness.ledger_gateway.ledger import Ledger
+from fedwitness.network.consortium import Consortium, found_consortium
+
+from ..runs.folder import RunFolder
+from ..scenarios.schema import Scenario
+
+
+@dataclass(frozen=True)
+class RunLedger:
+    """`open` runs in the gateway's process. It gives one ledger for all, or one for each organisation."""
+
+    about: str
+    consortium: Consortium
+    ledger_id: str
+    task_id: str
+    gateways: int
+    open: Callable[[], AbstractContextManager[Sequence[Ledger]]]
+
+
+def embedded_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> RunLedger:
+    """`follows` are the tasks that a repair's ledger holds already."""
+    consortium = found_consortium(folder.keys, scenario.client_ids)
+
+    @contextmanager
+    def open_ledger() -> Iterator[Sequence[Ledger]]:
+        with closing(EmbeddedLedger(folder.ledger, folder.addresses, consortium.gateway)) as ledger:
+            yield [ledger]
+
+    if not folder.ledger.exists():
+        create_ledger(folder.ledger, consortium.gateway, consortium.roots)
+    recover(folder.ledger)
+    ledger_id = take_checkpoint(folder.ledger).trust_root
+    return RunLedger("embedded", consortium, ledger_id, f"task-{len(follows) + 1}", 1, open_ledger)

@@ -1,0 +1,7 @@
+"""The built-in algorithms by name."""
+
+from .fedavg import FedAvgAlgorithm
+
+ALGORITHMS = {
+    "fedavg": FedAvgAlgorithm,
+}

@@ -1,0 +1,1 @@
+"""Stores model files, and moves them between nodes over HTTPS."""

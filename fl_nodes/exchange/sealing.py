@@ -1,0 +1,52 @@
+"""Encrypts a stream to one node's pinned key: a fresh P-256 key, ECDH, HKDF-SHA256 and AES-256-GCM.
+
+A sealed stream is the fresh public key, the ciphertext and the tag. Neither end holds more than a piece in memory.
+"""
+
+from collections.abc import Iterator
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+from ..weights import UnusableModel
+
+_POINT_BYTES, _TAG_BYTES = 33, 16
+OVERHEAD = _POINT_BYTES + _TAG_BYTES
+
+
+def sealed(pieces: Iterator[bytes], public_key: str) -> Iterator[bytes]:
+    fresh = ec.generate_private_key(ec.SECP256R1())
+    point = fresh.public_key().public_bytes(Encoding.X962, PublicFormat.CompressedPoint)
+    encryptor = _cipher(fresh, bytes.fromhex(public_key), point).encryptor()
+    yield point
+    yield from map(encryptor.update, pieces)
+    yield encryptor.finalize() + encryptor.tag
+
+
+def unsealed(pieces: Iterator[bytes], key: ec.EllipticCurvePrivateKey) -> Iterator[bytes]:
+    """The tag is checked last, so nothing may be used until this has ended without `UnusableModel`."""
+    held, decryptor = b"", None
+    try:
+        for piece in pieces:
+            held += piece
+            if decryptor is None and len(held) >= _POINT_BYTES:
+                point, held = held[:_POINT_BYTES], held[_POINT_BYTES:]
+                decryptor = _cipher(key, point, point).decryptor()
+            if decryptor:
+                yield decryptor.update(held[:-_TAG_BYTES])
+                held = held[-_TAG_BYTES:]
+        if decryptor is None:
+            raise InvalidTag
+        yield decryptor.finalize_with_tag(held)
+    except (InvalidTag, ValueError):
+        raise UnusableModel("damaged", "the sealed file was altered on its way") from None
+
+
+def _cipher(own: ec.EllipticCurvePrivateKey, other: bytes, fresh_point: bytes) -> Cipher[modes.GCM]:
+    secret = own.exchange(ec.ECDH(), ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), other))
+    key = HKDF(SHA256(), 32, None, b"fedwitness sealed model 1" + fresh_point).derive(secret)
+    return Cipher(algorithms.AES(key), modes.GCM(bytes(12)))  # The key is used once, so its nonce may be fixed.

@@ -1,0 +1,1 @@
+"""Draws the clients of a round."""

@@ -26,7 +26,8 @@ def serve_interceptor(config: InterceptorConfig, status: Status) -> None:
         raise BadSetting("nodes", f"it must list {SERVER}, and each client")
     ends = Ends(SERVER, frozenset(config.nodes) - {SERVER}, frozenset())
 
-    def report(kind: str, /, **details: Any) -> None:
+    def report(kind: Any, /, **details: Any) -> None:
+        details = details or vars(kind)
         status.log(f"{config.attacks[details['attack']].name}: {details['action']} on the link of {details['node_id']}")
 
     attacks = []

@@ -5,6 +5,8 @@ from .status import Status
 
 
 def tell(event: Event, status: Status) -> None:
+    if not isinstance(typed := event["kind"], str):
+        event = {"kind": typed.kind, **vars(typed)}
     if event["kind"] in ("metadataGet", "metadataPublish", "resumed"):
         status.round_id = event["round_id"]
     if event["kind"] == "data":

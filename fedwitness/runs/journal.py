@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedwitness.fl_nodes import events
+
 Event = dict[str, Any]
 
 _START = b'{"kind": "'
@@ -44,7 +46,9 @@ def first_foreign_line(journal: Path) -> int | None:
 class EventWriter:
     descriptor: int
 
-    def __call__(self, kind: str, /, **details: Any) -> None:
+    def __call__(self, kind: str | events.Event, /, **details: Any) -> None:
+        if isinstance(kind, events.Event):
+            kind, details = kind.kind, vars(kind)
         # It starts a line too, so that one that was cut short spoils no other.
         line = b"\n%s\n" % json.dumps({"kind": kind, **details}, default=repr).encode()
         if os.write(self.descriptor, line) < len(line):

@@ -218,7 +218,7 @@ class _Sitting:
             self._anchors.see(event, self._folder)
         self._watch(event)
 
-    def _note(self, kind: str, /, **details: Any) -> None:
+    def _note(self, kind: Any, /, **details: Any) -> None:
         self._journal.write(kind, **details)
         for event in self._journal.news():
             self._see(event)

@@ -44,6 +44,7 @@ def load_data(settings: Data, report: Report, targets: Targets = "classes") -> D
             raise BadSetting("data.standardise", "only images from 0 to 255 can be left unstandardised")
         data = replace(data, mean=(0.0,), std=(255.0,))
     with blamed_on("data"):
+        data = data.with_targets(targets)
         require_declarable(data)
     if data.notes:
         report("data", notes=list(data.notes))

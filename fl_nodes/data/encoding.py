@@ -20,6 +20,8 @@ def encoding_of(data: DataSet) -> records.Encoding:
         meaning=_phrases(data),
         feature_mean=list(map(float, data.feature_mean)),
         feature_std=list(map(float, data.feature_std)),
+        target_mean=list(data.target_mean),
+        target_std=list(data.target_std),
     )
 
 

@@ -32,6 +32,7 @@ class Dirichlet:
     """
 
     alpha: Annotated[float, Field(ge=1e-6, le=1e9)] = 0.5
+    needs_classes: ClassVar[bool] = True
 
     def __call__(self, data: DataSet, clients: int, each: int | None, rng: np.random.Generator) -> list[Indices]:
         sizes = np.bincount(data.train.y)
@@ -71,6 +72,7 @@ class Shards:
     """
 
     per_client: Annotated[int, Field(ge=1)] = 2
+    needs_classes: ClassVar[bool] = True
 
     def __call__(self, data: DataSet, clients: int, each: int | None, rng: np.random.Generator) -> list[Indices]:
         chosen, count = rng.permutation(len(data.train))[: each and each * clients], clients * self.per_client
@@ -113,6 +115,7 @@ class TargetClass:
     share: Annotated[float, Field(gt=0, le=1)] = 0.5
     copies: Count = 0
     alpha: Annotated[float, Field(ge=1e-6, le=1e9)] = 1.0
+    needs_classes: ClassVar[bool] = True
 
     def __call__(self, data: DataSet, clients: int, each: int | None, rng: np.random.Generator) -> list[Indices]:
         if each is None:

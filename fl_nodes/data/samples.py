@@ -2,15 +2,17 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fedwitness.chaincode.records import Targets
 
-MAX_CLASSES = 100_000
+from .targets import DESCRIPTIONS, MAX_CLASSES, MAX_TOKENS, OBJECTIVES, REGRESSION_HINT, UNSCORED, checked, likely_kind
+
+_NOT_GIVEN = cast(Targets, None)
 
 
 class DataError(Exception):
@@ -23,19 +25,37 @@ class DataError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """`x` holds images as (samples, channels, height, width), sensors as (samples, steps, sensors), rows of
-    features, or rows of token numbers.
+    """Inputs `x` with their targets `y`. It unpacks as `x, y = samples`.
 
-    `y` holds class numbers from 0. `groups` may say whose each sample is. It unpacks as `x, y = samples`.
+    `x` holds images as (samples, channels, height, width), sensors as (samples, steps, sensors), rows of features,
+    or rows of token numbers. `DataSet.targets` says what `y` holds. `groups` may name each sample's owner.
     """
 
     x: NDArray[Any]
-    y: NDArray[np.int64]
+    y: NDArray[Any]
     groups: NDArray[Any] | None = None
 
     def __post_init__(self) -> None:
         if len(self.x) != len(self.y) or (self.groups is not None and len(self.groups) != len(self.y)):
             raise ValueError(f"there are {len(self.x)} inputs, but not as many labels or groups")
+
+    @staticmethod
+    def next_token(tokens: ArrayLike, mask: ArrayLike | None = None, groups: ArrayLike | None = None) -> "Samples":
+        """Make samples for `next-token` from rows of token numbers: `y` is each row from its second token on.
+
+        `mask` is 0 at padding, as a tokenizer's attention mask is. A place is scored if both its token and the next
+        are real. Rows with no such place are left out.
+        """
+        rows = np.asarray(tokens)
+        is_real = np.ones(rows.shape, bool) if mask is None else np.asarray(mask, bool)
+        if rows.ndim != 2 or rows.shape[1] < 2 or rows.dtype.kind not in "iu" or is_real.shape != rows.shape:
+            raise ValueError("the tokens must be rows of 2 or more whole numbers, and a mask must have their shape")
+        y = np.where(is_real[:, :-1] & is_real[:, 1:], rows[:, 1:].astype(np.int64), UNSCORED)
+        return Samples(rows[:, :-1], y, None if groups is None else np.asarray(groups)).only((y != UNSCORED).any(1))
+
+    def only(self, rows: NDArray[Any]) -> "Samples":
+        """Select these rows, with their groups. Indexing drops the groups."""
+        return Samples(self.x[rows], self.y[rows], None if self.groups is None else self.groups[rows])
 
     def __len__(self) -> int:
         return len(self.y)
@@ -49,18 +69,27 @@ class Samples:
 
 @dataclass(frozen=True, eq=False)
 class DataSet:
-    """Inputs are standardised by `mean` and `std`, each one number or one for each channel.
+    """Training and test samples, and how they become a model's inputs.
 
-    With a `vocabulary`, `x` holds places in it instead: 0 is padding, and 1 any other word.
+    `targets` says what `y` holds. If it is not given, it is guessed, and a run reads `y` as its objective needs.
+
+    - `classes`: whole numbers from 0, of the shape (samples,).
+    - `numbers`: float64 in the label's own units, (samples, outputs). A `y` of (samples,) becomes one column.
+    - `labels`: 0 or 1 as float32, (samples, labels).
+    - `tokens`: int64 of the shape of `x`, the token that follows each place, or `UNSCORED`.
     """
 
     train: Samples
     test: Samples
-    classes: int
+    #: The width of a model's output: the number of classes, numbers, labels or tokens. By default, that of the data.
+    classes: int = 0
+    #: By which `inputs` standardises `x`: each is one number, or one for each channel.
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
+    #: If `x` holds token numbers: the tokens, or just how many there are. In the built-in data sets, token 0 is
+    #: padding and token 1 any unknown word.
     vocabulary: Sequence[str] = ()
-    #: What each feature and each class stands for, where that depends on what the file holds.
+    #: What each feature and each output stands for, where that depends on what the file holds.
     meaning: Sequence[str] = ()
     #: By which `x` has been standardised already: one for each feature of a table, or for each sensor.
     feature_mean: Sequence[float] = ()
@@ -70,29 +99,94 @@ class DataSet:
     missing_marks: Sequence[str] = ()
     #: Sentences that say what the reader did to the data, such as filling its gaps.
     notes: Sequence[str] = ()
-    #: What `y` holds. `classes` is always the width of a model's output: classes, numbers, labels or tokens.
-    targets: Targets = "classes"
-    #: Under `numbers`: by which `y` is standardised for training. Metrics are in its own units.
+    targets: Targets = _NOT_GIVEN
+    #: Under `numbers`: by which each column of `y` is standardised for training. By default, from the training rows.
     target_mean: Sequence[float] = ()
     target_std: Sequence[float] = ()
+    _is_guessed: bool = field(default=False, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        if not 2 <= self.classes <= MAX_CLASSES:
-            raise ValueError(f"there must be 2 to {MAX_CLASSES} classes, not {self.classes}")
-        for name, (x, y) in ("training", self.train), ("test", self.test):
-            if not len(y) or x.ndim < 2 or x.shape[1:] != self.input_shape:
+        for name, x in ("training", self.train.x), ("test", self.test.x):
+            if not len(x) or x.ndim < 2 or x.shape[1:] != self.input_shape:
                 raise ValueError(f"the {name} inputs have the shape {x.shape}: none, or not like the others")
-            if y.ndim != 1 or y.dtype.kind not in "iu" or y.min() < 0 or y.max() >= self.classes:
-                raise ValueError(f"the {name} labels must be whole numbers from 0 to {self.classes - 1}")
             if x.dtype.kind not in "biuf" or (x.dtype.kind == "f" and not np.isfinite(x).all()):
                 raise ValueError(f"the {name} inputs must all be finite numbers")
+        if isinstance(size := cast(object, self.vocabulary), int | np.integer):
+            self._set(vocabulary=self._numbered_tokens(int(size)))
+        if self.targets is _NOT_GIVEN:
+            kind = likely_kind(*self.train, self.classes)
+            # A given number of classes is no guess.
+            self._set(targets=kind, _is_guessed=not (kind == "classes" and self.classes))
+        elif self.targets not in DESCRIPTIONS:
+            raise ValueError(f"targets must be one of {', '.join(DESCRIPTIONS)}, not {self.targets!r}")
+        self._check_targets()
+        if self.targets == "numbers":
+            self._check_target_scaling()
+        elif len(self.target_mean) or len(self.target_std):
+            raise ValueError(f'target_mean and target_std go with targets="numbers", not with {self.targets}')
+
+    def with_targets(self, wanted: Targets) -> "DataSet":
+        """Return the data with `y` read as that kind of target. Raises `DataError` if it holds another kind."""
+        if wanted == self.targets:
+            return self
+        need = f"the objective needs {DESCRIPTIONS[wanted]}"
+        if not self._is_guessed:
+            advice = f"Set this to {OBJECTIVES[self.targets]}, or give the DataSet targets={wanted!r}."
+            raise DataError("objective", f"{need}, and the data has {DESCRIPTIONS[self.targets]}. {advice}")
+        vocabulary = () if self.targets == "tokens" and self.vocabulary[0] == "0" else self.vocabulary
+        try:
+            return replace(self, targets=wanted, classes=0, vocabulary=vocabulary, target_mean=(), target_std=())
+        except ValueError as error:
+            hint = f". The data would suit objective: {OBJECTIVES[self.targets]}."
+            problem = str(error) if REGRESSION_HINT in str(error) else str(error).rstrip(".") + hint
+            raise DataError("objective", f"{need}: {problem}") from None
+
+    def _set(self, **fields: object) -> None:
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def _numbered_tokens(self, size: int) -> list[str]:
+        if not 2 <= size <= MAX_TOKENS:
+            raise ValueError(f"a vocabulary must have 2 to {MAX_TOKENS} tokens, not {size}")
+        if any(x.dtype.kind not in "iu" or x.min() < 0 or x.max() >= size for x in (self.train.x, self.test.x)):
+            raise ValueError(
+                f"the inputs must be tokens of the vocabulary: whole numbers from 0 to {size - 1}"
+            )
+        return list(map(str, range(size)))
+
+    def _check_targets(self) -> None:
+        """Check `y`, give it its standard form, and fill in `classes`."""
+        kind = self.targets
+        width = self.classes or (len(self.vocabulary) if kind == "tokens" else 0)
+        fewest, most = {"classes": (2, MAX_CLASSES), "tokens": (2, MAX_TOKENS)}.get(kind, (1, MAX_CLASSES))
+        widths = [width]
+        if not width or fewest <= width <= most:
+            for name, part, words in ("train", self.train, "training"), ("test", self.test, "test"):
+                y, needed = checked(kind, part.x, part.y, width, words)
+                width = needed if kind in ("numbers", "labels") else width
+                widths.append(needed)
+                self._set(**{name: part if y is part.y else Samples(part.x, y, part.groups)})
+        if not fewest <= max(widths) <= most:
+            raise ValueError(f"there must be {fewest} to {most} {kind}, not {max(widths)}")
+        self._set(classes=max(widths))
+        if kind == "tokens" and not self.vocabulary:
+            self._set(vocabulary=self._numbered_tokens(self.classes))
+
+    def _check_target_scaling(self) -> None:
+        mean, std = mean_and_deviation(self.train.y)
+        for name, default in ("target_mean", mean), ("target_std", std):
+            values = np.ravel(getattr(self, name)).astype(np.float64)
+            values = values if len(values) else default
+            if len(values) != self.classes or not np.isfinite(values).all() or (default is std and values.min() <= 0):
+                raise ValueError(f"{name} must be {self.classes} finite numbers" + " above 0" * (default is std))
+            self._set(**{name: values.tolist()})
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         return self.train.x.shape[1:]
 
     def inputs(self, samples: Samples) -> NDArray[Any]:
-        """A fresh array, as a model takes it."""
+        """Return the samples' inputs as a model takes them, in a new array."""
         if self.vocabulary:
             return samples.x.astype(np.int64, order="C")
         inputs = samples.x.astype(np.float32, order="C")
@@ -102,50 +196,57 @@ class DataSet:
         return inputs
 
     def digest(self) -> str:
-        """Tells whether two runs read the same data, however its files were packed."""
+        """Hash the samples. Equal digests mean the same data, however its files were packed."""
         digest = hashlib.sha256()
         for array in *self.train, *self.test:
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
 
-def image_set(train: Samples, test: Samples, classes: int) -> DataSet:
-    """Standardised by each channel's mean and deviation over the training images."""
+def image_set(train: Samples, test: Samples, classes: int, targets: Targets = "classes") -> DataSet:
+    """Make a data set of images, standardised by each channel's mean and deviation over the training images."""
     means, squares = np.zeros((2, train.x.shape[1]))
     for start in range(0, len(train), 1000):
         pixels = train.x[start : start + 1000].astype(np.float64)
         means += pixels.mean(axis=(2, 3)).sum(axis=0) / len(train)
         squares += np.square(pixels).mean(axis=(2, 3)).sum(axis=0) / len(train)
     deviations = np.sqrt(np.maximum(squares - means**2, 0))
-    return DataSet(train, test, classes, means.tolist(), np.where(deviations > 0, deviations, 1).tolist())
+    std = np.where(deviations > 0, deviations, 1)
+    return DataSet(train, test, classes, means.tolist(), std.tolist(), targets=targets)
 
 
-def table_set(train: Samples, test: Samples, classes: int, meaning: Sequence[str] = ()) -> DataSet:
-    """Each feature standardised by its mean and deviation over the training rows."""
-    return _standardised(train, test, classes, meaning, train.x)
+def table_set(train: Samples, test: Samples, classes: int, targets: Targets = "classes") -> DataSet:
+    """Make a data set of rows, each feature standardised by its mean and deviation over the training rows."""
+    return _standardised(train, test, classes, targets, train.x)
 
 
-def sensor_set(train: Samples, test: Samples, classes: int) -> DataSet:
-    """Windows of (steps, sensors), each sensor standardised over all steps of the training windows."""
-    return _standardised(train, test, classes, (), train.x.reshape(-1, train.x.shape[-1]))
+def sensor_set(train: Samples, test: Samples, classes: int, targets: Targets = "classes") -> DataSet:
+    """Make a data set of (steps, sensors) windows, each sensor standardised over all training windows' steps."""
+    return _standardised(train, test, classes, targets, train.x.reshape(-1, train.x.shape[-1]))
 
 
-def _standardised(train: Samples, test: Samples, classes: int, meaning: Sequence[str], rows: NDArray[Any]) -> DataSet:
+def mean_and_deviation(rows: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return each column's mean and standard deviation. A constant column's deviation is given as 1."""
     with np.errstate(over="ignore", invalid="ignore"):  # The checks of the result name the cause.
         mean = rows.mean(axis=0, dtype=np.float64)
         deviation = rows.std(axis=0, dtype=np.float64, mean=mean[np.newaxis])
-        # Not by the deviation, which rounding makes more than 0 for a constant such as 0.1.
-        std = np.where((rows != rows[:1]).any(axis=0) & (deviation > 0), deviation, 1)
+    # Not by the deviation, which rounding makes more than 0 for a constant such as 0.1.
+    return mean, np.where((rows != rows[:1]).any(axis=0) & (deviation > 0), deviation, 1)
+
+
+def _standardised(train: Samples, test: Samples, classes: int, targets: Targets, rows: NDArray[Any]) -> DataSet:
+    mean, std = mean_and_deviation(rows)
+    with np.errstate(over="ignore", invalid="ignore"):
         train, test = (
-            Samples(np.divide(x - mean, std, out=np.empty(x.shape, np.float32)), y, groups)
-            for x, y, groups in ((part.x, part.y, part.groups) for part in (train, test))
+            replace(part, x=np.divide(part.x - mean, std, out=np.empty(part.x.shape, np.float32)))
+            for part in (train, test)
         )
     scaling = {"feature_mean": mean.ravel().tolist(), "feature_std": std.ravel().tolist()}
-    return DataSet(train, test, classes, meaning=meaning, **scaling)
+    return DataSet(train, test, classes, targets=targets, **scaling)
 
 
 def split_rows(counts: Sequence[int], test_fraction: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The training rows and the test rows of files with these numbers of rows, joined in order.
+    """Choose the training rows and the test rows of files with these numbers of rows, joined in order.
 
     They are the same for every seed, so that runs can be compared. A test row is one too when its file is read alone,
     so a server that reads all silos' files scores on no row that a silo trains on.
@@ -162,8 +263,6 @@ def split_rows(counts: Sequence[int], test_fraction: float) -> tuple[NDArray[np.
 
 
 def split(samples: Samples, test_fraction: float) -> tuple[Samples, Samples]:
-    train, test = (
-        Samples(samples.x[rows], samples.y[rows], None if samples.groups is None else samples.groups[rows])
-        for rows in split_rows([len(samples)], test_fraction)
-    )
-    return train, test
+    """Split the samples into a training part and a test part."""
+    train, test = split_rows([len(samples)], test_fraction)
+    return samples.only(train), samples.only(test)

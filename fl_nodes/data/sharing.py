@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .samples import DataError, DataSet
+from .targets import DESCRIPTIONS
 
 Indices = NDArray[np.int64]
 # (the data, clients, samples for each or None for all of them, generator) -> each client's training indices
@@ -22,7 +23,14 @@ class Share:
 def share_out(
     data: DataSet, partition: Partition, clients: int, each: int | None, rng: np.random.Generator
 ) -> list[Share]:
-    """A client is tested on its own groups if the partition goes by those, and else on its own mix of classes."""
+    """Give each client its training samples by the partition, and test samples like them.
+
+    A client is tested on its own group if the partition goes by groups, and else on its own mix of classes.
+    Without classes, it gets a random part of the test split, in proportion to its training samples.
+    """
+    if getattr(partition, "needs_classes", False) and data.targets != "classes":
+        problem = f"this partition goes by class, and the data has {DESCRIPTIONS[data.targets]}"
+        raise DataError("data.partition", f"{problem}. Use iid or natural.")
     by_group = getattr(partition, "by_group", False)
     if clients * (1 if by_group else each or 1) > len(data.train):
         raise DataError(
@@ -35,10 +43,14 @@ def share_out(
     if by_group and data.train.groups is not None and data.test.groups is not None:
         rows, none = rows_by_group(data.test.groups), np.zeros(0, np.int64)
         return [Share(train, rows.get(data.train.groups[train[0]], none)) for train in trains]
-    held = np.stack([np.bincount(data.train.y[train], minlength=data.classes) for train in trains])
-    test_sizes = np.bincount(data.test.y, minlength=data.classes)
+    if data.targets == "classes":
+        train_y, test_y, classes = data.train.y, data.test.y, data.classes
+    else:
+        train_y, test_y, classes = np.zeros(len(data.train), np.int64), np.zeros(len(data.test), np.int64), 1
+    held = np.stack([np.bincount(train_y[train], minlength=classes) for train in trains])
+    test_sizes = np.bincount(test_y, minlength=classes)
     test_counts = np.stack([apportion(n, held[:, label]) for label, n in enumerate(test_sizes)], axis=1)
-    return [Share(*pair) for pair in zip(trains, deal(data.test.y, test_counts, rng), strict=True)]
+    return [Share(*pair) for pair in zip(trains, deal(test_y, test_counts, rng), strict=True)]
 
 
 def set_aside(shares: list[Share], total: int, count: int, rng: np.random.Generator) -> tuple[Indices, list[Share]]:

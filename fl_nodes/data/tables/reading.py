@@ -75,7 +75,8 @@ class _Reader:
         )
         classes = [meaning.label(self._label.name, value) for value in labels.values]
         return replace(
-            table_set(next(parts), next(parts), len(classes), [*features.names, *classes]),
+            table_set(next(parts), next(parts), len(classes)),
+            meaning=[*features.names, *classes],
             class_names=labels.spellings,
             missing_marks=self._missing.own,
             notes=[*features.notes, *_row_notes(whole, labels)],

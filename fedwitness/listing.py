@@ -1,30 +1,21 @@
-"""Everything that a scenario can name."""
+"""Lists everything that a scenario can name."""
 
 import inspect
 import re
 from typing import Any
 
-from .plugins.experiments import ATTACK, DATA, METRIC, MODEL, PARTITION
 from .plugins.kind import Factory, Kind
-from .plugins.rules import AGGREGATOR, DEFENSE, SELECTOR
 from .scenarios.loading import BUNDLED
-
-_KINDS = {
-    "attacks": ATTACK,
-    "aggregators": AGGREGATOR,
-    "defenses": DEFENSE,
-    "selectors": SELECTOR,
-    "metrics": METRIC,
-    "data": DATA,
-    "partitions": PARTITION,
-    "models": MODEL,
-}
+from .scenarios.own_code import KINDS
 
 
 def catalogue() -> dict[str, list[dict[str, Any]]]:
-    """For each kind, a list of `name`, `about`, `parameters` (their defaults) and `paper`."""
+    """List the bundled scenarios and each kind's plug-ins, with `name`, `about`, default `parameters` and `paper`."""
     scenarios = [_entry(name, path.read_text("utf-8").removeprefix("# "), {}) for name, path in BUNDLED.items()]
-    plugins = {title: [_plugin(kind, name, kind.find(name)) for name in kind.names()] for title, kind in _KINDS.items()}
+    plugins = {
+        kind.group.removeprefix("fedwitness."): [_plugin(kind, name, kind.find(name)) for name in kind.names()]
+        for kind in KINDS.values()
+    }
     return {"scenarios": scenarios, **plugins}
 
 
@@ -33,7 +24,7 @@ def _plugin(kind: Kind, name: str, factory: Factory) -> dict[str, Any]:
 
 
 def _entry(name: str, text: str, parameters: dict[str, Any]) -> dict[str, Any]:
-    """The paper is what follows "Source:" in a docstring, up to its year."""
+    """Describe one item. Its paper is what follows "Source:" in a docstring, up to its year."""
     paper = re.search(r"^Source: (.*?(, \d{4}|\")(?=\.$))", text, re.MULTILINE | re.DOTALL)
     return {
         "name": name,

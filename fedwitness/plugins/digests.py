@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedwitness.fl_nodes.exchange.store import file_digest
+
 from ..errors import BadSetting
 
 
@@ -16,8 +18,7 @@ def content_digest(path: Path) -> str | None:
     if not os.path.isfile(path):
         return None
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(path)
     except OSError as error:
         raise BadSetting("", f"cannot read {path}: {error.strerror}") from None
 

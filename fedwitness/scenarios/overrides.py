@@ -1,4 +1,4 @@
-"""Changes to a scenario's raw values. Whatever has the wrong form is left for the schema to refuse."""
+"""Edits a scenario's raw values before they are checked. Whatever has the wrong form is left for the schema to refuse."""
 
 import os
 import re
@@ -7,16 +7,17 @@ from typing import Any
 
 from ..errors import BadSetting
 from ..plugins.files import split_file_reference
+from .own_code import KINDS
 
-_PATH = re.compile(r"data\.path(\.\d+)?|ledger\.(network|programs)|anchor\.keystore|model\.glove")
-_CODE = re.compile(
-    r"(model|data|data\.partition|server\.(aggregator|selector)|(attacks|defenses|metrics)\.\d+)(\.name)?"
-    r"|data\.(downloader|shaper)"
+_PATH = re.compile(r"data\.path(\.\d+)?|ledger\.(network|programs)|anchor\.keystore|model\.glove|start_from")
+# The dotted keys that may name code.
+CODE_KEY = re.compile(
+    rf"(?P<kind>{'|'.join(map(re.escape, KINDS))})(\.\d+)?(?P<name>\.name)?|data\.(downloader|shaper)"
 )
 
 
 def anchored(value: Any, folder: Path, key: str = "") -> Any:
-    """`value`, which stands at the dotted `key`, with its paths made absolute."""
+    """Return `value`, which stands at the dotted `key`, with its paths made absolute against `folder`."""
 
     def absolute(path: str) -> str:
         return os.path.normpath(folder / os.path.expanduser(path))
@@ -29,12 +30,14 @@ def anchored(value: Any, folder: Path, key: str = "") -> Any:
         return [anchored(item, folder, f"{key}.{n}") for n, item in enumerate(value)]
     if isinstance(value, str) and value and _PATH.fullmatch(key):
         return absolute(value)
-    if isinstance(value, str) and _CODE.fullmatch(key) and (reference := split_file_reference(value)):
+    if isinstance(value, str) and CODE_KEY.fullmatch(key) and (reference := split_file_reference(value)):
         return absolute(reference[0]) + value.removeprefix(reference[0])
     return value
 
 
 def overridden(values: Any, key: str, value: Any) -> Any:
+    """Return a copy of `values` with `value` at the dotted `key`."""
+
     def change(holder: Any, parts: list[str]) -> Any:
         if not parts:
             return value

@@ -1,61 +1,38 @@
-"""The entry to the transactions. Each rule checks first and writes last."""
+"""Runs a transaction against a ledger's state, by the rule of its type of record."""
 
-from collections.abc import Callable
 from typing import Any
 
-from . import records, rounds, tasks
-from .envelope import Transaction
-from .refusal import Refusal, parse
-from .state import State, TaskState, membership_keys
+from .state import State, TaskState
+from .transactions import RECORD_TYPES
+from .transactions.base import Transaction
 
-_RULES: dict[type[records.Record], Callable[[TaskState, Any, Transaction], None]] = {
-    records.Task: tasks.create,
-    records.Admission: tasks.admit,
-    records.Removal: tasks.remove,
-    records.Join: tasks.join,
-    records.Finish: tasks.finish,
-    records.GlobalModel: rounds.publish_global,
-    records.LocalModel: rounds.publish_local,
-    records.Decline: rounds.decline,
-}
+_TYPE_OF = {record_type.schema: record_type for record_type in RECORD_TYPES}
 
 
 def submit(state: State, transaction: Transaction, private: Any = None) -> bool:
-    """Run a new transaction with its private data. False means that it had been run already."""
+    """Run a new transaction with its private data. Return False if it had been applied already."""
     record = transaction.record
-    if not isinstance(record, records.Join):
-        if private is not None:
-            raise Refusal("malformed", "only nodeJoin takes private data")
-        return apply(state, transaction)
-    address = parse(records.PrivateAddress, private).model_dump()
-    if records.digest_of(address) != record.address_sha256:
-        raise Refusal("malformed", "the address and salt do not hash to address_sha256")
-    is_new = apply(state, transaction)
-    if is_new:
-        TaskState(state, record.task_id).put_address(record.node_id, address)
-    return is_new
+    private_writes = _TYPE_OF[type(record)].read_private(record, private)
+    if not apply(state, transaction):
+        return False
+    for key, value in private_writes.items():
+        TaskState(state, record.task_id).put_private(*key, value=value)
+    return True
 
 
 def apply(state: State, transaction: Transaction) -> bool:
-    """The public part of `submit`: all that a replay from blocks can run."""
+    """Run the public part of `submit`, which is all that a replay from blocks can run."""
     record = transaction.record
-    task = TaskState(state, record.task_id)
-    if isinstance(record, records.Task):
-        if record.public_key != transaction.signer.public_key:
-            raise Refusal("wrong-signer", "the task names a key that did not sign it")
-    else:
-        task.prefetch(("tx", transaction.tx_id), *membership_keys(record.node_id), *rounds.keys_read_for(record))
-        task.require_pinned(transaction.signer)
+    record_type, task = _TYPE_OF[type(record)], TaskState(state, record.task_id)
+    record_type.authenticate(task, record, transaction)
     if has_applied(state, transaction):
         return False
-    if not isinstance(record, records.Task):
-        task.require_member(transaction.signer)
-    if isinstance(record, records.ModelRecord) and record.weights_file != records.weights_file(record.sha256):
-        raise Refusal("malformed", "weights_file must be the digest followed by .safetensors")
-    _RULES[type(record)](task, record, transaction)
+    record_type.authorise(task, transaction.signer)
+    record_type.apply(task, record, transaction)
     task.put("tx", transaction.tx_id, value=True)
     return True
 
 
 def has_applied(state: State, transaction: Transaction) -> bool:
+    """Whether the state holds this transaction already."""
     return bool(TaskState(state, transaction.record.task_id).get("tx", transaction.tx_id))

@@ -1,4 +1,4 @@
-"""Reads. Only a task's members may make them."""
+"""The contract's read-only methods. Only a task's members may call them."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -13,20 +13,26 @@ PAGE_SIZE = 1000
 
 
 class TaskQuery(records.Strict):
+    """The parameters of `taskGet`, and the base of every query's."""
+
     task_id: records.Name
 
 
 class NodeQuery(TaskQuery):
+    """The parameters of `nodeGet`."""
+
     node_id: records.Name
 
 
 class DataQuery(NodeQuery):
-    """Without a round, it asks where a member is, which is the owner's right alone."""
+    """The parameters of `dataGet`, which returns a node's address. Only the owner may ask without a round."""
 
     round_id: records.RoundId | None = None
 
 
 class MetadataQuery(TaskQuery):
+    """The parameters of `metadataGet`: filters, and the bookmark that the last page returned."""
+
     round_id: records.RoundId | None = None
     node_id: records.Name | None = None
     role: Literal["global", "local"] | None = None
@@ -97,6 +103,7 @@ QUERIES: dict[str, tuple[type[TaskQuery], Callable[[TaskState, Any, str], dict[s
 
 
 def evaluate(state: State, method: str, params: Any, caller: Identity) -> dict[str, Any]:
+    """Answer a query for `caller`. Raises `Refusal` unless the caller is a member of the task."""
     if method not in QUERIES:
         raise Refusal("malformed", f"{method!r} is not a query")
     shape, answer = QUERIES[method]

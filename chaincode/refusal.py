@@ -8,7 +8,7 @@ Shape = TypeVar("Shape", bound=BaseModel)
 
 
 class Refusal(Exception):
-    """The contract said no, and nothing was written. `reason` is stable; the message is for people."""
+    """The contract refused a call, and wrote nothing. `reason` is a stable code; the message is for people."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -16,7 +16,7 @@ class Refusal(Exception):
 
 
 def parse(shape: type[Shape], value: Any) -> Shape:
-    """`value` as a `shape`, or a refusal that names the first bad field."""
+    """Validate `value` as a `shape`. Raises a `Refusal` that names the first bad field."""
     try:
         return shape.model_validate(value)
     except ValidationError as error:

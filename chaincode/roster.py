@@ -1,4 +1,4 @@
-"""Who belongs to a task, and who is drawn for a round. The server and the audit share this."""
+"""Tracks a task's members, and samples a round's clients. The server and the audit share this."""
 
 import hashlib
 import heapq
@@ -9,12 +9,15 @@ from . import records
 
 
 class Roster:
+    """A task's current clients, and every key that it has pinned, after `changes` admissions and removals."""
+
     def __init__(self, task: records.Task) -> None:
         self.changes = 0
         self.clients = {member.node_id: member.public_key for member in task.members}
         self.pinned_keys = {task.node_id: task.public_key, **self.clients}
 
     def change(self, change: records.MembershipChange) -> None:
+        """Apply the next admission or removal."""
         if isinstance(change, records.Admission):
             member = change.member
             self.clients[member.node_id] = self.pinned_keys[member.node_id] = member.public_key
@@ -24,9 +27,10 @@ class Roster:
 
 
 def ticket(seed: str, round_id: int, node_id: str) -> bytes:
+    """Return a client's sort key for sampling a round: the SHA-256 of `seed/round/node`."""
     return hashlib.sha256(f"{seed}/{round_id}/{node_id}".encode()).digest()
 
 
 def lowest_tickets(clients: Iterable[str], size: int, seed: str, round_id: int) -> list[str]:
-    """The rule `uniform`: the lowest SHA-256 of `seed/round/node`, which anyone can work out again."""
+    """Sample the `size` clients with the lowest `ticket`. This is the rule `uniform`, which anyone can recompute."""
     return records.in_node_order(heapq.nsmallest(size, clients, key=partial(ticket, seed, round_id)))

@@ -1,28 +1,31 @@
-"""The little that the contract asks of a ledger, and how it lays out one task's keys."""
+"""The key-value interface that the contract needs from a ledger, and the layout of one task's keys."""
 
 import json
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Protocol
 
-from .envelope import Identity
+from .identity import Identity
 from .refusal import Refusal
 
 Parts = tuple[str | int, ...]
 
 
 class State(Protocol):
-    """As on Fabric, a transaction does not see its own writes, and only a query may scan."""
+    """A ledger's key-value state.
+
+    As on Fabric, a transaction does not see its own writes, and only a query may scan.
+    """
 
     def get(self, key: str) -> bytes | None: ...
 
     def prefetch(self, keys: list[str]) -> None:
-        """These keys are about to be read. Where each read is a round trip, make them in one."""
+        """Announce keys that are about to be read, so that a remote state can fetch them in one round trip."""
 
     def put(self, key: str, value: bytes) -> None: ...
 
     def scan(self, start: str, end: str) -> Iterator[tuple[str, bytes]]:
-        """The keys from `start` up to but not including `end`, in order."""
+        """Yield the keys from `start` up to but not including `end`, in order, with their values."""
 
     def get_private(self, key: str) -> bytes | None: ...
 
@@ -30,12 +33,12 @@ class State(Protocol):
 
 
 def membership_keys(node_id: str) -> list[Parts]:
-    """What `TaskState.require_member` reads."""
+    """Return the keys that `TaskState.require_member` reads."""
     return [("rules",), ("member", node_id), ("removed", node_id)]
 
 
 class TaskState:
-    """One task's keys. Each is written once, and a client's transaction reads only small ones.
+    """Reads and writes one task's keys. Each is written once, and a client's transaction reads only small ones.
 
     task                  the signed task
     rules                 the parts of it that transactions need
@@ -45,9 +48,9 @@ class TaskState:
     removed/NODE          a removal in force
     join/NODE             the signed join
     round/R               the digest of the global model that opened round R
-    seat/R/NODE           a place in the cohort of round R
+    seat/R/NODE           set for each client in the cohort of round R
     record/R/NODE         a signed model record or decline
-    finish                the signed end
+    finish                the signed finish
     tx/ID                 a transaction that was applied
     organisation/NODE     on Fabric, the MSP that it joined through
     address/NODE          private data
@@ -58,6 +61,7 @@ class TaskState:
         self.task_id = task_id
 
     def of(self, task_id: str) -> "TaskState":
+        """Return the keys of another task in the same state."""
         return TaskState(self._state, task_id)
 
     def key(self, *parts: str | int) -> str:
@@ -73,6 +77,7 @@ class TaskState:
         self._state.put(self.key(*parts), _encode(value))
 
     def scan(self, *parts: str | int, after: str = "") -> Iterator[tuple[str, Any]]:
+        """Yield the keys under the prefix `parts` that sort after the key `after`, with their values."""
         prefix = self.key(*parts) + "/"
         # "!" sorts before, and "~" after, every character that a key may hold.
         for key, value in self._state.scan(max(prefix, after + "!"), prefix + "~"):
@@ -81,23 +86,26 @@ class TaskState:
     def get_address(self, node_id: str) -> Any:
         return _decode(self._state.get_private(self.key("address", node_id)))
 
-    def put_address(self, node_id: str, value: Any) -> None:
-        self._state.put_private(self.key("address", node_id), _encode(value))
+    def put_private(self, *parts: str | int, value: Any) -> None:
+        self._state.put_private(self.key(*parts), _encode(value))
 
     @cached_property
     def rules(self) -> dict[str, Any]:
+        """The parts of the task that transactions need. Raises `Refusal` if there is no such task."""
         rules: dict[str, Any] | None = self.get("rules")
         if rules is None:
             raise Refusal("no-task", f"there is no task {self.task_id}")
         return rules
 
     def require_pinned(self, node: Identity) -> None:
+        """Require that the node was admitted with this key, even if it has been removed since."""
         owner = self.rules["owner"]
         member = self.get("member", node.node_id)
         if member is None or member["public_key"] != node.public_key:
             raise Refusal("not-a-member", f"{owner} has not admitted {node.node_id!r} with this key")
 
     def require_member(self, node: Identity) -> None:
+        """Require that the node was admitted with this key, and has not been removed."""
         self.require_pinned(node)
         if self.get("removed", node.node_id):
             raise Refusal("not-a-member", f"{node.node_id} was removed from task {self.task_id}")
@@ -105,6 +113,18 @@ class TaskState:
     def require_owner(self, node_id: str) -> None:
         if node_id != self.rules["owner"]:
             raise Refusal("not-the-owner", f"only {self.rules['owner']} may do this, not {node_id}")
+
+    def require_joined(self, node_id: str) -> dict[str, Any]:
+        """Require that the node has joined, and return the fields of its join."""
+        join = self.get("join", node_id)
+        if join is None:
+            raise Refusal("not-joined", f"{node_id} has not called nodeJoin")
+        fields: dict[str, Any] = join["fields"]
+        return fields
+
+    def require_unfinished(self) -> None:
+        if self.get("finish") is not None:
+            raise Refusal("finished", f"task {self.task_id} has finished")
 
 
 def _encode(value: Any) -> bytes:

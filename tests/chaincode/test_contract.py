@@ -315,3 +315,46 @@ def test_a_repair_closes_its_parents_round_again_without_the_clients_that_it_nam
     with refused("closed-round"):
         child.publish_global(excluded={"client-1": "removed"}, round_id=1)
     child.publish_global(excluded={"client-1": "removed"})
+
+
+def at_the_final_model(history, **task):
+    history.start(**task).all_publish()
+    history.publish_global(cohort=[])
+
+
+@pytest.mark.parametrize(("higher_is_better", "too_poor", "good"), [(True, -2.51, 0.0), (False, -2.49, -7.0)])
+@pytest.mark.parametrize("exactly", [True, False])
+def test_a_task_ends_on_a_score_as_good_as_its_target(history, refused, higher_is_better, too_poor, good, exactly):
+    objective = {"name": "own", "targets": "numbers", "metric": "gain", "higher_is_better": higher_is_better}
+    at_the_final_model(history, objective=objective, stop_at=-2.5)
+    for score in too_poor, None:
+        with refused("stop-rule"):
+            history.finish(reason="score", accuracy=1.0, score=score)
+    with refused("stop-rule"):
+        history.finish(reason="accuracy", accuracy=1.0, score=good)
+    history.finish(reason="score", accuracy=None, score=-2.5 if exactly else good)
+    assert history.ask("client-0", "taskGet")["finish"]["fields"]["reason"] == "score"
+
+
+def test_a_target_of_zero_is_a_target(history, refused):
+    objective = {"name": "regression", "targets": "numbers", "metric": "rmse", "higher_is_better": False}
+    at_the_final_model(history, objective=objective, stop_at=0.0)
+    with refused("stop-rule"):
+        history.finish(reason="score", score=0.1)
+    history.finish(reason="score", score=0.0)
+
+
+def test_a_missing_accuracy_or_target_meets_no_stop_rule(history, refused):
+    at_the_final_model(history, stop_at_accuracy=0.0)
+    with refused("stop-rule"):
+        history.finish(reason="accuracy", accuracy=None)
+    with refused("stop-rule"):
+        history.finish(reason="score", score=1.0)
+    with refused("stop-rule"):
+        history.finish(reason="rounds", accuracy=None)
+
+
+def test_a_task_ends_after_its_rounds_with_no_accuracy(history):
+    at_the_final_model(history, rounds=1)
+    history.finish(reason="rounds", accuracy=None)
+    assert history.ask("client-0", "taskGet")["finish"]["fields"]["accuracy"] is None

@@ -1,0 +1,139 @@
+"""The parts of a task record: its members, its model, its rules and where it starts."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from .fields import (
+    MAX_FEATURES,
+    MAX_MODEL_BYTES,
+    MAX_SAMPLES,
+    ClientCount,
+    Digest,
+    Dtype,
+    FileRef,
+    Name,
+    Nodes,
+    Number,
+    Parameters,
+    PublicKey,
+    RoundId,
+    Strict,
+    Targets,
+    Text,
+    optional,
+)
+
+
+class Member(Strict):
+    """A node, and the public key that must sign its records."""
+
+    node_id: Name
+    public_key: PublicKey
+
+
+class Tensor(Strict):
+    """Describes one tensor of a model. A buffer is not trained. A frozen one never changes, so its digest is pinned."""
+
+    name: Text
+    shape: Annotated[list[Annotated[int, Field(ge=0, le=MAX_MODEL_BYTES)]], Field(max_length=8)]
+    dtype: Dtype
+    buffer: bool
+    frozen_sha256: Digest | None = optional()
+    nonnegative: bool = optional(False)
+
+    @property
+    def layout(self) -> tuple[str, list[int], str, bool]:
+        """The properties that two builds of one model share, whatever their initial values."""
+        return self.name, self.shape, self.dtype, self.buffer
+
+
+class Encoding(Strict):
+    """How raw data becomes inputs and targets. Silos that each read their own data must agree on it.
+
+    `meaning` names a table's columns and classes.
+    """
+
+    classes: Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
+    meaning: Annotated[list[Text], Field(max_length=MAX_FEATURES)]
+    feature_mean: Annotated[list[Number], Field(max_length=MAX_FEATURES)]
+    feature_std: Annotated[list[Annotated[Number, Field(gt=0)]], Field(max_length=MAX_FEATURES)]
+    target_mean: Annotated[list[Number], Field(max_length=MAX_FEATURES)] = optional([])
+    target_std: Annotated[list[Annotated[Number, Field(gt=0)]], Field(max_length=MAX_FEATURES)] = optional([])
+
+
+class FrozenFile(FileRef):
+    """The file of the tensors that training never changes. They are in no round's files, and travel at most once."""
+
+    tensors: Annotated[list[Tensor], Field(min_length=1, max_length=10_000)]
+
+
+class ModelSpec(Strict):
+    """Describes a task's model: its inputs and its tensors.
+
+    `tensors` are those in each round's files. `tied` maps a further name of a tensor to the one that is listed.
+    """
+
+    name: Text
+    input_mean: Annotated[list[Number], Field(max_length=64)]
+    input_std: Annotated[list[Number], Field(max_length=64)]
+    tensors: Annotated[list[Tensor], Field(min_length=1, max_length=10_000)]
+    input_shape: Annotated[list[Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]], Field(max_length=8)] = optional([])
+    encoding: Encoding | None = optional()
+    frozen: FrozenFile | None = optional()
+    tied: Annotated[dict[Text, Text], Field(max_length=10_000)] = optional({})
+
+
+class Rule(Strict):
+    """Names a plug-in, such as an aggregator or a defence, with its parameters.
+
+    The digests are of a user's own code, and of the file that each parameter names. An auditor needs the same files.
+    """
+
+    name: Text
+    parameters: Parameters = {}
+    source_sha256: Digest | None = None
+    files_sha256: Annotated[dict[Text, Digest], Field(max_length=64)] = optional({})
+
+
+class CohortRule(Rule):
+    """The rule that samples each round's clients."""
+
+    size: ClientCount
+    seed: Digest
+
+
+class ObjectiveRule(Rule):
+    """Names the objective, with what a reader needs to know of it without running it."""
+
+    targets: Targets
+    metric: Text
+    higher_is_better: bool
+
+
+class Payloads(Strict):
+    """The tensors that an algorithm sends beside the model, from the server and from each client."""
+
+    server: Annotated[list[Tensor], Field(max_length=30_000)]
+    client: Annotated[list[Tensor], Field(max_length=30_000)]
+
+
+class StartFrom(Strict):
+    """The file or the earlier run that a task starts from: its name, its digest, and that of the first global model."""
+
+    name: Text
+    sha256: Digest
+    first_model_sha256: Digest
+
+
+class Parent(Strict):
+    """The global model of another task on this ledger, from which a task starts.
+
+    With `without`, the task is a repair: its first global model closes that round again, without these clients.
+    """
+
+    task_id: Name
+    round_id: RoundId
+    sha256: Digest
+    reason: Text
+    without: Nodes | None = optional()

@@ -1,0 +1,21 @@
+"""The registry of record types. Each has a file here with its schema, its rule and the keys that it reads.
+
+To add one, write its file and list it below. Raise `RECORDS_VERSION` in ledger_gateway/fabric/calls.py too,
+so that a channel with an older chaincode is noticed before a run starts.
+"""
+
+from typing import Any
+
+from . import admission, decline, finish, global_model, join, local_model, removal, task
+from .base import RecordType
+
+RECORD_TYPES: tuple[RecordType[Any], ...] = (
+    task.TaskType(),
+    admission.AdmissionType(),
+    removal.RemovalType(),
+    join.JoinType(),
+    global_model.GlobalModelType(),
+    local_model.LocalModelType(),
+    decline.DeclineType(),
+    finish.FinishType(),
+)

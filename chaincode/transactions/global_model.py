@@ -1,0 +1,167 @@
+"""`metadataPublish` with the role `global`: the server closes one round and opens the next."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ..fields import (
+    MAX_MEMBERS,
+    RULE_REASONS,
+    UNREAD,
+    Accuracy,
+    ClientCount,
+    Digest,
+    Exclusion,
+    Name,
+    Nodes,
+    digest_of,
+    in_node_order,
+    optional,
+)
+from ..refusal import Refusal
+from ..state import Parts, TaskState
+from .base import RecordType, Transaction
+from .round_record import ModelRecord, require_named_by_digest, store_in_round
+
+
+class GlobalModel(ModelRecord):
+    """The model that opens round `round_id` for the clients in `cohort`. With no cohort, it is the final model.
+
+    `included` and `excluded` account for each client in the cohort of the round before. `membership` is the
+    number of admissions and removals so far.
+    """
+
+    role: Literal["global"]
+    min_clients: ClientCount
+    membership: Annotated[int, Field(ge=0, le=2 * MAX_MEMBERS)]
+    cohort: Nodes
+    included: Nodes
+    excluded: Annotated[dict[Name, Exclusion], Field(max_length=MAX_MEMBERS)]
+    inputs_sha256: Digest
+    skipped: Literal["too-few-clients", "by-rule"] | None
+    root_sha256: Digest | None = None
+    #: The digest of the file of scores that rules computed on the server's data. An audit reads those, not the data.
+    scores_sha256: Digest | None = optional()
+    favoured: Nodes = optional([])
+    #: The lower median of the usable models' test accuracies, which no single client decides. From rules version 2.
+    median_test_accuracy: Accuracy | None = optional()
+
+    @property
+    def usable(self) -> list[str]:
+        """The clients whose models reached the server and fitted the task, whatever it then did with them."""
+        kept_out = (
+            client for client, why in self.excluded.items() if why.startswith((*RULE_REASONS, "too-few-clients"))
+        )
+        return in_node_order([*self.included, *kept_out])
+
+
+class GlobalModelType(RecordType[GlobalModel]):
+    """Reads the last round's answers and the new cohort's membership. Writes `round`, `seat`, `removed`, `record`."""
+
+    method = "metadataPublish"
+    schema = GlobalModel
+
+    def matches(self, fields: dict[str, Any]) -> bool:
+        return fields.get("role") == "global"
+
+    def keys_read(self, record: GlobalModel) -> list[Parts]:
+        round_id, server = record.round_id, record.node_id
+        answered = [*record.included, *(client for client, why in record.excluded.items() if why not in UNREAD)]
+        keys: list[Parts] = [("join", server), ("round", round_id)]
+        keys += [("record", round_id - 1, signer) for signer in (server, *answered) if round_id > 1]
+        keys += [(kind, client) for client in record.cohort for kind in ("member", "removed")]
+        return [*keys, ("change", record.membership + 1)]
+
+    def apply(self, task: TaskState, record: GlobalModel, transaction: Transaction) -> None:
+        require_named_by_digest(record)
+        task.require_owner(record.node_id)
+        task.require_joined(record.node_id)
+        if task.get("round", record.round_id) is not None:
+            raise Refusal("conflict", f"round {record.round_id} has a global model already")
+        if record.min_clients != task.rules["min_clients"]:
+            raise Refusal("malformed", "min_clients differs from the task's")
+        for nodes in record.cohort, record.included:
+            if nodes != in_node_order(set(nodes)):
+                raise Refusal("malformed", "cohort and included must list each node once, in node order")
+        if record.round_id > task.rules["rounds"] and record.cohort:
+            raise Refusal("stop-rule", f"the task has only {task.rules['rounds']} rounds")
+
+        last_task, without = _task_of_last_round(task, record)
+        last = _require_last_round(last_task, record)
+        _require_cohort_accounted_for(last_task, record, last["cohort"], without)
+        removed = _removals_taking_effect(task, last["membership"] if last_task is task else 0, record.membership)
+        for node_id in record.cohort:
+            gone = node_id in removed or task.get("removed", node_id)
+            if gone or node_id == record.node_id or task.get("member", node_id) is None:
+                raise Refusal("not-a-member", f"{node_id} is in the cohort but is not a client of this task")
+
+        for node_id in sorted(removed):
+            task.put("removed", node_id, value=record.round_id)
+        for node_id in record.cohort:
+            task.put("seat", record.round_id, node_id, value=True)
+        task.put("round", record.round_id, value={"sha256": record.sha256, "final": not record.cohort})
+        store_in_round(task, record.round_id, transaction)
+
+
+def inputs_digest(tx_ids: Mapping[str, str]) -> str:
+    """Return the digest of the answers that a server read, by client. It stops anyone from swapping one later."""
+    return digest_of(dict(tx_ids))
+
+
+def _task_of_last_round(task: TaskState, record: GlobalModel) -> tuple[TaskState, list[str]]:
+    """Return the task that holds the round which `record` closes, and the clients that a repair leaves out."""
+    repaired = task.rules.get("repaired_round")
+    if repaired is None or record.round_id > repaired + 1:
+        return task, []
+    if record.round_id <= repaired:
+        raise Refusal("closed-round", f"this repair goes on after round {repaired}")
+    parent = task.get("task")["fields"]["parent"]
+    return task.of(parent["task_id"]), parent["without"]
+
+
+def _require_last_round(task: TaskState, record: GlobalModel) -> dict[str, Any]:
+    """Return the fields of the global model that `record` follows."""
+    if record.round_id == 1:
+        parent = task.rules["parent"]
+        if record.base_sha256 != parent or parent not in (None, record.sha256):
+            raise Refusal("wrong-base", "the first global model is its parent's, or else has no base")
+        return {"cohort": [], "membership": 0}
+    stored = task.get("record", record.round_id - 1, record.node_id)
+    if stored is None:
+        raise Refusal("future-round", f"round {record.round_id - 1} has not opened")
+    last: dict[str, Any] = stored["envelope"]["fields"]
+    if not last["cohort"]:
+        raise Refusal("finished", f"the global model of round {record.round_id - 1} was the final one")
+    if record.base_sha256 != last["sha256"]:
+        raise Refusal("wrong-base", f"the base is not the global model of round {record.round_id - 1}")
+    return last
+
+
+def _require_cohort_accounted_for(
+    task: TaskState, record: GlobalModel, last_cohort: list[str], without: list[str]
+) -> None:
+    if in_node_order([*record.included, *record.excluded]) != last_cohort:
+        raise Refusal("unaccounted", "each member of the last cohort must be either included or excluded")
+    if {node_id for node_id, why in record.excluded.items() if why == "removed"} != {*without} & {*last_cohort}:
+        raise Refusal("unaccounted", "the clients excluded as removed must be those that the repair names")
+    answers = {}
+    for node_id in last_cohort:
+        reason = record.excluded.get(node_id)
+        # An absent client's key is not read, so its late record cannot void the close.
+        if reason in UNREAD:
+            continue
+        stored = task.get("record", record.round_id - 1, node_id)
+        method = "roundDecline" if reason == "declined" else "metadataPublish"
+        if stored is None or stored["envelope"]["method"] != method:
+            raise Refusal("unaccounted", f"{node_id} has no {method} in round {record.round_id - 1}")
+        answers[node_id] = stored["tx_id"]
+    if record.inputs_sha256 != inputs_digest(answers):
+        raise Refusal("unaccounted", "the server read other answers than those on the ledger")
+
+
+def _removals_taking_effect(task: TaskState, before: int, now: int) -> set[str]:
+    changes = [task.get("change", sequence) for sequence in range(before + 1, now + 1)]
+    if now < before or None in changes or task.get("change", now + 1) is not None:
+        raise Refusal("stale-membership", "membership is not the number of changes on the ledger")
+    return {change["fields"]["member_id"] for change in changes if change["method"] == "nodeRemove"}

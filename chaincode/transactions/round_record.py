@@ -1,0 +1,76 @@
+"""What the records of a round share: global models, local models and declines."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ..fields import (
+    MAX_MODEL_BYTES,
+    Accuracy,
+    Digest,
+    FileRef,
+    Number,
+    Parameters,
+    RoundId,
+    Text,
+    Whole,
+    optional,
+    weights_file,
+)
+from ..refusal import Refusal
+from ..state import Parts, TaskState
+from .base import Record, Transaction
+
+
+class ModelRecord(Record):
+    """The metadata of a published model: its file's digest, the model that it started from, and its metrics."""
+
+    round_id: RoundId
+    role: Literal["global", "local"]
+    num_samples: Annotated[Whole, Field(ge=0)]
+    training_accuracy: Accuracy | None
+    test_accuracy: Accuracy | None
+    training_loss: Number | None
+    hyperparameters: Parameters
+    weights_file: Text
+    sha256: Digest
+    size: Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]
+    base_sha256: Digest | None
+    #: What the algorithm sends beside the model.
+    payload: FileRef | None = optional()
+
+
+def require_named_by_digest(record: ModelRecord) -> None:
+    if record.weights_file != weights_file(record.sha256):
+        raise Refusal("malformed", "weights_file must be the digest followed by .safetensors")
+
+
+def answer_keys(round_id: int, node_id: str) -> list[Parts]:
+    """Return the keys that a client's answer reads, be it a local model or a decline."""
+    return [
+        ("join", node_id),
+        ("round", round_id),
+        ("seat", round_id, node_id),
+        ("record", round_id, node_id),
+        ("round", round_id + 1),
+    ]
+
+
+def require_may_answer(task: TaskState, round_id: int, node_id: str) -> dict[str, Any]:
+    """Require that the round is open, and that the client is in its cohort and has not answered. Return `round/R`."""
+    opened: dict[str, Any] | None = task.get("round", round_id)
+    if opened is None:
+        raise Refusal("future-round", f"round {round_id} has not opened")
+    if not task.get("seat", round_id, node_id):
+        raise Refusal("not-in-cohort", f"{node_id} is not in the cohort of round {round_id}")
+    if task.get("record", round_id, node_id) is not None:
+        raise Refusal("conflict", f"{node_id} has another record in round {round_id}")
+    if task.get("round", round_id + 1) is not None:
+        raise Refusal("closed-round", f"round {round_id} has closed")
+    return opened
+
+
+def store_in_round(task: TaskState, round_id: int, transaction: Transaction) -> None:
+    """Write a transaction as its signer's one record in this round."""
+    value = {"tx_id": transaction.tx_id, "envelope": transaction.envelope}
+    task.put("record", round_id, transaction.record.node_id, value=value)

@@ -1,0 +1,140 @@
+"""`taskCreate`: the server creates a task, and becomes its owner."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ..fields import (
+    MAX_MEMBERS,
+    MAX_MODEL_BYTES,
+    MAX_ROUNDS,
+    Accuracy,
+    ClientCount,
+    Digest,
+    Number,
+    PublicKey,
+    SampleCount,
+    Targets,
+    Text,
+    optional,
+)
+from ..identity import Identity
+from ..refusal import Refusal
+from ..state import TaskState
+from ..task_parts import CohortRule, Member, ModelSpec, ObjectiveRule, Parent, Payloads, Rule, StartFrom
+from .base import Record, RecordType, Transaction
+
+# The fields that are copied to the small key `rules`, so that other transactions need not read the whole task.
+_RULE_FIELDS = {"max_samples", "min_clients", "rounds", "stop_at_accuracy"}
+
+
+class Task(Record):
+    """A training task: its members, its model, and the rules that its server commits to."""
+
+    public_key: PublicKey
+    members: Annotated[list[Member], Field(max_length=MAX_MEMBERS)]
+    model: ModelSpec
+    cohort_rule: CohortRule
+    aggregator: Rule
+    server_learning_rate: Annotated[Number, Field(gt=0)]
+    defenses: Annotated[list[Rule], Field(max_length=32)]
+    min_clients: ClientCount
+    min_samples: Annotated[SampleCount, Field(ge=1)]
+    max_samples: SampleCount
+    max_model_size: Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]
+    rounds: Annotated[int, Field(ge=1, le=MAX_ROUNDS)]
+    stop_at_accuracy: Accuracy | None
+    keep_models: Literal["all"] | Annotated[int, Field(ge=1, le=MAX_ROUNDS)]
+    parent: Parent | None
+    weighting: Literal["samples", "equal"] = "samples"
+    secret_sha256: Digest | None = None
+    rules_version: Literal[1, 2] = optional(1)
+    # Without these, a task is FedAvg on a classifier, with plain steps at a constant rate.
+    algorithm: Rule | None = optional()
+    payloads: Payloads | None = optional()
+    server_optimizer: Rule | None = optional()
+    schedule: Rule | None = optional()
+    objective: ObjectiveRule | None = optional()
+    #: The task ends once the objective's own metric is this good.
+    stop_at: Number | None = optional()
+    start_from: StartFrom | None = optional()
+    #: For each rule that runs models on data of the server's own, by its label, the digest of those samples.
+    server_data_sha256: Annotated[dict[Text, Digest], Field(max_length=64)] = optional({})
+
+    @property
+    def targets(self) -> Targets:
+        return self.objective.targets if self.objective else "classes"
+
+    @property
+    def metric(self) -> str:
+        """The name of the objective's own metric."""
+        return self.objective.metric if self.objective else "accuracy"
+
+    @property
+    def higher_is_better(self) -> bool:
+        return not self.objective or self.objective.higher_is_better
+
+    @property
+    def repairs(self) -> Parent | None:
+        """The parent, if this task is a repair of it."""
+        return self.parent if self.parent and self.parent.without is not None else None
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """The fields that a repair must keep from its parent."""
+        return self.model_dump(exclude={"task_id", "members", "parent"})
+
+
+class TaskType(RecordType[Task]):
+    """Reads `rules`, and of a parent task `round` and, for a repair, `task` and `member`. Writes the task's keys."""
+
+    method = "taskCreate"
+    schema = Task
+
+    def authenticate(self, task: TaskState, record: Task, transaction: Transaction) -> None:
+        """Require that the key which the record names signed it. No key is pinned yet."""
+        if record.public_key != transaction.signer.public_key:
+            raise Refusal("wrong-signer", "the task names a key that did not sign it")
+
+    def authorise(self, task: TaskState, signer: Identity) -> None:
+        """Allow any node to create a task."""
+
+    def apply(self, task: TaskState, record: Task, transaction: Transaction) -> None:
+        if task.get("rules") is not None:
+            raise Refusal("conflict", f"task {record.task_id} exists already")
+        members = [Member(node_id=record.node_id, public_key=record.public_key), *record.members]
+        if len({member.node_id for member in members}) < len(members):
+            raise Refusal("malformed", "a node is listed twice among the members")
+        if len({tensor.name for tensor in record.model.tensors}) < len(record.model.tensors):
+            raise Refusal("malformed", "a tensor is listed twice")
+        if parent := record.parent:
+            origin = task.of(parent.task_id).get("round", parent.round_id)
+            if origin is None or origin["sha256"] != parent.sha256:
+                raise Refusal("wrong-base", "the parent names no global model on this ledger")
+        if record.repairs:
+            _require_repairable(task.of(record.repairs.task_id), record.repairs.round_id, record)
+        task.put("task", value=transaction.envelope)
+        task.put(
+            "rules",
+            value=record.model_dump(include=_RULE_FIELDS)
+            | {"owner": record.node_id, "tx_id": transaction.tx_id, "parent": parent and parent.sha256}
+            | ({"repaired_round": record.repairs.round_id} if record.repairs else {})
+            | (
+                {}
+                if record.stop_at is None
+                else {"stop_at": record.stop_at, "higher_is_better": record.higher_is_better}
+            ),
+        )
+        for member in members:
+            task.put("member", member.node_id, value={"public_key": member.public_key})
+
+
+def _require_repairable(parent: TaskState, round_id: int, record: Task) -> None:
+    if Task.model_validate(parent.get("task")["fields"]).terms != record.terms:
+        raise Refusal("wrong-base", "a repair keeps its parent's owner, model and rules")
+    if parent.get("round", round_id + 1) is None:
+        raise Refusal("future-round", f"round {round_id} of {parent.task_id} has not closed")
+    parent.prefetch(*(("member", member.node_id) for member in record.members))
+    for member in record.members:
+        if parent.get("member", member.node_id) != {"public_key": member.public_key}:
+            raise Refusal("not-a-member", f"{member.node_id} has not that key in {parent.task_id}. Admit it later.")

@@ -1,12 +1,16 @@
-"""A scenario's model, with an engine for each process."""
+"""Builds and checks a scenario's model, describes it for the task, and starts an engine in each process."""
 
+import hashlib
 import math
 import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor, wait
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.refusal import Refusal, parse
@@ -14,11 +18,19 @@ from fedwitness.fl_nodes.data.samples import DataSet
 from fedwitness.fl_nodes.learning.engine import Engine, UnfitModel
 from fedwitness.fl_nodes.learning.engines import start_engine
 from fedwitness.fl_nodes.learning.own_engine import OwnEngine
+from fedwitness.fl_nodes.learning.task_engine import TaskEngine
 from fedwitness.fl_nodes.learning.trial import run_trial
-from fedwitness.fl_nodes.learning.validation import have_same_bytes
 from fedwitness.fl_nodes.nodes.steps import LEAST_LIMIT
 from fedwitness.fl_nodes.randomness import derive
-from fedwitness.fl_nodes.weights import Weights, first_non_finite, size_limit
+from fedwitness.fl_nodes.weights import (
+    Weights,
+    first_non_finite,
+    load_weights,
+    size_limit,
+    values_digest,
+    weights_to_bytes,
+    with_tied,
+)
 from fedwitness.network.consortium import SERVER
 
 from ..errors import BadSetting
@@ -28,18 +40,25 @@ from ..plugins.files import public_name
 from ..scenarios.schema import Scenario
 from .training import engine_options, hyperparameters_of
 
-# The model's record and the values of its frozen tensors, or what is wrong with it.
-_Description = tuple[records.ModelSpec, Weights] | str
-_to_describe: list[Callable[[], _Description]] = []
+
+@dataclass(frozen=True)
+class _Description:
+    spec: records.ModelSpec
+    #: The first values of all tensors, frozen ones included.
+    weights: Weights
+    start_from: records.StartFrom | None = None
+
+
+_to_describe: list[Callable[[], _Description | str]] = []
 
 
 def is_fork_safe(scenario: Scenario) -> bool:
-    """TensorFlow and CUDA do not survive a fork once they have run, and a user's model may use either."""
+    """Whether the model may run before a fork. TensorFlow and CUDA may not, and a user's model may use either."""
     return scenario.model.name in MODEL.built_in and scenario.device == "cpu"
 
 
 class Learner:
-    """Creating one checks the model, and raises `BadSetting` if it does not fit.
+    """A scenario's model. Creating one checks the model against the data, and raises `BadSetting` if it does not fit.
 
     `client_sizes` are the numbers of the clients' training samples. Without them, the model must take a batch of one.
     """
@@ -56,17 +75,59 @@ class Learner:
         described = self._describe() if is_fork_safe(scenario) or not will_fork else self._describe_in_a_fork()
         if isinstance(described, str):
             raise BadSetting("device" if "device is" in described else "model", described)
-        self.spec, self._frozen = described
+        self.spec, self._weights, self.start_from = described.spec, described.weights, described.start_from
+        self._engines: list[tuple[records.ModelSpec, Engine]] = []
 
-    @cached_property
+    @property
     def engine(self) -> Engine:
-        engine = self._started[0]
-        if self._frozen:
-            # A builder with a generator of its own draws other values in each process, and the task pins the first.
-            weights = engine.get_parameters()
-            if not all(have_same_bytes(weights[name], values) for name, values in self._frozen.items()):
-                engine.set_parameters(weights | self._frozen)
+        """The engine for a new task of this scenario."""
+        return self.engine_for(self.spec)
+
+    def engine_for(
+        self, spec: records.ModelSpec, frozen_file: Callable[[records.FrozenFile], Path] | None = None
+    ) -> Engine:
+        """Return an engine whose weights are exactly `spec.tensors`, for a `spec` that `fits`.
+
+        It holds `first_model(spec)` at first. `frozen_file` is called for the task's file of frozen tensors, but only
+        if this model has other frozen values. Raises `UnusableModel` if that file has not the task's values either.
+        """
+        for known, engine in self._engines:
+            if (known.tensors, known.frozen, known.tied) == (spec.tensors, spec.frozen, spec.tied):
+                return engine
+        whole = self._started[0]
+        frozen = self._frozen_values(spec.frozen, frozen_file) if spec.frozen else {}
+        whole.set_parameters(with_tied(self.first_model(spec) | frozen, spec.tied))
+        if frozen:
+            # The engine's own arrays, which it knows again without comparing them. It also frees `frozen`.
+            frozen = {name: values for name, values in whole.get_parameters().items() if name in frozen}
+        engine = cast(Engine, TaskEngine(whole, frozen, spec.tied))
+        self._engines.append((spec, engine))
         return engine
+
+    def fits(self, spec: records.ModelSpec) -> bool:
+        """Whether a task's model has this one's tensors, whatever their values. Older tasks list them all in one."""
+        return _all_tensors(spec) == _all_tensors(self.spec) and spec.tied.items() <= self.spec.tied.items()
+
+    def frozen_weights(self) -> Weights:
+        """Return the content of the file `self.spec.frozen`, which is empty if nothing is frozen. Do not change it."""
+        return {t.name: self._weights[t.name] for t in (self.spec.frozen.tensors if self.spec.frozen else [])}
+
+    def first_model(self, spec: records.ModelSpec) -> Weights:
+        """Return the first global model of a task whose `spec` fits."""
+        whole = with_tied(self._weights, self.spec.tied)
+        return {tensor.name: whole[tensor.name].copy() for tensor in spec.tensors}
+
+    def _frozen_values(self, file: records.FrozenFile, fetch: Callable[[records.FrozenFile], Path] | None) -> Weights:
+        # A builder with a generator of its own draws other values in each process, and the task pins the first.
+        if file == self.spec.frozen:
+            return self.frozen_weights()
+        own = with_tied(self._weights, self.spec.tied)
+        other = next((t.name for t in file.tensors if values_digest(own[t.name]) != t.frozen_sha256), None)
+        if other is None:
+            return {tensor.name: own[tensor.name] for tensor in file.tensors}
+        if fetch is None:
+            raise BadSetting("model", f"its frozen tensor {other!r} has other values than the task pins")
+        return load_weights(fetch(file), file.tensors)
 
     @cached_property
     def _started(self) -> tuple[Engine, list[records.Tensor]]:
@@ -80,7 +141,7 @@ class Learner:
             **engine_options(self._scenario),
         )
 
-    def _describe_in_a_fork(self) -> _Description:
+    def _describe_in_a_fork(self) -> _Description | str:
         _to_describe.append(self._describe)
         seconds = math.ceil(max(self._scenario.server.round_timeout, LEAST_LIMIT))
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as trial:
@@ -94,14 +155,13 @@ class Learner:
             "To give it longer, raise server.round_timeout."
         )
 
-    def _describe(self) -> _Description:
+    def _describe(self) -> _Description | str:
+        """Build and try the model. Return its description, or what is wrong with it."""
         name = public_name(self._scenario.model.name)
         try:
             engine, tensors = self._started
             if broken := first_non_finite(weights := engine.get_parameters()):
                 raise UnfitModel(f"{broken!r} holds NaN or infinity. Register a mask with persistent=False")
-            if size_limit(tensors) > records.MAX_MODEL_BYTES:
-                raise UnfitModel(f"it is larger than {records.MAX_MODEL_BYTES} bytes")
             # A built-in model is known to train, and a backward pass here could break autograd in every later fork.
             # An own learner's `train` may be slow, or need a client's whole data.
             if not (is_fork_safe(self._scenario) or isinstance(engine, OwnEngine)):
@@ -112,14 +172,40 @@ class Learner:
                 "input_std": list(map(float, self._data.std)),
                 "input_shape": list(self._data.input_shape),
             }
-            spec = parse(records.ModelSpec, {"name": name, "tensors": tensors, **scaling})
-            return spec, {tensor.name: weights[tensor.name] for tensor in tensors if tensor.frozen_sha256}
+            tied = _ties(weights)
+            weights = {name: values for name, values in weights.items() if name not in tied}
+            layout = _layout([tensor for tensor in tensors if tensor.name in weights], weights)
+            return _Description(parse(records.ModelSpec, {"name": name, "tied": tied, **layout, **scaling}), weights)
         except (UnfitModel, Refusal) as error:
             return f"{name}: {error}"
         except Exception as error:
             return f"building {name} failed: {type(error).__name__}: {error}{install_hint(error)}"
 
 
-def _describe_last() -> _Description:
-    """A fork inherits the learner, which could not be pickled."""
+def _describe_last() -> _Description | str:
+    """Describe the newest learner. A fork inherits it, which is as well, since it cannot be pickled."""
     return _to_describe[-1]()
+
+
+def _ties(weights: Weights) -> dict[str, str]:
+    """Map each further name of a tensor to its first. An engine gives tied names the same array."""
+    first: dict[int, str] = {}
+    return {name: known for name, values in weights.items() if (known := first.setdefault(id(values), name)) != name}
+
+
+def _layout(tensors: list[records.Tensor], weights: Weights) -> dict[str, Any]:
+    """Split the tensors into the fields `tensors` and `frozen` of a `ModelSpec`."""
+    moving, frozen = [t for t in tensors if not t.frozen_sha256], [t for t in tensors if t.frozen_sha256]
+    for kind, part in ("trained", moving), ("frozen", frozen):
+        if size_limit(part) > records.MAX_MODEL_BYTES:
+            raise UnfitModel(f"its {kind} part is larger than {records.MAX_MODEL_BYTES} bytes")
+    if not frozen:
+        return {"tensors": moving}
+    content = weights_to_bytes({tensor.name: weights[tensor.name] for tensor in frozen})
+    file = {"sha256": hashlib.sha256(content).hexdigest(), "size": len(content), "tensors": frozen}
+    return {"tensors": moving, "frozen": file}
+
+
+def _all_tensors(spec: records.ModelSpec) -> dict[str, tuple[Any, ...] | None]:
+    listed = {t.name: t.layout[1:] for t in (*spec.tensors, *(spec.frozen.tensors if spec.frozen else ()))}
+    return {**listed, **{name: listed.get(first) for name, first in spec.tied.items()}}

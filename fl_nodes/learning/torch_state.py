@@ -1,62 +1,153 @@
-"""A PyTorch module's weights as named arrays."""
+"""Reads and sets a PyTorch module's weights as named arrays, and gives each client a fresh copy of the module."""
 
 import copy
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fedwitness.chaincode.records import Tensor
 
-from ..weights import SAFETENSORS_DTYPES, Weights
+from ..weights import SAFETENSORS_DTYPES, Weights, is_bfloat16, numpy_dtype
 from .engine import UnfitModel, describe_tensor
+from .validation import have_same_bytes
 
 
 class TorchState:
-    """Holds `module`, the copy of a model that is in use. `set_parameters` may replace it."""
+    """Holds `module`, the copy of a model that is in use. `set_parameters` may replace it.
+
+    All copies share the memory of the frozen parameters, so a client costs only as much as the other tensors do.
+    """
 
     def __init__(self, pristine: torch.nn.Module) -> None:
-        self._pristine = pristine
+        state = pristine.state_dict(keep_vars=True)
+        shared = {id(value): _Frozen.replacing(value) for value in _distinct(state) if _is_frozen(value)}
+        self._frozen = {name: shared[id(value)] for name, value in state.items() if id(value) in shared}
         try:
-            self.module = copy.deepcopy(pristine)
+            self._template = self._copy_of(pristine)
+            self.module = self._copy_of(self._template)
         except Exception as error:
             raise UnfitModel(f"each client needs its own copy of it, and copy.deepcopy fails: {error}") from None
         self._is_all_weights = _is_all_weights(self.module)
 
     def describe(self) -> list[Tensor]:
-        return _describe(self.module)
+        """Describe the tensors. A registered buffer is never frozen, since any step may change it."""
+        parameters, tensors = dict(self.module.named_parameters(remove_duplicate=False)), []
+        for name, value in self.module.state_dict().items():
+            is_trained = name in parameters and parameters[name].requires_grad
+            frozen = self._frozen[name].values if name in self._frozen else None
+            tensors.append(describe_tensor(name, getattr(value, "shape", ()), _dtype_of(value), is_trained, frozen))
+        return tensors
 
     def trained_parameters(self) -> dict[str, torch.nn.Parameter]:
         """The parameters that take gradients, each once, under the name that a model file gives it."""
         return {name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad}
 
     def get_parameters(self) -> Weights:
-        return {name: value.cpu().numpy().copy(order="C") for name, value in self.module.state_dict().items()}
+        """Copy the tensors, but give an unchanged frozen one as a read-only view. Tied names get the same array."""
+        weights: Weights = {}
+        parameters: dict[int, NDArray[Any]] = {}
+        for name, value in self.module.state_dict(keep_vars=True).items():
+            if name in self._frozen and self._frozen[name].is_held_by(value):
+                weights[name] = self._frozen[name].values
+            elif id(value) in parameters:
+                weights[name] = parameters[id(value)]
+            else:
+                weights[name] = as_array(value).copy(order="C")
+                if isinstance(value, torch.nn.Parameter):
+                    parameters[id(value)] = weights[name]
+        return weights
 
     def set_parameters(self, weights: Weights) -> None:
+        """Start afresh from these weights. A frozen tensor costs nothing if it is the array from `get_parameters`."""
+        for name, frozen in self._frozen.items():
+            if not have_same_bytes(weights[name], frozen.values):
+                frozen.assign(weights[name])
+                self._template.get_parameter(name).data = frozen.share()
         # A fresh copy, or what a module keeps outside its weights would pass from client to client.
         if not self._is_all_weights:
-            self.module = copy.deepcopy(self._pristine)
-        for name, value in self.module.state_dict().items():
-            value.copy_(as_tensor(weights[name]))
+            self.module = self._copy_of(self._template)
+        for name, value in self.module.state_dict(keep_vars=True).items():
+            if name not in self._frozen:
+                value.detach().copy_(as_tensor(weights[name]))
+            elif not self._frozen[name].is_shared_with(value):
+                value.data = self._frozen[name].share()
+
+    def _copy_of(self, module: torch.nn.Module) -> torch.nn.Module:
+        state = module.state_dict(keep_vars=True) if self._frozen else {}
+        shared = {id(state[name]): torch.nn.Parameter(frozen.share(), False) for name, frozen in self._frozen.items()}
+        return copy.deepcopy(module, shared)
+
+
+class _Frozen:
+    """The values of one frozen parameter, which modules share through PyTorch's copy-on-write tensors.
+
+    A write gives that module a copy of its own, so it reaches no other module and shows without any comparing. A
+    tensor's version counter would miss a write through `.data` or NumPy.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._keep(tensor.detach().clone())
+
+    @classmethod
+    def replacing(cls, parameter: torch.Tensor) -> "_Frozen":
+        """Take the parameter's values, and make it share them, which frees its own memory."""
+        frozen = cls(parameter)
+        parameter.data = frozen.share()
+        return frozen
+
+    def assign(self, values: NDArray[Any]) -> None:
+        self._keep(torch.empty_like(self._tensor).copy_(as_tensor(values)))
+
+    def share(self) -> torch.Tensor:
+        return torch._lazy_clone(self._tensor)
+
+    def is_shared_with(self, tensor: torch.Tensor) -> bool:
+        return _place_of(tensor) == _place_of(self._tensor)
+
+    def is_held_by(self, tensor: torch.Tensor) -> bool:
+        # A few operations take a copy although they only read.
+        return self.is_shared_with(tensor) or have_same_bytes(as_array(tensor), self.values)
+
+    def _keep(self, tensor: torch.Tensor) -> None:
+        # The view must be taken before the first `share`. Later, it would count as a write.
+        self._tensor, self.values = tensor, as_array(tensor)
+        self.values.flags.writeable = False
 
 
 def as_tensor(values: np.typing.ArrayLike) -> torch.Tensor:
-    return torch.from_numpy(np.require(values, requirements="W"))
+    """Convert an array to a tensor, which shares its memory if it is writable."""
+    array = np.require(values, requirements="W")
+    if is_bfloat16(array.dtype):
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
-def _describe(model: torch.nn.Module) -> list[Tensor]:
-    """A parameter that needs no gradient is frozen. A registered buffer never is, since any step may change it."""
-    parameters, tensors = dict(model.named_parameters(remove_duplicate=False)), []
-    for name, value in model.state_dict().items():
-        is_trained, dtype = name in parameters and parameters[name].requires_grad, _dtype_of(value)
-        is_frozen = name in parameters and not is_trained and dtype in SAFETENSORS_DTYPES
-        frozen = value.cpu().numpy() if is_frozen else None
-        tensors.append(describe_tensor(name, getattr(value, "shape", ()), dtype, is_trained, frozen))
-    return tensors
+def as_array(tensor: torch.Tensor) -> NDArray[Any]:
+    """Convert a tensor to an array, which shares its memory if it is on the CPU."""
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+    return tensor.numpy()
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Where and how a tensor lies in memory. `data_ptr` would count as a write."""
+    address = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return address, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _distinct(state: dict[str, Any]) -> list[Any]:
+    return list({id(value): value for value in state.values()}.values())
+
+
+def _is_frozen(value: object) -> bool:
+    return isinstance(value, torch.nn.Parameter) and not value.requires_grad and _dtype_of(value) in SAFETENSORS_DTYPES
 
 
 def _is_all_weights(model: torch.nn.Module) -> bool:
-    """Whether it is made of layers that are known to keep nothing else."""
+    """Whether the model is made of layers that are known to keep no state but their weights."""
     has_all_buffers = dict(model.named_buffers()).keys() <= model.state_dict().keys()
     return has_all_buffers and all(
         type(module).__module__.startswith(("torch.nn.modules.", f"{__package__}."))

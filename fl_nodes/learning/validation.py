@@ -13,7 +13,7 @@ from .engine import UnfitModel
 
 
 def require_layout(trained: Weights, tensors: Sequence[Tensor]) -> None:
-    """Names and shapes must be the task's. A dtype may differ if it converts, as float64 does to float32."""
+    """Raise `UnfitModel` unless names and shapes are the task's, and dtypes convert, as float64 does to float32."""
     if missing := [tensor.name for tensor in tensors if tensor.name not in trained]:
         raise UnfitModel(f"after training it has no tensor {missing[0]!r}, which the task's model has")
     if extra := trained.keys() - {tensor.name for tensor in tensors}:
@@ -29,16 +29,13 @@ def require_layout(trained: Weights, tensors: Sequence[Tensor]) -> None:
 
 
 def validated(trained: Weights, start: Weights, tensors: Sequence[Tensor]) -> Weights:
-    """`trained`, with its buffers in the task's dtypes. Raises `UnfitModel` if training broke what the task pins."""
+    """Return `trained` with its buffers in the task's dtypes. Raises `UnfitModel` if it breaks the task's terms."""
     require_layout(trained, tensors)
     trained = trained | {t.name: trained[t.name].astype(t.dtype, copy=False) for t in tensors if t.buffer}
     for tensor in tensors:
         name = tensor.name
-        if tensor.frozen_sha256 and not have_same_bytes(trained[name], start[name].astype(tensor.dtype, copy=False)):
-            raise UnfitModel(
-                f"training changed {name!r}, which the task pins as frozen. Make it a buffer: with register_buffer in"
-                " PyTorch, as a non-trainable weight of a trainable layer in Keras, or in a learner's `buffers`"
-            )
+        if tensor.frozen_sha256:
+            require_unchanged(name, trained[name], start[name].astype(tensor.dtype, copy=False))
         if tensor.nonnegative and (trained[name] < 0).any() and not (start[name] < 0).any():
             raise UnfitModel(
                 f"training made {name!r} negative. By its name it is a variance or a count; if not, rename it"
@@ -46,6 +43,17 @@ def validated(trained: Weights, start: Weights, tensors: Sequence[Tensor]) -> We
     return trained
 
 
+def require_unchanged(name: str, trained: NDArray[Any] | None, frozen: NDArray[Any]) -> None:
+    """Raise `UnfitModel` unless a frozen tensor still has its values, in whatever dtype."""
+    if trained is None or not have_same_bytes(trained.astype(frozen.dtype, copy=False), frozen):
+        raise UnfitModel(
+            f"training changed {name!r}, which the task pins as frozen. Make it a buffer: with register_buffer in"
+            " PyTorch, as a non-trainable weight of a trainable layer in Keras, or in a learner's `buffers`"
+        )
+
+
 def have_same_bytes(one: NDArray[Any], other: NDArray[Any]) -> bool:
-    """As a digest compares them: 0.0 is not -0.0."""
-    return np.array_equal(np.ravel(one).view(np.uint8), np.ravel(other).view(np.uint8))
+    """Compare two arrays as a digest would: 0.0 is not -0.0."""
+    if one is other:
+        return True
+    return one.shape == other.shape and np.array_equal(np.ravel(one).view(np.uint8), np.ravel(other).view(np.uint8))

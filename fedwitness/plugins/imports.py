@@ -119,7 +119,7 @@ class Folder:
         if (others := self._others_path) is None:
             return
         for n, entry in enumerate(sys.path):
-            is_own = entry not in others and os.path.isdir(entry) and not _holds_libraries(entry)
+            is_own = entry not in others and os.path.isdir(entry) and not holds_libraries(entry)
             if is_own and not self._has_adopted(entry):
                 place = Path(os.path.abspath(entry))
                 if others.intersection(sys.path[n:]):
@@ -150,12 +150,13 @@ def _has_module(folder: Path, name: str) -> bool:
 
 
 @cache
-def _holds_libraries(entry: str) -> bool:
+def holds_libraries(entry: str) -> bool:
+    """Whether packages are installed in this folder."""
     return os.path.isabs(entry) and any(Path(entry).glob("*.dist-info"))
 
 
 def _is_installed(name: str) -> bool:
-    return bool(machinery.PathFinder.find_spec(name, list(filter(_holds_libraries, sys.path))))
+    return bool(machinery.PathFinder.find_spec(name, list(filter(holds_libraries, sys.path))))
 
 
 def _is_importable(name: str) -> bool:

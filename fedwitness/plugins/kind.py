@@ -14,15 +14,17 @@ from ..errors import BadSetting, suggestion
 from ..settings.groups import PlugIn
 from ..settings.section import Section
 from .files import guarded, load_file, load_object, split_file_reference
+from .object_names import OBJECT_NAME, known_object
 
 Factory = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Kind:
-    """`group` is its entry-point group. `supplied` are the parameters that the run gives, not the scenario.
+    """A kind of plug-in, such as models or attacks. It finds one by name, checks its parameters and builds it.
 
-    `from_module` makes a factory of a whole file, where a bare `file.py` means something.
+    `group` is its entry-point group. `supplied` are the parameters that the run gives, not the scenario.
+    `from_module` makes a factory of a whole module, for a kind that can be named as a bare `file.py`.
     """
 
     noun: str
@@ -35,9 +37,14 @@ class Kind:
         return list(dict.fromkeys([*self.built_in, *sorted(entry_points(group=self.group).names)]))
 
     def find(self, name: str) -> Factory:
+        """Return the class or function of this name: built in, a stored object, in a file, or installed."""
         found: Factory
         if name in self.built_in:
             found = self.built_in[name]
+        elif OBJECT_NAME.fullmatch(name):
+            found = known_object(name).content
+            if isinstance(found, dict) and self.from_module:
+                found = guarded(f"reading {name}", partial(self.from_module, found))
         elif (reference := split_file_reference(name)) and self.from_module and not reference[1]:
             found = guarded(f"reading {name}", partial(self.from_module, load_file(Path(name))))
         elif reference:
@@ -58,12 +65,12 @@ class Kind:
         }
 
     def defaults(self, factory: Factory) -> dict[str, Any]:
-        """Those that a scenario file can hold."""
+        """Return the parameters' defaults that a scenario file can hold."""
         parameters = self.parameters(factory).items()
         return {n: p.default for n, p in parameters if type(p.default) in (type(None), bool, int, float, str)}
 
     def bind(self, entry: PlugIn, **supplied: Any) -> Callable[[], Any]:
-        """The plug-in's factory with its checked parameters. It gets those of `supplied` that it asks for."""
+        """Bind the plug-in's factory to its checked parameters. It gets those of `supplied` that it asks for."""
         factory = self.find(entry.name)
         parameters = self.parameters(factory)
         if taken := parameters.keys() & type(entry).model_fields.keys():
@@ -86,7 +93,7 @@ class Kind:
         return suggestion(key, [*type(entry).model_fields, *self.parameters(factory)])
 
     def build(self, entry: PlugIn, base: type = object) -> Any:
-        """An instance of the plug-in's class, which must derive from `base` or, with none, be callable."""
+        """Create an instance of the plug-in's class, which must derive from `base` or, with none, be callable."""
         if not isinstance(self.find(entry.name), type):
             raise BadSetting("name", f"{entry.name} must be a class, whose parameters are its settings")
         built = guarded(f"creating {entry.name}", self.bind(entry))

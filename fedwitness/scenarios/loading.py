@@ -1,4 +1,4 @@
-"""From a file, a bundled name or a mapping, with overrides, to the scenarios that are to be run."""
+"""Loads a file, a bundled scenario or a mapping, applies the overrides, and expands a sweep into its runs."""
 
 import itertools
 import math
@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadSetting, InputError, suggestion
+from ..plugins.object_store import open_objects
 from ..runs.folder import PathLike, RunFolder
 from ..settings.yaml_text import plain_copy, read_yaml, read_yaml_file
 from . import fado
 from .file_parameters import with_anchored_files
+from .objects import with_named_objects
 from .overrides import anchored, overridden
 from .resolving import resolve
 from .rule_checks import check_new_task
@@ -26,7 +28,7 @@ Source = PathLike | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a scenario came from, so that a problem can be laid at the right door."""
+    """Where a scenario came from, so that an error can name its file or option."""
 
     label: str
     overridden: tuple[str, ...]
@@ -39,7 +41,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Plan:
-    """Each run, with its choice from each of `axes`. With no axes there is one run, and it is no sweep.
+    """The runs to make, each with its choice from each of `axes`. With no axes there is one run, and no sweep.
 
     `notes` say how a FADO config was read.
     """
@@ -51,12 +53,15 @@ class Plan:
 
 
 def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Plan:
-    """Paths in a file are relative to that file. All others are relative to the current folder."""
+    """Load and check a scenario or a sweep.
+
+    Paths in a file are relative to that file. All others are relative to the current folder.
+    """
     origin = Origin("scenario" if isinstance(source, Mapping) else os.fspath(source), tuple(overrides or ()))
     choice: dict[str, Any] = {}
     try:
-        values, folder = (plain_copy(source), Path.cwd()) if isinstance(source, Mapping) else _read(origin.label)
-        changes = {key: anchored(plain_copy(value), Path.cwd(), key) for key, value in (overrides or {}).items()}
+        values, folder = (_plain(source), Path.cwd()) if isinstance(source, Mapping) else _read(origin.label)
+        changes = {key: anchored(_plain(value, key), Path.cwd(), key) for key, value in (overrides or {}).items()}
         config = fado.Config(values, folder, changes) if fado.is_config(values) else None
         if config:
             axes, changes = config.axes, config.other_changes
@@ -91,7 +96,7 @@ def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Pla
 
 
 def load_new_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Plan:
-    """As `load_plan`, for runs that are yet to start, and so cannot claim an earlier version of the rules."""
+    """Do `load_plan` for new runs, which cannot use an earlier version of the rules."""
     plan = load_plan(source, overrides)
     for choice, scenario in plan.runs:
         try:
@@ -115,7 +120,7 @@ def _is_chosen(key: str, choice: dict[str, Any]) -> bool:
 
 
 def parse_overrides(texts: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` pairs, each value read as YAML. They apply in order."""
+    """Parse `KEY=VALUE` pairs, with each value as YAML. They apply in order."""
     overrides: dict[str, Any] = {}
     for text in texts:
         key, equals, value = (part.strip() for part in text.partition("="))
@@ -129,7 +134,12 @@ def parse_overrides(texts: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
+def _plain(value: Any, key: str = "") -> Any:
+    return plain_copy(with_named_objects(value, key))
+
+
 def _read(name: str) -> tuple[Any, Path]:
+    """Read a file or a bundled scenario. Return its values, and the folder that its paths are relative to."""
     path = Path(name).expanduser()
     # A folder may well bear a scenario's name: `run drop --out drop`.
     if name in BUNDLED and not path.is_file():
@@ -141,11 +151,12 @@ def _read(name: str) -> tuple[Any, Path]:
     values = read_yaml_file(path)
     if values is None:
         raise BadSetting("", "it holds no key. To run the defaults, write {}")
+    open_objects(path.parent)  # Whoever names a scenario lets it run its code.
     return values, path.absolute().parent
 
 
 def _split_sweep(values: Any, changes: dict[str, Any]) -> tuple[Any, dict[str, list[Any]], dict[str, Any]]:
-    """The scenario without its sweep, the sweep, and the overrides that are left. Setting a swept key pins it."""
+    """Return the scenario without its sweep, the sweep, and the remaining overrides. Setting a swept key pins it."""
     if not isinstance(values, dict):
         return values, {}, changes
     axes = changes.get("sweep", values.get("sweep")) or {}

@@ -1,4 +1,4 @@
-"""Edits a scenario's raw values before they are checked. Whatever has the wrong form is left for the schema to refuse."""
+"""Edits a scenario's raw values. Whatever has the wrong form is left for the schema to refuse."""
 
 import os
 import re

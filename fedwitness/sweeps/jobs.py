@@ -14,6 +14,7 @@ from typing import Any
 
 from ..errors import FedwitnessError, InputError
 from ..plugins.digests import content_digest
+from ..plugins.object_store import save_objects
 from ..runs.folder import RunFolder
 from ..runs.locks import is_live
 from ..scenarios.loading import load_plan
@@ -24,7 +25,7 @@ from ..simulation.runner import resume_run, run_scenario
 
 @dataclass(frozen=True)
 class Job:
-    """`scenario` is as its file would hold it.
+    """One run of a sweep. `scenario` is as its file would hold it.
 
     `code` has the digest of each of the user's Python files that it needs. `inputs` are what its parameters name.
     """
@@ -39,10 +40,11 @@ class Job:
 
 
 def run_job(scenario: dict[str, Any], out: Path, lifeline: int, keep_open: tuple[int, ...] = ()) -> str | None:
-    """Gives why it failed, if it did. It is interrupted when the pipe `lifeline` closes."""
+    """Make one run in a new process, and return its error or None. Closing the pipe `lifeline` interrupts it."""
     with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch, "scenario.yaml")
+        file = Path(scratch, "job.yaml")
         file.write_text(write_yaml(scenario), encoding="utf-8")
+        save_objects(scenario, file.parent)
         command = [sys.executable, "-P", "-m", __name__, str(file), str(out)]
         done = subprocess.run(
             command,
@@ -58,14 +60,14 @@ def run_job(scenario: dict[str, Any], out: Path, lifeline: int, keep_open: tuple
 
 
 def set_aside(run: Path) -> None:
-    """What an earlier attempt left is kept, out of the way."""
+    """Move what an earlier attempt left into `unfinished/`."""
     if run.exists():
         (aside := run.with_name("unfinished")).mkdir(exist_ok=True)
         places = (aside / f"{run.name}.{n}" for n in itertools.count(1))
         run.rename(next(place for place in places if not place.exists()))
 
 
-def _make(file: str, out: Path) -> None:
+def _run_or_resume(file: str, out: Path) -> None:
     scenario = (plan := load_plan(file)).runs[0][1]
     if scenario.anchor and scenario.anchor.rpc:  # The run's own scenario.yaml leaves it out.
         os.environ["FEDWITNESS_EVM_RPC"] = scenario.anchor.rpc
@@ -88,10 +90,10 @@ def _interrupt_when_orphaned() -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=_interrupt_when_orphaned, daemon=True).start()
-    _verdict, sys.stdout = sys.stdout, sys.stderr
+    _error_pipe, sys.stdout = sys.stdout, sys.stderr
     try:
-        _make(sys.argv[1], Path(sys.argv[2]))
+        _run_or_resume(sys.argv[1], Path(sys.argv[2]))
     except (FedwitnessError, OSError, KeyboardInterrupt) as _error:
         with suppress(BrokenPipeError):  # The sweep itself may have been killed.
-            os.write(_verdict.fileno(), (str(_error).partition("\nWhat the run")[0] or "interrupted").encode())
+            os.write(_error_pipe.fileno(), (str(_error).partition("\nWhat the run")[0] or "interrupted").encode())
         sys.exit(1)

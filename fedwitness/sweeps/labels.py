@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ..plugins.files import public_name, split_file_reference
+from ..plugins.object_names import OBJECT_NAME
 
 
 def labels_of(options: list[Any]) -> list[Any]:
-    """A plug-in is known by its name alone, unless that does not tell it from another option."""
+    """Return the shortest labels that tell the options apart: names, then with parameters, then with their places."""
     for with_folder, detail in itertools.product((False, True), repeat=2):
         labels = [_label(option, detail, with_folder) for option in options]
         if len(set(map(str, labels))) == len(labels):
@@ -27,6 +28,8 @@ def _label(value: Any, detail: bool, with_folder: bool) -> Any:
         if "name" not in value:
             return settings
         return f"{label(value['name'])}({settings})" if detail and settings else label(value["name"])
+    if isinstance(value, str) and (stored := OBJECT_NAME.fullmatch(value)):
+        return f"{stored['label']}@{stored['digits'][:6]}" if with_folder else stored["label"]
     if isinstance(value, str) and with_folder and split_file_reference(value):
         return "/".join(Path(value).parts[-2:])
     if isinstance(value, str):

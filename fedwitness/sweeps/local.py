@@ -10,7 +10,10 @@ from .jobs import Job, run_job
 
 
 def run_here(jobs: list[Job], folder: Path, lock: int) -> Iterator[tuple[Job, str | None]]:
-    """Each job with its error, as they end. They hold `lock` too, so no second sweep starts while one lingers."""
+    """Run the jobs, and yield each with its error as it ends.
+
+    They hold `lock` too, so no second sweep starts while one of them is still running.
+    """
     at_once = max(1, cores() // max(job.scenario["workers"] for job in jobs))
     lifeline, held = os.pipe()
     with open(lifeline, "rb"), ThreadPoolExecutor(at_once) as pool, open(held, "wb"):

@@ -15,6 +15,8 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 import ray
 
 from ..errors import InputError
+from ..plugins.object_names import KNOWN, object_names_in
+from ..plugins.object_store import SUFFIX, open_object
 from ..runs.folder import write_json
 from ..settings.yaml_text import write_yaml
 from ..version import __version__
@@ -39,17 +41,20 @@ def cluster(address: str) -> Iterator[None]:
 
 
 def run_on_cluster(jobs: list[Job], folder: Path) -> Iterator[tuple[Job, str | None]]:
-    """Each job with its error, as they end. Plug-ins and their files travel; folders, data and fedwitness do not."""
+    """Run the jobs, and yield each with its error as it ends.
+
+    Plug-ins and their files are sent to the nodes. Folders, data and fedwitness itself are not.
+    """
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     for job in jobs:
         _require_room(job, nodes)
-    files = {path for job in jobs for path in _travelling(job)}
+    files = {path for job in jobs for path in _files_to_send(job)}
     contents = {path: ray.put(Path(path).read_bytes()) for path in files}
     runner = ray.remote(scheduling_strategy="SPREAD")(_Runner)
     running = {}
     for job in jobs:
         actor = runner.options(num_cpus=job.scenario["workers"], num_gpus=_gpus(job)).remote()
-        own = {path: contents[path] for path in _travelling(job)}
+        own = {path: contents[path] for path in _files_to_send(job)}
         running[actor.run.remote(job.scenario, own, __version__)] = job, actor
     while running:
         (outcome,), _ = ray.wait(list(running))
@@ -62,21 +67,22 @@ def run_on_cluster(jobs: list[Job], folder: Path) -> Iterator[tuple[Job, str | N
 
 
 def _last_line(error: Exception) -> str:
-    """Ray's errors hold the traceback of another process."""
+    """Return an error without the traceback that Ray puts before it."""
     return str(error).strip().rpartition("\n")[2]
 
 
 def _gpus(job: Job) -> int:
-    """Ray hides every GPU from a job that asks for none."""
+    """Return how many GPUs to ask for. Ray hides every GPU from a job that asks for none."""
     return int(job.scenario["device"] == "cuda")
 
 
-def _travelling(job: Job) -> list[str]:
-    return [*job.code, *filter(os.path.isfile, job.inputs)]
+def _files_to_send(job: Job) -> list[str]:
+    objects = (str(KNOWN[name].path) for name in object_names_in(job.scenario))
+    return [*job.code, *filter(os.path.isfile, job.inputs), *objects]
 
 
 def _require_room(job: Job, nodes: list[dict[str, float]]) -> None:
-    """Ray would wait for ever for a node that fits."""
+    """Refuse a job that fits no node, for which Ray would wait for ever."""
     if not (able := [node for node in nodes if node.get("GPU", 0) >= _gpus(job)]):
         raise InputError("a run has `device: cuda`, and no node of the cluster has a GPU")
     if (needed := job.scenario["workers"]) > (most := max(int(node.get("CPU", 0)) for node in able)):
@@ -85,7 +91,7 @@ def _require_room(job: Job, nodes: list[dict[str, float]]) -> None:
 
 
 def _receive(actor: Any, outcome: Any, job: Job, folder: Path) -> str | None:
-    """The folder gets its name only when all of it is here."""
+    """Copy a run's folder from its node, and return its error. The folder gets its name only once it is whole."""
     draft = Path(tempfile.mkdtemp(prefix=".", dir=folder))
     try:
         error, node = ray.get(outcome)
@@ -119,7 +125,7 @@ class _Runner:
     """Makes one run on a node and hands over its folder. An actor, since Ray Client has no streaming generators."""
 
     def run(self, scenario: dict[str, Any], files: dict[str, Any], version: str) -> tuple[str | None, str]:
-        """Gives why the run failed, if it did, and the node."""
+        """Make the run. Return its error or None, and the node's id."""
         if version != __version__:
             raise RuntimeError(f"this node has fedwitness {__version__}, and the sweep {version}")
         self._scratch = tempfile.TemporaryDirectory()
@@ -127,6 +133,8 @@ class _Runner:
         for path, copy in moved.items():
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(ray.get(files[path]))
+            if copy.suffix == SUFFIX and "@" in copy.stem:
+                open_object(copy)
         run = Path(self._scratch.name, "run")
         self._pieces = _pieces_of(run)
         lifeline, held = os.pipe()
@@ -134,7 +142,7 @@ class _Runner:
             return run_job(_relocated(scenario, moved), run, lifeline), ray.get_runtime_context().get_node_id()
 
     def next_pieces(self) -> list[_Piece]:
-        """About `_PIECE_BYTES` of the folder. After the last, none, and the folder is removed."""
+        """Return about `_PIECE_BYTES` more of the folder. At its end, return nothing and remove the folder."""
         pieces, size = [], 0
         while size < _PIECE_BYTES and (piece := next(self._pieces, None)):
             pieces.append(piece)

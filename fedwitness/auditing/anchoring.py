@@ -13,12 +13,13 @@ from fedwitness.ledger_gateway.ledger import VerifiedBlock
 from ..errors import InputError
 from ..extras import needing
 from ..runs.folder import PathLike
-from .findings import AuditReport, Place
+from .findings import AuditReport, Location
 
 MAX_CHECKPOINT_BYTES = 2**16
 
 
 def read_checkpoint(path: PathLike) -> Checkpoint:
+    """Read a copy of a run's checkpoint.json."""
     try:
         with Path(path).expanduser().open("rb") as file:
             return parse(Checkpoint, json.loads(file.read(MAX_CHECKPOINT_BYTES)))
@@ -29,6 +30,7 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
 
 
 def read_anchors(sender: str, rpc: Any) -> list[Checkpoint]:
+    """Read the checkpoints that an account has sent to an EVM chain."""
     with needing("evm"):
         from fedwitness.ledger_gateway.evm import EvmError
 
@@ -39,8 +41,10 @@ def read_anchors(sender: str, rpc: Any) -> list[Checkpoint]:
         raise InputError(str(error)) from None
 
 
-class Witness:
-    """Holds the chain to every checkpoint with its trust root, so a later anchor cannot undo an earlier."""
+class CheckpointComparison:
+    """Compares the chain with every checkpoint that has its trust root, so a later anchor cannot undo an earlier."""
+
+    codes = ("checkpoint-root", "checkpoint-head", "checkpoint-height", "peer-behind", "no-anchor", "other-anchors")
 
     def __init__(self, name: str, checkpoints: Sequence[Checkpoint], report: AuditReport) -> None:
         self._name = name
@@ -49,43 +53,46 @@ class Witness:
         self._height = 0
         self._heads: dict[int, set[str]] = defaultdict(set)
 
-    def see(self, block: VerifiedBlock) -> None:
-        place = Place(self._report, block=block.number)
+    def add(self, block: VerifiedBlock) -> None:
+        """Compare the next block with the checkpoints that end on it."""
+        at = Location(block=block.number)
         self._height = block.number + 1
         if block.number == 0:
-            self._choose_checkpoints(block.trust_root, place)
+            self._choose_checkpoints(block.trust_root, at)
         if self._height not in self._heads:
             return
         if others := self._heads.pop(self._height) - {block.hash}:
             self._heads.clear()
             message = f"{self._name} has {min(others)} here, and the ledger {block.hash}: it was rewritten."
-            place.prove("checkpoint-head", None, message)
+            self._report.add(at.proof("checkpoint-head", None, message))
         else:
             self._report.anchored_through = block.number
 
-    def see_end(self, *, is_live: bool) -> None:
+    def end(self, *, is_live: bool) -> None:
+        """Report the checkpoints that lie beyond the last block."""
         if not self._heads:
             return
-        place, message = Place(self._report, block=self._height), f"{self._name} has {max(self._heads)} blocks"
+        at, message = Location(block=self._height), f"{self._name} has {max(self._heads)} blocks"
         if is_live:
-            place.cannot_check("peer-behind", None, f"{message}, and the peers that answered only {self._height}.")
+            message += f", and the peers that answered only {self._height}."
+            self._report.add(at.unchecked("peer-behind", None, message))
         else:
-            place.prove("checkpoint-height", None, f"{message} and the ledger {self._height}: its tail was cut.")
+            message += f" and the ledger {self._height}: its tail was cut."
+            self._report.add(at.proof("checkpoint-height", None, message))
 
-    def _choose_checkpoints(self, trust_root: str, place: Place) -> None:
+    def _choose_checkpoints(self, trust_root: str, at: Location) -> None:
         for checkpoint in self.checkpoints:
             if checkpoint.trust_root == trust_root:
                 self._heads[checkpoint.height].add(checkpoint.head)
         others = {checkpoint.trust_root for checkpoint in self.checkpoints} - {trust_root}
         if self._heads and others:
             message = f"This history's trust root is {trust_root}. The sender has anchored {len(others)} more."
-            place.note("other-anchors", None, message)
+            self._report.add(at.note("other-anchors", None, message))
         if not self.checkpoints:
-            place.cannot_check("no-anchor", None, f"{self._name} does not exist on that chain.")
+            self._report.add(at.unchecked("no-anchor", None, f"{self._name} does not exist on that chain."))
         elif not self._heads:
-            place.prove(
-                "checkpoint-root",
-                None,
+            message = (
                 f"{self._name} has the trust root {self.checkpoints[-1].trust_root}, "
-                f"and this ledger {trust_root}: it was signed anew, or it is another run.",
+                f"and this ledger {trust_root}: it was signed anew, or it is another run."
             )
+            self._report.add(at.proof("checkpoint-root", None, message))

@@ -1,4 +1,4 @@
-"""`fedwitness.audit`: one pass over the blocks, through every level."""
+"""`fedwitness.audit`: verifies the blocks in one pass, and hands their records to the checks."""
 
 import errno
 import mmap
@@ -16,13 +16,15 @@ from ..runs.entries import Entry, replay
 from ..runs.folder import PathLike, RunFolder
 from ..runs.stored_ledger import verified_blocks
 from ..settings.groups import PlugIn
-from .anchoring import Witness, read_anchors, read_checkpoint
+from .anchoring import CheckpointComparison, read_anchors, read_checkpoint
 from .files import ModelFiles
-from .findings import AuditReport, Place
+from .findings import AuditReport, Location
 from .refusals import Refusals
 from .replays import Supplied
 from .sources import BlockSource, block_source, folder_to_audit
 from .tasks import Tasks
+
+CODES = ("after-damage", "audit-failed", "no-task", "live-channel")
 
 # What the largest block needs, read and parsed.
 _SPARE_BYTES = 256 * 2**20
@@ -46,18 +48,20 @@ def audit(
     a history cut short or signed anew. With `network`, the blocks come from that live Fabric channel, and
     the folder is needed only for its nodes/. `task` then chooses one of the channel's tasks.
 
-    `rules` are the aggregators, defences and selectors of your own that it may run, as `file.py:Object` or by their
-    installed names. `secret` is the file from which the server drew its privacy noise. `see` is shown each
-    transaction that counts.
+    `rules` are the plug-ins of your own that it may run, such as an aggregator or an algorithm, as `file.py:Object` or
+    by their installed names. `secret` is the file from which the server drew its privacy noise. `see` is called with
+    each transaction that counts.
 
     Bad input raises `InputError`. Any other failure of the audit itself is entered as unchecked.
     """
     folder, report = folder_to_audit(run, network), AuditReport()
     channel = None if network is None else Path(network).expanduser()
     try:
-        supplied, witnesses = Supplied.read(rules, secret), _witnesses(checkpoint, anchor, rpc, report)
-        source = block_source(folder, channel, task, [kept for witness in witnesses for kept in witness.checkpoints])
-        blocks = _witnessed(source.read(), witnesses, report, is_live=channel is not None)
+        supplied, comparisons = Supplied.read(rules, secret), _comparisons(checkpoint, anchor, rpc, report)
+        source = block_source(
+            folder, channel, task, [kept for comparison in comparisons for kept in comparison.checkpoints]
+        )
+        blocks = _compared(source.read(), comparisons, report, is_live=channel is not None)
         with closing(ModelFiles(folder, report)) as files:
             try:
                 tasks = Tasks(files, supplied, report, lambda: replay(source.read(), source.scope))
@@ -75,37 +79,40 @@ def audit(
 
 
 def chain_damage(folder: RunFolder, checkpoints: Sequence[Checkpoint], network: Path | None = None) -> str | None:
-    """The level `chain` alone: what is wrong with the blocks, in words, if anything is."""
+    """Verify only the blocks, and return what is wrong with them in words, if anything is."""
     report = AuditReport()
-    witnesses = (
-        [Witness("The export" if network else "The run's checkpoint", checkpoints, report)] if checkpoints else []
-    )
+    name = "The export" if network else "The run's checkpoint"
+    comparisons = [CheckpointComparison(name, checkpoints, report)] if checkpoints else []
     try:
-        for _ in _witnessed(verified_blocks(folder, network), witnesses, report, is_live=network is not None):
+        for _ in _compared(verified_blocks(folder, network), comparisons, report, is_live=network is not None):
             pass
     except BrokenChain as damage:
         return _in_words(damage)
     return next((finding.message for finding in (*report.findings, *report.unchecked)), None)
 
 
-def _witnesses(checkpoint: PathLike | None, anchor: str | None, rpc: Any, report: AuditReport) -> list[Witness]:
-    witnesses = []
+def _comparisons(
+    checkpoint: PathLike | None, anchor: str | None, rpc: Any, report: AuditReport
+) -> list[CheckpointComparison]:
+    comparisons = []
     if checkpoint is not None:
-        witnesses.append(Witness("The checkpoint", [read_checkpoint(checkpoint)], report))
+        comparisons.append(CheckpointComparison("The checkpoint", [read_checkpoint(checkpoint)], report))
     if anchor is not None:
-        witnesses.append(Witness(f"An anchor from {anchor}", read_anchors(anchor, rpc), report))
+        comparisons.append(CheckpointComparison(f"An anchor from {anchor}", read_anchors(anchor, rpc), report))
     elif rpc is not None:
         raise InputError("--rpc needs --anchor, the address of the account whose anchors you trust")
-    return witnesses
+    return comparisons
 
 
 def _report_damage(damage: BrokenChain, report: AuditReport) -> None:
     # Protobuf and OpenSSL report a failed allocation as bad data. This raises unless there was memory to spare.
     mmap.mmap(-1, _SPARE_BYTES, mmap.MAP_PRIVATE).close()
     report.current_task = None
-    place = Place(report, block=damage.block)
-    place.prove(damage.code, None, _in_words(damage))
-    place.cannot_check("after-damage", None, "Nothing from the damage on can be trusted, so it was not read.")
+    at = Location(block=damage.block)
+    report.add(
+        at.proof(damage.code, None, _in_words(damage)),
+        at.unchecked("after-damage", None, "Nothing from the damage on can be trusted, so it was not read."),
+    )
 
 
 def _report_failure(error: BaseException, report: AuditReport) -> None:
@@ -117,14 +124,14 @@ def _report_failure(error: BaseException, report: AuditReport) -> None:
         why = f"{type(error).__name__} in {Path(frame.f_code.co_filename).name}, line {line}: {error}"
     report.current_task = None
     message = f"The audit itself failed after {report.checked['blocks']} blocks, and checked no more. {why:.1000}."
-    Place(report).cannot_check("audit-failed", None, message)
+    report.add(Location().unchecked("audit-failed", None, message))
 
 
 def _note_channel(source: BlockSource, report: AuditReport) -> None:
     message = "The blocks came from the channel, and not from a ledger/."
     if source.scope is None and len(report.tasks) > 1:
         message += f" All its tasks were audited: {', '.join(report.tasks)}. Choose one with --task."
-    Place(report).note("live-channel", None, message)
+    report.add(Location().note("live-channel", None, message))
 
 
 def _audit_tasks(
@@ -133,26 +140,26 @@ def _audit_tasks(
     refusals = Refusals(report)
     for entry in entries:
         report.current_task = entry.transaction.record.task_id
-        if not refusals.sets_aside(entry) and tasks.see(entry):
+        if refusals.accepts(entry) and tasks.add(entry):
             see(entry)
         report.current_task = None
-    refusals.see_end()
-    tasks.conclude()
+    refusals.end()
+    tasks.end()
     if not report.tasks or (scope and scope[-1] not in report.tasks):
         message = f"The ledger holds no task{f' {scope[-1]}' if scope else ''} to check."
-        Place(report).cannot_check("no-task", None, message)
+        report.add(Location().unchecked("no-task", None, message))
 
 
-def _witnessed(
-    blocks: Iterator[VerifiedBlock], witnesses: list[Witness], report: AuditReport, is_live: bool = False
+def _compared(
+    blocks: Iterator[VerifiedBlock], comparisons: list[CheckpointComparison], report: AuditReport, is_live: bool = False
 ) -> Iterator[VerifiedBlock]:
     for block in blocks:
         report.checked.update(blocks=1, transactions=len(block.transactions))
-        for witness in witnesses:
-            witness.see(block)
+        for comparison in comparisons:
+            comparison.add(block)
         yield block
-    for witness in witnesses:
-        witness.see_end(is_live=is_live)
+    for comparison in comparisons:
+        comparison.end(is_live=is_live)
 
 
 def _in_words(damage: BrokenChain) -> str:

@@ -1,15 +1,18 @@
-"""What an audit concludes."""
+"""The findings of an audit, and the report that holds them."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from html import escape
 from typing import Any, Literal
 
 Verdict = Literal["valid", "invalid", "incomplete"]
 
+_MOST_ROWS = 200
+
 
 @dataclass(frozen=True)
 class Finding:
-    """A proof with no `node_id` is against the folder, and so against whoever kept it."""
+    """One result of a check. A proof with no `node_id` is against the folder, and so against whoever kept it."""
 
     kind: Literal["proof", "suspicion", "unchecked", "note"]
     code: str
@@ -20,18 +23,45 @@ class Finding:
     task_id: str | None = None
 
 
+@dataclass(frozen=True)
+class Location:
+    """A round and a block of the history. Its methods make the findings that belong there."""
+
+    round_id: int | None = None
+    block: int | None = None
+
+    def proof(self, code: str, node_id: str | None, message: str) -> Finding:
+        """Signed evidence that a rule was broken. It makes the verdict `invalid`."""
+        return Finding("proof", code, self.round_id, node_id, self.block, message)
+
+    def suspicion(self, code: str, node_id: str, message: str) -> Finding:
+        """A sign of a fault that could also have an honest cause. It does not change the verdict."""
+        return Finding("suspicion", code, self.round_id, node_id, self.block, message)
+
+    def unchecked(self, code: str, node_id: str | None, message: str) -> Finding:
+        """A check that could not be made. Without a proof, it makes the verdict `incomplete`."""
+        return Finding("unchecked", code, self.round_id, node_id, self.block, message)
+
+    def note(self, code: str, node_id: str | None, message: str) -> Finding:
+        """Something that the rules allow, but that a reader should know."""
+        return Finding("note", code, self.round_id, node_id, self.block, message)
+
+
 @dataclass
 class AuditReport:
+    """What an audit found. `findings` holds the proofs and the suspicions."""
+
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[Finding] = field(default_factory=list)
+    #: The last block that a checkpoint or an anchor vouches for.
     anchored_through: int | None = None
     tasks: list[str] = field(default_factory=list)
+    #: How many blocks, transactions, model files and rounds were checked.
     checked: Counter[str] = field(default_factory=Counter)
-    # Within the rules, but a reader should know of them.
     notes: list[Finding] = field(default_factory=list)
-    # (task, round) -> client -> why, wherever localisation accused one. Each such client is suspected.
+    #: (task, round) -> client -> why, wherever localisation accused one. Each such client is suspected.
     accused: dict[tuple[str, int], dict[str, str]] = field(default_factory=dict)
-    # The task that new findings belong to.
+    #: The task that `add` gives to new findings.
     current_task: str | None = None
 
     @property
@@ -40,7 +70,15 @@ class AuditReport:
             return "invalid"
         return "incomplete" if self.unchecked else "valid"
 
+    def add(self, *findings: Finding) -> None:
+        """Enter each finding in the list for its kind."""
+        for finding in findings:
+            entries = {"unchecked": self.unchecked, "note": self.notes}.get(finding.kind, self.findings)
+            entries.append(replace(finding, task_id=self.current_task))
+
     def as_json(self) -> dict[str, Any]:
+        """Return what `fedwitness audit --json` prints."""
+
         def shown(findings: list[Finding]) -> list[dict[str, Any]]:
             has_tasks = len(self.tasks) > 1
             return [{k: v for k, v in asdict(finding).items() if has_tasks or k != "task_id"} for finding in findings]
@@ -52,34 +90,33 @@ class AuditReport:
             "unchecked": shown(self.unchecked),
         } | ({"notes": shown(self.notes)} if self.notes else {})
 
+    def _repr_html_(self) -> str:
+        """Show the verdict and a table of the findings, proofs first, in a notebook."""
+
+        def row(tag: str, values: list[Any]) -> str:
+            texts = ("" if value is None else escape(str(value)) for value in values)
+            return "<tr>" + "".join(f'<{tag} style="text-align: left">{text}</{tag}>' for text in texts) + "</tr>"
+
+        found = sorted([*self.findings, *self.unchecked, *self.notes], key=lambda finding: finding.kind != "proof")
+        assurance = "self-consistent" if self.anchored_through is None else f"anchored to block {self.anchored_through}"
+        heading = f"<p>Verdict: <strong>{self.verdict}</strong>{'' if self.verdict == 'invalid' else f', {assurance}'}."
+        if not found:
+            return f"{heading} No findings.</p>"
+        columns = ["kind", "code", *["task_id"] * (len(self.tasks) > 1), "round_id", "node_id", "block", "message"]
+        rows = "".join(row("td", [getattr(finding, name) for name in columns]) for finding in found[:_MOST_ROWS])
+        more = f"<p>{len(found) - _MOST_ROWS} more are in as_json().</p>" if len(found) > _MOST_ROWS else ""
+        # A message may quote a ledger, and a notebook would typeset what stands between dollar signs.
+        table = '<table class="tex2jax_ignore mathjax_ignore">'
+        return f"{heading}</p>{table}<thead>{row('th', columns)}</thead><tbody>{rows}</tbody></table>{more}"
+
 
 @dataclass(frozen=True)
 class Place:
-    """A round and a block, at which checks enter what they find."""
+    """Enters suspicions straight into a report."""
 
     report: AuditReport
     round_id: int | None = None
     block: int | None = None
 
-    def at(self, block: int) -> "Place":
-        return Place(self.report, self.round_id, block)
-
-    def prove(self, code: str, node_id: str | None, message: str) -> None:
-        self.report.findings.append(
-            Finding("proof", code, self.round_id, node_id, self.block, message, self.report.current_task)
-        )
-
     def suspect(self, code: str, node_id: str, message: str) -> None:
-        self.report.findings.append(
-            Finding("suspicion", code, self.round_id, node_id, self.block, message, self.report.current_task)
-        )
-
-    def cannot_check(self, code: str, node_id: str | None, message: str) -> None:
-        self.report.unchecked.append(
-            Finding("unchecked", code, self.round_id, node_id, self.block, message, self.report.current_task)
-        )
-
-    def note(self, code: str, node_id: str | None, message: str) -> None:
-        self.report.notes.append(
-            Finding("note", code, self.round_id, node_id, self.block, message, self.report.current_task)
-        )
+        self.report.add(Location(self.round_id, self.block).suspicion(code, node_id, message))

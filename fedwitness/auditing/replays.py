@@ -16,7 +16,7 @@ from fedwitness.fl_nodes.defenses.pipeline import Pipeline, RuleFailed
 from fedwitness.fl_nodes.selection.cohorts import Selection
 
 from ..errors import BadSetting, InputError
-from ..plugins.files import public_name, source_digest
+from ..plugins.files import public_name, source_digest, split_file_reference
 from ..plugins.kind import Kind
 from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR
 from ..runs.folder import PathLike
@@ -40,7 +40,7 @@ class Supplied:
             by_name: dict[tuple[str, str | None], list[PlugIn]] = {}
             for rule in rules:
                 entry = rule if isinstance(rule, PlugIn) else PlugIn.check(os.fspath(rule))
-                if digest := source_digest(entry.name):
+                if (digest := source_digest(entry.name)) and split_file_reference(entry.name):
                     entry = entry.model_copy(update={"name": os.path.abspath(entry.name)})
                 by_name.setdefault((public_name(entry.name), digest), []).append(entry)
             return cls(by_name, None if secret is None else Path(secret).read_text("ascii").strip())
@@ -68,8 +68,12 @@ class Supplied:
         if (key := f"{kind.noun} {task.rules_version} {rule!r}") in self._found:
             return self._found[key]
         is_other = rule.name in {given for given, _ in self.rules}
-        fix = "the file that you gave is not the one that the task declared" if is_other else "supply it with --rule"
-        problem = NotSupplied(f"the {kind.noun} {rule.name!r} is not built in; {fix}")
+        if rule.name.startswith("object:"):
+            other = "the object that you gave, or a global that it reads, is not as the task declared"
+            fix = "supply it with rules=[...] in Python, or with --rule and its file in private/objects"
+        else:
+            other, fix = "the file that you gave is not the one that the task declared", "supply it with --rule"
+        problem = NotSupplied(f"the {kind.noun} {rule.name!r} is not built in; {other if is_other else fix}")
         for given in self.rules.get((rule.name, rule.source_sha256), []):
             try:
                 return self._found.setdefault(key, local_rule(kind, rule, given, task.rules_version))

@@ -9,6 +9,7 @@ from fedwitness.chaincode import contract
 from fedwitness.chaincode.envelope import Transaction
 from fedwitness.chaincode.records import ModelRecord
 from fedwitness.chaincode.refusal import Refusal
+from fedwitness.fl_nodes.history import Signed
 from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 from fedwitness.ledger_gateway.world_state import Draft, KeyValues
 
@@ -30,14 +31,20 @@ class Entry:
     invalid: str | None = None
     is_repeat: bool = False
 
+    @property
+    def signed(self) -> Signed[Any]:
+        """The record, as the history of rounds takes it."""
+        return Signed(self.transaction.record, self.block, self.transaction.tx_id)
+
 
 def replay(blocks: Iterable[VerifiedBlock], scope: Collection[str] | None) -> Iterator[Entry]:
-    """The entries of some tasks, or of all. Other tasks are replayed too, as one may be a parent."""
+    """Yield the entries of the tasks in `scope`, or of all. Other tasks are replayed too, as one may be a parent."""
     with closing(KeyValues()) as state:
         yield from replay_on(state, blocks, scope)
 
 
 def replay_on(state: KeyValues, blocks: Iterable[VerifiedBlock], scope: Collection[str] | None) -> Iterator[Entry]:
+    """Like `replay`, on a world state that may already hold earlier blocks."""
     for block in blocks:
         entries = [_apply(state, block.number, transaction) for transaction in block.transactions]
         for rejected in block.rejected:
@@ -47,7 +54,7 @@ def replay_on(state: KeyValues, blocks: Iterable[VerifiedBlock], scope: Collecti
 
 
 def sound(entries: Iterable[Entry], folder: RunFolder) -> Iterator[Entry]:
-    """Those that count. Any damage is an error."""
+    """Yield the entries that count. Raise `DamagedLedger` at any damage or refused transaction."""
     try:
         for entry in entries:
             if entry.refusal:
@@ -71,7 +78,7 @@ def _apply(state: KeyValues, block: int, transaction: Transaction) -> Entry:
 
 
 def ledger(run: PathLike, round: int | None = None, node: str | None = None) -> list[dict[str, Any]]:
-    """A run's model records in ledger order, each with its `block` and `tx_id`."""
+    """Return a run's model records in ledger order, each with its `block` and `tx_id`."""
     folder = RunFolder.existing(run)
     found, nodes = [], set()
     for entry in sound(replay(verified_blocks(folder), tasks_in_scope(folder)), folder):

@@ -14,15 +14,16 @@ is the first signal, and an update's length the second. Honest training imitates
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from fedwitness.chaincode.records import LocalModel, Tensor
+from fedwitness.chaincode.records import LocalModel, Task, Tensor, in_node_order
 
-from ..weights import Weights
+from ..history import Round
+from ..weights import Weights, flatten
 from .base import Vector
 from .geometry import norm
 from .traces import Trace, Tracer, median_and_deviation
@@ -75,7 +76,7 @@ class Claim:
         is_size = isinstance(size, int | float) and size >= 1
         return cls(record.num_samples, record.training_accuracy, record.training_loss, size if is_size else None)
 
-    def has_learnt(self, median_loss: float | None = None) -> bool:
+    def has_converged(self, median_loss: float | None = None) -> bool:
         """Whether it has so little loss left that an honest update may be next to nothing."""
         return self.loss is not None and self.loss < max(_LEARNT, (median_loss or 0) / 10)
 
@@ -195,7 +196,7 @@ class Judge:
             least, most = usual[size]
             excess = length - most - math.log(_last_batch(claim.samples, batch_size, self._has_batch_norm))
             long = min(excess / (_LONG[1] if size else for_usual), 1 + (excess - at_first) / _LONG[0])
-            short = 0 if first and claim.has_learnt(loss) else (length - least) / math.log(_SHORT)
+            short = 0 if first and claim.has_converged(loss) else (length - least) / math.log(_SHORT)
             verdicts.append(Verdict(float(max(long, short)), _told(trace, length), "long" if long > short else "short"))
         return verdicts
 
@@ -206,6 +207,33 @@ class Localiser:
     def __init__(self) -> None:
         self.first: Scale | None = None
         self._missed_loss: float | None = None
+
+    def judge_round(
+        self,
+        task: Task,
+        round: Round,
+        origin: Vector | None,
+        load: Callable[[LocalModel], Weights | None],
+        on_update: Callable[[LocalModel, Vector], None] = lambda record, update: None,
+    ) -> dict[str, Verdict]:
+        """Return a verdict on each client whose model loads, or on none if fewer than `LEAST_CLIENTS` do.
+
+        `origin` is the round's global model as a vector, or None if it is gone. `load` returns None for a model that
+        is missing or unusable. Models are read one at a time, and `on_update` is called with each update.
+        """
+        tensors, published, traces = task.model.tensors, round.local_records(in_node_order(round.models)), {}
+        if origin is not None:
+            judge = Judge(tensors, origin)
+            with np.errstate(all="ignore"):
+                for record in published:
+                    if model := load(record):
+                        on_update(record, update := flatten(model, tensors) - origin)
+                        traces[record.node_id] = judge.trace_with_buffers(update, model)
+        if len(traces) < LEAST_CLIENTS:
+            self.miss([Claim.of(record) for record in published])
+            return {}
+        claims = [Claim.of(record) for record in round.local_records(traces)]
+        return dict(zip(traces, self.see(judge, list(traces.values()), claims), strict=True))
 
     def miss(self, claims: Sequence[Claim]) -> None:
         """Note a round whose models are gone, or too few of them usable."""
@@ -221,6 +249,12 @@ class Localiser:
         verdicts = judge.verdicts(traces, claims, self.first)
         self.first = self.first or now
         return verdicts
+
+
+def diverged(excluded: Mapping[str, str], models: int) -> list[str]:
+    """Return the clients whose models overflowed, if they are several and most of the round. They share a cause."""
+    overflowed = [client for client, reason in excluded.items() if reason == "non-finite"]
+    return overflowed if 2 * len(overflowed) > max(models, 2) else []
 
 
 def _score(verdict: Verdict) -> float:

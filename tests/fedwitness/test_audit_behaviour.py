@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import fedwitness
-from fedwitness.auditing.behaviour.attendance import Attendance, binomial_tail
-from fedwitness.auditing.behaviour.sketches import Sketcher
-from fedwitness.auditing.findings import Place
-from fedwitness.auditing.rounds import Round
+from fedwitness.auditing.checks.attendance import AttendanceCheck, binomial_tail
+from fedwitness.auditing.context import AuditContext
+from fedwitness.auditing.sketches import Sketcher
+from fedwitness.fl_nodes.history import Round, Signed
 from tests.support.history import member
 
 CLIENTS = [f"client-{n}" for n in range(8)]
@@ -128,13 +128,13 @@ def test_a_sketch_keeps_lengths_even_of_a_regular_vector():
 def test_a_short_drop_of_a_few_among_many_is_not_taken_for_random_loss(victims):
     clients, excused = [f"client-{n}" for n in range(60)], 0
     for seed in range(20):
-        rng, attendance, report = random.Random(seed), Attendance(), fedwitness.AuditReport()
+        rng, attendance = random.Random(seed), AttendanceCheck()
+        context = AuditContext(SimpleNamespace(task_id="task"), None, None, fedwitness.AuditReport())
         for round_id in range(1, 46):
             cohort = rng.sample(clients, 10)
             lost = [c for c in cohort if (c in clients[:victims] and round_id > 31 if victims else rng.random() < 0.03)]
-            opening = SimpleNamespace(record=SimpleNamespace(cohort=cohort))
-            closing = SimpleNamespace(excluded=dict.fromkeys(lost, "fetch-timeout"))
-            attendance.see(Round(opening, answered_in=dict.fromkeys(cohort, 1)), closing, Place(report, round_id))
-        attendance.conclude(report)
-        excused += bool(report.notes) and not report.findings
+            opening = Signed(SimpleNamespace(task_id="task", round_id=round_id, cohort=cohort), 1, "")
+            closing = Signed(SimpleNamespace(excluded=dict.fromkeys(lost, "fetch-timeout")), 2, "")
+            attendance.on_round(Round(opening, (), dict.fromkeys(cohort, opening), {}, closing), context)
+        excused += [finding.code for finding in attendance.on_end(context)] == ["background-loss"]
     assert excused == 0 if victims else excused >= 19

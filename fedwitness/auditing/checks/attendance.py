@@ -1,20 +1,23 @@
-"""Who goes missing more often than chance explains."""
+"""Suspects clients that go missing more often than chance explains."""
 
 import math
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.history import Round
 
-from ..findings import AuditReport, Place
-from ..rounds import Round
+from ..context import AuditContext
+from ..findings import Finding, Location
+from .base import Check, answer_of, closing_of, location_of
 
 Key = TypeVar("Key")
 
-# A network that loses more than this is not lightly lossy, whoever it hits.
+# The largest share of failed transfers that can pass for random loss.
 LIGHT_LOSS = 0.1
 # The chance that any client of a run stands out by luck.
 LEVEL = 0.01
@@ -26,6 +29,8 @@ _LOSSES = ("fetch-timeout", "unreachable")
 
 @dataclass
 class _Rates(Generic[Key]):
+    """Counts tries and misses, by client or by round."""
+
     tries: Counter[Key] = field(default_factory=Counter)
     misses: Counter[Key] = field(default_factory=Counter)
 
@@ -35,7 +40,7 @@ class _Rates(Generic[Key]):
             self.misses[key] += 1
 
     def standing_out(self) -> dict[Key, str]:
-        """Each with its statistic, in words."""
+        """Return those that miss significantly more often than the rest, each with its statistic in words."""
         found, tries, misses = {}, self.tries.total(), self.misses.total()
         for key, own in self.misses.items():
             other_misses, other_tries = misses - own, tries - self.tries[key]
@@ -48,43 +53,51 @@ class _Rates(Generic[Key]):
         return found
 
 
-class Attendance:
-    def __init__(self) -> None:
-        self._absences, self._losses, self._losses_by_round = _Rates[str](), _Rates[str](), _Rates[int | None]()
-        self._first_absence: dict[str, Place] = {}
-        self._lost: dict[tuple[str, int | None], Place] = {}
+class AttendanceCheck(Check):
+    """Tests each client's absences and failed transfers against the others' rates, and explains random loss."""
 
-    def see(self, closed: Round, closing: records.GlobalModel, place: Place) -> None:
-        for client in closed.opening.record.cohort:
-            is_silent = client not in closed.answered_in
+    codes = ("often-absent", "often-unreachable", "absent", "background-loss")
+    covers = (records.Decline,)
+
+    def __init__(self) -> None:
+        self._absences, self._losses, self._losses_by_round = _Rates[str](), _Rates[str](), _Rates[int]()
+        self._first_absence: dict[str, Location] = {}
+        self._lost: dict[tuple[str, int], Location] = {}
+
+    def on_round(self, round: Round, context: AuditContext) -> Iterable[Finding]:
+        if context.is_inherited(round):
+            return ()
+        closing, at = closing_of(round)
+        for client in round.global_record.record.cohort:
+            is_silent, decline = answer_of(round, client) is None, round.declines.get(client)
             self._absences.count(client, is_silent)
             if is_silent:
-                self._first_absence.setdefault(client, place)
-                continue
-            is_lost = closed.declines.get(client, closing.excluded.get(client)) in _LOSSES
-            self._losses.count(client, is_lost)
-            self._losses_by_round.count(place.round_id, is_lost)
-            if is_lost:
-                self._lost[client, place.round_id] = (
-                    place.at(closed.answered_in[client]) if client in closed.declines else place
-                )
+                self._first_absence.setdefault(client, at)
+            # An unavailable client attempts no transfer, so its round says nothing about the network.
+            elif (reason := decline.record.reason if decline else closing.excluded.get(client)) != "unavailable":
+                self._losses.count(client, reason in _LOSSES)
+                self._losses_by_round.count(round.number, reason in _LOSSES)
+                if reason in _LOSSES:
+                    self._lost[client, round.number] = location_of(decline) if decline else at
+        return ()
 
-    def conclude(self, report: AuditReport) -> None:
+    def on_end(self, context: AuditContext) -> Iterator[Finding]:
         absent, unreachable = self._absences.standing_out(), self._losses.standing_out()
-        for client, place in self._first_absence.items():
+        for client, at in self._first_absence.items():
             if client in absent:
                 why = "It was down, or was cut off from the ledger."
-                place.suspect("often-absent", client, f"{client} gave no answer {absent[client]}. {why}")
+                yield at.suspicion("often-absent", client, f"{client} gave no answer {absent[client]}. {why}")
             else:
                 times = f"{self._absences.misses[client]} of {self._absences.tries[client]} times"
-                place.note("absent", client, f"{client} gave no answer {times}, which chance can explain.")
-        first = {client: place for (client, _), place in reversed(self._lost.items())}
+                yield at.note("absent", client, f"{client} gave no answer {times}, which chance can explain.")
+        first = {client: at for (client, _), at in reversed(self._lost.items())}
         for client in records.in_node_order(unreachable):
-            first[client].suspect("often-unreachable", client, f"A transfer of {client} failed {unreachable[client]}.")
-        self._excuse_background(report, set(unreachable))
+            message = f"A transfer of {client} failed {unreachable[client]}."
+            yield first[client].suspicion("often-unreachable", client, message)
+        yield from self._explain_random_loss(set(unreachable), context)
 
-    def _excuse_background(self, report: AuditReport, singled_out: set[str]) -> None:
-        """Losses that are light, and even over clients and rounds, say nothing about any one client."""
+    def _explain_random_loss(self, singled_out: set[str], context: AuditContext) -> Iterator[Finding]:
+        """Replace the suspicions of single transfers by one note, if they are few and evenly spread."""
         bad_rounds = self._losses_by_round.standing_out()
         even = {
             (client, round_id)
@@ -92,22 +105,17 @@ class Attendance:
             if client not in singled_out and round_id not in bad_rounds
         }
         tries = [count for client, count in self._losses.tries.items() if client not in singled_out]
-        clients, rounds = Counter(client for client, _ in even), {round_id or 0 for _, round_id in even}
+        clients, rounds = Counter(client for client, _ in even), {round_id for _, round_id in even}
         if min(len(clients), len(rounds)) < _SPREAD or len(even) > LIGHT_LOSS * sum(tries):
             return
         span = (max(rounds) - min(rounds) + 1) / len(self._losses_by_round.tries)
         chance_of_so_short = min(1.0, len(even) * min(span, 1.0) ** (len(even) - 1))
-        both = chance_of_so_short * _chance_of_so_few(list(clients.values()), tries)
-        if not both or both * (1 - math.log(both)) <= LEVEL:  # Fisher's way to join two chances.
+        both = chance_of_so_short * _chance_of_bunching(list(clients.values()), tries)
+        if not both or both * (1 - math.log(both)) <= LEVEL:  # Fisher's method of combining two p-values.
             return
         excused = {(client, self._lost[client, round_id].block) for client, round_id in even}
-        report.findings[:] = [
-            finding
-            for finding in report.findings
-            if finding.code not in ("transfer-failed", "download-failed")
-            or (finding.node_id, finding.block) not in excused
-        ]
-        Place(report).note(
+        context.withdraw(lambda f: f.code in ("transfer-failed", "download-failed") and (f.node_id, f.block) in excused)
+        yield Location().note(
             "background-loss",
             None,
             f"{len(even)} of {sum(tries)} exchanges failed, at {len(clients)} clients in {len(rounds)} rounds. "
@@ -115,8 +123,8 @@ class Attendance:
         )
 
 
-def _chance_of_so_few(losses: list[int], tries: list[int]) -> float:
-    """That losses which fall on any of the clients' tries alike bunch at clients as much as these. By shuffling."""
+def _chance_of_bunching(losses: list[int], tries: list[int]) -> float:
+    """Return the chance that random losses bunch at clients as much as these do, by a permutation test."""
     rng, ends, bunching = np.random.default_rng(0), np.cumsum(tries), sum(count**2 for count in losses)
 
     def shuffled() -> int:
@@ -127,7 +135,7 @@ def _chance_of_so_few(losses: list[int], tries: list[int]) -> float:
 
 
 def binomial_tail(least: int, tries: int, rate: float) -> float:
-    """The chance of `least` or more."""
+    """Return the chance of at least `least` hits in `tries`."""
 
     def chance(count: int) -> float:
         ways = math.lgamma(tries + 1) - math.lgamma(count + 1) - math.lgamma(tries - count + 1)

@@ -1,4 +1,4 @@
-"""An update in a thousand numbers, which keep its length and its angles to within a few per cent."""
+"""Reduces an update to about a thousand numbers, which keep its length and its angles to within a few per cent."""
 
 import numpy as np
 from numpy.typing import NDArray

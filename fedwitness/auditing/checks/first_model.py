@@ -1,0 +1,40 @@
+"""Checks a task's first global model against what the task declared."""
+
+from collections.abc import Iterator
+
+from fedwitness.chaincode import records
+from fedwitness.fl_nodes.history import Round, Signed
+from fedwitness.fl_nodes.weights import UnusableModel, load_weights
+
+from ..context import AuditContext
+from ..findings import Finding
+from .base import Check, location_of
+
+
+class FirstModelCheck(Check):
+    """The first model must have the task's tensors, and be the one that `start_from` names."""
+
+    codes = ("unusable-global-model", "wrong-start")
+    covers = (records.Task, records.GlobalModel)
+
+    def on_open(
+        self, signed: Signed[records.GlobalModel], last: Round | None, context: AuditContext
+    ) -> Iterator[Finding]:
+        if last:
+            return
+        task, record, at = context.task, signed.record, location_of(signed)
+        server = task.node_id
+        # The contract holds a task with a parent to the parent's model instead.
+        if (start := task.start_from) and not task.parent and start.first_model_sha256 != record.sha256:
+            yield at.proof(
+                "wrong-start",
+                server,
+                f"{server} declared that the task starts from {start.name!r}, as the model "
+                f"{start.first_model_sha256[:12]}, but signed {record.sha256[:12]} as its first.",
+            )
+        try:
+            if file := context.file(record.sha256, server):
+                load_weights(file, task.model.tensors)
+        except UnusableModel as fault:
+            message = f"{server} signed a first model that does not fit its own task: {fault}."
+            yield at.proof("unusable-global-model", server, message)

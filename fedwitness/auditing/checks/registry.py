@@ -1,0 +1,43 @@
+"""The checks that every audit makes, in the order in which they run."""
+
+from fedwitness.chaincode import records
+
+from .aggregation import AggregationCheck
+from .attendance import AttendanceCheck
+from .base import Check
+from .claims import ClaimsCheck
+from .cohort import CohortCheck
+from .declines import DeclinesCheck
+from .exclusions import ExclusionsCheck
+from .figures import FiguresCheck
+from .finish import FinishCheck
+from .first_model import FirstModelCheck
+from .hyperparameters import HyperparametersCheck
+from .membership import MembershipCheck
+from .model_files import ModelFilesCheck
+from .pruning import PruningCheck
+from .quorum import QuorumCheck
+from .repair import RepairCheck
+from .updates import UpdatesCheck
+
+CHECKS: tuple[type[Check], ...] = (
+    ModelFilesCheck,
+    MembershipCheck,
+    DeclinesCheck,
+    FiguresCheck,
+    FirstModelCheck,
+    ExclusionsCheck,
+    QuorumCheck,
+    RepairCheck,
+    AggregationCheck,
+    AttendanceCheck,
+    ClaimsCheck,
+    UpdatesCheck,
+    HyperparametersCheck,
+    CohortCheck,
+    PruningCheck,  # After all that read files, since it sums up what they could not check.
+    FinishCheck,
+)
+
+#: The contract verifies all that can be verified of these, and the audit replays the contract.
+COVERED_BY_CONTRACT = (records.Join,)

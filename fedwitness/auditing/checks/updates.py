@@ -1,0 +1,146 @@
+"""Suspects updates that are empty, copied, repeated, or far from the others of their round."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedwitness.chaincode import records
+from fedwitness.fl_nodes.defenses.base import Vector
+from fedwitness.fl_nodes.defenses.faults import Claim, Localiser, Verdict
+from fedwitness.fl_nodes.history import Round
+from fedwitness.fl_nodes.weights import UnusableModel, Weights, flatten, load_weights
+
+from ..context import AuditContext
+from ..findings import Finding, Location
+from ..patterns import Pattern
+from ..sketches import Sketcher
+from .base import Check, location_of
+
+# Two updates that differ by no more than this share of their length count as copies.
+_COPY = 0.02
+# Updates are compared with all others in batches of this size.
+_BATCH = 512
+
+
+@dataclass(frozen=True)
+class _Update:
+    record: records.LocalModel
+    at: Location
+    sketch: NDArray[np.float64]
+    length: float
+
+
+class UpdatesCheck(Check):
+    """Suspects whomever localisation accuses, and finds copies and repeats. It keeps one sketch for each client."""
+
+    codes = ("empty-update", "outlying-update", "faulty-update", "copied-update", "stale-update")
+    covers = (records.LocalModel,)
+
+    def __init__(self) -> None:
+        self._localiser = Localiser()
+        self._sketch = Sketcher()
+        self._previous: dict[str, tuple[str, str | None, NDArray[np.float64]]] = {}
+        self._copied, self._stale = Pattern("copied-update"), Pattern("stale-update")
+        self._by_signal = {
+            "short": Pattern("empty-update"),
+            "long": Pattern("outlying-update"),
+            "separation": Pattern("faulty-update"),
+        }
+
+    def on_round(self, round: Round, context: AuditContext) -> Iterable[Finding]:
+        # A repair's rounds are measured against its parent's first.
+        if context.is_inherited(round) and self._localiser.first:
+            return ()
+        task, load, updates = context.task, partial(_load, context), []
+        model = load(round.global_record.record)
+        origin = flatten(model, task.model.tensors) if model else None
+
+        def sketch_update(record: records.LocalModel, update: Vector) -> None:
+            sketch, at = self._sketch(update), location_of(round.models[record.node_id])
+            updates.append(_Update(record, at, sketch, float(np.linalg.norm(sketch))))
+
+        verdicts = self._localiser.judge_round(task, round, origin, load, sketch_update)
+        if origin is None or context.is_inherited(round):
+            return ()
+        for update in updates:
+            if verdicts:
+                self._count_verdict(update, verdicts[update.record.node_id], context)
+            else:
+                self._count_if_empty(update)
+        self._compare([update for update in updates if 0 < update.length < np.inf], round, origin)
+        return ()
+
+    def on_end(self, context: AuditContext) -> Iterator[Finding]:
+        empty, long, faulty = (pattern.suspicions() for pattern in self._by_signal.values())
+        stale = self._stale.suspicions()
+        yield from (*empty, *self._copied.suspicions(), *stale, *long)
+        # A plainer finding that is as early explains a faulty update too.
+        explained_from: dict[str | None, float] = {}
+        for finding in (*empty, *long, *stale):
+            explained_from[finding.node_id] = min(finding.round_id or 0, explained_from.get(finding.node_id, np.inf))
+        yield from (f for f in faulty if (f.round_id or 0) < explained_from.get(f.node_id, np.inf))
+
+    def _count_verdict(self, update: _Update, verdict: Verdict, context: AuditContext) -> None:
+        client = update.record.node_id
+        evidence = f"localisation gives {client} a score of {verdict.score:.1f}, as {verdict.reason}"
+        for signal, pattern in self._by_signal.items():
+            pattern.add(client, update.at, evidence if verdict.is_faulty and verdict.signal == signal else None)
+        if verdict.is_faulty:
+            accused = context.report.accused.setdefault((context.task.task_id, update.record.round_id), {})
+            accused[client] = verdict.reason
+
+    def _count_if_empty(self, update: _Update) -> None:
+        """With too few updates to compare, only one that is exactly zero stands out."""
+        client, is_empty = update.record.node_id, not (update.length or Claim.of(update.record).has_converged())
+        self._by_signal["short"].add(client, update.at, f"the update of {client} is empty" if is_empty else None)
+
+    def _compare(self, updates: list[_Update], round: Round, origin: Vector) -> None:
+        """Compare each update with its client's previous one, and with the others of its round."""
+        asked: dict[str, Any] = round.global_record.record.hyperparameters
+        batch_size = asked["batch_size"] if isinstance(asked.get("batch_size"), int) else 0
+        with np.errstate(all="ignore"):
+            rounding = 2 * float(np.finfo(origin.dtype).eps * np.linalg.norm(self._sketch(origin)))
+        # A client with one batch has no noise of its own, so it may repeat itself, and Adam sends little but its signs.
+        noisy = [update for update in updates if update.record.num_samples > batch_size]
+        for update in updates:
+            self._count_if_stale(update, rounding, is_noisy=update.record.num_samples > batch_size)
+        if len(comparable := noisy if asked.get("optimizer") == "adam" else updates) > 1:
+            self._count_copies(comparable)
+
+    def _count_if_stale(self, update: _Update, rounding: float, is_noisy: bool) -> None:
+        record, client, evidence = update.record, update.record.node_id, None
+        sha256, base, sketch = self._previous.get(client, ("", record.base_sha256, update.sketch))
+        if base != record.base_sha256 and update.length > 1000 * rounding:
+            if sha256 == record.sha256:
+                evidence = f"{client} sent its last model again, though the global one had changed"
+            elif is_noisy and (gap := float(np.linalg.norm(update.sketch - sketch))) <= rounding:
+                evidence = f"{client} sent its last update again, to within {gap / update.length:.1g} of its length"
+        self._stale.add(client, update.at, evidence)
+        self._previous[client] = record.sha256, record.base_sha256, update.sketch
+
+    def _count_copies(self, updates: list[_Update]) -> None:
+        sketches, lengths = np.stack([u.sketch for u in updates]), np.array([u.length for u in updates])
+        for start in range(0, len(updates), _BATCH):
+            rows = slice(start, start + _BATCH)
+            with np.errstate(all="ignore"):
+                squares = lengths[rows, None] ** 2 + lengths**2 - 2 * sketches[rows] @ sketches.T
+                gaps = np.sqrt(np.maximum(squares, 0)) / lengths[rows, None]
+            np.fill_diagonal(gaps[:, start:], np.inf)
+            for update, own in zip(updates[rows], gaps, strict=True):
+                client, nearest = update.record.node_id, updates[int(own.argmin())].record.node_id
+                evidence = f"the updates of {client} and {nearest} differ by {own.min():.2%} of their length"
+                self._copied.add(client, update.at, evidence if own.min() <= _COPY else None)
+
+
+def _load(context: AuditContext, record: records.ModelRecord) -> Weights | None:
+    """Return None for a model that is missing or unusable. Other checks report those."""
+    task, file = context.task, context.file(record.sha256, record.node_id)
+    if file and record.size <= task.max_model_size and not all(tensor.buffer for tensor in task.model.tensors):
+        with suppress(UnusableModel):
+            return load_weights(file, task.model.tensors)
+    return None

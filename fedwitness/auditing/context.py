@@ -1,0 +1,51 @@
+"""What a check may read beside the records."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedwitness.chaincode.records import Task
+from fedwitness.fl_nodes.history import Round
+
+from .files import Copy, ModelFiles
+from .findings import AuditReport, Finding
+from .replays import Supplied
+
+
+@dataclass
+class AuditContext:
+    """The task that is being audited, its files, and the rules that the auditor supplied."""
+
+    task: Task
+    files: ModelFiles
+    supplied: Supplied
+    report: AuditReport
+    #: Whether these records were audited before, and are read again only to set up the audit of a repair.
+    is_rereading: bool = False
+    #: In a repair: the task that it repairs, and the round that it closes again, as that task closed it.
+    parent: Task | None = None
+    repaired: Round | None = None
+    _copies: dict[tuple[str, str], list[Copy]] = field(default_factory=dict)
+
+    def copies(self, sha256: str, maker: str) -> list[Copy]:
+        """Return the maker's and the server's copies of a file, whether or not they are intact."""
+        if (sha256, maker) not in self._copies:
+            self._copies[sha256, maker] = self.files.copies(sha256, [maker, self.task.node_id])
+        return self._copies[sha256, maker]
+
+    def file(self, sha256: str, maker: str) -> Path | None:
+        """Return a copy that has this digest, if the folder has one."""
+        return next((copy.path for copy in self.copies(sha256, maker) if copy.is_intact), None)
+
+    def forget_files(self) -> None:
+        """Drop the look-ups of the round that has closed."""
+        self._copies.clear()
+
+    def is_inherited(self, round: Round) -> bool:
+        """Whether the clients' part in this round was audited before, under the task that a repair goes back to."""
+        return self.is_rereading or round.global_record.record.task_id != self.task.task_id
+
+    def withdraw(self, is_explained: Callable[[Finding], bool]) -> None:
+        """Take back the suspicions that the whole history explains. A proof is never taken back."""
+        findings = self.report.findings
+        findings[:] = [finding for finding in findings if finding.kind == "proof" or not is_explained(finding)]

@@ -278,3 +278,7 @@ class RoundScored(Event):
     #: None if the round was not timed from its start.
     seconds: float | None = None
     seconds_evaluation: float = 0
+
+    def score(self, metric: str) -> float | None:
+        """Return the value of one of the objective's metrics, or None if the round has none."""
+        return {"accuracy": self.accuracy, "loss": self.loss, **self.scores}.get(metric)

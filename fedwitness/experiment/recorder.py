@@ -7,151 +7,158 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any, get_args
 
-from fedwitness.attacks.base import IDLE_ACTIONS
 from fedwitness.chaincode.records import ModelRecord, TransferFault
+from fedwitness.fl_nodes import events
+from fedwitness.fl_nodes.events import Event
 
 from ..errors import DamagedLedger, InputError
+from ..runs import events as run_events
 from ..runs.folder import RunFolder, write_json
-from ..runs.journal import Event
+from ..runs.journal import typed
 from ..runs.repair import Repair
-from ..runs.results import COSTS, METRICS, read_metrics, read_truth
-from ..runs.spreadsheets import append_csv, write_csv
+from ..runs.results import COSTS, read_metrics, read_truth
 from ..runs.timeline import Timeline
 from ..scenarios.schema import Scenario
 from ..version import __version__
-from .tallies import Detection, ModelReader, PrivacySpent
+from .metrics_table import MetricsTable, Row
+from .tallies import DetectionRates, ModelReader, PrivacySpent
+from .training import objective_of
+from .truth import GroundTruth
 
 FORMAT = 1
 
-# Acts after which a client's model may well be missing.
-_BLOCKING_ACTIONS = ("drop", "reset", "delay", "modify", "serve-local", "serve-global", "showing")
 # Only the clients can measure these.
 _CLIENTS_COSTS = ("bytes_download", "seconds_download", "seconds_training")
+_LOST_TRANSFER_REASONS = ("absent", *get_args(TransferFault))
 _SHOWN = 5
-
-# round, node, action, and a detail or ""
-_Act = tuple[int, str, str, str]
 
 
 class Recorder:
-    """With `deployed`, it sees the server's events alone, and reads the ledger's model records through that."""
+    """Keeps a run's results: it writes metrics.csv as events arrive, and the other two files on request.
+
+    A deployed server sees only its own events. It passes `deployed`, which reads the model records from the ledger.
+    """
 
     def __init__(self, folder: RunFolder, scenario: Scenario, deployed: ModelReader | None = None) -> None:
         self._is_deployed = deployed is not None
         self._folder = folder
         self._scenario = scenario
-        self.metrics: list[dict[str, Any]] = []
+        objective = objective_of(scenario)
+        #: The name of the objective's own metric.
+        self.metric: str = objective.metric
+        self._higher_is_better = bool(objective.higher_is_better)
         self.completed = self.is_closed = False
-        self.earlier_seconds = 0.0
         self.anchor: dict[str, Any] | None = None
         self.more_warnings: list[str] = []
+        self._earlier_seconds = 0.0
         self._facts: dict[str, Any] = dict.fromkeys(["final_model", "stop_reason", "data_sha256", "ledger"])
-        self._acts: list[set[_Act]] = [set() for _ in scenario.attacks]
+        self._truth = GroundTruth(scenario)
+        self._detection = DetectionRates(scenario, knows_attackers=not deployed)
+        self._table = MetricsTable(folder.metrics, self.metric, self._detection.rates)
         self._rerouted: Counter[int] | None = Counter() if any(d.name == "reroute" for d in scenario.defenses) else None
-        self._losses: list[tuple[int, str, str]] = []
+        self._lost_transfers: list[tuple[int, str, str]] = []
         self._skipped: dict[int, str] = {}
-        self._columns = [*METRICS, *COSTS]
-        self._measured: dict[str, float | None] = {}
         self._costs: dict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(COSTS, 0))
-        self._unknown = dict.fromkeys(_CLIENTS_COSTS if deployed else ())
-        self._detection = Detection(scenario, knows_attackers=not deployed)
+        self._unknown_costs = dict.fromkeys(_CLIENTS_COSTS if deployed else ())
         self._privacy = PrivacySpent(scenario, deployed or self._stored_models)
         self._privacy_at_close: dict[str, Any] | None = None
 
+    @property
+    def metrics(self) -> list[Row]:
+        """The rows of metrics.csv. With `start_from` the first is round 0, so count rounds by `last_round`."""
+        return self._table.rows
+
+    @property
+    def last_round(self) -> int:
+        """The last round that has been scored, or 0."""
+        return self._table.last_round
+
     def inherit(self, repair: Repair) -> None:
-        """The figures and the truth of a repair are those of its whole line of rounds."""
-        again = repair.parent.round_id
+        """Start a repair's results with those of its parent, up to the round that is restarted."""
+        restarted = repair.parent.round_id
         rows = read_metrics(repair.folder)
-        self.metrics += [row for number, row in rows.items() if number < again]
+        self._table.inherit({number: row for number, row in rows.items() if number < restarted})
         # That round's models were trained and fetched once, by the parent.
-        spent = {name: value for name, value in rows.get(again, {}).items() if value}
-        self._costs[again].update({name: spent[name] for name in (spent.keys() & COSTS) - {"seconds_aggregation"}})
+        spent = {name: value for name, value in rows.get(restarted, {}).items() if value}
+        self._costs[restarted].update({name: spent[name] for name in (spent.keys() & COSTS) - {"seconds_aggregation"}})
         if self._rerouted is not None:
-            self._rerouted[again] = int(spent.get("rerouted", 0))
-        self._columns = list(self.metrics[0]) if self.metrics else self._columns
+            self._rerouted[restarted] = int(spent.get("rerouted", 0))
         self._facts["parent"] = repair.parent.model_dump() | {"barred": repair.barred}
-        for acts, attack in zip(self._acts, read_truth(repair.folder), strict=False):
-            acts.update((a.round_id, a.node_id, a.action, a.detail) for a in attack.acts if a.round_id <= again)
+        self._truth.inherit(read_truth(repair.folder), restarted)
 
-    def catch_up(self, events: Iterable[Event]) -> None:
-        """With the journal of a run that goes on."""
-        inherited = len(self.metrics)
-        for event in events:
+    def catch_up(self, journal: Iterable[Event]) -> None:
+        """Record the events from before a run was resumed."""
+        inherited = self.last_round
+        for event in journal:
             self.record(event)
-        self.earlier_seconds = sum(row["seconds"] or 0 for row in self.metrics[inherited:])
+        self._earlier_seconds = sum(row["seconds"] or 0 for row in self.metrics if row["round"] > inherited)
 
-    def record(self, event: Event) -> None:
-        match event["kind"]:
-            case "started":
-                self._facts.update(data_sha256=event["data_sha256"], ledger=event["ledger"])
-                self._facts.setdefault("disk_estimate", event.get("disk_estimate"))
-                write_csv(self._folder.metrics, self._columns, self.metrics)
-            case "data":
-                self._facts["data_notes"] = event["notes"]
-            case "resumed":
-                self._forget_from(event["round_id"])
-            case "replaced":
-                self.more_warnings.append(f"In round {len(self.metrics) + 1}, {event['why']}. It was replaced.")
-            case "round":
+    def record(self, event: Event | dict[str, Any]) -> None:
+        """Take in one event."""
+        match event := typed(event):
+            case events.ModelEvent():
+                pass  # Most events are these, so they skip the other cases.
+            case events.CostMeasured():
+                costs, spent = self._costs[event.round_id], vars(event)
+                for name in spent.keys() & costs.keys():
+                    costs[name] += spent[name]
+            case events.AttackActed():
+                self._truth.add(event)
+            case events.RoundScored() if event.round not in self._table:  # A resume in round 1 scores round 0 again.
                 self._record_round(event)
-            case "rule":
-                self._detection.see(event)
-            case "skip":
-                self._skipped[event["round_id"]] = event["why"]
-            case "phase":
-                for name in event.keys() & COSTS:
-                    self._costs[event["round_id"]][name] += event[name]
-            case "act":
-                act = event["round_id"], event["node_id"], event["action"], event.get("detail") or ""
-                self._acts[event["attack"]].add(act)
-            case "rerouted" if self._rerouted is not None:
-                self._rerouted[event["round_id"]] += 1
-            case "packets":
+            case events.RuleApplied():
+                self._detection.add(event)
+            case events.RoundSkipped():
+                self._skipped[event.round_id] = event.why
+            case events.FetchRerouted() if self._rerouted is not None:
+                self._rerouted[event.round_id] += 1
+            case events.ClientExcluded() | events.ClientDeclined() if event.reason in _LOST_TRANSFER_REASONS:
+                self._lost_transfers.append((event.round_id, event.node_id, event.reason))
+            case events.DataRead():
+                self._facts["data_notes"] = event.notes
+            case events.Resumed():
+                self._forget_from(event.round_id)
+            case events.TaskFinished():
+                self._facts["stop_reason"] = event.reason
+                # A task that stops on its score does so after the next round has been made ready.
+                self._truth.forget_from(self.last_round + 1)
+            case run_events.RunStarted():
+                self._facts.update(data_sha256=event.data_sha256, ledger=event.ledger)
+                self._facts.setdefault("disk_estimate", event.disk_estimate)
+                self._table.write()
+            case run_events.WorkerReplaced():
+                self.more_warnings.append(f"In round {self.last_round + 1}, {event.why}. It was replaced.")
+            case run_events.PacketsCounted():
                 self._record_packets(event)
-            case "excluded" | "roundDecline":
-                if event["reason"] in ("absent", *get_args(TransferFault)):
-                    self._losses.append((event["round_id"], event["node_id"], event["reason"]))
-            case "taskFinish":
-                self._facts["stop_reason"] = event["reason"]
-                # On accuracy, it stops after the next round has been made ready.
-                self._acts = [{act for act in acts if act[0] <= len(self.metrics)} for acts in self._acts]
-            case "completed":
+            case run_events.TrainingCompleted():
                 self.completed = True
-            case "anchored":
-                self.anchor = event["receipt"]
-            case "closed":
+            case run_events.RunAnchored():
+                self.anchor = event.receipt
+            case run_events.FolderClosed():
                 self.is_closed = True
                 self._privacy_at_close = self._privacy.summary()  # Before an attack rewrites the ledger.
 
     def write_truth(self) -> None:
-        attacks = [
-            entry.model_dump(include={"name", "from_round", "to_round"})
-            | {
-                "clients": self._scenario.named_clients(entry.clients),
-                "acted": _has_acted(acts),
-                "acts": [
-                    {"round_id": round_id, "node_id": node_id, "action": action}
-                    | ({"detail": detail} if detail else {})
-                    for round_id, node_id, action, detail in sorted(acts)
-                ],
-            }
-            for entry, acts in zip(self._scenario.attacks, self._acts, strict=True)
-        ]
-        write_json(self._folder.path / "truth.json", {"format": FORMAT, "attacks": attacks})
+        """Write truth.json."""
+        write_json(self._folder.truth, {"format": FORMAT, "attacks": self._truth.as_json()})
 
     def write_summary(self, status: str, seconds: float, **more: Any) -> dict[str, Any]:
-        last = self.metrics[-1] if self.metrics else {}
+        """Write summary.json, and return what it holds. `seconds` is the time since the run started or resumed."""
+        table, rows = self._table, self.metrics
         summary = {
             "format": FORMAT,
             "status": status,
-            "rounds": last.get("round", 0),
-            "accuracy": last.get("accuracy"),
-            "loss": _finite(last.get("loss")),
-            "metrics": {name: _finite(value) for name, value in self._measured.items()} | self._detection.rates(),
-            "costs": {name: _total([row[name] for row in self.metrics]) for name in COSTS} | self._unknown,
+            "rounds": self.last_round,
+            "accuracy": table.last_row.get("accuracy"),
+            "loss": _finite(table.last_row.get("loss")),
+            "metric": self.metric,
+            "score": _finite(table.last_score),
+            "higher_is_better": self._higher_is_better,
+            "metrics": {name: _finite(value) for name, value in table.last_measured.items()} | self._detection.rates(),
+            "costs": {name: _total([row[name] for row in rows]) for name in COSTS} | self._unknown_costs,
             "privacy": self._privacy_at_close or self._privacy.summary(),
             **self._facts,
-            "seconds": round(self.earlier_seconds + seconds, 3),
+            "seconds": round(self._earlier_seconds + seconds, 3),
             **more,
             "warnings": self._warnings(),
             "versions": {"fedwitness": __version__, "python": platform.python_version()}
@@ -165,73 +172,68 @@ class Recorder:
             timeline = Timeline.read(self._folder)
         except (DamagedLedger, InputError):
             return None
-        if timeline.closed < len(self.metrics):  # It was cut, and would understate what was spent.
+        if timeline.closed < self.last_round:  # It was cut, and would understate what was spent.
             return None
         return [entry.record for entry in timeline.entries if isinstance(entry.record, ModelRecord)]
 
     def _forget_from(self, round_id: int) -> None:
-        """That round is played again, and tells all of this anew."""
+        """Drop what is known of a round that runs again, since it emits its events again."""
         self._facts["resumed_in"] = [*self._facts.get("resumed_in", []), min(round_id, self._scenario.rounds)]
-        self._acts = [{act for act in acts if act[0] < round_id} for acts in self._acts]
-        self._losses = [loss for loss in self._losses if loss[0] < round_id]
+        self._truth.forget_from(round_id)
+        self._lost_transfers = [lost for lost in self._lost_transfers if lost[0] < round_id]
         self._detection.forget_from(round_id)
         for by_round in self._costs, self._skipped, self._rerouted or {}:
             by_round.pop(round_id, None)
 
-    def _record_round(self, event: Event) -> None:
-        costs = (self._costs.pop(event["round"], None) or dict.fromkeys(COSTS, 0)) | {
-            "seconds_evaluation": event["seconds_evaluation"]
+    def _record_round(self, event: events.RoundScored) -> None:
+        costs = self._costs.pop(event.round, None) or dict.fromkeys(COSTS, 0)
+        costs["seconds_evaluation"] = event.seconds_evaluation
+        row: Row = {
+            "round": event.round,
+            "accuracy": event.accuracy,
+            "loss": event.loss,
+            "reported_training_accuracy": event.reported_training_accuracy,
+            "reported_test_accuracy": event.reported_test_accuracy,
+            "included": len(event.included),
+            "excluded": len(event.excluded),
+            "seconds": event.seconds and round(event.seconds, 4),
         }
-        # A user's column must not take the place of one of ours.
-        taken = (*METRICS, *COSTS, *(() if self._rerouted is None else ["rerouted"]))
-        self._measured = {f"own_{n}" if n in taken else n: value for n, value in event["metrics"].items()}
-        row = {name: event[name] for name in METRICS} | self._measured | self._detection.rates(event["round"])
         if self._rerouted is not None:
-            row["rerouted"] = self._rerouted[event["round"]]
-        row.update(
-            included=len(event["included"]),
-            excluded=len(event["excluded"]),
-            seconds=event["seconds"] and round(event["seconds"], 4),
-        )
-        self.metrics.append(row := row | {name: round(value, 4) for name, value in costs.items()} | self._unknown)
-        if new := [name for name in row if name not in self._columns]:
-            self._columns[-len(COSTS) : -len(COSTS)] = new
-            self.metrics[:] = [
-                dict.fromkeys(self._columns) | self._detection.rates(old["round"]) | old for old in self.metrics
-            ]
-            write_csv(self._folder.metrics, self._columns, self.metrics)
-        else:
-            append_csv(self._folder.metrics, self._columns, row)
-        self._facts["final_model"] = event["sha256"]
-        if event["skipped"]:
-            self._skipped.setdefault(event["round"], "too few usable models")
+            row["rerouted"] = self._rerouted[event.round]
+        row |= {name: round(value, 4) for name, value in costs.items()} | self._unknown_costs
+        self._table.add(row, event.metrics, event.scores)
+        if event.round == self.last_round:
+            self._facts["final_model"] = event.sha256
+        if event.skipped:
+            self._skipped.setdefault(event.round, "too few usable models")
 
-    def _record_packets(self, event: Event) -> None:
-        self._facts["packets_overflowed"] = self._facts.get("packets_overflowed", 0) + event["overflowed"]
-        if event["overflowed"]:
+    def _record_packets(self, event: run_events.PacketsCounted) -> None:
+        self._facts["packets_overflowed"] = self._facts.get("packets_overflowed", 0) + event.overflowed
+        if event.overflowed:
             self.more_warnings.append(
-                f"{event['overflowed']} packets came faster than the interceptor took them, and were lost. "
+                f"{event.overflowed} packets came faster than the interceptor took them, and were lost. "
                 "No attack dropped them, and TCP sent them again."
             )
-        if event["uncaptured"]:
-            self.more_warnings.append(f"traffic.pcap lacks {event['uncaptured']} packets that came too fast to save.")
+        if event.uncaptured:
+            self.more_warnings.append(f"traffic.pcap lacks {event.uncaptured} packets that came too fast to save.")
 
     def _warnings(self) -> list[str]:
         warnings = [
-            f"attacks.{n} ({entry.name}) never acted: it changed nothing in this run."
-            for n, (entry, acts) in enumerate(zip(self._scenario.attacks, self._acts, strict=True))
-            if not _has_acted(acts)
+            f"attacks.{n} ({self._scenario.attacks[n].name}) never acted: it changed nothing in this run."
+            for n in self._truth.idle_attacks()
         ]
-        attacked = {(r, node) for acts in self._acts for r, node, action, _ in acts if action in _BLOCKING_ACTIONS}
-        lost = [f"{node} in round {r} ({why})" for r, node, why in sorted(self._losses) if (r, node) not in attacked]
+        blocked = self._truth.blocked_transfers()
+        lost = [
+            f"{node} in round {r} ({why})" for r, node, why in sorted(self._lost_transfers) if (r, node) not in blocked
+        ]
         if lost:
             cause = "" if self._is_deployed else " that no attack caused"
             warnings.append(
-                f"Timeouts or failed transfers{cause}: {_some(lost)}. "
+                f"Timeouts or failed transfers{cause}: {_first_few(lost)}. "
                 "The same seed may give another model. Raise server.round_timeout or server.fetch_timeout."
             )
         if self._skipped:
-            rounds = _some([f"{number} ({why})" for number, why in self._skipped.items()])
+            rounds = _first_few([f"{number} ({why})" for number, why in self._skipped.items()])
             warnings.append(f"Rounds that left the model unchanged: {rounds}.")
         return warnings + self.more_warnings
 
@@ -244,10 +246,6 @@ def _total(values: list[float | None]) -> float | None:
     return None if None in values else round(sum(filter(None, values)), 4)
 
 
-def _has_acted(acts: Iterable[_Act]) -> bool:
-    return any(action not in IDLE_ACTIONS for _, _, action, _ in acts)
-
-
-def _some(items: list[str]) -> str:
+def _first_few(items: list[str]) -> str:
     more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
     return ", ".join(items[:_SHOWN]) + more

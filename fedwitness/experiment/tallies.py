@@ -8,10 +8,10 @@ from fedwitness.attacks.base import CLIENT_HOOKS, Attack, overridden
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Defense
 from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
+from fedwitness.fl_nodes.events import RuleApplied
 
 from ..plugins.experiments import ATTACK
 from ..plugins.rules import DEFENSE
-from ..runs.journal import Event
 from ..scenarios.schema import Scenario
 
 ModelReader = Callable[[], Iterable[records.ModelRecord] | None]
@@ -19,9 +19,10 @@ ModelReader = Callable[[], Iterable[records.ModelRecord] | None]
 _RATES = {"true_positive_rate": True, "false_positive_rate": False}
 
 
-class Detection:
-    """An update is a positive if its client is under an attack on clients in that round.
+class DetectionRates:
+    """Counts each filter's true and false positives.
 
+    An update is a positive if its client is under an attack on clients in that round.
     Without `knows_attackers`, as on a deployed server, every rate is None.
     """
 
@@ -39,26 +40,26 @@ class Detection:
         # rule -> round -> (is positive, was rejected) -> updates
         self._counts: dict[str, dict[int, Counter[tuple[bool, bool]]]] = defaultdict(dict)
 
-    def see(self, event: Event) -> None:
-        """A round that is played again counts once."""
-        label, round_id, rejected = event["label"], event["round_id"], set(event["rejected"])
-        if event["filters"] or rejected:
+    def add(self, event: RuleApplied) -> None:
+        """Count a rule's decisions in a round. A round that runs again counts once."""
+        label, round_id, rejected = event.label, event.round_id, set(event.rejected)
+        if event.filters or rejected:
             self._filters[label] = None
         if not self._knows_attackers:
             return
         attackers = {client for clients, rounds in self._attacks if round_id in rounds for client in clients}
-        self._counts[label][round_id] = Counter((client in attackers, client in rejected) for client in event["seen"])
+        self._counts[label][round_id] = Counter((client in attackers, client in rejected) for client in event.seen)
 
     def forget_from(self, round_id: int) -> None:
         for by_round in self._counts.values():
             by_round.pop(round_id, None)
 
-    def rates(self, round_id: int = 0) -> dict[str, float | None]:
-        """Of one round, or over all. None where there was no such update."""
+    def rates(self, round_id: int | None = None) -> dict[str, float | None]:
+        """Return each filter's rates in one round, or over all. A rate is None if there was no such update."""
         rates = {}
         for label in self._filters:
             by_round = self._counts[label]
-            counts = by_round.get(round_id, Counter()) if round_id else sum(by_round.values(), Counter())
+            counts = sum(by_round.values(), Counter()) if round_id is None else by_round.get(round_id, Counter())
             for name, is_positive in _RATES.items():
                 total = counts[is_positive, True] + counts[is_positive, False]
                 rates[f"{label}_{name}"] = counts[is_positive, True] / total if total else None

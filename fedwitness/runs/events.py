@@ -16,7 +16,7 @@ class FolderOpened(Event):
     rounds: int
     cohort_size: int
     #: The name of the objective's own metric.
-    metric: str = "accuracy"
+    metric: str
 
 
 @dataclass(frozen=True, kw_only=True)

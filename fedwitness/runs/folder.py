@@ -47,6 +47,14 @@ class RunFolder:
         return self.path / "summary.json"
 
     @property
+    def truth(self) -> Path:
+        return self.path / "truth.json"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.private / "stop"
+
+    @property
     def error(self) -> Path:
         return self.path / "error.txt"
 

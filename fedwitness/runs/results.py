@@ -4,9 +4,9 @@ import csv
 import io
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from ..errors import InputError
 from .folder import RunFolder
@@ -58,6 +58,10 @@ class Summary(BaseModel):
     final_model: str | None = None
     accuracy: float | None = None
     loss: float | None = None
+    #: The name of the objective's own metric, and its last value.
+    metric: str = "accuracy"
+    score: float | None = None
+    higher_is_better: bool = True
     data_sha256: str | None = None
     ledger: str | None = None
     metrics: dict[str, float | None] = {}
@@ -65,6 +69,20 @@ class Summary(BaseModel):
     data_notes: list[str] = []
     warnings: list[str] = []
     error: str | None = None
+
+    @model_validator(mode="after")
+    def _fill_in_score(self) -> Self:
+        """An earlier release wrote no score, and went by accuracy."""
+        if "score" not in self.model_fields_set:
+            self.score = self.accuracy
+        return self
+
+
+def format_number(value: float | None) -> str:
+    """Format a metric of any scale: four decimals, or four digits where those would show too little or too much."""
+    if value is None:
+        return "-"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e7 else f"{value:.3e}"
 
 
 def read_metrics(folder: RunFolder) -> Metrics:
@@ -80,7 +98,7 @@ def read_metrics(folder: RunFolder) -> Metrics:
 
 
 def read_truth(folder: RunFolder) -> list[AttackTruth]:
-    return _read(folder.path / "truth.json", _Truth).attacks if (folder.path / "truth.json").exists() else []
+    return _read(folder.truth, _Truth).attacks if folder.truth.exists() else []
 
 
 def read_summary(folder: RunFolder) -> Summary | None:

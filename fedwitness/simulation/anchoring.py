@@ -4,10 +4,11 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
+from fedwitness.fl_nodes.events import Event, RoundScored
+
 from ..anchors import Notary
 from ..errors import BadSetting, FedwitnessError, InputError
 from ..runs.folder import RunFolder
-from ..runs.journal import Event
 from ..scenarios.schema import Anchor
 
 
@@ -23,16 +24,19 @@ class RunAnchors:
         self._sent: dict[int, Future[dict[str, Any]]] = {}
         self.warnings: list[str] = []
 
-    def see(self, event: Event, folder: RunFolder) -> None:
-        if event["kind"] != "round" or event["is_final"] or not self._every or event["round"] % self._every:
+    def anchor_if_due(self, event: Event, folder: RunFolder) -> None:
+        """Start an anchor in the background if the event ends a round after which one is due."""
+        if not (isinstance(event, RoundScored) and self._every):
+            return
+        if event.round == 0 or event.is_final or event.round % self._every:
             return
         if not self.is_pending:
-            sent = self._sent[event["round"]] = Future()
+            sent = self._sent[event.round] = Future()
             # A daemon, so that Ctrl-C does not wait for the chain.
             threading.Thread(target=self._send, args=(folder, sent), daemon=True).start()
         elif not self.warnings:
             self.warnings.append(
-                f"Some anchors were left out, first after round {event['round']}: the one before was not mined yet."
+                f"Some anchors were left out, first after round {event.round}: the one before was not mined yet."
             )
 
     def finish(self, folder: RunFolder) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 
-from fedwitness.fl_nodes.nodes.hooks import Report
+from fedwitness.fl_nodes.events import Emit
 from fedwitness.interceptor.actions import Modify
 from fedwitness.interceptor.packets.capture import Capture
 from fedwitness.interceptor.packets.queues import overflows
@@ -19,6 +19,7 @@ from fedwitness.network.consortium import SERVER
 from fedwitness.network.namespaces import NamespaceError
 from fedwitness.network.routed import PORTS, SUBNETS, RoutedNetwork, Side
 
+from ..runs.events import PacketsCounted
 from ..runs.folder import RunFolder
 from ..scenarios.schema import Scenario
 from .wiring import Place
@@ -30,10 +31,10 @@ _TRIAL_SECONDS = 20.0
 class PacketWiring:
     """Creating one raises `NamespaceError` unless a trial packet gets through the queue, and is changed there."""
 
-    def __init__(self, scenario: Scenario, folder: RunFolder, report: Report) -> None:
+    def __init__(self, scenario: Scenario, folder: RunFolder, emit: Emit) -> None:
         self.listeners: list[socket.socket] = []
         self._folder = folder
-        self._report = report
+        self._emit = emit
         self._network = RoutedNetwork()
         try_out(self._network)
         self._addresses = {SERVER: SUBNETS["server"][1]}
@@ -90,7 +91,8 @@ class PacketWiring:
                 yield
             finally:
                 is_over.set()
-        self._report("packets", overflowed=self._network.router.call(overflows), uncaptured=saving and saving.result())
+        overflowed = self._network.router.call(overflows)
+        self._emit(PacketsCounted(overflowed=overflowed, uncaptured=saving.result() if saving else None))
 
 
 def try_out(network: RoutedNetwork) -> None:

@@ -14,6 +14,7 @@ from fedwitness.chaincode import records
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.chaincode.roster import Roster
 from fedwitness.chaincode.state import TaskState
+from fedwitness.fl_nodes.events import RoundScored
 from fedwitness.ledger_gateway.embedded import storage
 from fedwitness.ledger_gateway.embedded.blocks import ChainVerifier
 from fedwitness.ledger_gateway.identity import Signer, has_issued
@@ -22,8 +23,9 @@ from fedwitness.ledger_gateway.world_state import Draft, KeyValues
 from fedwitness.network.consortium import SERVER, embedded_key_files, writer_file
 
 from ..errors import InputError
+from ..runs.events import RunStarted
 from ..runs.folder import RunFolder
-from ..runs.journal import first_foreign_line, stored_events
+from ..runs.journal import first_foreign_line, read_events
 from ..runs.repair import Repair
 from ..runs.results import read_metrics
 from ..runs.stored_ledger import tasks_in_scope, verified_blocks
@@ -36,7 +38,7 @@ def require_private_files(folder: RunFolder, scenario: Scenario) -> None:
     if is_embedded := tasks_in_scope(folder) is None:
         storage.recover(folder.ledger)
     require_keys(folder, scenario)
-    _require_journal(folder, repair.parent.round_id if repair else 1)
+    _require_journal(folder, repair.parent.round_id if repair else 0)
     if (scenario.attacks or scenario.defenses or scenario.metrics) and not folder.memory.is_dir():
         raise _damaged(folder.memory, "it is not a folder")
     task, joins = None, []
@@ -101,11 +103,11 @@ def _records(folder: RunFolder) -> Iterator[records.Record]:
 def _require_journal(folder: RunFolder, first_round: int) -> None:
     if line := first_foreign_line(folder.journal):
         raise _damaged(folder.journal, f"line {line} is not an event")
-    if folder.metrics.exists() and not stored_events(folder.journal, "started"):
+    if folder.metrics.exists() and not read_events(folder.journal, RunStarted):
         raise _damaged(folder.journal, "it lacks the start of the run")
-    told = {event["round"] for event in stored_events(folder.journal, "round")}
-    if untold := [number for number in read_metrics(folder) if number >= first_round and number not in told]:
-        raise _damaged(folder.journal, f"it lacks round {untold[0]}, which {folder.metrics.name} has")
+    scored = {event.round for event in read_events(folder.journal, RoundScored)}
+    if missing := [number for number in read_metrics(folder) if number >= first_round and number not in scored]:
+        raise _damaged(folder.journal, f"it lacks round {missing[0]}, which {folder.metrics.name} has")
 
 
 def _require_addresses(file: Path, joins: list[records.Join]) -> None:

@@ -6,12 +6,17 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from fedwitness.fl_nodes.events import Emit
+
+from ..runs.events import ProcessFailed, SettingRefused
 from ..runs.folder import RunFolder
-from ..runs.journal import Event, Journal, events_in
+from ..runs.journal import Journal, parse_events
 from ..runs.locks import heed_stop
+
+Failure = ProcessFailed | SettingRefused
 
 # Imports make next to no garbage, so the launcher looks for none until it forks.
 _PROGRAM = "import gc; gc.disable(); from fedwitness.simulation.launcher import main; main()"
@@ -55,7 +60,7 @@ class _Launcher:
                 start_new_session=True,  # Ctrl-C reaches the runner alone, which then ends the others in order.
             )
 
-    def end(self, patience: float) -> Event | None:
+    def end(self, patience: float) -> Failure | None:
         """Gives the first failure that any process reported."""
         self.lifeline.close()
         _is_closed(self.all_gone, patience)
@@ -65,7 +70,8 @@ class _Launcher:
         self.process.wait()
         os.close(self.all_gone)
         with self._failures:
-            return next(events_in(self._failures.readlines()), None)
+            events = parse_events(self._failures.readlines(), "the launcher's pipe")
+            return next((event for event in events if isinstance(event, Failure)), None)
 
 
 _waiting: list[_Launcher] = []
@@ -86,7 +92,7 @@ def end_head_start() -> None:
         _waiting.pop().end(0)
 
 
-def run_processes(folder: RunFolder, lock: int, journal: Journal, on_event: Callable[[Event], None]) -> Event | None:
+def run_processes(folder: RunFolder, lock: int, journal: Journal, on_event: Emit) -> Failure | None:
     """Returns, or raises, only when every process has ended and all its events are delivered. Gives the first failure.
 
     They all hold `lock`, so no other run starts in the folder while one of them lingers.

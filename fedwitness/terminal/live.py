@@ -1,4 +1,4 @@
-"""What is shown while a run goes on: a progress bar, or the demo's account of the protocol."""
+"""Shows a run or a sweep as it goes on: a progress bar, or the demo's account of the protocol."""
 
 from collections import Counter
 from datetime import timedelta
@@ -6,7 +6,11 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from ..runs.journal import Event
+from fedwitness.fl_nodes import events
+from fedwitness.fl_nodes.events import Event
+
+from ..runs.events import FolderOpened, RunStarted, WorkerReplaced
+from ..runs.results import format_number
 from ..scenarios.schema import Scenario
 from .output import counted, err, figure, out, say, text
 
@@ -14,16 +18,17 @@ _NAMED = 3
 
 
 class RunDisplay:
-    """A line for each round, and on a terminal a bar with the time left. All on standard error."""
+    """Prints a line for each round, and on a terminal a bar with the time left. All goes to standard error."""
 
     def __init__(self) -> None:
         self._rounds = self._steps_in_round = 0
-        self._seconds, self._timed = 0.0, 0
+        self._metric = ""
+        self._seconds, self._timed_rounds = 0.0, 0
         self.folder: str | None = None
         self._bar = _bar()
         self._task = self._bar.add_task("starting", total=None, start=False)
         self._downloads: dict[str, TaskID] = {}
-        self._has_told_of_data = False
+        self._has_shown_data_notes = False
 
     def __enter__(self) -> "RunDisplay":
         self._bar.start()
@@ -33,44 +38,47 @@ class RunDisplay:
         self._bar.stop()
 
     def __call__(self, event: Event) -> None:
-        match event["kind"]:
-            case "folder":
-                self.folder, self._rounds, self._steps_in_round = (
-                    event["path"],
-                    event["rounds"],
-                    event["cohort_size"] + 1,
-                )
-            case "started" if event["ledger"] != "embedded":
-                say(f"ledger: {event['ledger']}", console=err)
-            # The data is read again when a dead worker is replaced.
-            case "data" if not self._has_told_of_data:
-                self._has_told_of_data = True
-                for note in event["notes"]:
-                    say(f"data: {note}", console=err)
-            case "download":
+        match event:
+            case events.GlobalModelPublished():
+                self._show_opening(event.round_id)
+            case events.LocalModelPublished():
+                self._bar.advance(self._task)
+            case events.ModelEvent() | events.CostMeasured():
+                pass  # Most events are these, so they skip the other cases.
+            case events.RoundScored():
+                self._show_result(event)
+            case events.ClientDeclined():
+                self._bar.advance(self._task)
+                if event.reason == "record-refused":
+                    say(f"round {event.round_id}: {event.node_id}: {event.detail}", console=err)
+            case events.GatewayLost():
+                say(f"round {event.round_id}: {event.node_id}: {event.detail}", console=err)
+            case events.Resumed():
+                say(f"going on from round {min(event.round_id, self._rounds)}", console=err)
+            case events.StateNotSaved():
+                problem = f"what a plug-in of {event.node_id} remembers cannot be stored ({event.why})"
+                say(f"round {event.round_id}: the run could not be resumed from here, as {problem}", console=err)
+            case events.DownloadProgress():
                 self._show_download(event)
-            case "metadataPublish" if "cohort" in event:
-                self._show_opening(event["round_id"])
-            case "metadataPublish":
-                self._bar.advance(self._task)
-            case "roundDecline":
-                self._bar.advance(self._task)
-                if event["reason"] == "record-refused":
-                    say(f"round {event['round_id']}: {event['node_id']}: {event['detail']}", console=err)
-            case "cut-off":
-                say(f"round {event['round_id']}: {event['node_id']}: {event['detail']}", console=err)
-            case "resumed":
-                say(f"going on from round {min(event['round_id'], self._rounds)}", console=err)
-            case "forgotten":
-                problem = f"what a plug-in of {event['node_id']} remembers cannot be stored ({event['why']})"
-                say(f"round {event['round_id']}: the run could not be resumed from here, as {problem}", console=err)
-            case "replaced":
-                say(f"{event['why']}, and is replaced", console=err)
-            case "round":
-                if event["seconds"] is not None:
-                    self._seconds, self._timed = self._seconds + event["seconds"], self._timed + 1
-                left = timedelta(seconds=round(self._seconds / (self._timed or 1) * (self._rounds - event["round"])))
-                say(_result(event, self._rounds), "" if err.is_terminal else f"  [{left} left]", console=err)
+            # The data is read again when a dead worker is replaced.
+            case events.DataRead() if not self._has_shown_data_notes:
+                self._has_shown_data_notes = True
+                for note in event.notes:
+                    say(f"data: {note}", console=err)
+            case FolderOpened():
+                self.folder, self._metric = event.path, event.metric
+                self._rounds, self._steps_in_round = event.rounds, event.cohort_size + 1
+            case RunStarted() if event.ledger != "embedded":
+                say(f"ledger: {event.ledger}", console=err)
+            case WorkerReplaced():
+                say(f"{event.why}, and is replaced", console=err)
+
+    def _show_result(self, event: events.RoundScored) -> None:
+        if event.seconds is not None:
+            self._seconds, self._timed_rounds = self._seconds + event.seconds, self._timed_rounds + 1
+        left = timedelta(seconds=round(self._seconds / (self._timed_rounds or 1) * (self._rounds - event.round)))
+        time_left = "" if err.is_terminal or event.round == 0 else f"  [{left} left]"
+        say(_describe_round(event, self._rounds, self._metric), time_left, console=err)
 
     def _show_opening(self, round_id: int) -> None:
         for download in self._downloads.values():
@@ -83,15 +91,15 @@ class RunDisplay:
             completed=(round_id - 1) * self._steps_in_round,
         )
 
-    def _show_download(self, event: Event) -> None:
-        if event["file"] not in self._downloads:
-            say(f"downloading {event['file']}", console=err)
-            self._downloads[event["file"]] = self._bar.add_task(event["file"], total=event["total"])
-        self._bar.update(self._downloads[event["file"]], completed=event["done"])
+    def _show_download(self, event: events.DownloadProgress) -> None:
+        if event.file not in self._downloads:
+            say(f"downloading {event.file}", console=err)
+            self._downloads[event.file] = self._bar.add_task(event.file, total=event.total)
+        self._bar.update(self._downloads[event.file], completed=event.done)
 
 
 class SweepDisplay:
-    """A line for each run as it ends, and on a terminal a bar with the time left."""
+    """Prints a line for each run as it ends, and on a terminal a bar with the time left."""
 
     def __init__(self) -> None:
         self.bar = _bar()
@@ -106,7 +114,7 @@ class SweepDisplay:
             )
         else:
             outcome = (
-                f"accuracy {figure(row['accuracy'])}"
+                f"{row.get('metric', 'accuracy')} {format_number(row.get('score', row['accuracy']))}"
                 if row["status"] == "completed"
                 else f"{row['status']}: {row['error']}"
             )
@@ -114,82 +122,97 @@ class SweepDisplay:
 
 
 class Narrator:
-    """Every step of the protocol, as it happens."""
+    """Prints every step of the protocol as it happens."""
 
     def __init__(self, scenario: Scenario) -> None:
         self._rounds = scenario.rounds
+        self._metric = ""
         self.folder: str | None = None
-        self._held: list[Event] = []
-        self._awaits_result = False
+        # The server scores a model while the next round trains. That round's events wait here for the score's line.
+        self._queued: list[Event] = []
 
     def __enter__(self) -> "Narrator":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._release()
+        self._print_queued()
 
     def __call__(self, event: Event) -> None:
-        # The server scores a model while the next round trains. Its line still belongs before that round's.
-        if event["kind"] == "folder":
-            self.folder = event["path"]
-        elif event["kind"] == "started":
-            say(f"The ledger is {event['ledger']}.")
-        elif event["kind"] == "round":
-            say(text(_result(event, self._rounds), "bold green"))
-            self._release()
-        elif self._awaits_result or ("cohort" in event and event["round_id"] > 1):
-            self._awaits_result = True
-            self._held.append(event)
-        else:
-            self._tell(event)
+        match event:
+            case FolderOpened():
+                self.folder, self._metric = event.path, event.metric
+            case RunStarted():
+                say(f"The ledger is {event.ledger}.")
+            case events.RoundScored():
+                say(text(_describe_round(event, self._rounds, self._metric), "bold green"))
+                self._print_queued()
+            case _ if self._queued or (isinstance(event, events.GlobalModelPublished) and event.round_id > 1):
+                self._queued.append(event)
+            case _:
+                _print_step(event)
 
-    def _release(self) -> None:
-        held, self._held, self._awaits_result = self._held, [], False
-        for event in held[:1]:
-            self._tell(event)
-        for event in held[1:]:
+    def _print_queued(self) -> None:
+        """Print the queued events, up to the opening of a later round."""
+        queued, self._queued = self._queued, []
+        for event in queued[:1]:
+            _print_step(event)
+        for event in queued[1:]:
             self(event)
 
-    def _tell(self, event: Event) -> None:
-        if step := _step(event):
-            if "cohort" in event:
-                out.print()
-                say(text(f"Round {event['round_id']}" if event["cohort"] else "The final model", "bold"))
-            colour = "yellow" if event["kind"] in ("excluded", "roundDecline") else "cyan"
-            say(f"  {event['node_id']:<9} ", text(f"{event['kind']:<16}", colour), step)
+
+def _print_step(event: Event) -> None:
+    if step := _describe_step(event):
+        if isinstance(event, events.GlobalModelPublished):
+            out.print()
+            say(text(f"Round {event.round_id}" if event.cohort else "The final model", "bold"))
+        colour = "yellow" if isinstance(event, events.ClientExcluded | events.ClientDeclined) else "cyan"
+        say(f"  {vars(event)['node_id']:<9} ", text(f"{event.kind:<16}", colour), step)
 
 
-def _step(event: Event) -> str | None:
-    model = f"{event.get('role')} model {str(event.get('sha256'))[:8]}"
-    match event["kind"]:
-        case "taskCreate":
-            return f"{counted(event['clients'], 'client')}, {counted(event['rounds'], 'round')}"
-        case "metadataPublish" if event["training_accuracy"] is not None:
-            return f"{model}  train {figure(event['training_accuracy'])}  test {figure(event['test_accuracy'])}"
-        case "metadataPublish":
-            return model
-        case "metadataGet":
-            return f"finds {model} of {event['holder']}"
-        case "dataGet":
-            cached = " (address cached)" if event["is_cached"] else ""
-            return f"fetches {event['size'] / 1000:.0f} kB from {event['holder']}{cached}"
-        case "excluded" | "roundDecline":
-            return f"{event['reason']}: {event['detail']}"
-        case "taskFinish":
-            return f"stopped on {event['reason']}"
+def _describe_step(event: Event) -> str | None:
+    """Describe what a node did, if the event is a step of the protocol."""
+    match event:
+        case events.TaskCreated():
+            return f"{counted(event.clients, 'client')}, {counted(event.rounds, 'round')}"
+        case events.GlobalModelPublished() | events.LocalModelPublished():
+            if event.training_accuracy is None:
+                return _name_model(event)
+            return f"{_name_model(event)}  train {figure(event.training_accuracy)}  test {figure(event.test_accuracy)}"
+        case events.ModelFound():
+            return f"finds {_name_model(event)} of {event.holder}"
+        case events.FetchStarted():
+            cached = " (address cached)" if event.is_cached else ""
+            return f"fetches {event.size / 1000:.0f} kB from {event.holder}{cached}"
+        case events.ClientExcluded() | events.ClientDeclined():
+            return f"{event.reason}: {event.detail}"
+        case events.TaskFinished():
+            return f"stopped on {event.reason}"
     return None
 
 
-def _result(event: Event, rounds: int) -> str:
-    excluded = event["excluded"]
-    score = "" if event["loss"] is None else f"accuracy {figure(event['accuracy'])}  loss {event['loss']:.4g}  "
-    line = f"round {event['round']}/{rounds}  {score}included {len(event['included'])}"
-    line += "".join(f"  {name} {figure(value)}" for name, value in list(event["metrics"].items())[:_NAMED])
-    if len(excluded) > _NAMED:
-        line += "  excluded " + ", ".join(f"{n} {reason}" for reason, n in Counter(excluded.values()).items())
-    elif excluded:
-        line += "  excluded " + ", ".join(f"{node} ({reason})" for node, reason in excluded.items())
-    return line + ("  model unchanged" if event["skipped"] else "")
+def _name_model(event: events.ModelEvent) -> str:
+    return f"{event.role} model {str(event.sha256)[:8]}"
+
+
+def _describe_round(event: events.RoundScored, rounds: int, metric: str) -> str:
+    """Return a round's line, which leads with the objective's own metric."""
+    parts = [f"round {event.round}/{rounds}"]
+    if event.loss is not None:  # Else the round was not evaluated.
+        if metric != "loss":
+            parts.append(f"{metric} {format_number(event.score(metric))}")
+        parts.append(f"loss {event.loss:.4g}")
+    if event.round:
+        parts.append(f"included {len(event.included)}")
+    for name, value in list(event.metrics.items())[:_NAMED]:
+        parts.append(f"{'own_' if name == metric else ''}{name} {figure(value)}")
+    if len(event.excluded) > _NAMED:
+        counts = Counter(event.excluded.values())
+        parts.append("excluded " + ", ".join(f"{count} {reason}" for reason, count in counts.items()))
+    elif event.excluded:
+        parts.append("excluded " + ", ".join(f"{node} ({reason})" for node, reason in event.excluded.items()))
+    if event.skipped:
+        parts.append("model unchanged")
+    return "  ".join(parts)
 
 
 def _bar() -> Progress:

@@ -57,7 +57,7 @@ def scenario(counting):
 def killed(tmp_path_factory, scenario):
     """It was killed in round 3, and SQLite has since moved its log into addresses.sqlite."""
     folder = tmp_path_factory.mktemp("killed") / "run"
-    trap = ("fedwitness.experiment.recorder", "append_csv", "after", "'round': 2", 1)
+    trap = ("fedwitness.experiment.metrics_table", "append_csv", "after", "'round': 2", 1)
     command = [*COMMAND, "run", write(folder.with_suffix(".yaml"), json.dumps(scenario)), "--out", folder]
     done = subprocess.run(command, env=os.environ | {"KILL_AT": json.dumps(trap)}, start_new_session=True)
     assert done.returncode == -signal.SIGKILL

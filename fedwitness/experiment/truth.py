@@ -1,0 +1,67 @@
+"""Collects what each attack really did, for truth.json."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from fedwitness.attacks.base import IDLE_ACTIONS
+from fedwitness.fl_nodes.events import AttackActed
+
+from ..runs.results import AttackTruth
+from ..scenarios.schema import Scenario
+
+# Acts after which a client's model may well be missing.
+_BLOCKING_ACTIONS = ("drop", "reset", "delay", "modify", "serve-local", "serve-global", "showing")
+
+
+class _Act(NamedTuple):
+    round_id: int
+    node_id: str
+    action: str
+    detail: str
+
+
+class GroundTruth:
+    """The acts of each of a scenario's attacks. An act that is reported twice counts once."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario = scenario
+        self._acts: list[set[_Act]] = [set() for _ in scenario.attacks]
+
+    def add(self, event: AttackActed) -> None:
+        self._acts[event.attack].add(_Act(event.round_id, event.node_id, event.action, event.detail or ""))
+
+    def inherit(self, attacks: Iterable[AttackTruth], last_round: int) -> None:
+        """Take over another run's acts, up to and including that round."""
+        for acts, attack in zip(self._acts, attacks, strict=False):
+            acts.update(
+                _Act(a.round_id, a.node_id, a.action, a.detail) for a in attack.acts if a.round_id <= last_round
+            )
+
+    def forget_from(self, round_id: int) -> None:
+        """Drop the acts of that round and of all later ones."""
+        self._acts = [{act for act in acts if act.round_id < round_id} for acts in self._acts]
+
+    def idle_attacks(self) -> list[int]:
+        """Return the index of each attack that changed nothing."""
+        return [n for n, acts in enumerate(self._acts) if all(act.action in IDLE_ACTIONS for act in acts)]
+
+    def blocked_transfers(self) -> set[tuple[int, str]]:
+        """Return each (round, node) whose model an attack may have kept from arriving."""
+        return {(act.round_id, act.node_id) for acts in self._acts for act in acts if act.action in _BLOCKING_ACTIONS}
+
+    def as_json(self) -> list[dict[str, Any]]:
+        """Return the list `attacks` of truth.json."""
+        idle = self.idle_attacks()
+        return [
+            entry.model_dump(include={"name", "from_round", "to_round"})
+            | {
+                "clients": self._scenario.named_clients(entry.clients),
+                "acted": n not in idle,
+                "acts": [
+                    {"round_id": round_id, "node_id": node_id, "action": action}
+                    | ({"detail": detail} if detail else {})
+                    for round_id, node_id, action, detail in sorted(self._acts[n])
+                ],
+            }
+            for n, entry in enumerate(self._scenario.attacks)
+        ]

@@ -3,12 +3,14 @@
 from typing import Any
 
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.learning.engine import Hyperparameters
+from fedwitness.fl_nodes.algorithms.base import Algorithm
+from fedwitness.fl_nodes.learning.engine import Engine, Hyperparameters
 from fedwitness.fl_nodes.objectives.base import Objective
 
-from ..plugins.experiments import OBJECTIVE
-from ..plugins.rules import declaration
+from ..plugins.experiments import AUGMENTATION, OBJECTIVE
+from ..plugins.rules import ALGORITHM, declaration
 from ..scenarios.schema import Scenario
+from ..scenarios.training_checks import augmentation_text
 
 
 def objective_of(scenario: Scenario) -> Objective:
@@ -31,9 +33,30 @@ def declared_objective(scenario: Scenario) -> records.ObjectiveRule | None:
 
 def hyperparameters_of(scenario: Scenario) -> Hyperparameters:
     """What the server asks of the clients, before the schedule scales the learning rate."""
-    return Hyperparameters.read(scenario.clients.model_dump())
+    clients = scenario.clients
+    return Hyperparameters(
+        epochs=clients.epochs,
+        batch_size=clients.batch_size,
+        learning_rate=clients.learning_rate,
+        optimizer=clients.optimizer,
+        momentum=clients.momentum,
+        weight_decay=clients.weight_decay,
+        steps=clients.steps,
+        augment=tuple(map(augmentation_text, clients.augment)),
+    )
 
 
 def engine_options(scenario: Scenario) -> dict[str, Any]:
     """The further arguments of `start_engine`."""
-    return {}
+    own = [entry for entry in scenario.clients.augment if entry.name not in AUGMENTATION.built_in]
+    return {"own_augmentations": {augmentation_text(entry): AUGMENTATION.build(entry) for entry in own}}
+
+
+def require_training(engine: Engine, scenario: Scenario) -> None:
+    """Raise `UnfitModel` if the engine cannot train as the scenario asks."""
+    algorithm = ALGORITHM.build(scenario.algorithm, Algorithm)
+    engine.require(
+        hyperparameters_of(scenario),
+        corrects_gradients=algorithm.corrects_gradients,
+        needs_settings=scenario.clients.schedule.name != "constant" or getattr(algorithm, "counts_steps", False),
+    )

@@ -1,10 +1,50 @@
-"""Refuses, before training, client settings that contradict each other."""
+"""Refuses, before training, client settings that contradict each other or that a record could not state."""
 
-from ..errors import BadSetting
+from fedwitness.fl_nodes.learning.augmentations import as_text
+
+from ..errors import BadSetting, at
+from ..plugins.digests import joint_digest
+from ..plugins.experiments import AUGMENTATION
+from ..plugins.rules import declaration
+from ..settings.groups import PlugIn
 from .schema import Scenario
+
+_LONGEST_TEXT = 256
 
 
 def check_training(scenario: Scenario) -> None:
-    """`scenario` is as the user gave it, so `model_fields_set` tells which keys were written."""
-    if scenario.clients.momentum and scenario.clients.optimizer != "sgd":
+    """Check the keys under `clients` that say how to train."""
+    clients = scenario.clients
+    if clients.momentum and clients.optimizer != "sgd":
         raise BadSetting("clients.momentum", "this is a setting of sgd, not of adam")
+    # By value, since a stored scenario.yaml holds every key.
+    if clients.steps is not None and clients.epochs != 1:
+        raise BadSetting("clients.steps", f"this replaces clients.epochs, which is {clients.epochs}. Give one of them.")
+    for n, entry in enumerate(clients.augment):
+        with at(f"clients.augment.{n}"):
+            AUGMENTATION.build(entry)
+            if len(augmentation_text(entry)) > _LONGEST_TEXT:
+                raise BadSetting(
+                    "", f"its name, parameters and digest exceed the {_LONGEST_TEXT} characters of a record"
+                )
+
+
+def check_deployed_training(scenario: Scenario) -> None:
+    """Refuse what a deployed client could not learn from the global record alone."""
+    for n, entry in enumerate(scenario.clients.augment):
+        if entry.name not in AUGMENTATION.built_in:
+            raise BadSetting(
+                f"clients.augment.{n}",
+                f"{entry.name} is your own code, and a deployed client never runs code that a ledger names."
+                f" Use {', '.join(AUGMENTATION.built_in)}, or augment inside the model.",
+            )
+
+
+def augmentation_text(entry: PlugIn) -> str:
+    """Write an augmentation as a record holds it, with every parameter and, for a user's own, its code's digest."""
+    rule = declaration(AUGMENTATION, entry)
+    text = as_text(rule["name"], AUGMENTATION.defaults(AUGMENTATION.find(entry.name)) | rule["parameters"])
+    digests = [digest for digest in (rule["source_sha256"], *rule["files_sha256"].values()) if digest]
+    if not digests:
+        return text
+    return f"{text} sha256:{digests[0] if len(digests) == 1 else joint_digest(digests)}"

@@ -1,7 +1,7 @@
 """Chooses the engine by what a model's builder returns."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,19 @@ from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import DataSet
 from ..randomness import seed_libraries
-from .engine import LARGEST_TRIAL_BATCH, Engine, UnfitModel
+from .augmentations import Augmentation
+from .engine import LARGEST_TRIAL_BATCH, Engine, EngineSetup, UnfitModel
 from .own_engine import METHODS, OwnEngine
 
 
 def start_engine(
-    build: Callable[[], Any], data: DataSet, device: str, seed: int, batch_size: int = 2
+    build: Callable[[], Any],
+    data: DataSet,
+    device: str,
+    seed: int,
+    batch_size: int = 2,
+    *,
+    own_augmentations: Mapping[str, Augmentation] | None = None,
 ) -> tuple[Engine, list[Tensor]]:
     """Build the model and check it. `batch_size` is that of training: a model may need it, or fit no larger one."""
 
@@ -27,24 +34,25 @@ def start_engine(
     model = seeded_build()
     if sys.modules.keys() & {"torch", "keras"} != libraries:  # It imported one only now, too late for the seed.
         model = seeded_build()
-    engine = _engine_for(model, seeded_build, data, device, max(2, min(batch_size, LARGEST_TRIAL_BATCH)))
+    probe_size = max(2, min(batch_size, LARGEST_TRIAL_BATCH))
+    engine = _engine_for(model, EngineSetup(seeded_build, data, device, probe_size, own_augmentations or {}))
     tensors = engine.initialize()
     if all(tensor.buffer for tensor in tensors):
         raise UnfitModel("it has no parameter to train")
     return engine, tensors
 
 
-def _engine_for(model: Any, build: Callable[[], Any], data: DataSet, device: str, probe_size: int) -> Engine:
+def _engine_for(model: Any, setup: EngineSetup) -> Engine:
     if all(hasattr(model, method) for method in METHODS):
-        return OwnEngine(model, build, data)
+        return OwnEngine(model, setup)
     if "keras" in sys.modules and isinstance(model, sys.modules["keras"].Model):
         from .keras_engine import KerasEngine
 
-        return KerasEngine(model, data, device, probe_size)
+        return KerasEngine(model, setup)
     if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
         from .torch_engine import TorchEngine
 
-        return TorchEngine(model, data, device, probe_size)
+        return TorchEngine(model, setup)
     methods = ", ".join(METHODS)
     raise UnfitModel(
         f"it must return a torch.nn.Module, a Keras model or an object with {methods}; not {type(model).__name__}"

@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 
 from fedwitness.chaincode.records import Tensor
 
-from ..data.samples import DataSet, Samples
+from ..data.samples import Samples
 from ..weights import Weights
 from .engine import (
+    Correction,
+    EngineSetup,
     Hyperparameters,
+    Loss,
     Score,
     UnfitModel,
     blaming_the_model,
@@ -25,23 +28,22 @@ from .engine import (
     score_of,
     spread,
 )
+from .keras_steps import Stepper, optimizer_kind
 from .outputs import Array, OutputFormat, detect_format, require_scores
 
 _EVALUATION_BATCH = 500
-# Keras starts at 2**15 and skips steps until nothing overflows, which a fresh optimizer would repeat in each round.
-_FIRST_LOSS_SCALE = 2.0**7
 
 
 class KerasEngine:
     """Images come with their channels last, unless the model's own input says otherwise."""
 
-    def __init__(self, model: Any, data: DataSet, device: str = "cpu", probe_size: int = 2) -> None:
-        if device != "cpu":
+    def __init__(self, model: Any, setup: EngineSetup) -> None:
+        if setup.device != "cpu":
             raise UnfitModel("a Keras model trains on the CPU only")
         self._model = model
-        self._data = data
-        self._probe_size = probe_size
-        self._compiled_for: tuple[str, float] | None = None
+        self._setup = setup
+        self._data = setup.data
+        self._compiled_for: tuple[Any, ...] | None = None
         declared = getattr(model, "input_shape", None) if model.built else None
         self._declared = tuple(declared[1:]) if isinstance(declared, tuple) and None not in declared[1:] else None
 
@@ -66,23 +68,47 @@ class KerasEngine:
             weight.assign(weights[name])
         self._seed_layers(np.random.default_rng(0))
 
-    def train(self, samples: Samples, settings: Hyperparameters, rng: np.random.Generator) -> Score:
-        if not len(samples) or settings.epochs < 1:
-            return Score()
-        self._reset_optimizer(settings)
-        self._seed_layers(rng)
-        inputs, size = self._inputs(samples), int(settings.batch_size)
-        for _ in range(settings.epochs):
-            order, totals = rng.permutation(len(samples)), np.zeros(2)
-            for batch in np.split(order, range(size, len(order), size)):
-                self._trainer.reset_metrics()
-                with blaming_the_model(in_training(len(batch))):
-                    logs = self._trainer.train_on_batch(inputs[batch], samples.y[batch], return_dict=True)
-                totals += len(batch) * np.array([logs["accuracy"], logs["loss"]], np.float64)
-        accuracy, loss = (totals / len(samples)).tolist()
-        return Score(min(accuracy, 1.0), loss)
+    def require(self, settings: Hyperparameters, *, corrects_gradients: bool, needs_settings: bool = False) -> None:
+        self._setup.augmenter(settings)
 
-    def evaluate(self, samples: Samples, threads: int = 1) -> Score:
+    def train(
+        self,
+        samples: Samples,
+        settings: Hyperparameters,
+        rng: np.random.Generator,
+        *,
+        correction: Correction | None = None,
+        loss: Loss | None = None,
+    ) -> Score:
+        if loss:
+            raise UnfitModel("it is a Keras model, and only a PyTorch model takes an attack's own loss")
+        if not settings.step_count(len(samples)):
+            return Score()
+        augment = self._setup.augmenter(settings)
+        self._reset_optimizer(settings, correction)
+        self._seed_layers(rng)
+        inputs, first_scored, totals = self._data.inputs(samples), settings.first_scored_step(len(samples)), np.zeros(3)
+        for number, batch in enumerate(settings.batches(len(samples), rng)):
+            self._trainer.reset_metrics()
+            with blaming_the_model(in_training(len(batch))):
+                x = self._arranged(augment(inputs[batch], rng))
+                logs = self._trainer.train_on_batch(x, samples.y[batch], return_dict=True)
+            if number >= first_scored:
+                totals += len(batch) * np.array([logs["accuracy"], logs["loss"], 1], np.float64)
+        accuracy, mean_loss = (totals[:2] / totals[2]).tolist()
+        return Score(min(accuracy, 1.0), mean_loss)
+
+    def module(self) -> Any:
+        with blaming_the_model("to be copied"):
+            private = self._setup.build()
+            private(self._inputs(self._data.train[np.zeros(2, int)]), training=False)  # Builds it.
+            private.set_weights(self._model.get_weights())
+        return private
+
+    def gradients(self, samples: Samples, loss: Loss | None = None) -> Weights:
+        raise UnfitModel("it is a Keras model, and only a PyTorch model gives its gradients")
+
+    def evaluate(self, samples: Samples, threads: int = 1, *, all_metrics: bool = False) -> Score:
         judged = []
         for batch in (samples[n : n + _EVALUATION_BATCH] for n in range(0, len(samples), _EVALUATION_BATCH)):
             with blaming_the_model("in evaluation"):
@@ -103,7 +129,7 @@ class KerasEngine:
             return detect_format(probe, weights, tensors, self._data.classes), probe
 
         self._scorer = _Logits(self._model, detect(2, is_training=False)[0])
-        form, probe = detect(self._probe_size, is_training=True)
+        form, probe = detect(self._setup.probe_size, is_training=True)
         # Where Keras's own loss can read the outputs, the model trains itself, with its own `train_step` if it has one.
         is_direct = not (form.path or form.is_single) and (
             form.activation is None or (form.activation == "softmax" and not _is_half(probe.forward(weights)))
@@ -117,25 +143,21 @@ class KerasEngine:
         with blaming_the_model(when):
             return self._model(self._inputs(samples), training=is_training)
 
-    def _reset_optimizer(self, settings: Hyperparameters) -> None:
-        """Compiled once, as tracing is slow. Restoring its variables makes it as new."""
+    def _reset_optimizer(self, settings: Hyperparameters, correction: Correction | None) -> None:
+        """Make the optimizer as new. Compiles only for another kind of optimizer, since tracing is slow."""
         trainer = self._trainer
-        if self._compiled_for != (kind := (settings.optimizer, settings.momentum)):
-            is_adam = settings.optimizer == "adam"
-            optimizer = keras.optimizers.Adam() if is_adam else keras.optimizers.SGD(momentum=float(settings.momentum))
-            if trainer.dtype_policy.name == "mixed_float16":
-                optimizer = keras.optimizers.LossScaleOptimizer(optimizer, _FIRST_LOSS_SCALE)
+        if self._compiled_for != (kind := optimizer_kind(settings, correction)):
+            names = {id(weight): name for name, weight in self._weights.items()}
+            trained = {names[id(weight)]: weight for weight in trainer.trainable_weights}
+            self._stepper = Stepper(trained, settings, correction, trainer.dtype_policy.name == "mixed_float16")
             trainer.compile(
-                optimizer,
+                self._stepper.optimizer,
                 keras.losses.SparseCategoricalCrossentropy(from_logits=not self._trains_on_probabilities),
                 metrics=[keras.metrics.SparseCategoricalAccuracy("accuracy")],
                 jit_compile=False,
             )
             self._compiled_for = kind
-        for variable in trainer.optimizer.variables:
-            first = _FIRST_LOSS_SCALE if variable.name == "dynamic_scale" else 0
-            variable.assign(np.full(variable.shape, first, variable.dtype))
-        trainer.optimizer.learning_rate.assign(settings.learning_rate)
+        self._stepper.reset(settings, correction)
 
     def _seed_layers(self, rng: np.random.Generator) -> None:
         for variable in self._model.variables:
@@ -143,7 +165,10 @@ class KerasEngine:
                 variable.assign(np.array([rng.integers(2**31), 0], variable.dtype))
 
     def _inputs(self, samples: Samples) -> NDArray[Any]:
-        inputs, declared = self._data.inputs(samples), self._declared
+        return self._arranged(self._data.inputs(samples))
+
+    def _arranged(self, inputs: NDArray[Any]) -> NDArray[Any]:
+        declared = self._declared
         if inputs.ndim == 4 and declared != inputs.shape[1:]:
             inputs = np.ascontiguousarray(inputs.transpose(0, 2, 3, 1))
         if declared and len(declared) < inputs.ndim - 1 and math.prod(declared) == math.prod(inputs.shape[1:]):

@@ -1,29 +1,38 @@
 """A user's own learner, behind FADO's five methods."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fedwitness.chaincode.records import Tensor
 
-from ..data.samples import DataSet, Samples
+from ..data.samples import Samples
 from ..randomness import seed_libraries
 from ..weights import Weights
-from .engine import Hyperparameters, Score, UnfitModel, blaming_the_model, describe_tensor
+from .engine import (
+    Correction,
+    EngineSetup,
+    Hyperparameters,
+    Loss,
+    Score,
+    UnfitModel,
+    blaming_the_model,
+    describe_tensor,
+)
 from .validation import require_layout
 
 METHODS = ("get_parameters", "set_parameters", "train", "evaluate")
 
 
 class OwnEngine:
-    """As in FADO, each client gets a new object in each round, and `initialize` is optional."""
+    """Drives a learner that trains and scores itself. As in FADO, each client gets a new object in each round."""
 
-    def __init__(self, learner: Any, build: Callable[[], Any], data: DataSet) -> None:
+    def __init__(self, learner: Any, setup: EngineSetup) -> None:
         self._learner = learner
-        self._build = build
-        self._data = data
+        self._build = setup.build
+        self._data = setup.data
 
     def initialize(self) -> list[Tensor]:
         getattr(self._learner, "initialize", lambda: None)()
@@ -47,9 +56,32 @@ class OwnEngine:
         copies = {name: weights[name].copy() for name in self._names}
         self._learner.set_parameters(copies if self._is_named else list(copies.values()))
 
-    def train(self, samples: Samples, settings: Hyperparameters, rng: np.random.Generator) -> Score:
-        """It reports its accuracy on the training samples after training, as its own figures are unknown."""
-        if not len(samples):
+    def require(self, settings: Hyperparameters, *, corrects_gradients: bool, needs_settings: bool = False) -> None:
+        if corrects_gradients:
+            raise _unsupported("the algorithm cannot correct its gradients")
+        for name in "weight_decay", "steps", "augment":
+            if getattr(settings, name):
+                raise _unsupported(f"clients.{name} cannot be applied to it")
+        if needs_settings and "hyperparameters" not in inspect.signature(self._learner.train).parameters:
+            raise UnfitModel(
+                "the algorithm or clients.schedule relies on the clients' hyperparameters, and its `train` does not"
+                " take them. Give it a parameter `hyperparameters`, and follow them"
+            )
+
+    def train(
+        self,
+        samples: Samples,
+        settings: Hyperparameters,
+        rng: np.random.Generator,
+        *,
+        correction: Correction | None = None,
+        loss: Loss | None = None,
+    ) -> Score:
+        """Train, and then score the training samples, since the learner's own running figures are unknown."""
+        self.require(settings, corrects_gradients=correction is not None)
+        if loss:
+            raise _unsupported("its loss cannot be replaced")
+        if not settings.step_count(len(samples)):
             return Score()
         seed_libraries(rng)
         wanted = inspect.signature(self._learner.train).parameters
@@ -59,13 +91,22 @@ class OwnEngine:
         require_layout(self._arrays(), self._tensors)  # Before `evaluate`, which may trip over the same fault.
         return self.evaluate(samples)
 
-    def evaluate(self, samples: Samples, threads: int = 1) -> Score:
+    def evaluate(self, samples: Samples, threads: int = 1, *, all_metrics: bool = False) -> Score:
         if not len(samples):
             return Score()
         result = self._learner.evaluate(self._data.inputs(samples), samples.y.copy())
         if np.shape(result) != (2,) or not 0 <= result[1] <= 1:
             raise UnfitModel(f"evaluate must return (loss, accuracy from 0 to 1), not {result!r:.80}")
         return Score(accuracy=float(result[1]), loss=float(result[0]))
+
+    def module(self) -> Any:
+        learner, weights = self._learner, self.get_parameters()
+        self.set_parameters(weights)
+        private, self._learner = self._learner, learner
+        return private
+
+    def gradients(self, samples: Samples, loss: Loss | None = None) -> Weights:
+        raise _unsupported("its gradients are unknown")
 
     def _arrays(self) -> Weights:
         given = self._learner.get_parameters()
@@ -82,3 +123,7 @@ class OwnEngine:
         if unknown := keys - places.keys():
             raise UnfitModel(f"its attribute `{attribute}` lists {min(unknown)!r:.80}, which is none of its arrays")
         return {places[key] for key in keys}
+
+
+def _unsupported(what: str) -> UnfitModel:
+    return UnfitModel(f"it is a learner that trains itself, so {what}. Return a torch.nn.Module instead")

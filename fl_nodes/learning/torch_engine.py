@@ -1,9 +1,10 @@
 """Trains a PyTorch classifier with cross-entropy, on one thread or on a GPU."""
 
+import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -17,12 +18,15 @@ from torch.nn.parameter import is_lazy
 
 from fedwitness.chaincode.records import Tensor
 
-from ..data.samples import DataSet, Samples
+from ..data.samples import Samples
 from ..randomness import seed_libraries
 from ..weights import Weights
 from .activations import ActivationRecorder
 from .engine import (
+    Correction,
+    EngineSetup,
     Hyperparameters,
+    Loss,
     Score,
     UnfitModel,
     blaming_the_model,
@@ -36,6 +40,7 @@ from .engine import (
 from .outputs import Array, OutputFormat, detect_format, require_scores
 from .pooling import DeterministicPooling
 from .torch_state import TorchState
+from .torch_steps import stepper
 
 # On a CPU, small enough for the activations to stay in its cache.
 _EVALUATION_BATCH = {"cpu": 64, "cuda": 1000}
@@ -45,15 +50,16 @@ _JUDGED_AT_ONCE = 2**20
 _SAMPLES_IN_A_JOB = 512
 _PLAIN_LOGITS = OutputFormat()
 
-_Step = Callable[[torch.Tensor], None]
-
 
 class TorchEngine:
-    def __init__(self, model: torch.nn.Module, data: DataSet, device: str = "cpu", probe_size: int = 2) -> None:
+    def __init__(self, model: torch.nn.Module, setup: EngineSetup) -> None:
         self._pristine = model
-        self._data = data
-        self._device = device
-        self._probe_size = probe_size
+        self._setup = setup
+        self._data = setup.data
+        self._device = device = setup.device
+        # Token numbers stay as they are. Other inputs must match a first layer that is in bfloat16.
+        first = next((value for value in model.parameters() if not is_lazy(value) and value.ndim > 1), None)
+        self._takes_bfloat16 = first is not None and first.dtype == torch.bfloat16 and not setup.data.vocabulary
         self._pooling: DeterministicPooling | None = None
         # With more threads, the order of sums and so the digest would depend on the machine's load.
         torch.set_num_threads(1)
@@ -85,28 +91,66 @@ class TorchEngine:
     def set_parameters(self, weights: Weights) -> None:
         self.state.set_parameters(weights)
 
-    def train(self, samples: Samples, settings: Hyperparameters, rng: np.random.Generator) -> Score:
-        if not len(samples) or settings.epochs < 1:
+    def require(self, settings: Hyperparameters, *, corrects_gradients: bool, needs_settings: bool = False) -> None:
+        self._setup.augmenter(settings)
+
+    def train(
+        self,
+        samples: Samples,
+        settings: Hyperparameters,
+        rng: np.random.Generator,
+        *,
+        correction: Correction | None = None,
+        loss: Loss | None = None,
+    ) -> Score:
+        if not settings.step_count(len(samples)):
             return Score()
+        augment = self._setup.augmenter(settings)
         seed_libraries(rng)
         self._model.train()
-        inputs, labels = (
-            self._inputs(samples),
-            torch.tensor(samples.y, dtype=torch.int64, device=self._device),
-        )
-        step = _stepper([parameter for parameter in self._model.parameters() if parameter.requires_grad], settings)
-        for _ in range(settings.epochs):
-            order, tally = rng.permutation(len(samples)), _Tally()
-            for batch in torch.split(torch.from_numpy(order), int(settings.batch_size)):
-                try:
-                    outputs = self._training_logits(inputs[batch])
-                    step(cross_entropy(outputs, labels[batch]))
-                except Exception as error:
-                    raise _failure(in_training(len(batch)), error) from error
-                tally.add(outputs.detach(), samples.y[batch.numpy()])
-        return score_of(tally.judged())
+        inputs, labels = self._data.inputs(samples), samples.y.astype(np.int64)
+        all_x, all_y = self._tensor(inputs), torch.from_numpy(labels).to(self._device)
+        step = stepper(self.state.trained_parameters(), settings, correction)
+        first_scored, tally, own_losses = settings.first_scored_step(len(samples)), _Tally(), []
+        for number, batch in enumerate(settings.batches(len(samples), rng)):
+            try:
+                places = torch.from_numpy(batch)
+                # Copied into PyTorch's aligned memory, since the last bits of a product may depend on alignment.
+                x = self._tensor(augment(inputs[batch], rng)).clone() if settings.augment else all_x[places]
+                y = all_y[places]
+                with self._training_pass(len(batch)):
+                    outputs = None if loss else self._logits(x, self._training_format)
+                    value = loss(self._model, x, y) if loss else cross_entropy(outputs, y)
+                step(value)
+            except Exception as error:
+                raise _failure(in_training(len(batch)), error) from error
+            if number >= first_scored and outputs is None:
+                own_losses += [value.item()] * len(batch)
+            elif number >= first_scored:
+                tally.add(outputs.detach(), labels[batch])
+        return Score(loss=float(np.mean(own_losses))) if loss else score_of(tally.judged())
 
-    def evaluate(self, samples: Samples, threads: int = 1) -> Score:
+    def module(self) -> torch.nn.Module:
+        with blaming_the_model("to be copied"):
+            return copy.deepcopy(self._model)
+
+    def gradients(self, samples: Samples, loss: Loss | None = None) -> Weights:
+        self._model.eval()
+        parameters, size = self.state.trained_parameters(), self._setup.probe_size
+        means = {name: np.zeros(parameter.shape, np.float32) for name, parameter in parameters.items()}
+        with torch.random.fork_rng(devices=[]), blaming_the_model("to give gradients"):
+            torch.default_generator.manual_seed(0)
+            for batch in (samples[start : start + size] for start in range(0, len(samples), size)):
+                x = self._tensor(never_alone(self._data.inputs(batch)))
+                y = torch.from_numpy(never_alone(batch.y.astype(np.int64))).to(self._device)
+                value = loss(self._model, x, y) if loss else cross_entropy(self._logits(x, self._evaluation_format), y)
+                found = torch.autograd.grad(value, list(parameters.values()), allow_unused=True)
+                for mean, gradient in zip(means.values(), found, strict=True):
+                    if gradient is not None:
+                        mean += len(batch) / len(samples) * gradient.to_dense().float().cpu().numpy()
+        return means
+
+    def evaluate(self, samples: Samples, threads: int = 1, *, all_metrics: bool = False) -> Score:
         self._model.eval()
         size = self._evaluation_batch
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
@@ -123,19 +167,19 @@ class TorchEngine:
         tally = _Tally()
         with torch.no_grad():
             for batch in batches:
-                inputs = torch.from_numpy(never_alone(self._data.inputs(batch))).to(self._device)
+                inputs = self._tensor(never_alone(self._data.inputs(batch)))
                 tally.add(self._logits(inputs, self._evaluation_format)[: len(batch)], batch.y)
         return tally.judged()
 
-    def _training_logits(self, inputs: torch.Tensor) -> torch.Tensor:
+    @contextmanager
+    def _training_pass(self, batch_size: int) -> Iterator[None]:
         # One sample has no variance, so for such a batch BatchNorm goes by its running statistics.
-        modules = self._model.modules() if len(inputs) == 1 else ()
+        modules = self._model.modules() if batch_size == 1 else ()
         paused = [module.eval() for module in modules if isinstance(module, _BatchNorm) and module.training]
         with self._pooling or nullcontext():
-            outputs = self._logits(inputs, self._training_format)
+            yield
         for module in paused:
             module.train()
-        return outputs
 
     def _logits(self, inputs: torch.Tensor, form: OutputFormat) -> torch.Tensor:
         recorder = ActivationRecorder() if form.is_recoverable else None
@@ -151,7 +195,10 @@ class TorchEngine:
         return logits
 
     def _inputs(self, samples: Samples) -> torch.Tensor:
-        return torch.from_numpy(self._data.inputs(samples)).to(self._device)
+        return self._tensor(self._data.inputs(samples))
+
+    def _tensor(self, inputs: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(inputs).to(self._device, torch.bfloat16 if self._takes_bfloat16 else None)
 
     def _materialize(self) -> None:
         """Lazy layers get their shapes and first values from a forward pass."""
@@ -175,7 +222,7 @@ class TorchEngine:
         self._evaluation_format = detect(2, is_training=False)
         pooling = DeterministicPooling() if torch.are_deterministic_algorithms_enabled() else None
         with pooling or nullcontext():
-            self._training_format = detect(self._probe_size, is_training=True)
+            self._training_format = detect(self._setup.probe_size, is_training=True)
         self._pooling = pooling if pooling and pooling.was_needed else None  # It slows every operation a little.
         self.set_parameters(weights)
 
@@ -232,29 +279,6 @@ class _Tally:
 def _pool(threads: int) -> ThreadPoolExecutor:
     """Kept, since each new thread compiles its kernels anew."""
     return ThreadPoolExecutor(threads)
-
-
-def _stepper(parameters: Sequence[torch.nn.Parameter], settings: Hyperparameters) -> _Step:
-    rate = settings.learning_rate
-
-    def by_hand(loss: torch.Tensor) -> None:
-        gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
-        with torch.no_grad():
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                if gradient is not None:
-                    parameter.add_(gradient, alpha=-rate)
-
-    if settings.optimizer == "sgd" and not settings.momentum:
-        return by_hand  # The first call into torch.optim costs each process a second of imports.
-    is_adam = settings.optimizer == "adam"
-    optimizer = torch.optim.Adam(parameters, rate) if is_adam else torch.optim.SGD(parameters, rate, settings.momentum)
-
-    def by_optimizer(loss: torch.Tensor) -> None:
-        optimizer.zero_grad()
-        torch.autograd.backward(loss)
-        optimizer.step()
-
-    return by_optimizer
 
 
 def _failure(when: str, error: Exception) -> UnfitModel:

@@ -5,9 +5,10 @@ from functools import cache
 import keras
 import numpy as np
 import pytest
+import torch
 from keras import layers, ops
 
-from fedwitness.fl_nodes.learning.engine import Hyperparameters, UnfitModel
+from fedwitness.fl_nodes.learning.engine import Correction, Hyperparameters, UnfitModel
 from fedwitness.fl_nodes.learning.engines import start_engine
 from fedwitness.fl_nodes.learning.trial import run_trial
 from fedwitness.fl_nodes.nodes.training import Training
@@ -103,3 +104,35 @@ def test_frozen_layers_are_pinned_and_moving_statistics_are_not():
     assert [tensor.name for tensor in tensors if tensor.frozen_sha256] == frozen
     assert trained(engine, data) == without_trial
     Training(engine, base, tensors, SETTINGS, np.random.default_rng(0))(data.train)
+
+
+@pytest.mark.parametrize("dtype", [None, "mixed_float16"])
+def test_a_correction_and_weight_decay_reach_every_step(dtype):
+    class WithSpare(Net):
+        def __init__(self):
+            super().__init__(3, lambda z: z, dtype)
+            self.spare = self.add_weight((2,), "ones", name="spare")
+
+    data, settings = blobs(3), Hyperparameters(1, 97, 0.1, "sgd", 0.9, weight_decay=0.3, steps=3)
+    engine, _ = start_engine(WithSpare, data, "cpu", 0)
+    base, rng, private = engine.get_parameters(), np.random.default_rng(0), engine.module()
+    for proximal in 0.5, 2.0:  # The second reuses the compiled step.
+        centre, shift = ({name: rng.normal(size=w.shape) for name, w in base.items()} for _ in range(2))
+        engine.set_parameters(base)
+        engine.train(data.train, settings, rng, correction=Correction(proximal, centre, shift))
+
+        _, *layer = weights = [torch.tensor(values, requires_grad=True) for values in base.values()]
+        optimizer = torch.optim.SGD(weights, 0.1, 0.9, weight_decay=0.3)
+        for _ in range(3):
+            optimizer.zero_grad()
+            logits = (torch.tensor(data.train.x) @ layer[0] + layer[1]).relu() @ layer[2] + layer[3]
+            loss = torch.nn.functional.cross_entropy(logits, torch.tensor(data.train.y))
+            for name, w in zip(base, weights, strict=True):
+                loss = (
+                    loss + (proximal / 2 * (w - torch.tensor(centre[name])) ** 2 + w * torch.tensor(shift[name])).sum()
+                )
+            loss.backward()
+            optimizer.step()
+        for found, expected in zip(engine.get_parameters().values(), weights, strict=True):
+            np.testing.assert_allclose(found, expected.detach(), atol=1e-2 if dtype else 1e-5)
+    assert all((mine == first).all() for mine, first in zip(private.get_weights(), base.values(), strict=True))

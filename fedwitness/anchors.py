@@ -12,7 +12,7 @@ from .runs.stored_ledger import current_checkpoint
 
 
 class Notary:
-    """A funded account on a chain. Its key is held in memory alone."""
+    """Anchors runs from one funded account on an EVM chain. The key is held only in memory."""
 
     def __init__(self, rpc: Any, keystore: PathLike | None, password: str | None = None) -> None:
         with needing("evm"):
@@ -27,6 +27,7 @@ class Notary:
             raise InputError(str(error)) from None
 
     def anchor(self, folder: RunFolder) -> dict[str, Any]:
+        """Anchor the run's current checkpoint, unless the chain has it already, and return the receipt."""
         from fedwitness.ledger_gateway.anchor_log import AnchorLog, Unconfirmed
         from fedwitness.ledger_gateway.evm import EvmError
 

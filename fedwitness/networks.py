@@ -1,4 +1,4 @@
-"""What `fedwitness network` does. Needs the extra `fabric`."""
+"""The operations behind `fedwitness network`. Needs the extra `fabric`."""
 
 import fcntl
 import json
@@ -41,7 +41,7 @@ def up(path: Path, organisations: int | None, orderers: int | None, programs: st
 
 
 def down(path: Path, node_name: str | None) -> None:
-    """The ledger stays in the folder, and `up` goes on from it."""
+    """Stop one node, or all. The ledger stays in the folder, and `up` goes on from it."""
     with _administering(path) as folder:
         nodes = {node.name: node for node in folder.nodes}
         if node_name is not None and node_name not in nodes:
@@ -50,6 +50,7 @@ def down(path: Path, node_name: str | None) -> None:
 
 
 def add_organisation(path: Path, name: str | None) -> str:
+    """Add an organisation with its own peer to a running network, and return its name."""
     with _administering(path) as folder:
         members = folder.plan.organisations
         name = f"org{len(members) + 1}" if name is None else name
@@ -69,6 +70,7 @@ def add_organisation(path: Path, name: str | None) -> str:
 
 
 def status(path: Path) -> dict[str, Any]:
+    """Return the network's state, with each node's address, process id and last block."""
     folder = NetworkFolder(path)
     blocks = last_blocks(folder)
     nodes = [
@@ -80,6 +82,7 @@ def status(path: Path) -> dict[str, Any]:
 
 
 def write_package(out: Path, address: str, msp_ids: list[str]) -> str:
+    """Write the chaincode package and the collections file for a user's own network. Return the package id."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise BadNetwork(f"{out} already holds something. Choose another --out.")
     collections = json.dumps(package.collections_file(msp_ids), indent=2)
@@ -105,7 +108,7 @@ def _start(folder: NetworkFolder) -> None:
 
 @contextmanager
 def _administering(path: Path) -> Iterator[NetworkFolder]:
-    """One command at a time changes a network."""
+    """Lock a network's folder and yield it, so that only one command at a time changes the network."""
     folder = NetworkFolder(path)
     with (path / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,11 +1,11 @@
-"""What a tap may do with the bytes that it has read."""
+"""The actions that a tap can take on the bytes that it has read."""
 
 import math
 from dataclasses import dataclass
 
 
 class CannotModify(Exception):
-    """The back end cannot make this change, which would otherwise fail in silence."""
+    """The back end cannot make this change. It is raised so that the change does not fail unnoticed."""
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Forward:
 
 @dataclass(frozen=True)
 class Drop:
-    """Lose the bytes. A stream cannot go on past a hole, so that direction stays silent from here on."""
+    """Discard the bytes. A stream cannot go on past a gap, so all later bytes in that direction are lost too."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The first bytes of a relayed connection, which name its two ends.
 
-A caller sends them to the relay. The relay sends them on with the secret of the callee's door, and a
-door opens for nothing else: that is why no node can go round the relay.
+A caller sends them to the relay. The relay forwards them with the callee's secret, and the callee accepts
+no connection without it, so no node can bypass the relay.
 """
 
 import hmac
@@ -17,14 +17,16 @@ _VERSION = "FW1"
 
 
 class BadPreamble(ConnectionError):
-    pass
+    """A connection's preamble is missing or malformed, names an unknown node, or has the wrong secret."""
 
 
 def encode(caller: str, callee: str, secret: str = "-") -> bytes:
+    """Build a preamble of `SIZE` bytes."""
     return f"{_VERSION} {caller} {callee} {secret}".encode("ascii").ljust(SIZE)
 
 
 def decode(preamble: bytes) -> tuple[str, str, str]:
+    """Return a preamble's caller, callee and secret. Raises `BadPreamble`."""
     words = preamble.decode("latin-1").split()
     if len(preamble) != SIZE or not preamble.isascii() or len(words) != 4 or words[0] != _VERSION:
         raise BadPreamble("the connection did not start with a preamble")
@@ -33,13 +35,13 @@ def decode(preamble: bytes) -> tuple[str, str, str]:
 
 @dataclass(frozen=True)
 class Door:
-    """A listener behind the relay. One with an empty secret is open to all, and is sent no preamble."""
+    """The address and secret of a listener behind the relay. With an empty secret, it is sent no preamble."""
 
     address: tuple[str, int]
     secret: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)
 
     def admit(self, sock: socket.socket) -> tuple[str, str]:
-        """The caller and callee of a connection that came through the relay."""
+        """Read a new connection's preamble, check its secret, and return the caller and the callee."""
         preamble, deadline = b"", time.monotonic() + SECONDS
         while len(preamble) < SIZE and time.monotonic() < deadline and (more := sock.recv(SIZE - len(preamble))):
             preamble += more

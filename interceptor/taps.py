@@ -1,4 +1,4 @@
-"""What is seen, and by whom: flows, chunks, and a tap with one selector for each direction."""
+"""Taps, which read selected traffic and decide what happens to it, and the flows and chunks that they see."""
 
 import time
 from collections.abc import Callable, Sequence, Set
@@ -21,9 +21,9 @@ class Flow:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Bytes as they arrived. Under TLS they are ciphertext.
+    """A piece of one direction of a flow, as it arrived. Under TLS it is ciphertext.
 
-    A message is all that one end sends before the other speaks again; `offset` counts from its start.
+    A message is all that one end sends before the other sends again; `offset` counts from its start.
     Where a message is cut into chunks differs from run to run, so decide by offset and not by chunk.
     """
 
@@ -34,20 +34,22 @@ class Chunk:
     time: float
 
     def covers(self, offset: int) -> bool:
+        """Whether the chunk holds the byte at `offset` of its message."""
         return self.offset <= offset < self.offset + len(self.data)
 
 
 @dataclass
-class Turns:
-    """Follows who speaks on a flow, which gives each chunk its offset."""
+class OffsetTracker:
+    """Tracks which end of a flow sent last, to give each chunk its offset in its message."""
 
     flow: Flow
-    speaking: Direction | None = None
+    last_direction: Direction | None = None
     offset: int = 0
 
-    def heard(self, direction: Direction, data: bytes) -> Chunk:
-        start = self.offset if direction == self.speaking else 0
-        self.speaking, self.offset = direction, start + len(data)
+    def chunk_of(self, direction: Direction, data: bytes) -> Chunk:
+        """Record the next bytes in one direction, and return them as a chunk."""
+        start = self.offset if direction == self.last_direction else 0
+        self.last_direction, self.offset = direction, start + len(data)
         return Chunk(self.flow, direction, data, start, time.monotonic())
 
 
@@ -63,7 +65,7 @@ class Selector:
 
 @dataclass(frozen=True)
 class Tap:
-    """`decide` reads each chunk that the selectors pick, and no other. Both directions share `state`."""
+    """Passes each chunk that its selectors pick to `decide`, which returns an action. Both directions share `state`."""
 
     decide: Callable[[Chunk, dict[Any, Any]], Action]
     requests: Selector = Selector()
@@ -76,14 +78,14 @@ class Tap:
 
 @dataclass(frozen=True)
 class PacketTap:
-    """`decide` gets whole IP packets, resent ones too. It gives the packet to pass on, or None to lose it."""
+    """Passes whole IP packets, resent ones too, to `decide`. That returns the packet to forward, or None to drop it."""
 
     decide: Callable[[Flow, Direction, bytes], bytes | None]
     selector: Selector
 
 
-def consult(taps: Sequence[Tap], chunk: Chunk) -> tuple[float, bytes | Drop | Reset]:
-    """How long to hold a chunk, and its fate then. Each tap acts on what the one before passed on."""
+def apply_taps(taps: Sequence[Tap], chunk: Chunk) -> tuple[float, bytes | Drop | Reset]:
+    """Run the taps on a chunk, and return the delay and the outcome. Each tap sees what the one before passed on."""
     seconds = 0.0
     for tap in taps:
         match action := tap.decide(chunk, tap.state):

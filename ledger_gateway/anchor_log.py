@@ -17,11 +17,11 @@ _ATTEMPTS = TypeAdapter(list[Attempt])
 
 
 class Unconfirmed(EvmError):
-    """A transaction may have been sent, and may be mined. Its message gives the hash."""
+    """A transaction may have been sent, and may still be mined. The message gives its hash."""
 
 
 class AnchorLog:
-    """One account's anchors on one chain, in a run's folder. One writer at a time may use a folder."""
+    """Records one account's anchors on one chain, in a run's folder. Only one writer at a time may use a folder."""
 
     def __init__(self, folder: Path, chain: EvmChain, account: LocalAccount) -> None:
         self._receipts = folder / "anchors.jsonl"
@@ -30,7 +30,7 @@ class AnchorLog:
         self._account = account
 
     def anchor(self, checkpoint: Checkpoint) -> Anchored:
-        """Settles what an earlier call left open, then sends `checkpoint` unless the chain has it."""
+        """Finish any attempt that an earlier call left pending, then send `checkpoint` unless the chain has it."""
         if self._own_attempts() and (mined := self._write(checkpoint)) and mined.checkpoint == checkpoint:
             return mined
         same = (receipt for receipt in self._own_receipts() if receipt.checkpoint == checkpoint)
@@ -40,14 +40,14 @@ class AnchorLog:
 
     def _write(self, checkpoint: Checkpoint) -> Anchored | None:
         try:
-            mined = self._chain.write(self._account, checkpoint, self._own_attempts(), self._remember)
+            mined = self._chain.write(self._account, checkpoint, self._own_attempts(), self._add_attempt)
             if mined and mined not in self._own_receipts():
                 with self._receipts.open("a", encoding="utf-8") as file:
                     file.write(json.dumps({"format": FORMAT} | mined.model_dump()) + "\n")
-            self._forget()
+            self._clear_own_attempts()
             return mined
         except Reverted:
-            self._forget()
+            self._clear_own_attempts()
             raise
         except (EvmError, OSError) as error:
             if not (attempts := self._own_attempts()):
@@ -57,10 +57,10 @@ class AnchorLog:
                 f"and may be mined: {error}. It is noted in {self._pending.name}, so trying again will not pay twice."
             ) from None
 
-    def _remember(self, attempt: Attempt) -> None:
+    def _add_attempt(self, attempt: Attempt) -> None:
         self._store([*self._attempts(), attempt])
 
-    def _forget(self) -> None:
+    def _clear_own_attempts(self) -> None:
         self._store([attempt for attempt in self._attempts() if not self._is_own(attempt)])
 
     def _store(self, attempts: list[Attempt]) -> None:

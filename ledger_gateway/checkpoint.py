@@ -1,4 +1,4 @@
-"""What an auditor keeps elsewhere, since a ledger alone cannot show that it was cut short or signed anew."""
+"""A checkpoint of a ledger. An auditor keeps one elsewhere, since a ledger cannot show that it was cut or rewritten."""
 
 from typing import Annotated, Literal
 
@@ -8,7 +8,10 @@ from fedwitness.chaincode.records import Digest, Strict
 
 
 class Checkpoint(Strict):
-    """`trust_root` stands for block 0, which holds the authorities. `head` is the last block's hash."""
+    """Identifies a ledger and its state at one height.
+
+    `trust_root` stands for block 0, which holds the certificate authorities. `head` is the last block's hash.
+    """
 
     format: Literal[1]
     trust_root: Digest

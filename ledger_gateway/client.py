@@ -1,4 +1,4 @@
-"""A node's line to the gateway."""
+"""The JSON-RPC client with which a node calls its gateway."""
 
 import http.client
 import json
@@ -25,15 +25,15 @@ DialGateway = Callable[[str, float], socket.socket]
 
 
 class GatewayError(Exception):
-    """No usable answer came. A transaction may have been committed even so; sending it again is safe."""
+    """The gateway gave no usable answer. A transaction may have been committed even so; sending it again is safe."""
 
 
 class Unsettled(GatewayError):
-    """It may well work later."""
+    """A transient failure: the same call may succeed later."""
 
 
 class CutOff(Unsettled):
-    """The way to the gateway is blocked or broken."""
+    """The gateway could not be reached, or the connection broke."""
 
 
 class NothingWritten(Unsettled):
@@ -42,7 +42,7 @@ class NothingWritten(Unsettled):
 
 @dataclass(frozen=True)
 class Gateway:
-    """All that a node must be told in order to trust a gateway."""
+    """A gateway's address, and what a node needs in order to trust it."""
 
     address: str
     public_key: str | None
@@ -51,7 +51,11 @@ class Gateway:
 
 
 class GatewayClient:
-    """Raises `Refusal` when the contract says no, and `GatewayError` when the outcome is unknown."""
+    """Submits one node's transactions and queries to a gateway.
+
+    Raises `Refusal` if the contract refuses, and `GatewayError` if the outcome is unknown. `patience` is the number
+    of seconds to wait for a reply.
+    """
 
     def __init__(
         self,
@@ -70,10 +74,11 @@ class GatewayClient:
         self._before_signing = before_signing
 
     def clock(self) -> float:
-        """The time by which a round is timed."""
+        """Return the time, in seconds, by which a round's deadlines are measured."""
         return time.monotonic()
 
     def submit(self, method: str, record: Record | dict[str, Any], private: Any = None) -> Receipt:
+        """Sign a record, send it, and wait until it is committed."""
         self._before_signing()
         fields = record.model_dump() if isinstance(record, Record) else record
         envelope = self.signer.seal(self.gateway.ledger_id, method, fields)
@@ -81,6 +86,7 @@ class GatewayClient:
         return Receipt(result["tx_id"], result["block"])
 
     def call(self, method: str, **params: Any) -> dict[str, Any]:
+        """Call a JSON-RPC method and return its result. A broken connection is retried a few times."""
         request = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode()
         reply = self._post_with_retries(request, self.patience + params.get("wait", 0))
         match reply:
@@ -102,9 +108,9 @@ class GatewayClient:
             try:
                 return self._post(request, seconds)
             except (OSError, http.client.HTTPException, ValueError) as error:
-                may_pass = not isinstance(error, tls.WrongPeer | ValueError)
-                if not may_pass or (pause := next(pauses, None)) is None:
-                    raise (CutOff if may_pass else GatewayError)(f"no answer from the gateway: {error}") from error
+                is_transient = not isinstance(error, tls.WrongPeer | ValueError)
+                if not is_transient or (pause := next(pauses, None)) is None:
+                    raise (CutOff if is_transient else GatewayError)(f"no answer from the gateway: {error}") from error
                 time.sleep(pause)
 
     def _post(self, request: bytes, seconds: float) -> Any:

@@ -1,4 +1,4 @@
-"""Checkpoints on an EVM chain. Needs the extra `evm`.
+"""Writes and reads checkpoints on an EVM chain. Needs the extra `evm`.
 
 An anchor is a contract whose whole code is STOP and a checkpoint. Its address follows from its sender and
 nonce, so all of a sender's anchors can be found with no registry, log search or archive node, nobody else
@@ -24,7 +24,7 @@ __all__ = ["Anchored", "Attempt", "EvmChain", "EvmError", "Reverted"]
 
 MAX_SENDER_TRANSACTIONS = 10_000
 RECEIPT_SECONDS = 300
-# Between two looks for a receipt. The pause doubles from the first to the second.
+# The pause between polls for a receipt. It doubles from the first value up to the second.
 POLL_SECONDS = (0.5, 10.0)
 
 _MARK = b"\x00fedwitness\x01"  # STOP, a name, and the format's version.
@@ -48,6 +48,8 @@ class Attempt(Strict):
 
 
 class Anchored(Strict):
+    """The receipt for a checkpoint that was mined: its transaction, and the address of its contract."""
+
     chain_id: int
     sender: str
     transaction: str
@@ -56,6 +58,8 @@ class Anchored(Strict):
 
 
 class EvmChain:
+    """Writes and reads anchors through one EVM node."""
+
     def __init__(self, node: Any) -> None:
         """`node` is an HTTP URL or a web3 provider."""
         self._node = EvmNode(node)
@@ -70,11 +74,11 @@ class EvmChain:
         account: LocalAccount,
         checkpoint: Checkpoint,
         earlier: Sequence[Attempt],
-        remember: Callable[[Attempt], None],
+        before_sending: Callable[[Attempt], None],
     ) -> Anchored | None:
-        """Gets one transaction mined: one of `earlier`, which share a nonce, or a new one for `checkpoint`.
+        """Get one transaction mined: one of `earlier`, which share a nonce, or a new one for `checkpoint`.
 
-        A new one takes that same nonce, and goes to `remember` before it is sent. The result is None if
+        A new one takes that same nonce, and goes to `before_sending` before it is sent. The result is None if
         another transaction of the account took the nonce, so that none of these can be mined.
         """
         attempts, sender = list(earlier), account.address
@@ -90,21 +94,22 @@ class EvmChain:
                 checkpoint=checkpoint,
             )
             if attempt not in attempts:
-                remember(attempt)
+                before_sending(attempt)
                 attempts.append(attempt)
             try:
                 self._node.ask(lambda eth: eth.send_raw_transaction(signed.raw_transaction))
             except EvmError:
                 # An error may follow a delivery: "already known" after a lost reply, say.
-                if not self._held(attempts):
+                if not self._known_to_node(attempts):
                     raise
         return self._await(attempts)
 
     def has(self, anchored: Anchored) -> bool:
+        """Whether the chain still holds this anchor."""
         return self._code_at(anchored.address) == _code_of(anchored.checkpoint)
 
     def read(self, sender: str) -> list[Checkpoint]:
-        """Every checkpoint that `sender` has ever anchored."""
+        """Return every checkpoint that `sender` has anchored."""
         is_one_case = sender[2:] in (sender[2:].lower(), sender[2:].upper())
         if not Web3.is_address(sender) or not (is_one_case or Web3.is_checksum_address(sender)):
             raise EvmError(f"{sender!r:.12}... is not an account's address, or has a typing error")
@@ -120,12 +125,12 @@ class EvmChain:
         ]
 
     def _needs_resending(self, attempts: Sequence[Attempt], next_nonce: int) -> bool:
-        """Whether the node has lost them all, or holds them only at less than today's price."""
+        """Whether the node has lost every attempt, or holds them only below the current gas price."""
         sender, nonce = attempts[0].sender, attempts[0].nonce
         if self._count(sender, "latest") > nonce:
             return False
-        if held := self._held(attempts):
-            return self._node.ask(lambda eth: all(sent["gasPrice"] < eth.gas_price for sent in held))
+        if known := self._known_to_node(attempts):
+            return self._node.ask(lambda eth: all(sent["gasPrice"] < eth.gas_price for sent in known))
         if next_nonce < nonce:
             raise EvmError(f"the EVM node knows only {next_nonce} of the {nonce} transactions that came before it")
         # A higher count means that another transaction waits with this nonce. That one must not be replaced.
@@ -142,8 +147,8 @@ class EvmChain:
             call | {"gas": gas, "gasPrice": price, "nonce": nonce, "chainId": self.chain_id}
         )
 
-    def _held(self, attempts: Sequence[Attempt]) -> list[Any]:
-        """Those that the node has, mined or waiting."""
+    def _known_to_node(self, attempts: Sequence[Attempt]) -> list[Any]:
+        """Return the transactions of those attempts that the node has, mined or pending."""
 
         def find(transaction: Any) -> Any:
             return self._node.find(lambda eth: eth.get_transaction(transaction))
@@ -153,19 +158,19 @@ class EvmChain:
     def _await(self, attempts: Sequence[Attempt]) -> Anchored | None:
         deadline, pause = time.monotonic() + RECEIPT_SECONDS, POLL_SECONDS[0]
         while True:
-            trouble = EvmError(f"it was not mined within {RECEIPT_SECONDS} s")
+            failure = EvmError(f"it was not mined within {RECEIPT_SECONDS} s")
             try:
                 if mined := self._mined_by_receipt(attempts):
                     return mined
                 if (possible := self._mined_by_state(attempts)) is not None and len(possible) < 2:
-                    # One may have been mined and failed between those two looks.
+                    # One may have been mined and failed between those two checks.
                     return _anchored(possible[0]) if possible else self._mined_by_receipt(attempts)
             except Reverted:
                 raise
             except EvmError as error:  # It says nothing about the transaction.
-                trouble = error
+                failure = error
             if time.monotonic() >= deadline:
-                raise trouble
+                raise failure
             time.sleep(pause)
             pause = min(2 * pause, POLL_SECONDS[1])
 
@@ -181,7 +186,10 @@ class EvmChain:
         return None
 
     def _mined_by_state(self, attempts: Sequence[Attempt]) -> list[Attempt] | None:
-        """None while their nonce is unspent; then those whose anchor is there. Receipts can lag, or be pruned."""
+        """Return the attempts whose anchor is on the chain, or None while their nonce is unspent.
+
+        It reads the chain's state, since receipts can lag or be pruned.
+        """
         sender, nonce = attempts[0].sender, attempts[0].nonce
         # Both at one block, since a provider may send each call to another node.
         block = self._node.ask(lambda eth: int(eth.block_number))

@@ -21,10 +21,12 @@ _RATE_LIMIT_WORDS = re.compile(r"rate.?limit|too many requests|request (rate|lim
 
 
 class EvmError(Exception):
-    """Its message never holds the node's URL, which often has an access key in it."""
+    """A call to an EVM node failed. The message never holds the node's URL, which often has an access key in it."""
 
 
 class EvmNode:
+    """Calls an EVM node, with retries, and keeps its URL out of error messages."""
+
     def __init__(self, node: Any) -> None:
         """`node` is an HTTP URL or a web3 provider."""
         self._secret_parts = re.findall(r"[^/?&=:@.]{8,}", node) if isinstance(node, str) else []
@@ -36,7 +38,7 @@ class EvmNode:
         self._eth = Web3(node).eth
 
     def ask(self, call: Callable[[Eth], Result]) -> Result:
-        """Makes the call, and again after a rate limit or an outage. Raises `EvmError`."""
+        """Make the call, and retry after a rate limit or an outage. Raises `EvmError`."""
         rate_limit_pauses, outage_pauses = iter(RATE_LIMIT_PAUSES), iter(OUTAGE_PAUSES)
         while True:
             try:
@@ -51,7 +53,7 @@ class EvmNode:
             time.sleep(pause)
 
     def find(self, call: Callable[[Eth], Result]) -> Result | None:
-        """As `ask`, for a transaction or a receipt that the node may not have."""
+        """Like `ask`, but return None if the node does not have the transaction or receipt."""
 
         def or_none(eth: Eth) -> Result | None:
             try:

@@ -1,4 +1,4 @@
-"""A signer holds a key. Identities and trust roots are public, and are all that an audit needs."""
+"""Signs with a node's key, and checks certificates against the trusted authorities. An audit needs no key."""
 
 import hmac
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ _TIME = "%Y-%m-%d %H:%M %Z"
 
 
 class Signer:
-    """A node's P-256 key and certificate, from one PEM file. The same pair signs records and speaks TLS."""
+    """Signs as one node, with the P-256 key and certificate in a PEM file. The same pair serves records and TLS."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -41,10 +41,11 @@ class Signer:
         return self.key.sign(message, ec.ECDSA(hashes.SHA256()))
 
     def secret(self, purpose: str) -> str:
-        """32 bytes in hex that only the key's holder can work out, and that are the same each time."""
+        """Derive 32 bytes, in hex, from the private key and `purpose`. They are the same on each call."""
         return hmac.new(self.key.private_numbers().private_value.to_bytes(32), purpose.encode(), "sha256").hexdigest()
 
     def seal(self, ledger_id: str, method: str, fields: dict[str, Any]) -> Envelope:
+        """Sign a record's fields for one ledger and method, and return the envelope."""
         return {
             "ledger_id": ledger_id,
             "method": method,
@@ -65,6 +66,7 @@ class TrustRoots:
         return [certificate.public_bytes(Encoding.DER) for certificate in self.certificates]
 
     def require_issued(self, identity: Identity, when: datetime) -> None:
+        """Raise `Refusal` unless one of the authorities issued this certificate, and it is valid at `when`."""
         certificate = identity.certificate
         if not any(has_issued(root, certificate) for root in self.certificates):
             raise Refusal("untrusted-certificate", f"no organisation issued the certificate of {identity.node_id!r}")
@@ -73,7 +75,7 @@ class TrustRoots:
 
 
 def out_of_date(certificate: x509.Certificate, when: datetime, clock: str = "this host's clock") -> str | None:
-    """If the certificate is not valid at `when`, the time on `clock`: why not, and which clock to check."""
+    """Explain why a certificate is not valid at `when`, or return None if it is. `clock` names the clock to check."""
     first, last = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     if first <= when <= last:
         return None
@@ -87,6 +89,7 @@ def out_of_date(certificate: x509.Certificate, when: datetime, clock: str = "thi
 
 @lru_cache(maxsize=16_384)
 def has_issued(root: x509.Certificate, certificate: x509.Certificate) -> bool:
+    """Whether `root` signed `certificate` directly."""
     try:
         certificate.verify_directly_issued_by(root)
     except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):

@@ -1,4 +1,4 @@
-"""JSON-RPC 2.0 (https://www.jsonrpc.org/specification): bytes in, bytes out."""
+"""Answers JSON-RPC 2.0 requests (https://www.jsonrpc.org/specification), as bytes and with no I/O."""
 
 import json
 import logging
@@ -29,6 +29,8 @@ _log = logging.getLogger(__name__)
 
 
 class RpcError(Exception):
+    """Raised by a method to answer with this JSON-RPC error."""
+
     def __init__(self, code: int, message: str, data: Any = None) -> None:
         super().__init__(message)
         self.code = code
@@ -36,14 +38,17 @@ class RpcError(Exception):
 
 
 def read_json(body: bytes) -> Any:
-    """Raises `ValueError`. Millions of tiny values would take thirty times their size, so they are counted first."""
+    """Parse JSON within limits, or raise `ValueError`.
+
+    Values are counted first, since millions of tiny ones would take thirty times their size in memory.
+    """
     if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
         raise ValueError(f"it holds more than {MAX_VALUES} commas and brackets")
     return pydantic_core.from_json(body, allow_inf_nan=False)  # Also bounds the nesting.
 
 
 def answer(body: bytes, dispatch: Dispatch) -> bytes | None:
-    """The reply to a request or a batch, or None if it held only notifications."""
+    """Return the reply to a request or a batch, or None if it held only notifications."""
     try:
         message = read_json(body)
     except ValueError as error:

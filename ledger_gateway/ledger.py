@@ -1,4 +1,4 @@
-"""What the gateway and the audit ask of any ledger."""
+"""The interface that the gateway and the audit use for any ledger, and its errors."""
 
 import shutil
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ FABRIC_MANIFEST = "fabric.json"
 
 @dataclass(frozen=True)
 class Receipt:
+    """The id of a committed transaction, and the number of its block."""
+
     tx_id: str
     block: int
 
@@ -30,7 +32,7 @@ class Rejected:
 
 @dataclass(frozen=True)
 class VerifiedBlock:
-    """A block whose links, signatures and certificates hold. The contract has not judged it yet."""
+    """A block with valid links, signatures and certificates. Its records have not been run through the contract."""
 
     number: int
     hash: str
@@ -61,12 +63,15 @@ class BrokenChain(Exception):
 
 
 class CannotOpenLedger(Exception):
-    """Nothing can be said about the blocks: there are none here, or this release cannot read them."""
+    """The blocks cannot be verified either way: there are none here, or this release cannot read them."""
 
 
 @contextmanager
-def appearing_whole(folder: Path) -> Iterator[Path]:
-    """A ledger's folder appears with its first block in it, so an empty one is always damage."""
+def create_atomically(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder, and rename it to `folder` when the block ends.
+
+    A ledger's folder thus appears with its first block in it, so an empty one is always damage.
+    """
     draft = folder.with_name(f".{folder.name}.part")
     shutil.rmtree(draft, ignore_errors=True)  # From a writer that was killed.
     draft.mkdir(parents=True)
@@ -75,7 +80,7 @@ def appearing_whole(folder: Path) -> Iterator[Path]:
 
 
 class Ledger(Protocol):
-    """`submit` waits for the commit, `evaluate` only reads. They raise `Refusal`, or an error above."""
+    """Runs the contract on a ledger. Its methods raise `Refusal`, or one of this module's errors."""
 
     @property
     def ledger_id(self) -> str: ...
@@ -83,12 +88,14 @@ class Ledger(Protocol):
     @property
     def last_block(self) -> int: ...
 
-    def submit(self, envelope: Envelope, private: Any = None) -> Receipt: ...
+    def submit(self, envelope: Envelope, private: Any = None) -> Receipt:
+        """Run a transaction, and wait until it is committed."""
 
-    def evaluate(self, method: str, params: Any, caller: Identity) -> dict[str, Any]: ...
+    def evaluate(self, method: str, params: Any, caller: Identity) -> dict[str, Any]:
+        """Answer a query for `caller`. It writes nothing."""
 
     def wait_for_block(self, after: int, seconds: float) -> None:
         """Return when there is a block past number `after`, or when the time is up."""
 
     def committed_after(self, block: int) -> tuple[list[Envelope], int]:
-        """The next transactions past `block`, and the number of the last block that they cover."""
+        """Return the next page of transactions after `block`, and the number of the last block that it covers."""

@@ -1,4 +1,4 @@
-"""The gateway: the contract's methods as JSON-RPC over mutual TLS. It holds no node's key."""
+"""The gateway, which serves the contract's methods as JSON-RPC over mutual TLS. It holds no node's key."""
 
 import socket
 import time
@@ -32,7 +32,7 @@ _TOO_LARGE = "413 Content Too Large"  # The one status after which the body is n
 _AWAITED = {"taskGet": "task", "nodeGet": "join", "metadataGet": "records"}
 
 # (the reader's node id, a record of the round that it asked about) -> whether the operator lets it see that
-Shows = Callable[[str, Envelope], bool]
+RecordFilter = Callable[[str, Envelope], bool]
 
 
 class _Submission(Strict):
@@ -46,19 +46,21 @@ class _Poll(Strict):
 
 
 def gateway_server(
-    listener: socket.socket, ledger: Ledger, me: Signer, roots: TrustRoots, shows: Shows = lambda *_: True
+    listener: socket.socket, ledger: Ledger, me: Signer, roots: TrustRoots, is_visible: RecordFilter = lambda *_: True
 ) -> HttpServer:
-    def greet(sock: socket.socket) -> tuple[socket.socket, str, dict[str, Any]]:
+    """Build the gateway's HTTP server on `listener`. The caller starts it."""
+
+    def handshake(sock: socket.socket) -> tuple[socket.socket, str, dict[str, Any]]:
         secured, caller = tls.accept(sock, me, roots)
         return secured, caller.public_key, {_CALLER: caller}
 
-    # By caller, so that the memory that one can take does not grow with its connections.
-    sending_much: dict[str, object] = {}
+    # One large request at a time for each caller, so that more connections do not let it take more memory.
+    large_request_of: dict[str, object] = {}
 
     def respond(environ: dict[str, Any]) -> tuple[str, bytes]:
-        caller, turn, length = environ[_CALLER], object(), int(environ.get("CONTENT_LENGTH") or 0)
+        caller, token, length = environ[_CALLER], object(), int(environ.get("CONTENT_LENGTH") or 0)
         is_large = environ["wsgi.input_terminated"] or length > LARGE_BYTES
-        if length < 0 or (is_large and sending_much.setdefault(caller.public_key, turn) is not turn):
+        if length < 0 or (is_large and large_request_of.setdefault(caller.public_key, token) is not token):
             return _TOO_LARGE, b""
         try:
             try:
@@ -67,27 +69,30 @@ def gateway_server(
                 return _TOO_LARGE, b""
             if (environ["REQUEST_METHOD"], environ["PATH_INFO"]) != ("POST", "/"):
                 return "405 Method Not Allowed" if environ["PATH_INFO"] == "/" else "404 Not Found", b""
-            reply = jsonrpc.answer(body, _Session(ledger, caller, shows).dispatch)
+            reply = jsonrpc.answer(body, _Session(ledger, caller, is_visible).dispatch)
             return ("200 OK", reply) if reply else ("204 No Content", b"")
         finally:
             if is_large:
-                del sending_much[caller.public_key]
+                del large_request_of[caller.public_key]
 
     def app(environ: dict[str, Any], start_response: StartResponse) -> Iterable[bytes]:
         status, reply = respond(environ)
         start_response(status, [("Content-Type", "application/json"), ("Content-Length", str(len(reply)))])
         return [reply]
 
-    return HttpServer(listener, app, greet, max_body=jsonrpc.MAX_MESSAGE_BYTES)
+    return HttpServer(listener, app, handshake, max_body=jsonrpc.MAX_MESSAGE_BYTES)
 
 
 class _Session:
-    """One HTTP request. Waits count from its start, so a batch of polls takes no longer than one."""
+    """Dispatches the calls of one HTTP request.
 
-    def __init__(self, ledger: Ledger, caller: Identity, shows: Shows) -> None:
+    Waits count from its start, so a batch of polls is no slower than one.
+    """
+
+    def __init__(self, ledger: Ledger, caller: Identity, is_visible: RecordFilter) -> None:
         self._ledger = ledger
         self._caller = caller
-        self._shows = shows
+        self._is_visible = is_visible
         self._started = time.monotonic()
 
     def dispatch(self, method: str, params: dict[str, Any] | list[Any]) -> dict[str, Any]:
@@ -131,7 +136,7 @@ class _Session:
             try:
                 found = self._ledger.evaluate(method, params, self._caller)
                 if method == "metadataGet":
-                    found["records"] = self._shown(found["records"], params.get("round_id"))
+                    found["records"] = self._visible(found["records"], params.get("round_id"))
                 if found[_AWAITED[method]] or found.get("bookmark") or not self._left(poll.wait):
                     return found | {"through_block": seen}
             except Refusal as refusal:
@@ -140,19 +145,21 @@ class _Session:
             self._ledger.wait_for_block(seen, self._left(poll.wait))
 
     def _follow(self, query: MetadataQuery, after: int, wait: float) -> dict[str, Any]:
-        """Only what was committed since `after`, so that following a round costs no more than its records."""
+        """Return the records committed since block `after`, so that following a round reads each only once."""
         while True:
             envelopes, after = self._ledger.committed_after(after)
-            found = self._shown(list(filter(query.matches, envelopes)), query.round_id)
+            found = self._visible(list(filter(query.matches, envelopes)), query.round_id)
             if found or not self._left(wait):
                 break
             self._ledger.wait_for_block(after, self._left(wait))
-        # The blocks know nothing of rights: the contract refuses this query to a non-member.
+        # Reading blocks checks no rights, so make a query that the contract refuses to a non-member.
         self._ledger.evaluate("nodeGet", {"task_id": query.task_id, "node_id": "none"}, self._caller)
         return {"records": found, "bookmark": None, "through_block": after}
 
-    def _shown(self, envelopes: list[Envelope], round_id: int | None) -> list[Envelope]:
-        return [envelope for envelope in envelopes if round_id is None or self._shows(self._caller.node_id, envelope)]
+    def _visible(self, envelopes: list[Envelope], round_id: int | None) -> list[Envelope]:
+        return [
+            envelope for envelope in envelopes if round_id is None or self._is_visible(self._caller.node_id, envelope)
+        ]
 
     def _left(self, wait: float) -> float:
         return max(0.0, self._started + wait - time.monotonic())

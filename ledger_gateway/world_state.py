@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 class KeyValues:
-    """With no path, a scratch database that vanishes with the process. The caller does the locking."""
+    """A key-value store in SQLite. With no path, it is temporary. Not thread-safe: the caller does the locking."""
 
     def __init__(self, path: Path | None = None) -> None:
         self._db = sqlite3.connect(path or "", check_same_thread=False)
@@ -31,7 +31,7 @@ class KeyValues:
 
 
 class Draft:
-    """The state as one transaction sees it: its writes wait here until the caller commits them."""
+    """The state as one transaction sees it. Its writes are buffered here until the caller commits them."""
 
     def __init__(self, public: KeyValues, private: KeyValues | None = None) -> None:
         self._private = private
@@ -41,7 +41,7 @@ class Draft:
         self.private_writes: dict[str, bytes] = {}
 
     def prefetch(self, keys: list[str]) -> None:
-        """A read is cheap here."""
+        """Do nothing, since a read is cheap here."""
 
     def put(self, key: str, value: bytes) -> None:
         self.writes[key] = value

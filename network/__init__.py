@@ -1,1 +1,1 @@
-"""Who exists: organisations, their certificate authorities, and each node's identity."""
+"""Sets up the organisations, their certificate authorities, each node's identity, and the networks between them."""

@@ -18,7 +18,7 @@ _PEM = serialization.Encoding.PEM
 
 
 class Authority:
-    """Its keys come from the operating system, never from a scenario's seed, which is public."""
+    """Issues an organisation's certificates. Keys come from the operating system, never from the public seed."""
 
     def __init__(self, path: Path) -> None:
         self._own = Signer(path)
@@ -27,6 +27,7 @@ class Authority:
 
     @classmethod
     def found(cls, organisation: str, path: Path) -> "Authority":
+        """Create a new authority, and write its key and self-signed certificate to `path`."""
         key, name = ec.generate_private_key(ec.SECP256R1()), _subject(organisation, f"ca.{organisation}")
         _write_pem(
             path, key, _unsigned(name, name, key.public_key(), key, is_authority=True).sign(key, hashes.SHA256())
@@ -38,7 +39,10 @@ class Authority:
         return self.certificate.public_bytes(_PEM)
 
     def enrol(self, node_id: str, path: Path, *, unit: str | None = None, host: str | None = None) -> Signer:
-        """Without a `unit`, Fabric's peers do not accept it. A `host` is for TLS that checks one."""
+        """Create a node's key and certificate in `path`.
+
+        Fabric's peers accept only one with a `unit`. A `host` is for TLS that checks host names.
+        """
         key = ec.generate_private_key(ec.SECP256R1())
         _write_pem(path, key, self.certify(key.public_key(), node_id, unit, host))
         return Signer(path)
@@ -46,6 +50,7 @@ class Authority:
     def certify(
         self, key: ec.EllipticCurvePublicKey, node_id: str, unit: str | None, host: str | None = None
     ) -> x509.Certificate:
+        """Issue a certificate for a node's public key."""
         subject = _subject(self.organisation, node_id, unit)
         certificate = _unsigned(subject, self.certificate.subject, key, self._own.key, is_authority=False)
         if host:
@@ -54,18 +59,20 @@ class Authority:
 
 
 def signing_request(key: ec.EllipticCurvePrivateKey, node_id: str, unit: str) -> bytes:
+    """Return a certificate signing request, in PEM."""
     request = x509.CertificateSigningRequestBuilder().subject_name(_subject("", node_id, unit))
     return request.sign(key, hashes.SHA256()).public_bytes(_PEM)
 
 
 def write_secret(path: Path, content: bytes) -> None:
+    """Create a file that only its owner can read. It must not exist yet."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(content)
 
 
 def pem_halves(signer: Signer) -> tuple[bytes, bytes]:
-    """The key and the certificate, for programs that want them apart."""
+    """Return the key and the certificate as separate PEM texts, for programs that want them apart."""
     return key_pem(signer.key), signer.identity.certificate.public_bytes(_PEM)
 
 

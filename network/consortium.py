@@ -16,7 +16,7 @@ _EMBEDDED = [f"org{n + 1}" for n in range(ORGANISATIONS)]
 
 @dataclass(frozen=True)
 class Consortium:
-    """`gateways` has one identity for each organisation, and `homes` gives each node's place in it."""
+    """An experiment's identities. `gateways` has one for each organisation; `homes` gives each node's index in it."""
 
     roots: TrustRoots
     gateways: list[Signer]
@@ -30,24 +30,26 @@ class Consortium:
 
 
 def writer_file(folder: Path) -> Path:
+    """Return the path of the key that signs an embedded ledger's blocks."""
     return _key_file(folder, _EMBEDDED[0], "gateway")
 
 
 def embedded_key_files(folder: Path, client_ids: Sequence[str]) -> list[Path]:
-    """All the files that `found_consortium` writes when it is given no authorities."""
+    """List the files that `found_consortium` writes when it is given no authorities."""
     own = [_key_file(folder, name, node_id) for name in _EMBEDDED for node_id in (f"ca.{name}", "gateway")]
     return own + [_key_file(folder, _EMBEDDED[home], node) for node, home in _homes(client_ids, ORGANISATIONS).items()]
 
 
 def embedded_writer(folder: Path) -> Signer:
-    """The identity that signs an embedded ledger's blocks, from the `folder` that `found_consortium` filled."""
+    """Load the identity that signs an embedded ledger's blocks, from the `folder` that `found_consortium` filled."""
     return Signer(writer_file(folder))
 
 
 def found_consortium(folder: Path, client_ids: Sequence[str], authorities: Sequence[Authority] = ()) -> Consortium:
-    """The first organisation runs the server, and the clients are dealt out over the others.
+    """Create the nodes' identities in `folder`, or load them if it has some.
 
-    With no `authorities`, three are founded. The nodes' keys go into `folder` or, if that exists, come from it.
+    The first organisation runs the server, and the clients are assigned to the others in turn. With no `authorities`,
+    three are created.
     """
     is_new = not folder.exists() or not any(folder.iterdir())
     files = {name: _key_file(folder, name, f"ca.{name}") for name in _EMBEDDED}

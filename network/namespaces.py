@@ -20,6 +20,7 @@ class NamespaceError(Exception):
 
 
 def find_program(name: str) -> str:
+    """Return the path of a network tool such as `ip`. Raises `NamespaceError` if it is not installed."""
     # A user's PATH often lacks the folders that these are in.
     if path := shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])):
         return path
@@ -27,9 +28,9 @@ def find_program(name: str) -> str:
 
 
 def gain_rights() -> None:
-    """Without the right to make namespaces, become root of a user namespace, which has no rights outside itself.
+    """Get the right to make network namespaces: if need be, become root of a new user namespace.
 
-    Call it before the process has a second thread.
+    That gives no rights outside it. Call it before the process has a second thread.
     """
     if (child := os.fork()) == 0:
         os._exit(ctypes.CDLL(None).unshare(_NEW_NET) != 0)
@@ -45,7 +46,7 @@ def gain_rights() -> None:
 
 
 class Namespace:
-    """Work in it is done on a thread that has entered it, so none can reach the host's network by mistake."""
+    """A new network namespace. Work in it runs on a thread that has entered it, so none reaches the host's network."""
 
     def __init__(self) -> None:
         def create() -> int:
@@ -58,11 +59,11 @@ class Namespace:
             raise NamespaceError(f"cannot make a network namespace ({error.strerror})") from None
 
     def enter(self) -> None:
-        """Moves the calling thread, and so the threads that it starts later."""
+        """Move the calling thread into the namespace, and so the threads that it starts later."""
         _call("setns", self.descriptor, _NEW_NET)
 
     def call(self, job: Callable[[], Result]) -> Result:
-        """A socket that `job` makes stays in this namespace, whoever uses it."""
+        """Run `job` in the namespace. A socket that it makes stays there, whoever uses it."""
 
         def inside() -> Result:
             self.enter()
@@ -71,6 +72,7 @@ class Namespace:
         return _on_own_thread(inside)
 
     def run(self, program: str, *options: str, script: str, shared: Sequence[int] = ()) -> None:
+        """Run a program in the namespace, with `script` as its input and the descriptors `shared` left open."""
         # The older iptables locks a file, which by default is the host's.
         with tempfile.NamedTemporaryFile() as lock:
             done = self.call(
@@ -87,7 +89,7 @@ class Namespace:
             raise NamespaceError(f"{program} failed in the run's namespace: {' '.join(done.stderr.split())}")
 
     def configure(self, settings: Mapping[str, int]) -> None:
-        """`settings` are by their path under /proc/sys/net/ipv4."""
+        """Write kernel settings in the namespace. They are named by their path under /proc/sys/net/ipv4."""
         try:
             self.call(lambda: [Path("/proc/sys/net/ipv4", k).write_text(str(v), "ascii") for k, v in settings.items()])
         except OSError as error:

@@ -17,9 +17,10 @@ _BACKLOG = 4096
 
 
 class RoutedNetwork:
-    """A side takes in packets for its whole subnet, but sends every packet to the router.
+    """Connects the server's and the clients' namespaces through the router's.
 
-    So each node has its own address at no cost, and even two nodes of one side speak only through the router.
+    A side accepts packets for its whole subnet, but sends every packet to the router. So each node has its
+    own address at no cost, and even two nodes of one side reach each other only through the router.
     """
 
     def __init__(self) -> None:
@@ -30,9 +31,9 @@ class RoutedNetwork:
         for number, (side, namespace) in enumerate(self.sides.items()):
             near, far = f"10.0.{number}.1", f"10.0.{number}.2"
             namespace.configure(plain | {"ip_forward": 0, "tcp_timestamps": 1})
-            cable = f"name to-{side} mtu {MTU} type veth peer name to-router mtu {MTU}"
+            veth_pair = f"name to-{side} mtu {MTU} type veth peer name to-router mtu {MTU}"
             on_router = f"""
-                link add {cable} netns /proc/self/fd/{namespace.descriptor}
+                link add {veth_pair} netns /proc/self/fd/{namespace.descriptor}
                 address add {near}/30 dev to-{side}
                 link set to-{side} up
                 route add {SUBNETS[side]} via {far}
@@ -50,17 +51,18 @@ class RoutedNetwork:
         self.interfaces = tuple(f"to-{side}" for side in SUBNETS)
 
     def install(self, firewall: str) -> None:
+        """Load iptables rules in the router's namespace."""
         self.router.run("iptables-restore", script=firewall)
 
     def listen(self, side: Side, port: int) -> socket.socket:
-        """On every address of that side."""
+        """Listen on `port`, on every address of one side."""
         listener = self.sides[side].call(_any_address_socket)
         listener.bind(("", port))
         listener.listen(_BACKLOG)
         return listener
 
     def connect(self, source: IPv4Address, target: tuple[str, int], timeout: float) -> socket.socket:
-        """The socket is made inside its namespace, so these addresses are never dialled on the host's network."""
+        """Connect from `source` to `target`. The socket is made in its namespace, never on the host's network."""
         side = next(side for side, subnet in SUBNETS.items() if source in subnet)
         sock = self.sides[side].call(_any_address_socket)
         try:

@@ -41,6 +41,7 @@ class ModelRecord(Record):
 
 
 def require_named_by_digest(record: ModelRecord) -> None:
+    """Require that the record names its file by its digest, so that the name cannot be a path."""
     if record.weights_file != weights_file(record.sha256):
         raise Refusal("malformed", "weights_file must be the digest followed by .safetensors")
 

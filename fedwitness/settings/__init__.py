@@ -1,1 +1,1 @@
-"""Reading the YAML files that users write."""
+"""Reads and validates the YAML files that users write."""

@@ -8,10 +8,12 @@ from .section import Section
 
 
 class Group(Section):
+    """A section that also accepts shorthand."""
+
     @model_validator(mode="before")
     @classmethod
     def _read_shorthand(cls, value: Any) -> Any:
-        """A bare name stands for `{name: ...}`, and a heading with nothing under it for its defaults."""
+        """Read a bare name as `{name: ...}`, and a heading with nothing under it as its defaults."""
         if isinstance(value, str) and "name" in cls.model_fields:
             return {"name": value}
         if not isinstance(value, dict):
@@ -21,7 +23,7 @@ class Group(Section):
 
 
 class PlugIn(Group, extra="allow"):
-    """Its other keys are the plug-in's parameters."""
+    """An entry that names a plug-in. Its other keys are the plug-in's parameters."""
 
     name: Annotated[str, Field(max_length=4096)]
 

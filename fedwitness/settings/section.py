@@ -1,4 +1,4 @@
-"""How any group of settings is checked, and how its problems are worded."""
+"""Validates a section of settings, and words its problems for the user."""
 
 import re
 from typing import Any, Self, get_args
@@ -9,11 +9,12 @@ from ..errors import BadSetting, suggestion
 
 
 def listed(value: Any) -> Any:
-    """One item may stand for a list of one."""
-    return [value] if isinstance(value, str | int) else value
+    """Wrap a single item in a list, so that a user can write it without brackets."""
+    return [value] if isinstance(value, str | int | dict) else value
 
 
 def host_and_port(text: str) -> str:
+    """Return `text` if it is HOST:PORT, or raise `ValueError`."""
     found = re.fullmatch(r"([A-Za-z0-9._-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", text)
     if not found or int(found[2]) >= 2**16:
         raise ValueError(f"write HOST:PORT, with no scheme, not {text!r:.80}")
@@ -21,6 +22,8 @@ def host_and_port(text: str) -> str:
 
 
 class Section(BaseModel):
+    """The base of every group of settings: immutable, and with no unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -31,8 +34,8 @@ class Section(BaseModel):
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _refuse_guesses(cls, given: Any, convert: ValidatorFunctionWrapHandler) -> Any:
-        """`true` is not 1, and `1.000` may be a thousand."""
+    def _refuse_ambiguous_numbers(cls, given: Any, convert: ValidatorFunctionWrapHandler) -> Any:
+        """Refuse `true` as a number, and a whole number with a point: `1.000` may be a thousand."""
         value = convert(given)
         if isinstance(given, bool) and not isinstance(value, bool):
             raise ValueError(f"expected a number, not {str(given).lower()}")
@@ -42,6 +45,7 @@ class Section(BaseModel):
 
     @classmethod
     def check(cls, values: Any) -> Self:
+        """Validate `values`, or raise a `BadSetting` that names one key and its problem."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -73,11 +77,11 @@ def _unknown_key(root: type[BaseModel], place: tuple[int | str, ...]) -> str:
         if isinstance(name, str) and (inner := _section_in(section.model_fields[name].annotation)):
             section = inner
     key = str(place[-1])
-    homes = [f"{name}.{key}" for name, field in root.model_fields.items() if key in _keys_in(field.annotation)]
+    elsewhere = [f"{name}.{key}" for name, field in root.model_fields.items() if key in _keys_in(field.annotation)]
     if section is not root and key in root.model_fields:
         return "unknown key here. It belongs at the top level, with no indent."
-    if homes:
-        return f"unknown key here. Did you mean {' or '.join(homes)}?"
+    if elsewhere:
+        return f"unknown key here. Did you mean {' or '.join(elsewhere)}?"
     own = " Values of your own go under `extra`." if "extra" in section.model_fields else ""
     return f"unknown key. {suggestion(key, section.model_fields)}{own}"
 

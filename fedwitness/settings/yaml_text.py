@@ -1,4 +1,4 @@
-"""YAML 1.2 in and out, within limits."""
+"""Reads and writes YAML 1.2, with limits on size and depth."""
 
 import datetime
 import io
@@ -20,6 +20,7 @@ _SCALARS = (type(None), bool, int, float, str, bytes, datetime.date, datetime.da
 
 
 def read_yaml(text: bytes | str) -> Any:
+    """Parse a user's YAML. Raises `BadSetting`, with the line if it is known."""
     if len(text) > MAX_BYTES:
         raise BadSetting("", f"it is longer than {MAX_BYTES} bytes")
     yaml = YAML(typ="safe", pure=True)
@@ -37,6 +38,7 @@ def read_yaml(text: bytes | str) -> Any:
 
 
 def read_yaml_file(path: Path) -> Any:
+    """Read a user's YAML file as plain values. Raises `BadSetting`."""
     try:
         with path.open("rb") as file:
             return plain_copy(read_yaml(file.read(MAX_BYTES + 1)))
@@ -47,6 +49,7 @@ def read_yaml_file(path: Path) -> Any:
 
 
 def write_yaml(value: Any) -> str:
+    """Return `value` as block-style YAML, with its keys in their own order."""
     yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
@@ -57,7 +60,7 @@ def write_yaml(value: Any) -> str:
 
 
 def plain_copy(value: Any) -> Any:
-    """A copy made of what YAML can write. The budget stops aliases that expand without end."""
+    """Copy `value` into types that YAML can write. A size budget stops aliases that expand without end."""
     budget = MAX_BYTES
 
     def copy(item: Any, key: str, depth: int) -> Any:
@@ -83,5 +86,5 @@ def plain_copy(value: Any) -> Any:
 
 
 def read_own_yaml(path: Path) -> Any:
-    """A file that `write_yaml` made from checked values. With its defaults, it may be past the limits."""
+    """Read a file that `write_yaml` made from checked values, with no limits: its defaults may take it past them."""
     return YAML(typ="safe", pure=True).load(path)

@@ -16,7 +16,7 @@ _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_STATISTICS = 33, 263, 6
 
 
 class Capture:
-    """Create it in the router's namespace."""
+    """Records the router's packets in a pcap file. Create it in the router's namespace."""
 
     def __init__(self) -> None:
         self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(ETH_P_IP))
@@ -26,7 +26,7 @@ class Capture:
         self._socket.settimeout(0.05)
 
     def save(self, path: Path, is_over: Callable[[], bool]) -> int:
-        """Writes until the traffic is over and all of it is read. Gives the number of packets that it missed."""
+        """Write packets until the traffic is over and all of it is read. Return the number that were missed."""
         with self._socket, RawPcapWriter(str(path), linktype=DLT_RAW_ALT, snaplen=_MAX_PACKET, sync=True) as file:
             file.write_header(None)
             while True:

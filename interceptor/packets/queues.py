@@ -15,6 +15,8 @@ _AT_A_TIME = 64
 
 
 class Queue:
+    """One NFQUEUE, which passes each packet to `on_packet`."""
+
     def __init__(self, number: int, on_packet: Callable[[Any], None], length: int = MAX_QUEUED) -> None:
         self._queue: Any = NetfilterQueue()
         with warnings.catch_warnings():
@@ -28,11 +30,12 @@ class Queue:
         return self._socket.fileno()
 
     def handle_some(self) -> None:
-        """Only some, or a long transfer would starve the other queue and the timers."""
+        """Handle a limited batch of packets, so that a long transfer does not starve the other queue or the timers."""
         self._left = _AT_A_TIME
         self._queue.run_socket(self)
 
     def recv(self, size: int) -> bytes:
+        """Read as a socket would, for `run_socket`, but report no more data once the batch is used up."""
         self._left -= 1
         if self._left < 0:
             raise BlockingIOError(errno.EAGAIN, "it is another's turn")
@@ -44,6 +47,6 @@ class Queue:
 
 
 def overflows() -> int:
-    """How many packets the kernel lost because a queue, or the buffer to it, was full."""
+    """Return how many packets the kernel lost because a queue, or the buffer to it, was full."""
     rows = Path("/proc/thread-self/net/netfilter/nfnetlink_queue").read_text("ascii").splitlines()
     return sum(int(count) for row in rows for count in row.split()[5:7])

@@ -1,4 +1,4 @@
-"""The router's firewall: which packets go to the queues. All others pass at the kernel's speed."""
+"""Builds the router's firewall, which sends selected packets to the queues. All others stay in the kernel."""
 
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
@@ -15,18 +15,22 @@ _HEADERS = 52
 
 @dataclass(frozen=True)
 class Layout:
-    """Every listener has a port in `ports`, and no caller has. Each of `interfaces` gets a queue for what comes in."""
+    """The nodes' addresses, and the router's interfaces, each of which gets a queue for incoming packets.
+
+    Every listener has a port in `ports`, and no caller has.
+    """
 
     addresses: Mapping[str, IPv4Address]
     ports: range
     interfaces: tuple[str, ...]
 
     def networks(self, names: Set[str]) -> list[IPv4Network]:
+        """Return the fewest networks that cover exactly these nodes' addresses."""
         return list(collapse_addresses(IPv4Network(self.addresses[name]) for name in names))
 
 
 def firewall(layout: Layout, selectors: Iterable[Selector], shaped: Set[str]) -> str:
-    """For iptables-restore. Without a listener on a queue its packets are lost, so none passes unseen."""
+    """Return the rules, for iptables-restore. A queue with no listener drops its packets, so none passes unseen."""
     rules = [
         *(f"-A to-queue -i {name} -j NFQUEUE --queue-num {n}" for n, name in enumerate(layout.interfaces)),
         *(f"-A FORWARD -p tcp {end} {net} -j to-queue" for net in layout.networks(shaped) for end in ("-s", "-d")),
@@ -37,7 +41,10 @@ def firewall(layout: Layout, selectors: Iterable[Selector], shaped: Set[str]) ->
 
 
 def _selecting(layout: Layout, selector: Selector) -> Iterator[str]:
-    """Both directions, since a chunk's offset depends on when the other end spoke."""
+    """Yield the rules for a selector.
+
+    They cover both directions, since an offset depends on what the other end sent.
+    """
     ports = f"{layout.ports[0]}:{layout.ports[-1]}"
     for callers, callees in selector.links:
         for caller, callee in product(layout.networks(callers), layout.networks(callees)):

@@ -15,7 +15,7 @@ _TCP_HEADER = struct.Struct("!2xHIIBB")
 
 
 class Segment:
-    """`queued` awaits the kernel's verdict. Without it, the packet exists only as `raw`, and must be sent anew."""
+    """A TCP packet. `queued` awaits the kernel's verdict; without it, only `raw` is left, and must be sent anew."""
 
     __slots__ = ("ack", "data_start", "ends", "flags", "is_changed", "port", "queued", "raw", "seq")
 
@@ -51,10 +51,12 @@ class Segment:
 
 
 def reverse(ends: bytes) -> bytes:
+    """Swap the sender and the receiver in a segment's `ends`."""
     return ends[4:8] + ends[:4] + ends[10:] + ends[8:10]
 
 
 def require_same_length(before: int, after: int) -> None:
+    """Raise `CannotModify` if a change altered the number of bytes, which would break TCP's sequence numbers."""
     if before != after:
         raise CannotModify(
             f"an attack turned {before} bytes into {after}. On packets a change must keep their number, "
@@ -63,7 +65,7 @@ def require_same_length(before: int, after: int) -> None:
 
 
 def through_scapy(raw: bytes, hook: Callable[[Packet], object]) -> bytes | None:
-    """What `hook` makes of a packet, which it may change in place."""
+    """Pass a packet to `hook` as a Scapy object, and return the result's bytes, or None to drop it."""
     packet = IP(raw)
     length = len(packet[TCP].payload)
     if (result := hook(packet)) is None:
@@ -75,13 +77,14 @@ def through_scapy(raw: bytes, hook: Callable[[Packet], object]) -> bytes | None:
 
 
 def with_checksums(raw: bytes) -> bytes:
-    """Without them the receiver would discard the packet, and TCP would resend the original."""
+    """Recompute a changed packet's checksums. Otherwise the receiver discards it, and TCP resends the original."""
     packet = IP(raw)
     del packet.chksum, packet[TCP].chksum
     return bytes(packet)
 
 
 def reset_packet(ends: bytes, seq: int) -> bytes:
+    """Build a TCP reset from the sender of `ends` to its receiver."""
     source, target, sport, dport = struct.unpack("!4s4sHH", ends)
     addresses = IP(src=".".join(map(str, source)), dst=".".join(map(str, target)))
     return bytes(addresses / TCP(sport=sport, dport=dport, seq=seq % 2**32, flags="R"))

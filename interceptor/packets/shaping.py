@@ -1,4 +1,4 @@
-"""A node's link to the router. It is worked out here, since many kernels are built without netem."""
+"""Simulates the bandwidth, latency and loss of a node's link, since many kernels are built without netem."""
 
 import random
 from dataclasses import dataclass
@@ -10,15 +10,15 @@ _BUFFER_BYTES = 2**16
 
 @dataclass(frozen=True)
 class Limits:
-    """Each holds for each direction on its own. `latency` is one way, and `loss` a share of the packets."""
+    """A link's limits, for each direction on its own. `latency` is one way, and `loss` a share of the packets."""
 
     bytes_per_second: float | None = None
     latency: float = 0.0
     loss: float = 0.0
 
 
-class Line:
-    """One direction of a link."""
+class LinkSimulator:
+    """Simulates one direction of a link."""
 
     def __init__(self, limits: Limits, rng: random.Random) -> None:
         self._limits = limits
@@ -26,7 +26,7 @@ class Line:
         self._free_at = 0.0
 
     def arrival(self, size: int, now: float) -> float | None:
-        """When a packet that enters now comes out, if it does."""
+        """Return the time at which a packet that is sent `now` arrives, or None if it is lost."""
         limits = self._limits
         if self._rng.random() < limits.loss:
             return None

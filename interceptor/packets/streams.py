@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..actions import Drop, Reset
-from ..taps import Direction, Tap, Turns, consult
+from ..taps import Direction, OffsetTracker, Tap, apply_taps
 from .segments import FIN, RST, SYN, Segment, require_same_length
 
 # More than a sender can have unacknowledged, so no older byte is ever sent again.
@@ -16,8 +16,8 @@ _REMEMBERED_BYTES = 2**24
 
 
 @dataclass(frozen=True)
-class Outlets:
-    """What a stream can have done. `reset` gets a packet that was lost, and the first number not passed on."""
+class StreamCallbacks:
+    """The router's operations that a stream calls. `reset` gets a lost packet, and the first number not passed on."""
 
     send: Callable[[Segment], None]
     reset: Callable[[Segment, int], None]
@@ -25,17 +25,19 @@ class Outlets:
 
 
 class Stream:
-    """`take` only gathers, and `flush` shows the taps all that came as one chunk, which spares most of their calls."""
+    """Reassembles one direction of a connection for the taps, and applies their decisions to its packets."""
 
-    def __init__(self, turns: Turns, direction: Direction, taps: Sequence[Tap], outlets: Outlets) -> None:
-        self._turns = turns
+    def __init__(
+        self, offsets: OffsetTracker, direction: Direction, taps: Sequence[Tap], callbacks: StreamCallbacks
+    ) -> None:
+        self._offsets = offsets
         self._direction = direction
         self._taps = taps
-        self._outlets = outlets
+        self._callbacks = callbacks
         self._origin: int | None = None
-        self._judged = 0
+        self._processed = 0
         self.is_held = False
-        self._is_silenced = False
+        self._is_dropping = False
         # By their place in the stream. Those that came early, or behind a delay, outlast a flush.
         self._waiting: list[tuple[int, int, Segment]] = []
         self._arrivals = itertools.count()
@@ -43,46 +45,51 @@ class Stream:
         self._changes: deque[tuple[int, bytes]] = deque()
 
     def take(self, segment: Segment) -> None:
+        """Queue a packet for the next `flush`. One with no data to show is sent on at once."""
         has_data = len(segment.raw) > segment.data_start
         if segment.flags & SYN:
             self._origin = segment.seq + 1
-            self._outlets.send(segment)
-        elif self._is_silenced or (has_data and self._origin is None):
+            self._callbacks.send(segment)
+        elif self._is_dropping or (has_data and self._origin is None):
             segment.take_off_queue()
         elif self._origin is None or not (has_data or segment.flags & (FIN | RST)):
-            self._outlets.send(segment)
+            self._callbacks.send(segment)
         else:
             # Sequence numbers wrap at 4 GiB, so a place is reckoned from the nearest one that is known.
-            place = self._judged + (segment.seq - self._origin - self._judged + 2**31) % 2**32 - 2**31
+            place = self._processed + (segment.seq - self._origin - self._processed + 2**31) % 2**32 - 2**31
             # A reset need not be in step, so it must not wait for a gap to close.
             heapq.heappush(
-                self._waiting, (self._judged if segment.flags & RST else place, next(self._arrivals), segment)
+                self._waiting, (self._processed if segment.flags & RST else place, next(self._arrivals), segment)
             )
 
     def flush(self) -> None:
-        start, run, pieces = self._judged, [], []
-        while self._waiting and not self.is_held and self._waiting[0][0] <= self._judged:
+        """Show the taps all the data that is now in order as one chunk, which spares most of their calls."""
+        start, run, pieces = self._processed, [], []
+        while self._waiting and not self.is_held and self._waiting[0][0] <= self._processed:
             place, _, segment = heapq.heappop(self._waiting)
             run.append((place, segment))
-            pieces.append(fresh := segment.raw[segment.data_start + self._judged - place :])
-            self._judged += len(fresh)
+            pieces.append(fresh := segment.raw[segment.data_start + self._processed - place :])
+            self._processed += len(fresh)
         for _, _, segment in self._waiting:
             segment.take_off_queue()  # Or they could fill it, and keep out the very packet that they wait for.
         data = b"".join(pieces)
-        seconds, fate = consult(self._taps, self._turns.heard(self._direction, data)) if data else (0.0, data)
-        if not isinstance(fate, bytes):
-            self._after(seconds, partial(self._end, fate, run, start))
+        seconds, outcome = (
+            apply_taps(self._taps, self._offsets.chunk_of(self._direction, data)) if data else (0.0, data)
+        )
+        if not isinstance(outcome, bytes):
+            self._after(seconds, partial(self._end, outcome, run, start))
             return
-        if is_changed := fate is not data and fate != data:
-            require_same_length(len(data), len(fate))
-            self._changes.append((start, fate))
+        if is_changed := outcome is not data and outcome != data:
+            require_same_length(len(data), len(outcome))
+            self._changes.append((start, outcome))
         for place, segment in run if self._changes else ():
             if is_changed or place < start:
                 self._apply_changes(place, segment)
         self._after(seconds, partial(self._send, run))
 
-    def silence(self) -> None:
-        self._is_silenced = True
+    def drop_all(self) -> None:
+        """Drop the waiting packets, and all later ones."""
+        self._is_dropping = True
         while self._waiting:
             self._waiting.pop()[2].take_off_queue()
 
@@ -94,23 +101,23 @@ class Stream:
 
         if seconds:
             self.is_held = True
-            self._outlets.later(seconds, release)
+            self._callbacks.later(seconds, release)
         else:
             job()
 
     def _send(self, run: list[tuple[int, Segment]]) -> None:
         for _, segment in run:
-            self._outlets.send(segment)
+            self._callbacks.send(segment)
 
-    def _end(self, fate: Drop | Reset, run: list[tuple[int, Segment]], place: int) -> None:
-        self.silence()
+    def _end(self, outcome: Drop | Reset, run: list[tuple[int, Segment]], place: int) -> None:
+        self.drop_all()
         for _, segment in run:
             segment.take_off_queue()
-        if isinstance(fate, Reset):
-            self._outlets.reset(run[-1][1], (self._origin or 0) + place)
+        if isinstance(outcome, Reset):
+            self._callbacks.reset(run[-1][1], (self._origin or 0) + place)
 
     def _apply_changes(self, place: int, segment: Segment) -> None:
-        while self._changes and self._changes[0][0] < self._judged - _REMEMBERED_BYTES:
+        while self._changes and self._changes[0][0] < self._processed - _REMEMBERED_BYTES:
             self._changes.popleft()
         data = bytearray(segment.data)
         for start, changed in reversed(self._changes):

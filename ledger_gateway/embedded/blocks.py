@@ -1,4 +1,4 @@
-"""The block format, and its verification: a state machine over bytes, with no disk and no clock."""
+"""Builds and verifies the embedded ledger's blocks. Verification reads no disk and no clock."""
 
 import hashlib
 import json
@@ -41,7 +41,7 @@ class _Header(Strict):
 
 
 class _Format(Strict, extra="ignore"):
-    """What block 0 holds in every format."""
+    """The fields that block 0 has in every version of the format."""
 
     format: int
     writer: str
@@ -55,10 +55,13 @@ class _Genesis(Strict):
 
 
 class Body(Strict):
+    """The content of every block after block 0."""
+
     transactions: list[dict[str, Any]]
 
 
 def seal_block(number: int, previous: str, content: dict[str, Any], writer: Signer) -> Block:
+    """Build the block that follows the hash `previous`, signed by `writer`."""
     body = json.dumps(content, separators=(",", ":")).encode()
     header = _Header(
         number=number, previous=previous, body_sha256=hashlib.sha256(body).hexdigest(), time=datetime.now(UTC)
@@ -68,6 +71,7 @@ def seal_block(number: int, previous: str, content: dict[str, Any], writer: Sign
 
 
 def genesis_block(writer: Signer, roots: TrustRoots) -> Block:
+    """Build block 0, which names the writer and the trusted authorities."""
     genesis = _Genesis(
         format=FORMAT,
         nonce=secrets.token_hex(16),
@@ -78,7 +82,7 @@ def genesis_block(writer: Signer, roots: TrustRoots) -> Block:
 
 
 class ChainVerifier:
-    """Feed it every block in order. Block 0 names the writer and the roots; its hash is the ledger id."""
+    """Verifies blocks, given in order. Block 0 names the writer and the trust roots; its hash is the ledger id."""
 
     writer: Identity
     roots: TrustRoots
@@ -89,6 +93,7 @@ class ChainVerifier:
         self.head = NO_PREVIOUS
 
     def verify(self, block: Block) -> VerifiedBlock:
+        """Verify the next block and return its transactions. Raises `BrokenChain`."""
         number = self.height
         try:
             header = self._read_header(block)

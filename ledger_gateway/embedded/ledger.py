@@ -27,7 +27,10 @@ def create_ledger(folder: Path, writer: Signer, roots: TrustRoots) -> str:
 
 
 class EmbeddedLedger:
-    """Opening verifies the blocks and rebuilds the state from them. Addresses live in `private_file`."""
+    """The `Ledger` interface on a local SQLite file.
+
+    Opening it verifies the blocks and rebuilds the state from them. Addresses are kept in `private_file`.
+    """
 
     def __init__(self, folder: Path, private_file: Path, writer: Signer) -> None:
         self._writer = writer
@@ -38,7 +41,7 @@ class EmbeddedLedger:
             for transaction in block.transactions:
                 draft = Draft(self._state)
                 contract.apply(draft, transaction)
-                self._remember(draft, Receipt(transaction.tx_id, block.number))
+                self._commit_state(draft, Receipt(transaction.tx_id, block.number))
         if chain.writer.public_key != writer.identity.public_key:
             raise CannotOpenLedger(f"the ledger in {folder} is written with another key")
         self.ledger_id = chain.ledger_id
@@ -68,7 +71,7 @@ class EmbeddedLedger:
             except sqlite3.OperationalError as error:
                 raise OutcomeUnknown(f"the ledger could not be written: {error}") from None
             receipt = Receipt(transaction.tx_id, block.number)
-            self._remember(draft, receipt)
+            self._commit_state(draft, receipt)
             self.last_block, self._head, self._newest = block.number, block.hash, [envelope]
             self._changed.notify_all()
             return receipt
@@ -105,12 +108,12 @@ class EmbeddedLedger:
 
     @contextmanager
     def _while_open(self) -> Iterator[None]:
-        """A gateway that is being stopped may still have calls in flight."""
+        """Hold the lock, or raise if the ledger is closed. A gateway that is stopping may have calls in flight."""
         with self._changed:
             if self._is_closed:
                 raise LedgerUnavailable("its gateway is stopping")
             yield
 
-    def _remember(self, draft: Draft, receipt: Receipt) -> None:
+    def _commit_state(self, draft: Draft, receipt: Receipt) -> None:
         self._state.update(draft.writes)
         self._block_of_tx.update({receipt.tx_id: b"%d" % receipt.block})

@@ -1,4 +1,4 @@
-"""What the writer's key allows, and only a checkpoint exposes: other records, signed into a well-linked chain."""
+"""Rewrites a ledger with its writer's key, as an attack. The result is a valid chain: only a checkpoint exposes it."""
 
 import json
 from collections.abc import Callable
@@ -14,7 +14,10 @@ from .storage import FILE_NAME, BlockFile, stored_blocks
 
 
 def rewrite_ledger(folder: Path, writer: Signer, edit: Callable[[list[Envelope]], list[Envelope]]) -> None:
-    """The blocks before the first change stay as they are. The ledger must be closed."""
+    """Replace the transactions by what `edit` returns, and sign the blocks again from the first change on.
+
+    The ledger must be closed.
+    """
     head, *rest = stored_blocks(folder)
     old = [(block, json.loads(block.body)["transactions"]) for block in rest]
     envelopes = edit([envelope for _, held in old for envelope in held])

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from ..checkpoint import Checkpoint
-from ..ledger import FABRIC_MANIFEST, BrokenChain, CannotOpenLedger, VerifiedBlock, appearing_whole
+from ..ledger import FABRIC_MANIFEST, BrokenChain, CannotOpenLedger, VerifiedBlock, create_atomically
 from .blocks import Block, ChainVerifier
 
 FILE_NAME = "ledger.sqlite"
@@ -25,7 +25,7 @@ _CANNOT_READ = {
 
 
 class BlockFile:
-    """The writer's handle. A block is on the disk by the time `append` returns."""
+    """Appends blocks to the ledger's file. A block is on the disk by the time `append` returns."""
 
     def __init__(self, folder: Path) -> None:
         self._db = sqlite3.connect(folder / FILE_NAME, check_same_thread=False)
@@ -35,7 +35,7 @@ class BlockFile:
     def create(folder: Path, genesis: Block) -> None:
         if folder.exists():
             raise FileExistsError(f"{folder} exists already")
-        with appearing_whole(folder) as draft, closing(sqlite3.connect(draft / FILE_NAME)) as db, db:
+        with create_atomically(folder) as draft, closing(sqlite3.connect(draft / FILE_NAME)) as db, db:
             db.execute(_SCHEMA)
             db.execute("INSERT INTO blocks VALUES (?, ?, ?, ?)", genesis)
 
@@ -54,13 +54,13 @@ class BlockFile:
 
 
 def recover(folder: Path) -> None:
-    """For the ledger's writer. A kill can leave a journal that SQLite must roll back, which no reader may."""
+    """Roll back a journal that a killed writer left. Only the ledger's writer may call this: readers never write."""
     if (folder / f"{FILE_NAME}-journal").exists():
         BlockFile(folder).close()
 
 
 def stored_blocks(folder: Path, *, first: int | None = None, newest_first: bool = False) -> Iterator[Block]:
-    """The rows as they are, unverified. The file is only read, and may come from anyone."""
+    """Yield the stored blocks, unverified. The file is opened read-only, and may come from anyone."""
     path = folder / FILE_NAME
     if not folder.is_dir():
         raise CannotOpenLedger(f"there is no folder {folder}")
@@ -85,7 +85,7 @@ def stored_blocks(folder: Path, *, first: int | None = None, newest_first: bool 
 
 
 def verified_blocks(folder: Path, chain: ChainVerifier | None = None) -> Iterator[VerifiedBlock]:
-    """Every block that `chain` has not seen, in order, up to the first damage, where it raises `BrokenChain`."""
+    """Verify and yield each block that `chain` has not seen, in order. Raises `BrokenChain` at the first damage."""
     chain = chain or ChainVerifier()
     for block in stored_blocks(folder, first=chain.height or None):
         yield chain.verify(block)
@@ -94,12 +94,14 @@ def verified_blocks(folder: Path, chain: ChainVerifier | None = None) -> Iterato
 
 
 def copy_ledger(source: Path, folder: Path) -> None:
-    with appearing_whole(folder) as draft, closing(sqlite3.connect(draft / FILE_NAME)) as db, db:
+    """Copy the blocks in `source`, unverified, into a new `folder`."""
+    with create_atomically(folder) as draft, closing(sqlite3.connect(draft / FILE_NAME)) as db, db:
         db.execute(_SCHEMA)
         db.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?)", stored_blocks(source))
 
 
 def take_checkpoint(folder: Path) -> Checkpoint:
+    """Return a checkpoint of the stored blocks, without verifying them."""
     first, last = next(stored_blocks(folder), None), next(stored_blocks(folder, newest_first=True), None)
     if first is None or last is None:
         raise BrokenChain("block-missing", 0, "the ledger holds no block at all")

@@ -1,4 +1,4 @@
-"""An exported channel: one file for each block, as a peer delivered it, and a note of whose run it is."""
+"""Reads an exported channel: one file for each block as a peer delivered it, and a manifest that names the run."""
 
 import hashlib
 import itertools
@@ -8,9 +8,8 @@ from pathlib import Path
 
 from fabric_protos.common import common_pb2
 from google.protobuf.message import DecodeError
-from pydantic import Field
 
-from fedwitness.chaincode.records import Name, Strict, Text, digest_of
+from fedwitness.chaincode.records import Name, Strict, Text, digest_of, optional
 from fedwitness.chaincode.refusal import Refusal, parse
 
 from ..checkpoint import Checkpoint
@@ -22,15 +21,15 @@ MAX_BLOCK_BYTES = 128 * 2**20
 
 
 class Manifest(Strict):
-    """A channel may carry many tasks and other chaincodes. This says which is the run, and which it `follows`."""
+    """Names the run's chaincode and task, and the tasks that it `follows`, since a channel may carry many."""
 
     format: int = FORMAT
     chaincode: Text
     task_id: Name
-    follows: list[Name] = Field(default=[], exclude_if=lambda tasks: not tasks)
+    follows: list[Name] = optional([])
 
     def trust_root(self, first_block: Message) -> str:
-        """Nobody signs the manifest, so a checkpoint covers it."""
+        """Hash block 0 together with the manifest. Nobody signs the manifest, so a checkpoint must cover it."""
         return digest_of([header_hash(first_block.header).hex(), self.chaincode, self.task_id])
 
     def write(self, folder: Path) -> None:
@@ -54,7 +53,7 @@ def block_path(folder: Path, number: int) -> Path:
 
 
 def header_bytes(header: Message) -> bytes:
-    """The DER sequence (number, previous hash, data hash), which is what Fabric hashes and signs."""
+    """Encode a block header as Fabric hashes and signs it: the DER sequence (number, previous hash, data hash)."""
 
     def field(tag: int, content: bytes) -> bytes:
         if len(content) > 127:
@@ -70,23 +69,25 @@ def header_hash(header: Message) -> bytes:
 
 
 def stored_blocks(folder: Path) -> Iterator[Message]:
-    """The blocks as they are, unverified."""
+    """Yield the exported blocks, unverified."""
     for number in range(height_of(folder)):
         yield _read_block(folder, number)
 
 
 def arriving_blocks(folder: Path) -> Iterator[Message]:
-    """Without end, so ask for a block only once its file is there."""
+    """Yield the blocks of an export that is still growing. Ask for a block only once its file is there."""
     return (_read_block(folder, number) for number in itertools.count())
 
 
 def take_checkpoint(folder: Path) -> Checkpoint:
+    """Return a checkpoint of the exported blocks, without verifying them."""
     height = height_of(folder)
     root, head = Manifest.read(folder).trust_root(_read_block(folder, 0)), _read_block(folder, height - 1)
     return Checkpoint(format=1, trust_root=root, height=height, head=header_hash(head.header).hex())
 
 
 def height_of(folder: Path) -> int:
+    """Return the number of the last block file, plus one."""
     return 1 + max((int(path.stem) for path in folder.glob(f"blocks/{'[0-9]' * 8}.block")), default=0)
 
 

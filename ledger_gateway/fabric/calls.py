@@ -1,4 +1,4 @@
-"""How the contract is called on Fabric. A channel keeps these forms for good, so they have a version.
+"""The format of calls to the contract on Fabric. A channel's blocks keep it for good, so it has a version.
 
 A transaction's arguments are its method and its envelope. Its event is its id, a space and its envelope.
 A query's arguments are its method, its parameters and the certificate of the node that asks.
@@ -19,7 +19,7 @@ COLLECTION = "addresses"
 
 
 def ledger_id_of(channel: str, chaincode: str) -> str:
-    """All that a chaincode can know of where it runs."""
+    """Return the ledger id that records are signed for. The two names are all that a chaincode knows of its ledger."""
     return f"fabric/{channel}/{chaincode}"
 
 
@@ -31,6 +31,7 @@ def read_json(argument: bytes) -> Any:
 
 
 def read_transaction(arguments: list[bytes], ledger_id: str) -> Transaction:
+    """Parse and verify the transaction in a chaincode call's arguments."""
     if len(arguments) != 2:
         raise Refusal("malformed", "a transaction's arguments are its method and its envelope")
     transaction = open_envelope(read_json(arguments[1]), ledger_id)
@@ -40,4 +41,5 @@ def read_transaction(arguments: list[bytes], ledger_id: str) -> Transaction:
 
 
 def read_event(payload: bytes, ledger_id: str) -> Transaction:
+    """Parse and verify the transaction in a chaincode event's payload."""
     return open_envelope(read_json(payload.partition(b" ")[2]), ledger_id)

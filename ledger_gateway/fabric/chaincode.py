@@ -1,4 +1,4 @@
-"""The contract as chaincode."""
+"""Runs the contract as Fabric chaincode."""
 
 import json
 from http import HTTPStatus
@@ -14,6 +14,8 @@ from .shim import Call, Reply
 
 
 class _State:
+    """The contract's `State` on one chaincode call, with its reads cached."""
+
     def __init__(self, call: Call) -> None:
         self._call = call
         self._read: dict[str, bytes | None] = {}
@@ -36,6 +38,7 @@ class _State:
 
 
 def invoke(call: Call) -> Reply:
+    """Answer one call from a peer: `ledgerInfo`, a query or a transaction. A refusal has the status 400."""
     method = call.arguments[0].decode("latin-1") if call.arguments else ""
     try:
         if method == "ledgerInfo":

@@ -12,6 +12,8 @@ from .verification.transactions import EndorsedTransaction
 
 
 class OutdatedChaincode(Exception):
+    """A channel runs the contract of an older release, which does not know this release's record fields."""
+
     def __init__(self, where: str) -> None:
         super().__init__(
             f"the chaincode {where} runs an older release of fedwitness, which would refuse this one's records. "
@@ -21,7 +23,7 @@ class OutdatedChaincode(Exception):
 
 
 def require_contract(peers: Peers, connection: Connection) -> None:
-    """Raises `LedgerUnavailable` unless the channel can endorse the contract, or `OutdatedChaincode`."""
+    """Check that the channel can endorse this contract. Raises `LedgerUnavailable` or `OutdatedChaincode`."""
 
     def ledger_info(*arguments: bytes) -> Proposal:
         return Proposal.new(peers.signer, connection.channel, connection.chaincode, [b"ledgerInfo", *arguments])
@@ -46,5 +48,5 @@ def require_contract(peers: Peers, connection: Connection) -> None:
 
 
 def _is_outdated(answer: bytes) -> bool:
-    """A chaincode of version 1 ignores the argument, and answers with `INFO`."""
+    """Whether an answer to `ledgerInfo records` names an older version. Version 1 answers with `INFO`."""
     return not answer.isdigit() or int(answer) < RECORDS_VERSION

@@ -1,4 +1,4 @@
-"""All that one organisation needs in order to use a channel."""
+"""The settings with which one organisation connects to a channel."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Connection:
-    """The first of `peers` is its own. The others stand in while that one is down."""
+    """One organisation's peers and credentials. The first peer is its own; the others serve while that one is down."""
 
     peers: tuple[str, ...]
     tls_roots: bytes

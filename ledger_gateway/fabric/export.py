@@ -3,15 +3,15 @@
 import threading
 from pathlib import Path
 
-from ..ledger import LedgerUnavailable, appearing_whole
+from ..ledger import LedgerUnavailable, create_atomically
 from .block_files import Manifest, block_path
 from .connection import Connection
 from .messages import Message, packed
-from .peers import PATIENCE_SECONDS, Peers
+from .peers import RETRY_SECONDS, Peers
 
 
 class BlockExport:
-    """At any moment the folder holds the blocks from 0 to some number, so a crash leaves a ledger."""
+    """Exports blocks in the background. The folder always holds blocks 0 to n, so a crash leaves a valid ledger."""
 
     def __init__(self, connection: Connection, folder: Path, manifest: Manifest) -> None:
         self._folder = folder
@@ -24,12 +24,12 @@ class BlockExport:
         self._follower.start()
 
     def wait_for(self, number: int) -> None:
-        """Waits for as long as blocks keep coming."""
+        """Wait until block `number` is exported. Raises `LedgerUnavailable` if blocks stop coming."""
         with self._changed:
             while self._last < number:
                 if self._failure:
                     raise self._failure
-                if not self._changed.wait(PATIENCE_SECONDS):
+                if not self._changed.wait(RETRY_SECONDS):
                     raise LedgerUnavailable(f"no peer delivered block {self._last + 1} for the export")
 
     def close(self) -> None:
@@ -49,7 +49,7 @@ class BlockExport:
         if block_path(self._folder, number).exists():
             pass  # From before a restart.
         elif number == 0:
-            with appearing_whole(self._folder) as folder:
+            with create_atomically(self._folder) as folder:
                 self._manifest.write(folder)
                 block_path(folder, 0).parent.mkdir()
                 block_path(folder, 0).write_bytes(packed(block))

@@ -16,20 +16,22 @@ from .calls import ledger_id_of
 from .connection import Connection
 from .messages import Message, Proposal, signed_payload
 from .peer import FabricError, NotSent, Peer
-from .peers import PATIENCE_SECONDS, Peers
+from .peers import RETRY_SECONDS, Peers
 from .verification.transactions import EndorsedTransaction
 
 
 class FabricLedger:
-    """`last_block` is the newest block that holds one of the contract's transactions.
+    """Submits and queries through an organisation's peers, and follows the channel's blocks in the background.
+
+    `last_block` is the newest block that holds one of the contract's transactions.
 
     It reads events out of whole blocks. Fabric's stream of events does not say how far it has searched, so
     after each break it would search other chaincodes' history again.
     """
 
-    def __init__(self, connection: Connection, patience: float = PATIENCE_SECONDS) -> None:
+    def __init__(self, connection: Connection, retry_seconds: float = RETRY_SECONDS) -> None:
         self._connection = connection
-        self._peers = Peers(connection, patience)
+        self._peers = Peers(connection, retry_seconds)
         self.ledger_id = ledger_id_of(connection.channel, connection.chaincode)
         self.last_block = 0
         self._height = 0
@@ -39,18 +41,18 @@ class FabricLedger:
         self._follower.start()
 
     def catch_up(self) -> None:
-        """Waits until it has read the blocks that the channel has now."""
+        """Wait until the blocks that the channel has now have been read."""
         if not self._has_read(self._peers.newest_block()):
             raise LedgerUnavailable(f"no peer delivered block {self._height}")
 
     def submit(self, envelope: Envelope, private: Any = None) -> Receipt:
-        """Any failure but a refusal is tried again, which is safe: the contract applies a record once."""
+        """Endorse, order and await a transaction. Any failure but a refusal is retried: a record applies only once."""
         tx_id = open_envelope(envelope, self.ledger_id).tx_id
         transient = {} if private is None else {"private": json.dumps(private).encode()}
         in_doubt: set[str] = set()
 
         def commit(peer: Peer) -> int:
-            """Returns the number of a block at or after the one that holds the record."""
+            """Commit through `peer`, and return the number of a block at or after the one that holds the record."""
             proposal = self._proposal(envelope["method"], envelope, transient=transient)
             payload = peer.endorse(proposal)
             if not EndorsedTransaction(payload).action.events:
@@ -112,10 +114,10 @@ class FabricLedger:
         )
 
     def _has_read(self, number: int) -> bool:
-        """Waits for that block for as long as blocks keep coming."""
+        """Wait until block `number` has been read. Return False if blocks stop coming."""
         with self._changed:
             while self._height <= number:
-                if not self._changed.wait(PATIENCE_SECONDS):
+                if not self._changed.wait(RETRY_SECONDS):
                     return False
         return True
 
@@ -132,7 +134,7 @@ class FabricLedger:
 
 
 def _events_in(block: Message, chaincode: str) -> Iterator[bytes]:
-    """The payloads of the chaincode's events. Only a valid transaction has one, or is sure to parse."""
+    """Yield the payloads of the chaincode's events in a block. Only valid transactions count, or are sure to parse."""
     flags = block.metadata.metadata[common_pb2.TRANSACTIONS_FILTER]
     for data, flag in zip(block.data.data, flags, strict=False):
         if flag == transaction_pb2.VALID:

@@ -16,10 +16,12 @@ Message = Any
 
 
 def packed(message: Message) -> bytes:
+    """Serialise a protobuf message deterministically."""
     return bytes(message.SerializeToString(deterministic=True))
 
 
 def signature_header(signer: MspSigner) -> Message:
+    """Build a header that names the signer, with a new nonce."""
     return common_pb2.SignatureHeader(creator=signer.creator, nonce=secrets.token_bytes(24))
 
 
@@ -32,10 +34,12 @@ def _header(signer: MspSigner, kind: int, channel: str, extension: bytes = b"") 
 
 
 def signed_payload(signer: MspSigner, payload: bytes) -> Message:
+    """Sign a serialised payload, and return Fabric's envelope."""
     return common_pb2.Envelope(payload=payload, signature=signer.sign(payload))
 
 
 def signed_envelope(signer: MspSigner, kind: int, channel: str, data: Message) -> Message:
+    """Wrap `data` in a payload of the header type `kind`, and sign it."""
     header, _ = _header(signer, kind, channel)
     return signed_payload(signer, packed(common_pb2.Payload(header=header, data=packed(data))))
 
@@ -70,7 +74,7 @@ class Proposal:
         return cls(tx_id, signed, header, packed(proposal_pb2.ChaincodeProposalPayload(input=call)))
 
     def transaction(self, signer: MspSigner, responses: Sequence[Message]) -> Message:
-        """The envelope for the orderer, from endorsements that were gathered by hand."""
+        """Build the envelope for the orderer, from endorsements that the caller gathered itself."""
         endorsed = transaction_pb2.ChaincodeActionPayload(
             chaincode_proposal_payload=self.public_input,
             action={

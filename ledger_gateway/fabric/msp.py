@@ -12,18 +12,20 @@ from fabric_protos.msp import identities_pb2
 
 
 class BadMsp(Exception):
-    pass
+    """An MSP folder lacks a usable certificate or key."""
 
 
 @dataclass(frozen=True)
 class MspSigner:
+    """Signs Fabric messages as one identity of an organisation's MSP."""
+
     msp_id: str
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey
 
     @classmethod
     def from_folder(cls, folder: Path, msp_id: str) -> "MspSigner":
-        """A folder as cryptogen or Fabric CA writes it. Of several keys, the certificate's own is taken."""
+        """Load an MSP folder as cryptogen or Fabric CA writes it. Of several keys, take the certificate's own."""
         certificates, keys = (sorted((folder / name).glob("[!.]*")) for name in ("signcerts", "keystore"))
         if len(certificates) != 1 or not keys:
             raise BadMsp(f"{folder} must hold one certificate in signcerts/ and its key in keystore/")
@@ -40,6 +42,7 @@ class MspSigner:
 
     @cached_property
     def creator(self) -> bytes:
+        """The serialised identity that Fabric puts in a signature header."""
         pem = self.certificate.public_bytes(serialization.Encoding.PEM)
         return bytes(identities_pb2.SerializedIdentity(mspid=self.msp_id, id_bytes=pem).SerializeToString())
 

@@ -1,4 +1,4 @@
-"""An organisation's choice of peer: its own, or another while that one is down or behind."""
+"""Chooses the peer that an organisation calls: its own, or another while that one is down or behind."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ from .peer import FabricError, Peer
 Result = TypeVar("Result")
 
 # With the calls then under way, this stays under the time that a node waits for its gateway.
-PATIENCE_SECONDS = 40.0
+RETRY_SECONDS = 40.0
 # A stream is opened anew this often. That finds a peer that hangs or lags, and the own one when it is back.
 _STREAM_SECONDS = 5.0
 _BLOCK_SECONDS = 60.0
@@ -25,12 +25,14 @@ _NO_END = 2**63
 
 
 class Peers:
-    def __init__(self, connection: Connection, patience: float = PATIENCE_SECONDS) -> None:
+    """Calls a connection's peers with failover, and retries for up to `retry_seconds`."""
+
+    def __init__(self, connection: Connection, retry_seconds: float = RETRY_SECONDS) -> None:
         self.signer = MspSigner.from_folder(connection.msp, connection.msp_id or _msp_id_of_own_peer(connection))
-        self._patience = patience
+        self._retry_seconds = retry_seconds
         self._peers = [Peer(address, connection, self.signer) for address in connection.peers]
         self._has_block = dict.fromkeys(self._peers, -1)
-        self._silent: set[Peer] = set()
+        self._unreachable: set[Peer] = set()
         self._closed = threading.Event()
 
     def attempt(self, action: Callable[[Peer], Result], at_least: int = 0) -> Result:
@@ -38,19 +40,19 @@ class Peers:
 
         Only a peer that has block `at_least` is asked: one that lags would refuse what is right.
         """
-        deadline, pause = time.monotonic() + self._patience, 0.01
+        deadline, pause = time.monotonic() + self._retry_seconds, 0.01
         failure: FabricError | str = f"no peer has block {at_least}"
         while not self._closed.is_set():
-            for peer in sorted(self._peers, key=self._silent.__contains__):
+            for peer in sorted(self._peers, key=self._unreachable.__contains__):
                 try:
                     if self._has_block[peer] >= at_least or self._probe(peer) >= at_least:
                         return action(peer)
                 except FabricError as error:
-                    if error.chaincode_said:
-                        reason, _, message = error.chaincode_said.partition(": ")
+                    if error.chaincode_refusal:
+                        reason, _, message = error.chaincode_refusal.partition(": ")
                         raise Refusal(reason, message) from None
-                    if error.is_silence:
-                        self._silent.add(peer)
+                    if error.is_unreachable:
+                        self._unreachable.add(peer)
                     failure = error
                 if time.monotonic() > deadline:
                     raise LedgerUnavailable(str(failure))
@@ -58,7 +60,7 @@ class Peers:
         raise LedgerUnavailable("the connection to Fabric was closed")
 
     def follow_blocks(self, receive: Callable[[Message], None]) -> None:
-        """Until closed: each block once and in order, across any break."""
+        """Pass each block to `receive`, once and in order, until closed. It reconnects after any break."""
         number, seconds = 0, _STREAM_SECONDS
         while not self._closed.is_set():
             try:
@@ -79,6 +81,7 @@ class Peers:
                     raise
 
     def blocks_so_far(self) -> Iterator[Message]:
+        """Yield the channel's blocks from 0 to the newest at the time of the call."""
         last, number, seconds = self.newest_block(), 0, _STREAM_SECONDS
 
         def page(peer: Peer) -> list[Message]:
@@ -100,13 +103,16 @@ class Peers:
             peer.close()
 
     def _furthest(self) -> tuple[Peer, int]:
-        """The peer with the most blocks, and its last. The own one is asked last, so a busy channel favours it."""
+        """Return the peer with the most blocks, and its last.
+
+        The own one is asked last, so a busy channel favours it.
+        """
         last_blocks, failure = {}, None
         for peer in reversed(self._peers):
             try:
                 last_blocks[peer] = self._probe(peer)
             except FabricError as error:
-                self._silent.add(peer)
+                self._unreachable.add(peer)
                 failure = error
         if not last_blocks:
             raise FabricError(str(failure))
@@ -114,18 +120,18 @@ class Peers:
 
     def _probe(self, peer: Peer) -> int:
         self._has_block[peer] = last = peer.last_block()
-        self._silent.discard(peer)
+        self._unreachable.discard(peer)
         return last
 
 
 def _msp_id_of_own_peer(connection: Connection) -> str:
-    """An MSP folder does not hold its id. A peer names its own when it turns an unknown one away."""
-    nameless = MspSigner.from_folder(connection.msp, "unknown")
-    with closing(Peer(connection.peers[0], connection, nameless)) as peer:
+    """Find the MSP id, which an MSP folder does not hold. A peer names its own when it refuses an unknown one."""
+    unknown_signer = MspSigner.from_folder(connection.msp, "unknown")
+    with closing(Peer(connection.peers[0], connection, unknown_signer)) as peer:
         try:
-            peer.endorse(Proposal.new(nameless, connection.channel, connection.chaincode, [b"ledgerInfo"]))
+            peer.endorse(Proposal.new(unknown_signer, connection.channel, connection.chaincode, [b"ledgerInfo"]))
         except FabricError as error:
             if not error.msp_id:
                 raise LedgerUnavailable(str(error)) from None
             return error.msp_id
-    return nameless.msp_id
+    return unknown_signer.msp_id

@@ -32,6 +32,8 @@ class PeerRefused(Exception):
 
 @dataclass(frozen=True)
 class Reply:
+    """The chaincode's response to a call, with the name and payload of its event if it has one."""
+
     status: int
     payload: bytes = b""
     message: str = ""
@@ -39,7 +41,7 @@ class Reply:
 
 
 class Call:
-    """One invocation: who made it, with what, and the state that it sees. Writes are sent at its end."""
+    """One invocation of the chaincode: its caller, its arguments and its state. Writes are sent at its end."""
 
     def __init__(self, message: Message, ask: Callable[[int, Message], bytes], read_batch: int) -> None:
         proposal = proposal_pb2.Proposal.FromString(message.proposal.proposal_bytes)
@@ -71,7 +73,7 @@ class Call:
         self.writes.append({"key": key, "value": value, "collection": collection})
 
     def scan(self, start: str, end: str) -> Iterator[tuple[str, bytes]]:
-        """The peer closes a scan that is left unfinished when the call ends."""
+        """Yield the keys and values from `start` up to `end`. The peer closes an unfinished scan when the call ends."""
         answer = self._ask(_Kind.GET_STATE_BY_RANGE, protocol.GetStateByRange(startKey=start, endKey=end))
         while True:
             page = protocol.QueryResponse.FromString(answer)
@@ -87,12 +89,12 @@ Handler = Callable[[Call], Reply]
 
 
 def serve_chaincode(address: str, package_id: str, handler: Handler, identity: bytes, peers_root: bytes) -> Any:
-    """Starts the service, with mutual TLS. `identity` is a PEM file's key and certificate."""
+    """Start the chaincode service with mutual TLS, and return it. `identity` is a key and certificate in PEM."""
     calls = ThreadPoolExecutor(MAX_CONCURRENT_CALLS)
 
     class Service:
         def Connect(self, incoming: Iterator[Message], context: object) -> Iterator[Message]:
-            return _Session(handler, calls).converse(package_id, incoming)
+            return _Session(handler, calls).serve(package_id, incoming)
 
     server = grpc.server(ThreadPoolExecutor(MAX_PEERS), options=GRPC_OPTIONS)
     chaincode_shim_pb2_grpc.add_ChaincodeServicer_to_server(Service(), server)
@@ -111,7 +113,7 @@ class _Session:
         self._answers: dict[tuple[str, str], SimpleQueue[Message]] = {}
         self._read_batch = self._write_batch = 0
 
-    def converse(self, package_id: str, incoming: Iterator[Message]) -> Iterator[Message]:
+    def serve(self, package_id: str, incoming: Iterator[Message]) -> Iterator[Message]:
         self._outgoing.put(_Kind(type=_Kind.REGISTER, payload=packed(chaincode_pb2.ChaincodeID(name=package_id))))
         threading.Thread(target=self._listen, args=(incoming,), daemon=True).start()
         while (message := self._outgoing.get()) is not None:

@@ -1,4 +1,4 @@
-"""HTTP requests on kept connections, since a handshake costs several times a transfer.
+"""Makes HTTP requests on pooled connections, since a handshake costs several times as much as a transfer.
 
 It reads no proxy or certificate setting from the environment, follows no redirect and never retries.
 """
@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
-from .wire import Wire
+from .http_socket import HttpSocket
 
 MAX_KEPT = 256
 # Well under the server's idle limit, so that a request never races the server's close.
@@ -31,10 +31,10 @@ def open_socket(address: str, timeout: float) -> socket.socket:
 
 
 class Connections:
-    """One process's idle connections, by route. The least recently used go first."""
+    """A pool of one process's idle connections, one for each route. The least recently used is closed first."""
 
-    def __init__(self, most_kept: int = MAX_KEPT) -> None:
-        self._most_kept = most_kept
+    def __init__(self, max_kept: int = MAX_KEPT) -> None:
+        self._max_kept = max_kept
         self._idle: OrderedDict[Hashable, tuple[socket.socket, float]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -50,13 +50,17 @@ class Connections:
         silence: float,
         total: float,
     ) -> Iterator[http.client.HTTPResponse]:
-        """A POST if there is a body, else a GET. Raises `OSError` or `http.client.HTTPException`."""
+        """Send a POST if there is a body, or else a GET, and yield the response.
+
+        `silence` limits each wait for the other end, and `total` the whole exchange, in seconds. Raises `OSError` or
+        `http.client.HTTPException`.
+        """
         sock = self._take(route) or connect()
         try:
-            wire = Wire(sock)
-            wire.allow(silence=silence, total=total)
+            http_socket = HttpSocket(sock)
+            http_socket.set_limits(silence=silence, total=total)
             connection = http.client.HTTPConnection("fedwitness")
-            connection.sock = wire
+            connection.sock = http_socket
             connection.request("GET" if body is None else "POST", path, body, dict(headers))
             response = connection.getresponse()
             yield response
@@ -91,5 +95,5 @@ class Connections:
             if route in self._idle:
                 self._idle.pop(route)[0].close()
             self._idle[route] = sock, time.monotonic()
-            if len(self._idle) > self._most_kept:
+            if len(self._idle) > self._max_kept:
                 self._idle.popitem(last=False)[1][0].close()

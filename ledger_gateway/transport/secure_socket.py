@@ -1,4 +1,4 @@
-"""A pyOpenSSL session as a socket: it heeds its timeout, and raises only `OSError`."""
+"""Wraps a pyOpenSSL session as a socket that honours its timeout and raises only `OSError`."""
 
 import os
 import select
@@ -15,7 +15,7 @@ _RECORD_BYTES = 2**14
 
 
 class Garbled(OSError):
-    """What arrived is not good TLS, or is the other end's refusal."""
+    """A TLS error: the bytes that arrived are not valid TLS, or the other end sent an alert."""
 
 
 class _Closed(ConnectionError):
@@ -23,7 +23,7 @@ class _Closed(ConnectionError):
 
 
 class SecureSocket(socket.socket):
-    """It takes over `plain`. The timeout holds for a whole call, so a peer gains nothing by trickling a record."""
+    """A TLS socket that takes over `plain`. The timeout covers a whole call, so trickling a record gains nothing."""
 
     def __init__(self, plain: socket.socket, session: SSL.Connection) -> None:
         timeout = plain.gettimeout()
@@ -37,12 +37,12 @@ class SecureSocket(socket.socket):
             # Its buffers would wait for the garbage collector, which does not know how large they are.
             self._session = None
 
-    def shake_hands(self) -> None:
-        self._finish(SSL.Connection.do_handshake)
+    def handshake(self) -> None:
+        self._run_blocking(SSL.Connection.do_handshake)
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
         try:
-            return self._finish(lambda session: session.recv(min(size, _RECORD_BYTES)))
+            return self._run_blocking(lambda session: session.recv(min(size, _RECORD_BYTES)))
         except _Closed:
             return b""
 
@@ -52,14 +52,14 @@ class SecureSocket(socket.socket):
         return len(data)
 
     def send(self, data: Any, flags: int = 0, /) -> int:
-        return self._finish(lambda session: session.send(data))
+        return self._run_blocking(lambda session: session.send(data))
 
     def sendall(self, data: Any, flags: int = 0, /) -> None:
         rest = memoryview(data)
         while rest:
             rest = rest[self.send(rest) :]
 
-    def _finish(self, step: Callable[[SSL.Connection], Result]) -> Result:
+    def _run_blocking(self, step: Callable[[SSL.Connection], Result]) -> Result:
         timeout, started = self.gettimeout(), time.monotonic()
         # The session knows only the file's number, which may be another file's by now.
         while (session := self._session) is not None and self.fileno() >= 0:

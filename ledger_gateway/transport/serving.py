@@ -17,16 +17,16 @@ from cheroot import wsgi
 from cheroot.server import HTTPConnection
 
 from .calling import split_address
-from .seats import MAX_CONNECTIONS, Seats
-from .wire import Wire
+from .connection_limiter import MAX_CONNECTIONS, ConnectionLimiter
+from .http_socket import HttpSocket
 
 MAX_HEADER_BYTES = 32 * 1024
 HANDSHAKE_SECONDS = 30.0
 IDLE_SECONDS = 120.0
 REQUEST_SECONDS = 300.0
 
-# Takes a fresh connection. Gives the socket to speak HTTP on, the peer's name, and entries for the WSGI environment.
-Greeter = Callable[[socket.socket], tuple[socket.socket, str, dict[str, Any]]]
+# Takes a new connection. Returns the socket to speak HTTP on, the peer's name, and entries for the WSGI environment.
+Handshake = Callable[[socket.socket], tuple[socket.socket, str, dict[str, Any]]]
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ def listen_on(address: str) -> socket.socket:
 
 
 def listen_on_loopback() -> socket.socket:
+    """Listen on a free port of 127.0.0.1."""
     return listen_on("127.0.0.1:0")
 
 
@@ -54,21 +55,23 @@ class _Cheroot(wsgi.Server):
 
 
 class HttpServer:
-    def __init__(self, listener: socket.socket, app: WSGIApplication, greet: Greeter, max_body: int) -> None:
+    """Serves `app` on `listener`. Each connection goes through `handshake` first, which identifies the peer."""
+
+    def __init__(self, listener: socket.socket, app: WSGIApplication, handshake: Handshake, max_body: int) -> None:
         self._listener = listener
-        self._greet = greet
+        self._handshake = handshake
         self._cheroot = _Cheroot(listener.getsockname()[:2], app, server_name="fedwitness")
         self._cheroot.software = "fedwitness"
         self._cheroot.max_request_header_size = MAX_HEADER_BYTES
         self._cheroot.max_request_body_size = max_body
-        self._most_bytes = max_body + 2 * MAX_HEADER_BYTES  # Cheroot would read a chunk's size line without end.
-        self._seats = Seats()
+        self._max_bytes = max_body + 2 * MAX_HEADER_BYTES  # Cheroot would read a chunk's size line without end.
+        self._limiter = ConnectionLimiter()
         self._stopping = threading.Event()
-        self._alarm, self._bell = socket.socketpair()
+        self._wake_sender, self._wake_receiver = socket.socketpair()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
 
     def start(self) -> None:
-        """Serve until the process ends. As a context manager, it stops with its block."""
+        """Start serving in the background, until the process ends. As a context manager, it stops with its block."""
         self._acceptor.start()
 
     def __enter__(self) -> "HttpServer":
@@ -77,53 +80,53 @@ class HttpServer:
 
     def __exit__(self, *_: object) -> None:
         self._stopping.set()
-        # Not by calling the listener, whose address may mean something else in this process's namespace.
-        with self._bell:
-            self._alarm.close()
+        # Wake the acceptor by a socket pair: the listener's address may mean something else in this namespace.
+        with self._wake_receiver:
+            self._wake_sender.close()
             self._acceptor.join()
         self._listener.close()
-        self._seats.hang_up_all()
+        self._limiter.disconnect_all()
 
     def _accept(self) -> None:
         self._listener.setblocking(False)
         with selectors.DefaultSelector() as selector:
-            for watched in self._listener, self._bell:
+            for watched in self._listener, self._wake_receiver:
                 selector.register(watched, selectors.EVENT_READ)
             while selector.select() and not self._stopping.is_set():
                 try:
-                    self._seat(self._listener.accept()[0])
+                    self._start_connection(self._listener.accept()[0])
                 except (ConnectionAbortedError, BlockingIOError):
                     pass
                 except (OSError, RuntimeError) as error:  # It is out of files or threads, for now.
                     _log.warning("cannot take a connection: %s", error)
                     self._stopping.wait(0.1)
 
-    def _seat(self, raw: socket.socket) -> None:
+    def _start_connection(self, raw: socket.socket) -> None:
         with ExitStack() as on_failure:
-            handle = self._seats.seat_stranger(on_failure.enter_context(raw))
-            on_failure.callback(self._seats.release, handle)
-            threading.Thread(target=self._converse, args=(raw, handle), daemon=True).start()
+            handle = self._limiter.begin_handshake(on_failure.enter_context(raw))
+            on_failure.callback(self._limiter.end_handshake, handle)
+            threading.Thread(target=self._serve_connection, args=(raw, handle), daemon=True).start()
             on_failure.pop_all()
 
-    def _converse(self, raw: socket.socket, handle: socket.socket) -> None:
+    def _serve_connection(self, raw: socket.socket, handle: socket.socket) -> None:
         with suppress(OSError), raw, ExitStack() as cleanup:
             try:
                 raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 raw.settimeout(HANDSHAKE_SECONDS)
-                sock, name, environ = self._greet(raw)
+                sock, name, environ = self._handshake(raw)
             finally:
-                self._seats.release(handle)
-            cleanup.enter_context(self._seats.seated(name, cleanup.enter_context(sock)))
-            wire = Wire(sock)
+                self._limiter.end_handshake(handle)
+            cleanup.enter_context(self._limiter.established(name, cleanup.enter_context(sock)))
+            http_socket = HttpSocket(sock)
             connection: Any = HTTPConnection(
-                self._cheroot, sock, lambda _, mode, __: wire.makefile() if "r" in mode else wire
+                self._cheroot, sock, lambda _, mode, __: http_socket.makefile() if "r" in mode else http_socket
             )
             cleanup.callback(vars(connection).clear)  # It refers to itself, and would keep its buffers for long.
             connection.ssl_env = environ
             while not self._stopping.is_set():
-                wire.allow(silence=IDLE_SECONDS, total=REQUEST_SECONDS, most_bytes=self._most_bytes)
-                # An idle connection must end in silence. Cheroot would send a 408, which a tap would act on.
-                goes_on = connection.rfile.peek(1) and connection.communicate()
-                wire.flush()
-                if not goes_on:
+                http_socket.set_limits(silence=IDLE_SECONDS, total=REQUEST_SECONDS, max_bytes=self._max_bytes)
+                # An idle connection must close with no reply. Cheroot would send a 408, which a tap would act on.
+                keep_alive = connection.rfile.peek(1) and connection.communicate()
+                http_socket.flush()
+                if not keep_alive:
                     break

@@ -42,10 +42,10 @@ class OutOfDate(WrongPeer):
 
 
 class _Socket(SecureSocket):
-    def _finish(self, step: Callable[[SSL.Connection], Result]) -> Result:
-        """In TLS 1.3 a caller hears only at its first read that its certificate was turned away."""
+    def _run_blocking(self, step: Callable[[SSL.Connection], Result]) -> Result:
+        """Run a step, and explain an alert about this node's certificate. TLS 1.3 delivers it at the first read."""
         try:
-            return super()._finish(step)
+            return super()._run_blocking(step)
         except Garbled as error:
             if str(error).endswith(_CLOCK_ALERTS):
                 message = "the other end takes this node's certificate for expired or not yet valid. Check its clock"
@@ -54,12 +54,13 @@ class _Socket(SecureSocket):
 
 
 def accept(sock: socket.socket, me: Signer, roots: TrustRoots) -> tuple[SecureSocket, Identity]:
-    return _shake_hands(sock, me, roots, is_server=True)
+    """Run the server's side of the handshake, and return the secured socket and the caller's identity."""
+    return _handshake(sock, me, roots, is_server=True)
 
 
 def connect(sock: socket.socket, me: Signer, roots: TrustRoots, pinned_key: str | None) -> SecureSocket:
-    """With no `pinned_key`, any node will do that was admitted as a gateway."""
-    secured, peer = _shake_hands(sock, me, roots, is_server=False)
+    """Run the client's side of the handshake, and require `pinned_key`. With None, accept any gateway's key."""
+    secured, peer = _handshake(sock, me, roots, is_server=False)
     if not (peer.public_key == pinned_key if pinned_key else peer.unit == "gateway"):
         secured.close()
         expected = "the pinned one" if pinned_key else "a gateway's"
@@ -67,20 +68,20 @@ def connect(sock: socket.socket, me: Signer, roots: TrustRoots, pinned_key: str 
     return secured
 
 
-def _shake_hands(sock: socket.socket, me: Signer, roots: TrustRoots, is_server: bool) -> tuple[SecureSocket, Identity]:
+def _handshake(sock: socket.socket, me: Signer, roots: TrustRoots, is_server: bool) -> tuple[SecureSocket, Identity]:
     session = SSL.Connection(_context(roots), sock)
     (session.set_accept_state if is_server else session.set_connect_state)()
     secured = _Socket(sock, session)
     try:
         session.use_certificate(me.identity.certificate)
         session.use_privatekey(me.key)
-        secured.shake_hands()
+        secured.handshake()
         certificate = session.get_peer_certificate(as_cryptography=True)
         return secured, read_identity(certificate.public_bytes(Encoding.DER) if certificate else b"")
     except BaseException as error:
         fault = session.get_app_data() if isinstance(error, Garbled) else None
         if is_server and isinstance(fault, OutOfDate):
-            _let_the_alert_arrive(secured)
+            _linger_for_alert(secured)
         secured.close()
         if fault:
             raise fault from None
@@ -89,7 +90,9 @@ def _shake_hands(sock: socket.socket, me: Signer, roots: TrustRoots, is_server: 
         raise
 
 
-def _note_fault(session: SSL.Connection, certificate: crypto.X509, code: int, depth: int, is_good: int) -> bool:
+def _record_verify_error(
+    session: SSL.Connection, certificate: crypto.X509, code: int, depth: int, is_good: int
+) -> bool:
     if is_good:
         return True
     fault = _FAULTS.get(code, str(code))
@@ -104,12 +107,12 @@ def _note_fault(session: SSL.Connection, certificate: crypto.X509, code: int, de
 
 @lru_cache(maxsize=64)
 def _warn_once(message: str) -> None:
-    """The end with the wrong clock may be the one that listens, and has no caller to tell."""
+    """Log a warning once. The end with the wrong clock may be the listener, which has no caller to raise to."""
     _log.warning("%s", message)
 
 
-def _let_the_alert_arrive(sock: socket.socket) -> None:
-    """Closing at once would reset the connection, and the caller would never learn why."""
+def _linger_for_alert(sock: socket.socket) -> None:
+    """Wait briefly for the other end to close. Closing at once would reset the connection and lose the alert."""
     with suppress(OSError):
         sock.shutdown(socket.SHUT_WR)
         poll = select.poll()
@@ -119,11 +122,11 @@ def _let_the_alert_arrive(sock: socket.socket) -> None:
 
 @lru_cache(maxsize=16)
 def _context(roots: TrustRoots) -> SSL.Context:
-    """No host name is checked: a node is known by its pinned key, wherever it runs."""
+    """Build the TLS context. It checks no host name: a node is known by its pinned key, wherever it runs."""
     context = SSL.Context(SSL.TLS_METHOD)
     context.set_min_proto_version(SSL.TLS1_3_VERSION)
     context.set_tmp_ecdh(ec.SECP256R1())  # Attacks are promised that a handshake is shorter than 2,048 bytes.
-    context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT, _note_fault)
+    context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT, _record_verify_error)
     context.set_mode(_MODE_NO_AUTO_CHAIN)  # Every peer has the authorities' certificates already.
     context.clear_mode(_MODE_PARTIAL_WRITE)
     # All identities share the context, so no session may be resumed.

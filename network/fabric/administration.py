@@ -1,4 +1,4 @@
-"""What a channel's administrators do. Each step looks before it acts, so all of it can be run again."""
+"""Sets up a channel and its chaincode. Each step checks the state first, so all of it can be run again."""
 
 import http.client
 import secrets
@@ -19,7 +19,7 @@ from fedwitness.ledger_gateway.fabric.calls import COLLECTION
 from fedwitness.ledger_gateway.fabric.compatibility import OutdatedChaincode, require_contract
 from fedwitness.ledger_gateway.fabric.messages import Message, Proposal, packed
 from fedwitness.ledger_gateway.fabric.msp import MspSigner
-from fedwitness.ledger_gateway.fabric.peer import CALL_SECONDS, FabricError, Peer, explained, open_channel
+from fedwitness.ledger_gateway.fabric.peer import CALL_SECONDS, FabricError, Peer, open_channel, translate_grpc_errors
 from fedwitness.ledger_gateway.fabric.peers import Peers
 from fedwitness.ledger_gateway.ledger import LedgerUnavailable
 
@@ -44,6 +44,8 @@ def bring_up(folder: NetworkFolder, group: int | None = None) -> None:
 
 
 class Administration:
+    """Acts as every organisation's administrator, on a network whose nodes are running."""
+
     def __init__(self, folder: NetworkFolder) -> None:
         self._folder = folder
         self._members = folder.plan.organisations
@@ -52,10 +54,11 @@ class Administration:
             connection = folder.connection(member, "admin")
             signer = MspSigner.from_folder(connection.msp, member.name)
             self.peers[member.name] = Peer(member.peer_address, connection, signer)
-        self._founder = self.peers[self._members[0].name]
+        self._first_peer = self.peers[self._members[0].name]
         self._has_failed = False
 
     def run(self) -> None:
+        """Join the nodes to the channel, admit new organisations, and install, approve and commit the chaincode."""
         self._each("joining the orderers", self._join_orderer, self._folder.plan.orderers)
         self._each("joining the peers", self._join_peer, self._members)
         for member in self._members:
@@ -63,7 +66,7 @@ class Administration:
         newest = max(self._each("reading the ledgers", Peer.last_block, self.peers.values()))
         self._each("catching up", lambda peer: _require_block(peer, newest), self.peers.values())
         self._each("installing the chaincode", self._install, self._members)
-        ((sequence, collections),) = self._each("reading the definition", self._committed, [self._founder])
+        ((sequence, collections),) = self._each("reading the definition", self._committed, [self._first_peer])
         if collections != self._collections():
             definition = self._definition(sequence + 1)
             self._each("approving the chaincode", lambda member: self._approve(member, definition), self._members)
@@ -76,16 +79,17 @@ class Administration:
             peer.close()
 
     def broadcast(self, envelope: Message) -> None:
+        """Send a transaction straight to one of the orderers."""
         address = secrets.choice(self._folder.plan.orderers).address
-        with open_channel(address, self._folder.authority(ORDERING).pem) as line, explained(address):
-            reply = next(ab_pb2_grpc.AtomicBroadcastStub(line).Broadcast(iter([envelope]), timeout=CALL_SECONDS))
+        with open_channel(address, self._folder.authority(ORDERING).pem) as connection, translate_grpc_errors(address):
+            reply = next(ab_pb2_grpc.AtomicBroadcastStub(connection).Broadcast(iter([envelope]), timeout=CALL_SECONDS))
         if reply.status != common_pb2.SUCCESS:
             raise FabricError(f"{address}: {reply.info}")
 
     def _each(self, doing: str, step: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Side by side, and again until it works: nodes are still starting, and Raft is electing."""
+        """Run `step` on the items in parallel, and retry: nodes may still be starting, or Raft electing a leader."""
 
-        def persist(item: Item) -> Result:
+        def retry(item: Item) -> Result:
             deadline = time.monotonic() + STEP_SECONDS
             while True:
                 try:
@@ -93,14 +97,14 @@ class Administration:
                 except (FabricError, LedgerUnavailable, OSError, http.client.HTTPException) as error:
                     for node in self._folder.nodes:
                         if not node.pid:
-                            raise NetworkError(f"{node.name} stopped: {node.last_words()} (see {node.log})") from None
+                            raise NetworkError(f"{node.name} stopped: {node.last_error()} (see {node.log})") from None
                     if self._has_failed or time.monotonic() > deadline:
                         raise NetworkError(f"{doing} failed: {error}") from None
                 time.sleep(0.05)
 
         pool = ThreadPoolExecutor(len(self._members))
         try:
-            return list(pool.map(persist, items))
+            return list(pool.map(retry, items))
         finally:
             pool.shutdown(wait=False)  # Ctrl-C must not wait for the others.
 
@@ -114,9 +118,9 @@ class Administration:
         headers = {"Content-Type": f"multipart/form-data; boundary={boundary}"}
         with closing(
             http.client.HTTPSConnection(HOST, orderer.admin_port, timeout=CALL_SECONDS, context=context)
-        ) as line:
-            line.request("POST", "/participation/v1/channels", body, headers)
-            response = line.getresponse()
+        ) as connection:
+            connection.request("POST", "/participation/v1/channels", body, headers)
+            response = connection.getresponse()
             # It answers 405 if it has the channel already.
             if response.status not in (http.client.CREATED, http.client.METHOD_NOT_ALLOWED):
                 raise FabricError(f"{orderer.name}: {response.read(600)!r}")
@@ -127,7 +131,7 @@ class Administration:
             _ask(peer, "", "cscc", b"JoinChain", self._folder.genesis.read_bytes())
 
     def _admit(self, member: Organisation) -> None:
-        answer = _ask(self._founder, CHANNEL, "cscc", b"GetChannelConfig", CHANNEL.encode())
+        answer = _ask(self._first_peer, CHANNEL, "cscc", b"GetChannelConfig", CHANNEL.encode())
         config = configtx_pb2.Config.FromString(answer)
         present = config.channel_group.groups["Application"].groups
         if member.name not in present:
@@ -182,12 +186,12 @@ class Administration:
             self._transact([peer], b"ApproveChaincodeDefinitionForMyOrg", request)
 
     def _commit(self, definition: dict[str, Message]) -> None:
-        if self._committed(self._founder)[0] < definition["sequence"]:
+        if self._committed(self._first_peer)[0] < definition["sequence"]:
             request = lifecycle_pb2.CommitChaincodeDefinitionArgs(**definition)
             self._transact(list(self.peers.values()), b"CommitChaincodeDefinition", request)
 
     def _transact(self, endorsers: list[Peer], function: bytes, request: Message) -> None:
-        """Endorsed by hand, since the peers' own gateways may not have found each other yet."""
+        """Commit a lifecycle transaction. It asks each endorser itself: the peers may not have found each other yet."""
         signer = endorsers[0].signer
         proposal = Proposal.new(signer, CHANNEL, "_lifecycle", [function, packed(request)])
         self.broadcast(proposal.transaction(signer, [peer.process(proposal) for peer in endorsers]))
@@ -197,7 +201,7 @@ class Administration:
 
     def _try_contract(self, member: Organisation) -> None:
         connection = replace(self._folder.connection(member), peers=(member.peer_address,))
-        with closing(Peers(connection, patience=0)) as peers:
+        with closing(Peers(connection, retry_seconds=0)) as peers:
             try:
                 require_contract(peers, connection)
             except OutdatedChaincode as error:

@@ -23,7 +23,7 @@ _META = {"Readers": ("ANY", "Readers"), "Writers": ("ANY", "Writers"), _ADMINS: 
 
 
 def signed_by_any(principals: Sequence[tuple[str, str]]) -> Message:
-    """A policy that any one of these (MSP id, role) satisfies."""
+    """Build a policy that any one of these (MSP id, role) satisfies."""
     roles = [msp_principal_pb2.MSPRole(msp_identifier=msp_id, role=role) for msp_id, role in principals]
     return policies_pb2.SignaturePolicyEnvelope(
         rule={"n_out_of": {"n": 1, "rules": [{"signed_by": n} for n in range(len(roles))]}},
@@ -32,6 +32,7 @@ def signed_by_any(principals: Sequence[tuple[str, str]]) -> Message:
 
 
 def organisation_group(organisation: Organisation, root: bytes) -> Message:
+    """Build an organisation's configuration group: its MSP, its policies and its anchor peer."""
     roles = {
         "Readers": ["ADMIN", "PEER", "CLIENT"],
         "Writers": ["ADMIN", "CLIENT"],
@@ -43,7 +44,7 @@ def organisation_group(organisation: Organisation, root: bytes) -> Message:
 
 
 def genesis_block(members: Mapping[str, Message], orderers: list[tuple[Orderer, bytes]], root: bytes) -> Message:
-    """`members` are the organisations' groups. Each orderer comes with its certificate."""
+    """Build the channel's block 0. `members` are the organisations' groups; each orderer comes with its certificate."""
     majority = ("MAJORITY", "Endorsement")
     application = _group(
         members,
@@ -73,7 +74,7 @@ def genesis_block(members: Mapping[str, Message], orderers: list[tuple[Orderer, 
 
 
 def admission(config: Message, name: str, group: Message, admins: Sequence[MspSigner]) -> Message:
-    """The update that adds an organisation's group, signed by the administrators of those in the channel."""
+    """Build the update that adds an organisation's group, signed by the administrators of those in the channel."""
     current = config.channel_group.groups["Application"]
     unchanged = {
         kind: {key: type(element)(version=element.version) for key, element in getattr(current, kind).items()}

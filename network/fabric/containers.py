@@ -26,6 +26,7 @@ _LOGGED = ("sh", "-c", 'exec "$@" >>log.txt 2>&1', "sh")
 
 
 def pull_images() -> dict[str, str]:
+    """Pull those of Fabric's images that the engine lacks, and return each program's image name."""
     images = {name: f"hyperledger/fabric-{name}:{VERSION}" for name in NAMES}
     with _engine() as engine:
         for image in images.values():
@@ -38,6 +39,8 @@ def pull_images() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class NodeContainer(NodeProcess):
+    """A node that runs in a container, which is found again by a label made from its folder."""
+
     image: str
 
     @property

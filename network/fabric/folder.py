@@ -18,6 +18,8 @@ from .processes import NodeProcess
 
 
 class NetworkFolder:
+    """Reads and writes a local network's plan, keys and settings."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.genesis = self.path / "genesis.block"
@@ -38,6 +40,7 @@ class NetworkFolder:
         orderers: int,
         images: dict[str, str] | None = None,
     ) -> "NetworkFolder":
+        """Write a new network's files into an empty folder. It starts no node."""
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise BadNetwork(f"{path} holds something that is not a network. Name a new or empty folder.")
         path.mkdir(parents=True, exist_ok=True)
@@ -63,6 +66,7 @@ class NetworkFolder:
         return folder
 
     def require_size(self, organisations: int | None, orderers: int | None) -> None:
+        """Raise `BadNetwork` if a number that is given differs from the network's."""
         has = len(self.plan.organisations), len(self.plan.orderers)
         if (organisations or has[0], orderers or has[1]) != has:
             raise BadNetwork(
@@ -77,7 +81,7 @@ class NetworkFolder:
         self.save()
 
     def save(self) -> None:
-        """The plan, and for each organisation a connection file such as a user would write."""
+        """Write the plan and, for each organisation, a connection file such as a user would write."""
         (self.path / "tls-roots.pem").write_bytes(self.tls_roots)
         for organisation in self.plan.organisations:
             settings = {
@@ -102,6 +106,7 @@ class NetworkFolder:
         return b"".join(self.authority(organisation.name).pem for organisation in self.plan.organisations)
 
     def connection(self, organisation: Organisation, identity: str = "gateway") -> Connection:
+        """Return an organisation's connection, with its own peer first, signing as `gateway` or `admin`."""
         members = self.plan.organisations
         place = members.index(organisation)
         return Connection(

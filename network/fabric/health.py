@@ -1,4 +1,4 @@
-"""How far each running peer has got."""
+"""Asks each running peer for its last block."""
 
 from contextlib import closing, suppress
 
@@ -9,7 +9,7 @@ from .folder import NetworkFolder
 
 
 def last_blocks(folder: NetworkFolder) -> dict[str, int]:
-    """By address, for the peers that answer."""
+    """Return the number of the last block of each peer that answers, by its address."""
     running, found = {node.address for node in folder.nodes if node.pid}, {}
     for member in folder.plan.organisations:
         if member.peer_address in running:

@@ -1,4 +1,4 @@
-"""Each node's keys and settings. Every listener is on loopback with TLS, and no node is given Docker."""
+"""Writes each node's keys and settings. Every listener is on loopback with TLS, and no node is given Docker."""
 
 import json
 from pathlib import Path
@@ -20,6 +20,7 @@ _SOFTWARE_KEYS = {"Default": "SW", "SW": {"Hash": "SHA2", "Security": 256}}
 
 
 def write_organisation(folder: Path, organisation: Organisation) -> None:
+    """Write an organisation's authority, identities, peer settings and chaincode package."""
     authority = Authority.found(organisation.name, folder / "ca.pem")
     _write_identity(folder / "admin", authority, "admin")
     _write_identity(folder / "gateway", authority, "client")
@@ -33,6 +34,7 @@ def write_organisation(folder: Path, organisation: Organisation) -> None:
 
 
 def write_ordering(folder: Path, orderers: list[Orderer]) -> None:
+    """Write the ordering service's authority, and each orderer's identity and settings."""
     authority = Authority.found(ORDERING, folder / "ca.pem")
     _write_identity(folder / "admin", authority, "admin")
     for orderer in orderers:
@@ -41,7 +43,7 @@ def write_ordering(folder: Path, orderers: list[Orderer]) -> None:
 
 
 def _write_identity(folder: Path, authority: Authority, role: str) -> None:
-    """An MSP folder. Its one certificate serves for TLS too."""
+    """Write an MSP folder. Its one certificate serves for TLS too."""
     signer = authority.enrol(f"{folder.name}.{authority.organisation}", folder / "both.pem", unit=role, host=HOST)
     key, certificate = pem_halves(signer)
     signer.path.unlink()

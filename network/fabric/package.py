@@ -1,4 +1,7 @@
-"""The chaincode's package, which tells a peer where the service is, and the service's own half."""
+"""Writes the chaincode package, which tells a peer where the chaincode service is, and the service's settings.
+
+The package holds no code: the service runs the contract of the installed release.
+"""
 
 import gzip
 import hashlib
@@ -23,7 +26,10 @@ _ADDRESS = re.compile(r"([A-Za-z0-9.-]+):(\d{1,5})")
 
 
 def write_package(folder: Path, address: str) -> str:
-    """Gives the package id. A fresh authority, whose key is then deleted, ties peer to service."""
+    """Write the package and the service's settings into `folder`, and return the package id.
+
+    A new authority issues the certificates of the peer and the service, and its key is then deleted.
+    """
     if not (parts := _ADDRESS.fullmatch(address)) or not 0 < int(parts[2]) < 2**16:
         raise BadNetwork(f"{address!r} is not HOST:PORT")
     authority = Authority.found("chaincode", folder / "ca.pem")
@@ -56,11 +62,12 @@ def write_package(folder: Path, address: str) -> str:
 
 
 def package_id(package: bytes) -> str:
+    """Return the id that Fabric gives this package."""
     return f"{LABEL}:{hashlib.sha256(package).hexdigest()}"
 
 
 def collections_file(msp_ids: Sequence[str]) -> list[dict[str, Any]]:
-    """The private collection for addresses, as `peer lifecycle chaincode --collections-config` reads it."""
+    """Define the private collection for addresses, as `peer lifecycle chaincode --collections-config` reads it."""
     if not all(re.fullmatch(r"[A-Za-z0-9.-]+", msp_id) for msp_id in msp_ids):
         raise BadNetwork("an MSP id holds only letters, digits, dots and hyphens")
     members = ", ".join(f"'{msp_id}.member'" for msp_id in msp_ids)

@@ -16,11 +16,11 @@ ORDERING = "ordering"
 
 # Below the ports that systems hand to outgoing connections, so a stopped node finds its own still free.
 _PORTS = range(20_000, 32_000)
-_claims: list[socket.socket] = []
+_reservations: list[socket.socket] = []
 
 
 class Organisation(BaseModel):
-    """Its name is also its MSP id."""
+    """An organisation with one peer and one chaincode service. Its name is also its MSP id."""
 
     name: str
     peer_port: int
@@ -32,6 +32,8 @@ class Organisation(BaseModel):
 
 
 class Orderer(BaseModel):
+    """One node of the Raft ordering service."""
+
     name: str
     port: int
     admin_port: int
@@ -42,6 +44,8 @@ class Orderer(BaseModel):
 
 
 class Plan(BaseModel):
+    """The content of a network's network.json."""
+
     format: Literal[1] = 1
     programs: dict[str, str]
     #: If there are any, the peers and orderers run in containers of these, and not from `programs`.
@@ -59,13 +63,13 @@ def new_orderer(name: str) -> Orderer:
 
 
 def free_port() -> int:
-    """Its UDP twin is held until this process ends, so a network being made beside this one skips it."""
+    """Pick a free TCP port. The same UDP port is held until this process ends, so that other networks skip it."""
     for _ in range(1000):
-        port, claim = secrets.choice(_PORTS), socket.socket(type=socket.SOCK_DGRAM)
+        port, reservation = secrets.choice(_PORTS), socket.socket(type=socket.SOCK_DGRAM)
         with suppress(OSError), socket.socket() as probe:
-            claim.bind((HOST, port))
+            reservation.bind((HOST, port))
             probe.bind((HOST, port))
-            _claims.append(claim)
+            _reservations.append(reservation)
             return port
-        claim.close()
+        reservation.close()
     raise NetworkError(f"there is no free port from {_PORTS.start} to {_PORTS.stop}")

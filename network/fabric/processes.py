@@ -1,4 +1,4 @@
-"""A node's process. It holds a lock while it lives, so a process id is never trusted past its owner."""
+"""Starts and stops a node's process. It holds a lock on its pid file, so a stale process id is never trusted."""
 
 import fcntl
 import os
@@ -19,6 +19,8 @@ _started: list[subprocess.Popen[bytes]] = []
 
 @dataclass(frozen=True)
 class NodeProcess:
+    """A peer, an orderer or a chaincode service that runs as a native process in `folder`."""
+
     name: str
     address: str
     folder: Path
@@ -34,7 +36,7 @@ class NodeProcess:
 
     @property
     def pid(self) -> int | None:
-        """None unless it is running."""
+        """The node's process id, or None if it is not running."""
         with suppress(FileNotFoundError), (self.folder / "pid").open() as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -43,7 +45,7 @@ class NodeProcess:
         return None
 
     def start(self, group: int | None = None) -> None:
-        """In the process group `group`, or else detached, so that it outlives the command."""
+        """Start the node unless it is running: in the process group `group`, or else detached from this command."""
         if self.pid:
             return
         environment = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN_SETTINGS)}
@@ -68,13 +70,15 @@ class NodeProcess:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    def last_words(self) -> str:
+    def last_error(self) -> str:
+        """Return the last fatal line of the node's log, or else its last line."""
         lines = self.log.read_text("utf-8", errors="replace").splitlines()[-200:]
         fatal = [line for line in lines if line.startswith(("panic:", "Error:")) or "FATA" in line]
         return (fatal or lines or ["it wrote nothing"])[-1][-400:]
 
 
 def stop_all(nodes: Sequence[NodeProcess], *, gently: bool = True) -> None:
+    """Stop the nodes with SIGTERM and then SIGKILL or, if not `gently`, with SIGKILL at once."""
     for number in (signal.SIGTERM, signal.SIGKILL) if gently else (signal.SIGKILL,):
         for node in nodes:
             node.send(number)
@@ -86,6 +90,6 @@ def stop_all(nodes: Sequence[NodeProcess], *, gently: bool = True) -> None:
 
 @contextmanager
 def mortal_group() -> Iterator[int]:
-    """A process group that is killed when this block ends, or when this process does, in any way."""
+    """Yield the id of a process group that is killed when the block ends, or when this process ends in any way."""
     with subprocess.Popen(["sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0) as watcher:
         yield watcher.pid

@@ -28,11 +28,16 @@ _MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def installed_folder() -> Path:
+    """Return the folder into which `install` puts the programs."""
     return Path(os.environ.get("FEDWITNESS_CACHE") or platformdirs.user_cache_dir("fedwitness")) / "fabric"
 
 
 def find_programs(folder: str | None = None) -> dict[str, str]:
-    """In `folder` or the setting if either is given; else on PATH, else where `install` puts them."""
+    """Return the paths of `peer` and `orderer`.
+
+    It looks in `folder` or FEDWITNESS_FABRIC if either is given. Otherwise it looks on PATH, and then where `install`
+    puts them.
+    """
     named = folder or os.environ.get(SETTING)
     places = [named, os.path.join(named, "bin")] if named else [os.environ.get("PATH", ""), str(installed_folder())]
     for place in places:
@@ -58,7 +63,11 @@ def _require_supported(peer: str) -> None:
 
 
 def install(version: str = VERSION, sha256: str | None = None) -> Path:
-    """Nothing is unpacked unless the archive has `sha256` or, with none, the one that its release lists."""
+    """Download a release of Fabric, unpack its two programs, and return their folder.
+
+    Nothing is unpacked unless the archive has the digest `sha256` or, with none given, the one that its release
+    lists.
+    """
     if not re.fullmatch(r"\d+\.\d+\.\d+", version):
         raise BadNetwork(f"{version!r} is not a version such as {VERSION}")
     if sha256 is not None and not re.fullmatch(r"(sha256:)?[0-9a-fA-F]{64}", sha256):
@@ -100,7 +109,7 @@ def _download(url: str, file: IO[bytes]) -> str:
 
 
 def _unpack(file: IO[bytes], target: Path) -> None:
-    """Two members, read by name, so that no path in the archive is ever used."""
+    """Unpack the two programs. They are read by name, so that no path in the archive is ever used."""
     with tarfile.open(fileobj=file) as archive, tempfile.TemporaryDirectory(dir=target) as drafts:
         members = {os.path.normpath(member.name): member for member in archive if member.isfile()}
         for name in NAMES:

@@ -13,7 +13,7 @@ from .package import SERVICE_FILE
 
 
 def start_service(folder: Path, listen: str | None = None) -> tuple[Any, str]:
-    """The running server, and where it listens: by default at the address in the package."""
+    """Start the chaincode service, and return it with its address: by default the one in the package."""
     try:
         settings = json.loads((folder / SERVICE_FILE).read_bytes())
         address, package_id = listen or settings["address"], settings["package_id"]

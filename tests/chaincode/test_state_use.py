@@ -68,8 +68,8 @@ def test_cohorts_follow_the_documented_rule_and_are_even():
     draw = partial(lowest_tickets, [f"client-{n}" for n in range(20)], 5, "ab" * 32)
     tickets = {n: hashlib.sha256(f"{'ab' * 32}/7/client-{n}".encode()).hexdigest() for n in range(20)}
     assert draw(7) == [f"client-{n}" for n in sorted(sorted(tickets, key=tickets.get)[:5])]
-    seats = Counter(node for round_id in range(1, 2001) for node in draw(round_id))
-    assert len(seats) == 20 and all(420 < count < 580 for count in seats.values())  # 500, give or take 4 sigma
+    draws = Counter(node for round_id in range(1, 2001) for node in draw(round_id))
+    assert len(draws) == 20 and all(420 < count < 580 for count in draws.values())  # 500, give or take 4 sigma
 
 
 anything = st.recursive(

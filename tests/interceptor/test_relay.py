@@ -1,4 +1,4 @@
-"""The relay between real sockets. Behind its door, `b` and `c` echo what they get."""
+"""The relay between real sockets. Behind it, `b` and `c` echo what they get."""
 
 import socket
 import threading
@@ -17,10 +17,10 @@ A_TO_B = Selector([({"a"}, {"b"})])
 
 
 @pytest.fixture
-def door():
+def upstream():
     def echo(sock):
         with sock, suppress(OSError):
-            door.admit(sock)
+            upstream.admit(sock)
             while data := sock.recv(65536):
                 sock.sendall(data)
 
@@ -30,14 +30,14 @@ def door():
                 threading.Thread(target=echo, args=(listener.accept()[0],), daemon=True).start()
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        door = preamble.Door(listener.getsockname())
+        upstream = preamble.Door(listener.getsockname())
         threading.Thread(target=accept, daemon=True).start()
-        yield door
+        yield upstream
 
 
 @contextmanager
-def tapped(door, *taps):
-    with running_relay(dict.fromkeys("abc", door), taps) as (dial, errors):
+def tapped(upstream, *taps):
+    with running_relay(dict.fromkeys("abc", upstream), taps) as (dial, errors):
         yield lambda callee="b", caller="a": dial(caller, callee, dial.address, 30)
         assert not errors
 
@@ -47,10 +47,10 @@ def echoed(sock, data, size=None):
     return sock.makefile("rb").read(size or len(data))
 
 
-def test_a_tap_reads_only_what_its_selectors_pick(door):
+def test_a_tap_reads_only_what_its_selectors_pick(upstream):
     seen = []
     tap = Tap(lambda chunk, state: seen.append(chunk) or Forward(), replies=A_TO_B)
-    with tapped(door, tap) as connect, connect("b") as picked, connect("c") as other:
+    with tapped(upstream, tap) as connect, connect("b") as picked, connect("c") as other:
         assert (echoed(picked, b"one"), echoed(other, b"two")) == (b"one", b"two")
         assert echoed(picked, b"three") == b"three"
     assert [(c.flow.caller, c.flow.callee, c.direction, c.offset, c.data) for c in seen] == [
@@ -59,26 +59,26 @@ def test_a_tap_reads_only_what_its_selectors_pick(door):
     ]
 
 
-def test_both_directions_share_state_and_can_modify(door):
+def test_both_directions_share_state_and_can_modify(upstream):
     def decide(chunk, state):
         if chunk.direction == "request":
             state["asked"] = chunk.data
             return Modify(chunk.data.upper())
         return Modify(chunk.data + b" for " + state["asked"])
 
-    with tapped(door, Tap(decide, A_TO_B, A_TO_B)) as connect, connect() as sock:
+    with tapped(upstream, Tap(decide, A_TO_B, A_TO_B)) as connect, connect() as sock:
         assert echoed(sock, b"tea", 11) == b"TEA for tea"
 
 
-def test_taps_act_in_order(door):
+def test_taps_act_in_order(upstream):
     taps = [Tap(lambda chunk, state, end=end: Modify(chunk.data + end), A_TO_B) for end in (b"1", b"2")]
-    with tapped(door, *taps) as connect, connect() as sock:
+    with tapped(upstream, *taps) as connect, connect() as sock:
         assert echoed(sock, b"0", 3) == b"012"
 
 
-def test_after_a_drop_that_direction_stays_silent_and_others_go_on(door):
+def test_after_a_drop_that_direction_stays_silent_and_others_go_on(upstream):
     tap = Tap(lambda chunk, state: Drop() if chunk.data == b"lost" else Forward(), replies=A_TO_B)
-    with tapped(door, tap) as connect, connect() as victim, connect() as other:
+    with tapped(upstream, tap) as connect, connect() as victim, connect() as other:
         victim.settimeout(0.3)
         for data in b"lost", b"after":
             with pytest.raises(TimeoutError):
@@ -86,20 +86,20 @@ def test_after_a_drop_that_direction_stays_silent_and_others_go_on(door):
         assert echoed(other, b"fine") == b"fine"
 
 
-def test_a_reset_reaches_the_caller(door):
-    with tapped(door, Tap(lambda *_: Reset(), replies=A_TO_B)) as connect, connect() as sock:
+def test_a_reset_reaches_the_caller(upstream):
+    with tapped(upstream, Tap(lambda *_: Reset(), replies=A_TO_B)) as connect, connect() as sock:
         sock.sendall(b"x")
         with pytest.raises(ConnectionResetError):
             sock.recv(1)
 
 
-def test_a_delay_holds_its_own_flow_and_no_other(door):
+def test_a_delay_holds_its_own_flow_and_no_other(upstream):
     def decide(chunk, state):
         state[chunk.data] = True
         return Delay(float(chunk.data))
 
     tap = Tap(decide, requests=A_TO_B)
-    with tapped(door, tap) as connect, connect() as held, connect() as other:
+    with tapped(upstream, tap) as connect, connect() as held, connect() as other:
         held.sendall(b"3600")
         wait_until(lambda: tap.state)
         started = time.monotonic()
@@ -107,11 +107,11 @@ def test_a_delay_holds_its_own_flow_and_no_other(door):
         assert time.monotonic() - started >= 0.2
 
 
-def test_a_tap_that_raises_stops_the_relay(door):
+def test_a_tap_that_raises_stops_the_relay(upstream):
     def decide(chunk, state):
         raise FileNotFoundError("a bug in the attack")
 
-    with running_relay(dict.fromkeys("ab", door), [Tap(decide, A_TO_B)]) as (dial, errors):
+    with running_relay(dict.fromkeys("ab", upstream), [Tap(decide, A_TO_B)]) as (dial, errors):
         with dial("a", "b", dial.address, 30) as sock:
             sock.sendall(b"x")
             wait_until(lambda: errors)
@@ -125,18 +125,20 @@ def is_turned_away(sock, data):
 
 
 @pytest.mark.parametrize("first", [preamble.encode("a", "b"), preamble.encode("a", "b", "0" * 32), b"\xff" * 200])
-def test_a_node_cannot_go_round_the_relay(door, first):
-    assert is_turned_away(socket.create_connection(door.address, 30), first + b"x")
-    assert not is_turned_away(socket.create_connection(door.address, 30), preamble.encode("a", "b", door.secret) + b"x")
+def test_a_node_cannot_go_round_the_relay(upstream, first):
+    assert is_turned_away(socket.create_connection(upstream.address, 30), first + b"x")
+    assert not is_turned_away(
+        socket.create_connection(upstream.address, 30), preamble.encode("a", "b", upstream.secret) + b"x"
+    )
 
 
-def test_the_relay_connects_only_the_runs_own_nodes(door):
-    with tapped(door) as connect:
+def test_the_relay_connects_only_the_runs_own_nodes(upstream):
+    with tapped(upstream) as connect:
         assert is_turned_away(connect("stranger"), b"x")
         assert is_turned_away(connect("b", caller="stranger"), b"x")
         assert not is_turned_away(connect(), b"x")
 
 
-def test_a_published_address_outside_the_relay_is_never_dialled(door):
+def test_a_published_address_outside_the_relay_is_never_dialled(upstream):
     with pytest.raises(ConnectionRefusedError, match="not behind the relay"):
-        preamble.Dialer(("127.0.0.1", 1))("a", "b", "{}:{}".format(*door.address), 1)
+        preamble.Dialer(("127.0.0.1", 1))("a", "b", "{}:{}".format(*upstream.address), 1)

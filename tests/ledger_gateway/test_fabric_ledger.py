@@ -120,7 +120,7 @@ def test_events_resume_on_another_peer_with_none_lost_or_repeated(own, consortiu
 
 
 def test_errors_tell_refused_from_unavailable_from_unknown(own, consortium, tmp_path, ledger_of, connections):
-    history = History(ledger_of(own.folder, 0, patience=2), consortium, tmp_path).start()
+    history = History(ledger_of(own.folder, 0, retry_seconds=2), consortium, tmp_path).start()
     listener, key = listen_on_loopback(), consortium.gateway.identity.public_key
     gateway = Gateway(address_of(listener), key, history.ledger.ledger_id, consortium.roots)
     line = GatewayClient(gateway, consortium.clients["client-0"], connections)

@@ -36,8 +36,8 @@ resource.setrlimit(resource.RLIMIT_DATA, ({MEMORY}, {MEMORY}))
 folder, consortium, listener = Path(sys.argv[1]), found_consortium(Path(sys.argv[2]), []), listen_on_loopback()
 print(address_of(listener), flush=True)
 if len(sys.argv) > 3:
-    door = Door(("127.0.0.1", int(sys.argv[3].split(":")[1])), "")
-    asyncio.run(Relay(listener, dict.fromkeys(["server", "gateway"], door), []).serve())
+    upstream = Door(("127.0.0.1", int(sys.argv[3].split(":")[1])), "")
+    asyncio.run(Relay(listener, dict.fromkeys(["server", "gateway"], upstream), []).serve())
 ledger = EmbeddedLedger(folder / "ledger", folder / "addresses", consortium.gateway)
 with gateway_server(listener, ledger, consortium.gateway, consortium.roots):
     sys.stdin.read()
@@ -86,7 +86,7 @@ def reply_on(sock):
     return response
 
 
-def test_more_silent_strangers_than_it_has_files(capped):
+def test_more_stalled_handshakes_than_it_has_files(capped):
     with ExitStack() as stack:
         for n in range(OPEN_FILES):
             stack.enter_context(open_socket(capped.gateway.address, 5)).sendall(b"\x16\x03\x01\x02\x00\x01"[: n % 7])

@@ -16,7 +16,7 @@ from fedwitness.network import authority
 
 
 @pytest.fixture
-def shake_hands(consortium):
+def handshake(consortium):
     """Gives the caller's end and the holder's."""
 
     def shake(holder=consortium.server):
@@ -31,22 +31,22 @@ def shake_hands(consortium):
         yield shake
 
 
-def test_more_than_the_buffers_hold_arrives_whole_and_then_the_end(shake_hands):
-    (caller, holder), sent = shake_hands(), bytes(range(251)) * 20_000
+def test_more_than_the_buffers_hold_arrives_whole_and_then_the_end(handshake):
+    (caller, holder), sent = handshake(), bytes(range(251)) * 20_000
     threading.Thread(target=lambda: (holder.sendall(sent), holder.close())).start()
     with caller.makefile("rb") as file:
         assert file.read() == sent
 
 
-def test_a_reader_that_stops_times_the_writer_out(shake_hands):
-    caller, _ = shake_hands()
+def test_a_reader_that_stops_times_the_writer_out(handshake):
+    caller, _ = handshake()
     caller.settimeout(0.05)
     with pytest.raises(TimeoutError):
         caller.sendall(bytes(2**23))
 
 
-def test_a_record_that_trickles_in_meets_the_timeout(shake_hands):
-    (caller, holder), stop = shake_hands(), threading.Event()
+def test_a_record_that_trickles_in_meets_the_timeout(handshake):
+    (caller, holder), stop = handshake(), threading.Event()
 
     def trickle():
         with suppress(OSError):
@@ -61,32 +61,32 @@ def test_a_record_that_trickles_in_meets_the_timeout(shake_hands):
     stop.set()
 
 
-def test_a_forged_record_is_an_error_and_not_the_end(shake_hands):
-    caller, holder = shake_hands()
+def test_a_forged_record_is_an_error_and_not_the_end(handshake):
+    caller, holder = handshake()
     socket.socket.sendall(holder, b"\x17\x03\x03\x00\x20" + bytes(32))
     with pytest.raises(Garbled, match="bad record mac"):
         caller.recv(1)
 
 
-def test_a_closed_socket_leaves_its_number_alone(shake_hands):
-    caller, _ = shake_hands()
+def test_a_closed_socket_leaves_its_number_alone(handshake):
+    caller, _ = handshake()
     caller.close()
     with pytest.raises(ConnectionAbortedError):
         caller.sendall(b"secret")
 
 
-def test_a_closed_socket_frees_its_session_at_once(shake_hands):
-    caller, _ = shake_hands()
+def test_a_closed_socket_frees_its_session_at_once(handshake):
+    caller, _ = handshake()
     session = weakref.ref(caller._session)
     caller.close()
     assert session() is None
 
 
-def test_an_expired_certificate_is_refused_with_the_cause(shake_hands, consortium, tmp_path, monkeypatch):
+def test_an_expired_certificate_is_refused_with_the_cause(handshake, consortium, tmp_path, monkeypatch):
     monkeypatch.setattr(authority, "LIFETIME", timedelta(hours=-1))
     expired = authority.Authority(consortium.server.path.with_name("ca.org1.pem")).enrol("old", tmp_path / "old.pem")
     with pytest.raises(tls.WrongPeer, match="has expired"):
-        shake_hands(expired)
+        handshake(expired)
 
 
 def test_a_key_that_is_not_its_certificates_is_named(consortium, tmp_path):

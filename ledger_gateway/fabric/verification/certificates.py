@@ -1,4 +1,4 @@
-"""A certificate's chain within an MSP, by the rules of Fabric's package `msp` and Go's `crypto/x509`."""
+"""Validates a certificate's chain within an MSP, by the rules of Fabric's package `msp` and Go's `crypto/x509`."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -30,7 +30,7 @@ _PURPOSES = {ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.ANY_EXTENDED_K
 
 
 def load_certificates(pems: Sequence[bytes]) -> list[x509.Certificate]:
-    """Each once. They are told apart by content, since anyone can turn an ECDSA signature into a second one."""
+    """Parse PEM certificates, and drop duplicates by content: anyone can turn an ECDSA signature into a second."""
     return list({c.tbs_certificate_bytes: c for c in map(x509.load_pem_x509_certificate, pems)}.values())
 
 
@@ -44,17 +44,17 @@ class Authorities:
         self._parents = {parent for one in self._intermediates for parent in self._only_chain(one)[1:]}
 
     def issuer_of(self, certificate: x509.Certificate) -> x509.Certificate | None:
-        """The authority that vouches for an identity, or None if Fabric would reject it."""
+        """Return the authority that issued an identity's certificate, or None if Fabric would reject it."""
         constraints = _extension(certificate, x509.BasicConstraints)
         if (constraints and constraints.ca) or len(chain := self._only_chain(certificate)) < 2:
             return None
         # An authority that has intermediates below it may not issue identities itself.
-        if chain[1] in self._parents or any(_bars(crl, chain[1], certificate) for crl in self._revocations):
+        if chain[1] in self._parents or any(_is_revoked_by(crl, chain[1], certificate) for crl in self._revocations):
             return None
         return chain[1]
 
     def _only_chain(self, certificate: x509.Certificate) -> Chain:
-        """From `certificate` to a root. Empty if there is no valid chain, or more than one."""
+        """Return the chain from `certificate` to a root. It is empty if there is no valid one, or more than one."""
         if any(root.tbs_certificate_bytes == certificate.tbs_certificate_bytes for root in self._roots):
             return [certificate]
         chains: list[Chain] = []
@@ -80,7 +80,7 @@ def _extends(authority: x509.Certificate, path: Chain) -> bool:
 
 
 def _is_usable(link: x509.Certificate, first: x509.Certificate) -> bool:
-    """Fabric judges a chain as of one second after its first certificate began, so the clock plays no part."""
+    """Whether a link of a chain is valid. Fabric checks it as of one second after `first` began, not by the clock."""
     start, second = first.not_valid_before_utc, timedelta(seconds=1)
     purposes = _extension(link, x509.ExtendedKeyUsage)
     return (
@@ -92,8 +92,13 @@ def _is_usable(link: x509.Certificate, first: x509.Certificate) -> bool:
     )
 
 
-def _bars(crl: x509.CertificateRevocationList, issuer: x509.Certificate, certificate: x509.Certificate) -> bool:
-    """A list counts for the issuer whose key it names. One that names none makes Fabric reject every identity."""
+def _is_revoked_by(
+    crl: x509.CertificateRevocationList, issuer: x509.Certificate, certificate: x509.Certificate
+) -> bool:
+    """Whether a revocation list rejects `certificate`.
+
+    A list counts for the issuer whose key it names. One that names none makes Fabric reject every identity.
+    """
     if (named := _extension(crl, x509.AuthorityKeyIdentifier)) is None:
         return True
     own = _extension(issuer, x509.SubjectKeyIdentifier)

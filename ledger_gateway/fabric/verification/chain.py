@@ -1,4 +1,4 @@
-"""Fabric's blocks in, the same verified transactions out that the embedded ledger gives."""
+"""Verifies Fabric's blocks, and gives their transactions in the same form as the embedded ledger does."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -16,11 +16,11 @@ from ..calls import ledger_id_of, read_event
 from ..messages import Message, packed
 from .channel_config import ChannelConfig, UnauthorisedChange
 from .transactions import EndorsedTransaction
-from .validity import VALID, Judgement, Validator
+from .validity import VALID, Validation, Validator
 
 
 def verified_blocks(blocks: Iterable[Message], manifest: Manifest) -> Iterator[VerifiedBlock]:
-    """Every block in order, up to the first damage, where it raises `BrokenChain`."""
+    """Verify and yield each block in order. Raises `BrokenChain` at the first damage."""
     with closing(Validator(manifest.chaincode)) as validator:
         chain = _Chain(manifest, validator)
         for number, block in enumerate(blocks):
@@ -32,7 +32,7 @@ def verified_blocks(blocks: Iterable[Message], manifest: Manifest) -> Iterator[V
 
 
 class _Chain:
-    """Nobody signs block 0. It names the organisations, and all that follows is checked against them."""
+    """Verifies blocks in order. Block 0 is unsigned: it names the organisations that later ones are checked against."""
 
     _config: ChannelConfig
     _trust_root: str
@@ -52,16 +52,16 @@ class _Chain:
             raise BrokenChain("validation-flag", number, "it does not have one flag for each transaction")
         if number == 0 or _is_config(envelopes):
             self._configure(number, block, EndorsedTransaction(envelopes[0].payload))
-            judgements = [Judgement(VALID)]
+            validations = [Validation(VALID)]
         else:
-            judgements = self._validator.judge_block(number, envelopes, flags, self._config)
-        for position, (judgement, flag) in enumerate(zip(judgements, flags, strict=False)):
-            if (judgement.code == VALID) != (flag == 0):
+            validations = self._validator.validate_block(number, envelopes, flags, self._config)
+        for position, (validation, flag) in enumerate(zip(validations, flags, strict=False)):
+            if (validation.code == VALID) != (flag == 0):
                 said = "invalid" if flag else "valid"
-                message = f"transaction {position} is flagged {said}, but the rules make it {judgement.code}"
+                message = f"transaction {position} is flagged {said}, but the rules make it {validation.code}"
                 raise BrokenChain("validation-flag", number, message)
         self._head = header_hash(block.header)
-        return VerifiedBlock(number, self._head.hex(), self._trust_root, *self._records(number, judgements))
+        return VerifiedBlock(number, self._head.hex(), self._trust_root, *self._records(number, validations))
 
     def _check_links(self, number: int, block: Message) -> list[Message]:
         header, data = block.header, block.data.data
@@ -108,17 +108,17 @@ class _Chain:
         except UnauthorisedChange as error:
             raise BrokenChain("channel-change", number, f"it changes the channel without the right: {error}") from None
 
-    def _records(self, number: int, judgements: list[Judgement]) -> tuple[list[Transaction], list[Rejected]]:
+    def _records(self, number: int, validations: list[Validation]) -> tuple[list[Transaction], list[Rejected]]:
         ledger_id = ledger_id_of(self._config.channel, self._manifest.chaincode)
         accepted, rejected = [], []
-        for judgement in judgements:
-            sent = judgement.transaction
+        for validation in validations:
+            sent = validation.transaction
             # A query, or a record that was there already, writes nothing even if it is sent for ordering.
             if sent is None or not any(key.namespace == self._manifest.chaincode for key in sent.writes):
                 continue
-            if judgement.code != VALID:
+            if validation.code != VALID:
                 with suppress(Refusal, DecodeError):
-                    rejected.append(Rejected(read_event(sent.event, ledger_id), judgement.code))
+                    rejected.append(Rejected(read_event(sent.event, ledger_id), validation.code))
                 continue
             try:
                 accepted.append(read_event(sent.event, ledger_id))

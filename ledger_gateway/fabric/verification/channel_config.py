@@ -18,10 +18,12 @@ _Place = tuple[str, str, str]
 
 
 class UnauthorisedChange(Exception):
-    pass
+    """A configuration block makes a change that the channel's administrators did not sign."""
 
 
 class ChannelConfig:
+    """One version of a channel's configuration: its members and its policies."""
+
     def __init__(self, channel: str, config: Message) -> None:
         self.channel = channel
         self._sequence = config.sequence
@@ -44,7 +46,10 @@ class ChannelConfig:
             raise CannotOpenLedger("the channel is ordered by BFT, and only Raft's blocks can be verified")
 
     def changed_by(self, envelope: Message) -> "ChannelConfig":
-        """The orderer writes a configuration block, but only the administrators may decide what is in it."""
+        """Return the configuration in `envelope`, or raise `UnauthorisedChange`.
+
+        The orderer writes a configuration block, but only the administrators may decide what is in it.
+        """
         changed = ChannelConfig(self.channel, envelope.config)
         payload = common_pb2.Payload.FromString(envelope.last_update.payload)
         request = configtx_pb2.ConfigUpdateEnvelope.FromString(payload.data)
@@ -78,7 +83,7 @@ class ChannelConfig:
 
 
 def _flatten(group: Message, path: str) -> Iterator[tuple[_Place, tuple[int, str, Any]]]:
-    """Each element's version, the policy for changing it, and its content."""
+    """Yield each element of a configuration group, with its version, the policy for changing it, and its content."""
     members = set(group.groups), set(group.values), set(group.policies)
     yield (path, "group", ""), (group.version, group.mod_policy, members)
     for name, value in group.values.items():

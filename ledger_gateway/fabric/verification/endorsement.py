@@ -1,4 +1,4 @@
-"""Which endorsements a transaction needs, by the chaincode definitions that the blocks have committed."""
+"""Checks a transaction's endorsements against the chaincode definitions that earlier blocks committed."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,8 @@ _IMPLICIT = "_implicit_org_"
 
 
 class Definitions:
+    """Tracks each chaincode's endorsement policy and collections, from the writes to `_lifecycle`."""
+
     def __init__(self) -> None:
         self._fields: dict[tuple[str, str], bytes] = {}
 
@@ -27,14 +29,14 @@ class Definitions:
                 self._fields[field[1], field[2]] = db_pb2.StateData.FromString(value or b"").Bytes
 
     def is_endorsed(self, transaction: EndorsedTransaction, config: ChannelConfig) -> bool:
-        """Each place that it writes to has a policy. With no write, its own chaincode's applies."""
+        """Whether the endorsers meet the policy of each place written to. With no write, the chaincode's applies."""
         signers = config.membership.signers(transaction.endorsements)
         places = {(key.namespace, key.collection) for key in transaction.writes}
         if not any(namespace == transaction.chaincode for namespace, _ in places):
             places.add((transaction.chaincode, ""))
-        return all(self._admits(namespace, collection, signers, config) for namespace, collection in places)
+        return all(self._meets_policy(namespace, collection, signers, config) for namespace, collection in places)
 
-    def _admits(self, namespace: str, collection: str, signers: Sequence[Member], config: ChannelConfig) -> bool:
+    def _meets_policy(self, namespace: str, collection: str, signers: Sequence[Member], config: ChannelConfig) -> bool:
         policies, organisations = config.policies, {signer.msp_id for signer in signers}
         if namespace != LIFECYCLE and (namespace, "ValidationInfo") not in self._fields:
             return False

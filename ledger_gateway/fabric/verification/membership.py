@@ -1,4 +1,4 @@
-"""Who a signer is to a channel: of which organisation, and in which roles."""
+"""Resolves a signer to a member of a channel: its organisation and its roles."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -51,7 +51,7 @@ class Membership:
         self.member = lru_cache(maxsize=1024)(self._read_member)
 
     def signers(self, signatures: list[tuple[bytes, bytes, bytes]]) -> list[Member]:
-        """Of (identity, message, signature), the members whose signature holds, each once."""
+        """Verify each (identity, message, signature), and return the members that signed, each once."""
         found = (m for who, *signed in signatures if (m := self.member(who)) and m.has_signed(*signed))
         # By content, since anyone can turn a certificate's own signature into a second valid one.
         return list({(m.msp_id, m.certificate.tbs_certificate_bytes): m for m in found}.values())
@@ -90,14 +90,14 @@ def _accepted(msp: Message, certificate: x509.Certificate) -> Member | None:
 
 
 def _roles_by_unit(node_ous: Message) -> dict[str, tuple[str, Message]]:
-    """Each unit's name, with its role and its settings. Empty if the MSP does not tell roles by units."""
+    """Map each organisational unit's name to its role and settings. Empty if the MSP does not use node OUs."""
     named = (role for role in _ROLES if node_ous.enable and node_ous.HasField(f"{role}_ou_identifier"))
     units = {role.upper(): getattr(node_ous, f"{role}_ou_identifier") for role in named}
     return {unit.organizational_unit_identifier: (role, unit) for role, unit in units.items()}
 
 
 def _is_for(unit: Message, issuer: x509.Certificate) -> bool:
-    """A unit that names an authority counts only in that authority's certificates."""
+    """Whether a unit counts in the certificates of `issuer`. One that names an authority counts only in its own."""
     return not unit.certificate or _is_among(issuer, [unit.certificate])
 
 

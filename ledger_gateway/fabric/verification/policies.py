@@ -13,6 +13,8 @@ _Meta = policies_pb2.ImplicitMetaPolicy
 
 
 class Policies:
+    """Evaluates the policies of one channel configuration."""
+
     def __init__(self, channel_group: Message, membership: Membership) -> None:
         self._channel_group = channel_group
         self._membership = membership
@@ -21,7 +23,7 @@ class Policies:
         return self._find(path) is not None
 
     def named(self, path: str, signers: Sequence[Member]) -> bool:
-        """`path` is absolute, such as /Channel/Orderer/BlockValidation. A missing policy admits nobody."""
+        """Whether the signers meet the policy at an absolute `path`. A missing policy is never met."""
         if (found := self._find(path)) is None:
             return False
         group, policy = found
@@ -35,13 +37,14 @@ class Policies:
         return met >= min(needed, count)
 
     def application(self, policy: Message, signers: Sequence[Member]) -> bool:
+        """Whether the signers meet an endorsement policy, which is inline or names one of the channel's."""
         if policy.HasField("signature_policy"):
             return self.signature(policy.signature_policy, signers)
         path = policy.channel_config_policy_reference
         return self.named(path if path.startswith("/") else f"/Channel/{path}", signers)
 
     def signature(self, policy: Message, signers: Sequence[Member]) -> bool:
-        """Greedy and in order, as in Fabric: a signer counts for the first place that it fits."""
+        """Whether the signers meet a signature policy. As in Fabric, each counts for the first place that it fits."""
 
         def left_after(rule: Message, unused: list[Member]) -> list[Member] | None:
             if rule.HasField("n_out_of"):

@@ -21,7 +21,7 @@ from ..messages import Message
 
 @dataclass(frozen=True)
 class Key:
-    """In a private collection, `name` is the hash of the key, in hex."""
+    """A key in a chaincode's state. In a private collection, `name` is the hash of the key, in hex."""
 
     namespace: str
     collection: str
@@ -29,6 +29,8 @@ class Key:
 
 
 class EndorsedTransaction:
+    """A view of the parts of a Fabric transaction's payload."""
+
     def __init__(self, payload: bytes) -> None:
         self._payload = common_pb2.Payload.FromString(payload)
         self.data: bytes = self._payload.data
@@ -45,7 +47,7 @@ class EndorsedTransaction:
 
     @property
     def event(self) -> bytes:
-        """Its payload. The endorsers signed it whole, where a submitter can shift the arguments' bytes."""
+        """The event's payload. The endorsers signed it whole, whereas a submitter can shift the arguments' bytes."""
         return bytes(chaincode_event_pb2.ChaincodeEvent.FromString(self.action.events).payload)
 
     @property
@@ -56,6 +58,7 @@ class EndorsedTransaction:
 
     @property
     def has_its_own_id(self) -> bool:
+        """Whether the transaction's id is the hash of its nonce and creator."""
         nonce, creator = self.signed_by.nonce, self.signed_by.creator
         return bool(nonce and self.header.tx_id == hashlib.sha256(nonce + creator).hexdigest())
 
@@ -79,7 +82,7 @@ class EndorsedTransaction:
         )
 
     def reads(self) -> Iterator[tuple[Key, bytes]]:
-        """Each key that it read, with the version that it saw: empty if there was none."""
+        """Yield each key that it read, with the version that it saw: empty if there was none."""
         for namespace, public, private in self._sets:
             for read in public.reads:
                 yield Key(namespace, "", read.key), _version(read)
@@ -89,7 +92,7 @@ class EndorsedTransaction:
 
     @cached_property
     def writes(self) -> dict[Key, bytes | None]:
-        """None deletes the key."""
+        """The keys that it writes, with their values. None deletes the key."""
         writes = {}
         for namespace, public, private in self._sets:
             for write in public.writes:
@@ -136,6 +139,7 @@ class EndorsedTransaction:
 
 
 def version_of(block: int, position: int) -> bytes:
+    """Return the version that a transaction at this place gives to the keys that it writes."""
     return b"%d.%d" % (block, position)
 
 

@@ -1,4 +1,4 @@
-"""Works out each transaction's validity again, since whoever holds a block can flip its flags."""
+"""Recomputes each transaction's validity, since whoever holds a block can change its flags."""
 
 import json
 from contextlib import suppress
@@ -18,47 +18,48 @@ VALID = "VALID"
 
 
 @dataclass(frozen=True)
-class Judgement:
-    """`code` is one of Fabric's. `transaction` is given only if it concerns the contract."""
+class Validation:
+    """A transaction's validation code, as Fabric names it. `transaction` is set only if it concerns the contract."""
 
     code: str
     transaction: EndorsedTransaction | None = None
 
 
 class Validator:
-    """Judges what concerns one chaincode or its definition. For other chaincodes, the flag stands."""
+    """Validates transactions that concern one chaincode or its definition. For other chaincodes, the flag stands."""
 
     def __init__(self, chaincode: str) -> None:
         self._chaincode = chaincode
         self._definitions = Definitions()
         self._seen = KeyValues()
 
-    def judge_block(
+    def validate_block(
         self, number: int, envelopes: list[Message], flags: bytes, config: ChannelConfig
-    ) -> list[Judgement]:
+    ) -> list[Validation]:
+        """Validate the next block's transactions, and record the writes of the valid ones."""
         block = _BlockInProgress(self._seen)
-        judgements = []
+        validations = []
         for position, (envelope, flag) in enumerate(zip(envelopes, flags, strict=True)):
-            judgement = Judgement("BAD_PAYLOAD")
+            validation = Validation("BAD_PAYLOAD")
             with suppress(DecodeError):
                 transaction = EndorsedTransaction(envelope.payload)
                 block.ids.add(transaction.header.tx_id)
                 touched = {transaction.chaincode, *(key.namespace for key in transaction.writes)}
                 if touched & {self._chaincode, LIFECYCLE}:
-                    code = self._judge(transaction, envelope, flag, block, config)
+                    code = self._validate(transaction, envelope, flag, block, config)
                 else:
                     code = VALID if flag == transaction_pb2.VALID else "INVALID_OTHER_REASON"
                 if code == VALID:
                     block.write(transaction.writes, version_of(number, position))
-                judgement = Judgement(code, transaction if self._chaincode in touched else None)
-            judgements.append(judgement)
+                validation = Validation(code, transaction if self._chaincode in touched else None)
+            validations.append(validation)
         self._definitions.commit(block.commit())
-        return judgements
+        return validations
 
     def close(self) -> None:
         self._seen.close()
 
-    def _judge(
+    def _validate(
         self,
         transaction: EndorsedTransaction,
         envelope: Message,
@@ -66,7 +67,7 @@ class Validator:
         block: "_BlockInProgress",
         config: ChannelConfig,
     ) -> str:
-        """In the order of Fabric's own checks."""
+        """Return a transaction's validation code. The checks run in Fabric's own order."""
         header = transaction.header
         if (header.type, header.epoch, header.channel_id) != (
             common_pb2.ENDORSER_TRANSACTION,

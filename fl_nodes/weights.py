@@ -100,7 +100,7 @@ def precision_of(dtype: DTypeLike) -> float:
     """Return the gap between 1 and the next larger number of a dtype, or 0 for integers."""
     if is_bfloat16(dtype):
         return 2.0**-7
-    return float(np.finfo(np.dtype(dtype)).eps) if is_float(dtype) else 0.0
+    return float(np.finfo(np.dtype(dtype).name).eps) if is_float(dtype) else 0.0
 
 
 def update_dtype(dtype: DTypeLike) -> np.dtype[Any]:

@@ -1,4 +1,4 @@
-"""A few training steps before a task starts, which show whether a model trains and what training changes."""
+"""Takes a few training steps before a task starts, to show whether a model trains and what training changes."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -23,8 +23,8 @@ def run_trial(
 ) -> list[Tensor]:
     """Train on the largest and the smallest batch that will occur, and put the weights back.
 
-    Gives `tensors` without the pins that the model itself breaks. If `client_sizes`, the numbers of the clients'
-    samples, are unknown, a batch of one may occur.
+    Returns `tensors`, corrected: one that the model itself changes is not frozen, and one that it makes negative is
+    not `nonnegative`. If `client_sizes`, the numbers of the clients' samples, are unknown, a batch of one may occur.
     """
     base, rng, batch_size = engine.get_parameters(), np.random.default_rng(0), settings.batch_size
     largest = min(batch_size, LARGEST_TRIAL_BATCH, max(client_sizes or [len(samples)]))
@@ -33,9 +33,9 @@ def run_trial(
     def train(start: Weights, size: int, steps: int) -> None:
         nonlocal tensors
         engine.set_parameters(start)
-        engine.train(spread(samples, size), replace(settings, epochs=steps), rng)
+        engine.train(spread(samples, size), replace(settings, epochs=steps, steps=None), rng)
         require_layout(trained := engine.get_parameters(), tensors)
-        tensors = [_unpinned(tensor, base, trained) for tensor in tensors]
+        tensors = [_corrected(tensor, base, trained) for tensor in tensors]
 
     train(base, largest, steps=2)  # A model that keeps a graph from step to step fails only in the second.
     engine.evaluate(spread(samples, 2))
@@ -56,7 +56,7 @@ def run_trial(
     return list(tensors)
 
 
-def _unpinned(tensor: Tensor, base: Weights, trained: Weights) -> Tensor:
+def _corrected(tensor: Tensor, base: Weights, trained: Weights) -> Tensor:
     before, after = base[tensor.name], trained[tensor.name]
     if tensor.frozen_sha256 and not have_same_bytes(before, after):
         tensor = tensor.model_copy(update={"frozen_sha256": None})

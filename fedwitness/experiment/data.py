@@ -1,4 +1,4 @@
-"""A scenario's data: fetched, shaped and shared out."""
+"""Downloads and reads a scenario's data, and shares it out among the clients."""
 
 import hashlib
 import sys
@@ -11,14 +11,17 @@ from typing import cast
 import numpy as np
 
 from fedwitness.chaincode.records import Targets
+from fedwitness.fl_nodes.data import meaning
 from fedwitness.fl_nodes.data.download import Progress, cache_folder
 from fedwitness.fl_nodes.data.encoding import require_declarable
 from fedwitness.fl_nodes.data.partitions import Natural
 from fedwitness.fl_nodes.data.samples import DataError, DataSet
+from fedwitness.fl_nodes.data.sets.plain_text import Text
 from fedwitness.fl_nodes.data.sets.table import Csv
 from fedwitness.fl_nodes.data.sharing import Share, share_out
 from fedwitness.fl_nodes.data.source import DataSource, fetch_once
-from fedwitness.fl_nodes.nodes.hooks import Report
+from fedwitness.fl_nodes.data.targets import DESCRIPTIONS, OBJECTIVES
+from fedwitness.fl_nodes.events import DataRead, DownloadProgress, Emit
 from fedwitness.fl_nodes.randomness import generator
 from fedwitness.network.consortium import SERVER
 
@@ -28,13 +31,13 @@ from ..plugins.files import public_name, source_digest
 from ..scenarios.schema import Data, Scenario
 
 
-def load_data(settings: Data, report: Report, targets: Targets = "classes") -> DataSet:
-    """Read the data set, and report what the reader did to it."""
+def load_data(settings: Data, emit: Emit, targets: Targets = "classes") -> DataSet:
+    """Read the data set with the targets that the objective needs, and report what the reader did to it."""
 
     def progress(file: str, done: int, total: int | None) -> None:
-        report("download", file=file, done=done, total=total)
+        emit(DownloadProgress(file=file, done=done, total=total))
 
-    source = _source(settings)
+    source = _source(settings, targets)
     if isinstance(settings.path, list):
         data = _read_list(settings, source, list(map(Path, settings.path)))
     else:
@@ -46,12 +49,15 @@ def load_data(settings: Data, report: Report, targets: Targets = "classes") -> D
     with blamed_on("data"):
         data = data.with_targets(targets)
         require_declarable(data)
+    if targets == "numbers":
+        _require_varying_targets(data)
     if data.notes:
-        report("data", notes=list(data.notes))
+        emit(DataRead(notes=list(data.notes)))
     return data
 
 
 def share_data(scenario: Scenario, data: DataSet) -> list[Share]:
+    """Choose each client's training and test samples."""
     partition, rng = (
         PARTITION.build(scenario.data.partition),
         generator(scenario.seed, 0, SERVER, "partition"),
@@ -62,15 +68,19 @@ def share_data(scenario: Scenario, data: DataSet) -> list[Share]:
         return share_out(data, partition, scenario.clients.count, scenario.data.samples_per_client, rng)
 
 
-def _source(settings: Data) -> DataSource | None:
+def _source(settings: Data, targets: Targets) -> DataSource | None:
     if not isinstance(DATA.find(settings.name), type):
         return None
     source: DataSource = DATA.build(settings.model_copy(update=earlier_defaults(settings)), DataSource)
-    return source
+    if settings.name in DATA.built_in and not settings.shaper and targets not in source.possible_targets:
+        choices = " or ".join(OBJECTIVES[kind] for kind in source.possible_targets)
+        problem = f"the objective needs {DESCRIPTIONS[targets]}, which the data set {settings.name} cannot give"
+        raise BadSetting("objective", f"{problem}. Set this to {choices}.")
+    return source.for_targets(targets)
 
 
 def earlier_defaults(stored: Data) -> dict[str, object]:
-    """A stored scenario has every key that its release knew. With these, one that lacks them is read as it was then."""
+    """Return the settings that read a stored scenario's data as its release did, if that lacked these keys."""
     if stored.name not in ("npz", "synthetic") or "renumber" in stored.parameters:
         return {}
     return {"renumber": False} | ({"layout": "images"} if stored.name == "npz" else {})
@@ -104,9 +114,9 @@ def _read(settings: Data, source: DataSource | None, path: Path | None) -> DataS
 
 
 def _read_list(settings: Data, source: DataSource | None, paths: list[Path]) -> DataSet:
-    if settings.shaper or not isinstance(source, Csv):
+    if settings.shaper or not isinstance(source, Csv | Text):
         reader = public_name(settings.shaper or settings.name)
-        raise BadSetting("data.path", f"{reader} reads one file or folder. Only csv takes a list.")
+        raise BadSetting("data.path", f"{reader} reads one file or folder. Only csv and text take a list.")
     seen = set()
     for path in paths:
         if not path.exists():
@@ -118,8 +128,16 @@ def _read_list(settings: Data, source: DataSource | None, paths: list[Path]) -> 
         return source.shape(paths)
 
 
+def _require_varying_targets(data: DataSet) -> None:
+    """Refuse a constant label, which gives nothing to learn and no scale for other silos' values."""
+    names = [phrase for phrase in data.meaning if meaning.is_output(phrase)]
+    for n in np.flatnonzero((data.train.y == data.train.y[0]).all(axis=0))[:1]:
+        name, key = (names[n], "data.label") if len(names) == data.classes else (f"column {n} of y", "data")
+        raise BadSetting(key, f"{name} is {data.train.y[0, n]:g} in every training row, so there is nothing to predict")
+
+
 def _require_a_client_for_each_file(scenario: Scenario, data: DataSet) -> None:
-    """Or some files would be drawn at random, and the others tested on but never trained on."""
+    """Refuse another number of clients, with which some files would be tested on but never trained on."""
     paths, count = scenario.data.path, scenario.clients.count
     if not isinstance(paths, list) or scenario.data.parameters.get("group") is not None:
         return
@@ -133,7 +151,7 @@ def _require_a_client_for_each_file(scenario: Scenario, data: DataSet) -> None:
 
 @contextmanager
 def blamed_on(key: str, opening: str = "") -> Iterator[None]:
-    """Readers meet files of any content, and users' code raises anything. Either is bad input at `key`."""
+    """Report any error in the block as a bad setting at `key`. Readers and users' code can raise anything."""
     try:
         with redirect_stdout(sys.stderr):
             yield

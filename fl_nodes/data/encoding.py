@@ -1,4 +1,4 @@
-"""How a data set became a model's inputs and classes, in the form that a task declares."""
+"""How a data set became a model's inputs and outputs, in the form that a task declares."""
 
 import json
 
@@ -14,7 +14,7 @@ MAX_ENCODING_BYTES = 12 * 2**20
 
 
 def encoding_of(data: DataSet) -> records.Encoding:
-    """`meaning` names the features, then the classes. Remarks on how the data is written come last."""
+    """Describe the data for a task. `meaning` names the features, then the outputs, then remarks on spelling."""
     return records.Encoding(
         classes=data.classes,
         meaning=_phrases(data),
@@ -31,18 +31,21 @@ def require_declarable(data: DataSet) -> None:
     if (count := max(len(phrases), len(data.feature_mean))) > records.MAX_FEATURES:
         raise DataError("data", f"it has {count} features and classes, and a task holds {records.MAX_FEATURES} at most")
     for n in np.flatnonzero(~(np.abs(scaling) <= records.MAX_NUMBER).all(axis=0))[:1]:
-        feature = phrases[n] if n < len(phrases) and not meaning.is_label(phrases[n]) else f"feature {n}"
+        feature = phrases[n] if n < len(phrases) and not meaning.is_output(phrases[n]) else f"feature {n}"
         problem = f"the mean or deviation of {feature} is over {records.MAX_NUMBER:g}, which a task cannot hold"
         raise DataError("data", f"{problem}. Leave it out if it is an id or a time, or give it a larger unit.")
-    if (size := len(json.dumps([phrases, scaling.tolist()]))) > MAX_ENCODING_BYTES:
+    if not (np.abs(target_scaling := [data.target_mean, data.target_std]) <= records.MAX_NUMBER).all():
+        problem = f"the mean or deviation of the label is over {records.MAX_NUMBER:g}, which a task cannot hold"
+        raise DataError("data", f"{problem}. Give it a larger unit.")
+    if (size := len(json.dumps([phrases, scaling.tolist(), target_scaling]))) > MAX_ENCODING_BYTES:
         problem = f"the names and scaling of its features take {size} bytes, and a task holds {MAX_ENCODING_BYTES}"
         raise DataError("data", f"{problem}. Use fewer columns, or shorter names.")
 
 
 def _phrases(data: DataSet) -> list[str]:
     phrases = list(data.meaning)
-    if data.vocabulary:
-        phrases.append(f"a vocabulary with the digest {records.digest_of(list(data.vocabulary))}")
+    if data.vocabulary and not any(map(meaning.is_vocabulary, phrases)):
+        phrases.append(meaning.vocabulary(records.digest_of(list(data.vocabulary))))
     if data.class_names:
         for n, (phrase, name) in enumerate(zip(data.meaning[-data.classes :], data.class_names, strict=True)):
             # A whole number is written without its ".0", unless a remark says otherwise.

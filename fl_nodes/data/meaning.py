@@ -1,8 +1,10 @@
-"""The phrases that say what a feature or a class stands for. Ledgers store them, so they never change."""
+"""The phrases that say what a feature or an output stands for. Ledgers store them, so they never change."""
 
 import hashlib
 
 _NUMBER, _GAP, _CLASS = "the column ", " is missing", "the class "
+_TARGET, _LABEL, _TAG = "the target ", "the label ", "the tag "
+_VOCABULARY = "a vocabulary with the digest "
 # What the ledger takes, and how much of a longer phrase is kept at each end.
 _LONGEST, _HEAD, _TAIL = 256, 140, 100
 
@@ -24,8 +26,26 @@ def category(column: str, value: object) -> str:
     return f"{column} = {value}"
 
 
-def label(column: str, value: object) -> str:
+def class_(column: str, value: object) -> str:
     return f"{_CLASS}{column} = {value}"
+
+
+def target(column: str) -> str:
+    """The phrase for a column of numbers to predict."""
+    return _TARGET + column
+
+
+def label(column: str) -> str:
+    """The phrase for a column of 0 and 1 to predict."""
+    return _LABEL + column
+
+
+def tag(column: str, value: object) -> str:
+    return f"{_TAG}{column} = {value}"
+
+
+def vocabulary(digest: str) -> str:
+    return _VOCABULARY + digest
 
 
 def is_number(phrase: str) -> bool:
@@ -36,8 +56,16 @@ def is_gap(phrase: str) -> bool:
     return phrase.endswith(_GAP) and " = " not in phrase and not is_number(phrase)
 
 
-def is_label(phrase: str) -> bool:
-    return phrase.startswith(_CLASS)
+def is_output(phrase: str) -> bool:
+    return phrase.startswith((_CLASS, _TARGET, _LABEL, _TAG))
+
+
+def is_tag(phrase: str) -> bool:
+    return phrase.startswith(_TAG)
+
+
+def is_vocabulary(phrase: str) -> bool:
+    return phrase.startswith(_VOCABULARY)
 
 
 def column_of(phrase: str) -> str:
@@ -47,7 +75,7 @@ def column_of(phrase: str) -> str:
 
 
 def shortened(phrase: str) -> str:
-    """The phrase as the ledger has it. A digest takes the place of a long one's middle, so no two become one."""
+    """Shorten a phrase to fit the ledger. A digest replaces its middle, so different phrases stay different."""
     if len(phrase) <= _LONGEST:
         return phrase
     return f"{phrase[:_HEAD]}...{hashlib.sha256(phrase.encode()).hexdigest()[:10]}...{phrase[-_TAIL:]}"

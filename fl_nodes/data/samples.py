@@ -114,7 +114,7 @@ class DataSet:
         if isinstance(size := cast(object, self.vocabulary), int | np.integer):
             self._set(vocabulary=self._numbered_tokens(int(size)))
         if self.targets is _NOT_GIVEN:
-            kind = likely_kind(*self.train, self.classes)
+            kind = likely_kind(self.train.x, self.train.y, self.classes)
             # A given number of classes is no guess.
             self._set(targets=kind, _is_guessed=not (kind == "classes" and self.classes))
         elif self.targets not in DESCRIPTIONS:
@@ -149,9 +149,7 @@ class DataSet:
         if not 2 <= size <= MAX_TOKENS:
             raise ValueError(f"a vocabulary must have 2 to {MAX_TOKENS} tokens, not {size}")
         if any(x.dtype.kind not in "iu" or x.min() < 0 or x.max() >= size for x in (self.train.x, self.test.x)):
-            raise ValueError(
-                f"the inputs must be tokens of the vocabulary: whole numbers from 0 to {size - 1}"
-            )
+            raise ValueError(f"the inputs must be tokens of the vocabulary: whole numbers from 0 to {size - 1}")
         return list(map(str, range(size)))
 
     def _check_targets(self) -> None:
@@ -241,7 +239,7 @@ def _standardised(train: Samples, test: Samples, classes: int, targets: Targets,
             replace(part, x=np.divide(part.x - mean, std, out=np.empty(part.x.shape, np.float32)))
             for part in (train, test)
         )
-    scaling = {"feature_mean": mean.ravel().tolist(), "feature_std": std.ravel().tolist()}
+    scaling: dict[str, Any] = {"feature_mean": mean.ravel().tolist(), "feature_std": std.ravel().tolist()}
     return DataSet(train, test, classes, targets=targets, **scaling)
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 from fedwitness.errors import BadSetting
 from fedwitness.experiment.data import load_data
 from fedwitness.fl_nodes.data.samples import split_rows
-from fedwitness.fl_nodes.nodes.hooks import unheard
+from fedwitness.fl_nodes.events import ignore
 from fedwitness.scenarios.schema import Data
 from tests.support.data import load
 from tests.support.running import DATA, needs_data, write
@@ -213,7 +213,7 @@ def test_labels_keep_their_numbers_if_asked_or_one_hot(tmp_path):
 
 def test_a_scenario_that_the_first_release_stored_is_read_as_it_was(tmp_path):
     np.savez(tmp_path / "a.npz", x=windows(16, 3), y=np.resize([1, 2], 20))
-    data = load_data(Data(name="npz", path=str(tmp_path / "a.npz"), test_fraction=0.2), unheard)
+    data = load_data(Data(name="npz", path=str(tmp_path / "a.npz"), test_fraction=0.2), ignore)
     assert (data.input_shape, data.classes) == ((1, 16, 3), 3)
 
 

@@ -15,7 +15,7 @@ from fedwitness.experiment.data import load_data, share_data
 from fedwitness.fl_nodes.data.encoding import encoding_of
 from fedwitness.fl_nodes.data.samples import split_rows
 from fedwitness.fl_nodes.data.sets.table import Csv
-from fedwitness.fl_nodes.nodes.hooks import unheard
+from fedwitness.fl_nodes.events import ignore
 from tests.support.data import load, unscaled
 from tests.support.running import first_scenario, write
 
@@ -256,7 +256,7 @@ def test_listed_files_are_one_table_and_each_is_a_client_in_that_order(tmp_path,
     files = [str(write(tmp_path / "z.csv", table(ROWS[:8]))), str(write(tmp_path / "a.csv", table(other_way, ";")))]
     settings = {"name": "csv", "path": files, "categorical": ["site"], "partition": "natural"}
     scenario = first_scenario({"data": settings, "clients": {"count": 2}})
-    data = load_data(scenario.data, unheard)
+    data = load_data(scenario.data, ignore)
     (train, test), whole = split_rows([7, 5], 0.2), read(table())
 
     def in_file_order(data, *places):

@@ -1,17 +1,21 @@
 """A user's own arrays."""
 
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fedwitness.chaincode.records import Targets
+
 from ..samples import DataError, DataSet, Samples, image_set, sensor_set, split, table_set
 from ..source import DataSource
-from .classes import numbered_set
+from ..targets import MAX_TOKENS
+from .classes import numbered_set, whole_labels
 
 MAX_UNPACKED_BYTES = 8 * 2**30
 _SMALLEST_IMAGE_SIDE = 8
@@ -24,13 +28,17 @@ class Npz(DataSource):
 
     groups_train and groups_test, or groups, may say whose each sample is. `layout` says what an x with three axes
     holds, where its shape does not. The labels that occur are numbered from 0, unless `renumber` is false.
+    `vocabulary` says that x holds token numbers, and how many different ones there are.
     """
 
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     layout: Literal["images", "sensors"] | None = None
     renumber: bool = True
+    vocabulary: Annotated[int, Field(ge=2, le=MAX_TOKENS)] | None = None
+    possible_targets = ("classes", "numbers", "labels", "tokens")
 
     def shape(self, path: Path) -> DataSet:
+        targets = self.wanted_targets
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES} bytes")
@@ -44,7 +52,7 @@ class Npz(DataSource):
                 groups = file[names[f"groups{suffix}"]] if f"groups{suffix}" in names else None
                 y = file[names[f"y{suffix}"]]
                 are_one_hot.append(y.ndim == 2 and y.shape[1] > 1)
-                return Samples(file[names[f"x{suffix}"]], _labels(y), groups)
+                return Samples(file[names[f"x{suffix}"]], whole_labels(y) if targets == "classes" else y, groups)
 
             if "x" in names and (unread := sorted(names.keys() & {"x_train", "x_test"})):
                 problem = f"{path} holds {names['x']} beside {names[unread[0]]}, which would not be read"
@@ -52,19 +60,31 @@ class Npz(DataSource):
             train, test = (
                 split(samples(""), self.test_fraction) if "x" in names else (samples("_train"), samples("_test"))
             )
+        make, train, test = self._by_layout(train, test)
+        if targets != "classes":
+            return make(train, test, 0, targets)
         # One-hot rows give each class its number themselves.
-        renumber, axes = self.renumber and not any(are_one_hot), train.x.ndim
+        return numbered_set(make, train, test, renumber=self.renumber and not any(are_one_hot))
+
+    def _by_layout(self, train: Samples, test: Samples) -> tuple[Callable[..., DataSet], Samples, Samples]:
+        """Return the function that makes a data set of such inputs, and the samples in the form that it takes."""
+        if self.vocabulary or self.wanted_targets == "tokens":
+            return self._token_set, train, test
+        axes = train.x.ndim
         if self.layout == "sensors" and axes != 3:
             raise DataError("data.layout", f"sensors are (samples, steps, sensors), and x has {axes} axes")
         if axes == 3 and (self.layout or _evident_layout(train.x)) == "sensors":
-            return numbered_set(sensor_set, train, test, renumber=renumber)
+            return sensor_set, train, test
         if axes in (3, 4):
             train, test = (Samples(_channels_first(part.x), part.y, part.groups) for part in (train, test))
-        return numbered_set(image_set if axes in (3, 4) else table_set, train, test, renumber=renumber)
+        return image_set if axes in (3, 4) else table_set, train, test
+
+    def _token_set(self, train: Samples, test: Samples, classes: int, targets: Targets = "classes") -> DataSet:
+        return DataSet(train, test, classes, vocabulary=cast(Any, self.vocabulary or ()), targets=targets)
 
 
 def _evident_layout(x: NDArray[Any]) -> str:
-    """Whether (samples, a, b) holds grey images or windows of sensors."""
+    """Decide whether (samples, a, b) holds grey images or windows of sensors."""
     steps, sensors = x.shape[1:]
     if x.dtype in (np.uint8, np.bool_):
         if steps == sensors or min(steps, sensors) >= _SMALLEST_IMAGE_SIDE:
@@ -89,13 +109,3 @@ def _channels_first(x: NDArray[Any]) -> NDArray[Any]:
     if first == last:
         raise ValueError(f"in images of the shape {x.shape[1:]}, the axis of 1 to 4 channels cannot be told")
     return x if first else x.transpose(0, 3, 1, 2)
-
-
-def _labels(y: NDArray[Any]) -> NDArray[np.int64]:
-    if y.ndim == 2 and y.shape[1] == 1:
-        y = y[:, 0]
-    elif y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
-        y = y.argmax(axis=1)
-    if y.ndim != 1 or y.dtype.kind not in "biuf" or (y != np.round(y)).any() or (abs(y) >= 2.0**53).any():
-        raise ValueError("the labels must be whole numbers from 0, or one-hot rows")
-    return y.astype(np.int64)

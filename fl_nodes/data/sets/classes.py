@@ -1,13 +1,16 @@
-"""Class numbers for labels that are whole numbers, but may start at 1 or have gaps."""
+"""Numbers the classes of labels that are whole numbers, but may start at 1 or have gaps."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import meaning
 from ..notes import some
 from ..samples import DataSet, Samples
+from ..targets import REGRESSION_HINT
 
 LABEL = "y"
 
@@ -15,7 +18,7 @@ LABEL = "y"
 def numbered_set(
     make: Callable[[Samples, Samples, int], DataSet], train: Samples, test: Samples, *, renumber: bool
 ) -> DataSet:
-    """The data set that `make` gives, with a class for each label that occurs, in rising order."""
+    """Call `make` with a class for each label that occurs, in rising order."""
     labels = np.union1d(train.y, test.y)
     # Among other labels, -1 mostly marks a sample that has none.
     if labels[0] < 0 and not (renumber and labels.tolist() == [-1, 1]):
@@ -26,6 +29,20 @@ def numbered_set(
     train, test = (Samples(part.x, np.searchsorted(labels, part.y), part.groups) for part in (train, test))
     return replace(
         make(train, test, len(labels)),
-        meaning=[meaning.label(LABEL, label) for label in labels],
+        meaning=[meaning.class_(LABEL, label) for label in labels],
         notes=[f"Numbered the labels {some(list(map(str, labels)))} as the classes 0 to {len(labels) - 1}."],
     )
+
+
+def whole_labels(y: NDArray[Any]) -> NDArray[np.int64]:
+    """Read whole numbers, a column of them, or one-hot rows as one label for each sample."""
+    hint = ""
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    elif y.ndim == 2 and np.isin(y, (0, 1)).all():
+        y = y.argmax(axis=1) if (y.sum(axis=1) == 1).all() else y
+        hint = ". For several labels in a row, set objective: multi-label."
+    if y.ndim != 1 or y.dtype.kind not in "biuf" or (y != np.round(y)).any() or (abs(y) >= 2.0**53).any():
+        hint = hint or f". {REGRESSION_HINT}" * (y.dtype.kind in "iuf")
+        raise ValueError(f"the labels must be whole numbers from 0, or one-hot rows{hint}")
+    return y.astype(np.int64)

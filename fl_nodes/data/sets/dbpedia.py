@@ -13,7 +13,7 @@ from pydantic import Field
 from ..download import Progress, cache_folder, download_once
 from ..samples import DataSet, Samples
 from ..source import DataSource
-from .text import encode, vocabulary_of, words
+from .text import encode, next_token_set, shifted, vocabulary_of, words
 
 _URL = "https://drive.google.com/uc?export=download&id=0Bz8a_Dbh9QhbQ2Vic1kxMmZZQ1k"
 _CLASSES = 14
@@ -23,12 +23,15 @@ _CLASSES = 14
 class Dbpedia(DataSource):
     """Openings of Wikipedia articles in 14 classes, 560,000 + 70,000. Titles are left out.
 
+    Under next-token, each opening is a text to continue, and its class is its group.
+
     Source: Zhang, Zhao and LeCun, "Character-level Convolutional Networks for Text Classification", 2015.
     """
 
     vocabulary: Annotated[int, Field(ge=1, le=10**6)] = 20_000
     length: Annotated[int, Field(ge=1, le=2000)] = 200
     default_model = "text-cnn"
+    possible_targets = ("classes", "tokens")
 
     def fetch(self, progress: Progress) -> Path:
         archive = cache_folder() / "dbpedia" / "dbpedia_csv.tar.gz"
@@ -36,7 +39,7 @@ class Dbpedia(DataSource):
         return archive
 
     def shape(self, path: Path) -> DataSet:
-        """From the archive, or a folder with train.csv and test.csv."""
+        """Read the archive, or a folder with train.csv and test.csv."""
         if path.is_dir():
             train, test = (_read_rows((path / name).open("rb"), name) for name in ("train.csv", "test.csv"))
         else:
@@ -46,11 +49,14 @@ class Dbpedia(DataSource):
                 )
         vocabulary = vocabulary_of((words(text) for _, text in train), self.vocabulary)
 
-        def samples(rows: list[tuple[int, str]]) -> Samples:
-            x = encode((words(text) for _, text in rows), vocabulary, self.length)
+        def samples(rows: list[tuple[int, str]], length: int) -> Samples:
+            x = encode((words(text) for _, text in rows), vocabulary, length)
             return Samples(x, np.array([label for label, _ in rows], np.int64))
 
-        return DataSet(samples(train), samples(test), _CLASSES, vocabulary=vocabulary)
+        if self.wanted_targets == "tokens":
+            parts = [shifted(*samples(rows, self.length + 1)) for rows in (train, test)]
+            return next_token_set(parts[0], parts[1], vocabulary)
+        return DataSet(samples(train, self.length), samples(test, self.length), _CLASSES, vocabulary=vocabulary)
 
 
 def _read_rows(file: IO[bytes] | None, name: str) -> list[tuple[int, str]]:

@@ -67,7 +67,7 @@ class ImageFolder(DataSource):
         notes = [f"Left out the folder {folder.name}, as {roots[1].name} is the test set." for folder in unused]
         if left_out := [str(file.relative_to(path)) for files in others for file in files]:
             notes.append(f"Left out what is not a picture in a class's folder: {some(left_out)}.")
-        names = [meaning.label("folder", name) for name in classes]
+        names = [meaning.class_("folder", name) for name in classes]
         return replace(image_set(train, test, len(classes)), meaning=names, notes=notes)
 
     def _common_form(self, files: list[Path]) -> tuple[str, tuple[int, int]]:

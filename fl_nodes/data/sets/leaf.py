@@ -4,6 +4,7 @@ import gzip
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from numpy.typing import NDArray
 from ..download import Progress
 from ..samples import DataError, DataSet, Samples, image_set, table_set
 from ..source import DataSource
-from .classes import numbered_set
-from .text import encode, vocabulary_of, words
+from .classes import numbered_set, whole_labels
+from .text import encode, next_token_set, shifted, vocabulary_of, words
 
 # One user's x and y as the file has them -> the inputs and labels to keep
 _Convert = Callable[[list[Any], list[Any]], tuple[Any, Any]]
@@ -92,50 +93,57 @@ class Synthetic(_Leaf):
     """
 
     renumber: bool = True
+    possible_targets = ("classes", "numbers", "labels")
 
     def shape(self, path: Path) -> DataSet:
         train, test = _read(path, lambda x, y: (np.asarray(x, np.float32), y))
-        return numbered_set(table_set, train.samples(), test.samples(), renumber=self.renumber)
+        if self.wanted_targets != "classes":
+            parts = [Samples(np.asarray(part.x), np.asarray(part.y), part.users) for part in (train, test)]
+            return table_set(parts[0], parts[1], 0, self.wanted_targets)
+        parts = [part.samples(y=whole_labels(np.asarray(part.y))) for part in (train, test)]
+        return numbered_set(table_set, parts[0], parts[1], renumber=self.renumber)
 
 
 class Shakespeare(_Leaf):
-    """The character that follows 80 others, by speaking role.
+    """The character that follows 80 others, by speaking role. Under next-token, every character of a role's text.
 
     Source: Caldas et al., "LEAF: A Benchmark for Federated Settings", 2018.
     """
 
     default_model = "lstm"
+    possible_targets = ("classes", "tokens")
 
     def shape(self, path: Path) -> DataSet:
+        if self.wanted_targets == "tokens":
+            train, test = _read(path, _separate_windows)
+            return _every_token_set(train, test, vocabulary_of([train.y, *train.x], 1000), length=80, has_last=True)
         train, test = _read(path, lambda x, y: (x, y))
-        return _next_token_set(train, test, vocabulary_of([train.y, *train.x], 1000), length=80)
+        return _last_token_set(train, test, vocabulary_of([train.y, *train.x], 1000), length=80)
 
 
 class Reddit(_Leaf):
-    """The last word of each run of ten, from those before it, by author. LEAF's own task scores every word.
+    """The last word of each run of ten, from those before it, by author. Under next-token, every word.
 
     Source: Caldas et al., "LEAF: A Benchmark for Federated Settings", 2018.
     """
 
     default_model = "lstm"
+    possible_targets = ("classes", "tokens")
 
     def shape(self, path: Path) -> DataSet:
-        def convert(comments: list[Any], targets: list[Any]) -> tuple[Any, Any]:
-            pairs = [
-                (chunk[:count], following[count - 1])
-                for chunks, target in zip(comments, targets, strict=True)
-                for chunk, following in zip(chunks, target["target_tokens"], strict=True)
-                # Or most answers would be the end of the comment.
-                if (count := sum(token not in ("<PAD>", "<EOS>") for token in following))
-            ]
-            return [x for x, _ in pairs], [y for _, y in pairs]
-
-        train, test = _read(path, convert)
-        return _next_token_set(train, test, vocabulary_of([train.y, *train.x], 10_000), length=10)
+        if self.wanted_targets == "tokens":
+            train, test = _read(path, partial(_runs_of_words, skipped=("<PAD>",)))
+            return _every_token_set(train, test, vocabulary_of([train.y, *train.x], 10_000), length=10, has_last=True)
+        # With <EOS>, most answers would be the end of the comment.
+        train, test = _read(path, partial(_runs_of_words, skipped=("<PAD>", "<EOS>")))
+        return _last_token_set(train, test, vocabulary_of([train.y, *train.x], 10_000), length=10)
 
 
-def _next_token_set(train: _Split, test: _Split, vocabulary: list[str], length: int) -> DataSet:
-    """An answer outside the vocabulary is left out, since predicting "unknown" would count as right."""
+def _last_token_set(train: _Split, test: _Split, vocabulary: list[str], length: int) -> DataSet:
+    """Make a data set whose class is the token that follows a text.
+
+    An answer outside the vocabulary is left out, since predicting "unknown" would count as right.
+    """
 
     def samples(part: _Split) -> Samples:
         y = encode(([token] for token in part.y), vocabulary, 1)[:, 0].astype(np.int64)
@@ -144,17 +152,51 @@ def _next_token_set(train: _Split, test: _Split, vocabulary: list[str], length: 
     return DataSet(samples(train), samples(test), len(vocabulary), vocabulary=vocabulary)
 
 
+def _every_token_set(train: _Split, test: _Split, vocabulary: list[str], length: int, *, has_last: bool) -> DataSet:
+    """Make a data set for next-token. With `has_last`, `y` holds the token that follows each text."""
+
+    def samples(part: _Split) -> Samples:
+        texts = ([*x, y] for x, y in zip(part.x, part.y, strict=True)) if has_last else part.x
+        return shifted(encode(texts, vocabulary, length + 1), part.users)
+
+    return next_token_set(samples(train), samples(test), vocabulary)
+
+
+def _separate_windows(windows: list[str], following: list[str]) -> tuple[list[str], list[str]]:
+    """Keep the windows that follow on from each other. LEAF writes one for every character, moved along by one."""
+    kept: list[int] = []
+    for n, window in enumerate(windows):
+        continues = n > 0 and window == windows[n - 1][1:] + following[n - 1]
+        if not continues or n - kept[-1] >= len(window):
+            kept.append(n)
+    return [windows[n] for n in kept], [following[n] for n in kept]
+
+
+def _runs_of_words(comments: list[Any], targets: list[Any], skipped: tuple[str, ...]) -> tuple[Any, Any]:
+    """Return each run of Reddit's words and the word that follows it, without the `skipped` tokens at its end."""
+    pairs = [
+        (chunk[:count], following[count - 1])
+        for chunks, target in zip(comments, targets, strict=True)
+        for chunk, following in zip(chunks, target["target_tokens"], strict=True)
+        if (count := sum(token not in skipped for token in following))
+    ]
+    return [x for x, _ in pairs], [y for _, y in pairs]
+
+
 class Sent140(_Leaf):
-    """Whether a tweet is positive, by author.
+    """Whether a tweet is positive, by author. Under next-token, its words.
 
     Source: Caldas et al., "LEAF: A Benchmark for Federated Settings", 2018.
     """
 
     default_model = "text-cnn"
+    possible_targets = ("classes", "tokens")
 
     def shape(self, path: Path) -> DataSet:
         parts = _read(path, lambda x, y: ([words(tweet[4]) for tweet in x], y))
         vocabulary = vocabulary_of(parts[0].x, 20_000)
+        if self.wanted_targets == "tokens":
+            return _every_token_set(*parts, vocabulary, length=25, has_last=False)
         train, test = (part.samples(encode(part.x, vocabulary, 25)) for part in parts)
         return DataSet(train, test, 2, vocabulary=vocabulary)
 

@@ -6,6 +6,7 @@ from .cifar import Cifar10
 from .dbpedia import Dbpedia
 from .image_folder import ImageFolder
 from .mnist import Emnist, FashionMnist, Mnist, MnistSample
+from .plain_text import Text
 from .table import Csv
 
 DATA_SETS = {
@@ -23,5 +24,6 @@ DATA_SETS = {
     "reddit": leaf.Reddit,
     "npz": Npz,
     "csv": Csv,
+    "text": Text,
     "image-folder": ImageFolder,
 }

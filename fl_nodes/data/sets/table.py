@@ -28,9 +28,10 @@ class Csv(DataSource):
     Every other column is a number, unless it is listed as `categorical`, as the `group`, or to `ignore`.
     `columns` names those of a file with no header. `relabel` renames or merges labels. `missing` lists further marks
     for a missing value. `values` lists those of the label or of a category, where the file may lack some.
+    Under regression and multi-label, `label` may be a list. `separator` parts the tags in one multi-label column.
     """
 
-    label: str = "label"
+    label: str | Annotated[tuple[str, ...], Field(min_length=1)] = "label"
     group: str | None = None
     categorical: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
@@ -41,6 +42,8 @@ class Csv(DataSource):
     relabel: dict[Cell, Cell] | None = None
     missing: tuple[Cell, ...] = ()
     encoding: str = "utf-8"
+    separator: Annotated[str, Field(min_length=1)] | None = None
+    possible_targets = ("classes", "numbers", "labels")
 
     def shape(self, path: Path | Sequence[Path]) -> DataSet:
         """Read one file or several. Of several, each is a group, unless `group` names a column."""

@@ -64,18 +64,18 @@ class CategoryColumn:
     most: int | None = MAX_CATEGORIES
 
     def is_missing(self, file: CsvFile, decimal: str) -> NDArray[np.bool_]:
-        texts, codes = self._different_cells(file)
-        return np.array([self._is_mark(text, decimal) for text in texts], bool)[codes]
+        texts, codes = self.different_cells(file)
+        return np.array([self.is_mark(text, decimal) for text in texts], bool)[codes]
 
     def read(self, files: Sequence[tuple[CsvFile, str]]) -> Coded:
         """Read the column from these files, each with its decimal mark."""
         spellings: list[_Spelling] = []
         places, codes, total = [], [], 0
         for file, decimal in files:
-            texts, own_codes = self._different_cells(file)
+            texts, own_codes = self.different_cells(file)
             for code, text in enumerate(texts):
-                if not self._is_mark(text, decimal):
-                    key = _same_value(text, decimal, self.relabel)
+                if not self.is_mark(text, decimal):
+                    key = self.relabel_key(text, decimal)
                     text, mark = (text, decimal) if key is None else (self.relabel[key], ".")
                     spellings.append(_Spelling(file, own_codes, code, text, mark, key))
                     places.append(total + code)
@@ -91,7 +91,12 @@ class CategoryColumn:
         unused = sorted(self.relabel.keys() - {spelling.relabelled_by for spelling in spellings})
         return Coded(list(numbering), [spelled[value] for value in numbering], lookup[np.concatenate(codes)], unused)
 
-    def _different_cells(self, file: CsvFile) -> tuple[list[str], Codes]:
+    def relabel_key(self, text: str, decimal: str) -> str | None:
+        """Return the key of `relabel` that matches a cell, if any."""
+        return _same_value(text, decimal, self.relabel)
+
+    def different_cells(self, file: CsvFile) -> tuple[list[str], Codes]:
+        """Return the column's different cells, and each row's place among them."""
         coded = file.columns[self.name].combine_chunks().dictionary_encode()
         # Several cells may be one value. Far more than that are refused before Python looks at each.
         self._require_few(len(coded.dictionary), self.most and 20 * self.most)
@@ -102,7 +107,8 @@ class CategoryColumn:
             problem = f"column {self.name!r} has {count} different values"
             raise DataError("data.path", f"{problem}; at most {self.most} can be classes or categories")
 
-    def _is_mark(self, text: str, decimal: str) -> bool:
+    def is_mark(self, text: str, decimal: str) -> bool:
+        """Whether a cell marks a missing value."""
         return self.missing.match(text, decimal) and _same_value(text, decimal, [*self.listed, *self.relabel]) is None
 
     def _require_one_spelling(self, spellings: list[_Spelling], are_numbers: bool) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..samples import DataError
+from ..text_file import read_text
 from .arrow import Cells, arrow_csv, joined, pa, pc
 
 MAX_BYTES = 2**29
@@ -82,7 +83,7 @@ class CsvFile:
         return self._body.delimiter
 
     def place(self, row: int, column: str) -> str:
-        """Where a cell is. It reads the rows above it again, so it is for errors only."""
+        """Say where a cell is. It reads the rows above it again, so it is for errors only."""
         line, _ = next(islice(self._body.rows(), int(self._rows[row]), None))
         return f"{self.path}, " * self.is_one_of_several + f"line {line}, column {column!r}"
 
@@ -90,6 +91,12 @@ class CsvFile:
         if is_kept.all():
             return self
         return replace(self, columns=_filtered(self.columns, is_kept), _rows=self._rows[is_kept])
+
+    def split_cells(self, column: str, separator: str) -> tuple["CsvFile", NDArray[np.int64]]:
+        """Split a column's cells. Return a file with a row for each piece, and the row here that each comes from."""
+        lists = pc.split_pattern(self.columns[column].combine_chunks(), separator)
+        rows = pc.list_parent_indices(lists).to_numpy()
+        return replace(self, columns={column: pa.chunked_array([lists.flatten()])}, _rows=self._rows[rows]), rows
 
 
 def read_csv(path: Path, label: str, names: Sequence[str] | None, encoding: str, hint: NumberHint | None) -> CsvFile:
@@ -120,13 +127,7 @@ def _read_text(path: Path, encoding: str) -> str:
         raise DataError("data.path", f"{path} is a folder. Name a file, or list several.")
     if path.stat().st_size > MAX_BYTES:
         raise DataError("data.path", f"{path} is larger than {MAX_BYTES} bytes")
-    try:
-        return path.read_text(encoding).removeprefix("\ufeff")
-    except LookupError:
-        raise DataError("data.encoding", f"no encoding is named {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
-    except UnicodeError:
-        advice = 'Save it as "CSV UTF-8", or name its encoding here, such as cp1252 or utf-16.'
-        raise DataError("data.encoding", f"{path} is not in {encoding.upper()}. {advice}") from None
+    return read_text(path, encoding, save_as='"CSV UTF-8"')
 
 
 def _record(lines: list[str], start: int, delimiter: str) -> tuple[list[str], int]:
@@ -211,7 +212,7 @@ def _regular_cells(body: _Body, header: list[str], hint: NumberHint | None) -> l
             columns = list(parse(types, hint.missing_marks).columns)
             numbers = joined([column for column in columns if column.type == pa.float64()], pa.float64())
             texts = [column for column in columns if column.type == pa.string()]
-            if pc.all(pc.is_finite(numbers), min_count=0).as_py() and not _are_blank(texts).any():
+            if pc.all(pc.is_finite(numbers), min_count=0).as_py() and not _are_blank(texts or columns).any():
                 return columns
     with suppress(pa.ArrowInvalid):
         table = parse([pa.string()] * len(header))
@@ -236,7 +237,9 @@ def _are_blank(columns: Sequence[Cells]) -> NDArray[np.bool_]:
     """For each row, whether it is blank in all these columns."""
     is_blank = np.ones(len(columns[0]), bool)
     for cells in columns:
-        if is_blank.any():
+        if cells.type == pa.float64():
+            is_blank &= cells.is_null().to_numpy()
+        elif is_blank.any():
             is_blank &= pc.binary_length(pc.utf8_trim(cells, PADDING)).to_numpy() == 0
     return is_blank
 

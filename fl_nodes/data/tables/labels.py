@@ -1,61 +1,189 @@
-"""Checks that what a table's label column holds are classes."""
+"""Reads a table's label columns as classes, numbers, yes-or-no labels or tags."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import meaning
+from ..notes import counted, some
 from ..samples import DataError
-from .categories import MISSING, Coded
-from .csv_file import CsvFile, folded
+from ..targets import REGRESSION_HINT, Array
+from .arrow import pa, pc
+from .categories import MAX_CATEGORIES, CategoryColumn, Coded
+from .csv_file import PADDING, CsvFile, folded, tidy
+from .spelling import read_number
+from .stray_rows import require_no_totals, require_real_classes
 
-_TOTALS = ("total", "totals", "grand total", "subtotal", "sum", "mean", "average", "summe", "gesamt")
-_MAYBE_MISSING = ("-", "null")
-
-
-def require_real_classes(
-    labels: Coded,
-    column: str,
-    files: Sequence[CsvFile],
-    numbers: Sequence[NDArray[np.float64]],
-    categories: Collection[Coded],
-) -> None:
-    """Refuse a class that may be a missing value, or whose one row is no sample. `numbers` has each file's."""
-    sizes, start = np.bincount(labels.codes), 0
-    for file, values in zip(files, numbers, strict=True):
-        codes = labels.codes[start : start + len(file)]
-        for code, row, count in zip(*np.unique(codes, return_index=True, return_counts=True), strict=True):
-            text = labels.spellings[code]
-            is_lone = count == 1 and sizes[code] <= len(files)  # Each file may end in its own totals.
-            lone = f"no other row has the class {text!r:.60}, and it looks like"
-            if folded(text) in _MAYBE_MISSING and "+" not in labels.spellings:
-                problem = f"{text!r} may be a missing value. If so, list it under data.missing"
-            elif is_lone and _is_totals(labels, codes, values, row):
-                problem = f"{lone} a line of totals. Remove it"
-            elif is_lone and np.isnan(values[:, row]).all() and _shares_no_value(categories, start + row, len(files)):
-                problem = f"{lone} a header or a remark. Remove it"
-            else:
-                continue
-            advice = "If it is a class, list all classes under data.values."
-            raise DataError("data.path", f"{file.place(row, column)}: {problem}. {advice}")
-        start += len(file)
+_TRUTH = dict.fromkeys(("yes", "y", "true", "t"), 1) | dict.fromkeys(("no", "n", "false", "f"), 0)
+_MOST_LIKELY_CLASSES = 20
 
 
-def _shares_no_value(categories: Collection[Coded], row: int, files: int) -> bool:
-    """Whether each of a row's categories is missing, or occurs no more than once for each file."""
-    columns = (coded.codes for coded in categories)
-    return all(codes[row] == MISSING or np.count_nonzero(codes == codes[row]) <= files for codes in columns)
+@dataclass(frozen=True)
+class LabelledFile:
+    """A file's rows that have a label, with its decimal mark, and its numbers as (columns, rows)."""
+
+    file: CsvFile
+    decimal: str
+    features: NDArray[np.float64]
+    label_numbers: NDArray[np.float64]
 
 
-def _is_totals(labels: Coded, codes: NDArray[np.int64], numbers: NDArray[np.float64], row: int) -> bool:
-    """Whether a row is named as a total, or holds the sums of its file's other rows."""
-    if folded(labels.spellings[codes[row]]).rstrip(":") in _TOTALS:
-        return True
-    if not isinstance(labels.values[0], str):
-        numbers = np.vstack([numbers, np.array(labels.values)[codes]])
-    own = numbers[:, row]
-    others = np.nansum(numbers, axis=1) - own
-    # Zeros add up by chance, and so do a few small counts in a sparse column.
-    is_telling = ~np.isnan(own) & (np.count_nonzero(np.nan_to_num(numbers), axis=1) > 2)
-    is_sum = is_telling & (own != 0) & np.isclose(own, others, rtol=1e-3, atol=0)
-    return bool(is_sum.any() and 2 * is_sum.sum() >= is_telling.sum())
+@dataclass(frozen=True)
+class Labels:
+    """`y` for all rows of all files, and the phrase for each of a model's outputs."""
+
+    y: Array
+    meaning: list[str]
+    notes: Sequence[str] = ()
+    class_names: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class LabelReader:
+    columns: Sequence[CategoryColumn]
+
+    @property
+    def number_columns(self) -> list[str]:
+        """The label columns to read with the features, as numbers with the same decimal mark."""
+        return []
+
+    def is_missing(self, file: CsvFile, decimal: str) -> NDArray[np.bool_]:
+        """For each label column and each row, whether the cell marks a missing value."""
+        return np.array([column.is_missing(file, decimal) for column in self.columns])
+
+    def read(self, files: Sequence[LabelledFile], categories: Collection[Coded]) -> Labels:
+        raise NotImplementedError
+
+
+class ClassReader(LabelReader):
+    """Reads one column, whose different values are the classes."""
+
+    def is_missing(self, file: CsvFile, decimal: str) -> NDArray[np.bool_]:
+        with self._hinting_at_regression(file):
+            return super().is_missing(file, decimal)
+
+    def read(self, files: Sequence[LabelledFile], categories: Collection[Coded]) -> Labels:
+        (column,) = self.columns
+        with self._hinting_at_regression(files[0].file):
+            labels = column.read([(part.file, part.decimal) for part in files])
+            if not column.listed:
+                features = [part.features for part in files]
+                require_real_classes(labels, column.name, [part.file for part in files], features, categories)
+        if len(labels.values) < 2:
+            problem = f"every row has the class {labels.spellings[0]!r:.60}"
+            raise DataError("data.values", f"{problem}. If there are others elsewhere, list them all here.")
+        notes = []
+        if not column.listed and _look_measured(labels.values):
+            notes.append(f"Took the {len(labels.values)} numbers in {column.name} for classes. {REGRESSION_HINT}")
+        if lone := np.flatnonzero(np.bincount(labels.codes) == 1).tolist():
+            names = some([f"{labels.spellings[code]!r:.60}" for code in lone])
+            notes.append(f"Kept {counted(len(lone), 'class', 'classes')} of only one row: {names}.")
+        phrases = [meaning.class_(column.name, value) for value in labels.values]
+        return Labels(labels.codes, phrases, notes + _unused_notes(labels.unused), labels.spellings)
+
+    @contextmanager
+    def _hinting_at_regression(self, file: CsvFile) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            (column,) = self.columns
+            texts = map(tidy, file.columns[column.name].unique()[:MAX_CATEGORIES].to_pylist())
+            numbers = [read_number(t.replace(",", "."), ".") for t in texts if not column.is_mark(t, ".")]
+            if _look_measured(list(set(numbers))):
+                raise DataError(error.key, f"{str(error).rstrip('.')}. {REGRESSION_HINT}") from None
+            raise
+
+
+class NumberReader(LabelReader):
+    """Reads each column as a number to predict."""
+
+    @property
+    def number_columns(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    def is_missing(self, file: CsvFile, decimal: str) -> NDArray[np.bool_]:
+        """Find the marks that are text. A mark that is a number shows only when the numbers are read."""
+        marks = pa.array(self.columns[0].missing.texts)
+        columns = (file.columns[name] for name in self.number_columns)
+        found = (c.is_null() if c.type == pa.float64() else pc.is_in(pc.utf8_trim(c, PADDING), marks) for c in columns)
+        return np.array([cells.to_numpy() for cells in found])
+
+    def read(self, files: Sequence[LabelledFile], categories: Collection[Coded]) -> Labels:
+        for part in files:
+            require_no_totals(part.file, self.columns[0].name, np.vstack([part.label_numbers, part.features]))
+        y = np.ascontiguousarray(np.hstack([part.label_numbers for part in files]).T)
+        return Labels(y, list(map(meaning.target, self.number_columns)))
+
+
+class YesNoReader(LabelReader):
+    """Reads each column as a label that a row has or has not: 1 or 0, yes or no, true or false."""
+
+    def read(self, files: Sequence[LabelledFile], categories: Collection[Coded]) -> Labels:
+        used: set[str | None] = set()
+        y = np.column_stack([np.concatenate([_yes_or_no(c, part, used) for part in files]) for c in self.columns])
+        constant = [column.name for column, own in zip(self.columns, y.T, strict=True) if own.min() == own.max()]
+        if len(constant) == len(self.columns):
+            advice = 'If an empty cell means no, set data.relabel to {"": 0}.'
+            raise DataError("data.label", f"all rows that have a value for each label have the same labels. {advice}")
+        notes = [f"Kept {counted(len(constant), 'label')} with one value in all rows: {some(constant)}."]
+        notes = notes * bool(constant) + _unused_notes(self.columns[0].relabel.keys() - used)
+        return Labels(y, [meaning.label(column.name) for column in self.columns], notes)
+
+
+@dataclass(frozen=True)
+class TagReader(LabelReader):
+    """Reads one column, whose cells list tags. Each different tag is a label, and an empty cell has none."""
+
+    separator: str
+
+    def is_missing(self, file: CsvFile, decimal: str) -> NDArray[np.bool_]:
+        column = self.columns[0]
+        return replace(column, listed=[*column.listed, ""]).is_missing(file, decimal)[np.newaxis]
+
+    def read(self, files: Sequence[LabelledFile], categories: Collection[Coded]) -> Labels:
+        (column,) = self.columns
+        # With a row for each tag, the tags are checked and numbered as classes are.
+        split = [part.file.split_cells(column.name, self.separator) for part in files]
+        tags = replace(column, most=MAX_CATEGORIES).read([(file, ".") for file, _ in split])
+        if len(tags.values) < 2:
+            problem = f"the column {column.name!r} holds {counted(len(tags.values), 'different tag')}"
+            raise DataError("data.values", f"{problem}. If there are others elsewhere, list them all here.")
+        starts = np.cumsum([0, *(len(part.file) for part in files)])
+        rows = np.concatenate([start + rows for start, (_, rows) in zip(starts, split, strict=False)])
+        y = np.zeros((starts[-1], len(tags.values)), np.float32)
+        y[rows[tags.codes >= 0], tags.codes[tags.codes >= 0]] = 1
+        notes = [f"Found {counted(len(tags.values), 'tag')}: {some([f'{tag!r:.60}' for tag in tags.spellings])}."]
+        if untagged := int(np.count_nonzero(~y.any(axis=1))):
+            notes.append(f"Kept {counted(untagged, 'row')} with no tag.")
+        return Labels(y, [meaning.tag(column.name, tag) for tag in tags.values], notes + _unused_notes(tags.unused))
+
+
+def _yes_or_no(column: CategoryColumn, part: LabelledFile, used: set[str | None]) -> NDArray[np.float32]:
+    """Read a file's column as 0 and 1, and add the keys of `relabel` that matched to `used`."""
+    texts, codes = column.different_cells(part.file)
+    values = []
+    for code, text in enumerate(texts):
+        used.add(key := column.relabel_key(text, part.decimal))
+        meant = text if key is None else column.relabel[key]
+        values.append(_TRUTH.get(folded(meant), read_number(meant.replace(",", "."), ".")))
+        if values[-1] not in (0, 1):
+            place = part.file.place(int((codes == code).argmax()), column.name)
+            advice = "Map it with data.relabel, or list it under data.missing. For a list of tags, set data.separator."
+            raise DataError("data.path", f"{place}: {meant!r:.60} is not 0 or 1, yes or no, true or false. {advice}")
+    return np.array(values, np.float32)[codes]
+
+
+def _look_measured(values: Sequence[str | float | None]) -> bool:
+    """Whether a label's different values are all numbers, with fractions, or many with gaps between them."""
+    numbers = [value for value in values if isinstance(value, float)]
+    if len(numbers) < len(values) or len(numbers) <= 2:
+        return False
+    are_many = _MOST_LIKELY_CLASSES < len(numbers) <= max(numbers) - min(numbers)
+    return are_many or len(numbers) >= MAX_CATEGORIES or not all(number.is_integer() for number in numbers)
+
+
+def _unused_notes(keys: Collection[str]) -> list[str]:
+    return [f"No row has these labels of data.relabel: {some(list(map(repr, sorted(keys))))}."] if keys else []

@@ -14,40 +14,44 @@ Numbers = NDArray[np.float64]
 
 
 def read_numbers(
-    file: CsvFile, names: Sequence[str], decimal: str | None, missing: MissingMarks
+    file: CsvFile, names: Sequence[str], decimal: str | None, missing: MissingMarks, labels: Sequence[str] = ()
 ) -> tuple[Numbers, str]:
-    """An array of (columns, rows) with NaN for a missing value, and the file's decimal mark."""
+    """Return an array of (columns, rows) with NaN for a missing value, and the file's decimal mark.
+
+    `labels` are those of `names` that are to be predicted.
+    """
     kind = file.columns[names[0]].type if names else pa.float64()
     cells = joined((file.columns[name] for name in names), kind)
     if kind == pa.float64():
         values, decimal = cells.to_numpy(), decimal or "."
     else:
-        values, decimal = _from_text(cells, file, names, decimal, missing)
+        values, decimal = _from_text(cells, file, names, decimal, missing, labels)
     if missing.numbers:
         values = np.where(np.isin(values, missing.numbers), np.nan, values)
     return values.reshape(len(names), len(file)), decimal
 
 
 def _from_text(
-    cells: Cells, file: CsvFile, names: Sequence[str], decimal: str | None, missing: MissingMarks
+    cells: Cells, file: CsvFile, names: Sequence[str], decimal: str | None, missing: MissingMarks, labels: Sequence[str]
 ) -> tuple[Numbers, str]:
     def place(index: int) -> str:
         return file.place(index % len(file), names[index // len(file)])
 
     # From the cheapest way to read them to the most general. Each gives the same numbers, or none.
-    for form in _ever_cleaner(cells, missing):
+    for form in _cleaning_stages(cells, missing):
         if found := _plain(form, ".", decimal, file.delimiter) or _plain(form, ",", decimal, file.delimiter):
             return found
     decimal = decimal or _decimal_mark(form, file.delimiter, place)
     values = _spelled(form, decimal)
     for index in np.flatnonzero(~np.isfinite(values) & form.is_valid().to_numpy())[:1].tolist():
         cell = form[index].as_py()
-        advice = _advice(cell, names[index // len(file)], is_first_row=index % len(file) == 0)
+        column = names[index // len(file)]
+        advice = _advice(cell, column, is_label=column in labels, is_first_row=index % len(file) == 0)
         raise DataError("data.path", f"{place(index)}: {cell!r:.60} is not a number. {advice}")
     return values, decimal
 
 
-def _ever_cleaner(cells: Cells, missing: MissingMarks) -> Iterator[Cells]:
+def _cleaning_stages(cells: Cells, missing: MissingMarks) -> Iterator[Cells]:
     """The cells as they are, then with null for a missing value, then without padding too."""
     yield cells
     marks = pa.array(missing.texts)
@@ -118,9 +122,11 @@ def _decimal_mark(cells: Cells, delimiter: str, place: Callable[[int], str]) -> 
     return "."
 
 
-def _advice(cell: str, column: str, *, is_first_row: bool) -> str:
+def _advice(cell: str, column: str, *, is_label: bool, is_first_row: bool) -> str:
     if folded(cell) == column:
         return "Remove the repeated header. To join files, list them under data.path."
     header = " If this line is a header or holds units, remove it." if is_first_row else ""
     gap = "If the cell marks a missing value, list it under data.missing."
+    if is_label:
+        return f"If the column holds classes, set objective: classification. {gap}{header}"
     return f"If the column is text, list it as categorical, or ignore it. {gap}{header}"

@@ -1,4 +1,4 @@
-"""From a table's files and settings to a data set."""
+"""Reads a table's files into a data set."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import meaning
 from ..notes import counted, some
 from ..samples import DataError, DataSet, Samples, split_rows, table_set
+from ..targets import OBJECTIVES
 from .arrow import pa
-from .categories import CategoryColumn, Coded, texts_of
+from .categories import CategoryColumn, texts_of
 from .csv_file import CsvFile, NumberHint, folded, read_csv
 from .features import features_of
-from .labels import require_real_classes
+from .labels import ClassReader, LabelledFile, LabelReader, NumberReader, TagReader, YesNoReader
 from .numbers import read_numbers
 from .spelling import MissingMarks, as_text
 
@@ -35,60 +35,72 @@ class _Reader:
         self._settings = settings
         self._missing = MissingMarks(settings.missing)
         self._listed = {folded(name): texts_of(values) for name, values in (settings.values or {}).items()}
-        relabel = {as_text(old): as_text(new) for old, new in (settings.relabel or {}).items()}
-        self._label = replace(self._column(settings.label), relabel=relabel)
-        for new in relabel.values():
-            if self._missing.match(new, ".") and new not in self._label.listed:
-                raise DataError("data.relabel", f"{new!r} marks a missing value, so it cannot name a class")
-        if settings.columns is not None and self._label.name not in map(folded, settings.columns):
-            raise DataError("data.label", f"data.columns has no {settings.label!r}. Name the column to predict.")
+        self._label_names = [settings.label] if isinstance(settings.label, str) else list(settings.label)
+        self._labels = self._label_reader()
+        for name in self._label_names:
+            if settings.columns is not None and folded(name) not in map(folded, settings.columns):
+                raise DataError("data.label", f"data.columns has no {name!r}. Name the column to predict.")
 
     def read(self, paths: Sequence[Path], by_file: bool) -> DataSet:
         settings = self._settings
-        texts = {
-            folded(name) for name in (settings.label, settings.group or "", *settings.categorical, *settings.ignore)
-        }
+        named = (*self._label_names, settings.group or "", *settings.categorical, *settings.ignore)
+        texts = set(map(folded, named)).difference(self._labels.number_columns)
         hint = None if settings.decimal == "," else NumberHint(texts, self._missing.texts)
-        whole = [read_csv(path, settings.label, settings.columns, settings.encoding, hint) for path in paths]
+        whole = [read_csv(path, self._label_names[0], settings.columns, settings.encoding, hint) for path in paths]
         whole = [replace(file, is_one_of_several=len(paths) > 1) for file in whole]
         columns = self._number_columns(whole)
-        files = [self._labelled(file) for file in whole]
-        numbers, marks = zip(
-            *(read_numbers(file, columns, settings.decimal, self._missing) for file in files), strict=True
-        )
-        with_marks = list(zip(files, marks, strict=True))
+        labelled = [self._labelled(file, columns) for file in whole]
+        files, with_marks = [part.file for part in labelled], [(part.file, part.decimal) for part in labelled]
         categories = {folded(name): self._column(name).read(with_marks) for name in settings.categorical}
-        labels = self._label.read(with_marks)
-        if not self._label.listed:
-            require_real_classes(labels, self._label.name, files, numbers, categories.values())
-        if len(labels.values) < 2:
-            problem = f"every row has the class {labels.spellings[0]!r:.60}"
-            raise DataError("data.values", f"{problem}. If there are others elsewhere, list them all here.")
+        labels = self._labels.read(labelled, categories.values())
 
         train, test = split_rows([len(file) for file in files], settings.test_fraction)
         order, groups = np.concatenate([train, test]), self._groups(files, by_file)
-        joined = np.hstack(numbers) if len(numbers) > 1 else numbers[0]
+        joined = np.hstack([part.features for part in labelled]) if len(files) > 1 else labelled[0].features
         features = features_of(columns, joined, categories, order, len(train))
         parts = (
-            Samples(x, labels.codes[rows], None if groups is None else groups[rows])
+            Samples(x, labels.y[rows], None if groups is None else groups[rows])
             for x, rows in zip(np.split(features.x, [len(train)]), (train, test), strict=True)
         )
-        classes = [meaning.label(self._label.name, value) for value in labels.values]
         return replace(
-            table_set(next(parts), next(parts), len(classes)),
-            meaning=[*features.names, *classes],
-            class_names=labels.spellings,
+            table_set(next(parts), next(parts), len(labels.meaning), settings.wanted_targets),
+            meaning=[*features.names, *labels.meaning],
+            class_names=labels.class_names,
             missing_marks=self._missing.own,
-            notes=[*features.notes, *_row_notes(whole, labels)],
+            notes=[*features.notes, *self._row_notes(whole, len(labels.y)), *labels.notes],
         )
+
+    def _label_reader(self) -> LabelReader:
+        """Choose the reader for the wanted targets, and check the keys that go with it."""
+        settings, targets = self._settings, self._settings.wanted_targets
+        relabel = {as_text(old): as_text(new) for old, new in (settings.relabel or {}).items()}
+        columns = [replace(self._column(name), relabel=relabel) for name in self._label_names]
+        for new in relabel.values():
+            if self._missing.match(new, ".") and new not in columns[0].listed:
+                raise DataError("data.relabel", f"{new!r} marks a missing value, so it cannot name a class")
+        if settings.separator is not None and (targets != "labels" or len(columns) > 1):
+            raise DataError("data.separator", "this parts the tags of one label column, under objective: multi-label")
+        if targets == "classes":
+            if len(columns) > 1:
+                advice = "For several, set objective: multi-label or regression."
+                raise DataError("data.label", f"classification predicts one column. {advice}")
+            return ClassReader(columns)
+        columns = [replace(column, most=None) for column in columns]
+        if settings.separator is not None:
+            return TagReader(columns, settings.separator)
+        for column in (column for column in columns if column.listed):
+            raise DataError("data.values", f"the label {column.name!r} has no classes under {OBJECTIVES[targets]}")
+        if targets == "numbers" and relabel:
+            raise DataError("data.relabel", "under regression the label has no classes to rename")
+        return NumberReader(columns) if targets == "numbers" else YesNoReader(columns)
 
     def _column(self, name: str) -> CategoryColumn:
         return CategoryColumn(folded(name), self._missing, self._listed.get(folded(name), ()))
 
     def _number_columns(self, files: Sequence[CsvFile]) -> list[str]:
-        """The columns that no key names, after a check of those that one does."""
+        """Check the columns that the settings name, and return the others, which hold numbers."""
         settings = self._settings
-        keys = {"label": [settings.label], "group": [] if settings.group is None else [settings.group]}
+        keys = {"label": self._label_names, "group": [] if settings.group is None else [settings.group]}
         named: dict[str, str] = {}
         for key, names in (keys | {"ignore": [*settings.ignore], "categorical": [*settings.categorical]}).items():
             for name in names:
@@ -114,11 +126,25 @@ class _Reader:
             raise DataError("data.values", f"{stray[0]!r} is neither the label nor categorical")
         return [name for name in first.columns if name not in named]
 
-    def _labelled(self, file: CsvFile) -> CsvFile:
-        is_missing = self._label.is_missing(file, self._settings.decimal or ".")
-        if is_missing.all():
-            raise DataError("data.label", f"no row of {file.path} has a value in the column {self._label.name!r}")
-        return file.only(~is_missing)
+    def _labelled(self, file: CsvFile, columns: Sequence[str]) -> LabelledFile:
+        """Leave out the rows that lack a label, and read the numbers of the others."""
+        decimal, labels = self._settings.decimal, self._labels.number_columns
+        file = file.only(self._has_labels(file, self._labels.is_missing(file, decimal or ".")))
+        numbers, mark = read_numbers(file, [*columns, *labels], decimal, self._missing, labels)
+        if (gaps := np.isnan(numbers[len(columns) :])).any():
+            is_kept = self._has_labels(file, gaps)
+            file, numbers = file.only(is_kept), numbers[:, is_kept]
+        return LabelledFile(file, mark, numbers[: len(columns)], numbers[len(columns) :])
+
+    def _has_labels(self, file: CsvFile, gaps: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Return which rows have no gap in any label column, and refuse a file with no such row."""
+        has_labels = ~np.asarray(gaps.any(axis=0))
+        if not has_labels.any():
+            empty = [column.name for column, own in zip(self._labels.columns, gaps, strict=True) if own.all()]
+            where = f"the column {empty[0]!r}" if empty else "every label column"
+            advice = '. If an empty cell means no, set data.relabel to {"": 0}.' * isinstance(self._labels, YesNoReader)
+            raise DataError("data.label", f"no row of {file.path} has a value in {where}{advice}")
+        return has_labels
 
     def _groups(self, files: Sequence[CsvFile], by_file: bool) -> NDArray[Any] | None:
         if self._settings.group is None:
@@ -131,18 +157,10 @@ class _Reader:
         coded = column.read([(file, ".") for file in files])
         return np.array(coded.values)[coded.codes]
 
-
-def _row_notes(files: Sequence[CsvFile], labels: Coded) -> list[str]:
-    notes = [
-        f"Took {counted(f.title_lines, 'line')} at the top of {f.path.name} for a title."
-        for f in files
-        if f.title_lines
-    ]
-    if unlabelled := sum(map(len, files)) - len(labels.codes):
-        notes.append(f"Left out {counted(unlabelled, 'row')} with no label.")
-    if lone := np.flatnonzero(np.bincount(labels.codes) == 1).tolist():
-        names = some([f"{labels.spellings[code]!r:.60}" for code in lone])
-        notes.append(f"Kept {counted(len(lone), 'class', 'classes')} of only one row: {names}.")
-    if labels.unused:
-        notes.append(f"No row has these labels of data.relabel: {some(list(map(repr, labels.unused)))}.")
-    return notes
+    def _row_notes(self, files: Sequence[CsvFile], kept: int) -> list[str]:
+        titled = (file for file in files if file.title_lines)
+        notes = [f"Took {counted(f.title_lines, 'line')} at the top of {f.path.name} for a title." for f in titled]
+        if unlabelled := sum(map(len, files)) - kept:
+            lack = "with no label" if len(self._label_names) == 1 else "with a gap in a label column"
+            notes.append(f"Left out {counted(unlabelled, 'row')} {lack}.")
+        return notes

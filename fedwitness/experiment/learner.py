@@ -38,7 +38,8 @@ from ..extras import install_hint
 from ..plugins.experiments import MODEL
 from ..plugins.files import public_name
 from ..scenarios.schema import Scenario
-from .training import engine_options, hyperparameters_of
+from .start_from import Source
+from .training import engine_options, hyperparameters_of, require_training
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ class _Description:
     start_from: records.StartFrom | None = None
 
 
-_to_describe: list[Callable[[], _Description | str]] = []
+# The arguments of a `BadSetting`, which itself does not survive pickling.
+_Problem = tuple[str, str]
+_to_describe: list[Callable[[], _Description | _Problem]] = []
 
 
 def is_fork_safe(scenario: Scenario) -> bool:
@@ -61,20 +64,28 @@ class Learner:
     """A scenario's model. Creating one checks the model against the data, and raises `BadSetting` if it does not fit.
 
     `client_sizes` are the numbers of the clients' training samples. Without them, the model must take a batch of one.
+    `source` gives the first weights, and `data` must then be `source.aligned`.
     """
 
     def __init__(
-        self, scenario: Scenario, data: DataSet, *, will_fork: bool, client_sizes: Collection[int] | None = None
+        self,
+        scenario: Scenario,
+        data: DataSet,
+        *,
+        will_fork: bool,
+        client_sizes: Collection[int] | None = None,
+        source: Source | None = None,
     ) -> None:
         self._scenario = scenario
         self._data = data
+        self._source = source
         self._client_sizes = client_sizes
         self._build = MODEL.bind(
             scenario.model, input_shape=data.input_shape, classes=data.classes, vocabulary=data.vocabulary
         )
         described = self._describe() if is_fork_safe(scenario) or not will_fork else self._describe_in_a_fork()
-        if isinstance(described, str):
-            raise BadSetting("device" if "device is" in described else "model", described)
+        if isinstance(described, tuple):
+            raise BadSetting(*described)
         self.spec, self._weights, self.start_from = described.spec, described.weights, described.start_from
         self._engines: list[tuple[records.ModelSpec, Engine]] = []
 
@@ -141,7 +152,7 @@ class Learner:
             **engine_options(self._scenario),
         )
 
-    def _describe_in_a_fork(self) -> _Description | str:
+    def _describe_in_a_fork(self) -> _Description | _Problem:
         _to_describe.append(self._describe)
         seconds = math.ceil(max(self._scenario.server.round_timeout, LEAST_LIMIT))
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as trial:
@@ -150,16 +161,19 @@ class Learner:
             if any(wait([described], 1).done for _ in range(seconds)):
                 return described.result()
             os.kill(process, signal.SIGKILL)
-        return (
+        return "model", (
             f"{public_name(self._scenario.model.name)} was not built and tried within {seconds} s. "
             "To give it longer, raise server.round_timeout."
         )
 
-    def _describe(self) -> _Description | str:
+    def _describe(self) -> _Description | _Problem:
         """Build and try the model. Return its description, or what is wrong with it."""
         name = public_name(self._scenario.model.name)
         try:
             engine, tensors = self._started
+            require_training(engine, self._scenario)
+            if self._source:
+                tensors = _start_from(self._source, engine, tensors)
             if broken := first_non_finite(weights := engine.get_parameters()):
                 raise UnfitModel(f"{broken!r} holds NaN or infinity. Register a mask with persistent=False")
             # A built-in model is known to train, and a backward pass here could break autograd in every later fork.
@@ -175,16 +189,34 @@ class Learner:
             tied = _ties(weights)
             weights = {name: values for name, values in weights.items() if name not in tied}
             layout = _layout([tensor for tensor in tensors if tensor.name in weights], weights)
-            return _Description(parse(records.ModelSpec, {"name": name, "tied": tied, **layout, **scaling}), weights)
+            spec = parse(records.ModelSpec, {"name": name, "tied": tied, **layout, **scaling})
+            first = {tensor.name: weights[tensor.name] for tensor in spec.tensors}
+            return _Description(spec, weights, self._source.declaration(first) if self._source else None)
+        except BadSetting as error:
+            return error.key, error.problem
         except (UnfitModel, Refusal) as error:
-            return f"{name}: {error}"
+            return "device" if "device is" in str(error) else "model", f"{name}: {error}"
         except Exception as error:
-            return f"building {name} failed: {type(error).__name__}: {error}{install_hint(error)}"
+            return "model", f"building {name} failed: {type(error).__name__}: {error}{install_hint(error)}"
 
 
-def _describe_last() -> _Description | str:
+def _describe_last() -> _Description | _Problem:
     """Describe the newest learner. A fork inherits it, which is as well, since it cannot be pickled."""
     return _to_describe[-1]()
+
+
+def _start_from(source: Source, engine: Engine, tensors: list[records.Tensor]) -> list[records.Tensor]:
+    """Put the source's weights into the engine. Returns `tensors` with the digests of the new frozen values."""
+    own = engine.get_parameters()
+    tied = _ties(own)
+    given = source.weights_for([tensor for tensor in tensors if tensor.name not in tied], tied)
+    engine.set_parameters(with_tied(own | given, tied))
+    return [
+        tensor.model_copy(update={"frozen_sha256": values_digest(given[tensor.name])})
+        if tensor.frozen_sha256 and tensor.name in given
+        else tensor
+        for tensor in tensors
+    ]
 
 
 def _ties(weights: Weights) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""A silo's side of its admission. Its key is made here, and stays here."""
+"""Enrols a silo: makes its key and its request, and takes in the owner's answer. The key never leaves the silo."""
 
 import time
 from contextlib import suppress
@@ -21,7 +21,7 @@ _LOOK_SECONDS = 0.5
 
 
 class Application:
-    """Creating one makes the key and the request, unless they are there."""
+    """A silo's enrolment. Creating one makes the key and the request, unless they are there."""
 
     def __init__(self, config: Applicant) -> None:
         self._config = config
@@ -52,12 +52,14 @@ class Application:
 
     @property
     def advice(self) -> str:
+        """What the silo's operator must do to be admitted."""
         return (
             f"Send {self.request_file} to the task's owner, and put the answer in {self.admission_file}. "
             f"The key's fingerprint is {self.fingerprint}."
         )
 
     def await_admission(self, status: Status) -> tuple[Signer, Admission]:
+        """Wait for the owner's answer in the mailbox, and return the silo's signer with it."""
         while not self.is_admitted:
             try:
                 if self.admission_file.exists():

@@ -1,4 +1,4 @@
-"""The two files that travel between a silo and the task's owner. Neither holds a secret."""
+"""Reads the two files that travel between a silo and the task's owner. Neither holds a secret."""
 
 import hashlib
 import re
@@ -27,7 +27,7 @@ ROLES = ("client", "gateway")
 
 
 def fingerprint(*public_keys: str) -> str:
-    """Short enough to read out on the telephone."""
+    """Return a digest of the keys that is short enough to read out on the telephone."""
     digest = hashlib.sha256(" ".join(public_keys).encode()).hexdigest()
     return "-".join(digest[start : start + 4] for start in range(0, 32, 4))
 
@@ -42,6 +42,7 @@ class Request:
 
     @classmethod
     def read(cls, path: Path) -> "Request":
+        """Read and verify a request. Raises `InputError`."""
         try:
             request = x509.load_pem_x509_csr(_text_of(path).encode())
             (name,), (role,) = map(
@@ -73,6 +74,7 @@ class Admission(BaseModel, frozen=True):
 
     @classmethod
     def read(cls, path: Path) -> "Admission":
+        """Read and verify an admission. Raises `InputError`."""
         try:
             admission = cls.model_validate_json(_text_of(path))
             if has_issued(admission.roots.certificates[0], admission.identity.certificate):
@@ -93,11 +95,15 @@ class Admission(BaseModel, frozen=True):
 
     @property
     def owner(self) -> str:
+        """The owner's fingerprint."""
         return fingerprint(read_identity(from_base64(self.authority)).public_key, self.server_key)
 
 
 def require_in_date(*certificates: x509.Certificate) -> None:
-    """With such a clock, a role could reach nobody, and a gateway would date its blocks outside its certificate."""
+    """Raise `InputError` unless the certificates are valid by this host's clock.
+
+    Otherwise a role could reach nobody, and a gateway would date its blocks outside its certificate.
+    """
     for certificate in certificates:
         if problem := out_of_date(certificate, datetime.now(UTC)):
             raise InputError(f"{problem}.")

@@ -1,4 +1,4 @@
-"""`fedwitness serve gateway`: the ledger, for one task."""
+"""Runs `fedwitness serve gateway`, which serves the ledger for one task."""
 
 import time
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ from .status import Status, own_listener
 
 
 def serve_gateway(config: GatewayConfig, status: Status) -> None:
-    """Until it is stopped."""
+    """Get admitted, open the ledger, and serve it until the process is stopped."""
     if bool(config.ledger.network) != (config.ledger.name == "fabric"):
         raise BadSetting("ledger", "write `embedded`, or {name: fabric, network: FILE} with a connection file")
     if keys := config.ledger.model_dump(exclude_none=True).keys() - {"name", "network"}:
@@ -41,22 +41,22 @@ def serve_gateway(config: GatewayConfig, status: Status) -> None:
     is_open = False
     try:
         with opening as ledger:
-            is_open, kept = True, advance_checkpoint(config.home)
-            with gateway_server(listener, _OneTask(ledger, admission, status), signer, admission.roots):
+            is_open, checkpoint = True, advance_checkpoint(config.home)
+            with gateway_server(listener, _SingleTaskLedger(ledger, admission, status), signer, admission.roots):
                 status.now("serving", f"The ledger {ledger.ledger_id} is at {config.address}.")
-                _keep_checkpoint_current(ledger, config.home, kept)
+                _keep_checkpoint_current(ledger, config.home, checkpoint)
     finally:
         if is_open:
             advance_checkpoint(config.home)
 
 
-def _keep_checkpoint_current(ledger: Ledger, home: RunFolder, kept: Checkpoint) -> NoReturn:
-    """So that a gateway that is killed leaves one too."""
+def _keep_checkpoint_current(ledger: Ledger, home: RunFolder, checkpoint: Checkpoint) -> NoReturn:
+    """Advance checkpoint.json as blocks arrive, so that a gateway that is killed leaves a recent one."""
     due = 0.0
     while True:
         time.sleep(0.1)  # A signal that reaches another thread would not end a longer wait.
-        if ledger.last_block >= kept.height and time.monotonic() >= due:
-            started, kept = time.thread_time(), advance_checkpoint(home)
+        if ledger.last_block >= checkpoint.height and time.monotonic() >= due:
+            started, checkpoint = time.thread_time(), advance_checkpoint(home)
             # Listing a long export takes time, and must not take more than a tenth of it.
             due = time.monotonic() + 10 * (time.thread_time() - started)
 
@@ -93,8 +93,11 @@ def _fabric(config: GatewayConfig, admission: Admission) -> Iterator[Ledger]:
         yield ledger
 
 
-class _OneTask:
-    """Any admitted node could create tasks, or take this one's name before its owner does."""
+class _SingleTaskLedger:
+    """A ledger that logs each submission, and refuses all but those of the admitted task.
+
+    Otherwise any admitted node could create tasks, or take this one's name before its owner does.
+    """
 
     def __init__(self, ledger: Ledger, admission: Admission, status: Status) -> None:
         self._ledger = ledger

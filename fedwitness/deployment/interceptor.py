@@ -1,4 +1,4 @@
-"""`fedwitness serve interceptor`: a relay with attacks on traffic, for nodes whose own config names it."""
+"""Runs `fedwitness serve interceptor`: a relay with attacks on traffic, for nodes whose config names it."""
 
 import asyncio
 from typing import Any
@@ -21,7 +21,7 @@ _NEED_MORE_THAN_FLOWS = (*CLIENT_HOOKS, *SERVER_HOOKS, *OPERATOR_HOOKS, *PACKET_
 
 
 def serve_interceptor(config: InterceptorConfig, status: Status) -> None:
-    """Until it is stopped. It is no member, so it knows no rounds: to its attacks, it is always round 1."""
+    """Relay until the process is stopped. It cannot read the ledger, so to its attacks it is always round 1."""
     if SERVER not in config.nodes:
         raise BadSetting("nodes", f"it must list {SERVER}, and each client")
     ends = Ends(SERVER, frozenset(config.nodes) - {SERVER}, frozenset())
@@ -42,6 +42,7 @@ def serve_interceptor(config: InterceptorConfig, status: Status) -> None:
 
 
 def _campaign(index: int, entry: AttackEntry, ends: Ends) -> Campaign:
+    """Build one attack. Raises `BadSetting` if it needs more than a relay can see."""
     attack: Attack = ATTACK.build(entry, Attack)
     links = entry.direction or attack.usual_links or "upload"
     if overridden(attack, _NEED_MORE_THAN_FLOWS) or attack.needs_plaintext or links == "ledger":
@@ -53,8 +54,8 @@ def _campaign(index: int, entry: AttackEntry, ends: Ends) -> Campaign:
     if not isinstance(entry.clients, list):
         raise BadSetting("clients", "name them")
     victims = sorted(ends.clients) if entry.clients == ["all"] else entry.clients
-    if strangers := set(victims) - ends.clients:
+    if unknown := set(victims) - ends.clients:
         raise BadSetting(
-            "clients", f"{min(strangers)!r:.80} is no client in nodes. {suggestion(min(strangers), ends.clients)}"
+            "clients", f"{min(unknown)!r:.80} is no client in nodes. {suggestion(min(unknown), ends.clients)}"
         )
     return Campaign(index, entry.name, attack, tuple(victims), 1, 1, links, seed=0, extra={})

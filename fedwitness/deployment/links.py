@@ -1,4 +1,4 @@
-"""How a deployed node reaches the others, who may be away for a while."""
+"""Connects a deployed node to the gateway and to other nodes, which may be down for a while."""
 
 import errno
 import socket
@@ -27,52 +27,53 @@ from .status import Status
 
 # Longer than a gateway waits for Fabric.
 _REPLY_SECONDS = 60.0
-_PAUSE_SECONDS = 1.0
+_RETRY_SECONDS = 1.0
 
 Result = TypeVar("Result")
 
 
-class PersistentLine(GatewayClient):
-    """It tries again for as long as it takes. Its clock stands still meanwhile, so no round times out for that."""
+class RetryingGatewayClient(GatewayClient):
+    """A gateway client that retries for as long as it takes. Its clock stops meanwhile, so no round times out."""
 
     def __init__(self, gateway: Gateway, signer: Signer, status: Status, pin: "_LedgerPin") -> None:
         super().__init__(gateway, signer, Connections(), patience=_REPLY_SECONDS)
         self._status = status
         self._pin = pin
         self._lock = threading.Lock()
-        self._cut_off_at: float | None = None
-        self._lost_seconds = self._heard_at = 0.0
+        self._lost_at: float | None = None
+        self._lost_seconds = self._regained_at = 0.0
 
     def clock(self) -> float:
         with self._lock:
-            return (self._cut_off_at or time.monotonic()) - self._lost_seconds
+            return (self._lost_at or time.monotonic()) - self._lost_seconds
 
     def submit(self, method: str, record: Record | dict[str, Any], private: Any = None) -> Receipt:
-        self._pin.note(receipt := super().submit(method, record, private))
+        self._pin.add_receipt(receipt := super().submit(method, record, private))
         return receipt
 
     def call(self, method: str, **params: Any) -> dict[str, Any]:
-        return self.persist(partial(super().call, method, **params))
+        return self.retrying(partial(super().call, method, **params))
 
-    def persist(self, job: Callable[[], Result]) -> Result:
+    def retrying(self, job: Callable[[], Result]) -> Result:
+        """Call `job` until the gateway settles it. After an outage, first check that the ledger is the same."""
         while True:
             asked = time.monotonic()
             try:
-                if self._cut_off_at:
+                if self._lost_at:
                     self._pin.require_same_ledger()
-                    self._note(None, asked)
+                    self._set_trouble(None, asked)
                 return job()
             except Unsettled as error:
-                self._note(f"{self.gateway.address}: {error}", asked)
-            time.sleep(_PAUSE_SECONDS)
+                self._set_trouble(f"{self.gateway.address}: {error}", asked)
+            time.sleep(_RETRY_SECONDS)
 
-    def _note(self, trouble: str | None, asked: float) -> None:
+    def _set_trouble(self, trouble: str | None, asked: float) -> None:
         with self._lock:
-            if trouble and not self._cut_off_at:
-                self._cut_off_at = max(asked, self._heard_at)
-            elif self._cut_off_at and not trouble:
-                self._heard_at = time.monotonic()
-                self._lost_seconds, self._cut_off_at = self._lost_seconds + self._heard_at - self._cut_off_at, None
+            if trouble and not self._lost_at:
+                self._lost_at = max(asked, self._regained_at)
+            elif self._lost_at and not trouble:
+                self._regained_at = time.monotonic()
+                self._lost_seconds, self._lost_at = self._lost_seconds + self._regained_at - self._lost_at, None
                 self._status.log("the gateway answers again")
             if trouble and trouble != self._status.trouble:
                 self._status.log(f"{trouble}. It keeps trying.")
@@ -80,14 +81,14 @@ class PersistentLine(GatewayClient):
 
 
 class _LedgerPin:
-    """The first ledger that a node finds is its ledger for good, with every block for which it holds a receipt.
+    """Pins a node to the first ledger that it finds, and to every block for which it holds a receipt.
 
     A gateway whose whole folder was restored from a backup cannot tell that blocks are missing. Its nodes can.
     """
 
-    def __init__(self, folder: Path, line: GatewayClient) -> None:
+    def __init__(self, folder: Path, client: GatewayClient) -> None:
         self._id_file, self._block_file = folder / "ledger", folder / "last-block"
-        self._line = line
+        self._client = client
         self._lock = threading.Lock()
         with reading(self._block_file) as file:
             self._last_block = int(file.read_bytes()) if file.exists() else 0
@@ -97,14 +98,14 @@ class _LedgerPin:
         with reading(self._id_file) as file:
             return file.read_text("utf-8")
 
-    def note(self, receipt: Receipt) -> None:
+    def add_receipt(self, receipt: Receipt) -> None:
         with self._lock:
             if receipt.block > self._last_block:
                 write_json(self._block_file, receipt.block, durable=True)
                 self._last_block = receipt.block
 
     def require_same_ledger(self) -> None:
-        needed, info = self._last_block, self._line.call("ledgerInfo")
+        needed, info = self._last_block, self._client.call("ledgerInfo")
         found = str(info.get("ledger_id"))
         if not self._id_file.exists():
             with replacing(self._id_file) as draft:
@@ -120,22 +121,23 @@ class _LedgerPin:
             )
 
 
-def line_to_gateway(config: NodeConfig, signer: Signer, roots: TrustRoots, status: Status) -> PersistentLine:
-    """Waits for the gateway, and gives a line that is pinned to its ledger."""
+def line_to_gateway(config: NodeConfig, signer: Signer, roots: TrustRoots, status: Status) -> RetryingGatewayClient:
+    """Wait for the gateway, and return a client that is pinned to its ledger."""
     unpinned = Gateway(config.gateway, None, "", roots)
     pin = _LedgerPin(config.own_state, GatewayClient(unpinned, signer, Connections(), patience=_REPLY_SECONDS))
     try:
-        PersistentLine(unpinned, signer, status, pin).persist(pin.require_same_ledger)
+        RetryingGatewayClient(unpinned, signer, status, pin).retrying(pin.require_same_ledger)
     except GatewayError as error:
         if isinstance(error.__cause__, OutOfDate):
             raise InputError(f"cannot use the gateway at {config.gateway}: {error.__cause__}.") from None
         raise BadSetting(
             "gateway", f"{config.gateway} is no gateway that the task's owner admitted ({error})"
         ) from None
-    return PersistentLine(Gateway(config.gateway, None, pin.ledger_id, roots), signer, status, pin)
+    return RetryingGatewayClient(Gateway(config.gateway, None, pin.ledger_id, roots), signer, status, pin)
 
 
 def exchange_of(config: NodeConfig, roots: TrustRoots, fetch_timeout: float) -> Exchange:
+    """Return the node's means to serve and fetch model files, through the interceptor if its config names one."""
     return Exchange(roots, True, partial(_dial, config.interceptor), Connections(), fetch_timeout)
 
 

@@ -1,4 +1,4 @@
-"""The task's owner: its authority, and the register of those whom it has admitted and removed."""
+"""Keeps the task owner's certificate authority, and its register of admitted and removed silos."""
 
 import secrets
 import shutil
@@ -25,12 +25,14 @@ from .private_files import reading, signer_from
 
 @dataclass(frozen=True)
 class Member:
+    """A silo that the owner has admitted."""
+
     identity: Identity
     is_removed: bool
 
 
 class Owner:
-    """Creating one founds the task's authority, unless it is there. The running server acts on the register."""
+    """The task's owner. Creating one creates the authority, unless it is there. The server acts on the register."""
 
     def __init__(self, config: ServerConfig) -> None:
         self._address = config.address
@@ -38,7 +40,7 @@ class Owner:
         self._folder = folder = config.home.private / "owner"
         with in_turn(config.home.private):
             if not folder.exists():
-                _found(folder)
+                _create_authority(folder)
         self._authority = Authority(signer_from(folder / "authority.pem").path)
         self.signer = signer_from(folder / "server.pem")
         self.roots = TrustRoots([self._authority.certificate])
@@ -50,7 +52,10 @@ class Owner:
         require_in_date(self.signer.identity.certificate, self._authority.certificate)
 
     def admit(self, files: list[Path]) -> list[tuple[Request, Path]]:
-        """All or none. Each admission is written beside its request, and again if the same key asks again."""
+        """Admit all the requests or none. Returns each with the admission that was written beside it.
+
+        A key that asks again gets its admission again.
+        """
         self.require_in_date()
         with in_turn(self._folder):
             requests = [Request.read(file) for file in files]
@@ -61,9 +66,12 @@ class Owner:
                     raise InputError(f"{file}: the name {request.name} is taken. That silo must choose another.")
                 if self.is_removed(request.name):
                     raise InputError(f"{file}: {request.name} was removed. To come back, it needs a new name.")
-            return [(request, self._answer(request, file)) for file, request in zip(files, requests, strict=True)]
+            return [
+                (request, self._write_admission(request, file)) for file, request in zip(files, requests, strict=True)
+            ]
 
     def remove(self, name: str) -> None:
+        """Mark a client as removed for good."""
         clients = [name for name, member in self.members().items() if member.identity.unit == "client"]
         if name not in clients:
             raise InputError(f"no client is named {name!r:.80}. {suggestion(name, clients[:50])}")
@@ -73,16 +81,19 @@ class Owner:
         return (self._folder / "removed" / name).exists()
 
     def members(self) -> dict[str, Member]:
+        """Return every silo that was ever admitted, by name."""
         files = {file.stem: file for file in self._folder.glob("members/*.crt")}
-        return {name: Member(_read(files[name]), self.is_removed(name)) for name in in_node_order(files)}
+        return {name: Member(_read_identity(files[name]), self.is_removed(name)) for name in in_node_order(files)}
 
-    def _answer(self, request: Request, file: Path) -> Path:
+    def _write_admission(self, request: Request, file: Path) -> Path:
         if not (kept := self._folder / "members" / f"{request.name}.crt").exists():
             with replacing(kept) as draft:
                 draft.write_bytes(
                     self._authority.certify(request.key, request.name, request.role).public_bytes(Encoding.PEM)
                 )
-        write_json(answer := file.with_name(f"{request.name}.admission"), self._admission(_read(kept)).model_dump())
+        write_json(
+            answer := file.with_name(f"{request.name}.admission"), self._admission(_read_identity(kept)).model_dump()
+        )
         return answer
 
     def _admission(self, identity: Identity) -> Admission:
@@ -95,7 +106,8 @@ class Owner:
         )
 
 
-def describe(member: Member) -> dict[str, str | bool | None]:
+def describe_member(member: Member) -> dict[str, str | bool | None]:
+    """Return a member as `fedwitness silo members` lists it."""
     identity = member.identity
     return {
         "name": identity.node_id,
@@ -105,7 +117,7 @@ def describe(member: Member) -> dict[str, str | bool | None]:
     }
 
 
-def _found(folder: Path) -> None:
+def _create_authority(folder: Path) -> None:
     shutil.rmtree(draft := folder.with_suffix(".part"), ignore_errors=True)
     task_id = f"task-{secrets.token_hex(6)}"
     Authority.found(task_id, draft / "authority.pem").enrol(SERVER, draft / "server.pem", unit=SERVER)
@@ -115,6 +127,6 @@ def _found(folder: Path) -> None:
     draft.rename(folder)
 
 
-def _read(file: Path) -> Identity:
+def _read_identity(file: Path) -> Identity:
     with reading(file):
         return read_identity(x509.load_pem_x509_certificate(file.read_bytes()).public_bytes(Encoding.DER))

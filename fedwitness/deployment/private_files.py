@@ -1,4 +1,4 @@
-"""Names the file, where one in a role's private/ cannot be used."""
+"""Reads the files in a role's private/, with an error that names a damaged one."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from ..errors import InputError
 
 @contextmanager
 def reading(path: Path) -> Iterator[Path]:
-    """A failure to read or parse inside is an `InputError` about `path`."""
+    """Turn a failure to read or parse inside the block into an `InputError` about `path`."""
     try:
         yield path
     except (FileNotFoundError, ValueError, TypeError, UnsupportedAlgorithm, Refusal, sqlite3.DatabaseError):
@@ -23,6 +23,7 @@ def reading(path: Path) -> Iterator[Path]:
 
 
 def signer_from(path: Path) -> Signer:
+    """Load a key with its certificate, and check that it can sign."""
     with reading(path):
         (signer := Signer(path)).sign(b"")  # The key is read only when it is first used.
     return signer

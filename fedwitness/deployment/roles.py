@@ -1,4 +1,4 @@
-"""Runs one role from its config file, alone in its folder."""
+"""Runs one role from its config file, and locks its folder meanwhile."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from fedwitness.ledger_gateway.transport.open_files import raise_file_limit
 
 from ..errors import BadSetting, RunFailed
 from ..runs.folder import PathLike
-from ..runs.locks import sole_writer
+from ..runs.locks import write_lock
 from .client import serve_client
 from .config import CONFIGS, blaming
 from .gateway import serve_gateway
@@ -21,7 +21,7 @@ from .interceptor import serve_interceptor
 from .server import serve_server
 from .status import Status
 
-_PLAYS: dict[str, Any] = {
+_SERVE: dict[str, Any] = {
     "gateway": serve_gateway,
     "server": serve_server,
     "client": serve_client,
@@ -30,16 +30,16 @@ _PLAYS: dict[str, Any] = {
 
 
 def serve(role: str, file: PathLike) -> None:
-    """It leaves threads behind, so the process must end afterwards."""
+    """Run the role until it ends. It leaves threads behind, so the process must end afterwards."""
     raise_file_limit()
     with blaming(file):
         config = CONFIGS[role].read(file)
         config.make_home()
-        with sole_writer(config.own_state, 1.0) as lock:
+        with write_lock(config.own_state, 1.0) as lock:
             if lock is None:
                 raise BadSetting("folder", f"{config.name} is running in {config.folder} already")
             try:
-                _PLAYS[role](config, Status(config))
+                _SERVE[role](config, Status(config))
             except (AttackFailed, RuleFailed, TrainingFailed, StateLost, GatewayError, LedgerUnavailable) as error:
                 raise RunFailed(str(error)) from None
             except Refusal as refusal:

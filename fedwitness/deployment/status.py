@@ -1,4 +1,4 @@
-"""What a role tells its operator: a log on standard error, and the answer to a health check."""
+"""Tells a role's operator how it is doing: by a log on standard error, and by a health check over HTTP."""
 
 import http.client
 import json
@@ -15,29 +15,34 @@ from ..errors import BadSetting, FedwitnessError
 from ..runs.folder import replacing
 from .config import RoleConfig
 
-_ASK_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 
 _log = logging.getLogger("fedwitness.serve")
 
 
 class Status:
+    """A role's current state and round, its log, and its health endpoint."""
+
     def __init__(self, config: RoleConfig) -> None:
         self._config = config
-        self._said = "", ""
+        self._last_logged = "", ""
         self.state, self.round_id = "starting", 0
         #: What keeps it from its work, if anything does.
         self.trouble: str | None = None
 
     def log(self, line: str) -> None:
+        """Write a line to the log, under the role's name."""
         _log.info("%s: %s", self._config.name, line)
 
     def now(self, state: str, detail: str = "") -> None:
-        if self._said != (state, detail):
-            self.state, self._said = state, (state, detail)
+        """Set the state, and log it if it or its detail has changed."""
+        if self._last_logged != (state, detail):
+            self.state, self._last_logged = state, (state, detail)
             self.log(f"{state}. {detail}" if detail else state)
 
     def answer_checks(self) -> None:
-        listener = listening(self._config.health, "health")
+        """Start to answer health checks, on a thread."""
+        listener = _listen(self._config.health, "health")
         HttpServer(listener, self._answer, lambda sock: (sock, sock.getpeername()[0], {}), max_body=1).start()
         with replacing(_health_file(self._config)) as draft:
             draft.write_text(address_of(listener), "ascii")
@@ -53,7 +58,7 @@ class Status:
         return [content]
 
 
-def listening(address: str, key: str) -> socket.socket:
+def _listen(address: str, key: str) -> socket.socket:
     try:
         return listen_on(address)
     except OSError as error:
@@ -62,13 +67,14 @@ def listening(address: str, key: str) -> socket.socket:
 
 
 def own_listener(config: RoleConfig) -> socket.socket:
-    return listening(config.listen or config.address, "listen" if config.listen else "address")
+    """Open the socket on which the role serves other nodes."""
+    return _listen(config.listen or config.address, "listen" if config.listen else "address")
 
 
 def ask_health(config: RoleConfig) -> dict[str, Any]:
-    """From the role's own host."""
+    """Return the answer to a health check of a role on this host."""
     try:
-        connection = http.client.HTTPConnection(_health_file(config).read_text("ascii"), timeout=_ASK_SECONDS)
+        connection = http.client.HTTPConnection(_health_file(config).read_text("ascii"), timeout=_TIMEOUT_SECONDS)
         connection.request("GET", "/health")
         answer: dict[str, Any] = json.loads(connection.getresponse().read(2**16))
         if answer["name"] == config.name:

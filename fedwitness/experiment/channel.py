@@ -25,7 +25,7 @@ from ..scenarios.schema import Ledger as Settings
 
 
 def check_fabric(settings: Settings) -> None:
-    """Before anything is written: the programs are there, or the channel can endorse the contract."""
+    """Raise `BadSetting` unless Fabric's programs are there, or the existing channel can endorse the contract."""
     try:
         if (network := existing_network(settings)) is None:
             find_programs(settings.programs)
@@ -42,7 +42,7 @@ def check_fabric(settings: Settings) -> None:
 
 
 def check_channel_of(settings: Settings, earlier: RunFolder) -> None:
-    """A repair, and a run that is resumed, must go on the very channel that holds its history."""
+    """Raise `BadSetting` unless the channel is the one that holds the earlier run's history."""
     if earlier.own_fabric.exists():
         raise BadSetting(
             "ledger",
@@ -58,7 +58,7 @@ def check_channel_of(settings: Settings, earlier: RunFolder) -> None:
 
 
 def check_fabric_for(settings: Settings, folder: RunFolder | None) -> None:
-    """Where `folder` holds a history from a network that outlives it, the channel must be that one."""
+    """Check Fabric for a run. If `folder` has a history on a network that outlives it, it must be that channel."""
     if folder and folder.ledger.exists() and not folder.own_fabric.exists():
         check_channel_of(settings, folder)
     else:
@@ -66,6 +66,7 @@ def check_fabric_for(settings: Settings, folder: RunFolder | None) -> None:
 
 
 def existing_network(settings: Settings) -> Path | None:
+    """Return the network that the settings name, or else the default one if it is up."""
     if settings.network:
         return Path(settings.network)
     return DEFAULT_FOLDER if (DEFAULT_FOLDER / PLAN_FILE).exists() and NetworkFolder(DEFAULT_FOLDER).is_up else None
@@ -75,6 +76,7 @@ def existing_network(settings: Settings) -> Path | None:
 def open_channel(
     connections: list[Connection], own: NetworkFolder | None, folder: RunFolder, manifest: Manifest
 ) -> Iterator[Sequence[Ledger]]:
+    """Yield a ledger for each connection, and export the blocks to the folder. Brings up `own` first, if given."""
     with ExitStack() as stack:
         if own:
             group = stack.enter_context(mortal_group())

@@ -1,4 +1,4 @@
-"""Figures that span rounds: how well each filter told attackers from the honest, and the privacy spent."""
+"""Works out figures that span rounds: each filter's detection rates, and the privacy spent."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -51,6 +51,7 @@ class DetectionRates:
         self._counts[label][round_id] = Counter((client in attackers, client in rejected) for client in event.seen)
 
     def forget_from(self, round_id: int) -> None:
+        """Drop the counts of a round that runs again."""
         for by_round in self._counts.values():
             by_round.pop(round_id, None)
 
@@ -75,6 +76,7 @@ class PrivacySpent:
         self._read_models = read_models
 
     def summary(self) -> dict[str, Any] | None:
+        """Return `privacy` of summary.json, or None if no defence adds noise."""
         if self._mechanism is None:
             return None
         name, mechanism = self._mechanism
@@ -91,7 +93,7 @@ class PrivacySpent:
 
 
 def _most_releases(models: Iterable[records.ModelRecord], *, by_server: bool) -> int:
-    """The most noisy models that any one client's updates went into."""
+    """Return the most noisy models that any one client's updates went into."""
     releases: Counter[str] = Counter()
     for model in models:
         if by_server and isinstance(model, records.GlobalModel):

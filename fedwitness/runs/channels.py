@@ -1,4 +1,4 @@
-"""From what a user names, a network's folder or a connection file, to a Fabric channel. Needs the extra."""
+"""Connects to a Fabric channel, given a network's folder or a connection file. Needs the extra `fabric`."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -27,6 +27,8 @@ _FabricName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 
 
 class _ConnectionFile(Section):
+    """The keys of a connection file."""
+
     peers: Annotated[
         list[Annotated[str, AfterValidator(host_and_port)]],
         BeforeValidator(listed),
@@ -42,7 +44,7 @@ class _ConnectionFile(Section):
     @field_validator("tls_name", mode="before")
     @classmethod
     def _by_peer(cls, given: Any, info: ValidationInfo) -> Any:
-        """A name alone is that of the first peer."""
+        """Read a single name as that of the first peer."""
         if not given or not (peers := info.data.get("peers")):
             return {}
         if not isinstance(given, dict):
@@ -53,7 +55,7 @@ class _ConnectionFile(Section):
 
 
 def connections_of(network: Path) -> list[Connection]:
-    """One for each organisation of a network's folder, or the one in a connection file."""
+    """Return a connection for each organisation of a network's folder, or the one in a connection file."""
     try:
         if not network.is_dir():
             return [_read_connection(network)]
@@ -69,7 +71,7 @@ def connections_of(network: Path) -> list[Connection]:
 
 @contextmanager
 def first_contact(connection: Connection) -> Iterator[Peers]:
-    """A channel that cannot be used from the start is bad input, and says so within seconds."""
+    """Connect to the channel's peers. Raises `InputError` within seconds if they cannot be used."""
     try:
         with closing(Peers(connection, _FIRST_CONTACT_SECONDS)) as peers:
             yield peers

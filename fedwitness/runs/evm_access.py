@@ -1,4 +1,4 @@
-"""An EVM node and an account, from what the user gave. Needs the extra `evm`."""
+"""Opens the EVM node and the account that the user named. Needs the extra `evm`."""
 
 import json
 import os
@@ -19,6 +19,7 @@ PASSWORD_SETTING = "FEDWITNESS_EVM_PASSWORD"
 
 
 def open_chain(rpc: Any) -> EvmChain:
+    """Connect to the EVM node at `rpc`, or at the URL in the environment."""
     if not (node := rpc or os.environ.get(RPC_SETTING)):
         raise InputError(f"name the EVM node's URL, with rpc or in {RPC_SETTING}")
     try:
@@ -28,7 +29,7 @@ def open_chain(rpc: Any) -> EvmChain:
 
 
 def open_account(keystore: PathLike | None, password: str | None) -> LocalAccount:
-    """No message repeats what it was given, in case that is a key."""
+    """Load the account from a keystore or the environment. No error repeats its input, which may be a key."""
     if keystore is None:
         if not (key := os.environ.get(KEY_SETTING, "").strip()):
             raise InputError(f"name a keystore, or put the account's private key in {KEY_SETTING}")

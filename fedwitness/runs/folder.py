@@ -1,4 +1,4 @@
-"""Where things are in a run folder."""
+"""Names the files of a run folder, and writes files atomically."""
 
 import itertools
 import json
@@ -16,10 +16,13 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths inside a run's folder, or a deployed role's."""
+
     path: Path
 
     @classmethod
     def existing(cls, path: PathLike) -> "RunFolder":
+        """Return the folder at `path`. Raises `InputError` unless it holds a ledger."""
         folder = cls(Path(path).expanduser())
         if not folder.ledger.is_dir():
             problem = "holds no ledger/" if folder.path.is_dir() else "is not a folder"
@@ -99,7 +102,7 @@ class RunFolder:
         return self.private / "noise.secret"
 
     def new_pcap(self) -> Path:
-        """A run that goes on keeps its earlier captures."""
+        """Return an unused name for a packet capture, since a resumed run keeps its earlier ones."""
         paths = (self.path / f"traffic{f'-{n}' if n > 1 else ''}.pcap" for n in itertools.count(1))
         return next(path for path in paths if not path.exists())
 
@@ -110,7 +113,7 @@ class RunFolder:
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
-    """Where to write, so that a reader of `path` finds the whole file or none. If `durable`, after a power cut too."""
+    """Yield a path to write, which then replaces `path` atomically. If `durable`, a power cut leaves no half file."""
     draft = path.with_name(f"{path.name}.part")
     yield draft
     if durable:
@@ -120,5 +123,6 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: Any, *, durable: bool = False) -> None:
+    """Write a JSON file atomically."""
     with replacing(path, durable=durable) as draft:
         draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")

@@ -92,7 +92,7 @@ def read_events(journal: Path, event_type: type[AnEvent]) -> list[AnEvent]:
         return [event for event in events if isinstance(event, event_type)]
 
 
-def first_foreign_line(journal: Path) -> int | None:
+def first_damaged_line(journal: Path) -> int | None:
     """Return the number of the first line that is neither an event nor the start of one, if there is such a line."""
     with journal.open("rb") as file:
         for number, line in enumerate(file, start=1):

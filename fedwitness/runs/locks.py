@@ -1,6 +1,6 @@
-"""How another process learns that a run is live, pauses it and stops it.
+"""Lets another process see whether a run is live, pause it and stop it.
 
-Locks do the first two, so neither outlasts a process that was killed.
+The first two use file locks, so neither outlasts a process that was killed.
 """
 
 import fcntl
@@ -32,9 +32,9 @@ def _locked(path: Path, kind: int) -> Iterator[int]:
 
 
 @contextmanager
-def sole_writer(path: Path, patience: float = 0) -> Iterator[int | None]:
-    """Gives the lock, for other processes to share, or None if another process has held it for that long."""
-    deadline = time.monotonic() + patience
+def write_lock(path: Path, timeout: float = 0) -> Iterator[int | None]:
+    """Lock a folder for its one writer. Yields the lock's descriptor, or None if it is not free within `timeout`."""
+    deadline = time.monotonic() + timeout
     with ExitStack() as stack:
         while True:
             with suppress(BlockingIOError):
@@ -48,17 +48,19 @@ def sole_writer(path: Path, patience: float = 0) -> Iterator[int | None]:
 
 
 def in_turn(path: Path) -> AbstractContextManager[int]:
+    """Hold an exclusive lock on `path`, waiting for it as long as it takes."""
     return _locked(path, fcntl.LOCK_EX)
 
 
 def is_live(folder: RunFolder) -> bool:
+    """Return whether a process holds the run's write lock."""
     with suppress(BlockingIOError), _locked(folder.path, fcntl.LOCK_SH | fcntl.LOCK_NB):
         return False
     return True
 
 
 def once_started(run: PathLike) -> RunFolder:
-    """Waits for a live run that is still loading its data."""
+    """Return the run's folder, after waiting for a live run that is still loading its data."""
     folder = RunFolder(Path(run).expanduser())
     while folder.path.is_dir() and not folder.ledger.is_dir() and is_live(folder):
         time.sleep(0.05)
@@ -67,7 +69,10 @@ def once_started(run: PathLike) -> RunFolder:
 
 @contextmanager
 def paused(folder: RunFolder) -> Iterator[None]:
-    """Only the run's owner can, as the lock is on private/. Several debuggers may hold it at once."""
+    """Keep a live run from closing its round. Several debuggers may do so at once.
+
+    Only the run's owner can, as the lock is on private/.
+    """
     try:
         with _locked(folder.private, fcntl.LOCK_SH):
             yield
@@ -76,14 +81,15 @@ def paused(folder: RunFolder) -> Iterator[None]:
 
 
 def while_paused(folder: RunFolder) -> None:
+    """Wait until no debugger pauses the run."""
     with in_turn(folder.private):
         pass
 
 
 def stop(folder: RunFolder, why: str) -> None:
-    """Returns when the run has ended and its folder is complete."""
+    """Ask a live run to stop, and wait until it has ended and its folder is complete."""
     (draft := folder.private / "stop.part").write_text(why, encoding="utf-8", errors="replace")
-    request, deadline = draft.replace(folder.private / "stop"), time.monotonic() + _STOP_SECONDS
+    request, deadline = draft.replace(folder.stop_request), time.monotonic() + _STOP_SECONDS
     try:
         while is_live(folder):
             if time.monotonic() > deadline:
@@ -93,6 +99,7 @@ def stop(folder: RunFolder, why: str) -> None:
         request.unlink(missing_ok=True)
 
 
-def heed_stop(folder: RunFolder) -> None:
+def raise_if_stopped(folder: RunFolder) -> None:
+    """Raise `Stopped` if another process has asked this run to stop."""
     with suppress(FileNotFoundError):
-        raise Stopped((folder.private / "stop").read_text(encoding="utf-8"))
+        raise Stopped(folder.stop_request.read_text(encoding="utf-8"))

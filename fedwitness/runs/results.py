@@ -32,11 +32,13 @@ COSTS = (
     "seconds_evaluation",
 )
 
-Shape = TypeVar("Shape", bound=BaseModel)
+Model = TypeVar("Model", bound=BaseModel)
 Metrics = dict[int, dict[str, float | None]]
 
 
 class Act(BaseModel):
+    """One thing that an attack did."""
+
     round_id: int
     node_id: str
     action: str
@@ -44,6 +46,8 @@ class Act(BaseModel):
 
 
 class AttackTruth(BaseModel):
+    """An entry of truth.json."""
+
     name: str
     acts: list[Act]
 
@@ -53,6 +57,8 @@ class _Truth(BaseModel):
 
 
 class Summary(BaseModel):
+    """The keys of summary.json that are read back."""
+
     status: str
     rounds: int = 0
     final_model: str | None = None
@@ -86,34 +92,42 @@ def format_number(value: float | None) -> str:
 
 
 def read_metrics(folder: RunFolder) -> Metrics:
-    """By round. A last line that is still being written is left for the next time."""
+    """Return the rows of metrics.csv by round, without a last line that is still being written.
+
+    A run with `start_from` has a round 0.
+    """
     if not folder.metrics.exists():
         return {}
     try:
         whole = folder.metrics.read_text(encoding="utf-8-sig").rpartition("\n")[0]
-        rows = ({_name(key): _number(cell) for key, cell in row.items()} for row in csv.DictReader(io.StringIO(whole)))
+        rows = (
+            {_unescaped(key): _number(cell) for key, cell in row.items()} for row in csv.DictReader(io.StringIO(whole))
+        )
         return {int(row["round"] or 0): row for row in rows}
     except (ValueError, KeyError, TypeError, AttributeError, csv.Error) as error:
         raise InputError(f"{folder.metrics} is not as the run wrote it: {error}") from None
 
 
 def read_truth(folder: RunFolder) -> list[AttackTruth]:
+    """Return the attacks in truth.json, or none if the run has not written it yet."""
     return _read(folder.truth, _Truth).attacks if folder.truth.exists() else []
 
 
 def read_summary(folder: RunFolder) -> Summary | None:
+    """Return summary.json, or None if the run has not written it yet."""
     return _read(folder.summary, Summary) if folder.summary.exists() else None
 
 
-def _read(path: Path, shape: type[Shape]) -> Shape:
+def _read(path: Path, model: type[Model]) -> Model:
     try:
-        return shape.model_validate(json.loads(path.read_bytes()))
+        return model.model_validate(json.loads(path.read_bytes()))
     except (ValueError, RecursionError) as error:
         problem = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
         raise InputError(f"{path} is not as the run wrote it: {problem}") from None
 
 
-def _name(column: str) -> str:
+def _unescaped(column: str) -> str:
+    """Remove the quote that keeps a spreadsheet from running a column's name."""
     return column[1:] if column.startswith("'") and column[1:].lstrip(" ")[:1] in tuple("=+-@\t\r") else column
 
 

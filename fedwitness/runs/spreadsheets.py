@@ -1,4 +1,4 @@
-"""CSV that a spreadsheet will not run."""
+"""Writes CSV files in which a spreadsheet takes no text for a formula."""
 
 import csv
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,11 +11,13 @@ Row = Mapping[str, Any]
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    """Write a header and the rows, atomically."""
     with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         _write(file, columns, [dict(zip(columns, columns, strict=True)), *rows])
 
 
 def append_csv(path: Path, columns: Sequence[str], row: Row) -> None:
+    """Add a row to a file that has these columns."""
     with path.open("a", newline="", encoding="utf-8") as file:
         _write(file, columns, [row])
 

@@ -1,4 +1,4 @@
-"""A run's ledger, of either kind, as one stream of verified blocks."""
+"""Reads a run's ledger, embedded or on Fabric, as a stream of verified blocks."""
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -17,7 +17,10 @@ from .folder import RunFolder
 
 
 def tasks_in_scope(folder: RunFolder) -> list[str] | None:
-    """On a channel, the run's own task, after any that it repairs. An embedded ledger is the run's as a whole."""
+    """Return the run's tasks on a Fabric channel: any that it repairs, then its own.
+
+    Returns None for an embedded ledger, all of which is the run's.
+    """
     with _opening():
         if not _is_fabric(folder):
             return None
@@ -28,7 +31,7 @@ def tasks_in_scope(folder: RunFolder) -> list[str] | None:
 
 
 def follower(folder: RunFolder) -> Callable[[], Iterator[VerifiedBlock]]:
-    """A function that gives the blocks that are new since its last call."""
+    """Return a function that yields the blocks that are new since its last call."""
     embedded, read = ChainVerifier(), 0
     with _opening():
         if is_fabric := _is_fabric(folder):
@@ -51,7 +54,7 @@ def follower(folder: RunFolder) -> Callable[[], Iterator[VerifiedBlock]]:
 
 
 def verified_blocks(folder: RunFolder, network: Path | None = None) -> Generator[VerifiedBlock, None, None]:
-    """With `network`, the blocks come from that live channel, not from the folder."""
+    """Yield the ledger's verified blocks: from the folder, or with `network` from that live channel."""
     with _opening():
         if not _is_fabric(folder):
             if network:
@@ -71,7 +74,7 @@ def verified_blocks(folder: RunFolder, network: Path | None = None) -> Generator
 def channel_blocks(
     network: Path, task_id: str = "all", chaincode: str | None = None
 ) -> Generator[VerifiedBlock, None, None]:
-    """The blocks of a live channel. Only their trust root depends on `task_id`."""
+    """Yield the verified blocks of a live channel. Only their trust root depends on `task_id`."""
     with _opening():
         from fedwitness.ledger_gateway.fabric.block_files import Manifest
         from fedwitness.ledger_gateway.fabric.verification import chain
@@ -84,7 +87,7 @@ def channel_blocks(
 
 
 def channel_trust_roots(network: Path, task_ids: Iterable[str]) -> dict[str, str]:
-    """The trust root that a checkpoint of each task has on a live channel."""
+    """Return the trust root that a checkpoint of each task has on a live channel."""
     with _opening():
         from fedwitness.ledger_gateway.fabric.block_files import Manifest
 
@@ -96,10 +99,12 @@ def channel_trust_roots(network: Path, task_ids: Iterable[str]) -> dict[str, str
 
 
 def holds_ledger(folder: RunFolder) -> bool:
+    """Return whether the folder has a ledger of either kind."""
     return any((folder.ledger / name).exists() for name in (FABRIC_MANIFEST, storage.FILE_NAME))
 
 
 def current_checkpoint(folder: RunFolder) -> Checkpoint:
+    """Return a checkpoint of the ledger as it is now."""
     with _opening():
         if not _is_fabric(folder):
             return storage.take_checkpoint(folder.ledger)
@@ -119,7 +124,7 @@ def _is_fabric(folder: RunFolder) -> bool:
 
 
 def _require_readable(folder: Path) -> None:
-    """`glob` and `is_file` take a folder that they cannot read for an empty one, which would look like lost blocks."""
+    """Raise if the folder is unreadable. `glob` would take it for an empty one, which looks like lost blocks."""
     try:
         with os.scandir(folder) as entries:
             for entry in islice(entries, 1):

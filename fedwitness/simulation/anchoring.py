@@ -13,7 +13,7 @@ from ..scenarios.schema import Anchor
 
 
 class RunAnchors:
-    """Creating one checks the node and the account. Training never waits for the chain."""
+    """Sends a run's anchors. Creating one checks the EVM node and the account. Training never waits for the chain."""
 
     def __init__(self, settings: Anchor) -> None:
         try:
@@ -40,6 +40,7 @@ class RunAnchors:
             )
 
     def finish(self, folder: RunFolder) -> dict[str, Any]:
+        """Wait for the anchors under way, anchor the last block, and return that receipt."""
         for round_id, anchoring in self._sent.items():
             try:
                 anchoring.result()
@@ -49,6 +50,7 @@ class RunAnchors:
 
     @property
     def is_pending(self) -> bool:
+        """Whether an anchor is still under way."""
         return not all(anchoring.done() for anchoring in self._sent.values())
 
     def _send(self, folder: RunFolder, sent: Future[dict[str, Any]]) -> None:

@@ -1,43 +1,59 @@
-"""How much a run will write, and whether that fits."""
+"""Estimates how much a run will write, and checks that the disk has room for it."""
 
 import math
 import shutil
+from collections.abc import Sequence
 
-import numpy as np
 from rich.filesize import decimal
 
-from fedwitness.chaincode.records import Tensor
+from fedwitness.chaincode.records import ModelSpec, Payloads, Tensor
+from fedwitness.fl_nodes.weights import numpy_dtype
 
 from ..errors import BadSetting
 from ..runs.folder import RunFolder
 from ..scenarios.schema import Scenario
 
 _DISK_BLOCK = 4096
+_HEADER_OF_A_TENSOR = 200
+_TRANSFERS_AT_ONCE = 16
+_PCAP_OVERHEAD = 1.1
 # Measured, and rounded up: a record with its share of the global record, of the journal and of the report.
 _BYTES_OF_A_RECORD = {"embedded": 5_000, "fabric": 40_000}
 # Its key, its folders and its address.
 _BYTES_OF_A_CLIENT = 5 * _DISK_BLOCK
-_BYTES_AT_ANY_RATE = {"embedded": 10**7, "fabric": 2 * 10**8}
+_BYTES_OF_ANY_RUN = {"embedded": 10**7, "fabric": 2 * 10**8}
 
 
-def estimate(scenario: Scenario, tensors: list[Tensor], rounds_done: int) -> int:
-    """The bytes that it has yet to write, if it runs every round."""
-    values = sum(math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize + 200 for tensor in tensors)
-    model, in_a_round = (values // _DISK_BLOCK + 1) * _DISK_BLOCK, scenario.cohort_size + 1
-    rounds = scenario.rounds - rounds_done
+def estimate(scenario: Scenario, model: ModelSpec, payloads: Payloads | None, rounds_done: int) -> int:
+    """Return the bytes that the run has yet to write, if it runs every round."""
+    model_file = _file_size(model.tensors)
+    from_server, from_client = (_file_size(payloads.server), _file_size(payloads.client)) if payloads else (0, 0)
+    clients, rounds = scenario.cohort_size, scenario.rounds - rounds_done
+    round_files = model_file + from_server + clients * (model_file + from_client)
     kept = rounds if scenario.keep_models == "all" else min(rounds, max(0, scenario.keep_models + 1 - rounds_done))
-    captured = 2.2 * model * scenario.cohort_size * rounds if scenario.network.pcap else 0
+    under_way = min(clients + 1, _TRANSFERS_AT_ONCE) * (model_file + max(from_server, from_client))
+    frozen = model.frozen.size if model.frozen and not rounds_done else 0
+    transferred = rounds * clients * (2 * model_file + from_server + from_client)
     joins, ledger = 0 if rounds_done else scenario.clients.count, scenario.ledger.name
     return int(
-        model * (kept * in_a_round + min(in_a_round, 16))  # The second term is for transfers under way.
-        + captured
-        + _BYTES_OF_A_RECORD[ledger] * (rounds * in_a_round + joins)
+        kept * round_files
+        + under_way
+        + frozen
+        + (_PCAP_OVERHEAD * transferred if scenario.network.pcap else 0)
+        + _BYTES_OF_A_RECORD[ledger] * (rounds * (clients + 1) + joins)
         + _BYTES_OF_A_CLIENT * joins
-        + _BYTES_AT_ANY_RATE[ledger]
+        + _BYTES_OF_ANY_RUN[ledger]
     )
 
 
+def _file_size(tensors: Sequence[Tensor]) -> int:
+    """Return the room that a file of these tensors takes. Without tensors there is no file."""
+    size = sum(math.prod(tensor.shape) * numpy_dtype(tensor.dtype).itemsize + _HEADER_OF_A_TENSOR for tensor in tensors)
+    return (size // _DISK_BLOCK + 1) * _DISK_BLOCK if tensors else 0
+
+
 def require_room(needed: int, folder: RunFolder) -> None:
+    """Raise `BadSetting` unless the folder's disk has `needed` bytes free."""
     if needed > (free := shutil.disk_usage(folder.path).free):
         raise BadSetting(
             "",

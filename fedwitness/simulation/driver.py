@@ -39,8 +39,8 @@ from ..runs.stored_ledger import current_checkpoint
 from ..runs.timeline import Timeline
 from ..scenarios.schema import Scenario
 from .anchoring import RunAnchors
-from .claiming import require_whole_ledger
 from .processes import Failure, run_processes
+from .resume_checks import require_whole_ledger
 from .run_result import RunResult
 
 # How often one round is started again, by the cause. A worker that dies again and again will not do better the next

@@ -34,7 +34,7 @@ _SELF_EXPLANATORY = AttackFailed, RuleFailed, TrainingFailed, NetworkError, Cann
 _MAX_CHARACTERS = 8000
 
 
-def run_roles(roles: Roles, wiring: Wiring, emit: Emit, fail: Emit) -> None:
+def run_roles(roles: Roles, network: Wiring, emit: Emit, fail: Emit) -> None:
     """Run each role in a process of its own, until the run is complete or one fails. `fail` gets the failure."""
     all_roles, pipe, fork = roles.cast, os.pipe(), multiprocessing.get_context("fork")
     processes = [fork.Process(target=_run_role, args=(role, roles, pipe, fail), name=role.name) for role in all_roles]
@@ -46,7 +46,7 @@ def run_roles(roles: Roles, wiring: Wiring, emit: Emit, fail: Emit) -> None:
         process.start()
     _close_listeners(all_roles)
     try:
-        with wiring.observing():
+        with network.observing():
             failure = _await_end(processes, roles, emit)
         if failure:
             fail(failure)

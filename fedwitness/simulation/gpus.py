@@ -11,7 +11,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def usable_gpus() -> list[str]:
-    """The visible GPUs of the first one's kind, as CUDA_VISIBLE_DEVICES names them.
+    """Return the visible GPUs of the first one's kind, as CUDA_VISIBLE_DEVICES names them.
 
     Another kind may round differently, and the model would then depend on which worker trained a client.
     """
@@ -21,13 +21,14 @@ def usable_gpus() -> list[str]:
     return [name.strip() for name, kind in zip(names, kinds, strict=False) if kind == kinds[0]]
 
 
-def use_gpu(gpus: list[str], turn: int) -> None:
+def use_gpu(gpus: list[str], index: int) -> None:
     """Make one of `gpus` the only one of this process, which must not have started CUDA yet."""
     if gpus:
-        os.environ[_VISIBLE] = gpus[turn % len(gpus)]
+        os.environ[_VISIBLE] = gpus[index % len(gpus)]
 
 
 def require_cuda_unstarted() -> None:
+    """Raise `BadSetting` if this process has started CUDA."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         raise BadSetting(
             "device",

@@ -16,6 +16,7 @@ from fedwitness.network.namespaces import NamespaceError, gain_rights
 
 from ..errors import BadSetting
 from ..experiment.experiment import Experiment
+from ..plugins.object_store import open_objects
 from ..runs.events import RunStarted, SettingRefused
 from ..runs.folder import RunFolder
 from ..runs.journal import EventWriter
@@ -31,15 +32,16 @@ from .parent_watch import end_with_runner
 from .repair import fill_folder, inherit
 from .resuming import Start, clear_false_start
 from .roles import Roles
-from .wiring import RelayWiring, Wiring
+from .wiring import RelayNetwork, Wiring
 
 
 def launch(folder: RunFolder, emit: EventWriter, fail: EventWriter) -> None:
     """Prepare the run in `folder`, and run its roles. `emit` writes to the journal, and `fail` to the runner."""
     raise_file_limit()
     try:
+        open_objects(folder.path)
         scenario = Scenario.check(read_own_yaml(folder.scenario))
-        wiring = _make_wiring(scenario, folder, emit)  # It needs a process with one thread.
+        network = _make_network(scenario, folder, emit)  # It needs a process with one thread.
         end_with_runner(sys.stdin.fileno())
         try:
             experiment = Experiment(scenario, emit)
@@ -50,7 +52,7 @@ def launch(folder: RunFolder, emit: EventWriter, fail: EventWriter) -> None:
         if is_resumed := folder.ledger.exists():
             start.require_same(folder)
         inheritance = inherit(repair, experiment, start.data_sha256) if (repair := Repair.of(folder)) else None
-        needed = estimate(scenario, experiment.learner.spec.tensors, max(read_metrics(folder), default=0))
+        needed = estimate(scenario, experiment.learner.spec, None, max(read_metrics(folder), default=0))
         require_room(needed, folder)
     except BadSetting as error:
         fail(SettingRefused(key=error.key, problem=error.problem))
@@ -66,18 +68,18 @@ def launch(folder: RunFolder, emit: EventWriter, fail: EventWriter) -> None:
     index_all(folder.memory)
     ledger = _make_ledger(scenario, folder, inheritance.task_ids if inheritance else [])
     emit(RunStarted(data_sha256=start.data_sha256, ledger=ledger.about, disk_estimate=needed))
-    run_roles(Roles(experiment, ledger, wiring, folder, emit, inheritance), wiring, emit, fail)
+    run_roles(Roles(experiment, ledger, network, folder, emit, inheritance), network, emit, fail)
 
 
-def _make_wiring(scenario: Scenario, folder: RunFolder, emit: EventWriter) -> Wiring:
+def _make_network(scenario: Scenario, folder: RunFolder, emit: EventWriter) -> Wiring:
     if scenario.network.interceptor == "relay":
         on_ledger = (entry for entry in scenario.attacks if entry.direction == "ledger")
-        return RelayWiring({client for entry in on_ledger for client in scenario.named_clients(entry.clients)})
+        return RelayNetwork({client for entry in on_ledger for client in scenario.named_clients(entry.clients)})
     try:
         gain_rights()
-        from .on_packets import PacketWiring
+        from .on_packets import PacketNetwork
 
-        return PacketWiring(scenario, folder, emit)
+        return PacketNetwork(scenario, folder, emit)
     except NamespaceError as error:
         raise BadSetting("network.interceptor", f"packets cannot run here: {error}. The relay can.") from None
 

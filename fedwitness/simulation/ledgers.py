@@ -1,4 +1,4 @@
-"""The ledger of a run, as its roles need it: who the nodes are, and what the gateways open."""
+"""Describes a run's ledger to its roles, and creates an embedded one."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -15,7 +15,10 @@ from ..scenarios.schema import Scenario
 
 @dataclass(frozen=True)
 class RunLedger:
-    """`open` runs in the gateway's process. It gives one ledger for all, or one for each organisation."""
+    """A run's ledger: its members, its ids, and how to open it.
+
+    `open` runs in the gateway's process. It yields one ledger for all, or one for each organisation.
+    """
 
     about: str
     consortium: Consortium
@@ -26,7 +29,7 @@ class RunLedger:
 
 
 def embedded_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> RunLedger:
-    """`follows` are the tasks that a repair's ledger holds already."""
+    """Create or recover the run's embedded ledger. `follows` are the tasks that a repair's ledger holds already."""
     consortium = found_consortium(folder.keys, scenario.client_ids)
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""A run's ledger on Fabric: a network of its own, one that is up already, or the user's. Needs the extra."""
+"""Puts a run's ledger on Fabric: on a network of its own, or on one that is up. Needs the extra `fabric`."""
 
 import secrets
 from functools import partial
@@ -17,7 +17,7 @@ from .ledgers import RunLedger
 
 
 def fabric_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> RunLedger:
-    """Only files are made here. gRPC starts in the gateway's process, since it does not survive a fork."""
+    """Write the files of the run's Fabric ledger. gRPC does not survive a fork, so only the gateway connects."""
     settings, own = scenario.ledger, None
     goes_on = folder.ledger.exists()
     if not folder.own_fabric.exists() and (network := existing_network(settings)):
@@ -49,5 +49,5 @@ def fabric_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> 
 
 
 def discard_own_ledgers(folder: RunFolder) -> None:
-    """Once the run is complete. It keeps the export."""
+    """Delete the peers' ledgers of a completed run's own network. The export in ledger/ stays."""
     NetworkFolder(folder.own_fabric).remove_ledgers()

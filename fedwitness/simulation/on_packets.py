@@ -1,4 +1,4 @@
-"""A run's nodes in network namespaces, with the packet interceptor as their router. Needs the extra."""
+"""Puts a run's nodes in network namespaces, routed by the packet interceptor. Needs the extra `packets`."""
 
 import socket
 import threading
@@ -24,12 +24,12 @@ from ..runs.folder import RunFolder
 from ..scenarios.schema import Scenario
 from .wiring import Place
 
-_OWN_LINE = SUBNETS["clients"][-2]
+_HARNESS_ADDRESS = SUBNETS["clients"][-2]
 _TRIAL_SECONDS = 20.0
 
 
-class PacketWiring:
-    """Creating one raises `NamespaceError` unless a trial packet gets through the queue, and is changed there."""
+class PacketNetwork:
+    """Nodes in network namespaces. Creating one raises `NamespaceError` unless the router can change a packet."""
 
     def __init__(self, scenario: Scenario, folder: RunFolder, emit: Emit) -> None:
         self.listeners: list[socket.socket] = []
@@ -76,7 +76,7 @@ class PacketWiring:
         return self.dial_gateway(caller, callee, address, timeout)
 
     def dial_gateway(self, caller: str | None, gateway: str, address: str, timeout: float) -> socket.socket:
-        source = self._addresses[caller] if caller else _OWN_LINE
+        source = self._addresses[caller] if caller else _HARNESS_ADDRESS
         return self._network.connect(source, (str(self._addresses[gateway]), self._ports[gateway]), timeout)
 
     def enter(self, place: Place) -> None:
@@ -96,8 +96,11 @@ class PacketWiring:
 
 
 def try_out(network: RoutedNetwork) -> None:
-    """Where a kernel discards a changed packet, TCP resends the original, and an attack would seem harmless."""
-    sent, ends = b"a" * (2 * MTU), {"caller": _OWN_LINE, "callee": SUBNETS["server"][-2]}
+    """Send a trial packet through the router, and raise `NamespaceError` unless it arrives changed.
+
+    Where a kernel discards a changed packet, TCP resends the original, and an attack would seem harmless.
+    """
+    sent, ends = b"a" * (2 * MTU), {"caller": _HARNESS_ADDRESS, "callee": SUBNETS["server"][-2]}
     tap = Tap(lambda chunk, _: Modify(chunk.data.upper()), requests=Selector([({"caller"}, {"callee"})]))
     is_over = threading.Event()
     try:
@@ -108,7 +111,10 @@ def try_out(network: RoutedNetwork) -> None:
             try:
                 listener.settimeout(_TRIAL_SECONDS)
                 target = str(ends["callee"]), PORTS[0]
-                with network.connect(_OWN_LINE, target, _TRIAL_SECONDS) as caller, listener.accept()[0] as callee:
+                with (
+                    network.connect(_HARNESS_ADDRESS, target, _TRIAL_SECONDS) as caller,
+                    listener.accept()[0] as callee,
+                ):
                     caller.sendall(sent)
                     callee.settimeout(_TRIAL_SECONDS)
                     with callee.makefile("rb") as stream:

@@ -1,4 +1,4 @@
-"""Checks the files in a run's private/ against its ledger, before anything goes on from them. It changes none."""
+"""Checks the files in a run's private/ against its ledger, before a resume or a repair. It changes none."""
 
 import hashlib
 import shutil
@@ -25,7 +25,7 @@ from fedwitness.network.consortium import SERVER, embedded_key_files, writer_fil
 from ..errors import InputError
 from ..runs.events import RunStarted
 from ..runs.folder import RunFolder
-from ..runs.journal import first_foreign_line, read_events
+from ..runs.journal import first_damaged_line, read_events
 from ..runs.repair import Repair
 from ..runs.results import read_metrics
 from ..runs.stored_ledger import tasks_in_scope, verified_blocks
@@ -93,7 +93,7 @@ def _signer(file: Path) -> Signer:
 
 
 def _records(folder: RunFolder) -> Iterator[records.Record]:
-    """Up to the first damage to the ledger, which whoever opens it then reports."""
+    """Yield the run's records up to the first damage to the ledger, which is reported when the ledger is opened."""
     tasks = tasks_in_scope(folder)
     with suppress(BrokenChain):
         for block in verified_blocks(folder):
@@ -101,7 +101,7 @@ def _records(folder: RunFolder) -> Iterator[records.Record]:
 
 
 def _require_journal(folder: RunFolder, first_round: int) -> None:
-    if line := first_foreign_line(folder.journal):
+    if line := first_damaged_line(folder.journal):
         raise _damaged(folder.journal, f"line {line} is not an event")
     if folder.metrics.exists() and not read_events(folder.journal, RunStarted):
         raise _damaged(folder.journal, "it lacks the start of the run")

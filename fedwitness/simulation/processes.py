@@ -14,7 +14,7 @@ from fedwitness.fl_nodes.events import Emit
 from ..runs.events import ProcessFailed, SettingRefused
 from ..runs.folder import RunFolder
 from ..runs.journal import Journal, parse_events
-from ..runs.locks import heed_stop
+from ..runs.locks import raise_if_stopped
 
 Failure = ProcessFailed | SettingRefused
 
@@ -40,47 +40,47 @@ _FORK_SETTINGS = {
 
 
 class _Launcher:
-    """Creating one starts the process, which imports what every run needs and then waits for its folder."""
+    """The launcher's process. It starts at once, imports what every run needs, and then waits for its folder."""
 
     def __init__(self) -> None:
-        # Every process inherits `held`, so `all_gone` reads as closed when the last of them ends.
-        (self.all_gone, held), (failures, failing) = os.pipe(), os.pipe()
-        self.lifeline, its_end = socket.socketpair()
+        # Every process inherits `held`, so `exit_pipe` reads as closed when the last of them ends.
+        (self.exit_pipe, held), (failures, failing) = os.pipe(), os.pipe()
+        self.control, launchers_end = socket.socketpair()
         for end in failures, failing:
             os.set_blocking(end, False)
         self._failures = open(failures, "rb")  # noqa: SIM115
         environment = {k: v for k, v in python_environment().items() if not k.startswith("FEDWITNESS_EVM_")}
-        with open(held, "wb"), open(failing, "wb"), its_end:
+        with open(held, "wb"), open(failing, "wb"), launchers_end:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _PROGRAM, str(failing)],
-                stdin=its_end.fileno(),
+                stdin=launchers_end.fileno(),
                 stdout=2,  # What a plug-in prints must not land in the JSON on standard output.
                 pass_fds=(held, failing),
                 env=environment | _FORK_SETTINGS,
                 start_new_session=True,  # Ctrl-C reaches the runner alone, which then ends the others in order.
             )
 
-    def end(self, patience: float) -> Failure | None:
-        """Gives the first failure that any process reported."""
-        self.lifeline.close()
-        _is_closed(self.all_gone, patience)
+    def end(self, timeout: float) -> Failure | None:
+        """End the process group, by force after `timeout` seconds. Returns the first failure that it reported."""
+        self.control.close()
+        _is_closed(self.exit_pipe, timeout)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        _is_closed(self.all_gone, _SHUTDOWN_SECONDS)
+        _is_closed(self.exit_pipe, _SHUTDOWN_SECONDS)
         self.process.wait()
-        os.close(self.all_gone)
+        os.close(self.exit_pipe)
         with self._failures:
             events = parse_events(self._failures.readlines(), "the launcher's pipe")
             return next((event for event in events if isinstance(event, Failure)), None)
 
 
-_waiting: list[_Launcher] = []
+_started_early: list[_Launcher] = []
 
 
 @contextmanager
 def head_start() -> Iterator[None]:
-    """The launcher of a run inside this block starts now, while its scenario is still being checked."""
-    _waiting.append(_Launcher())
+    """Start the launcher now, so that it imports torch while the block still checks the scenario."""
+    _started_early.append(_Launcher())
     try:
         yield
     finally:
@@ -88,23 +88,25 @@ def head_start() -> Iterator[None]:
 
 
 def end_head_start() -> None:
-    while _waiting:
-        _waiting.pop().end(0)
+    """End a launcher that was started early and has not been given a run."""
+    while _started_early:
+        _started_early.pop().end(0)
 
 
 def run_processes(folder: RunFolder, lock: int, journal: Journal, on_event: Emit) -> Failure | None:
-    """Returns, or raises, only when every process has ended and all its events are delivered. Gives the first failure.
+    """Run the launcher on the folder, pass each event to `on_event`, and return the first failure, if any.
 
-    They all hold `lock`, so no other run starts in the folder while one of them lingers.
+    It returns, or raises, only when every process has ended and all its events are delivered.
+    The processes all hold `lock`, so no other run starts in the folder while one of them is left.
     """
-    launcher = _waiting.pop() if _waiting else _Launcher()
+    launcher = _started_early.pop() if _started_early else _Launcher()
     try:
         with suppress(BrokenPipeError):
-            socket.send_fds(launcher.lifeline, [bytes(folder.path.absolute())], [journal.write.descriptor, lock])
-        while launcher.process.poll() is None and not _is_closed(launcher.all_gone, _POLL_SECONDS):
+            socket.send_fds(launcher.control, [bytes(folder.path.absolute())], [journal.write.descriptor, lock])
+        while launcher.process.poll() is None and not _is_closed(launcher.exit_pipe, _POLL_SECONDS):
             for event in journal.news():
                 on_event(event)
-            heed_stop(folder)
+            raise_if_stopped(folder)
     finally:
         failure = launcher.end(_SHUTDOWN_SECONDS)
         for event in journal.news():
@@ -113,14 +115,14 @@ def run_processes(folder: RunFolder, lock: int, journal: Journal, on_event: Emit
 
 
 def python_environment() -> dict[str, str]:
-    """For a process that must find what this one finds, and compute on one thread."""
+    """Return the environment for a process that must import what this one can, and compute on one thread."""
     # With a fixed hash seed, a plug-in that loops over a set repeats too.
     fixed = {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(_import_path())}
     return {"TF_CPP_MIN_LOG_LEVEL": "2"} | dict(os.environ) | dict.fromkeys(_THREAD_SETTINGS, "1") | fixed
 
 
 def _import_path() -> list[str]:
-    """The runner's own path, but with the user's folder last, where its files shadow no library."""
+    """Return this process's import path with the user's folder last, where its files shadow no library."""
     first, *rest = (os.path.abspath(entry) for entry in sys.path)
     return [first, *rest] if sys.flags.safe_path else [*rest, first]
 

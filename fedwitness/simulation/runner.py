@@ -10,6 +10,7 @@ from fedwitness.fl_nodes.events import Emit
 
 from ..errors import BadSetting
 from ..extras import needing
+from ..plugins.object_store import save_objects
 from ..runs.folder import PathLike, RunFolder
 from ..runs.repair import Repair
 from ..runs.results import read_metrics, read_summary
@@ -18,9 +19,10 @@ from ..scenarios.resolving import as_written
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import write_yaml
 from .anchoring import RunAnchors
-from .claiming import new_folder, old_folder, require_resumable
+from .claiming import existing_folder, new_folder
 from .driver import RunDriver
 from .private_files import require_keys, require_private_files
+from .resume_checks import require_resumable
 from .run_result import RunResult
 
 __all__ = ["RunResult", "Watcher", "resume_run", "run_scenario"]
@@ -38,6 +40,7 @@ def run_scenario(
         if repair:
             require_keys(repair.folder, scenario)
         with new_folder(out, origin, write_yaml(as_written(scenario)), repair) as (folder, lock):
+            save_objects(as_written(scenario), folder.path)
             return RunDriver(folder, lock, scenario, anchors, watch, started).run()
     except BadSetting as error:
         raise origin.blame(error) from None
@@ -46,7 +49,7 @@ def run_scenario(
 def resume_run(path: PathLike, watch: Emit) -> RunResult:
     """Resume a run from its ledger. A run that is complete is left as it is."""
     started, folder = time.monotonic(), RunFolder(Path(path).expanduser())
-    with old_folder(folder) as lock:
+    with existing_folder(folder) as lock:
         if not folder.journal.exists() and (summary := read_summary(folder)) and summary.status == "completed":
             rows = list(read_metrics(folder).values())
             return RunResult(folder.path, json.loads(folder.summary.read_bytes()), rows, None)

@@ -65,8 +65,9 @@ class _Slot(ctypes.Structure):
 
 
 class Watchdog:
-    """Made before the processes fork. `abandoned` are the steps that hung in an earlier start of the run.
+    """Times the steps in which plug-ins run. Create it before the processes fork.
 
+    `abandoned` are the steps that hung in an earlier start of the run.
     Built-in code does not hang, so a run with no plug-in of the user's has no limits.
     """
 
@@ -86,12 +87,12 @@ class Watchdog:
         self._slots = [(side, multiprocessing.RawValue(_Slot, math.inf, -math.inf)) for side in sides]
 
     def enter(self, process: int) -> None:
-        """At the start of a role's process."""
+        """Select this process's slot. Call it at the start of a role's process."""
         self._side, self._slot = self._slots[process]
 
     @contextmanager
     def watch(self, step: Step) -> Iterator[None]:
-        """Mark a step of this thread. The time of a step that it interrupts starts again afterwards."""
+        """Time a step of this thread. The time of a step that it interrupts starts again afterwards."""
         if step in self.abandoned:
             raise Abandoned(step)
         thread, started = threading.get_ident(), time.monotonic()
@@ -107,7 +108,7 @@ class Watchdog:
             self._mark(thread, outer and outer[1])
 
     def sample(self) -> None:
-        """Note where in the user's files this process's step is, as it nears its limit. From another thread."""
+        """Record where in the user's files this process's step is, as it nears its limit. Called by another thread."""
         with self._lock:
             if not self._plug_ins or time.monotonic() - self._slot.since < self._round_timeout - _SAMPLED_SECONDS:
                 return
@@ -122,12 +123,12 @@ class Watchdog:
             self._slot.describe(self._open[thread][1], place, "".join(stack))
 
     def clients_last_busy(self) -> float:
-        """When the code of some client last ran."""
+        """Return when the code of any client last ran."""
         now = time.monotonic()
         return max(now if slot.since < math.inf else slot.ended for side, slot in self._slots if side == "clients")
 
     def overrun(self, watching_since: float) -> Overrun | None:
-        """In the launcher: a step that is past its limit. Time in which nobody watched may have been a pause."""
+        """Return a step that is past its limit, if any. Time before `watching_since` may have been a pause."""
         for side, slot in self._slots if self._plug_ins else ():
             if (seconds := time.monotonic() - max(since := slot.since, watching_since)) <= self._round_timeout:
                 continue
@@ -144,7 +145,7 @@ class Watchdog:
         return None
 
     def require_free_network(self) -> None:
-        """Before a node takes a timeout as final. Raises `Stuck` if hooks that ran too long may be its cause."""
+        """Raise `Stuck` if slow hooks on traffic may have caused a timeout. Call it before taking one as final."""
         for side, slot in self._slots if self._plug_ins else ():
             if (since := slot.since) < math.inf and _holds_messages(side, slot.description()[0]):
                 self._await_return(slot, since)

@@ -1,4 +1,4 @@
-"""How a run's nodes reach each other, and the default way: on loopback, through the relay."""
+"""Connects a simulated run's nodes. The default is on loopback, through the relay."""
 
 import asyncio
 import socket
@@ -17,36 +17,41 @@ Place = Literal["server", "clients", "router"]
 
 
 class Wiring(Protocol):
-    """Made, and told of every listener, before the processes fork. Gateways have names as nodes do."""
+    """How nodes listen and dial. It is created, and opens every listener, before the processes fork.
 
-    #: The interceptor's own.
+    Gateways have names, as nodes do.
+    """
+
+    #: The interceptor's own listeners.
     listeners: list[socket.socket]
 
     def listen(self, names: Sequence[str], *, is_gateway: bool = False) -> socket.socket:
-        """One listener for all of `names`."""
+        """Open one listener for all of `names`."""
 
     def interceptor(self, taps: Sequence[Tap], packet_taps: Sequence[PacketTap]) -> Callable[[], None]:
-        """What the interceptor's process runs."""
+        """Return the function that the interceptor's process runs."""
 
-    def address(self, name: str) -> str: ...
+    def address(self, name: str) -> str:
+        """Return the address that others dial to reach `name`."""
 
     def admit(self, name: str, sock: socket.socket) -> tuple[str, str]:
-        """The caller and the callee of a connection to the listener of `name`."""
+        """Return the caller and the callee of a connection to the listener of `name`."""
 
-    def dial(self, caller: str, callee: str, address: str, timeout: float) -> socket.socket: ...
+    def dial(self, caller: str, callee: str, address: str, timeout: float) -> socket.socket:
+        """Connect one node to another, through the interceptor."""
 
     def dial_gateway(self, caller: str | None, gateway: str, address: str, timeout: float) -> socket.socket:
-        """With no `caller` it is the experiment's own line, which no attack is shown."""
+        """Connect a node to a gateway. Without `caller` it is the harness's connection, which no attack sees."""
 
     def enter(self, place: Place) -> None:
-        """At the start of a role's process."""
+        """Move this process to its part of the network. Call it at the start of a role's process."""
 
     def observing(self) -> AbstractContextManager[None]:
-        """In the launcher, for as long as the roles run."""
+        """Capture and count traffic in the launcher, for as long as the roles run."""
 
 
-class RelayWiring:
-    """Only the nodes in `tapped` call their gateway through the relay, which the others are spared."""
+class RelayNetwork:
+    """Nodes on loopback, which reach each other through the relay. Only those in `tapped` reach their gateway so."""
 
     def __init__(self, tapped: Set[str]) -> None:
         self.listeners = [listen_on_loopback()]
@@ -81,7 +86,7 @@ class RelayWiring:
         return open_socket(address, timeout)
 
     def enter(self, place: Place) -> None:
-        """All share the host's loopback."""
+        """Do nothing, since all processes share the host's loopback."""
 
     def observing(self) -> AbstractContextManager[None]:
         return nullcontext()

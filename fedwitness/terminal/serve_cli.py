@@ -34,6 +34,8 @@ ServerFile = Annotated[Path, typer.Argument(metavar="SERVER_CONFIG", help="The s
 
 
 class _PlainLines(logging.Formatter):
+    """Formats a log record as one line with no control sequences, since other silos wrote some of its text."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return text(super().formatMessage(record).replace("\n", " ")).plain
 
@@ -102,9 +104,9 @@ def remove(config: ServerFile, name: Annotated[str, typer.Argument(metavar="NAME
 @silo.command()
 def members(config: ServerFile, as_json: Json = False) -> None:
     """List those whom the owner has admitted."""
-    from ..deployment.owner import describe
+    from ..deployment.owner import describe_member
 
-    found = [describe(member) for member in _owner(config).members().values()]
+    found = [describe_member(member) for member in _owner(config).members().values()]
     if as_json:
         print_json(found)
     else:

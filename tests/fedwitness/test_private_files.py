@@ -11,7 +11,7 @@ import pytest
 
 import fedwitness
 from fedwitness.ledger_gateway.world_state import KeyValues
-from fedwitness.runs.locks import sole_writer
+from fedwitness.runs.locks import write_lock
 from tests.support.running import COMMAND, ROOT, SMALL, cli, write
 
 COUNTING = """
@@ -61,7 +61,7 @@ def killed(tmp_path_factory, scenario):
     command = [*COMMAND, "run", write(folder.with_suffix(".yaml"), json.dumps(scenario)), "--out", folder]
     done = subprocess.run(command, env=os.environ | {"KILL_AT": json.dumps(trap)}, start_new_session=True)
     assert done.returncode == -signal.SIGKILL
-    with sole_writer(folder, 60), closing(KeyValues(folder / "private/addresses.sqlite")):
+    with write_lock(folder, 60), closing(KeyValues(folder / "private/addresses.sqlite")):
         return folder
 
 

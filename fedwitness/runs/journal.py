@@ -20,7 +20,11 @@ from . import events as run_events
 AnEvent = TypeVar("AnEvent", bound=Event)
 
 _LINE_START = b'{"kind": "'
-_ENCODER = json.JSONEncoder(default=lambda value: float(value) if isinstance(value, Real) else repr(value))
+# Made once, since `json.dumps` and `json.loads` have a set-up cost for each event.
+_DECODER = json.JSONDecoder()
+_ENCODER = json.JSONEncoder(
+    check_circular=False, default=lambda value: float(value) if isinstance(value, Real) else repr(value)
+)
 _TYPES: dict[str, type[Event]] = {
     member.kind: member
     for module in (node_events, run_events)
@@ -75,7 +79,7 @@ def parse_events(lines: Iterable[bytes], source: object) -> Iterator[Event]:
         if not line.endswith(b"}\n"):
             continue
         try:
-            event = _from_stored(json.loads(line.decode()))
+            event = _from_stored(_DECODER.raw_decode(line.decode())[0])
         except ValueError:
             continue
         except (TypeError, KeyError):

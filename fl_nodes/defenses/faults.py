@@ -11,25 +11,28 @@ is the first signal, and an update's length the second. Honest training imitates
 - A separation is an average over the directions between classes. Two classes have one, along which an unequal
   prevalence pushes too, so the fewer the classes, the further an honest client strays.
 - A last batch of a few samples takes one long, noisy step.
+
+Where the targets are not classes there is no separation, and only the sizes of the update and the buffers count.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from fedwitness.chaincode.records import LocalModel, Task, Tensor, in_node_order
 
 from ..history import Round
-from ..weights import Weights, flatten
+from ..weights import Weights, flatten, is_float
 from .base import Vector
 from .geometry import norm
 from .traces import Trace, Tracer, median_and_deviation
 
 LEAST_CLIENTS = 3
 MAX_SCORE = 100.0
+# In median lengths: the longest update that is allowed to a client whose claims excuse nothing.
+_LONGEST = 3.0
 
 # The most separation that is expected of a client, whatever the median.
 _EXPECTED = 0.45
@@ -46,11 +49,11 @@ _STRAY_OF_UNLIKE, _MOST_UNLIKE = 1.1, 0.4
 # This share of that is enough if the client's own accuracy has lost this share of the median's lead over chance.
 _ADMITTED, _LOST_LEAD = 0.45, 0.75
 # The logarithm of a length may lie so many deviations above the median, within these bounds.
-_LENGTH_DEVIATIONS, _LONG = 5.0, (math.log(1.8), math.log(3))
+_LENGTH_DEVIATIONS, _LONG = 5.0, (math.log(1.8), math.log(_LONGEST))
 # A long update is also this many times the first round's median, and a short one this share of its own round's.
 _LONG_AT_FIRST, _SHORT = 2.5, 0.1
 # With less loss than this, or than a tenth of the median, a client has nothing left to learn.
-_LEARNT = 0.01
+_CONVERGED = 0.01
 # Buffers may be this many times the median's size. A site with other inputs has other statistics, but not by so much.
 _LARGE_BUFFERS = 30.0
 # The cosine at which a round agrees, and the share of it, with the other sign, at which a client opposes it.
@@ -59,6 +62,8 @@ _AGREEMENT, _OPPOSED = 0.3, 0.7
 _LEARNING, _SAME_LOSS = 0.5, 1.2
 # A heading is compared with this many others.
 _PEERS = 100
+# The loss of a model that has learnt nothing: on standardised numbers, on yes-or-no labels, and over 50,000 tokens.
+_UNTRAINED_LOSS = {"numbers": 1.0, "labels": math.log(2), "tokens": math.log(50_000)}
 
 
 @dataclass(frozen=True)
@@ -69,16 +74,23 @@ class Claim:
     accuracy: float | None = None
     loss: float | None = None
     batch_size: float | None = None
+    steps: float | None = None
+    learning_rate: float | None = None
+    #: The global model's score on the client's test samples, where the metric is not accuracy.
+    base_score: float | None = None
 
     @classmethod
     def of(cls, record: LocalModel) -> "Claim":
-        size: Any = record.hyperparameters.get("batch_size")
-        is_size = isinstance(size, int | float) and size >= 1
-        return cls(record.num_samples, record.training_accuracy, record.training_loss, size if is_size else None)
+        def setting(name: str, least: float) -> float | None:
+            value = record.hyperparameters.get(name)
+            return value if isinstance(value, int | float) and value >= least else None
+
+        settings = setting("batch_size", 1), setting("steps", 1), setting("learning_rate", 1e-30)
+        return cls(record.num_samples, record.training_accuracy, record.training_loss, *settings, record.base_score)
 
     def has_converged(self, median_loss: float | None = None) -> bool:
         """Whether it has so little loss left that an honest update may be next to nothing."""
-        return self.loss is not None and self.loss < max(_LEARNT, (median_loss or 0) / 10)
+        return self.loss is not None and self.loss < max(_CONVERGED, (median_loss or 0) / 10)
 
 
 @dataclass(frozen=True)
@@ -87,15 +99,20 @@ class Scale:
 
     length: float
     step: float
+    #: Under a schedule, the rate that the clients trained with.
+    learning_rate: float | None = None
 
     @classmethod
     def of(cls, traces: Sequence[Trace]) -> "Scale":
         return cls(*np.median([(min(trace.length, 1e300), trace.step) for trace in traces], axis=0).tolist())
 
+    def times(self, factor: float) -> "Scale":
+        return replace(self, length=factor * self.length, step=factor * self.step)
+
 
 @dataclass(frozen=True)
 class Verdict:
-    """The score is the worse signal's distance from the usual, as a multiple of what is allowed."""
+    """How one update was judged. `score` is its worse signal's distance from the usual, over what is allowed."""
 
     score: float
     reason: str
@@ -107,19 +124,27 @@ class Verdict:
 
 
 class Judge:
-    """Judges one round. `origin` is its global model as a vector."""
+    """Judges one round. `origin` is its global model as a vector. Without a `task`, the model is a classifier."""
 
-    def __init__(self, tensors: Sequence[Tensor], origin: Vector) -> None:
-        self.trace = Tracer(tensors, origin)
+    def __init__(self, tensors: Sequence[Tensor], origin: Vector, task: Task | None = None) -> None:
+        self.task = task
+        self._targets = task.targets if task else "classes"
+        self.trace = Tracer(tensors, origin, has_classes=self._targets == "classes")
         self._has_batch_norm = any(tensor.nonnegative for tensor in tensors)
-        self._buffers = [t.name for t in tensors if t.buffer and not t.frozen_sha256 and t.dtype.startswith("float")]
+        self._buffers = [t.name for t in tensors if t.buffer and not t.frozen_sha256 and is_float(t.dtype)]
+
+    @property
+    def untrained_loss(self) -> float:
+        """The loss of a model that has learnt nothing."""
+        return _UNTRAINED_LOSS.get(self._targets) or math.log(max(2, self.trace.outputs))
 
     def trace_with_buffers(self, update: Vector, model: Weights) -> Trace:
+        """Trace an update, and add the size of its model's buffers."""
         with np.errstate(over="ignore"):
             return replace(self.trace(update), buffers=math.hypot(*(norm(model[name]) for name in self._buffers)))
 
     def verdicts(self, traces: Sequence[Trace], claims: Sequence[Claim], first: Scale | None) -> list[Verdict]:
-        """One for each of at least `LEAST_CLIENTS`, of which most must be sound. `first` is None in the first round."""
+        """Judge at least `LEAST_CLIENTS` updates, of which most must be sound. `first` is None in the first round."""
         now, samples = Scale.of(traces), np.maximum([claim.samples for claim in claims], 1.0)
         sizes, verdicts = samples / np.median(samples), []
         partings = self._by_separation(traces, claims, sizes, now.step, max(now.step, (first or now).step))
@@ -170,15 +195,16 @@ class Judge:
             return Verdict(float(min(harm, (median - value) / allowed)), reason, "separation")
 
         return [
-            nothing if trace.separation is None else verdict(trace.separation, trace.step, claim, size)
-            for trace, claim, size in zip(traces, claims, sizes, strict=True)
+            nothing if trace.separation is None else verdict(trace.separation, trace.step / excuse, claim, size)
+            for trace, claim, size, excuse in zip(traces, claims, sizes, _noise_of_few(claims), strict=True)
         ]
 
     def _by_length(
         self, traces: Sequence[Trace], claims: Sequence[Claim], sizes: Vector, first: Scale | None
     ) -> list[Verdict]:
-        """An honest length grows with the sample count, but at most in proportion, so either end is allowed.
+        """Judge each update's length.
 
+        An honest length grows with the sample count, at most in proportion and perhaps not at all, so both are allowed.
         Each client's length is scaled by its own count before the median is taken, so one false count moves no bound.
         """
         lengths = _log_lengths(traces)
@@ -192,20 +218,42 @@ class Judge:
             size: (np.median(lengths + np.minimum(size - sizes, 0)), np.median(lengths + np.maximum(size - sizes, 0)))
             for size in set(sizes)
         }
-        for trace, claim, length, size in zip(traces, claims, lengths, sizes, strict=True):
-            least, most = usual[size]
+        errors, noises = np.log(self._relative_errors(claims)), np.log(_noise_of_few(claims))
+        for trace, claim, length, size, error, noise in zip(
+            traces, claims, lengths, sizes, errors, noises, strict=True
+        ):
+            least, most = usual[size][0] + min(error, 0), usual[size][1] + max(error, 0) + noise
             excess = length - most - math.log(_last_batch(claim.samples, batch_size, self._has_batch_norm))
             long = min(excess / (_LONG[1] if size else for_usual), 1 + (excess - at_first) / _LONG[0])
             short = 0 if first and claim.has_converged(loss) else (length - least) / math.log(_SHORT)
-            verdicts.append(Verdict(float(max(long, short)), _told(trace, length), "long" if long > short else "short"))
+            verdicts.append(
+                Verdict(float(max(long, short)), _describe_length(trace, length), "long" if long > short else "short")
+            )
         return verdicts
+
+    def _relative_errors(self, claims: Sequence[Claim]) -> Vector:
+        """Return each client's error over the median's, under regression, and else 1.
+
+        The gradient of a squared error grows with the error, so a site with unusual targets takes a long step.
+        """
+        ratios = np.ones(len(claims))
+        if self.task and self._targets == "numbers":
+            errors = [claim.base_score if self.task.metric in ("rmse", "mae") else None for claim in claims]
+            roots = [math.sqrt(claim.loss) if claim.loss and claim.loss > 0 else None for claim in claims]
+            for figures in errors, roots:
+                if (median := _median(figures) or 0) > 0:
+                    own = np.clip([(figure or median) / median for figure in figures], 0.1, 1e6)
+                    ratios = np.where(np.abs(np.log(own)) > np.abs(np.log(ratios)), own, ratios)
+        return ratios
 
 
 class Localiser:
-    """Judges the rounds of a stored history. It must see them in order until `first` is known."""
+    """Judges a history's rounds against its `first`. It must be given them in order until that is known."""
 
-    def __init__(self) -> None:
-        self.first: Scale | None = None
+    def __init__(self, first: Scale | None = None) -> None:
+        self.first = first
+        #: The length to which an update of the last round can be cut without touching an ordinary one.
+        self.longest = math.inf
         self._missed_loss: float | None = None
 
     def judge_round(
@@ -223,7 +271,7 @@ class Localiser:
         """
         tensors, published, traces = task.model.tensors, round.local_records(in_node_order(round.models)), {}
         if origin is not None:
-            judge = Judge(tensors, origin)
+            judge = Judge(tensors, origin, task)
             with np.errstate(all="ignore"):
                 for record in published:
                     if model := load(record):
@@ -241,14 +289,26 @@ class Localiser:
             self._missed_loss = _median([claim.loss for claim in claims])
 
     def see(self, judge: Judge, traces: Sequence[Trace], claims: Sequence[Claim]) -> list[Verdict]:
-        now, loss = Scale.of(traces), _median([claim.loss for claim in claims])
-        if self.first is None and self._missed_loss and loss is not None:
-            # Updates shrink no faster than the loss, so this errs on the side of the honest.
-            fall = min(max(1.0, self._missed_loss / max(loss, 1e-12)), 1e12)
-            self.first = Scale(fall * now.length, fall * now.step)
-        verdicts = judge.verdicts(traces, claims, self.first)
-        self.first = self.first or now
-        return verdicts
+        """Judge a round from its traces."""
+        task, now, loss = judge.task, Scale.of(traces), _median([claim.loss for claim in claims])
+        if task and task.schedule:
+            now = replace(now, learning_rate=_median([claim.learning_rate for claim in claims]))
+        if self.first is None and loss is not None:
+            self.first = self._estimated_first(judge, now, loss)
+        first = self.first
+        if first and first.learning_rate and now.learning_rate:  # After a warm-up, every update is longer.
+            first = first.times(max(1.0, now.learning_rate / first.learning_rate))
+        self.first, self.longest = self.first or now, _LONGEST * max(now.length, (first or now).length)
+        return judge.verdicts(traces, claims, first)
+
+    def _estimated_first(self, judge: Judge, now: Scale, loss: float) -> Scale | None:
+        """Estimate the scale of the round in which training began, if this is not it."""
+        falls = []
+        if self._missed_loss:  # Updates shrink no faster than the loss, so this errs on the side of the honest.
+            falls.append(self._missed_loss / max(loss, 1e-12))
+        if judge.task and judge.task.start_from:  # The mean square of the gradients falls with the loss.
+            falls.append(math.sqrt(judge.untrained_loss / max(loss, 1e-12)))
+        return now.times(min(max(1.0, *falls), 1e12)) if falls else None
 
 
 def diverged(excluded: Mapping[str, str], models: int) -> list[str]:
@@ -262,7 +322,7 @@ def _score(verdict: Verdict) -> float:
 
 
 def _by_heading(traces: Sequence[Trace], claims: Sequence[Claim], now: Scale) -> list[Verdict]:
-    """With few classes a separation has wide bounds. An update that undoes what the others agree on shows here.
+    """Find updates that undo what the others agree on. With few classes, a separation cannot show them.
 
     An honest site of another prevalence opposes the others too, but after the first round its loss is higher.
     """
@@ -283,7 +343,7 @@ def _by_heading(traces: Sequence[Trace], claims: Sequence[Claim], now: Scale) ->
 
 
 def _by_buffers(traces: Sequence[Trace], sizes: Vector) -> list[Verdict]:
-    """Inputs are scaled over all sites, so a small site's may lie further out, in proportion."""
+    """Judge the buffers' size. Inputs are scaled over all sites, so a small site's may lie further out."""
     norms = np.minimum([trace.buffers for trace in traces], 1e100)
     ratios = norms / max(1.0, float(np.median(norms)))
     scores = np.log(np.maximum(ratios * np.minimum(sizes, 1), 1e-300)) / math.log(_LARGE_BUFFERS)
@@ -294,7 +354,7 @@ def _by_buffers(traces: Sequence[Trace], sizes: Vector) -> list[Verdict]:
 
 
 def _last_batch(samples: int, batch_size: float | None, has_batch_norm: bool = False) -> float:
-    """The factor by which the noise of a small last batch may lengthen an update."""
+    """Return the factor by which the noise of a small last batch may lengthen an update."""
     if not batch_size or samples < batch_size or not (last := samples % batch_size):
         return 1.0
     if has_batch_norm and last >= 2:  # It divides by the deviation of those few.
@@ -302,11 +362,23 @@ def _last_batch(samples: int, batch_size: float | None, has_batch_norm: bool = F
     return math.sqrt(1 + batch_size / last / math.ceil(samples / batch_size))
 
 
+def _noise_of_few(claims: Sequence[Claim]) -> Vector:
+    """Return the factor by which having few samples may lengthen each update, where all take the same steps.
+
+    A client that sees fewer different samples averages less noise away, and no longer makes up for it by fewer steps.
+    """
+    steps, batch_size = _median([claim.steps for claim in claims]), _median([claim.batch_size for claim in claims])
+    if not (steps and batch_size):
+        return np.ones(len(claims))
+    seen = np.clip([claim.samples for claim in claims], 1.0, steps * batch_size)
+    return np.asarray(np.sqrt(np.maximum(np.median(seen) / seen, 1)))
+
+
 def _log_lengths(traces: Sequence[Trace]) -> Vector:
     return np.asarray(np.log(np.clip([trace.length for trace in traces], 1e-300, 1e300)))
 
 
-def _told(trace: Trace, above_median: float) -> str:
+def _describe_length(trace: Trace, above_median: float) -> str:
     if not trace.length:
         return "its update is empty"
     if abs(above_median) > math.log(1e100):
@@ -315,6 +387,6 @@ def _told(trace: Trace, above_median: float) -> str:
 
 
 def _median(claims: Sequence[float | None]) -> float | None:
-    """Unless most clients claim nothing."""
+    """Return the median claim, or None if most clients make none."""
     given = [claim for claim in claims if claim is not None]
     return float(np.median(given)) if 2 * len(given) > len(claims) else None

@@ -11,14 +11,12 @@ from pydantic import Field
 from fedwitness.chaincode.records import MAX_ROUNDS
 
 from .base import Defense, RuleContext, Updates, Vector, require
-from .faults import LEAST_CLIENTS, Claim, Judge, Scale
+from .faults import LEAST_CLIENTS, Claim, Judge, Localiser, Scale
 from .geometry import clip_rows, norms
 from .traces import Trace, Tracer, median_and_deviation
 
 # No client has this name, so it can share the state with theirs.
 _FIRST = "the first round"
-# In median lengths, of this round or the first: the most that the judge allows a client that claims nothing.
-_LONGEST = 3.0
 
 
 @dataclass(frozen=True)
@@ -36,17 +34,17 @@ class Quarantine(Defense):
         require(clients >= LEAST_CLIENTS, f"{LEAST_CLIENTS} clients", clients)
 
     def before(self, updates: Updates, weights: Vector, context: RuleContext) -> Updates:
-        judge = Judge(context.tensors, context.global_model)
+        judge = Judge(context.tensors, context.global_model, getattr(context, "task", None))
         traces = list(map(judge.trace, updates))
         if context.rules_version == 1:
             scores = _scores_of_version_1(judge.trace, traces, context.samples)
         else:
-            first = Scale(*context.state[_FIRST]) if _FIRST in context.state else None
+            localiser = Localiser(Scale(*context.state[_FIRST]) if _FIRST in context.state else None)
             claims = [Claim.of(record) for record in context.records] or list(map(Claim, context.samples))
-            scores = np.array([verdict.score for verdict in judge.verdicts(traces, claims, first)])
-            now = Scale.of(traces)
-            context.state.setdefault(_FIRST, astuple(now))
-            clip_rows(updates, norms(updates), _LONGEST * max(now.length, (first or now).length))
+            scores = np.array([verdict.score for verdict in localiser.see(judge, traces, claims)])
+            assert localiser.first
+            context.state[_FIRST] = astuple(localiser.first)
+            clip_rows(updates, norms(updates), localiser.longest)
         context.decides_between(scores, 1.0)
         accused = (client for client, score in zip(context.node_ids, scores, strict=True) if score > 1)
         context.state.update(dict.fromkeys(accused, context.round_id + self.rounds))
@@ -55,7 +53,7 @@ class Quarantine(Defense):
 
 
 def _scores_of_version_1(tracer: Tracer, traces: Sequence[Trace], samples: Sequence[int]) -> Vector:
-    """The arithmetic by which a task under version 1 of the rules is judged. It must never change."""
+    """Score the updates as version 1 of the rules did. This arithmetic must never change."""
     lengths = np.log(np.clip([trace.length for trace in traces], 1e-300, 1e300))
     usual, deviation = median_and_deviation(lengths)
     sizes = np.log(np.maximum(samples, 1.0))
@@ -64,10 +62,10 @@ def _scores_of_version_1(tracer: Tracer, traces: Sequence[Trace], samples: Seque
     scores: Vector = np.maximum(
         (lengths - np.maximum(sizes, 0)) / allowed, (np.minimum(sizes, 0) - lengths) / math.log(10)
     )
-    told = {row: trace.separation for row, trace in enumerate(traces) if trace.separation is not None}
-    if len(told) >= LEAST_CLIENTS and (tracer.outputs - 1) * tracer.inputs >= 64:
-        usual, deviation = median_and_deviation(list(told.values()))
-        bound = min(0.35, 4 * math.hypot(deviation, 0.02, 0.25 / len(told)))
-        for row, separation in told.items():
+    separations = {row: trace.separation for row, trace in enumerate(traces) if trace.separation is not None}
+    if len(separations) >= LEAST_CLIENTS and (tracer.outputs - 1) * tracer.inputs >= 64:
+        usual, deviation = median_and_deviation(list(separations.values()))
+        bound = min(0.35, 4 * math.hypot(deviation, 0.02, 0.25 / len(separations)))
+        for row, separation in separations.items():
             scores[row] = max(scores[row], (usual - separation) / bound)
     return scores

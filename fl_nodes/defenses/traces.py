@@ -1,4 +1,4 @@
-"""Reduces an update to the few numbers by which faulty ones are told from the rest."""
+"""Reduces an update to the few numbers by which localisation tells faulty ones from the rest."""
 
 import math
 from collections.abc import Sequence
@@ -15,8 +15,9 @@ _HEADING_VALUES = 1024
 
 @dataclass(frozen=True)
 class Trace:
-    """`length` is that of the whole update, and `step` that of its part in the output layer.
+    """The summary of one update. Only a classifier's has a `step`, a `separation` and a `heading`.
 
+    `length` is that of the whole update, and `step` that of its part in the output layer.
     `separation` is the share of that step which went into parting the classes' rows, from -1 to 1. `buffers` is the
     norm of the model's floating-point buffers, where those are known. `heading` is a sample of the update, as a
     unit vector.
@@ -30,17 +31,20 @@ class Trace:
 
 
 def output_layer(tensors: Sequence[Tensor]) -> Tensor | None:
-    """The last trained tensor that is no vector."""
+    """Return the last trained tensor that is no vector."""
     return next((tensor for tensor in reversed(tensors) if len(tensor.shape) > 1 and not tensor.buffer), None)
 
 
 class Tracer:
-    """Traces the updates of one round. `origin` is the global model as a vector."""
+    """Traces the updates of one round. `origin` is the global model as a vector.
 
-    def __init__(self, tensors: Sequence[Tensor], origin: Vector) -> None:
+    Without `has_classes`, no layer is taken for a classifier's, and a trace is only a length.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], origin: Vector, has_classes: bool = True) -> None:
         trained, self._start, self._shape = [tensor for tensor in tensors if not tensor.buffer], 0, [1, 0]
         self._has_classes_last = False
-        if (layer := output_layer(trained)) and math.prod(layer.shape):
+        if has_classes and (layer := output_layer(trained)) and math.prod(layer.shape):
             place = trained.index(layer)
             self._start, self._shape = sum(math.prod(tensor.shape) for tensor in trained[:place]), layer.shape
             # Keras has the classes last, and PyTorch first. A bias says which.
@@ -66,7 +70,7 @@ class Tracer:
         return Trace(length, float(moved), separation, heading=heading if np.isfinite(heading).all() else None)
 
     def _centred(self, vector: Vector) -> Vector:
-        """A row for each class, less their mean, which no prediction depends on. One logit is a difference already."""
+        """Return each class's row less their mean, which no prediction depends on. One logit is left as it is."""
         layer = vector[self._start : self._start + math.prod(self._shape)].astype(np.float64).reshape(self._shape)
         rows = layer.reshape(-1, self._shape[-1]).T if self._has_classes_last else layer.reshape(self._shape[0], -1)
         centred: Vector = rows - rows.mean(axis=0) if len(rows) > 1 else rows
@@ -74,6 +78,6 @@ class Tracer:
 
 
 def median_and_deviation(values: Sequence[float] | Vector) -> tuple[float, float]:
-    """The median, and the standard deviation as the median absolute deviation estimates it."""
+    """Return the median, and the standard deviation as the median absolute deviation estimates it."""
     median = float(np.median(values))
     return median, 1.4826 * float(np.median(np.abs(np.subtract(values, median))))

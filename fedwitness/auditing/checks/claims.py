@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -50,17 +51,22 @@ class ClaimsCheck(Check):
             return ()
         models = [round.models[client] for client in records.in_node_order(round.models)]
         claims = [(model.record, location_of(model)) for model in models if model.record.num_samples]
+        most_scored = _most_scored(round.global_record.record.hyperparameters)
         for record, at in claims:
-            self._add_count(record, at)
-        self._add_losses(
-            [(r, at) for r, at in claims if r.training_accuracy is not None and (r.training_loss or 0) > 0]
-        )
+            if record.num_samples <= most_scored:
+                self._add_count(record, at)
+        if _has_cross_entropy(context.task):
+            losses = [(r, at) for r, at in claims if r.training_accuracy is not None and (r.training_loss or 0) > 0]
+            self._add_losses(losses, most_scored)
         return ()
 
     def on_end(self, context: AuditContext) -> Iterator[Finding]:
         if (targets := context.task.targets) != "classes":
             message = f"The targets are {targets}, not classes, so no claimed loss or sample count was tested."
             yield Location().note("needs-classes", None, f"{message} Those tests need a count of right answers.")
+        elif not _has_cross_entropy(context.task):
+            message = "The loss is the objective's own, so no claimed accuracy was tested against it."
+            yield Location().note("needs-classes", None, message)
         yield from self._accuracy.suspicions()
         # A learner may compute its accuracy in another way, and then most claims are no whole number.
         if self._fits[True] > self._fits[False]:
@@ -92,12 +98,12 @@ class ClaimsCheck(Check):
         if fits and samples == counts.samples and len(counts.right) < _ENOUGH_COUNTS:
             counts.right.add(right)
 
-    def _add_losses(self, claims: list[tuple[records.LocalModel, Location]]) -> None:
+    def _add_losses(self, claims: list[tuple[records.LocalModel, Location]], most_scored: float) -> None:
         """Compare the loss per error, which is alike for honest clients and far higher for one that hides errors."""
         if len(claims) < _LEAST_CLIENTS:
             return
         losses, accuracies, samples = np.array(
-            [(r.training_loss, r.training_accuracy, r.num_samples) for r, _ in claims]
+            [(r.training_loss, r.training_accuracy, min(r.num_samples, most_scored)) for r, _ in claims]
         ).T
         loss_per_error = np.log(losses) - np.log(1 - accuracies + 1 / samples)
         excess = loss_per_error - np.median(loss_per_error)
@@ -109,3 +115,14 @@ class ClaimsCheck(Check):
                 f"{record.training_loss:.3g}: for each error, {math.exp(min(over, 700)):.3g} times the median client's"
             )
             self._accuracy.add(record.node_id, at, odd if over > bar and matters else None)
+
+
+def _has_cross_entropy(task: records.Task) -> bool:
+    """Whether the loss falls with the errors. Another, such as one with smoothed labels, stays high without any."""
+    return not task.objective or task.objective.name == "classification"
+
+
+def _most_scored(asked: dict[str, Any]) -> float:
+    """Return the most samples that a training accuracy covers. A fixed number of steps may end inside an epoch."""
+    steps, batch_size = asked.get("steps"), asked.get("batch_size")
+    return max(1, steps * batch_size) if isinstance(steps, int) and isinstance(batch_size, int) else math.inf

@@ -13,7 +13,7 @@ from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Vector
 from fedwitness.fl_nodes.defenses.faults import Claim, Localiser, Verdict
 from fedwitness.fl_nodes.history import Round
-from fedwitness.fl_nodes.weights import UnusableModel, Weights, flatten, load_weights
+from fedwitness.fl_nodes.weights import UnusableModel, Weights, flatten, load_weights, precision_of
 
 from ..context import AuditContext
 from ..findings import Finding, Location
@@ -23,6 +23,8 @@ from .base import Check, location_of
 
 # Two updates that differ by no more than this share of their length count as copies.
 _COPY = 0.02
+# Within this share they are the same, but for the rounding of the comparison.
+_SAME = 1e-6
 # Updates are compared with all others in batches of this size.
 _BATCH = 512
 
@@ -38,7 +40,7 @@ class _Update:
 class UpdatesCheck(Check):
     """Suspects whomever localisation accuses, and finds copies and repeats. It keeps one sketch for each client."""
 
-    codes = ("empty-update", "outlying-update", "faulty-update", "copied-update", "stale-update")
+    codes = ("empty-update", "outlying-update", "faulty-update", "copied-update", "stale-update", "needs-classes")
     covers = (records.LocalModel,)
 
     def __init__(self) -> None:
@@ -72,10 +74,15 @@ class UpdatesCheck(Check):
                 self._count_verdict(update, verdicts[update.record.node_id], context)
             else:
                 self._count_if_empty(update)
-        self._compare([update for update in updates if 0 < update.length < np.inf], round, origin)
+        self._compare([update for update in updates if 0 < update.length < np.inf], round, origin, task)
         return ()
 
     def on_end(self, context: AuditContext) -> Iterator[Finding]:
+        if (targets := context.task.targets) != "classes":
+            message = (
+                f"The targets are {targets}, not classes, so updates were judged by their size and not their direction."
+            )
+            yield Location().note("needs-classes", None, message)
         empty, long, faulty = (pattern.suspicions() for pattern in self._by_signal.values())
         stale = self._stale.suspicions()
         yield from (*empty, *self._copied.suspicions(), *stale, *long)
@@ -99,18 +106,19 @@ class UpdatesCheck(Check):
         client, is_empty = update.record.node_id, not (update.length or Claim.of(update.record).has_converged())
         self._by_signal["short"].add(client, update.at, f"the update of {client} is empty" if is_empty else None)
 
-    def _compare(self, updates: list[_Update], round: Round, origin: Vector) -> None:
+    def _compare(self, updates: list[_Update], round: Round, origin: Vector, task: records.Task) -> None:
         """Compare each update with its client's previous one, and with the others of its round."""
         asked: dict[str, Any] = round.global_record.record.hyperparameters
         batch_size = asked["batch_size"] if isinstance(asked.get("batch_size"), int) else 0
+        precision = precision_of("bfloat16" if any(t.dtype == "bfloat16" for t in task.model.tensors) else origin.dtype)
         with np.errstate(all="ignore"):
-            rounding = 2 * float(np.finfo(origin.dtype).eps * np.linalg.norm(self._sketch(origin)))
+            rounding = 2 * float(precision * np.linalg.norm(self._sketch(origin)))
         # A client with one batch has no noise of its own, so it may repeat itself, and Adam sends little but its signs.
         noisy = [update for update in updates if update.record.num_samples > batch_size]
         for update in updates:
             self._count_if_stale(update, rounding, is_noisy=update.record.num_samples > batch_size)
         if len(comparable := noisy if asked.get("optimizer") == "adam" else updates) > 1:
-            self._count_copies(comparable)
+            self._count_copies(comparable, has_common_drift=bool(task.algorithm or asked.get("weight_decay")))
 
     def _count_if_stale(self, update: _Update, rounding: float, is_noisy: bool) -> None:
         record, client, evidence = update.record, update.record.node_id, None
@@ -123,7 +131,11 @@ class UpdatesCheck(Check):
         self._stale.add(client, update.at, evidence)
         self._previous[client] = record.sha256, record.base_sha256, update.sketch
 
-    def _count_copies(self, updates: list[_Update]) -> None:
+    def _count_copies(self, updates: list[_Update], has_common_drift: bool) -> None:
+        """Find each update's nearest neighbour.
+
+        SCAFFOLD and weight decay move all clients alike. There, a copy must also be far nearer than the others are.
+        """
         sketches, lengths = np.stack([u.sketch for u in updates]), np.array([u.length for u in updates])
         for start in range(0, len(updates), _BATCH):
             rows = slice(start, start + _BATCH)
@@ -134,7 +146,10 @@ class UpdatesCheck(Check):
             for update, own in zip(updates[rows], gaps, strict=True):
                 client, nearest = update.record.node_id, updates[int(own.argmin())].record.node_id
                 evidence = f"the updates of {client} and {nearest} differ by {own.min():.2%} of their length"
-                self._copied.add(client, update.at, evidence if own.min() <= _COPY else None)
+                bound = _COPY
+                if has_common_drift and own.min() <= _COPY:
+                    bound = max(_COPY * float(np.median(own[np.isfinite(own)])), _SAME)
+                self._copied.add(client, update.at, evidence if own.min() <= min(bound, _COPY) else None)
 
 
 def _load(context: AuditContext, record: records.ModelRecord) -> Weights | None:

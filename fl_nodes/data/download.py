@@ -30,7 +30,7 @@ def cache_folder() -> Path:
 
 
 def download_once(url: str, md5: str, target: Path, progress: Progress) -> None:
-    """Download `url` to `target`, unless that is there. MD5 is the checksum that these data sets' keepers publish."""
+    """Download `url` to `target`, unless that is there. MD5 is the checksum that these data sets publish."""
     from urllib3.exceptions import HTTPError
 
     if target.is_file() and _md5(target) == md5:
@@ -59,7 +59,7 @@ def download_once(url: str, md5: str, target: Path, progress: Progress) -> None:
 
 @contextmanager
 def _opened(url: str) -> Iterator["Response"]:
-    """The response that holds the file. Google Drive first sends a page that asks to confirm a large download."""
+    """Open the response that holds the file. Google Drive first sends a page that asks to confirm a large download."""
     import requests
 
     with requests.Session() as session:

@@ -1,4 +1,4 @@
-"""How a data set became a model's inputs and outputs, in the form that a task declares."""
+"""Describes a data set's features, outputs and scaling in the form that a task declares."""
 
 import json
 

@@ -18,7 +18,7 @@ def gap(column: str) -> str:
 
 
 def gap_of(number: str) -> str:
-    """The phrase for the gaps in the column of that phrase."""
+    """Return the phrase for the gaps in the column of that phrase."""
     return gap(number.removeprefix(_NUMBER))
 
 
@@ -31,12 +31,12 @@ def class_(column: str, value: object) -> str:
 
 
 def target(column: str) -> str:
-    """The phrase for a column of numbers to predict."""
+    """Return the phrase for a column of numbers to predict."""
     return _TARGET + column
 
 
 def label(column: str) -> str:
-    """The phrase for a column of 0 and 1 to predict."""
+    """Return the phrase for a column of 0 and 1 to predict."""
     return _LABEL + column
 
 
@@ -69,7 +69,7 @@ def is_vocabulary(phrase: str) -> bool:
 
 
 def column_of(phrase: str) -> str:
-    """The column that a feature comes from: as much of its name as every shortened phrase keeps."""
+    """Return the column that a feature comes from, cut to the length that a shortened phrase keeps."""
     name = phrase.removeprefix(_NUMBER) if is_number(phrase) else phrase.partition(" = ")[0].removesuffix(_GAP)
     return name[: _HEAD - len(_NUMBER)]
 

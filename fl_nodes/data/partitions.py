@@ -1,4 +1,4 @@
-"""Ways to share the training samples out."""
+"""The built-in partitions, which choose each client's training samples."""
 
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from .samples import DataError, DataSet
-from .sharing import Indices, apportion, deal, rows_by_group
+from .sharing import Indices, apportion, draw_by_class, rows_by_group
 
 Count = Annotated[int, Field(ge=0)]
 
@@ -37,7 +37,7 @@ class Dirichlet:
     def __call__(self, data: DataSet, clients: int, each: int | None, rng: np.random.Generator) -> list[Indices]:
         sizes = np.bincount(data.train.y)
         counts = self._by_class(sizes, clients, rng) if each is None else self._by_client(sizes, clients, each, rng)
-        return deal(data.train.y, counts, rng)
+        return draw_by_class(data.train.y, counts, rng)
 
     def _by_class(self, sizes: Indices, clients: int, rng: np.random.Generator) -> Indices:
         counts = np.stack([apportion(n, rng.dirichlet([self.alpha] * clients)) for n in sizes], axis=1)
@@ -79,7 +79,7 @@ class Shards:
         if len(chosen) < count or (each or 0) % self.per_client:
             raise DataError("data.partition.per_client", f"{len(chosen)} samples do not make {count} equal shards")
         shards = np.array_split(chosen[np.argsort(data.train.y[chosen], kind="stable")], count)
-        return [np.concatenate([shards[n] for n in hand]) for hand in rng.permutation(count).reshape(clients, -1)]
+        return [np.concatenate([shards[n] for n in own]) for own in rng.permutation(count).reshape(clients, -1)]
 
 
 @dataclass(frozen=True)

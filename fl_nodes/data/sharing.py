@@ -1,4 +1,4 @@
-"""From a partition's choice of training samples to each client's share of both splits."""
+"""Applies a partition, and gives each client test samples to match its training samples."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ Partition = Callable[[DataSet, int, int | None, np.random.Generator], list[Indic
 
 @dataclass(frozen=True, eq=False)
 class Share:
+    """One client's rows of the training split and of the test split."""
+
     train: Indices
     test: Indices
 
@@ -50,11 +52,11 @@ def share_out(
     held = np.stack([np.bincount(train_y[train], minlength=classes) for train in trains])
     test_sizes = np.bincount(test_y, minlength=classes)
     test_counts = np.stack([apportion(n, held[:, label]) for label, n in enumerate(test_sizes)], axis=1)
-    return [Share(*pair) for pair in zip(trains, deal(test_y, test_counts, rng), strict=True)]
+    return [Share(*pair) for pair in zip(trains, draw_by_class(test_y, test_counts, rng), strict=True)]
 
 
 def set_aside(shares: list[Share], total: int, count: int, rng: np.random.Generator) -> tuple[Indices, list[Share]]:
-    """Samples for the server: those that no client has if there are enough, and the rest from the clients."""
+    """Take `count` training samples for the server, unused ones first. Return them, and the shares without them."""
     order = rng.permutation(total)
     is_used = np.isin(order, np.concatenate([share.train for share in shares]))
     spare = order[np.argsort(is_used, kind="stable")]
@@ -76,16 +78,16 @@ def _are_indices(indices: NDArray[np.generic], total: int) -> bool:
 
 
 def apportion(total: int, shares: NDArray[np.float64] | Indices) -> Indices:
-    """Whole numbers in these proportions that add up to `total`, or zeros if no share is above 0."""
+    """Split `total` into whole numbers in these proportions. They are all 0 if no share is above 0."""
     running = np.cumsum(shares)
     edges: Indices = np.rint(running / (running[-1] or 1) * total).astype(np.int64)
     return np.ediff1d(edges, to_begin=edges[0])
 
 
-def deal(labels: Indices, counts: Indices, rng: np.random.Generator) -> list[Indices]:
-    """`counts[client, label]` random samples of each label for each client."""
-    piles = [
+def draw_by_class(labels: Indices, counts: Indices, rng: np.random.Generator) -> list[Indices]:
+    """Draw `counts[client, label]` random samples of each label for each client."""
+    by_class = [
         np.split(rng.permutation(np.flatnonzero(labels == label)), np.cumsum(counts[:, label]))[:-1]
         for label in range(counts.shape[1])
     ]
-    return [np.concatenate(hand) for hand in zip(*piles, strict=True)]
+    return [np.concatenate(own) for own in zip(*by_class, strict=True)]

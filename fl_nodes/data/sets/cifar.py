@@ -1,4 +1,4 @@
-"""CIFAR-10 in its original Python pickles, from which nothing but arrays is built."""
+"""Reads CIFAR-10's original pickles, with an unpickler that builds only arrays."""
 
 import pickle
 import tarfile
@@ -33,7 +33,7 @@ class Cifar10(DataSource):
         return archive
 
     def shape(self, path: Path) -> DataSet:
-        """From the archive, its unpacked folder, or an .npz of it."""
+        """Read the archive, its unpacked folder, or an .npz of it."""
         if path.is_dir() and len(inside := [*path.glob(_FOLDER)] or [*path.glob("*.tar.gz"), *path.glob("*.npz")]) == 1:
             path = inside[0]
         if path.suffix == ".npz":

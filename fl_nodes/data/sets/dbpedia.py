@@ -1,4 +1,4 @@
-"""DBPedia-14."""
+"""Reads DBPedia-14."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""The IDX files of MNIST and its look-alikes."""
+"""Reads the IDX files of MNIST and of the sets in its format."""
 
 import gzip
 import math
@@ -17,7 +17,7 @@ MAX_IDX_BYTES = 2**31
 
 
 def find_idx(folder: Path, name: str) -> Path:
-    """Under its original name, unpacked, or with the dot that the archive's own member name has."""
+    """Find an IDX file: gzipped, unpacked, or named with a dot, as the archive's own member is."""
     plain = name.removesuffix(".gz")
     for candidate in name, plain, plain.replace("-idx", ".idx"):
         if (folder / candidate).is_file():
@@ -44,7 +44,7 @@ def read_idx(path: Path | zipfile.Path, dimensions: int) -> NDArray[np.uint8]:
 
 
 def _unpacked(raw: IO[bytes], most: int) -> bytes:
-    """In a few long calls. `gzip` makes thousands of short ones, and each waits while another thread imports torch."""
+    """Decompress in a few long calls. `gzip` makes thousands, and each waits while another thread imports torch."""
     pieces, packed = [], raw.read(most + most // 100 + 2**20)
     while packed and most:
         member = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)

@@ -25,7 +25,7 @@ MAX_SIDE = 1024
 _LEAST_GREYS = 64
 _SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 # What Windows and macOS leave in a folder, besides names that start with a dot.
-_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 _TEST_FOLDERS = ("test", "val", "valid", "validation")
 
 # Each class's name, with its files.
@@ -71,7 +71,7 @@ class ImageFolder(DataSource):
         return replace(image_set(train, test, len(classes)), meaning=names, notes=notes)
 
     def _common_form(self, files: list[Path]) -> tuple[str, tuple[int, int]]:
-        """The mode and size that all pictures are given, from their headers alone."""
+        """Choose the mode and size that all pictures are given, from their headers alone."""
         sizes, mode = dict[tuple[int, int], Path](), "L"
         for file in files:
             with _opened(file) as image:
@@ -89,16 +89,16 @@ class ImageFolder(DataSource):
         return mode, size
 
 
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
+def _is_system_file(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if not _is_litter(entry.name))
+    return sorted(entry for entry in folder.iterdir() if not _is_system_file(entry.name))
 
 
 def _split_folders(path: Path) -> tuple[list[Path], list[Path]]:
-    """The one or two folders that hold the classes' folders, and the further splits that are not read."""
+    """Find the one or two folders that hold the classes' folders, and the further splits that are not read."""
     folders = {entry.name.lower(): entry for entry in _entries(path) if entry.is_dir()}
     tests = [folders[name] for name in _TEST_FOLDERS if name in folders]
     # Beside other folders, train is a class.
@@ -115,11 +115,13 @@ def _split_folders(path: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _list_classes(root: Path) -> tuple[_Listing, list[Path]]:
-    """The classes that have pictures, and all else that the folder holds."""
+    """List the classes that have pictures, and all else that the folder holds."""
     listing, others = {}, []
     for entry in _entries(root):
         inside = sorted(entry.rglob("*")) if entry.is_dir() else []
-        files = [file for file in inside if file.is_file() and not any(map(_is_litter, file.relative_to(entry).parts))]
+        files = [
+            file for file in inside if file.is_file() and not any(map(_is_system_file, file.relative_to(entry).parts))
+        ]
         if pictures := [file for file in files if file.suffix.lower() in _SUFFIXES]:
             listing[unicodedata.normalize("NFC", entry.name)] = pictures  # macOS stores names decomposed.
         others += [file for file in files if file.suffix.lower() not in _SUFFIXES] if pictures else [entry]
@@ -136,7 +138,7 @@ def _samples(listing: _Listing, classes: list[str], mode: str, size: tuple[int, 
 
 
 def _pixels(image: "Image", mode: str, size: tuple[int, int]) -> NDArray[np.uint8]:
-    """A picture as a viewer shows it: upright, on white, and as (channels, height, width)."""
+    """Return a picture as a viewer shows it: upright, on white, and as (channels, height, width)."""
     from PIL import Image, ImageOps
 
     if image.mode in ("I", "F"):

@@ -1,4 +1,4 @@
-"""LEAF's six sets, in the JSON that its scripts write. Each user is a group."""
+"""Reads LEAF's six sets from the JSON that its scripts write. Each user is a group."""
 
 import gzip
 import json

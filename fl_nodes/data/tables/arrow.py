@@ -14,5 +14,5 @@ __all__ = ["Cells", "arrow_csv", "joined", "pa", "pc"]
 
 
 def joined(columns: Iterable[Cells], kind: Any) -> Cells:
-    """The columns end to end, with no copy, so that one call works on them all."""
+    """Join the columns end to end, with no copy, so that one call works on them all."""
     return pa.chunked_array([chunk for column in columns for chunk in column.chunks], kind)

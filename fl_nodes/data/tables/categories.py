@@ -1,4 +1,4 @@
-"""Columns whose cells name something: the label, a category or the group."""
+"""Reads the columns whose cells are names: the label, a category or the group."""
 
 import re
 import unicodedata
@@ -133,7 +133,7 @@ class CategoryColumn:
     def _values(
         self, spellings: list[_Spelling], are_numbers: bool
     ) -> tuple[list[str | float], dict[str | float, str]]:
-        """What each spelling means, and all the column's values with a spelling of each."""
+        """Return what each spelling means, and all the column's values with a spelling of each."""
         as_numbers = are_numbers and all(read_number(text, ".") is not None for text in self.listed)
 
         def value(text: str, decimal: str) -> str | float:
@@ -153,7 +153,7 @@ class CategoryColumn:
 
 
 def _same_value(text: str, decimal: str, choices: Mapping[str, str] | Sequence[str]) -> str | None:
-    """The choice that is spelled so or, failing that, is the same number."""
+    """Return the choice that is spelled so or, failing that, is the same number."""
     if text in choices:
         return text
     number = read_number(text, decimal) if choices else None

@@ -1,4 +1,4 @@
-"""One CSV file as named columns."""
+"""Reads one CSV file into named columns."""
 
 import csv
 import io
@@ -28,7 +28,7 @@ def tidy(cell: str) -> str:
 
 
 def folded(name: str) -> str:
-    """The form in which names are compared."""
+    """Normalise a name's case and spaces, for comparing it with others."""
     return " ".join(tidy(name).casefold().split())
 
 
@@ -50,7 +50,7 @@ class _Body:
     lines_above: int
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row that is not blank, with the number of its last line."""
+        """Yield each row that is not blank, with the number of its last line."""
         reader = csv.reader(io.StringIO(self.text), delimiter=self.delimiter, skipinitialspace=True, strict=True)
         end = self.lines_above
         try:
@@ -131,7 +131,7 @@ def _read_text(path: Path, encoding: str) -> str:
 
 
 def _record(lines: list[str], start: int, delimiter: str) -> tuple[list[str], int]:
-    """The folded cells of the row that starts on that line, and the line after it."""
+    """Return the folded cells of the row that starts on that line, and the line after it."""
     # A name in quotes may span lines. A title's stray quote must not.
     for source, strict in (lines[start:], True), (lines[start : start + 1], False):
         with suppress(csv.Error):
@@ -141,7 +141,7 @@ def _record(lines: list[str], start: int, delimiter: str) -> tuple[list[str], in
 
 
 def _find_header(path: Path, lines: list[str], label: str) -> tuple[list[str], str, int]:
-    """The first line that has the label's column, the delimiter that shows it, and the line after it."""
+    """Return the first line that has the label's column, the delimiter that shows it, and the line after it."""
     for start in range(min(len(lines), _LINES_ABOVE_HEADER)):
         for delimiter in ",;\t|":
             header, end = _record(lines, start, delimiter)
@@ -152,7 +152,7 @@ def _find_header(path: Path, lines: list[str], label: str) -> tuple[list[str], s
 
 
 def _find_first_row(path: Path, lines: list[str], names: list[str], label: str) -> tuple[str, int, int]:
-    """The delimiter, the line on which the rows start, and how many lines of title are above it."""
+    """Return the delimiter, the line on which the rows start, and how many lines of title are above it."""
     titles = 0
     for start in range(min(len(lines), _LINES_ABOVE_HEADER)):
         # The comma is last, since the others' rows may hold decimal commas.
@@ -181,7 +181,7 @@ def _is_title(cells: list[str]) -> bool:
 
 
 def _regular_cells(body: _Body, header: list[str], hint: NumberHint | None) -> list[Cells] | None:
-    """The columns as Arrow reads them, or None unless all rows are as long as the header and well quoted."""
+    """Read the columns with Arrow. Return None unless all rows are as long as the header and well quoted."""
     has_quotes = '"' in body.text
     if has_quotes:
         # Arrow lets an open quote swallow the rows below it, and keeps a quote that follows a space.
@@ -222,7 +222,7 @@ def _regular_cells(body: _Body, header: list[str], hint: NumberHint | None) -> l
 
 
 def _any_cells(body: _Body, header: list[str], source: str) -> list[Cells]:
-    """The columns as the slower `csv` reads them. Rows may differ in how many empty cells end them."""
+    """Read the columns with the slower `csv` module. Rows may differ in how many empty cells end them."""
     rows, width = [], len(header)
     for line, row in body.rows():
         if len(row) != width:

@@ -31,7 +31,7 @@ def features_of(
     order: NDArray[np.int64],
     train: int,
 ) -> Features:
-    """The numbers, a mark for each of their columns that has gaps, and the categories one-hot.
+    """Build the features: the numbers, a mark for each of their columns that has gaps, and one-hot categories.
 
     `numbers` is (columns, rows), with NaN for a gap. The rows come in that `order`, whose first `train` are trained on.
     """

@@ -1,4 +1,4 @@
-"""A file's columns of numbers. Where a spelling could mean two things, the user decides."""
+"""Reads a file's columns of numbers, and refuses a spelling that could mean two things."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -52,7 +52,7 @@ def _from_text(
 
 
 def _cleaning_stages(cells: Cells, missing: MissingMarks) -> Iterator[Cells]:
-    """The cells as they are, then with null for a missing value, then without padding too."""
+    """Yield the cells as they are, then with null for a missing value, then without padding too."""
     yield cells
     marks = pa.array(missing.texts)
     yield pc.if_else(pc.is_in(cells, marks), None, cells)
@@ -61,7 +61,7 @@ def _cleaning_stages(cells: Cells, missing: MissingMarks) -> Iterator[Cells]:
 
 
 def _plain(cells: Cells, mark: str, decimal: str | None, delimiter: str) -> tuple[Numbers, str] | None:
-    """The numbers if all are bare digits, and `mark` is beyond doubt the decimal mark."""
+    """Read the numbers if all are bare digits and `mark` is clearly the decimal mark, or return None."""
     if decimal not in (None, mark):
         return None
     try:
@@ -80,7 +80,7 @@ def _plain(cells: Cells, mark: str, decimal: str | None, delimiter: str) -> tupl
 
 
 def _with_marks_swapped(cells: Cells) -> Cells:
-    """The cells with points for commas and commas for points, changed in their bytes at one go."""
+    """Swap points and commas in all cells at once, in their bytes."""
     swap, chunks = bytes.maketrans(b",.", b".,"), []
     for chunk in cells.chunks:
         validity, offsets, text = chunk.buffers()
@@ -90,7 +90,7 @@ def _with_marks_swapped(cells: Cells) -> Cells:
 
 
 def _spelled(cells: Cells, decimal: str) -> Numbers:
-    """The numbers, with NaN for a cell that is none."""
+    """Read numbers in any spelling, with NaN for a cell that holds none."""
     cells = pc.if_else(pc.match_substring_regex(cells, NUMBER[decimal]), cells, None)
     for old in THOUSANDS_MARKS + ".,".replace(decimal, ""):
         cells = pc.replace_substring(cells, old, "")
@@ -99,7 +99,7 @@ def _spelled(cells: Cells, decimal: str) -> Numbers:
 
 
 def _decimal_mark(cells: Cells, delimiter: str, place: Callable[[int], str]) -> str:
-    """The one mark that fits all cells."""
+    """Find the one decimal mark that fits all cells."""
 
     def matching(pattern: str) -> NDArray[np.bool_]:
         return np.asarray(pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy())

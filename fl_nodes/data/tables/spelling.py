@@ -32,12 +32,12 @@ def read_number(text: str, decimal: str) -> float | None:
 
 
 def as_text(value: str | float) -> str:
-    """A value of the scenario as a cell would spell it."""
+    """Write a value of the scenario as a cell would spell it."""
     return tidy(value) if isinstance(value, str) else repr(value).removesuffix(".0")
 
 
 class MissingMarks:
-    """The usual marks in any case, and a user's `own`. A mark that is a number stands for all its spellings."""
+    """What marks a missing value: the usual texts in any case, and a user's `own`. A number has all its spellings."""
 
     def __init__(self, own: Iterable[str | float]) -> None:
         self.own = sorted(set(map(as_text, own)) - _USUAL_MARKS)

@@ -1,4 +1,4 @@
-"""Reads the model that `start_from` names, and fits its weights to the scenario's model and its encoding to the data."""
+"""Reads the model that `start_from` names, checks its weights, and encodes the data as that model expects."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence

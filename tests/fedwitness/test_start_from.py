@@ -107,7 +107,7 @@ def source(path, begun=None):
 def test_what_is_no_model_is_refused(tmp_path):
     with pytest.raises(BadSetting, match="there is no run folder or safetensors file"):
         source(tmp_path / "none")
-    with pytest.raises(BadSetting, match="holds no ledger. Name a run folder"):
+    with pytest.raises(BadSetting, match=r"holds no ledger\. Name a run folder"):
         source(tmp_path)
     with pytest.raises(BadSetting, match="is not in the safetensors format"):
         source(write(tmp_path / "model.pt", "a pickle")).weights_for([], {})

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
 
 from fedwitness.chaincode.records import Tensor
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
-from fedwitness.fl_nodes.learning.engine import Hyperparameters, Score
-from fedwitness.fl_nodes.nodes.hooks import Train
+from fedwitness.fl_nodes.learning.engine import Hyperparameters, Loss, Score
 from fedwitness.fl_nodes.objectives.metrics import MetricContext
 from fedwitness.fl_nodes.weights import Weights
 from fedwitness.interceptor.actions import Action, Forward
 from fedwitness.interceptor.taps import Chunk
+
+from .model_access import ModelAccess
 
 # Acts that change nothing.
 IDLE_ACTIONS = ("read", "pick")
@@ -58,31 +60,64 @@ class Knowledge:
 
 @dataclass(frozen=True)
 class NodeContext(Context):
-    """A compromised node also knows the global model that opened the round."""
+    """The context on a compromised node, which also knows the global model that opened the round."""
 
     classes: int
     global_model: Weights
+    #: Runs that model: its module, gradients and input scaling.
+    model: ModelAccess
     included: Mapping[str, int] = field(default_factory=dict)
     members: tuple[str, ...] = ()
+    #: The tensors of a model file, and the frozen ones, which are in none.
     tensors: tuple[Tensor, ...] = ()
+    frozen: tuple[Tensor, ...] = ()
+
+
+class Train(Protocol):
+    def __call__(
+        self,
+        samples: Samples,
+        hyperparameters: Hyperparameters | None = None,
+        start: Weights | None = None,
+        *,
+        loss: Loss | None = None,
+    ) -> Weights:
+        """Train from the global model, plus the update `start` if given. Returns the result minus the global model.
+
+        `loss(module, x, y)` takes the place of the task's loss.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingContext(NodeContext):
+    """`train` trains as the client would, by the task's algorithm."""
+
     train: Train
     hyperparameters: Hyperparameters
 
 
 @dataclass(frozen=True, kw_only=True)
 class CollusionContext(NodeContext):
-    """`honest` holds this round's updates of the clients under no attack, if the attack declares `sees_honest`."""
+    """The colluders' context. `honest` holds the round's other updates, if the attack declares `sees_honest`."""
 
     cohort: tuple[str, ...]
     honest: dict[str, Weights]
 
 
+@dataclass(frozen=True, kw_only=True)
+class MeasureContext(MetricContext):
+    """A metric's context, with what the attack has learned so far."""
+
+    read_states: Callable[[], dict[str, dict[Any, Any]]]
+
+    @cached_property
+    def states(self) -> dict[str, dict[Any, Any]]:
+        """A copy of the attack's `context.state` after this round, by node. `attack_together` keeps `colluders`."""
+        return self.read_states()
+
+
 class Attack:
-    """Override the hooks that you need. Each gets its own copy of a value, and returns the one to use."""
+    """The base of all attacks. Override the hooks that you need: each gets a copy of a value, and returns one."""
 
     # Capabilities that a real attacker may lack. An attack gets only those that it declares.
     #: `attack_together` is shown the honest updates.
@@ -95,6 +130,8 @@ class Attack:
     knows_data: Any = False
     #: It cannot work under TLS, so a scenario with TLS is refused.
     needs_plaintext: Any = False
+    #: It makes sense only for a classifier, so any other objective is refused.
+    needs_classes: Any = False
     #: Its links, unless the scenario gives a `direction`.
     usual_links: ClassVar[Links | None] = None
 
@@ -105,7 +142,7 @@ class Attack:
     def check(self, data: DataSet) -> None:
         """Before training: raise ValueError if the attack does not fit the data."""
 
-    def measure(self, context: MetricContext) -> Mapping[str, float | None]:
+    def measure(self, context: MeasureContext) -> Mapping[str, float | None]:
         """After every round: columns for metrics.csv, such as the attack's success."""
         return {}
 
@@ -190,6 +227,7 @@ class Attack:
 
 
 def overridden(attack: Attack, hooks: tuple[str, ...]) -> list[str]:
+    """Return those of the hooks that the attack defines."""
     return [hook for hook in hooks if getattr(type(attack), hook) is not getattr(Attack, hook)]
 
 

@@ -9,8 +9,9 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from fedwitness.fl_nodes.data.samples import Samples
-from fedwitness.fl_nodes.nodes.hooks import Report
+from fedwitness.fl_nodes.events import AttackActed, Emit
 from fedwitness.fl_nodes.nodes.steps import Step, Watch, unwatched
+from fedwitness.fl_nodes.parts import Parts, attributes_of
 from fedwitness.fl_nodes.randomness import generator
 
 from .base import Attack, Context, Links
@@ -47,25 +48,30 @@ class Campaign:
         return generator(self.seed, round_id, node_id, f"attack/{self.index}/{purpose}")
 
     def for_one_node(self) -> "Campaign":
-        """A private copy, so that what an attack remembers does not depend on who shares a process."""
+        """Return a private copy, so that what an attack remembers does not depend on who shares a process."""
         clone = copy.copy(self)
         vars(clone).update(attack=copy.deepcopy(self.attack), extra=copy.deepcopy(self.extra))
         return clone
 
-    def remembered(self, state: dict[Any, Any]) -> list[dict[Any, Any]]:
-        """All the places where its attack can keep something from round to round."""
-        return [vars(self.attack), cast(dict[Any, Any], self.extra), state]
+    @property
+    def state_name(self) -> str:
+        return f"attack.{self.index}.state"
 
-    def context(self, round_id: int, node_id: str, purpose: str, state: dict[Any, Any], report: Report) -> Context:
+    def parts(self, state: dict[Any, Any]) -> Parts:
+        """Return all the places where its attack can keep something from round to round."""
+        prefix, extra = f"attack.{self.index}", cast(dict[Any, Any], self.extra)
+        return {f"{prefix}.attributes": attributes_of(self.attack), f"{prefix}.extra": extra, self.state_name: state}
+
+    def context(self, round_id: int, node_id: str, purpose: str, state: dict[Any, Any], emit: Emit) -> Context:
         def note(action: str, about: str, detail: str | None = None) -> None:
-            self.report_act(report, round_id, str(about), str(action), detail=detail and str(detail))
+            self.report_act(emit, round_id, str(about), str(action), detail=detail and str(detail))
 
         return Context(
             round_id, node_id, self.clients, self.rng(round_id, node_id, purpose), state, self.extra, note=note
         )
 
-    def report_act(self, report: Report, round_id: int, node_id: str, action: str, **more: Any) -> None:
-        report("act", attack=self.index, round_id=round_id, node_id=node_id, action=action, **more)
+    def report_act(self, emit: Emit, round_id: int, node_id: str, action: str, detail: str | None = None) -> None:
+        emit(AttackActed(attack=self.index, round_id=round_id, node_id=node_id, action=action, detail=detail))
 
     def call(self, hook: str, value: object, context: Context, check: Callable[[Any], Value]) -> Value:
         return self.guarded(hook, context, lambda: check(getattr(self.attack, hook)(value, context)))

@@ -1,13 +1,13 @@
 """What a hook may return, and whether it changed anything."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar, get_args
 
 import numpy as np
 
 from fedwitness.chaincode.records import Exclusion, FileFault, MetadataFault, TransferFault, in_node_order
-from fedwitness.fl_nodes.data.samples import Samples
-from fedwitness.fl_nodes.weights import Weights
+from fedwitness.fl_nodes.data.samples import DataSet, Samples
+from fedwitness.fl_nodes.weights import Weights, update_dtype
 
 Value = TypeVar("Value")
 
@@ -20,23 +20,29 @@ def require(kind: type[Value], result: object) -> Value:
     return result
 
 
-def as_samples(given: Samples, classes: int, result: object) -> Samples:
+def as_samples(given: Samples, data: DataSet, result: object) -> Samples:
     samples = require(Samples, result)
     x, y = np.asarray(samples.x), np.asarray(samples.y)
     if x.shape[1:] != given.x.shape[1:]:
         raise ValueError(f"each input must keep the shape {given.x.shape[1:]}, not {x.shape[1:]}")
-    if y.ndim != 1 or not np.isin(y, range(classes)).all():
-        raise ValueError(f"each label must be a whole number from 0 to {classes - 1}")
-    return Samples(x, y.astype(np.int64))
+    if data.targets == "classes" and (y.ndim != 1 or not np.isin(y, range(data.classes)).all()):
+        raise ValueError(f"each label must be a whole number from 0 to {data.classes - 1}")
+    if y.shape[1:] != given.y.shape[1:]:
+        raise ValueError(f"each target must keep the shape {given.y.shape[1:]}, not {y.shape[1:]}")
+    return Samples(x, y.astype(np.int64 if data.targets == "classes" else given.y.dtype))
 
 
-def as_arrays(base: Weights, result: object) -> Weights:
-    """NumPy widens to float64 at the slightest cause, which must not get an attack excluded for its dtype."""
+def as_arrays(base: Weights, result: object, dtype_for: Callable[[Any], Any] = np.dtype) -> Weights:
+    """Cast to the model's dtypes. NumPy widens to float64 at the slightest cause, which must not exclude an attack."""
     with np.errstate(over="ignore"):
         return {
-            name: np.asarray(values, dtype=base[name].dtype if name in base else np.float32)
+            name: np.asarray(values, dtype=dtype_for(base[name].dtype) if name in base else np.float32)
             for name, values in require(dict, result).items()
         }
+
+
+def as_update(base: Weights, result: object) -> Weights:
+    return as_arrays(base, result, update_dtype)
 
 
 def as_same_model(given: Weights, result: object) -> Weights:
@@ -71,7 +77,7 @@ def as_exclusions(usable: Collection[str], result: object) -> dict[str, Exclusio
 
 
 def as_factors(usable: Collection[str], result: object) -> dict[str, float]:
-    """Scaled so that the largest is 1, since only their ratios change anything."""
+    """Scale the factors so that the largest is 1, since only their ratios change anything."""
     factors = {node_id: float(factor) for node_id, factor in require(dict, result).items()}
     if factors.keys() != set(usable) or not all(0 < factor < np.inf for factor in factors.values()):
         raise ValueError("it must return a factor above 0 for each model")

@@ -9,20 +9,26 @@ import multiprocessing
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from fedwitness.chaincode.records import GlobalModel
-from fedwitness.fl_nodes.nodes.hooks import Report
+from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
 from fedwitness.fl_nodes.nodes.steps import Abandoned
+from fedwitness.fl_nodes.nodes.trainer import Draft
 from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.fl_nodes.weights import Weights
 
 from .base import CollusionContext, overridden
 from .campaign import Campaign
-from .checks import as_arrays, is_same, require
+from .checks import as_update, is_same, require
+from .model_access import TaskModel
+from .on_nodes import model_fields
+
+# The owner of the state that `attack_together` keeps.
+COLLUDERS = "colluders"
 
 
 @dataclass(frozen=True)
@@ -36,52 +42,49 @@ class _Deposit:
 
 
 class Collusion:
-    """Made before the processes fork. `campaigns` are all the attacks on clients."""
+    """The channel between colluders. Made before the processes fork. `campaigns` are all those on clients."""
 
-    def __init__(self, campaigns: Sequence[Campaign], workers: int, classes: int, report: Report) -> None:
+    def __init__(self, campaigns: Sequence[Campaign], workers: int, emit: Emit) -> None:
         self._on_clients = campaigns
         self._campaigns = [c for c in campaigns if overridden(c.attack, ("attack_together",))]
-        self._classes = classes
-        self._report = report
+        self._emit = emit
         fork = multiprocessing.get_context("fork")
         self._deposits = fork.SimpleQueue()
         self._verdicts = [fork.SimpleQueue() for _ in range(workers)]
-        self._waiting: dict[tuple[int, str], Future[Weights]] = {}
+        self._waiting: dict[tuple[int, str], tuple[Draft, Future[Draft]]] = {}
 
     def listen(self, worker: int) -> None:
-        """In each worker's process."""
+        """Start to take in the agreed updates, in a worker's process."""
         self._worker = worker
 
         def deliver() -> None:
             while True:
                 round_id, node_id, verdict = self._verdicts[worker].get()
-                agreed = self._waiting.pop((round_id, node_id))
+                draft, agreed = self._waiting.pop((round_id, node_id))
                 if isinstance(verdict, Abandoned):
                     agreed.set_exception(verdict)
                 else:
-                    agreed.set_result(verdict)
+                    agreed.set_result(replace(draft, update=verdict))
 
         threading.Thread(target=deliver, daemon=True).start()
 
-    def meet(
-        self, node_id: str, update: Weights | None, opening: GlobalModel, base: Weights | None
-    ) -> Future[Weights] | None:
-        round_id, agreed = opening.round_id, None
-        colluders, awaited = self._parties(round_id, opening.cohort)
-        if node_id in colluders and update is not None:
-            agreed = self._waiting[round_id, node_id] = Future[Weights]()
+    def meet(self, node_id: str, global_record: GlobalModel, draft: Draft | None) -> Future[Draft] | None:
+        """Hand in a client's draft, or None if it has none. For a colluder, returns the draft that is agreed on."""
+        round_id, cohort, agreed, base = global_record.round_id, global_record.cohort, None, None
+        colluders, awaited = self._parties(round_id, cohort)
+        if node_id in colluders and draft:
+            agreed, base = Future[Draft](), draft.assignment.base
+            self._waiting[round_id, node_id] = draft, agreed
         if node_id in awaited:
-            self._deposits.put(
-                _Deposit(round_id, opening.cohort, node_id, self._worker, update, base if agreed else None)
-            )
+            self._deposits.put(_Deposit(round_id, cohort, node_id, self._worker, draft.update if draft else None, base))
         return agreed
 
-    def serve(self, memory: StateFolder) -> None:
-        """In the adversary's process."""
-        states: list[dict[Any, Any]] = [{} for _ in self._campaigns]
+    def serve(self, state_folder: StateFolder, model: TaskModel) -> None:
+        """Run the colluders' hooks, in the adversary's process."""
+        self._model, states = model, list[dict[Any, Any]]({} for _ in self._campaigns)
         pairs = zip(self._campaigns, states, strict=True)
-        parts = [part for campaign, state in pairs for part in campaign.remembered(state)]
-        self._state_store = StateStore(memory, "colluders", parts)
+        parts = {name: part for campaign, state in pairs for name, part in campaign.parts(state).items()}
+        self._state_store = StateStore(state_folder, COLLUDERS, parts)
         round_id, deposits = 0, dict[str, _Deposit]()
         while True:
             deposit: _Deposit = self._deposits.get()
@@ -93,7 +96,7 @@ class Collusion:
                     self._decide([deposits[node] for node in deposit.cohort if node in deposits], states)
 
     def _parties(self, round_id: int, cohort: list[str]) -> tuple[set[str], set[str]]:
-        """The round's colluders, and all whose updates the adversary waits for."""
+        """Return the round's colluders, and all whose updates the adversary waits for."""
         present = [c for c in self._campaigns if c.is_active(round_id) and not c.targets.isdisjoint(cohort)]
         colluders = {node_id for campaign in present for node_id in campaign.targets.intersection(cohort)}
         return colluders, set(cohort) if any(campaign.attack.sees_honest for campaign in present) else colluders
@@ -119,8 +122,7 @@ class Collusion:
                 rng=campaign.rng(round_id, "together", "attack_together"),
                 state=state,
                 extra=campaign.extra,
-                classes=self._classes,
-                global_model=copy.deepcopy(base),
+                **model_fields(self._model, base),
                 cohort=tuple(cohort),
                 honest=copy.deepcopy(honest) if campaign.attack.sees_honest else {},
             )
@@ -130,7 +132,7 @@ class Collusion:
                 abandoned |= dict.fromkeys(own, error)
                 continue
             for node_id in (node_id for node_id in own if not is_same(crafted[node_id], own[node_id])):
-                campaign.report_act(self._report, round_id, node_id, "together")
+                campaign.report_act(self._emit, round_id, node_id, "together")
             updates |= crafted
         self._state_store.keep(round_id)
         for node_id, deposit in waiting.items():
@@ -141,4 +143,4 @@ def _for_each(own: dict[str, Weights], base: Weights, result: object) -> dict[st
     crafted = require(dict, result)
     if crafted.keys() != own.keys():
         raise ValueError("it must return an update for each colluder, by node id")
-    return {node_id: as_arrays(base, update) for node_id, update in crafted.items()}
+    return {node_id: as_update(base, update) for node_id, update in crafted.items()}

@@ -42,7 +42,7 @@ def attack_from_fado_class(theirs: type) -> type[Attack]:
     @dataclass
     class FadoAttack(Attack):
         target: Annotated[int, Field(ge=0)] = 0
-        sees_global_model = True
+        sees_global_model = needs_classes = True
 
         def own_samples(self, data: DataSet) -> Samples:
             return target_halves(data, self.target)[0]

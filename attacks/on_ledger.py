@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedwitness.chaincode.envelope import Envelope
-from fedwitness.fl_nodes.nodes.hooks import Report
+from fedwitness.fl_nodes.events import Emit
 from fedwitness.ledger_gateway.embedded.rewriting import rewrite_ledger
 from fedwitness.ledger_gateway.identity import Signer
 
@@ -21,11 +21,11 @@ class GatewayAttacks:
     """Called from the gateway's threads. An error there would reach only one caller, so it goes to `fail`."""
 
     def __init__(
-        self, campaigns: Sequence[Campaign], server_id: str, report: Report, fail: Callable[[Exception], None]
+        self, campaigns: Sequence[Campaign], server_id: str, emit: Emit, fail: Callable[[Exception], None]
     ) -> None:
         self._campaigns: list[tuple[Campaign, dict[Any, Any]]] = [(campaign, {}) for campaign in campaigns]
         self._server_id = server_id
-        self._report = report
+        self._emit = emit
         self._fail = fail
         self._lock = threading.Lock()
 
@@ -37,7 +37,7 @@ class GatewayAttacks:
         (victim,) = ends - {self._server_id}
         for campaign, state in self._campaigns:
             if victim in campaign.targets and campaign.is_active(round_id):
-                context = campaign.context(round_id, victim, "attack_showing", state, self._report)
+                context = campaign.context(round_id, victim, "attack_showing", state, self._emit)
                 try:
                     with self._lock:
                         is_shown = campaign.call(
@@ -47,12 +47,12 @@ class GatewayAttacks:
                     self._fail(error)
                     return False
                 if not is_shown:
-                    campaign.report_act(self._report, round_id, victim, "showing")
+                    campaign.report_act(self._emit, round_id, victim, "showing")
                     return False
         return True
 
 
-def rewrite_history(campaigns: Sequence[Campaign], ledger: Path, writer: Signer, report: Report) -> None:
+def rewrite_history(campaigns: Sequence[Campaign], ledger: Path, writer: Signer, emit: Emit) -> None:
     """A hook is given the records of its rounds, each as its fields with its `method`."""
 
     def edit(envelopes: list[Envelope]) -> list[Envelope]:
@@ -62,11 +62,11 @@ def rewrite_history(campaigns: Sequence[Campaign], ledger: Path, writer: Signer,
                 continue
             start, end = places[0], places[-1] + 1
             signed = {_key(_shown(envelope)): envelope for envelope in envelopes[start:end]}
-            context = campaign.context(campaign.from_round, writer.node_id, "attack_history", {}, report)
+            context = campaign.context(campaign.from_round, writer.node_id, "attack_history", {}, emit)
             shown = [_shown(envelope) for envelope in envelopes[start:end]]
             kept = campaign.call("attack_history", shown, context, partial(_as_signed, signed))
             if kept != envelopes[start:end]:
-                campaign.report_act(report, campaign.from_round, writer.node_id, "history")
+                campaign.report_act(emit, campaign.from_round, writer.node_id, "history")
             envelopes = envelopes[:start] + kept + envelopes[end:]
         return envelopes
 

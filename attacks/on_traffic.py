@@ -5,7 +5,7 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
 
-from fedwitness.fl_nodes.nodes.hooks import Report
+from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
 from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.interceptor.actions import Action, Delay, Forward, Modify
@@ -28,13 +28,13 @@ class Ends:
 
 
 class TrafficAttack:
-    """`current_round` is the experiment's clock. A real eavesdropper would have to count rounds itself."""
+    """One attack on traffic. It is told `current_round`, where a real eavesdropper would have to count."""
 
-    def __init__(self, campaign: Campaign, ends: Ends, current_round: Callable[[], int], report: Report) -> None:
+    def __init__(self, campaign: Campaign, ends: Ends, current_round: Callable[[], int], emit: Emit) -> None:
         self.campaign = campaign
         self._ends = ends
         self._current_round = current_round
-        self._report = report
+        self._emit = emit
         self._state: dict[Any, Any] = {}
         self._one_hook_at_a_time = threading.Lock()
         self._round_id = 0
@@ -55,9 +55,9 @@ class TrafficAttack:
             [PacketTap(self._decide_packet, self._selector)] if overridden(self.campaign.attack, PACKET_HOOKS) else []
         )
 
-    def tie(self, memory: StateFolder) -> None:
-        parts = self.campaign.remembered(self._state)
-        self._state_store = StateStore(memory, f"interceptor-{self.campaign.index}", parts)
+    def store_state_in(self, state_folder: StateFolder) -> None:
+        parts = self.campaign.parts(self._state)
+        self._state_store = StateStore(state_folder, f"interceptor-{self.campaign.index}", parts)
 
     def close_round(self, round_id: int) -> None:
         with self._one_hook_at_a_time:
@@ -68,7 +68,7 @@ class TrafficAttack:
         campaign = self.campaign
         with self._one_hook_at_a_time:
             seed_libraries(campaign.rng(round_id, self._ends.server, "attack_round/libraries"))
-            context = campaign.context(round_id, self._ends.server, "attack_round", self._state, self._report)
+            context = campaign.context(round_id, self._ends.server, "attack_round", self._state, self._emit)
             campaign.call("attack_round", known, context, lambda result: None)
 
     @property
@@ -110,7 +110,7 @@ class TrafficAttack:
             return result
 
     def _context(self, flow: Flow) -> Context | None:
-        """None outside the attack's rounds."""
+        """Return the context of the flow's link, or None outside the attack's rounds."""
         campaign, round_id = self.campaign, self._current_round()
         if not campaign.is_active(round_id):
             return None
@@ -118,13 +118,13 @@ class TrafficAttack:
             self._round_id, self._contexts, self._reported = round_id, {}, set()
         link = (flow.callee, "upload") if flow.callee in campaign.targets else (flow.caller, "download")
         if link not in self._contexts:
-            self._contexts[link] = campaign.context(round_id, *link, self._state, self._report)
+            self._contexts[link] = campaign.context(round_id, *link, self._state, self._emit)
         return self._contexts[link]
 
     def _report_once(self, context: Context, action: str) -> None:
         if (context.node_id, action) not in self._reported:
             self._reported.add((context.node_id, action))
-            self.campaign.report_act(self._report, context.round_id, context.node_id, action)
+            self.campaign.report_act(self._emit, context.round_id, context.node_id, action)
 
 
 def _action(result: object) -> Action:

@@ -6,56 +6,79 @@ from typing import TYPE_CHECKING, Any
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from fedwitness.attacks.base import Attack, CollusionContext, Context, Knowledge, NodeContext, TrainingContext
-    from fedwitness.fl_nodes.data.samples import DataSet, Samples
-    from fedwitness.fl_nodes.data.source import DataSource
-    from fedwitness.fl_nodes.defenses.base import Aggregator, CannotRun, Defense, RuleContext
-    from fedwitness.interceptor.actions import Delay, Drop, Forward, Modify, Reset
-    from fedwitness.interceptor.taps import Chunk
-
     from .anchors import anchor
-    from .api import demo, report, resume, run
-    from .auditing.audit import audit
+    from .api import audit, demo, report, resume, run
+    from .attacks.base import Attack, CollusionContext, Context, Knowledge, MeasureContext, NodeContext, TrainingContext
     from .auditing.findings import AuditReport, Finding
+    from .chaincode.records import Tensor
     from .debugger.session import Debugger, debug
     from .debugger.stops import Stop
     from .errors import DamagedLedger, FedwitnessError, InputError, RunFailed
+    from .fl_nodes.algorithms.base import Algorithm, BroadcastContext, ClientContext, ServerContext
+    from .fl_nodes.algorithms.optimizers import ServerOptimizer
+    from .fl_nodes.data.samples import DataSet, Samples
+    from .fl_nodes.data.source import DataSource
+    from .fl_nodes.defenses.base import Aggregator, CannotRun, Defense, RuleContext
+    from .fl_nodes.learning.engine import Correction
+    from .fl_nodes.objectives.base import Objective
+    from .fl_nodes.weights import UnusableModel
     from .forensics.localize import Localisation, localize
+    from .interceptor.actions import Delay, Drop, Forward, Modify, Reset
+    from .interceptor.taps import Chunk
     from .listing import catalogue
     from .runs.entries import ledger
-    from .simulation.runner import RunResult
+    from .runs.models import load_model
+    from .simulation.run_result import RunResult
     from .sweeps.sweep import SweepResult
 
 # Loaded on first use, so that a command pays only for what it needs.
 _HOMES = {
     ".anchors": ("anchor",),
-    ".api": ("demo", "report", "resume", "run"),
+    ".api": ("audit", "demo", "report", "resume", "run"),
+    ".attacks.base": (
+        "Attack",
+        "CollusionContext",
+        "Context",
+        "Knowledge",
+        "MeasureContext",
+        "NodeContext",
+        "TrainingContext",
+    ),
+    ".auditing.findings": ("AuditReport", "Finding"),
+    ".chaincode.records": ("Tensor",),
     ".debugger.session": ("Debugger", "debug"),
     ".debugger.stops": ("Stop",),
-    ".forensics.localize": ("Localisation", "localize"),
-    ".attacks.base": ("Attack", "CollusionContext", "Context", "Knowledge", "NodeContext", "TrainingContext"),
-    ".auditing.audit": ("audit",),
-    ".auditing.findings": ("AuditReport", "Finding"),
-    ".runs.entries": ("ledger",),
     ".errors": ("DamagedLedger", "FedwitnessError", "InputError", "RunFailed"),
+    ".fl_nodes.algorithms.base": ("Algorithm", "BroadcastContext", "ClientContext", "ServerContext"),
+    ".fl_nodes.algorithms.optimizers": ("ServerOptimizer",),
     ".fl_nodes.data.samples": ("DataSet", "Samples"),
     ".fl_nodes.data.source": ("DataSource",),
     ".fl_nodes.defenses.base": ("Aggregator", "CannotRun", "Defense", "RuleContext"),
+    ".fl_nodes.learning.engine": ("Correction",),
+    ".fl_nodes.objectives.base": ("Objective",),
+    ".fl_nodes.weights": ("UnusableModel",),
+    ".forensics.localize": ("Localisation", "localize"),
     ".interceptor.actions": ("Delay", "Drop", "Forward", "Modify", "Reset"),
     ".interceptor.taps": ("Chunk",),
     ".listing": ("catalogue",),
-    ".simulation.runner": ("RunResult",),
+    ".runs.entries": ("ledger",),
+    ".runs.models": ("load_model",),
+    ".simulation.run_result": ("RunResult",),
     ".sweeps.sweep": ("SweepResult",),
 }
 
 __all__ = [
     "Aggregator",
+    "Algorithm",
     "Attack",
     "AuditReport",
+    "BroadcastContext",
     "CannotRun",
     "Chunk",
+    "ClientContext",
     "CollusionContext",
     "Context",
+    "Correction",
     "DamagedLedger",
     "DataSet",
     "DataSource",
@@ -69,22 +92,29 @@ __all__ = [
     "InputError",
     "Knowledge",
     "Localisation",
+    "MeasureContext",
     "Modify",
     "NodeContext",
+    "Objective",
     "Reset",
     "RuleContext",
     "RunFailed",
     "RunResult",
     "Samples",
+    "ServerContext",
+    "ServerOptimizer",
     "Stop",
     "SweepResult",
+    "Tensor",
     "TrainingContext",
+    "UnusableModel",
     "anchor",
     "audit",
     "catalogue",
     "debug",
     "demo",
     "ledger",
+    "load_model",
     "localize",
     "report",
     "resume",

@@ -2,24 +2,61 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fedwitness.chaincode.records import MAX_NUMBER, LocalModel, MetadataFault, Task
+from fedwitness.chaincode.records import MAX_NUMBER, FileRef, LocalModel, MetadataFault, ModelRecord, Task, Tensor
+
+from .weights import UnusableModel, size_limit
 
 AVERAGED_FIELDS = ("training_accuracy", "test_accuracy", "training_loss")
 
 
 def fault_in_metadata(record: LocalModel, task: Task) -> MetadataFault | None:
+    """Return why the server does not even fetch this model, if it does not."""
     if record.num_samples < task.min_samples:
         return "too-few-samples"
-    if record.size > task.max_model_size:
-        return "too-large"
-    return None
+    return "too-large" if is_too_large(record, task) else None
+
+
+def is_too_large(record: ModelRecord, task: Task) -> bool:
+    payload_size = record.payload.size if record.payload else 0
+    return record.size > task.max_model_size or payload_size > size_limit(payload_tensors(task, record.role))
+
+
+def largest_file(task: Task) -> int:
+    """Return the size that no usable file of a client exceeds."""
+    return max(task.max_model_size, size_limit(payload_tensors(task, "local")))
+
+
+def payload_tensors(task: Task, role: str) -> list[Tensor]:
+    """Return the tensors that go beside a `global` or a `local` model."""
+    if not task.payloads:
+        return []
+    return task.payloads.server if role == "global" else task.payloads.client
+
+
+def files_of(record: ModelRecord, task: Task) -> Iterator[tuple[FileRef, list[Tensor]]]:
+    """Yield a record's files, each with the tensors that it must hold: first the model, then any payload.
+
+    Whoever checks them in this order finds the same first fault as the server did. After the model, it raises
+    `UnusableModel` if the record lacks a payload that the task asks for, or has one that it does not.
+    """
+    yield FileRef(sha256=record.sha256, size=record.size), task.model.tensors
+    tensors = payload_tensors(task, record.role)
+    if bool(tensors) != bool(record.payload):
+        raise UnusableModel("wrong-shape", "its payload is missing, or the task has none")
+    if record.payload:
+        yield record.payload, tensors
+
+
+def publishable(figure: float | None) -> float | None:
+    """Return the figure, or None if it has diverged and so has no place in a record."""
+    return figure if figure is not None and abs(figure) <= MAX_NUMBER else None
 
 
 def summarise(included: Sequence[LocalModel]) -> dict[str, Any]:
-    """The sample count, and each reported figure weighted by samples over the records that give it."""
+    """Return the sample count, and each reported figure weighted by samples over the records that give it."""
     summary: dict[str, Any] = {"num_samples": sum(record.num_samples for record in included)}
     for name in AVERAGED_FIELDS:
         given = [(value, r.num_samples) for r in included if (value := getattr(r, name)) is not None]
@@ -31,7 +68,7 @@ def summarise(included: Sequence[LocalModel]) -> dict[str, Any]:
 
 
 def median_accuracy(usable: Sequence[LocalModel], task: Task) -> float | None:
-    """The lower median of the claimed test accuracies. One claim alone gives none, unless the task has one client."""
+    """Return the lower median of the claimed test accuracies. A lone claim counts only in a task of one client."""
     claims = [record.test_accuracy for record in usable if record.test_accuracy is not None]
     if task.rules_version == 1 or len(claims) < (1 if len(task.members) == 1 else 2):
         return None

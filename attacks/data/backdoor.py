@@ -17,6 +17,7 @@ Mask = NDArray[np.bool_]
 class PixelTrigger(Attack):
     """What the backdoors share. Their success is measured in every round, also before and after they act."""
 
+    needs_classes = True
     target: Annotated[int, Field(ge=0)] = 0
     rate: Annotated[float, Field(gt=0, le=1)] = 0.5
     size: Annotated[int, Field(ge=1)] = 4

@@ -19,6 +19,7 @@ class LabelFlip(Attack):
     Source: Tolpegin et al., "Data Poisoning Attacks Against Federated Learning Systems", 2020.
     """
 
+    needs_classes = True
     source: Annotated[int, Field(ge=0)] | None = None
     target: Annotated[int, Field(ge=0)] | None = None
     swap: bool = False

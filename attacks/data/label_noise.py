@@ -18,6 +18,7 @@ class LabelNoise(Attack):
     Source: Gill, Anwar and Gulzar, "FedDebug: Systematic Debugging for Federated Learning Applications", 2023.
     """
 
+    needs_classes = True
     rate: Annotated[float, Field(ge=0, le=1)] = 0.5
 
     def attack_data(self, samples: Samples, context: NodeContext) -> Samples:

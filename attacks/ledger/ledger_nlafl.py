@@ -18,11 +18,11 @@ class LedgerNlafl(TargetedDrop):
     """
 
     watch: Annotated[int, Field(ge=1)] = 30
-    reads_ledger = True
+    reads_ledger = needs_classes = True
 
     def attack_round(self, known: Knowledge, context: Context) -> None:
         state = context.state
-        ranking, finished = state.setdefault("ranking", Ranking()), state.get("finished", -1) + 1
+        ranking, finished = Ranking(state.setdefault("ranking", {})), state.get("finished", -1) + 1
         state["finished"] = finished
         for record in known.records:
             if finished > 1 and record["role"] == "local":

@@ -14,6 +14,8 @@ class LoneAttacker(ClaimSamples):
     From the next round on, in which it hopes to be alone, it trains with each class y labelled C - 1 - y.
     """
 
+    needs_classes = True
+
     def attack_data(self, samples: Samples, context: NodeContext) -> Samples:
         is_first = context.state.setdefault("first round", context.round_id) == context.round_id
         return samples if is_first else Samples(samples.x, context.classes - 1 - samples.y)

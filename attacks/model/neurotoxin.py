@@ -34,9 +34,7 @@ class Neurotoxin(PixelTrigger):
 
         poisoned = self.poisoned(samples, self.trigger(*samples.x.shape[2:]), context.rng)
         update = {name: np.zeros_like(delta) for name, delta in update.items()}
-        for _ in range(settings.epochs):
-            order = context.rng.permutation(len(poisoned))
-            for batch in np.split(order, range(settings.batch_size, len(order), settings.batch_size)):
-                stepped = context.train(poisoned[batch], replace(settings, epochs=1), start=update)
-                update = {name: delta * free[name] for name, delta in stepped.items()}
+        for batch in settings.batches(len(poisoned), context.rng):
+            stepped = context.train(poisoned[batch], replace(settings, epochs=1, steps=None), start=update)
+            update = {name: delta * free[name] for name, delta in stepped.items()}
         return update

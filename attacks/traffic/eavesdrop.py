@@ -13,8 +13,7 @@ class Eavesdrop(Attack):
     """Puts the victims' models together from the traffic, and notes each one's digest. TLS leaves it nothing."""
 
     def attack_reply(self, chunk: Chunk, context: Context) -> Action:
-        if not context.state:
-            context.state["listener"] = Listener()
-        if as_model(body := context.state["listener"].hear(chunk)):
+        body = Listener(context.state.setdefault("listener", {})).hear(chunk)
+        if body and as_model(body):
             context.note("recover", context.node_id, hashlib.sha256(body).hexdigest())
         return Forward()

@@ -1,5 +1,5 @@
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypedDict
 
 import numpy as np
 from pydantic import Field
@@ -16,15 +16,15 @@ from .reading import Listener, as_model
 from .targeted import TargetedDrop
 
 
-@dataclass
-class _Watch:
+class _Watch(TypedDict):
     visible: list[str]
-    ranking: Ranking = field(default_factory=Ranking)
-    listener: Listener = field(default_factory=Listener)
+    # What `Ranking` and `Listener` keep.
+    ranking: dict[str, tuple[float, int]]
+    listener: dict[int, bytearray]
     # Who was seen to upload in the open round, with the model if it could be read.
-    uploads: dict[str, Weights | None] = field(default_factory=dict)
-    finished: int = 0
-    loss: float | None = None
+    uploads: dict[str, Weights | None]
+    finished: int
+    loss: float | None
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Nlafl(TargetedDrop):
     Source: Severi et al., "Network-Level Adversaries in Federated Learning", 2022.
     """
 
+    needs_classes = True
     target: Annotated[int, Field(ge=0)] = 0
     channel: Literal["encrypted", "plain"] = "encrypted"
     watch: Annotated[int, Field(ge=0)] | None = None
@@ -67,14 +68,16 @@ class Nlafl(TargetedDrop):
         state = context.state
         if "watch" not in state:
             holders = {client for client, counts in known.class_counts.items() if counts[self.target]}
-            state["watch"] = watch = _Watch(self._visible(holders, context))
+            state["watch"] = watch = _Watch(
+                visible=self._visible(holders, context), ranking={}, listener={}, uploads={}, finished=0, loss=None
+            )
             if self.choice != "learned":
-                among = [client for client in watch.visible if self.choice == "random" or client in holders]
+                among = [client for client in watch["visible"] if self.choice == "random" or client in holders]
                 state["victims"] = [among[n] for n in context.rng.permutation(len(among))[: self.count]]
         elif self.choice == "learned":
             self._learn(watch := state["watch"], known)
-            if watch.finished > (USUAL_WATCH[self.channel == "plain"] if self.watch is None else self.watch):
-                state["victims"] = watch.ranking.lowest(self.count, watch.visible)
+            if watch["finished"] > (USUAL_WATCH[self.channel == "plain"] if self.watch is None else self.watch):
+                state["victims"] = Ranking(watch["ranking"]).lowest(self.count, watch["visible"])
         self.pick(state.get("victims", ()), context)
 
     def attack_reply(self, chunk: Chunk, context: Context) -> Action:
@@ -82,25 +85,27 @@ class Nlafl(TargetedDrop):
         if isinstance(action, Forward) and chunk.flow.caller == "server":
             if not self.needs_plaintext:
                 if chunk.offset == 0:  # Whether a later chunk is seen could depend on how the stream was cut.
-                    watch.uploads[chunk.flow.callee] = None
-            elif model := as_model(watch.listener.hear(chunk)):
-                watch.uploads[chunk.flow.callee] = model
+                    watch["uploads"][chunk.flow.callee] = None
+            elif watch["uploads"].get(chunk.flow.callee) is None and (
+                model := as_model(Listener(watch["listener"]).hear(chunk))
+            ):  # A payload follows its model.
+                watch["uploads"][chunk.flow.callee] = model
         return action
 
     def _learn(self, watch: _Watch, known: Knowledge) -> None:
-        """The first round only gives a loss to compare with."""
+        """Rank the last round's uploaders. The first round only gives a loss to compare with."""
         assert known.samples is not None
-        before, watch.loss = watch.loss, known.evaluate(known.global_model, known.samples).loss
-        for client, model in watch.uploads.items():
+        before, watch["loss"] = watch["loss"], known.evaluate(known.global_model, known.samples).loss
+        for client, model in watch["uploads"].items():
             if model is None:
-                watch.ranking.observe(client, watch.loss, before)
+                Ranking(watch["ranking"]).observe(client, watch["loss"], before)
             elif _shapes(model) == _shapes(known.global_model):
-                watch.ranking.observe(client, known.evaluate(model, known.samples).loss, before)
-        watch.uploads = {}
-        watch.finished += 1
+                Ranking(watch["ranking"]).observe(client, known.evaluate(model, known.samples).loss, before)
+        watch["uploads"] = {}
+        watch["finished"] += 1
 
     def _visible(self, holders: set[str], context: Context) -> list[str]:
-        """Drawn once, by weights from a Dirichlet whose parameter is `visibility_alpha` for holders, else 1."""
+        """Draw the visible clients, by weights from a Dirichlet of `visibility_alpha` for holders, else 1."""
         clients, rng = context.clients, context.rng
         if self.visibility == 1:
             return list(clients)

@@ -4,10 +4,9 @@ import http.client
 import io
 
 from safetensors import SafetensorError
-from safetensors.numpy import load
 
 from fedwitness.fl_nodes.exchange.transfers import MAX_OPEN
-from fedwitness.fl_nodes.weights import Weights
+from fedwitness.fl_nodes.weights import Weights, weights_from_bytes
 from fedwitness.interceptor.taps import Chunk
 
 _SUCCESS = b"HTTP/1.1 200 "
@@ -15,13 +14,13 @@ _END_OF_HEAD = b"\r\n\r\n"
 
 
 class Listener:
-    """Puts replies together. One that breaks off is forgotten once `MAX_OPEN` newer ones have begun."""
+    """Puts replies together in `heard`. One that breaks off is forgotten once `MAX_OPEN` newer ones have begun."""
 
-    def __init__(self) -> None:
-        self._heard: dict[int, bytearray] = {}
+    def __init__(self, heard: dict[int, bytearray]) -> None:
+        self._heard = heard
 
     def hear(self, chunk: Chunk) -> bytes | None:
-        """The body, once this chunk completes one."""
+        """Return the body, once this chunk completes one."""
         flow = chunk.flow.number
         if chunk.offset == 0:
             self._heard[flow] = bytearray()
@@ -42,6 +41,6 @@ class Listener:
 
 def as_model(body: bytes | None) -> Weights | None:
     try:
-        return load(body) if body else None
-    except SafetensorError:
+        return weights_from_bytes(body) if body else None
+    except (SafetensorError, KeyError):
         return None

@@ -2,22 +2,29 @@
 
 import copy
 import hashlib
-from functools import partial
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from safetensors.numpy import save
-
-from fedwitness.fl_nodes.defenses.averages import FedAvg
-from fedwitness.fl_nodes.defenses.pipeline import Candidate, Outcome, Pipeline, RuleFailed
+from fedwitness.chaincode.records import Tensor
+from fedwitness.fl_nodes.defenses.pipeline import Outcome, RuleFailed
+from fedwitness.fl_nodes.events import ignore
+from fedwitness.fl_nodes.exchange.store import read_file
 from fedwitness.fl_nodes.history import Round
-from fedwitness.fl_nodes.nodes.hooks import unheard
+from fedwitness.fl_nodes.nodes.evaluation import ServerEvaluator
+from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
+from fedwitness.fl_nodes.strategy import Rules, Strategy
+from fedwitness.fl_nodes.weights import UnusableModel, Weights, weights_to_bytes
 
 from ..errors import BadSetting, InputError, RunFailed
 from ..experiment.data import earlier_defaults
 from ..experiment.experiment import Experiment
-from ..runs.folder import PathLike, RunFolder
+from ..experiment.nodes import build_evaluator, task_model
+from ..runs.folder import RunFolder
 from ..runs.timeline import Timeline
-from ..scenarios.loading import Origin, load_plan
+from ..scenarios.loading import Origin, Source, load_plan
 from ..scenarios.own_code import own_plug_ins
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_yaml_file
@@ -25,7 +32,7 @@ from ..simulation.repair import require_same_experiment
 
 
 def stored_scenario(folder: RunFolder) -> Scenario:
-    """As the run wrote it. Nothing that it names is loaded."""
+    """Read the scenario as the run wrote it. Nothing that it names is loaded."""
     if not folder.scenario.is_file():
         raise InputError(f"{folder.scenario} is missing. Name the run's scenario with --scenario.")
     try:
@@ -34,8 +41,8 @@ def stored_scenario(folder: RunFolder) -> Scenario:
         raise Origin(str(folder.scenario), ()).blame(error) from None
 
 
-def read_scenario(folder: RunFolder, given: PathLike | None) -> Scenario:
-    """A run folder may come from anyone, so only on the user's word does it run code or spend on anchors."""
+def read_scenario(folder: RunFolder, given: Source | None) -> Scenario:
+    """Load a run's scenario. The folder may be anyone's, so it runs code or sends anchors only if it is `given`."""
     if given is None and ((own := own_plug_ins(stored := stored_scenario(folder))) or stored.anchor):
         raise InputError(
             f"the run's scenario would {f'run {own[0]}' if own else 'send anchors from your account'}. "
@@ -51,67 +58,82 @@ def read_scenario(folder: RunFolder, given: PathLike | None) -> Scenario:
 
 
 class Bench:
-    """Creating one loads the data and the model, and checks them against the ledger."""
+    """Aggregates stored models again. Creating one loads the data and the model, and holds them to the ledger."""
 
     def __init__(self, scenario: Scenario, label: str, timeline: Timeline) -> None:
         self.scenario, self.origin = scenario, Origin(label, ())
         self._timeline = timeline
         try:
-            self._experiment = Experiment(scenario, unheard)
+            self._experiment = Experiment(scenario, ignore, timeline.folder)
             require_same_experiment(timeline, self._experiment, self._experiment.data_sha256)
         except BadSetting as error:
             raise self.origin.blame(error) from None
-        self._fresh_rules = self._experiment.server_rules(timeline.task)[1]
-        self._rules, self._rules_through = copy.deepcopy(self._fresh_rules), 0
+        self._strategy, self._replayed = self._fresh_strategy(), 0
 
     def evaluate(self, one: Round, clients: list[str], mean: bool) -> dict[str, Any]:
+        """Aggregate these clients' models by the task's rules, or as their plain `mean`, and score the result."""
         task = self._timeline.task
         if lacking := [client for client in clients if client not in one.models]:
             raise InputError(f"{lacking[0]} published no model in round {one.number}")
         if not clients:
             raise InputError(f"no model of round {one.number} is left to aggregate")
         try:
-            if mean:
-                plain = task.model_copy(update={"defenses": [], "server_learning_rate": 1.0})
-                outcome = self._aggregate(Pipeline(plain, FedAvg(), [], None), one, clients)
-            elif len(clients) < task.min_clients:
-                outcome = Outcome(why_skipped=f"the task needs {task.min_clients} models")
-            else:
-                outcome = self._aggregate(self._rules_before(one.number), one, clients)
+            outcome = self._aggregate(one, clients, mean)
             if outcome.weights is None:
                 raise InputError(f"the rules would leave the model unchanged: {outcome.why_skipped}. Try the mean.")
-            score = self._experiment.server_data().measure(outcome.weights, one.number, is_last=True)
+            measured = self._evaluator.measure(outcome.weights, one.number, is_last=True)
         except RuleFailed as error:
-            raise RunFailed(str(error)) from None
+            raise error.__cause__ if isinstance(error.__cause__, InputError) else RunFailed(str(error)) from None
+        rules = (task.algorithm, *task.defenses, task.aggregator, task.server_optimizer)
         return {
-            "rule": "mean" if mean else ", ".join(rule.name for rule in (*task.defenses, task.aggregator)),
+            "rule": "mean" if mean else ", ".join(rule.name for rule in rules if rule),
             "included": [client for client in clients if client not in outcome.excluded],
             "excluded": outcome.excluded,
-            "sha256": hashlib.sha256(save(outcome.weights)).hexdigest(),
-            "accuracy": score["accuracy"],
-            "loss": score["loss"],
-            "metrics": score["metrics"],
+            "sha256": hashlib.sha256(weights_to_bytes(outcome.weights)).hexdigest(),
+            "accuracy": measured.score.accuracy,
+            "loss": measured.score.loss,
+            "metric": task.metric,
+            "score": measured.score.of(task.metric),
+            "metrics": {**measured.score.metrics, **measured.columns},
         }
 
-    def _rules_before(self, number: int) -> Pipeline:
-        """A copy, with what they remembered of the earlier rounds."""
-        if type(self._rules.aggregator) is FedAvg and not self._timeline.task.defenses:
-            return self._rules
-        if self._rules_through >= number:
-            self._rules, self._rules_through = copy.deepcopy(self._fresh_rules), 0
-        for earlier in self._timeline.rounds[self._rules_through : number - 1]:
-            if len(earlier.usable) >= self._timeline.task.min_clients:
-                self._aggregate(self._rules, earlier, earlier.usable)
-            self._rules_through = earlier.number
-        return copy.deepcopy(self._rules)
+    @cached_property
+    def _evaluator(self) -> ServerEvaluator:
+        task, folder = self._timeline.task, self._timeline.folder
+        model, state = task_model(self._experiment, task, folder.nodes), None
+        if os.access(folder.memory, os.R_OK):  # What the attacks learned, for their `measure`. It is only read.
+            state = StateFolder(folder.memory, bool(own_plug_ins(self.scenario)))
+        return replace(build_evaluator(self._experiment, task, model, state), state=StateStore())
 
-    def _aggregate(self, rules: Pipeline, one: Round, clients: list[str]) -> Outcome:
-        timeline, server = self._timeline, self._timeline.task.node_id
-        records = [one.models[client].record for client in clients]
+    def _aggregate(self, one: Round, clients: list[str], mean: bool) -> Outcome:
+        task = self._timeline.task
+        if mean:
+            plain = {"defenses": [], "server_learning_rate": 1.0}
+            strategy = Strategy(task.model_copy(update=plain), Rules())
+        elif len(clients) < task.min_clients:
+            return Outcome(why_skipped=f"the task needs {task.min_clients} models")
+        else:
+            strategy = self._strategy_at(one)
+        inputs = strategy.inputs_of(one, self._load, clients)
+        # Other models may raise other questions of the server's data than the recorded ones.
+        return strategy.aggregate(replace(inputs, evaluator=self._evaluator, recorded={}))
+
+    def _strategy_at(self, one: Round) -> Strategy:
+        """Return a copy of the strategy as it stood when the round was open."""
+        if self._replayed >= one.number:
+            self._strategy, self._replayed = self._fresh_strategy(), 0
+        if self._strategy.has_state:
+            for earlier in self._timeline.rounds[self._replayed : one.number - 1]:
+                self._strategy.replay(earlier, self._load)
+                self._replayed = earlier.number
+        (strategy := copy.deepcopy(self._strategy)).broadcast(one.number, one.members)
+        return strategy
+
+    def _fresh_strategy(self) -> Strategy:
+        return Strategy(self._timeline.task, copy.deepcopy(self._experiment.rules))
+
+    def _load(self, sha256: str, maker: str, tensors: Sequence[Tensor] | None) -> Weights:
         try:
-            models = [Candidate.of(r, partial(timeline.load, r.sha256, r.node_id)) for r in records]
-            root = one.closing_record and one.closing_record.record.root_sha256
-            base = timeline.load(one.global_record.record.sha256, server)
-            return rules.run(one.number, base, models, timeline.load(root, server) if root else None)
-        except RuleFailed as error:
-            raise error.__cause__ if isinstance(error.__cause__, InputError) else error from None
+            return read_file(self._timeline.file(sha256, maker), tensors)
+        except UnusableModel as fault:
+            raise InputError(f"{maker}'s file {sha256[:12]} is unusable: {fault}") from None

@@ -6,72 +6,77 @@ import shutil
 import time
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from pathlib import Path
 
+from fedwitness.attacks.model_access import TaskModel
 from fedwitness.chaincode import records
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
+from fedwitness.fl_nodes.events import ignore
 from fedwitness.fl_nodes.exchange.routes import Exchange, Remote
 from fedwitness.fl_nodes.exchange.store import ModelStore, file_digest, remove_scratch_files, retention_of
 from fedwitness.fl_nodes.nodes.client import Client
-from fedwitness.fl_nodes.nodes.hooks import Hooks, unheard
 from fedwitness.fl_nodes.nodes.node import Node
-from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
+from fedwitness.fl_nodes.nodes.state import StateFolder
 from fedwitness.fl_nodes.nodes.task_view import TaskView
 from fedwitness.fl_nodes.nodes.worker import run_clients
-from fedwitness.fl_nodes.weights import UnusableModel
+from fedwitness.fl_nodes.weights import UnusableModel, size_limit
 from fedwitness.ledger_gateway.client import GatewayClient
 from fedwitness.ledger_gateway.identity import Signer
 from fedwitness.network.consortium import SERVER
 
 from ..errors import BadSetting, RunFailed
 from ..experiment.data import load_data, share_data
+from ..experiment.encoding import as_the_task_reads_it
 from ..experiment.learner import Learner
+from ..experiment.nodes import ClientSetup, build_client
 from ..experiment.training import objective_of
 from ..plugins.experiments import MODEL
-from ..plugins.rules import DEFENSE, declaration
+from ..plugins.rules import DEFENSE
 from ..scenarios.own_code import own_plug_ins
 from ..scenarios.schema import Scenario
+from .agreement import agree_with_task
 from .application import Application
 from .config import ClientConfig
-from .encoding import as_the_task_reads_it
 from .enrolment import Admission
 from .links import exchange_of, line_to_gateway
-from .logging import tell
+from .logging import log_event
+from .runtime import DeployedClient
 from .server import DONE, HERE, REMOVED, TOO_LATE
 from .status import Status, own_listener
 
 FINAL_MODEL = "final.safetensors"
 _CALL_SECONDS = 0.5
+_RETRY_SECONDS = 2.0
 _FINAL_FETCH_SECONDS = 60.0
 
 
 def serve_client(config: ClientConfig, status: Status) -> None:
     scenario = config.scenario()
     defenses = _own_defenses(scenario)
-    data = load_data(scenario.data, unheard, objective_of(scenario).targets)
+    data = load_data(scenario.data, ignore, objective_of(scenario).targets)
     _log_notes(data, status)
     _check_model(scenario, data, status)
     listener, application = own_listener(config), Application(config)
     status.answer_checks()
     signer, admission = application.await_admission(status)
     exchange = exchange_of(config, admission.roots, config.fetch_timeout)
-    line = line_to_gateway(config, signer, admission.roots, status)
+    gateway = line_to_gateway(config, signer, admission.roots, status)
     call = partial(_call_server, exchange, signer, admission)
     try:
-        while not _is_on_the_ledger(line, admission):
+        while not _is_on_the_ledger(gateway, admission):
             if (answer := call(HERE)) == REMOVED:
                 raise Refusal("not-a-member", "the server says so")
             if answer == TOO_LATE:
                 raise Refusal("finished", "the task ended before this client called")
             status.now("awaiting the task", "" if answer else f"The server at {admission.server_address} is away.")
             time.sleep(_CALL_SECONDS)
-        client = _client(config, scenario, data, defenses, line, exchange, admission, status)
+        client = _client(config, scenario, data, defenses, gateway, exchange, admission, status)
         exchange.server(listener, lambda _: (None, config.name), {config.name: client.holder}).start()
         final = run_clients(
             {config.name: client},
-            line,
+            gateway,
             partial(_start, client, status),
             lambda cohort: [client] if config.name in cohort else [],
         )
@@ -111,22 +116,20 @@ def _check_model(scenario: Scenario, data: DataSet, status: Status) -> None:
 def _own_defenses(scenario: Scenario) -> list[Defense]:
     defenses: list[Defense] = [DEFENSE.build(entry, Defense) for entry in scenario.defenses]
     for n, defense in enumerate(defenses):
-        if not has_step(defense, "on_client"):
+        if not (has_step(defense, "on_client") or has_step(defense, "serve")):
             raise BadSetting(f"defenses.{n}", "it has no step on a client. It belongs in the server's config.")
     return defenses
 
 
 def _call_server(exchange: Exchange, signer: Signer, admission: Admission, path: str) -> bytes | None:
     with suppress(UnusableModel):
-        return b"".join(
-            exchange.download(signer, Remote(SERVER, admission.server_key, admission.server_address), path, 1)
-        )
+        return b"".join(exchange.download(signer, _server_of(admission), path, 1))
     return None
 
 
-def _is_on_the_ledger(line: GatewayClient, admission: Admission) -> bool:
+def _is_on_the_ledger(gateway: GatewayClient, admission: Admission) -> bool:
     try:
-        line.call("nodeGet", task_id=admission.task_id, node_id=SERVER)
+        gateway.call("nodeGet", task_id=admission.task_id, node_id=SERVER)
     except Refusal as refusal:
         if refusal.reason not in ("no-task", "not-a-member"):
             raise
@@ -139,60 +142,72 @@ def _client(
     scenario: Scenario,
     data: DataSet,
     defenses: list[Defense],
-    line: GatewayClient,
+    gateway: GatewayClient,
     exchange: Exchange,
     admission: Admission,
     status: Status,
 ) -> Client:
-    view, home, name = TaskView(line, admission.task_id, admission.server_key), config.home, config.name
+    view, home, name = TaskView(gateway, admission.task_id, admission.server_key), config.home, config.name
     task, number = view.task, config.share.number if config.share else 0
-    _require_declared_defenses(task, scenario)
+    scenario, algorithm, defenses = agree_with_task(scenario, task, defenses)
     share = share_data(scenario, data)[number] if config.share or scenario.data.samples_per_client else None
     data = as_the_task_reads_it(data, task.model)
     _log_notes(data, status)
     learner = Learner(scenario, data, will_fork=False)
-    if [tensor.layout for tensor in learner.spec.tensors] != [tensor.layout for tensor in task.model.tensors]:
+    if not learner.fits(task.model):
         own = learner.spec.name
         raise BadSetting("model", f"{own} does not have the tensors of the task's model, {task.model.name!r}")
     samples: tuple[Samples, Samples] = (
         (data.train[share.train], data.test[share.test]) if share else (data.train, data.test)
     )
-
-    def report(kind: str, /, **details: Any) -> None:
-        tell({"kind": kind, **details}, status)
-
+    emit = partial(log_event, status=status, metric=task.metric)
     remove_scratch_files(home.nodes, name)
     store = ModelStore(home.nodes, name, retention_of(task, home.nodes, [name]))
-    memory = StateFolder(home.memory, bool(own_plug_ins(scenario)), keeps_every_round=False, report=report)
-    return Client(
-        Node(line, exchange, config.address, store, Hooks(), report, retries=True),
-        view,
-        learner.engine,
-        lambda: samples,
-        lambda opening: True,
-        scenario.seed,
-        defenses,
-        StateStore(memory, name, list(map(vars, defenses))),
-        secret=secrets.token_hex(32),
-    )
+    fetch_frozen = partial(_fetch_frozen, exchange, gateway.signer, admission, ModelStore(home.nodes, name), status)
+    try:
+        engine = learner.engine_for(task.model, fetch_frozen)
+    except UnusableModel as error:
+        raise RunFailed(f"the server's file of frozen tensors does not fit its own task: {error}") from None
+    state = StateFolder(home.memory, bool(own_plug_ins(scenario)), rounds_kept=0, emit=emit)
+    model = TaskModel(lambda: engine, data, task.model.tensors)
+    setup = ClientSetup(scenario, view, model, algorithm, defenses, state, secret=secrets.token_hex(32))
+    return build_client(setup, Node(gateway, exchange, config.address, store, emit, DeployedClient()), lambda: samples)
 
 
-def _require_declared_defenses(task: records.Task, scenario: Scenario) -> None:
-    """Or the server would report a privacy that this client does not give."""
-    own = [records.Rule(**declaration(DEFENSE, entry)) for entry in scenario.defenses]
-    for rule in task.defenses:
-        built_in = DEFENSE.built_in.get(rule.name)
-        if getattr(built_in, "on_client", Defense.on_client) is not Defense.on_client and rule not in own:
-            raise BadSetting("defenses", f"the task declares {rule.name} with {rule.parameters}. Add just that here.")
+def _fetch_frozen(
+    exchange: Exchange,
+    signer: Signer,
+    admission: Admission,
+    store: ModelStore,
+    status: Status,
+    file: records.FrozenFile,
+) -> Path:
+    """Fetch the task's frozen tensors from the server, unless this client has done so before."""
+    if file.size > size_limit(file.tensors):
+        raise RunFailed(f"the task's file of frozen tensors has {file.size} bytes, which is more than they need")
+    while not store.path(file.sha256).exists():
+        status.now("awaiting the task", f"It fetches the model's frozen tensors, {file.size} bytes.")
+        try:
+            with store.scratch() as path:
+                exchange.fetch(signer, _server_of(admission), file, path)
+                store.keep_fetched(path, file.sha256, SERVER)
+        except UnusableModel as error:
+            status.log(f"the frozen tensors did not arrive: {error}. It keeps trying.")
+            time.sleep(_RETRY_SECONDS)
+    return store.path(file.sha256)
+
+
+def _server_of(admission: Admission) -> Remote:
+    return Remote(SERVER, admission.server_key, admission.server_address)
 
 
 def _start(client: Client, status: Status) -> tuple[int, int]:
-    """After a restart, it goes on with the open round unless it has answered that."""
-    line, view = client.node.line, client.view
+    """Return the round to start with: after a restart the open one, unless the client has answered that."""
+    gateway, view = client.node.gateway, client.view
     status.now("training")
-    if not (opening := view.last_opening(line)):
+    if not (record := view.last_global_record(gateway)):
         return 1, 0
-    return opening.round_id + view.has_answered(line, opening.round_id), 0
+    return record.round_id + view.has_answered(gateway, record.round_id), 0
 
 
 def _fetch_final(client: Client, final: records.GlobalModel, config: ClientConfig) -> None:
@@ -203,7 +218,13 @@ def _fetch_final(client: Client, final: records.GlobalModel, config: ClientConfi
         raise RunFailed(f"the final model has {final.size} bytes, which is more than the task allows")
     try:
         with client.node.store.scratch() as path:
-            client.node.fetch(client.view, final, path, lambda: time.monotonic() < deadline)
+            client.node.fetch(
+                client.view,
+                final,
+                records.FileRef(sha256=final.sha256, size=final.size),
+                path,
+                lambda: time.monotonic() < deadline,
+            )
             shutil.move(path, file)
     except UnusableModel as error:
         raise RunFailed(f"the task has ended, but the server did not hand over the final model: {error}") from None

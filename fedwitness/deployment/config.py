@@ -17,6 +17,7 @@ from ..scenarios.file_parameters import with_anchored_files
 from ..scenarios.overrides import anchored
 from ..scenarios.resolving import resolve
 from ..scenarios.schema import AttackEntry, ClientCount, FilePath, Ledger, SampleCount, Scenario, Seconds
+from ..scenarios.training_checks import check_deployed_training
 from ..settings.groups import Group
 from ..settings.section import host_and_port
 from ..settings.yaml_text import read_yaml_file
@@ -25,7 +26,7 @@ Address = Annotated[str, Field(max_length=256), AfterValidator(host_and_port)]
 
 
 class RoleConfig(Group):
-    """Its keys that are typed `Any` are a scenario's, and mean the same."""
+    """What every role's config has. Keys that are typed `Any` are a scenario's, and mean the same."""
 
     role: ClassVar[str]
 
@@ -38,7 +39,7 @@ class RoleConfig(Group):
 
     @classmethod
     def read(cls, file: PathLike) -> Self:
-        """Call it under `blaming`."""
+        """Read a config file. Call it under `blaming`."""
         path = Path(file).expanduser().absolute()
         values = anchored(read_yaml_file(path) or {}, path.parent)
         if not isinstance(values, dict):
@@ -61,7 +62,7 @@ class RoleConfig(Group):
 
     @property
     def own_state(self) -> Path:
-        """Roles on one host may share a folder."""
+        """The folder of this role alone, since roles on one host may share `home`."""
         return self.home.private / "roles" / self.name
 
     def make_home(self) -> None:
@@ -140,10 +141,16 @@ class ServerConfig(NodeConfig):
     keep_models: Any = None
 
     def scenario(self) -> Scenario:
-        for section, key in ("clients", "decline"), ("data", "partition"), ("data", "samples_per_client"):
+        for section, key in (
+            ("clients", "decline"),
+            ("clients", "availability"),
+            ("data", "partition"),
+            ("data", "samples_per_client"),
+        ):
             if isinstance(given := getattr(self, section), dict) and key in given:
                 raise BadSetting(f"{section}.{key}", "each silo has its own data and its own will. Remove this key.")
-        return resolve(self._given())
+        check_deployed_training(scenario := resolve(self._given()))
+        return scenario
 
     @property
     def draws_everyone(self) -> bool:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,11 @@ from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.data.sharing import Share
+from fedwitness.fl_nodes.events import DataRead, Emit, Event
 from fedwitness.fl_nodes.exchange.routes import Body, Holder
 from fedwitness.fl_nodes.exchange.store import ModelStore, remove_scratch_files, retention_of
-from fedwitness.fl_nodes.nodes.hooks import Hooks, Report
-from fedwitness.fl_nodes.nodes.host import Host
 from fedwitness.fl_nodes.nodes.node import Node
+from fedwitness.fl_nodes.nodes.runtime import ServerRuntime
 from fedwitness.fl_nodes.nodes.server import Server
 from fedwitness.fl_nodes.nodes.state import StateFolder
 from fedwitness.fl_nodes.nodes.task_view import TaskView
@@ -29,9 +30,10 @@ from fedwitness.network.consortium import SERVER
 
 from ..errors import BadSetting
 from ..experiment.experiment import Experiment
+from ..experiment.nodes import build_server
 from ..experiment.recorder import Recorder
 from ..experiment.terms import changed_terms
-from ..experiment.training import hyperparameters_of
+from ..runs.events import RunStarted
 from ..runs.folder import RunFolder, replacing, write_json
 from ..runs.journal import Journal
 from ..scenarios.own_code import own_plug_ins
@@ -39,9 +41,10 @@ from ..scenarios.rule_checks import check_new_task
 from ..scenarios.schema import Scenario
 from .config import ServerConfig
 from .links import exchange_of, line_to_gateway
-from .logging import tell
+from .logging import log_event
 from .owner import Owner
 from .private_files import reading
+from .runtime import Deployed
 from .status import Status, own_listener
 
 # What a client asks the server, and the answer: whether it is still wanted.
@@ -60,80 +63,77 @@ def serve_server(config: ServerConfig, status: Status) -> None:
     status.log(f"it owns {owner.task_id}, with the fingerprint {owner.fingerprint}")
     notes: list[str] = []
 
-    def note_data(kind: str, /, **details: Any) -> None:
-        if kind == "data":
-            notes.extend(details["notes"])
-            tell({"kind": kind, **details}, status)
+    def note_data(event: Event) -> None:
+        if isinstance(event, DataRead):
+            notes.extend(event.notes)
+            log_event(event, status, "")
 
-    setup, door = _Setup(scenario, home, note_data), _Door(owner, status, config.own_state / "served")
+    experiment, registry = (
+        _ServerExperiment(scenario, home, note_data),
+        _Registry(owner, status, config.own_state / "served"),
+    )
     exchange = exchange_of(config, owner.roots, scenario.server.fetch_timeout)
     exchange.server(
-        listener, lambda _: (None, SERVER), {SERVER: Holder(owner.signer, door.file_for, door.answer)}
+        listener, lambda _: (None, SERVER), {SERVER: Holder(owner.signer, registry.file_for, registry.answer)}
     ).start()
-    task = _task(config, setup, owner, door, status)
-    line = line_to_gateway(config, owner.signer, owner.roots, status)
+    task = _task(config, experiment, owner, registry, status)
+    gateway = line_to_gateway(config, owner.signer, owner.roots, status)
     remove_scratch_files(home.nodes, SERVER)
     with closing(Journal(home.journal)) as journal:
-        recorder = Recorder(home, scenario, deployed=lambda: _model_records(server.view, line, finish.round_id))
+        recorder = Recorder(home, scenario, deployed=lambda: _model_records(server.view, gateway, finish.round_id))
         recorder.catch_up(journal.news())
         if notes:
-            recorder.record({"kind": "data", "notes": notes})
+            recorder.record(DataRead(notes=notes))
         turn = threading.Lock()
 
-        def report(kind: str, /, **details: Any) -> None:
+        def emit(event: Event) -> None:
             with turn:
-                journal.write(kind, **details)
-                for event in journal.news():
-                    recorder.record(event)
-                    tell(event, status)
+                journal.write(event)
+                for written in journal.news():
+                    recorder.record(written)
+                    log_event(written, status, task.metric)
 
-        report("started", data_sha256=setup.data_sha256, ledger=line.gateway.ledger_id)
-        memory = StateFolder(home.memory, bool(own_plug_ins(scenario)), keeps_every_round=False, report=report)
-        store, own = ModelStore(home.nodes, SERVER, retention_of(task, home.nodes, [SERVER])), setup.server_data(memory)
+        emit(RunStarted(data_sha256=experiment.data_sha256, ledger=gateway.gateway.ledger_id))
+        state = StateFolder(home.memory, bool(own_plug_ins(scenario)), rounds_kept=0, emit=emit)
+        store = ModelStore(home.nodes, SERVER, retention_of(task, home.nodes, [SERVER]))
+        runtime = _DeployedServer(owner, registry, gateway, status, scored=recorder.last_round)
         try:
-            server = Server(
-                Node(line, exchange, config.address, store, Hooks(), report, retries=True),
-                task,
-                hyperparameters_of(scenario),
-                setup.server_rules(task),
-                own,
-                scenario.server.round_timeout,
-                _Membership(owner, door, line, status, scored=len(recorder.metrics)),
-                memory,
+            server = build_server(
+                experiment, task, Node(gateway, exchange, config.address, store, emit, runtime), home.nodes, state
             )
         except Refusal as refusal:
             if refusal.reason != "conflict":
                 raise
             raise BadSetting("address", f"it cannot change once the task has begun ({refusal})") from None
-        door.server = server
+        registry.server = server
         status.now("training")
-        finish = server.run(own.engine.get_parameters())
+        finish = server.run(partial(experiment.learner.first_model, task.model))
         recorder.write_summary("completed", time.monotonic() - started, verdict=None, anchor=None)
     status.now("finished", f"The final model is {store.path(finish.sha256)}. It waits for the clients to fetch it.")
     deadline = time.monotonic() + scenario.server.round_timeout
-    while not door.has_served(server.view.roster.clients) and time.monotonic() < deadline:
+    while not registry.has_served(server.view.roster.clients) and time.monotonic() < deadline:
         time.sleep(_LOOK_SECONDS)
 
 
-def _model_records(view: TaskView, line: GatewayClient, last_round: int) -> Iterator[records.ModelRecord]:
+def _model_records(view: TaskView, gateway: GatewayClient, last_round: int) -> Iterator[records.ModelRecord]:
     for round_id in range(view.first_round, last_round + 1):
-        yield from view.models(line, round_id)
+        yield from view.models(gateway, round_id)
 
 
-class _Setup(Experiment):
-    """A server's own data is all that it has, and its noise comes from the operating system."""
+class _ServerExperiment(Experiment):
+    """A deployed server's experiment: it shares out no data, and its noise comes from the operating system."""
 
     will_fork = False
 
-    def __init__(self, scenario: Scenario, home: RunFolder, report: Report) -> None:
+    def __init__(self, scenario: Scenario, home: RunFolder, emit: Emit) -> None:
         self._home = home
-        super().__init__(scenario, report)
+        super().__init__(scenario, emit, home)
 
-    def _share_out(self, root_samples: int) -> tuple[dict[str, Share], Samples | None]:
-        rows = generator(self.scenario.seed, 0, SERVER, "root").permutation(len(self.data.train))[:root_samples]
-        if len(rows) < root_samples:
-            raise BadSetting("server.aggregator", f"it needs {root_samples} training samples of the server's own")
-        return {}, self.data.train[rows] if root_samples else None
+    def _share_out(self, root_size: int) -> tuple[dict[str, Share], Samples | None]:
+        rows = generator(self.scenario.seed, 0, SERVER, "root").permutation(len(self.data.train))[:root_size]
+        if len(rows) < root_size:
+            raise BadSetting("server.aggregator", f"it needs {root_size} training samples of the server's own")
+        return {}, self.data.train[rows] if root_size else None
 
     def _draw_secret(self) -> str:
         if not (self._home.secret.exists() or _task_file(self._home).exists()):
@@ -143,8 +143,8 @@ class _Setup(Experiment):
             return TypeAdapter(records.Digest).validate_python(file.read_text("ascii").strip())
 
 
-class _Door:
-    """A client goes on the ledger only once it has called, or every round would wait for it in vain."""
+class _Registry:
+    """Answers clients' calls. One goes on the ledger only once it has called, or every round would wait in vain."""
 
     def __init__(self, owner: Owner, status: Status, served: Path) -> None:
         self._owner = owner
@@ -179,21 +179,23 @@ class _Door:
             (self._served / client).touch()
 
 
-class _Membership(Host):
-    def __init__(self, owner: Owner, door: _Door, line: GatewayClient, status: Status, scored: int) -> None:
+class _DeployedServer(Deployed, ServerRuntime):
+    """Admits and removes clients between the rounds, as the owner's register says."""
+
+    def __init__(self, owner: Owner, registry: _Registry, gateway: GatewayClient, status: Status, scored: int) -> None:
         self.scored = scored
         self._owner = owner
-        self._door = door
-        self._line = line
+        self._registry = registry
+        self._gateway = gateway
         self._status = status
 
     def is_worth_awaiting(self, client: str) -> bool:
         return not self._owner.is_removed(client)
 
     def before_closing(self, view: TaskView) -> None:
-        """The server alone writes changes of members, so that they cannot race with each other or with a close."""
+        """Write the changes of members. Only the server does, so they cannot race with each other or a close."""
         while True:
-            for member in self._door.waiting(view.roster.pinned_keys):
+            for member in self._registry.waiting(view.roster.pinned_keys):
                 self._change(view, "nodeAdmit", member.node_id, member=member.model_dump())
             for client in list(filter(self._owner.is_removed, view.roster.clients)):
                 self._change(view, "nodeRemove", client, member_id=client)
@@ -204,10 +206,10 @@ class _Membership(Host):
             time.sleep(_LOOK_SECONDS)
 
     def _change(self, view: TaskView, method: str, client: str, **fields: Any) -> None:
-        self._line.submit(
+        self._gateway.submit(
             method, {"task_id": view.task_id, "node_id": SERVER, "sequence": view.roster.changes + 1} | fields
         )
-        view.refresh_roster(self._line)
+        view.refresh_roster(self._gateway)
         self._status.log(f"{method} of {client}, from the next round on")
 
 
@@ -215,15 +217,19 @@ def _task_file(home: RunFolder) -> Path:
     return home.private / "task.json"
 
 
-def _task(config: ServerConfig, setup: _Setup, owner: Owner, door: _Door, status: Status) -> records.Task:
-    """It is stored before it is sent, so that a server that restarts sends the very same."""
-    file, count = _task_file(config.home), setup.scenario.clients.count
+def _task(
+    config: ServerConfig, experiment: _ServerExperiment, owner: Owner, registry: _Registry, status: Status
+) -> records.Task:
+    """Return the task. It is stored before it is sent, so that a server that restarts sends the very same."""
+    file, count = _task_file(config.home), experiment.scenario.clients.count
     with reading(file):
         stored = records.Task.model_validate_json(file.read_bytes()) if file.exists() else None
-    while not stored and len(door.waiting()) < count:
-        status.now("awaiting clients", f"{len(door.waiting())} of {count} have been admitted and have called.")
+    while not stored and len(registry.waiting()) < count:
+        status.now("awaiting clients", f"{len(registry.waiting())} of {count} have been admitted and have called.")
         time.sleep(_LOOK_SECONDS)
-    task = setup.task_of(owner.task_id, owner.signer.identity.public_key, stored.members if stored else door.waiting())
+    task = experiment.task(
+        owner.task_id, owner.signer.identity.public_key, stored.members if stored else registry.waiting()
+    )
     size = records.MAX_MEMBERS if config.draws_everyone else task.cohort_rule.size
     task = task.model_copy(
         update={
@@ -231,7 +237,11 @@ def _task(config: ServerConfig, setup: _Setup, owner: Owner, door: _Door, status
             "max_samples": config.max_samples,
         }
     )
-    if stored and (changed := changed_terms(stored, task, setup.scenario.server.weighting)):
+    if stored and (
+        changed := changed_terms(
+            stored, task, experiment.scenario.server.weighting, experiment.learner.fits(stored.model)
+        )
+    ):
         raise BadSetting("", f"the task has begun, and this would change its {changed[0]}. Undo the change.")
     if not stored:
         write_json(file, task.model_dump())

@@ -5,11 +5,13 @@ from typing import Any
 
 from fedwitness.chaincode.records import Rule, Task
 
+_RULES = ("cohort_rule", "aggregator", "defenses", "algorithm", "server_optimizer", "schedule", "objective")
 
-def changed_terms(stored: Task, today: Task, weighting: str) -> list[str]:
-    """The names of the terms that differ. What the stored task's release did not declare is not compared.
 
-    `weighting` is the scenario's own word for it.
+def changed_terms(stored: Task, today: Task, weighting: str, fits: bool) -> list[str]:
+    """Return the names of the terms that differ. What the stored task's release did not declare is not compared.
+
+    `weighting` is the scenario's own word for it, and `fits` whether today's model has the stored task's tensors.
     """
 
     def comparable(task: Task) -> dict[str, Any]:
@@ -17,24 +19,31 @@ def changed_terms(stored: Task, today: Task, weighting: str) -> list[str]:
         terms.pop("rules_version", None)
         if (stored.rules_version, stored.weighting, weighting) == (1, "samples", "auto"):
             del terms["weighting"]  # That was the default then, under every rule.
-        terms["model"]["tensors"] = [tensor.layout for tensor in task.model.tensors]
+        for name in "tensors", "frozen", "tied":  # `fits` compares these, and the limit on size follows from them.
+            terms["model"].pop(name, None)
+        del terms["max_model_size"]
+        if not stored.server_data_sha256:
+            terms.pop("server_data_sha256", None)
         for name in "input_shape", "encoding":
             if not getattr(stored.model, name):
                 terms["model"].pop(name, None)
         if stored.rules_version == 1 and stored.model.encoding and (encoding := terms["model"].get("encoding")):
             # The first release cut long names short, and made no remarks on spelling after the classes.
             encoding["meaning"] = [name[:140] for name in encoding["meaning"][: len(stored.model.encoding.meaning)]]
-        rules = (terms["cohort_rule"], terms["aggregator"], *terms["defenses"])
-        for rule, then, now in zip(rules, _rules(stored), _rules(today), strict=False):
-            _drop_unpinned(rule, then, now, stored.rules_version)
+        for key in _RULES:
+            declared = zip(
+                _listed(terms.get(key)), _listed(getattr(stored, key)), _listed(getattr(today, key)), strict=False
+            )
+            for rule, then, now in declared:
+                _drop_unpinned(rule, then, now, stored.rules_version)
         return terms
 
     then, now = comparable(stored), comparable(today)
-    return [name for name in then if now[name] != then[name]]
+    return ["model"] * (not fits) + [name for name in then | now if now.get(name) != then.get(name)]
 
 
-def _rules(task: Task) -> tuple[Rule, ...]:
-    return task.cohort_rule, task.aggregator, *task.defenses
+def _listed(rules: Any) -> list[Any]:
+    return rules if isinstance(rules, list) else [rules] if rules else []
 
 
 def _drop_unpinned(rule: dict[str, Any], stored: Rule, today: Rule, rules_version: int) -> None:

@@ -7,7 +7,7 @@ from fedwitness.fl_nodes.algorithms.optimizers import OPTIMIZERS
 from fedwitness.fl_nodes.algorithms.registry import ALGORITHMS
 from fedwitness.fl_nodes.algorithms.schedules import SCHEDULES
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
-from fedwitness.fl_nodes.selection.cohorts import SELECTORS
+from fedwitness.fl_nodes.selection.uniform import SELECTORS
 
 from ..settings.groups import PlugIn
 from .digests import content_digest, joint_digest

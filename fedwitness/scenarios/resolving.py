@@ -17,9 +17,11 @@ from fedwitness.attacks.ledger.stale_gateway import StaleGateway
 from fedwitness.attacks.model.fang import Fang, variant_for
 from fedwitness.attacks.traffic.eclipse import Eclipse
 from fedwitness.fl_nodes.algorithms.optimizers import ServerOptimizer
+from fedwitness.fl_nodes.objectives.base import Objective
 
 from ..errors import BadSetting, at, suggestion
-from ..plugins.experiments import ATTACK, DATA, MODEL, PARTITION
+from ..plugins.experiments import ATTACK, DATA, MODEL, OBJECTIVE, PARTITION
+from ..plugins.files import public_name
 from ..plugins.kind import Kind
 from ..plugins.rules import OPTIMIZER
 from ..settings.groups import PlugIn
@@ -51,6 +53,8 @@ def resolve(values: Any) -> Scenario:
     filled = scenario.model_dump()
     filled["clients"]["per_round"] = scenario.cohort_size
     filled["data"], usual_model = _filled_data(scenario.data)
+    with at("objective"):
+        usual_model = "lstm" if OBJECTIVE.build(scenario.objective, Objective).targets == "tokens" else usual_model
     model = scenario.model if "model" in scenario.model_fields_set else PlugIn(name=usual_model)
     filled["model"] = _filled("model", MODEL, model)
     for key in (key for key in KINDS if key not in _FILLED_APART):
@@ -68,12 +72,13 @@ def resolve(values: Any) -> Scenario:
             filled["attacks"][n] = _filled_attack(entry, scenario)
     scenario = Scenario.check(filled)
     _check_order(scenario)
+    _check_needs_of_targets(scenario)
     check_rules(scenario)
     return scenario
 
 
 def _filled_data(data: Data) -> tuple[dict[str, Any], str]:
-    """With the name of the model that suits it."""
+    """Return the section with its defaults, and the name of the model that suits it."""
     with at("data"):
         if data.path and "name" not in data.model_fields_set and not data.shaper:
             raise BadSetting("name", "name the data set that data.path holds, such as mnist or fashion-mnist")
@@ -88,7 +93,7 @@ def _filled_data(data: Data) -> tuple[dict[str, Any], str]:
 
 
 def as_written(scenario: Scenario) -> dict[str, Any]:
-    """As `scenario.yaml` holds it: a plug-in with no parameters is its bare name."""
+    """Return the scenario as `scenario.yaml` holds it: a plug-in with no parameters is its bare name."""
     values = scenario.model_dump()
     for section, key in (_place_of(values, key) for key in KINDS if key != "data"):
         if isinstance(section[key], dict) and section[key].keys() == {"name"}:
@@ -108,6 +113,26 @@ def _place_of(values: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
     """The mapping that holds a dotted key, and the key's last part."""
     section, _, name = key.rpartition(".")
     return values[section] if section else values, name
+
+
+def _check_needs_of_targets(scenario: Scenario) -> None:
+    """Refuse what needs classes or an accuracy, under an objective that has none."""
+    if scenario.stop_at is not None and scenario.stop_at_accuracy is not None:
+        raise BadSetting("stop_at", "a task has one stop rule. Remove this key or stop_at_accuracy.")
+    with at("objective"):
+        objective = OBJECTIVE.build(scenario.objective, Objective)
+    name = public_name(scenario.objective.name)
+    for n, entry in enumerate(scenario.attacks if objective.targets != "classes" else ()):
+        if (attack := ATTACK.build(entry, Attack)).needs_classes or attack.knows_data:
+            raise BadSetting(f"attacks.{n}", f"{entry.name} needs classes, and the objective {name} has none")
+    if objective.targets == "numbers":
+        if scenario.stop_at_accuracy is not None:
+            raise BadSetting(
+                "stop_at_accuracy", f"{name} has no accuracy. Use stop_at, which goes by {objective.metric}."
+            )
+        for n, rule in enumerate(scenario.clients.decline):
+            if rule.above_accuracy is not None:
+                raise BadSetting(f"clients.decline.{n}.above_accuracy", f"{name} has no accuracy")
 
 
 def _check_order(scenario: Scenario) -> None:

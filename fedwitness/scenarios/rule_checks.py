@@ -1,49 +1,82 @@
-"""Refuses, before training, rules that could not run or whose guarantee would not hold."""
+"""Builds a scenario's rules, and refuses before training those that could not run or whose guarantee would not hold."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.refusal import Refusal, parse
-from fedwitness.fl_nodes.defenses.averages import FedAvg
-from fedwitness.fl_nodes.defenses.base import Aggregator, CannotRun, Defense, Rule, has_step, require_majority
-from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
-from fedwitness.fl_nodes.defenses.reroute import Reroute
-from fedwitness.fl_nodes.defenses.upsample import Upsample
+from fedwitness.fl_nodes.algorithms.base import Algorithm, Setup
+from fedwitness.fl_nodes.algorithms.optimizers import ServerOptimizer
+from fedwitness.fl_nodes.defenses.base import (
+    STEPS,
+    Aggregator,
+    CannotRun,
+    Defense,
+    Rule,
+    has_step,
+    is_plain_mean,
+    require_majority,
+)
+from fedwitness.fl_nodes.defenses.contexts import TaskSize
+from fedwitness.fl_nodes.defenses.privacy import GaussianMechanism, ServerDp
+from fedwitness.fl_nodes.learning.engine import Hyperparameters
+from fedwitness.fl_nodes.parts import is_built_in
+from fedwitness.fl_nodes.strategy import Rules
 
 from ..errors import BadSetting, at, suggestion
 from ..plugins.experiments import METRIC, PARTITION
 from ..plugins.files import guarded
 from ..plugins.kind import Kind
-from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR, declaration
+from ..plugins.rules import AGGREGATOR, ALGORITHM, DEFENSE, OPTIMIZER, SCHEDULE, SELECTOR, declaration
 from ..settings.groups import PlugIn
 from .schema import Scenario
 
-_STEPS = ("on_client", "before", "after")
+
+def build_rules(scenario: Scenario) -> Rules:
+    """Build the plug-ins that a task of this scenario declares."""
+
+    def build(key: str, kind: Kind, entry: PlugIn, base: type = object) -> Any:
+        with at(key):
+            built = kind.build(entry, base)
+            _check_declarable(kind, entry)
+            return built
+
+    server = scenario.server
+    return Rules(
+        aggregator=build("server.aggregator", AGGREGATOR, server.aggregator, Aggregator),
+        defenses=[build(f"defenses.{n}", DEFENSE, entry, Defense) for n, entry in enumerate(scenario.defenses)],
+        selector=build("server.selector", SELECTOR, server.selector),
+        algorithm=build("algorithm", ALGORITHM, scenario.algorithm, Algorithm),
+        optimizer=build("server.optimizer", OPTIMIZER, server.optimizer, ServerOptimizer),
+        schedule=build("clients.schedule", SCHEDULE, scenario.clients.schedule),
+    )
+
+
+def weighting_of(scenario: Scenario, rules: Rules) -> Literal["samples", "equal"]:
+    """Resolve `server.weighting`. Nobody can check a sample count, so under a robust rule it carries no weight."""
+    if (asked := scenario.server.weighting) != "auto":
+        return asked
+    is_robust = any(rule.robust for rule in (rules.aggregator, *rules.defenses))
+    return "equal" if is_robust or rules.algorithm.weighs_equally else "samples"
 
 
 def check_rules(scenario: Scenario) -> None:
-    server = scenario.server
     with at("data.partition"):
         PARTITION.build(scenario.data.partition)
     for n, entry in enumerate(scenario.metrics):
         with at(f"metrics.{n}"):
             METRIC.build(entry)
-    with at("server.selector"):
-        SELECTOR.build(server.selector)
-        _check_declarable(SELECTOR, server.selector)
+    rules = build_rules(scenario)
     with at("server.aggregator"):
-        aggregator = AGGREGATOR.build(server.aggregator, Aggregator)
-        _check_rule(aggregator, server.aggregator, scenario)
-    defenses = []
-    for n, entry in enumerate(scenario.defenses):
+        _check_rule(rules.aggregator, scenario.server.aggregator, scenario)
+    for n, (entry, defense) in enumerate(zip(scenario.defenses, rules.defenses, strict=True)):
         with at(f"defenses.{n}"):
-            defenses.append(defense := DEFENSE.build(entry, Defense))
-            if isinstance(defense, Reroute | Upsample):
-                _check_protocol_defense(defense, entry, scenario)
-            elif not any(has_step(defense, step) for step in _STEPS):
-                raise BadSetting(
-                    "name", f"{entry.name} defines no step, so it would do nothing. {suggestion('', _STEPS)}"
-                )
+            _check_steps(defense, entry, scenario, rules)
             _check_rule(defense, entry, scenario)
-    _check_privacy(aggregator, defenses)
+    with at("algorithm"):
+        _check_algorithm(scenario, rules)
+    _check_privacy(rules)
 
 
 def check_new_task(scenario: Scenario) -> None:
@@ -61,35 +94,50 @@ def check_new_task(scenario: Scenario) -> None:
             raise BadSetting(f"clients.decline.{n}.above_accuracy", problem)
 
 
-def _check_protocol_defense(defense: Reroute | Upsample, entry: PlugIn, scenario: Scenario) -> None:
-    count = scenario.clients.count
-    if [other.name for other in scenario.defenses].count(entry.name) > 1:
+def _check_steps(defense: Defense, entry: PlugIn, scenario: Scenario, rules: Rules) -> None:
+    if not any(has_step(defense, step) for step in STEPS):
+        raise BadSetting("name", f"{entry.name} defines no step, so it would do nothing. {suggestion('', STEPS)}")
+    acts_on_protocol = has_step(defense, "select") or has_step(defense, "fetch")
+    if acts_on_protocol and [other.name for other in scenario.defenses].count(entry.name) > 1:
         raise BadSetting("name", f"list {entry.name} once")
-    if isinstance(defense, Reroute):
-        if count < 2:
-            raise BadSetting("name", "reroute needs a second client to go through")
-    elif scenario.server.selector.name != "uniform":
-        raise BadSetting("name", "upsample draws the cohort itself. Remove server.selector.")
-    elif defense.factor * defense.count >= count:
-        raise BadSetting("count", f"count times factor must be less than clients.count, which is {count}")
-    elif scenario.cohort_size == count:
-        raise BadSetting("name", "upsample changes who is drawn, and every client is. Set clients.per_round.")
-    elif scenario.rounds < defense.first_round:
-        raise BadSetting("watch", f"upsample would first act in round {defense.first_round}, and the run ends before")
+    if has_step(defense, "select"):
+        if scenario.server.selector.name != "uniform":
+            raise BadSetting("name", f"{entry.name} draws the cohort itself. Remove server.selector.")
+        if sum(has_step(other, "select") for other in rules.defenses) > 1:
+            raise BadSetting("name", f"{entry.name} draws the cohort itself, and so does another defence. Keep one.")
 
 
 def _check_rule(rule: Rule, entry: PlugIn, scenario: Scenario) -> None:
-    _check_declarable(AGGREGATOR if isinstance(rule, Aggregator) else DEFENSE, entry)
+    size = TaskSize(scenario.clients.count, scenario.cohort_size, scenario.rounds)
+    _require(entry, partial(rule.check, scenario.cohort_size), " Change its settings or clients.per_round.")
+    _require(entry, partial(rule.check_task, size))
 
+
+def _check_algorithm(scenario: Scenario, rules: Rules) -> None:
+    clients = scenario.clients
+    settings = Hyperparameters(
+        clients.epochs,
+        clients.batch_size,
+        clients.learning_rate,
+        clients.optimizer,
+        clients.momentum,
+        clients.weight_decay,
+        clients.steps,
+    )
+    setup = Setup(settings, is_plain_mean(rules.aggregator, rules.defenses), weighting_of(scenario, rules) == "samples")
+    _require(scenario.algorithm, partial(rules.algorithm.check, setup))
+
+
+def _require(entry: PlugIn, check: Callable[[], None], advice: str = "") -> None:
     def problem() -> str:
         try:
-            rule.check(scenario.cohort_size)
+            check()
         except ValueError as error:
             return str(error)
         return ""
 
     if found := guarded(f"checking {entry.name}", problem):
-        raise BadSetting("", f"{entry.name} cannot run: {found}. Change its settings or clients.per_round.")
+        raise BadSetting("", f"{entry.name} cannot run: {found}.{advice}")
 
 
 def _check_declarable(kind: Kind, entry: PlugIn) -> None:
@@ -101,13 +149,18 @@ def _check_declarable(kind: Kind, entry: PlugIn) -> None:
         ) from None
 
 
-def _check_privacy(aggregator: Aggregator, defenses: list[Defense]) -> None:
-    """An ε is reported, so whatever would make it untrue is refused."""
-    if sum(isinstance(defense, ServerDp | ClientDp) for defense in defenses) > 1:
+def _check_privacy(rules: Rules) -> None:
+    """Refuse whatever would make the reported ε untrue."""
+    mechanisms = [defense for defense in rules.defenses if isinstance(defense, GaussianMechanism)]
+    if not mechanisms:
+        return
+    if len(mechanisms) > 1:
         raise BadSetting("defenses", "use one of server-dp and client-dp, once")
-    on_server = [defense for defense in defenses if has_step(defense, "before") or has_step(defense, "after")]
-    on_server += [defense for defense in defenses if isinstance(defense, Upsample)]  # Its choice reveals updates.
-    if any(isinstance(defense, ServerDp) for defense in defenses) and (
-        type(aggregator) is not FedAvg or len(on_server) > 1
-    ):
-        raise BadSetting("defenses", "the ε of server-dp holds only with fedavg and no other defence on the server")
+    if type(rules.algorithm).client_payload is not Algorithm.client_payload:
+        raise BadSetting("algorithm", "its clients send a payload beside the model, which the ε would not cover")
+    if isinstance(mechanisms[0], ServerDp):
+        reading = [d for d in rules.defenses if any(has_step(d, step) for step in ("before", "after", "observe"))]
+        if not (rules.aggregator.is_mean and is_built_in(rules.aggregator)) or len(reading) > 1:
+            raise BadSetting("defenses", "the ε of server-dp holds only with fedavg and no other defence on the server")
+        if not is_built_in(rules.algorithm):
+            raise BadSetting("algorithm", "it may read the updates before the noise, which the ε would not cover")

@@ -12,11 +12,12 @@ import numpy as np
 
 from fedwitness.attacks.base import CLIENT_HOOKS, TRAFFIC_HOOKS, Knowledge, overridden
 from fedwitness.attacks.campaign import Campaign
+from fedwitness.attacks.model_access import TaskModel
 from fedwitness.attacks.on_traffic import Ends, TrafficAttack
 from fedwitness.fl_nodes.data.samples import Samples
+from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.learning.engine import Score
-from fedwitness.fl_nodes.nodes.hooks import Report
 from fedwitness.fl_nodes.nodes.state import StateFolder
 from fedwitness.fl_nodes.weights import Weights, load_weights
 
@@ -27,14 +28,14 @@ ReadRound = Callable[[int], list[dict[str, Any]]]
 
 
 class Interception:
-    """Made before the processes fork, once `wiring` knows every listener."""
+    """Runs the attacks on traffic. Made before the processes fork, once `wiring` knows every listener."""
 
-    def __init__(self, experiment: Experiment, wiring: Wiring, ends: Ends, models: ModelStore, report: Report) -> None:
+    def __init__(self, experiment: Experiment, wiring: Wiring, ends: Ends, models: ModelStore, emit: Emit) -> None:
         self._experiment = experiment
         self._models = models
         self._round_id = multiprocessing.RawValue("q", 0)
         self._attacks = attacks = [
-            TrafficAttack(campaign, ends, lambda: int(self._round_id.value), report)
+            TrafficAttack(campaign, ends, lambda: int(self._round_id.value), emit)
             for campaign in experiment.campaigns_with(TRAFFIC_HOOKS)
         ]
         self._briefed = [attack for attack in attacks if overridden(attack.campaign.attack, ("attack_round",))]
@@ -45,15 +46,17 @@ class Interception:
         )
 
     def open_round(self, round_id: int, sha256: str) -> None:
-        """In the server's process, just before it publishes. It waits for the attacks, so that a run repeats."""
+        """Tell the attacks of a round, from the server's process, and wait for them, so that a run repeats."""
         if self._attacks and round_id != self._round_id.value:
             self._at_server.send((round_id, sha256))
             self._at_server.recv()
         self._round_id.value = round_id
 
-    def serve(self, read_round: ReadRound, memory: StateFolder) -> None:
+    def serve(self, read_round: ReadRound, model: Callable[[], TaskModel], state_folder: StateFolder) -> None:
+        """Run the interceptor, in its own process. `model` waits for the task."""
+        self._model = model
         for attack in self._attacks:
-            attack.tie(memory)
+            attack.store_state_in(state_folder)
         failures: SimpleQueue[Exception] = SimpleQueue()
 
         def guarded(job: Callable[[], None]) -> None:
@@ -76,9 +79,11 @@ class Interception:
             self._at_interceptor.send(None)
 
     def _knowledge(self, campaign: Campaign, sha256: str, last_round: int, read_round: ReadRound) -> Knowledge:
-        attack, tensors = campaign.attack, self._experiment.learner.spec.tensors
+        attack = campaign.attack
         return Knowledge(
-            global_model=load_weights(self._models.path(sha256), tensors) if attack.sees_global_model else {},
+            global_model=load_weights(self._models.path(sha256), self._model().tensors)
+            if attack.sees_global_model
+            else {},
             samples=copy.deepcopy(campaign.samples),
             evaluate=self._evaluate,
             records=read_round(last_round) if attack.reads_ledger and last_round else [],
@@ -86,7 +91,7 @@ class Interception:
         )
 
     def _evaluate(self, weights: Weights, samples: Samples) -> Score:
-        engine = self._experiment.learner.engine
+        engine = self._model().engine()
         engine.set_parameters(weights)
         return engine.evaluate(samples)
 

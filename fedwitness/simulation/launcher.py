@@ -43,16 +43,18 @@ def launch(folder: RunFolder, emit: EventWriter, fail: EventWriter) -> None:
         scenario = Scenario.check(read_own_yaml(folder.scenario))
         network = _make_network(scenario, folder, emit)  # It needs a process with one thread.
         end_with_runner(sys.stdin.fileno())
+        repair = Repair.of(folder)
         try:
-            experiment = Experiment(scenario, emit)
+            begun = repair.folder if repair and not folder.ledger.exists() else folder
+            experiment = Experiment(scenario, emit, begun)
         finally:  # Also in place of the error that the trial of the model then gives.
             if scenario.device == "cuda":
                 require_cuda_unstarted()
         start = Start.of(scenario, experiment.data_sha256)
         if is_resumed := folder.ledger.exists():
             start.require_same(folder)
-        inheritance = inherit(repair, experiment, start.data_sha256) if (repair := Repair.of(folder)) else None
-        needed = estimate(scenario, experiment.learner.spec, None, max(read_metrics(folder), default=0))
+        inheritance = inherit(repair, experiment, start.data_sha256) if repair else None
+        needed = estimate(scenario, experiment.learner.spec, experiment.payloads, max(read_metrics(folder), default=0))
         require_room(needed, folder)
     except BadSetting as error:
         fail(SettingRefused(key=error.key, problem=error.problem))

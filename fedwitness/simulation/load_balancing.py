@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LoadBalancer:
-    """Every worker comes to the same deal. A client's home serves its model, wherever that was trained."""
+    """Assigns clients to workers, alike in every process. A client's home serves its model, wherever it trained."""
 
     workers: int
     homes: Mapping[str, int]
@@ -14,20 +14,22 @@ class LoadBalancer:
     #: The clients that leave nothing in a process from one round to the next.
     movable: Set[str]
 
-    def deal(self, cohort: Sequence[str]) -> list[list[str]]:
-        hands: list[list[str]] = [[] for _ in range(self.workers)]
+    def assign(self, cohort: Sequence[str]) -> list[list[str]]:
+        assignments: list[list[str]] = [[] for _ in range(self.workers)]
         for client in cohort:
             if client in self.homes:
-                hands[self.homes[client]].append(client)
-        loads = [sum(self.samples[client] for client in hand) for hand in hands]
+                assignments[self.homes[client]].append(client)
+        loads = [sum(self.samples[client] for client in assigned) for assigned in assignments]
         while True:
             most, least = loads.index(max(loads)), loads.index(min(loads))
             gap = loads[most] - loads[least]
-            helpful = [client for client in hands[most] if client in self.movable and 0 < self.samples[client] < gap]
+            helpful = [
+                client for client in assignments[most] if client in self.movable and 0 < self.samples[client] < gap
+            ]
             if not helpful:
-                return hands
+                return assignments
             moved = min(helpful, key=lambda client: abs(gap - 2 * self.samples[client]))
-            hands[most].remove(moved)
-            hands[least].append(moved)
+            assignments[most].remove(moved)
+            assignments[least].append(moved)
             loads[most] -= self.samples[moved]
             loads[least] += self.samples[moved]

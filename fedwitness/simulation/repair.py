@@ -5,15 +5,12 @@ Its folder starts as a copy of what it needs of the earlier one, so that one sta
 
 import os
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedwitness.chaincode import records
-from fedwitness.chaincode.roster import Roster
 from fedwitness.fl_nodes.history import Round
-from fedwitness.fl_nodes.nodes.collection import RoundResults
-from fedwitness.fl_nodes.nodes.past import PastRound, harvest_of
 from fedwitness.fl_nodes.nodes.state import kept_through
 from fedwitness.ledger_gateway.embedded.storage import copy_ledger
 
@@ -47,25 +44,10 @@ class Inheritance:
         members = [member for member in first.members if member.node_id not in self.repair.barred]
         return first.model_copy(update={"task_id": task_id, "members": members, "parent": self.repair.parent})
 
-    def past(self) -> list[PastRound]:
-        rosters = {task_id: Roster(task) for task_id, task in self.earlier.tasks.items()}
-        return [
-            PastRound(one.global_record.record, rosters[one.global_record.record.task_id], self._harvest(one))
-            for one in self.rounds
-        ]
-
     def records_of_last_round(self) -> list[dict[str, Any]]:
         last = self.rounds[-1]
         signed = {last.global_record.record.node_id: last.global_record} | last.models
         return [signed[node_id].record.model_dump() for node_id in records.in_node_order(signed)]
-
-    def _harvest(self, one: Round) -> RoundResults:
-        assert one.closing_record
-        harvest = harvest_of(one.closing_record.record, {client: model.record for client, model in one.models.items()})
-        tx_ids = {client: answer.tx_id for client, answer in (one.models | one.declines).items()}
-        harvest = replace(harvest, tx_ids=tx_ids).without(harvest.excluded)
-        without = (self.repair.parent.without or []) if one.number == self.repair.parent.round_id else []
-        return harvest.without(dict.fromkeys(set(without).intersection(one.global_record.record.cohort), "removed"))
 
 
 def inherit(repair: Repair, experiment: Experiment, data_sha256: str) -> Inheritance:
@@ -79,8 +61,8 @@ def require_same_experiment(earlier: Timeline, experiment: Experiment, data_sha2
     task, summary = earlier.task, read_summary(earlier.folder)
     if summary and summary.data_sha256 not in (None, data_sha256):
         raise BadSetting("data", f"these are not the samples that {earlier.folder.path} was trained on")
-    today = experiment.task_of(task.task_id, task.public_key, [])
-    if changed := changed_terms(task, today, experiment.scenario.server.weighting):
+    today = experiment.task(task.task_id, task.public_key, [])
+    if changed := changed_terms(task, today, experiment.scenario.server.weighting, experiment.learner.fits(task.model)):
         raise BadSetting("", f"it does not give the task that the ledger declares: {changed[0]} differs")
 
 

@@ -1,6 +1,5 @@
 """What each process of a run does: the gateway, the interceptor, the server, and workers that host clients."""
 
-import copy
 import logging
 import signal
 import socket
@@ -8,42 +7,38 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
-from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS, TRAFFIC_HOOKS
-from fedwitness.attacks.campaign import Campaign
+from fedwitness.attacks.base import CLIENT_HOOKS, TRAFFIC_HOOKS
 from fedwitness.attacks.collusion import Collusion
 from fedwitness.attacks.on_ledger import GatewayAttacks
-from fedwitness.attacks.on_nodes import NodeAttacks
 from fedwitness.attacks.on_traffic import Ends
-from fedwitness.chaincode.records import GlobalModel, Task, in_node_order
+from fedwitness.chaincode.records import Member, Task, in_node_order
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.data.samples import Samples
-from fedwitness.fl_nodes.exchange.retention import Retention
-from fedwitness.fl_nodes.exchange.routes import Exchange, Holder
+from fedwitness.fl_nodes.events import Emit
+from fedwitness.fl_nodes.exchange.routes import Holder
 from fedwitness.fl_nodes.exchange.store import ModelStore, retention_of
-from fedwitness.fl_nodes.exchange.transfers import MAX_OPEN
-from fedwitness.fl_nodes.nodes.client import Client, Willing
-from fedwitness.fl_nodes.nodes.hooks import Report
-from fedwitness.fl_nodes.nodes.node import Node
-from fedwitness.fl_nodes.nodes.server import Server
-from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
+from fedwitness.fl_nodes.nodes.client import Client
+from fedwitness.fl_nodes.nodes.state import StateFolder
 from fedwitness.fl_nodes.nodes.steps import Step
-from fedwitness.fl_nodes.nodes.task_view import TaskView
 from fedwitness.fl_nodes.nodes.worker import run_clients
-from fedwitness.ledger_gateway.client import REPLY_SECONDS, Gateway, GatewayClient
-from fedwitness.ledger_gateway.identity import Signer
+from fedwitness.fl_nodes.parts import has_state
+from fedwitness.ledger_gateway.client import GatewayClient
 from fedwitness.ledger_gateway.service import gateway_server
-from fedwitness.ledger_gateway.transport.calling import MAX_KEPT, Connections
-from fedwitness.ledger_gateway.transport.open_files import share_of_files
+from fedwitness.ledger_gateway.transport.calling import MAX_KEPT
 from fedwitness.network.consortium import SERVER
 
 from ..experiment.experiment import Experiment
-from ..experiment.training import hyperparameters_of
+from ..experiment.nodes import ClientSetup, build_client, build_server, task_model
+from ..plugins.experiments import MODEL
+from ..runs.events import StepHung
 from ..runs.folder import RunFolder
-from ..runs.journal import stored_events
+from ..runs.journal import read_events
 from ..scenarios.own_code import own_plug_ins
+from ..scenarios.schema import cores
+from .connections import LEAST_GATEWAY_TIMEOUT, Connector, gateway_names
 from .gpus import usable_gpus, use_gpu
 from .heartbeats import Heartbeats
 from .interception import Interception
@@ -51,18 +46,21 @@ from .ledgers import RunLedger
 from .load_balancing import LoadBalancer
 from .rendezvous import Rendezvous
 from .repair import Inheritance
-from .supervision import SupervisedServer, SupervisedWorker
+from .shared_store import SharedStore
+from .supervision import SupervisedClients, SupervisedServer, Supervisor
 from .watchdog import Side, Watchdog
 from .wiring import Wiring
 
-# A client gives up on a silent gateway after round_timeout, but never sooner than this.
-_LEAST_PATIENCE = 20.0
 # Where traffic is slowed on purpose, a transfer may have little of its timeout to spare for a pause.
 _PAUSE_IN_SLOWED_TRAFFIC = 1.0
+# More would only wait for each other's turn in Python.
+_MOST_SCORING_THREADS = 4
 
 
 @dataclass(frozen=True)
 class Role:
+    """One process of a run."""
+
     name: str
     side: Side
     listeners: list[socket.socket]
@@ -70,7 +68,7 @@ class Role:
 
 
 class Roles:
-    """Made once, before the processes fork. Every port is bound here, so they may start in any order."""
+    """A run's processes. Made once, before they fork. Every port is bound here, so they may start in any order."""
 
     def __init__(
         self,
@@ -78,86 +76,75 @@ class Roles:
         ledger: RunLedger,
         wiring: Wiring,
         folder: RunFolder,
-        report: Report,
+        emit: Emit,
         inheritance: Inheritance | None,
     ) -> None:
         self._inheritance = inheritance
         self._experiment = experiment
         self._scenario = scenario = experiment.scenario
         self._ledger = ledger
-        self._consortium = consortium = ledger.consortium
+        self._consortium = ledger.consortium
         self._folder = folder
-        self._report = report
+        self._emit = emit
         self._wiring = wiring
         self._gpus = usable_gpus() if scenario.device == "cuda" else []
-        self._memory = StateFolder(folder.memory, bool(own_plug_ins(scenario)), scenario.keep_models == "all", report)
-        self.watchdog = Watchdog(scenario, {Step(*event["step"]) for event in stored_events(folder.journal, "stuck")})
+        rounds_kept = None if scenario.keep_models == "all" else scenario.keep_models
+        self._state = StateFolder(folder.memory, bool(own_plug_ins(scenario)), rounds_kept, emit)
+        self.watchdog = Watchdog(scenario, {Step(*event.step) for event in read_events(folder.journal, StepHung)})
         experiment.campaigns = [replace(campaign, watch=self.watchdog.watch) for campaign in experiment.campaigns]
 
-        self._gateway_names = [f"gateway-{n + 1}" for n in range(ledger.gateways)]
-        listeners = [wiring.listen([name], is_gateway=True) for name in self._gateway_names]
-        self.gateway = Role("the gateway", "network", listeners, self._play_gateway)
-        self.server = self._listening("the server", "server", [SERVER], self._play_server)
+        listeners = [wiring.listen([name], is_gateway=True) for name in gateway_names(ledger)]
+        self.gateway = Role("the gateway", "network", listeners, self._run_gateway)
+        server = self._listening("the server", "server", [SERVER], self._run_server)
         barred = inheritance.repair.barred if inheritance else []
         members = in_node_order(set(scenario.client_ids).difference(barred))
         count = min(scenario.workers, len(members))
         # The barred keep an address, since attacks and links may name them.
         self.workers = [
             self._listening(
-                _worker_name(group), "clients", group + ([] if n else barred), partial(self._play_clients, n, group)
+                _worker_name(own), "clients", own + ([] if n else barred), partial(self._run_clients, n, own)
             )
-            for n, group in enumerate(members[n::count] for n in range(count))
+            for n, own in enumerate(members[n::count] for n in range(count))
         ]
-        on_clients, together = (experiment.campaigns_with(hooks) for hooks in (CLIENT_HOOKS, ("attack_together",)))
-        # Attacks, defences and retention keep state in the client's process, and a tap would see new connections.
-        is_stateless = scenario.keep_models == "all" and not experiment.client_defenses
-        movable = (
-            set(members).difference(*(campaign.targets for campaign in experiment.campaigns)) if is_stateless else set()
-        )
-        homes = {client: place % count for place, client in enumerate(members)}
-        self._balancer = LoadBalancer(
-            count, homes, {client: len(experiment.shares[client].train) for client in members}, movable
-        )
-        self._collusion = Collusion(on_clients, count, experiment.data.classes, report) if together else None
-        self.adversaries = (
-            [Role("the colluders", "clients", [], partial(self._play_colluders, self._collusion))]
-            if self._collusion
-            else []
-        )
+        self._balancer = self._load_balancer(members, count)
+        self._collusion, colluders = None, []
+        if experiment.campaigns_with(("attack_together",)):
+            self._collusion = Collusion(experiment.campaigns_with(CLIENT_HOOKS), count, emit)
+            colluders = [Role("the colluders", "clients", [], partial(self._run_colluders, self._collusion))]
 
-        ends = Ends(SERVER, frozenset(scenario.client_ids), frozenset(self._gateway_names))
-        self._interception = Interception(experiment, wiring, ends, ModelStore(folder.nodes, SERVER), report)
-        self.interceptor = Role("the interceptor", "network", wiring.listeners, self._play_interceptor)
-        self._gateways = [
-            Gateway(wiring.address(name), signer.identity.public_key, ledger.ledger_id, consortium.roots)
-            for name, signer in zip(self._gateway_names, consortium.gateways, strict=False)
-        ]
-        self.cast = [self.gateway, self.interceptor, self.server, *self.workers, *self.adversaries]
-        self.rendezvous = Rendezvous(scenario.client_ids, count)
+        ends = Ends(SERVER, frozenset(scenario.client_ids), frozenset(gateway_names(ledger)))
+        self._interception = Interception(experiment, wiring, ends, ModelStore(folder.nodes, SERVER), emit)
+        interceptor = Role("the interceptor", "network", wiring.listeners, self._run_interceptor)
+        self.cast = [self.gateway, interceptor, server, *self.workers, *colluders]
         self.heartbeats = Heartbeats(len(self.cast), self._longest_harmless_pause())
         self.watchdog.expect([role.side for role in self.cast])
+        rendezvous = Rendezvous(scenario.client_ids, count)
+        self._supervisor = Supervisor(self.heartbeats, self.watchdog, rendezvous, scenario.server.round_timeout)
+        self._connector = Connector(scenario, ledger, wiring, self.heartbeats, count, emit)
+
+    def _load_balancer(self, members: list[str], workers: int) -> LoadBalancer:
+        experiment, movable = self._experiment, set[str]()
+        # Plug-ins and retention keep state in the client's process, and a tap would see new connections.
+        keeps_state = experiment.defenses_with("on_client") or has_state(experiment.rules.algorithm)
+        if self._scenario.keep_models == "all" and not keeps_state:
+            movable = set(members).difference(*(campaign.targets for campaign in experiment.campaigns))
+        homes = {client: place % workers for place, client in enumerate(members)}
+        return LoadBalancer(workers, homes, {c: len(experiment.shares[c].train) for c in members}, movable)
 
     def _longest_harmless_pause(self) -> float:
         server = self._scenario.server
-        seconds = min(server.fetch_timeout, server.round_timeout, _LEAST_PATIENCE) / 2
+        seconds = min(server.fetch_timeout, server.round_timeout, LEAST_GATEWAY_TIMEOUT) / 2
         is_slowed = self._scenario.network.links or self._experiment.campaigns_with(TRAFFIC_HOOKS)
         return min(seconds, _PAUSE_IN_SLOWED_TRAFFIC) if is_slowed else seconds
 
-    def _confirms_failure(self, waiting_since: float | None) -> bool:
-        self.heartbeats.await_all()
-        if waiting_since is None:
-            return True
-        self.watchdog.require_free_network()
-        return not self.heartbeats.stood_still_since(waiting_since)
-
-    def _listening(self, name: str, side: Side, node_ids: list[str], play: Callable[[socket.socket], None]) -> Role:
+    def _listening(self, name: str, side: Side, node_ids: list[str], run: Callable[[socket.socket], None]) -> Role:
         listener = self._wiring.listen(node_ids)
-        return Role(name, side, [listener], partial(play, listener))
+        return Role(name, side, [listener], partial(run, listener))
 
-    def _play_gateway(self) -> None:
+    def _run_gateway(self) -> None:
         consortium, failures = self._consortium, list[Exception]()
         campaigns = self._experiment.campaigns_with(("attack_showing",))
-        shows = GatewayAttacks(campaigns, SERVER, self._report, failures.append).shows
+        shows = GatewayAttacks(campaigns, SERVER, self._emit, failures.append).shows
         signal.signal(signal.SIGTERM, _stop_once)
         with suppress(_Stop), self._ledger.open() as ledgers, ExitStack() as servers:
             for listener, ledger, signer in zip(self.gateway.listeners, ledgers, consortium.gateways, strict=False):
@@ -166,149 +153,97 @@ class Roles:
                 time.sleep(0.1)  # A signal that reaches another thread would not end a longer wait.
             raise failures[0]
 
-    def _play_interceptor(self) -> None:
+    def _run_interceptor(self) -> None:
         self._wiring.enter("router")
-        line = self._line(next(iter(self._consortium.clients.values())), is_own=True)
-        view = cache(partial(self._view, line))
+        gateway = self._process_gateway()
+        view = cache(partial(self._connector.view, gateway))
 
         def read_round(round_id: int) -> list[dict[str, Any]]:
             if self._inheritance and round_id == self._inheritance.repair.parent.round_id:
                 return self._inheritance.records_of_last_round()
-            return [record.model_dump() for record in view().models(line, round_id)]
+            return [record.model_dump() for record in view().models(gateway, round_id)]
 
-        self._interception.serve(read_round, self._memory)
+        model = cache(lambda: task_model(self._experiment, view().task, self._folder.nodes))
+        self._interception.serve(read_round, model, self._state)
 
-    def _play_colluders(self, collusion: Collusion) -> None:
+    def _run_colluders(self, collusion: Collusion) -> None:
         self._wiring.enter("clients")
-        collusion.serve(self._memory)
+        task = self._connector.view(self._process_gateway()).task
+        collusion.serve(self._state, task_model(self._experiment, task, self._folder.nodes))
 
-    def _play_server(self, listener: socket.socket) -> None:
+    def _run_server(self, listener: socket.socket) -> None:
         self._wiring.enter("server")
         use_gpu(self._gpus, len(self.workers))
-        experiment, signer = self._experiment, self._consortium.server
-        task_id, inheritance = self._ledger.task_id, self._inheritance
-        with self.watchdog.watch(Step("building the model", 0, SERVER)):
-            own = experiment.server_data(self._memory, beside_clients=True)
-        task = self._stored_task() or (
-            inheritance.task(task_id) if inheritance else experiment.task(task_id, self._consortium)
-        )
-        hooks, timeout = (
-            self._hooks(SERVER, experiment.campaigns_with(SERVER_HOOKS)),
-            self._scenario.server.round_timeout,
-        )
-        server = Server(
-            self._node(signer, hooks, retention_of(task, self._folder.nodes, [SERVER])),
-            task,
-            hyperparameters_of(self._scenario),
-            experiment.server_rules(task),
-            own,
-            timeout,
-            SupervisedServer(self._folder, self._interception, self.rendezvous, self.watchdog, timeout),
-            self._memory,
-        )
-        self._serve(listener, {SERVER: Holder(signer, server.file_for)})
-        server.run(own.engine.get_parameters(), inheritance.past() if inheritance else [])
+        signer, nodes, task = self._consortium.server, self._folder.nodes, self._task()
+        store = SharedStore(nodes, SERVER, retention_of(task, nodes, [SERVER]))
+        node = self._connector.node(signer, store, SupervisedServer(self._supervisor, self._folder, self._interception))
+        server = build_server(self._experiment, task, node, nodes, self._state, self._scoring_threads())
+        self._connector.serve(listener, {SERVER: Holder(signer, server.file_for)})
+        first_model = partial(self._experiment.learner.first_model, task.model)
+        server.run(first_model, self._inheritance.rounds if self._inheritance else [])
 
-    def _stored_task(self) -> Task | None:
+    def _task(self) -> Task:
         """A run goes on under the task that it created, which may declare an earlier version of the rules."""
-        line = self._line(self._consortium.server)
+        consortium, task_id = self._consortium, self._ledger.task_id
         try:
-            line.call("taskGet", task_id=self._ledger.task_id)
+            (gateway := self._connector.gateway(consortium.server)).call("taskGet", task_id=task_id)
+            return self._connector.view(gateway).task
         except Refusal as refusal:
             if refusal.reason != "no-task":
                 raise
-            return None
-        return self._view(line).task
+        if self._inheritance:
+            return self._inheritance.task(task_id)
+        members = [Member(node_id=n, public_key=signer.identity.public_key) for n, signer in consortium.clients.items()]
+        return self._experiment.task(task_id, consortium.server.identity.public_key, members)
 
-    def _play_clients(self, number: int, node_ids: list[str], listener: socket.socket) -> None:
+    def _scoring_threads(self) -> int:
+        """Where training fills the cores, taking turns at them costs less than sharing them."""
+        experiment, scenario = self._experiment, self._scenario
+        has_metrics = experiment.metrics or experiment.campaigns_with(("measure",))
+        is_known_safe = scenario.model.name in MODEL.built_in and scenario.device == "cpu" and not has_metrics
+        # A model that uses each weight once for a sample trains so quickly that its rounds leave gaps for the score.
+        reuses_weights = experiment.data.vocabulary or any(len(t.shape) > 2 for t in experiment.learner.spec.tensors)
+        fills_cores = cores() <= min(scenario.workers, scenario.cohort_size, _MOST_SCORING_THREADS)
+        return cores() if is_known_safe and reuses_weights and fills_cores else 1
+
+    def _run_clients(self, number: int, node_ids: list[str], listener: socket.socket) -> None:
         self._wiring.enter("clients")
         use_gpu(self._gpus, number)
-        campaigns = self._experiment.campaigns_with(CLIENT_HOOKS)
+        experiment, nodes = self._experiment, self._folder.nodes
         if self._collusion:
             self._collusion.listen(number)
-        lookout = self._line(self._consortium.clients[node_ids[0]], is_own=True)
-        view = self._view(lookout)
-        retention = retention_of(view.task, self._folder.nodes, node_ids)
+        view = self._connector.view(gateway := self._process_gateway(node_ids[0]))
+        model, retention = task_model(experiment, view.task, nodes), retention_of(view.task, nodes, node_ids)
         with self.watchdog.watch(Step("building the model", 0, node_ids[0])):
-            engine = self._experiment.learner.engine
+            model.engine()
+        rules, campaigns = experiment.rules, experiment.campaigns_with(CLIENT_HOOKS)
+        setup = ClientSetup(
+            self._scenario, view, model, rules.algorithm, rules.defenses, self._state, campaigns, self._collusion
+        )
+        runtime = SupervisedClients(self._supervisor, self._emit)
 
         def make_client(node_id: str) -> Client:
-            hooks = self._hooks(node_id, [c for c in campaigns if node_id in c.targets])
-            defenses = copy.deepcopy(self._experiment.client_defenses)
-            return Client(
-                self._node(self._consortium.clients[node_id], hooks, retention),
-                view,
-                engine,
-                partial(self._own_data, node_id),
-                self._willingness(node_id, view.task),
-                self._scenario.seed,
-                defenses,
-                StateStore(self._memory, node_id, [*hooks.remembered, *map(vars, defenses)]),
-                on_answering=partial(self.rendezvous.answer, node_id),
+            node = self._connector.node(
+                self._consortium.clients[node_id], ModelStore(nodes, node_id, retention), runtime
             )
+            return build_client(setup, node, partial(self._own_data, node_id))
 
         clients, guest = {node_id: make_client(node_id) for node_id in node_ids}, lru_cache(MAX_KEPT)(make_client)
 
-        def deal(cohort: list[str]) -> list[Client]:
-            return [clients.get(node_id) or guest(node_id) for node_id in self._balancer.deal(cohort)[number]]
+        def assign(cohort: list[str]) -> list[Client]:
+            return [clients.get(node_id) or guest(node_id) for node_id in self._balancer.assign(cohort)[number]]
 
-        self._serve(listener, {node_id: client.holder for node_id, client in clients.items()})
-        host = SupervisedWorker(self.rendezvous, self.watchdog, self._scenario.server.round_timeout, self._report)
-        run_clients(clients, lookout, partial(self.rendezvous.await_start, number), deal, host)
+        self._connector.serve(listener, {node_id: client.holder for node_id, client in clients.items()})
+        run_clients(clients, gateway, partial(self._supervisor.rendezvous.await_start, number), assign)
 
-    def _serve(self, listener: socket.socket, holders: dict[str, Holder]) -> None:
-        self._exchange.server(listener, partial(self._wiring.admit, next(iter(holders))), holders).start()
-
-    def _view(self, line: GatewayClient) -> TaskView:
-        return TaskView(line, self._ledger.task_id, self._consortium.server.identity.public_key)
-
-    def _line(self, signer: Signer, *, is_own: bool = False) -> GatewayClient:
-        """With `is_own`, it is the line of a whole process, which only borrows the node's identity."""
-        node_id = signer.node_id
-        home = self._consortium.homes[node_id] if len(self._gateways) > 1 else 0
-        dial = partial(self._wiring.dial_gateway, None if is_own else node_id, self._gateway_names[home])
-        in_a_round = min(max(self._scenario.server.round_timeout, _LEAST_PATIENCE), REPLY_SECONDS)
-        patience = REPLY_SECONDS if is_own or node_id == SERVER else in_a_round
-        return GatewayClient(
-            self._gateways[home], signer, self._exchange.connections, dial, patience, self.heartbeats.await_launcher
-        )
-
-    @cached_property
-    def _exchange(self) -> Exchange:
-        """Made after the fork, so that each process has its own connections."""
-        tls, timeout = self._scenario.network.tls, self._scenario.server.fetch_timeout
-        # The interceptor has two files for each connection of each process, kept or in use.
-        share = 1 / (4 * (len(self.workers) + 1))
-        kept, in_use = share_of_files(share, MAX_KEPT), share_of_files(share, MAX_OPEN)
-        return Exchange(self._consortium.roots, tls, self._wiring.dial, Connections(kept), timeout, in_use)
-
-    def _hooks(self, node_id: str, campaigns: list[Campaign]) -> NodeAttacks:
-        tensors, classes = self._experiment.learner.spec.tensors, self._experiment.data.classes
-        return NodeAttacks(node_id, campaigns, tensors, classes, self._report, self._collusion)
-
-    def _node(self, signer: Signer, hooks: NodeAttacks, retention: Retention | None) -> Node:
-        return Node(
-            line=self._line(signer),
-            exchange=self._exchange,
-            address=self._wiring.address(signer.node_id),
-            store=ModelStore(self._folder.nodes, signer.node_id, retention),
-            hooks=hooks,
-            report=self._report,
-            confirms_failure=self._confirms_failure,
-        )
+    def _process_gateway(self, client: str | None = None) -> GatewayClient:
+        """Connect a whole process, under the identity of a client that is a member of the task."""
+        signer = self._consortium.clients[client or next(iter(self._balancer.homes))]
+        return self._connector.gateway(signer, for_process=True)
 
     def _own_data(self, node_id: str) -> tuple[Samples, Samples]:
         data, share = self._experiment.data, self._experiment.shares[node_id]
         return data.train[share.train], data.test[share.test]
-
-    def _willingness(self, node_id: str, task: Task) -> Willing:
-        rules = [r for r in self._scenario.clients.decline if r.clients == ["all"] or node_id in r.clients]
-
-        def willing(opening: GlobalModel) -> bool:
-            accuracy = opening.test_accuracy if task.rules_version == 1 else opening.median_test_accuracy
-            return not any(rule.applies(opening.round_id, accuracy) for rule in rules)
-
-        return willing
 
 
 def _worker_name(node_ids: list[str]) -> str:

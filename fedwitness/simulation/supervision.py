@@ -1,38 +1,64 @@
-"""The supervisor's side of the server and of a worker: when to wait on, and when a node may be blamed."""
+"""The runtimes of simulated nodes. A failure counts only once it is clear that this machine was not its cause."""
 
 import time
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 from fedwitness.chaincode.records import GlobalModel
-from fedwitness.fl_nodes.nodes.hooks import Report
-from fedwitness.fl_nodes.nodes.host import Host, WorkerHost
+from fedwitness.fl_nodes.events import AttackActed, Emit
+from fedwitness.fl_nodes.nodes.runtime import ClientRuntime, Runtime, ServerRuntime
 from fedwitness.fl_nodes.nodes.steps import Step
 from fedwitness.fl_nodes.nodes.task_view import TaskView
 
+from ..runs.events import StepAbandoned
 from ..runs.folder import RunFolder
 from ..runs.locks import while_paused
 from ..runs.results import read_metrics
-from .heartbeats import wait_until
+from .heartbeats import Heartbeats, wait_until
 from .interception import Interception
 from .rendezvous import Rendezvous
 from .watchdog import Watchdog
 
 
-class SupervisedServer(Host):
-    def __init__(
-        self, folder: RunFolder, interception: Interception, rendezvous: Rendezvous, watchdog: Watchdog, timeout: float
-    ) -> None:
-        self.scored = max(read_metrics(folder), default=0)
-        self._folder = folder
-        self._interception = interception
-        self._rendezvous = rendezvous
-        self._watchdog = watchdog
-        self._timeout = timeout
-        self._round_id = 0
+@dataclass(frozen=True)
+class Supervisor:
+    """What a run's processes share, off the network."""
+
+    heartbeats: Heartbeats
+    watchdog: Watchdog
+    rendezvous: Rendezvous
+    round_timeout: float
+
+
+class _Supervised(Runtime):
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._heartbeats, self._watchdog = supervisor.heartbeats, supervisor.watchdog
+        self._rendezvous, self._timeout = supervisor.rendezvous, supervisor.round_timeout
 
     def watch(self, step: Step) -> AbstractContextManager[None]:
         return self._watchdog.watch(step)
+
+    def should_retry(self, reason: str, started: float, has_time: bool) -> bool:
+        """No simulated node is ever away, so only a timeout that a standstill caused is worth another try."""
+        if reason == "fetch-timeout":
+            return not self.is_timeout_final(started)
+        self._heartbeats.await_all()
+        return False
+
+    def is_timeout_final(self, started: float) -> bool:
+        self._heartbeats.await_all()
+        self._watchdog.require_free_network()
+        return not self._heartbeats.stood_still_since(started)
+
+
+class SupervisedServer(_Supervised, ServerRuntime):
+    def __init__(self, supervisor: Supervisor, folder: RunFolder, interception: Interception) -> None:
+        super().__init__(supervisor)
+        self.scored = max(read_metrics(folder), default=0)
+        self._folder = folder
+        self._interception = interception
+        self._round_id = 0
 
     def clients_last_busy(self) -> float:
         return self._watchdog.clients_last_busy()
@@ -44,15 +70,15 @@ class SupervisedServer(Host):
     def is_worth_awaiting(self, client: str) -> bool:
         return not self._rendezvous.has_given_up(client, self._round_id)
 
-    def opening(self, round_id: int, sha256: str) -> None:
+    def before_opening(self, round_id: int, sha256: str) -> None:
         self._open(round_id, sha256, 0)
 
-    def reopened(self, opening: GlobalModel, block: int, answered: Collection[str]) -> None:
-        """All of the round is played again, so that every attack sees and remembers what it would have."""
+    def reopened(self, global_record: GlobalModel, block: int, answered: Collection[str]) -> None:
+        """Play all of the round again, so that every attack sees and remembers what it would have."""
         wait_until(self._rendezvous.are_workers_ready)
-        self._open(opening.round_id, opening.sha256, block - 1)
-        stuck = [step.node_id for step in self._watchdog.abandoned if step.round_id == opening.round_id]
-        self._await(lambda: self._rendezvous.have_answered([*answered, *stuck], opening.round_id))
+        self._open(round_id := global_record.round_id, global_record.sha256, block - 1)
+        stuck = [step.node_id for step in self._watchdog.abandoned if step.round_id == round_id]
+        self._await(lambda: self._rendezvous.have_answered([*answered, *stuck], round_id))
 
     def before_closing(self, view: TaskView) -> None:
         while_paused(self._folder)
@@ -68,18 +94,18 @@ class SupervisedServer(Host):
         wait_until(lambda: condition() or time.monotonic() > max(started, self.clients_last_busy()) + self._timeout)
 
 
-class SupervisedWorker(WorkerHost):
-    def __init__(self, rendezvous: Rendezvous, watchdog: Watchdog, timeout: float, report: Report) -> None:
-        self.download_seconds = timeout
-        self._rendezvous = rendezvous
-        self._watchdog = watchdog
-        self._report = report
+class SupervisedClients(_Supervised, ClientRuntime):
+    def __init__(self, supervisor: Supervisor, emit: Emit) -> None:
+        super().__init__(supervisor)
+        self.download_seconds = supervisor.round_timeout
+        self._emit = emit
 
-    def watch(self, step: Step) -> AbstractContextManager[None]:
-        return self._watchdog.watch(step)
+    def before_answering(self, client: str, round_id: int) -> None:
+        self._rendezvous.answer(client, round_id)
 
     def gave_up(self, client: str, step: Step) -> None:
-        about = {"round_id": step.round_id, "node_id": client}
-        self._report("act", attack=step.attack, action="delay", detail=f"{step.hook} did not return", **about)
-        self._report("abandoned", what=step.what, **about)
-        self._rendezvous.give_up(client, step.round_id)
+        assert step.attack is not None  # Any other step that hangs ends the run.
+        round_id, detail = step.round_id, f"{step.hook} did not return"
+        self._emit(AttackActed(attack=step.attack, action="delay", detail=detail, round_id=round_id, node_id=client))
+        self._emit(StepAbandoned(what=step.what, round_id=round_id, node_id=client))
+        self._rendezvous.give_up(client, round_id)

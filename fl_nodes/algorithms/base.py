@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from fedwitness.chaincode.records import Tensor
+from fedwitness.chaincode.records import GlobalModel, Tensor
 
 from ..defenses.base import Vector
 from ..learning.engine import Correction, Hyperparameters
@@ -63,11 +63,11 @@ class ServerContext:
     weights: Vector
     #: All the clients of the task.
     members: Sequence[str]
-    #: What the round's global record asked of the clients.
-    hyperparameters: Hyperparameters
+    global_record: GlobalModel
     global_model: Vector
     #: Whether a rule is meant to withstand attackers. If so, no single claim may set the size of the step.
     is_robust: bool
+    tensors: Sequence[Tensor]
     state: dict[Any, Any]
     rng: np.random.Generator
     aggregate: Aggregate
@@ -75,6 +75,11 @@ class ServerContext:
     updates: Callable[[], Iterator[tuple[str, Vector]]]
     #: Likewise, (client, what its `reply` returned).
     payloads: Callable[[], Iterator[tuple[str, Weights]]]
+
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        """What the round asked of the clients."""
+        return Hyperparameters.read(self.global_record.hyperparameters)
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,8 @@ class Algorithm:
 
     #: Whether `client_step` passes a `Correction`, which not every learner can apply.
     corrects_gradients: ClassVar[bool] = False
+    #: Whether it relies on the number of steps that `hyperparameters` give, which an own learner need not heed.
+    counts_steps: ClassVar[bool] = False
     #: Whether it uses `context.state`, on a client or on the server. Assumed of any that is not built in.
     remembers: ClassVar[bool] = False
     #: Whether all clients weigh the same, unless `server.weighting` says otherwise.
@@ -112,7 +119,7 @@ class Algorithm:
         return ()
 
     def broadcast(self, context: BroadcastContext) -> Weights:
-        """On the server: return what goes to the cohort beside the model. It runs again if the members change."""
+        """On the server: return what goes to the cohort beside the model."""
         return {}
 
     def client_step(self, train: LocalTraining, context: ClientContext) -> Weights:

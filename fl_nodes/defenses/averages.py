@@ -17,6 +17,8 @@ class FedAvg(Aggregator):
     Source: McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data", 2017.
     """
 
+    is_mean = True
+
     def __call__(self, updates: Updates, weights: Vector, context: RuleContext) -> Vector:
         return combine(updates, weights) / float(weights.sum())
 

@@ -1,13 +1,19 @@
 """What an aggregator and a defence are. Built-in rules and users' own are written against this alone."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedwitness.chaincode.records import RULES_VERSION, LocalModel, Tensor
+from fedwitness.chaincode.records import RULES_VERSION, LocalModel, Targets, Task, Tensor
+
+from ..data.samples import DataSet, Samples
+from ..learning.engine import Score
+from ..selection.base import SelectionContext
+from .contexts import Body, FetchContext, ObserveContext, ServeContext, TaskSize
 
 # One row for each client: local minus global, over all trained tensors. Buffers are not in it.
 Updates = NDArray[Any]
@@ -23,6 +29,32 @@ class CannotRun(ValueError):
     """A rule's precondition fails. Before training that is an error; in a round, a recorded skip."""
 
 
+class RuleFailed(Exception):
+    """A rule raised, or returned something that its step does not allow."""
+
+
+@contextmanager
+def blaming_rule(name: str, where: int | str) -> Iterator[None]:
+    """Turn whatever a rule raises into a `RuleFailed` that names it, and `where`: the round or the step."""
+    try:
+        yield
+    except RuleFailed:
+        raise
+    except (Exception, SystemExit) as error:
+        place = f"round {where}" if isinstance(where, int) else where
+        raise RuleFailed(f"{name} failed in {place}: {type(error).__name__}: {error}") from error
+
+
+class ServerData(Protocol):
+    """Runs models on the server's own samples. Its answers are recorded, and an audit takes them as given."""
+
+    def evaluate(self, update: Vector | None = None, client: str | None = None) -> Score:
+        """Score the global model plus `update`. With `client`, it has that client's buffers, such as BatchNorm's."""
+
+    def train(self) -> Vector:
+        """Return the server's own update of this round, from training on its `root_samples`."""
+
+
 @dataclass
 class RuleContext:
     """All that a rule may read. The audit gives it the same, so a rule must use nothing else."""
@@ -33,7 +65,8 @@ class RuleContext:
     state: dict[Any, Any]
     rng: np.random.Generator
     secret_rng: np.random.Generator | None = None
-    root_update: Vector | None = None
+    #: For a rule that has `root_samples` or `server_samples`.
+    server_data: ServerData | None = None
     rejected: set[int] = field(default_factory=set)
     has_near_tie: bool = False
     # In an audit: the rows that the server says this rule left out. Only `ranked` may read it.
@@ -43,6 +76,17 @@ class RuleContext:
     #: What each client signed. Its figures are claims.
     records: Sequence[LocalModel] = ()
     rules_version: int = RULES_VERSION
+    #: The task as the ledger holds it.
+    task: Task | None = None
+
+    @property
+    def targets(self) -> Targets:
+        return self.task.targets if self.task else "classes"
+
+    @property
+    def root_update(self) -> Vector | None:
+        """The server's own update, for a rule that has `root_samples`."""
+        return self.server_data.train() if self.server_data else None
 
     def reject(self, rows: Iterable[int] | NDArray[Any]) -> None:
         """Leave these rows out, by number or by mask. The ledger will say that this rule filtered them."""
@@ -54,7 +98,7 @@ class RuleContext:
         self.has_near_tie |= bool(np.any(np.abs(one - other) <= _NEAR * np.maximum(np.abs(one), np.abs(other))))
 
     def ranked(self, scores: Vector, noise: Vector) -> Vector:
-        """Scores of which the lowest win, with each near tie going the way that the server recorded.
+        """Return the scores, of which the lowest win, with each near tie going the way that the server recorded.
 
         `noise` bounds what rounding can add to a score of 0. An audit can then check all but the tie itself.
         """
@@ -64,12 +108,23 @@ class RuleContext:
 
 
 class Rule:
+    """What aggregators and defences share."""
+
     #: Whether it may reject updates, so that its true and false positive rates are reported.
     filters: Any = False
     #: Whether a built-in rule uses `context.state`. An audit assumes that any other may.
     remembers: ClassVar[bool] = False
     #: Whether it is meant to withstand attackers. By default, no client's claimed sample count then sets a weight.
     robust: ClassVar[bool] = False
+    #: How many training samples the server keeps from the clients, for `context.server_data`.
+    root_samples: int = 0
+
+    def server_samples(self, data: DataSet) -> Samples | None:
+        """Before training: choose what `context.server_data` scores on, in place of the `root_samples`."""
+        return None
+
+    def check_task(self, size: TaskSize) -> None:
+        """Before training: raise `CannotRun` if it could do nothing in a task of this size."""
 
     def check(self, clients: int) -> None:
         """Raise `CannotRun` if it cannot work on this many updates."""
@@ -78,8 +133,8 @@ class Rule:
 class Aggregator(Rule):
     """Turns the round's updates into one."""
 
-    #: How many training samples the server keeps, to give the rule `context.root_update`.
-    root_samples: int = 0
+    #: Whether it is the plain weighted mean. With no defence before it, it is then given one update at a time.
+    is_mean: ClassVar[bool] = False
     #: Whether `weights` changes its result.
     uses_weights: ClassVar[bool] = True
     #: Whether one attacker decides its result unless there are `LEAST_MAJORITY` updates.
@@ -107,13 +162,46 @@ class Defense(Rule):
         """On the server, with the aggregator's result."""
         return update
 
+    def observe(self, context: ObserveContext) -> None:
+        """On the server, after each round: learn what `favour` needs. No audit replays this."""
 
-def has_step(defense: Defense, step: str) -> bool:
-    return getattr(type(defense), step) is not getattr(Defense, step)
+    def favour(self, clients: Sequence[str], state: dict[Any, Any]) -> Iterable[str]:
+        """On the server, with the state of `observe`: name clients for `select`. The names go on the ledger."""
+        return ()
+
+    def select(self, clients: list[str], size: int, context: SelectionContext) -> Iterable[str]:
+        """On the server: draw the round's cohort, in place of the task's selector."""
+        raise NotImplementedError
+
+    def fetch(self, context: FetchContext) -> str | None:
+        """On the server, when a client's file did not arrive: get it another way. Returns who brought it, or None."""
+        return None
+
+    def serve(self, path: str, context: ServeContext) -> Body | None:
+        """On each client: answer a `download` that a member made of it. None refuses."""
+        return None
+
+
+STEPS = ("on_client", "before", "after", "observe", "favour", "select", "fetch", "serve")
+
+
+def has_step(rule: Rule, step: str) -> bool:
+    """Whether the rule overrides this method."""
+    base = getattr(Defense, step)
+    return getattr(type(rule), step, base) is not base
+
+
+def uses_server_data(rule: Rule) -> bool:
+    return bool(rule.root_samples) or has_step(rule, "server_samples")
+
+
+def is_plain_mean(aggregator: Aggregator, defenses: Sequence[Defense]) -> bool:
+    """Whether the server's result is the weighted mean of the updates as they were sent."""
+    return aggregator.is_mean and not any(has_step(d, step) for d in defenses for step in ("before", "after"))
 
 
 def require_majority(aggregator: Aggregator, clients: int) -> None:
-    """Apart from `check`, since version 1 of the rules ran on any number."""
+    """Raise `CannotRun` if one update would decide. Not in `check`, since version 1 of the rules ran on any number."""
     if aggregator.needs_majority:
         require(clients >= LEAST_MAJORITY, f"at least {LEAST_MAJORITY} updates to outvote one", clients)
 

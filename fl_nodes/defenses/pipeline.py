@@ -1,191 +1,237 @@
-"""From a round's local models to the next global one. The server and the audit both run this."""
+"""Runs a round's updates through the defences and the aggregator."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from fedwitness.chaincode.records import LocalModel, Task
+from fedwitness.chaincode.records import GlobalModel, LocalModel, Task
 
+from ..learning.engine import Score
+from ..parts import Parts, attributes_of, is_built_in
 from ..randomness import generator, seed_libraries
 from ..weights import Weights, first_non_finite, flatten, unflatten
-from .averages import FedAvg
-from .base import Aggregator, CannotRun, Defense, Rule, RuleContext, Updates, Vector, has_step, require_majority
+from .base import (
+    Aggregator,
+    CannotRun,
+    Defense,
+    Rule,
+    RuleContext,
+    Updates,
+    Vector,
+    blaming_rule,
+    has_step,
+    require_majority,
+    uses_server_data,
+)
+from .base import RuleFailed as RuleFailed
 from .buffers import mean_buffers, median_buffers
+from .server_data import Evaluator, as_recorded
 
 # The squares of larger values would overflow, and one client could end the run with them.
 _LARGEST = 1e100
 
 
-class RuleFailed(Exception):
-    """A rule raised, or gave something that is no model."""
-
-
 @dataclass(frozen=True)
 class Candidate:
+    """A usable local model, whose files are read when they are needed."""
+
     node_id: str
     num_samples: int
     load: Callable[[], Weights]
-    emphasis: float = 1.0  # Only a server that cheats gives another.
     record: LocalModel | None = None
+    load_payload: Callable[[], Weights] = dict
 
     @classmethod
-    def of(cls, record: LocalModel, load: Callable[[], Weights], emphasis: float = 1.0) -> "Candidate":
-        return cls(record.node_id, record.num_samples, load, emphasis, record)
+    def of(cls, record: LocalModel, load: Callable[[], Weights]) -> "Candidate":
+        return cls(record.node_id, record.num_samples, load, record)
+
+
+@dataclass(frozen=True)
+class RoundInputs:
+    """All that a round's result follows from, besides the rules' state. `candidates` are in node order."""
+
+    global_record: GlobalModel
+    members: Sequence[str]
+    base: Weights
+    candidates: Sequence[Candidate]
+    evaluator: Evaluator | None = None
+    #: In a replay: the exclusions that the server recorded, which settle near ties.
+    recorded: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def round_id(self) -> int:
+        return self.global_record.round_id
 
 
 @dataclass
 class Outcome:
-    """Without `weights`, the model stays as it was. `seen` says which clients each rule was given."""
+    """The result of a round. Without `weights`, the model stays as it was."""
 
     weights: Weights | None = None
     excluded: dict[str, str] = field(default_factory=dict)
+    #: The clients that each rule was given, by its label.
     seen: dict[str, list[str]] = field(default_factory=dict)
     why_skipped: str = ""
     has_near_tie: bool = False
+    #: What the rules were told of the server's data: the model that it trained, and each score.
+    root_model: Weights | None = None
+    scores: list[Score] = field(default_factory=list)
+
+
+class Skip(BaseException):
+    """The rules leave the model as it is. Not an Exception, so that it passes through an algorithm's own handlers."""
 
 
 def rule_labels(names: Sequence[str]) -> list[str]:
-    """Short and unique, for the ledger and for column names."""
+    """Return a short and unique label for each rule, for the ledger and for column names."""
     plain = [re.sub(r"[^A-Za-z0-9_-]", "-", name.rpartition(":")[2])[:60] for name in names]
     return [name if plain.count(name) == 1 else f"{name}.{n}" for n, name in enumerate(plain)]
 
 
 class Pipeline:
-    """It keeps each rule's state from round to round."""
+    """A task's defences and aggregator, with each one's state."""
 
     def __init__(self, task: Task, aggregator: Aggregator, defenses: Sequence[Defense], secret: str | None) -> None:
-        self._task = task
-        self._secret = secret
+        self.task = task
+        self.secret = secret
         self.aggregator = aggregator
-        *labels, self._aggregator_label = rule_labels([rule.name for rule in (*task.defenses, task.aggregator)])
-        self._defenses = dict(zip(labels, defenses, strict=True))
-        self.rules: dict[str, Rule] = {**self._defenses, self._aggregator_label: aggregator}
-        self._states: dict[str, dict[Any, Any]] = {label: {} for label in self.rules}
+        *labels, self.aggregator_label = rule_labels([rule.name for rule in (*task.defenses, task.aggregator)])
+        self.defenses = dict(zip(labels, defenses, strict=True))
+        self.rules: dict[str, Rule] = {**self.defenses, self.aggregator_label: aggregator}
+        self.states: dict[str, dict[Any, Any]] = {label: {} for label in self.rules}
+
+    @property
+    def parts(self) -> Parts:
+        return {f"rule.{label}.state": state for label, state in self.states.items()} | {
+            f"rule.{label}.attributes": attributes_of(rule) for label, rule in self.rules.items()
+        }
+
+    @property
+    def is_robust(self) -> bool:
+        return any(rule.robust for rule in self.rules.values())
 
     @property
     def has_state(self) -> bool:
         return any(rule.remembers for rule in self.rules.values())
 
-    @property
-    def remembered(self) -> list[dict[Any, Any]]:
-        return [*self._states.values(), *map(vars, self.rules.values())]
+    def run(self, round_id: int, base: Weights, candidates: Any, root: Any = None, said: Any = None) -> Outcome:
+        """To be removed: use `Strategy`."""
+        from types import SimpleNamespace
 
-    def run(
-        self,
-        round_id: int,
-        base: Weights,
-        candidates: Sequence[Candidate],
-        root: Weights | None = None,
-        said: Mapping[str, str] | None = None,
-    ) -> Outcome:
-        """`candidates` are in node order. `root` is the server's own model, if the aggregator asks for one.
+        from ..strategy import Rules, Strategy
 
-        `said` are the exclusions that the server recorded, which settle ties in an audit.
-        """
-        tensors, outcome = self._task.model.tensors, Outcome()
-        origin = flatten(base, tensors)
-        origin.flags.writeable = False
-        turn = _Turn(self, round_id, origin, None if root is None else flatten(root, tensors) - origin, outcome)
-        turn.kept, turn.said = list(candidates), said or {}
-        weights = self._weights(candidates)
-        updates: Any = (flatten(candidate.load(), tensors) - origin for candidate in candidates)
-        first = {label: defense for label, defense in self._defenses.items() if has_step(defense, "before")}
-        is_plain_mean = not first and type(self.aggregator) is FedAvg
-        if not is_plain_mean:
-            updates = np.fromiter(updates, np.dtype((origin.dtype, origin.shape)), len(candidates))
-            if self._task.rules_version > 1 and origin.dtype == np.float64:
-                np.clip(updates, -_LARGEST, _LARGEST, out=updates)
-        try:
-            for label, defense in first.items():
-                with turn.step(label, "before") as context:
-                    updates = _checked(defense.before(updates, weights, context), updates.shape, origin.dtype)
-                updates, weights = _without(updates, context.rejected), _without(weights, context.rejected)
-            admitted = turn.kept
-            with turn.step(self._aggregator_label, "aggregate") as context:
-                if self._task.rules_version > 1:
-                    require_majority(self.aggregator, len(weights))
-                update = _checked(self.aggregator(updates, weights, context), origin.shape, np.float64)
-            for label, defense in self._defenses.items():
-                if has_step(defense, "after"):
-                    with turn.step(label, "after") as context:
-                        update = _checked(defense.after(update, context), origin.shape, np.float64)
-        except _Skip:
-            return outcome
-        if is_plain_mean or self._task.rules_version == 1:
-            buffers = mean_buffers(tensors, [candidate.load for candidate in turn.kept], self._weights(turn.kept))
-        else:
-            # Not of those that the aggregator kept: it reads no buffer, and Krum may keep the attacker alone.
-            trusted = [lambda: root] if root else [candidate.load for candidate in admitted]
-            if len(trusted) == 2 and any(rule.robust for rule in self.rules.values()):
-                trusted.append(lambda: base)  # The median of two is their mean, which either decides.
-            buffers = median_buffers(tensors, trusted)
+        strategy: Any = Strategy(self.task, Rules(self.aggregator, list(self.defenses.values())))
+        strategy.pipeline = self
+        record: Any = SimpleNamespace(round_id=round_id)
+        evaluator: Any = SimpleNamespace(train=lambda *_: root)
+        return strategy.aggregate(RoundInputs(record, (), base, candidates, evaluator, said or {}))  # type: ignore[no-any-return]
+
+    def with_step(self, step: str) -> dict[str, Defense]:
+        return {label: defense for label, defense in self.defenses.items() if has_step(defense, step)}
+
+
+class PipelineRun:
+    """One round's way through a pipeline. `kept` are the candidates that no rule has left out so far."""
+
+    def __init__(self, pipeline: Pipeline, inputs: RoundInputs, weights: Vector) -> None:
+        self._pipeline = pipeline
+        self._task = pipeline.task
+        self.inputs = inputs
+        self._weights = dict(zip((candidate.node_id for candidate in inputs.candidates), weights, strict=True))
+        self.origin = flatten(inputs.base, self._task.model.tensors)
+        self.origin.flags.writeable = False
+        self.kept = self._admitted = list(inputs.candidates)
+        self._is_streamed = pipeline.aggregator.is_mean and not pipeline.with_step("before")
+        self._has_run = False
+        self.outcome = Outcome()
+
+    def update_of(self, candidate: Candidate) -> Vector:
+        return np.asarray(flatten(candidate.load(), self._task.model.tensors) - self.origin)
+
+    def aggregate(self, scale: Mapping[str, float] | None = None) -> Vector:
+        """Return the round's one update. Raises `Skip` if a rule cannot run, or leaves out every update."""
+        if self._has_run:
+            raise ValueError("aggregate may be called once in a round, since the rules keep state")
+        self._has_run = True
+        pipeline, origin = self._pipeline, self.origin
+        updates, weights = self._updates(scale), self._weights_of(self.kept)
+        for label, defense in pipeline.with_step("before").items():
+            with self._step(label, "before") as context:
+                updates = checked(defense.before(updates, weights, context), updates.shape, origin.dtype)
+            updates, weights = _without(updates, context.rejected), _without(weights, context.rejected)
+        self._admitted = self.kept
+        with self._step(pipeline.aggregator_label, "aggregate") as context:
+            if self._task.rules_version > 1:
+                require_majority(pipeline.aggregator, len(weights))
+            update = checked(pipeline.aggregator(updates, weights, context), origin.shape, np.float64)
+        for label, defense in pipeline.with_step("after").items():
+            with self._step(label, "after") as context:
+                update = checked(defense.after(update, context), origin.shape, np.float64)
+        return update
+
+    def buffers(self) -> Weights:
+        """Return the next model's buffers. Call it after `aggregate`."""
+        if not self._has_run:
+            raise ValueError("it must call context.aggregate, or the task's defences and aggregator would not run")
+        tensors, base = self._task.model.tensors, self.inputs.base
         frozen = {tensor.name: base[tensor.name] for tensor in tensors if tensor.frozen_sha256}
-        outcome.weights = self._next_model(round_id, origin, update, buffers | frozen)
-        return outcome
+        if self._is_streamed or self._task.rules_version == 1:
+            return mean_buffers(tensors, [c.load for c in self.kept], self._weights_of(self.kept)) | frozen
+        # Not of those that the aggregator kept: it reads no buffer, and Krum may keep the attacker alone.
+        trusted = [candidate.load for candidate in self._admitted]
+        if self._pipeline.aggregator.root_samples:
+            trusted = [lambda: self.root_model]
+        elif len(trusted) == 2 and self._pipeline.is_robust:
+            trusted.append(lambda: base)  # The median of two is their mean, which either decides.
+        return median_buffers(tensors, trusted) | frozen
 
-    def context(self, label: str, step: str, turn: "_Turn") -> RuleContext:
-        seed, purpose = self._task.cohort_rule.seed, f"{label}/{step}"
-        seed_libraries(generator(seed, turn.round_id, "libraries", purpose))
-        return RuleContext(
-            round_id=turn.round_id,
-            node_ids=[candidate.node_id for candidate in turn.kept],
-            global_model=turn.origin,
-            state=self._states[label],
-            rng=generator(seed, turn.round_id, "rule", purpose),
-            secret_rng=generator(self._secret, turn.round_id, "rule", purpose) if self._secret else None,
-            root_update=turn.root_update,
-            said_rejected=[n for n, c in enumerate(turn.kept) if turn.said.get(c.node_id) == f"filtered:{label}"],
-            samples=[candidate.num_samples for candidate in turn.kept],
-            tensors=tuple(self._task.model.tensors),
-            records=[candidate.record.model_copy(deep=True) for candidate in turn.kept if candidate.record],
-            rules_version=self._task.rules_version,
-        )
+    @cached_property
+    def root_model(self) -> Weights:
+        """The model that the server trains on its own samples."""
+        assert self.inputs.evaluator
+        root = self.inputs.evaluator.train(self.inputs.base, self.inputs.global_record)
+        # If its training diverged, it vouches for no direction.
+        self.outcome.root_model = self.inputs.base if first_non_finite(root) else root
+        return self.outcome.root_model
 
-    def _weights(self, candidates: Sequence[Candidate]) -> Vector:
-        by_samples = self._task.weighting == "samples"
-        return np.array([c.emphasis * (c.num_samples if by_samples else 1) for c in candidates], np.float64)
+    def _updates(self, scale: Mapping[str, float] | None) -> Any:
+        """A matrix or, for the plain mean, one row at a time."""
+        origin = self.origin
 
-    def _next_model(self, round_id: int, origin: Vector, update: Vector, buffers: Weights) -> Weights:
-        with np.errstate(over="ignore"):
-            model = unflatten(origin + self._task.server_learning_rate * update, self._task.model.tensors) | buffers
-        if name := first_non_finite(model):
-            raise RuleFailed(f"round {round_id}: the server's step overflows {name!r}; lower its learning rate")
-        return model
+        def row(candidate: Candidate) -> Vector:
+            update = self.update_of(candidate)
+            if scale is None:
+                return update
+            with np.errstate(over="ignore"):
+                return np.asarray(np.nan_to_num(update * origin.dtype.type(scale[candidate.node_id])))
 
+        if self._is_streamed:
+            return map(row, self.kept)
+        updates = np.fromiter(map(row, self.kept), np.dtype((origin.dtype, origin.shape)), len(self.kept))
+        if self._task.rules_version > 1 and origin.dtype == np.float64:
+            np.clip(updates, -_LARGEST, _LARGEST, out=updates)
+        return updates
 
-class _Skip(Exception):
-    pass
-
-
-@dataclass
-class _Turn:
-    """One round's way through the rules."""
-
-    pipeline: Pipeline
-    round_id: int
-    origin: Vector
-    root_update: Vector | None
-    outcome: Outcome
-    kept: list[Candidate] = field(default_factory=list)
-    said: Mapping[str, str] = field(default_factory=dict)
+    def _weights_of(self, candidates: Sequence[Candidate]) -> Vector:
+        return np.array([self._weights[candidate.node_id] for candidate in candidates], np.float64)
 
     @contextmanager
-    def step(self, label: str, step: str) -> Iterator[RuleContext]:
-        context = self.pipeline.context(label, step, self)
+    def _step(self, label: str, step: str) -> Iterator[RuleContext]:
+        context = self._context(label, step)
         node_ids, outcome = list(context.node_ids), self.outcome
-        try:
-            self.pipeline.rules[label].check(len(node_ids))
-            yield context
-        except CannotRun as error:
-            outcome.excluded |= dict.fromkeys(node_ids, f"precondition:{label}")
-            outcome.why_skipped = f"{label} could not run: {error}"
-            raise _Skip from None
-        except (Exception, SystemExit) as error:
-            raise RuleFailed(f"{label} failed in round {self.round_id}: {type(error).__name__}: {error}") from error
+        with blaming_rule(label, self.inputs.round_id):
+            try:
+                self._pipeline.rules[label].check(len(node_ids))
+                yield context
+            except CannotRun as error:
+                outcome.excluded |= dict.fromkeys(node_ids, f"precondition:{label}")
+                outcome.why_skipped = f"{label} could not run: {error}"
+                raise Skip from None
         outcome.has_near_tie |= context.has_near_tie
         if step != "after":
             outcome.seen[label] = node_ids
@@ -193,10 +239,66 @@ class _Turn:
             self.kept = [candidate for row, candidate in enumerate(self.kept) if row not in context.rejected]
         if not self.kept:
             outcome.why_skipped = f"{label} filtered every update"
-            raise _Skip
+            raise Skip
+
+    def _context(self, label: str, step: str) -> RuleContext:
+        task, round_id, purpose = self._task, self.inputs.round_id, f"{label}/{step}"
+        rule, secret, recorded = self._pipeline.rules[label], self._pipeline.secret, self.inputs.recorded
+        seed_libraries(generator(task.cohort_rule.seed, round_id, "libraries", purpose))
+        has_root = bool(rule.root_samples or self._pipeline.aggregator.root_samples)
+        records = [candidate.record for candidate in self.kept if candidate.record]
+        return RuleContext(
+            round_id=round_id,
+            node_ids=[candidate.node_id for candidate in self.kept],
+            global_model=self.origin,
+            state=self._pipeline.states[label],
+            rng=generator(task.cohort_rule.seed, round_id, "rule", purpose),
+            secret_rng=generator(secret, round_id, "rule", purpose) if secret else None,
+            server_data=_ServerData(self, task, label, has_root) if has_root or uses_server_data(rule) else None,
+            said_rejected=[n for n, c in enumerate(self.kept) if recorded.get(c.node_id) == f"filtered:{label}"],
+            samples=[candidate.num_samples for candidate in self.kept],
+            tensors=tuple(task.model.tensors),
+            records=records if is_built_in(rule) else [record.model_copy(deep=True) for record in records],
+            rules_version=task.rules_version,
+            task=task,
+        )
 
 
-def _checked(result: Any, shape: tuple[int, ...], dtype: Any) -> Vector:
+@dataclass(frozen=True)
+class _ServerData:
+    """One rule's `context.server_data`."""
+
+    run: PipelineRun
+    task: Task
+    label: str
+    has_root: bool
+
+    def evaluate(self, update: Vector | None = None, client: str | None = None) -> Score:
+        run, inputs = self.run, self.run.inputs
+        assert inputs.evaluator
+        holders = {candidate.node_id: candidate for candidate in inputs.candidates}
+        with np.errstate(over="ignore"):
+            trained = unflatten(run.origin if update is None else run.origin + update, self.task.model.tensors)
+        model = (inputs.base if client is None else holders[client].load()) | trained
+        run.outcome.scores.append(score := as_recorded(inputs.evaluator.evaluate(self.label, model)))
+        self._seed_libraries()
+        return score
+
+    def train(self) -> Vector:
+        if not self.has_root:
+            raise ValueError("the server trains only for a rule that sets root_samples")
+        update = flatten(self.run.root_model, self.task.model.tensors) - self.run.origin
+        self._seed_libraries()
+        return np.asarray(update)
+
+    def _seed_libraries(self) -> None:
+        """Running a model draws on the global generators, and a replay runs none."""
+        purpose = f"{self.label}/server-data/{len(self.run.outcome.scores)}"
+        seed_libraries(generator(self.task.cohort_rule.seed, self.run.inputs.round_id, "libraries", purpose))
+
+
+def checked(result: Any, shape: tuple[int, ...], dtype: Any) -> Vector:
+    """Return what a rule gave as an array, or raise ValueError if it has another shape or is not finite."""
     if np.shape(result) != shape:
         raise ValueError(f"it must return an array of the shape {shape}, not {np.shape(result)}")
     array = np.asarray(result, dtype)
@@ -206,7 +308,7 @@ def _checked(result: Any, shape: tuple[int, ...], dtype: Any) -> Vector:
 
 
 def _without(rows: Updates, rejected: set[int]) -> Updates:
-    """In place, since a second matrix might not fit."""
+    """Drop these rows in place, since a second matrix might not fit."""
     kept = [row for row in range(len(rows)) if row not in rejected]
     for place, row in enumerate(kept):
         if place != row:

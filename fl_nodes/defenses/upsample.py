@@ -2,40 +2,40 @@
 
 import heapq
 import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
 from fedwitness.chaincode.records import MAX_MEMBERS, TransferFault, in_node_order
 from fedwitness.chaincode.roster import ticket
 
-from ..weights import Weights
-from .base import Defense
+from ..data.samples import DataSet, Samples
+from ..objectives.metrics import target_halves
+from ..selection.base import SelectionContext
+from .base import CannotRun, Defense
+from .contexts import ObserveContext, TaskSize
 
 # Rounds of watching before the first choice, by whether single updates are seen.
 USUAL_WATCH = {True: 15, False: 30}
 
 
 class Ranking:
-    """Each client's mean observation. The lowest is the most useful."""
+    """Ranks clients by their mean observation, the lowest first. `totals` holds each one's sum and count."""
 
-    def __init__(self) -> None:
-        self._sums: dict[str, float] = defaultdict(float)
-        self._counts: dict[str, int] = defaultdict(int)
+    def __init__(self, totals: dict[str, tuple[float, int]]) -> None:
+        self._totals = totals
 
     def observe(self, client: str, value: float | None, less: float | None = 0.0) -> None:
         if value is not None and less is not None and math.isfinite(value - less):
-            self._sums[client] += value - less
-            self._counts[client] += 1
+            total, count = self._totals.get(client, (0.0, 0))
+            self._totals[client] = total + (value - less), count + 1
 
     def lowest(self, count: int, among: Iterable[str]) -> list[str]:
-        """A client that was never observed is never chosen."""
-        observed = in_node_order(client for client in among if client in self._counts)
-        return in_node_order(heapq.nsmallest(count, observed, key=lambda c: self._sums[c] / self._counts[c]))
+        """Return the first `count`, in node order. A client that was never observed is never chosen."""
+        observed = in_node_order(client for client in among if client in self._totals)
+        return in_node_order(heapq.nsmallest(count, observed, key=lambda c: self._totals[c][0] / self._totals[c][1]))
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,37 @@ class Upsample(Defense):
     def first_round(self) -> int:
         return (self.watch or USUAL_WATCH[self.sees == "each"]) + 2
 
+    def check_task(self, size: TaskSize) -> None:
+        if self.factor * self.count >= size.clients:
+            raise CannotRun(f"count times factor must be less than clients.count, which is {size.clients}")
+        if size.clients_per_round == size.clients:
+            raise CannotRun("it changes who is drawn, and every client is. Set clients.per_round")
+        if size.rounds < self.first_round:
+            raise CannotRun(f"it would first act in round {self.first_round}, and the run ends before. Lower watch")
+
+    def server_samples(self, data: DataSet) -> Samples:
+        return target_halves(data, self.target)[1]
+
+    def observe(self, context: ObserveContext) -> None:
+        state = context.state
+        before, state["loss"] = state.get("loss"), context.evaluate(context.model).loss
+        ranking = Ranking(state.setdefault("ranking", {}))
+        for client, load in context.local_models.items():
+            ranking.observe(client, context.evaluate(load()).loss if self.sees == "each" else state["loss"], before)
+        lost = {client for client, why in context.excluded.items() if why in get_args(TransferFault)}
+        state["unreachable"] = state.get("unreachable", set()).difference(context.local_models) | lost
+        state["rounds"] = state.get("rounds", 0) + 1
+
+    def favour(self, clients: Sequence[str], state: dict[Any, Any]) -> list[str]:
+        if state.get("rounds", 0) + 1 < self.first_round:
+            return []
+        return Ranking(state["ranking"]).lowest(self.count, set(clients) - state["unreachable"])
+
+    def select(self, clients: list[str], size: int, context: SelectionContext) -> list[str]:
+        return self.draw(clients, context.favoured[: self.count], size, context.seed, context.round_id)
+
     def draw(self, clients: Collection[str], favoured: Sequence[str], size: int, seed: str, round_id: int) -> list[str]:
-        """Without replacement, by the keys of Efraimidis and Spirakis. With nobody favoured, it is `uniform`."""
+        """Draw without replacement, by the keys of Efraimidis and Spirakis. With nobody favoured, it is `uniform`."""
         chosen, total = set(favoured), len(clients)
         others = (total - self.factor * len(chosen)) / (total - len(chosen)) if len(chosen) < total else 0
 
@@ -69,34 +98,3 @@ class Upsample(Defense):
             return -math.log1p(-(int.from_bytes(drawn) >> 203) / 2**53) / weight if weight > 0 else math.inf, drawn
 
         return in_node_order(heapq.nsmallest(size, clients, key=key))
-
-
-class Scout:
-    """The server's side of `upsample`. It rests on the server's data, so its choice goes on the ledger."""
-
-    def __init__(self, settings: Upsample) -> None:
-        self._settings = settings
-        self._ranking = Ranking()
-        self._loss: float | None = None
-        self._rounds = 0
-        self._unreachable: set[str] = set()
-
-    def see(
-        self,
-        result: Weights,
-        excluded: Mapping[str, str],
-        included: Mapping[str, Callable[[], Weights]],
-        loss_on_class: Callable[[int, Weights], float | None],
-    ) -> None:
-        loss_of = partial(loss_on_class, self._settings.target)
-        before, self._loss = self._loss, loss_of(result)
-        for client, load in included.items():
-            self._ranking.observe(client, loss_of(load()) if self._settings.sees == "each" else self._loss, before)
-        self._unreachable.difference_update(included)
-        self._unreachable.update(client for client, why in excluded.items() if why in get_args(TransferFault))
-        self._rounds += 1
-
-    def favoured(self, clients: Collection[str]) -> list[str]:
-        if self._rounds + 1 < self._settings.first_round:
-            return []
-        return self._ranking.lowest(self._settings.count, set(clients) - self._unreachable)

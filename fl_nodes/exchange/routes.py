@@ -12,7 +12,7 @@ from typing import Any
 from wsgiref.types import StartResponse
 
 from fedwitness.chaincode.envelope import Identity, from_base64, read_identity, to_base64
-from fedwitness.chaincode.records import ModelRecord
+from fedwitness.chaincode.records import FileRef
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.ledger_gateway.identity import Signer, TrustRoots
 from fedwitness.ledger_gateway.transport import tls
@@ -20,6 +20,7 @@ from fedwitness.ledger_gateway.transport.calling import Connections
 from fedwitness.ledger_gateway.transport.secure_socket import Garbled
 from fedwitness.ledger_gateway.transport.serving import HttpServer
 
+from ..defenses.contexts import Body as Body
 from ..weights import UnusableModel
 from .transfers import MAX_OPEN
 
@@ -35,8 +36,6 @@ _NO_ROUTE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETD
 Dial = Callable[[str, str, str, float], socket.socket]
 # a fresh connection -> (the caller, if the way that it came tells; the callee)
 Admit = Callable[[socket.socket], tuple[str | None, str]]
-# a size, and that many bytes
-Body = tuple[int, Iterator[bytes]]
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,8 @@ class Remote:
 
 @dataclass(frozen=True)
 class Holder:
+    """A node that serves files."""
+
     signer: Signer
     # (digest, caller) -> where the file would be, if the caller has the right to it
     file_for: Callable[[str, Identity], Path | None]
@@ -59,7 +60,7 @@ class Holder:
 
 @dataclass(frozen=True)
 class Exchange:
-    """With `tls` off, a caller signs each request instead, so rights hold though content is open."""
+    """Serves and fetches files. With `tls` off, a caller signs each request, so that rights still hold."""
 
     roots: TrustRoots
     tls: bool
@@ -81,13 +82,12 @@ class Exchange:
 
         return HttpServer(listener, _serve, greet, max_body=1)
 
-    def fetch(self, me: Signer, record: ModelRecord, holder_key: str, address: str, into: Path) -> None:
-        """Write the file that `record` describes to `into`, or raise `UnusableModel`."""
-        holder = Remote(record.node_id, holder_key, address)
-        save_checked(self.download(me, holder, f"/models/{record.sha256}", record.size), record.sha256, into)
+    def fetch(self, me: Signer, holder: Remote, file: FileRef, into: Path) -> None:
+        """Write the holder's file to `into`, or raise `UnusableModel`."""
+        save_checked(self.download(me, holder, f"/models/{file.sha256}", file.size), file.sha256, into)
 
     def download(self, me: Signer, holder: Remote, path: str, size: int) -> Iterator[bytes]:
-        """Exactly `size` bytes, or `UnusableModel`."""
+        """Yield exactly `size` bytes, or raise `UnusableModel`."""
 
         def connect() -> socket.socket:
             sock = self.dial(me.node_id, holder.node_id, holder.address, self.fetch_timeout)

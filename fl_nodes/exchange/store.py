@@ -3,17 +3,18 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
 
-from fedwitness.chaincode.records import Task, weights_file
+from fedwitness.chaincode.records import FileRef, Task, Tensor, weights_file
 
-from ..weights import Weights
+from ..weights import UnusableModel, Weights, load_weights
 from .retention import Retention
 
 
@@ -23,6 +24,10 @@ class StoredModel:
     size: int
 
     @property
+    def ref(self) -> FileRef:
+        return FileRef(sha256=self.sha256, size=self.size)
+
+    @property
     def fields(self) -> dict[str, str | int]:
         return {"weights_file": weights_file(self.sha256), "sha256": self.sha256, "size": self.size}
 
@@ -30,6 +35,14 @@ class StoredModel:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_file(path: Path, tensors: Sequence[Tensor] | None) -> Weights:
+    """Read a file that must hold these tensors or, with None, any arrays. Raises `UnusableModel`."""
+    try:
+        return load_file(path) if tensors is None else load_weights(path, tensors)
+    except (SafetensorError, TypeError):
+        raise UnusableModel("unreadable", "the file is not in the safetensors format") from None
 
 
 def models_folder(nodes: Path, node_id: str) -> Path:
@@ -48,10 +61,9 @@ def remove_scratch_files(nodes: Path, node_id: str = "*") -> None:
 
 
 class ModelStore:
-    """A file gets its name only once it is whole and on the disk."""
+    """Stores a node's files. One gets its name only once it is whole and on the disk."""
 
     def __init__(self, nodes: Path, node_id: str, retention: Retention | None = None) -> None:
-        self._nodes = nodes
         self.retention = retention
         self.folder = models_folder(nodes, node_id)
 
@@ -78,18 +90,16 @@ class ModelStore:
         return stored
 
     def keep_fetched(self, fetched: Path, sha256: str, holder: str) -> None:
-        """If the holder is on this machine, its file and ours share their space on the disk."""
-        if self._is_held(sha256):
-            return
-        twin = models_folder(self._nodes, holder) / weights_file(sha256)
-        with suppress(OSError):
-            if file_digest(twin) == sha256:
-                os.link(twin, self.path(sha256))
-                return
-        self._commit(fetched, sha256)
+        """Keep a scratch file that came from `holder`, and whose digest has been checked."""
+        if not self._is_held(sha256):
+            self._commit(fetched, sha256)
+
+    def load(self, sha256: str, maker: str, tensors: Sequence[Tensor] | None) -> Weights:
+        """Read a file of this store, whoever made it."""
+        return read_file(self.path(sha256), tensors)
 
     def _is_held(self, sha256: str) -> bool:
-        """Either way, the model now counts as used in this round."""
+        """Whether the file is here. Either way, it now counts as used in this round."""
         if self.retention:
             self.retention.mark(self.folder, sha256)
         return self.path(sha256).exists()

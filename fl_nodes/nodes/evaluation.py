@@ -1,62 +1,81 @@
-"""What the server does with its own data: it scores each global model, and may train one of its own."""
+"""What the server does with its own data: it scores each global model, and runs models for the task's rules."""
 
+import copy
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
 
-import numpy as np
+from fedwitness.chaincode.records import GlobalModel
 
 from ..data.samples import DataSet, Samples
-from ..defenses.pipeline import RuleFailed
+from ..defenses.base import RuleFailed
 from ..learning.engine import Engine, Hyperparameters, Score
-from ..objectives.metrics import Metric, MetricContext, target_halves
+from ..objectives.metrics import Metric, MetricContext
+from ..randomness import generator
 from ..weights import Weights
 from .state import StateStore
 
 
 @dataclass(frozen=True)
-class ServerData:
+class Measurement:
+    """A global model's score on the test set, and the columns of the scenario's own metrics."""
+
+    score: Score
+    columns: dict[str, float | None]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class ServerEvaluator:
+    """Runs models on the server's data. Not thread-safe."""
+
     engine: Engine
     data: DataSet
+    #: The task's public seed.
+    seed: str
     metrics: Sequence[tuple[str, Metric]] = ()
+    #: The samples that the server trains on, and those that each rule scores on, by its label.
     root: Samples | None = None
+    rule_samples: Mapping[str, Samples] = field(default_factory=dict)
     evaluate_every: int = 1
-    state_store: StateStore = field(default_factory=StateStore)
+    #: What the metrics remember.
+    state: StateStore = field(default_factory=StateStore)
     #: With more than one, a model is scored before the next round opens, and not while its clients train.
     threads: int = 1
 
-    def measure(self, weights: Weights, round_id: int, is_last: bool) -> dict[str, Any]:
-        started = time.monotonic()
+    def measure(self, weights: Weights, round_id: int, is_last: bool) -> Measurement:
+        """Score the model that a round gave."""
+        started, is_due = time.monotonic(), is_last or round_id % self.evaluate_every == 0
         self.engine.set_parameters(weights)
-        score = (
-            self.engine.evaluate(self.data.test, self.threads)
-            if is_last or round_id % self.evaluate_every == 0
-            else Score()
-        )
-        extra: dict[str, float | None] = {}
-        self.state_store.recall(round_id)
+        score = self.engine.evaluate(self.data.test, self.threads, all_metrics=True) if is_due else Score()
+        columns: dict[str, float | None] = {}
+        self.state.recall(round_id)
         for name, metric in self.metrics:
-            copies = {key: values.copy() for key, values in weights.items()}
+            context = MetricContext(round_id, copy.deepcopy(weights), self.data, self.engine.evaluate)
             try:
-                for column, value in metric(MetricContext(round_id, copies, self.data, self.engine.evaluate)).items():
+                for column, value in metric(context).items():
                     if not (value is None or isinstance(value, Real)):
                         raise TypeError(f"{column!r} must be a number, not {type(value).__name__}")
-                    while column in extra:  # Two backdoors, say.
+                    while column in columns:  # Two backdoors, say.
                         column += "_next"
-                    extra[str(column)] = None if value is None else float(value)
+                    columns[str(column)] = None if value is None else float(value)
             except (Exception, SystemExit) as error:
                 raise RuleFailed(f"measuring {name} failed: {type(error).__name__}: {error}") from error
-        self.state_store.keep(round_id)
-        return asdict(score) | {"metrics": extra, "seconds_evaluation": time.monotonic() - started}
+        self.state.keep(round_id)
+        return Measurement(score, columns, time.monotonic() - started)
 
-    def target_loss(self, target: int, weights: Weights) -> float | None:
+    def evaluate(self, label: str, weights: Weights) -> Score:
+        """Score a model on the samples of the rule `label`."""
+        if label not in self.rule_samples:
+            raise ValueError("it has no samples to score on. Give it root_samples or server_samples")
         self.engine.set_parameters(weights)
-        return self.engine.evaluate(target_halves(self.data, target)[1]).loss
+        return self.engine.evaluate(self.rule_samples[label])
 
-    def root_model(self, base: Weights, settings: Hyperparameters, rng: np.random.Generator) -> Weights:
+    def train(self, base: Weights, global_record: GlobalModel) -> Weights:
+        """Train from `base` on the root samples, as the round asks its clients to."""
         assert self.root is not None
+        rng = generator(self.seed, global_record.round_id, global_record.node_id, "root")
         self.engine.set_parameters(base)
-        self.engine.train(self.root, settings, rng)
+        self.engine.train(self.root, Hyperparameters.read(global_record.hyperparameters), rng)
         return self.engine.get_parameters()

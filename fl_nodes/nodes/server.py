@@ -2,260 +2,342 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, closing
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
 
-from ..defenses.pipeline import Pipeline
+from .. import events, history
+from ..defenses.pipeline import Outcome, RoundInputs
+from ..defenses.server_data import scores_file
 from ..exchange.store import StoredModel
 from ..exchange.transfers import Transfers
 from ..learning.engine import Hyperparameters
-from ..round_rules import summarise
-from ..selection.cohorts import Selection
-from ..weights import UnusableModel, Weights, load_weights
+from ..round_rules import median_accuracy, publishable, summarise
+from ..strategy import Strategy
+from ..weights import UnusableModel, Weights
 from .collection import Collector, RoundResults
-from .evaluation import ServerData
-from .host import Host
-from .node import Node, describe
-from .past import PastRound, rounds_on_ledger
-from .rulings import Rulings
-from .state import StateFolder
+from .defense_routes import DefenseRoutes
+from .evaluation import Measurement, ServerEvaluator
+from .node import Node
+from .reporter import RoundReporter
+from .runtime import ServerRuntime
+from .state import StateFolder, StateStore
 from .steps import Step
 from .task_view import TaskView
 
 
 class TrainingFailed(Exception):
-    pass
+    """The task cannot go on."""
+
+
+@dataclass(frozen=True)
+class OpenRound:
+    """A round that is on the ledger. A repair has the `results` of its first one in hand."""
+
+    record: records.GlobalModel
+    block: int
+    weights: Weights
+    members: Sequence[str]
+    results: RoundResults | None = None
+
+
+@dataclass(frozen=True)
+class NextModel:
+    """A global model that is stored but not yet published. `account` holds its record's fields on the last round."""
+
+    round_id: int
+    weights: Weights
+    stored: StoredModel
+    base_sha256: str | None
+    results: RoundResults = field(default_factory=RoundResults)
+    account: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """Whom a round is for, and what they get beside the model. The final model has an empty one."""
+
+    cohort: list[str] = field(default_factory=list)
+    favoured: list[str] = field(default_factory=list)
+    payload: records.FileRef | None = None
 
 
 class Server:
-    """Creating one creates its task on the ledger, unless it is there. It then goes on where the ledger ends."""
+    """Runs a task. Creating one puts the task on the ledger, unless it is there. `run` goes on from the ledger."""
 
     def __init__(
         self,
-        node: Node,
-        task: records.Task,
+        node: Node[ServerRuntime],
+        strategy: Strategy,
+        evaluator: ServerEvaluator,
         hyperparameters: Hyperparameters,
-        rules: tuple[Selection, Pipeline],
-        own: ServerData,
         round_timeout: float,
-        host: Host | None = None,
-        memory: StateFolder | None = None,
+        state_folder: StateFolder | None = None,
     ) -> None:
         self.node = node
-        self._task = task
+        self.task = task = strategy.task
+        self._strategy = strategy
+        self._evaluator = evaluator
         self._hyperparameters = hyperparameters
-        self._own = own
         self._round_timeout = round_timeout
-        self._host = host or Host()
-        self._global_digests: set[str] = set()
-        node.report("taskCreate", node_id=node.node_id, clients=len(task.members), rounds=task.rounds)
-        node.line.submit("taskCreate", task)
-        self.view = TaskView(node.line, task.task_id, task.public_key)
-        self.view.join(node.line, 0, node.address)
-        self._rules = Rulings(node, task, self.view.roster, hyperparameters, rules, own, memory)
+        self._reporter = RoundReporter(node, task, evaluator)
+        self._state = StateStore(state_folder, node.node_id, {} if strategy.is_replayable else strategy.parts)
+        # Its store also holds the clients' files, and those it serves to nobody.
+        self._public = {task.model.frozen.sha256} if task.model.frozen else set()
+        node.emit(events.TaskCreated(node_id=node.node_id, clients=len(task.members), rounds=task.rounds))
+        node.gateway.submit("taskCreate", task)
+        self.view = TaskView(node.gateway, task.task_id, task.public_key)
+        self.view.join(node.gateway, 0, node.address)
 
     def file_for(self, sha256: str, caller: Identity) -> Path | None:
-        """Its store also holds the clients' models, and those it serves to nobody."""
+        """Return where the file is, if the caller has the right to it."""
         is_member = self.view.roster.clients.get(caller.node_id) == caller.public_key
-        return self.node.offered(sha256, caller.node_id) if is_member and sha256 in self._global_digests else None
+        return self.node.store.path(sha256) if is_member and sha256 in self._public else None
 
-    def run(self, weights: Weights, inherited: Sequence[PastRound] = ()) -> records.Finish:
-        """A repair starts by closing the last of `inherited` again."""
-        node, task = self.node, self._task
-        with closing(Transfers(node.exchange.most_open)) as transfers, ThreadPoolExecutor(1) as evaluator:
-            collector = Collector(node, self.view, transfers, self._round_timeout, self._host)
-            weights, opening, block, in_hand = self._start(weights, inherited)
-            started, score, told = time.monotonic(), None, None
-            while opening.cohort:
-                round_id, harvest = opening.round_id, in_hand or collector.collect(opening, block)
-                if told:
-                    told.result()  # Before any plug-in, since scoring borrows the engine and the generators.
-                started -= time.monotonic()
-                self._host.before_closing(self.view)
-                started += time.monotonic()
-                with self._step("aggregating", round_id):
-                    censored = node.hooks.exclusions(round_id, weights, harvest.samples)
-                    # A harvest from the ledger lacks those already.
-                    weights, harvest = self._rules.settle(weights, in_hand or harvest.without(censored), round_id)
-                    in_hand = None
-                    node.open_round(round_id + 1)
-                    is_last, model = round_id == task.rounds, node.store.save(weights)
-                    self._rules.scout_result(weights, harvest)
-                    self._rules.state_store.keep(round_id)
-                cohort = [] if is_last else self._invite(round_id + 1, weights, model, harvest)
-                # Unless it takes every core or the stop rule needs it, the score is worked out while the clients train.
-                score = evaluator.submit(self._measure, weights, round_id)
-                if self._own.threads > 1:
-                    score.result()
-                reached = self._has_reached_target(score.result)
-                opening, block = self._publish(model, opening, harvest, [] if reached else cohort)
+    def run(self, first_model: Callable[[], Weights], inherited: Sequence[history.Round] = ()) -> records.Finish:
+        """Run the task to its end. A repair starts by closing the last of `inherited` again."""
+        node, reporter = self.node, self._reporter
+        fallback = DefenseRoutes(node, self.view, self._strategy.rules.defenses).fetch
+        with closing(Transfers(node.exchange.most_open)) as transfers, closing(reporter):
+            collector = Collector(node, self.view, transfers, self._round_timeout, fallback)
+            current, measured = self._start(first_model, inherited), None
+            started = time.monotonic()
+            while current.record.cohort:
+                results = current.results or collector.collect(current.record, current.block)
+                reporter.wait()
+                paused = time.monotonic()
+                node.runtime.before_closing(self.view)
+                started += time.monotonic() - paused
+                with self._step("aggregating", round_id := current.record.round_id):
+                    model = self.close_round(current, results)
+                    self._state.keep(round_id)
+                invitation = Invitation() if round_id == self.task.rounds else self._invite(model)
+                measured = reporter.measure(model.weights, round_id)
+                current = self._publish(model, Invitation() if self._stop_reason(measured.result) else invitation)
                 seconds, started = time.monotonic() - started, time.monotonic()
-                told = evaluator.submit(self._tell_result, opening, score.result, seconds)
-            if told:
-                told.result()
-        return self._finish(opening, score.result() if score else self._score(opening))
+                reporter.report(current.record, measured.result, seconds)
+            reporter.wait()
+            measured = measured or reporter.measure(current.weights, current.record.round_id - 1)
+            return self._finish(current.record, measured.result())
 
-    def _start(
-        self, weights: Weights, inherited: Sequence[PastRound]
-    ) -> tuple[Weights, records.GlobalModel, int, RoundResults | None]:
-        """The open round's model, record and block, and its harvest if that is in hand."""
+    def close_round(self, current: OpenRound, results: RoundResults) -> NextModel:
+        """Aggregate a round's usable models, and store the result."""
+        node, record = self.node, current.record
+        account: dict[str, Any] = {"median_test_accuracy": median_accuracy(results.included, self.task)}
+        if len(results.included) < self.task.min_clients:
+            outcome = Outcome(excluded=dict.fromkeys(results.samples, "too-few-clients"))
+            account["skipped"] = "too-few-clients"
+        else:
+            outcome = self._aggregate(current, results)
+            account["skipped"] = "by-rule" if outcome.weights is None else None
+            account["root_sha256"] = outcome.root_model and node.store.save(outcome.root_model).sha256
+            account["scores_sha256"] = node.store.save(scores_file(outcome.scores)).sha256 if outcome.scores else None
+        weights, results = outcome.weights or current.weights, results.without(outcome.excluded)
+        node.open_round(record.round_id + 1)
+        stored, included = node.store.save(weights), self._strategy.candidates(results.included, node.store.load)
+        self._strategy.observe(record.round_id, weights, included, results.excluded, self._evaluator)
+        return NextModel(record.round_id + 1, weights, stored, record.sha256, results, account)
+
+    def invite(self, model: NextModel, members: Sequence[str]) -> Invitation:
+        """Draw the cohort of the round that `model` opens, and store its payload."""
+        strategy, round_id = self._strategy, model.round_id
+        favoured = strategy.favour(round_id, members)
+        if not (cohort := strategy.sample_clients(round_id, members, model.results.included, favoured)):
+            return Invitation()
+        payload = strategy.broadcast(round_id, members)
+        return Invitation(cohort, favoured, self.node.store.save(payload).ref if payload else None)
+
+    def _invite(self, model: NextModel) -> Invitation:
+        with self._step("drawing the clients", model.round_id):
+            return self.invite(model, self.view.members())
+
+    def _aggregate(self, current: OpenRound, results: RoundResults) -> Outcome:
+        emit, strategy, record, started = self.node.emit, self._strategy, current.record, time.monotonic()
+        candidates = strategy.candidates(results.included, self.node.store.load)
+        outcome = strategy.aggregate(RoundInputs(record, current.members, current.weights, candidates, self._evaluator))
+        for label, seen in outcome.seen.items():
+            rejected = [client for client in seen if outcome.excluded.get(client) == f"filtered:{label}"]
+            filters = bool(strategy.pipeline.rules[label].filters)
+            emit(
+                events.RuleApplied(round_id=record.round_id, label=label, seen=seen, rejected=rejected, filters=filters)
+            )
+        emit(events.CostMeasured(round_id=record.round_id, seconds_aggregation=time.monotonic() - started))
+        if outcome.weights is None:
+            emit(events.RoundSkipped(round_id=record.round_id, why=outcome.why_skipped))
+        return outcome
+
+    def _publish(self, model: NextModel, invitation: Invitation) -> OpenRound:
+        node, task, roster, results = self.node, self.task, self.view.roster, model.results
+        rate = self._hyperparameters.learning_rate * self._strategy.learning_rate_factor(model.round_id)
+        while True:
+            record = records.GlobalModel.model_validate(
+                {
+                    "task_id": task.task_id,
+                    "round_id": model.round_id,
+                    "node_id": node.node_id,
+                    "role": "global",
+                    **summarise(results.included),
+                    "hyperparameters": replace(self._hyperparameters, learning_rate=rate).published(),
+                    **model.stored.fields,
+                    "base_sha256": model.base_sha256,
+                    "min_clients": task.min_clients,
+                    "membership": roster.changes,
+                    **vars(invitation),
+                    "included": list(results.samples),
+                    "excluded": results.excluded,
+                    "inputs_sha256": records.inputs_digest(results.tx_ids),
+                    "skipped": None,
+                    **model.account,
+                }
+            )
+            self._make_public(record)
+            node.runtime.before_opening(model.round_id, record.sha256)
+            about = events.model_fields(record)
+            node.emit(events.GlobalModelPublished(node_id=node.node_id, cohort=len(record.cohort), **about))
+            try:
+                block = node.gateway.submit("metadataPublish", record).block
+                return OpenRound(record, block, model.weights, self.view.members())
+            except Refusal as refusal:
+                if refusal.reason != "stale-membership":
+                    raise
+                self.view.refresh_roster(node.gateway)
+                if roster.changes == record.membership:
+                    raise
+                invitation = self._invite(model) if invitation.cohort else invitation
+
+    def _make_public(self, record: records.GlobalModel) -> None:
+        self._public.update(file.sha256 for file in (record, record.payload) if file)
+
+    def _start(self, first_model: Callable[[], Weights], inherited: Sequence[history.Round]) -> OpenRound:
+        """Open the first round, or find the one that is open."""
         node = self.node
-        if found := self.view.last_opening(node.line):
-            return *self._reopen(found, inherited), None
+        if found := self.view.last_global_record(node.gateway):
+            return self._resume(found, inherited)
         # Round 1 waits for the joins, so that start-up does not eat into its timeout.
-        if not self._host.has_seen_all_join():
+        if not node.runtime.has_seen_all_join():
             self._await_joins()
         if inherited:
-            last = inherited[-1]
-            node.open_round(last.opening.round_id)
-            return self._rules.relive(inherited, last.opening.round_id), last.opening, 0, last.harvest
+            return self._repair(inherited)
         node.open_round(1)
-        model = node.store.save(weights)
+        stored = node.store.save(weights := first_model())
         try:
-            load_weights(node.store.path(model.sha256), self._task.model.tensors)
+            node.store.load(stored.sha256, node.node_id, self.task.model.tensors)
+            if (start := self.task.start_from) and start.first_model_sha256 != stored.sha256:
+                raise UnusableModel("wrong-digest", f"{start.name} has changed")
         except UnusableModel as fault:  # Signing it would be a proof against this server.
             raise TrainingFailed(
                 f"the model is not built as it was when the task was created: {fault}. "
                 "Give its builder the same files and a fixed seed, or start a new task."
             ) from None
-        return (
-            weights,
-            *self._publish(model, None, RoundResults(), self._invite(1, weights, model, RoundResults())),
-            None,
-        )
+        model = NextModel(1, weights, stored, self.task.parent.sha256 if self.task.parent else None)
+        current = self._publish(model, self._invite(model))
+        if self.task.start_from:
+            self._reporter.report(current.record, self._reporter.measure(weights, 0).result, None)
+        return current
 
     def _await_joins(self) -> None:
-        """Until all have joined, or one has not for a round's time."""
-        line = self.node.line
-        for client in (member.node_id for member in self._task.members):
-            deadline = line.clock() + self._round_timeout
-            while self._host.is_worth_awaiting(client) and not self.view.has_joined(
-                line, client, deadline - line.clock()
-            ):
-                self.node.report("awaiting", round_id=1, clients=[client])
-                if line.clock() >= deadline:
+        """Wait until all have joined, or one has not for a round's time."""
+        gateway, runtime = self.node.gateway, self.node.runtime
+        for client in (member.node_id for member in self.task.members):
+            deadline = gateway.clock() + self._round_timeout
+            while runtime.is_worth_awaiting(client):
+                if self.view.has_joined(gateway, client, deadline - gateway.clock()):
+                    break
+                self.node.emit(events.AwaitingClients(round_id=1, clients=[client]))
+                if gateway.clock() >= deadline:
                     return
 
-    def _reopen(
-        self, opening: records.GlobalModel, inherited: Sequence[PastRound]
-    ) -> tuple[Weights, records.GlobalModel, int]:
-        node, view, now = self.node, self.view, opening.round_id
-        node.report("resumed", round_id=now)
-        node.open_round(now)
-        for round_id in range(max(self._host.scored + 2, view.first_round, 2), now + 1):
-            unscored = view.opened(node.line, round_id)
-            self._tell_result(unscored, partial(self._score, unscored), None)
-        if not opening.cohort:
-            weights = self._rules.loader(opening)()
-        elif self._task.keep_models == "all":
-            own = rounds_on_ledger(view, node.line, view.first_round, now)
-            weights = self._rules.relive(itertools.chain(inherited, own), now)
-        else:
-            models = view.local_models(node.line, now - 1) if now > view.first_round else {}
-            last = RoundResults([models[client] for client in opening.included if client in models])
-            weights = self._rules.relive(rounds_on_ledger(view, node.line, now, now), now, last)
-        self._global_digests.add(opening.sha256)
-        block = node.line.submit("metadataPublish", opening).block  # It changes nothing, and tells its block.
-        self._host.reopened(opening, block, view.answered(node.line, now))
-        return weights, opening, block
+    def _repair(self, inherited: Sequence[history.Round]) -> OpenRound:
+        *earlier, again = inherited
+        record, parent = again.global_record.record, self.task.repairs
+        self.node.open_round(again.number)
+        included = earlier[-1].local_records(earlier[-1].included) if earlier else []
+        weights = self._restore(record, again.members, included, earlier)
+        removed = set((parent and parent.without) or ()).intersection(record.cohort)
+        results = RoundResults.before_the_rules(again).without(dict.fromkeys(removed, "removed"))
+        return OpenRound(record, 0, weights, again.members, results)
 
-    def _finish(self, final: records.GlobalModel, score: dict[str, Any]) -> records.Finish:
-        node, reached = self.node, self._has_reached_target(lambda: score)
-        if not reached and final.round_id <= self._task.rounds:
+    def _resume(self, record: records.GlobalModel, inherited: Sequence[history.Round]) -> OpenRound:
+        node, view, now = self.node, self.view, record.round_id
+        node.emit(events.Resumed(round_id=now))
+        node.open_round(now)
+        scored = node.runtime.scored
+        first_unscored = 1 if self.task.start_from and now == 1 else max(scored + 2, view.first_round, 2)
+        for unscored in (view.global_record(node.gateway, n) for n in range(first_unscored, now + 1)):
+            self._reporter.report(
+                unscored, self._reporter.measure(self._load(unscored), unscored.round_id - 1).result, None
+            )
+            self._reporter.wait()
+        if record.cohort:
+            repaired = inherited[-1] if inherited else None
+            last = repaired.models if repaired else {}
+            if now > view.first_round:
+                last = view.records_of(node.gateway, now - 1)
+            own = history.rounds(self.task, view.history(node.gateway, now), repaired)
+            earlier = itertools.chain(inherited[:-1], (one for one in own if one.closing_record))
+            included = [last[client].record for client in record.included]
+            weights = self._restore(record, view.members(record.membership), included, earlier)
+        else:
+            weights = self._load(record)
+        self._make_public(record)
+        block = node.gateway.submit("metadataPublish", record).block  # It changes nothing, and tells its block.
+        node.runtime.reopened(record, block, view.records_of(node.gateway, now).keys() - {node.node_id})
+        return OpenRound(record, block, weights, view.members(record.membership))
+
+    def _restore(
+        self,
+        record: records.GlobalModel,
+        members: Sequence[str],
+        included: list[records.LocalModel],
+        earlier: Iterable[history.Round],
+    ) -> Weights:
+        """Bring the strategy to where it stood when `record` had been published. Returns that model."""
+        if not self._state.recall(record.round_id):
+            self._strategy.catch_up(earlier, self.node.store.load, self._evaluator)
+        weights, stored = self._load(record), StoredModel(record.sha256, record.size)
+        self.invite(NextModel(record.round_id, weights, stored, record.base_sha256, RoundResults(included)), members)
+        return weights
+
+    def _load(self, record: records.GlobalModel) -> Weights:
+        return self.node.store.load(record.sha256, record.node_id, self.task.model.tensors)
+
+    def _stop_reason(self, measured: Callable[[], Measurement]) -> Literal["accuracy", "score"] | None:
+        """Return the stop rule that the model meets, if any. Only a task that has one waits for the score."""
+        task = self.task
+        if task.stop_at_accuracy is not None and records.has_reached(measured().score.accuracy, task.stop_at_accuracy):
+            return "accuracy"
+        if task.stop_at is not None and records.has_reached(
+            self._own_metric(measured()), task.stop_at, task.higher_is_better
+        ):
+            return "score"
+        return None
+
+    def _own_metric(self, measured: Measurement) -> float | None:
+        return publishable(measured.score.of(self.task.metric))
+
+    def _finish(self, final: records.GlobalModel, measured: Measurement) -> records.Finish:
+        node, task, reason = self.node, self.task, self._stop_reason(lambda: measured)
+        if not reason and final.round_id <= task.rounds:
             raise TrainingFailed("the task has no clients left")
         finish = records.Finish(
-            task_id=self._task.task_id,
+            task_id=task.task_id,
             node_id=node.node_id,
             round_id=final.round_id,
             sha256=final.sha256,
-            reason="accuracy" if reached else "rounds",
-            accuracy=score["accuracy"] or 0.0,
+            reason=reason or "rounds",
+            accuracy=measured.score.accuracy,
+            score=self._own_metric(measured) if task.objective or task.stop_at is not None else None,
         )
-        node.report("taskFinish", node_id=node.node_id, reason=finish.reason)
+        node.emit(events.TaskFinished(node_id=node.node_id, reason=finish.reason))
         if not self.view.had_finished:
-            node.line.submit("taskFinish", finish)
+            node.gateway.submit("taskFinish", finish)
         return finish
 
-    def _score(self, closing_record: records.GlobalModel) -> dict[str, Any]:
-        return self._measure(self._rules.loader(closing_record)(), closing_record.round_id - 1)
-
-    def _measure(self, weights: Weights, round_id: int) -> dict[str, Any]:
-        with self._step("scoring the model", round_id):
-            return self._own.measure(weights, round_id, round_id == self._task.rounds)
-
-    def _invite(self, round_id: int, weights: Weights, model: StoredModel, last: RoundResults) -> list[str]:
-        with self._step("drawing the clients", round_id):
-            return self._rules.invite(round_id, weights, model.sha256, last)
-
     def _step(self, what: str, round_id: int) -> AbstractContextManager[None]:
-        return self._host.watch(Step(what, round_id, self.node.node_id))
-
-    def _has_reached_target(self, score: Callable[[], dict[str, Any]]) -> bool:
-        target = self._task.stop_at_accuracy
-        return target is not None and (accuracy := score()["accuracy"]) is not None and accuracy >= target
-
-    def _publish(
-        self, model: StoredModel, last: records.GlobalModel | None, harvest: RoundResults, cohort: list[str]
-    ) -> tuple[records.GlobalModel, int]:
-        node, task, roster = self.node, self._task, self.view.roster
-        round_id = last.round_id + 1 if last else 1
-        self._global_digests.add(model.sha256)
-        while True:
-            record = records.GlobalModel.model_validate(
-                {
-                    "task_id": task.task_id,
-                    "round_id": round_id,
-                    "node_id": node.node_id,
-                    "role": "global",
-                    **summarise(harvest.included),
-                    "hyperparameters": self._hyperparameters.published(),
-                    **model.fields,
-                    "base_sha256": last.sha256 if last else task.parent and task.parent.sha256,
-                    "min_clients": task.min_clients,
-                    "membership": roster.changes,
-                    "cohort": cohort,
-                    "included": [local.node_id for local in harvest.included],
-                    "excluded": harvest.excluded,
-                    "inputs_sha256": records.inputs_digest(harvest.tx_ids),
-                    "skipped": harvest.skipped,
-                    "root_sha256": harvest.root_sha256,
-                    "median_test_accuracy": harvest.median_test_accuracy,
-                    "favoured": cohort and self._rules.favoured(roster),
-                }
-            )
-            self._host.opening(round_id, model.sha256)
-            node.report("metadataPublish", node_id=node.node_id, cohort=len(record.cohort), **describe(record))
-            try:
-                return record, node.line.submit("metadataPublish", record).block
-            except Refusal as refusal:
-                if refusal.reason != "stale-membership":
-                    raise
-                self.view.refresh_roster(node.line)
-                if roster.changes == record.membership:
-                    raise
-                cohort = cohort and self._rules.draw(roster, round_id, harvest)
-
-    def _tell_result(
-        self, closing_record: records.GlobalModel, score: Callable[[], dict[str, Any]], seconds: float | None
-    ) -> None:
-        self.node.report(
-            "round",
-            round=closing_record.round_id - 1,
-            **score(),
-            reported_training_accuracy=closing_record.training_accuracy,
-            reported_test_accuracy=closing_record.test_accuracy,
-            included=closing_record.included,
-            excluded=closing_record.excluded,
-            skipped=closing_record.skipped,
-            sha256=closing_record.sha256,
-            is_final=not closing_record.cohort,
-            seconds=seconds,
-        )
+        return self.node.runtime.watch(Step(what, round_id, self.node.node_id))

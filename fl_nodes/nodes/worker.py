@@ -11,45 +11,40 @@ from queue import Queue
 from fedwitness.chaincode.records import GlobalModel
 from fedwitness.ledger_gateway.client import GatewayClient
 
+from ..events import ExclusionNoticed
 from ..exchange.transfers import Transfers
-from ..weights import Weights
-from .client import Assignment, Client, Draft
-from .host import WorkerHost
+from .client import Client
 from .steps import Abandoned, Step
+from .trainer import Assignment, Draft
 
 # Downloads run at most this far ahead of training, since each holds a model in memory.
 _READY_AHEAD = 4
 
 # a cohort -> those of it that this process trains
-Deal = Callable[[list[str]], list[Client]]
+Assign = Callable[[list[str]], list[Client]]
 
 
 def run_clients(
-    clients: Mapping[str, Client],
-    lookout: GatewayClient,
-    start: Callable[[], tuple[int, int]],
-    deal: Deal,
-    host: WorkerHost | None = None,
+    clients: Mapping[str, Client], gateway: GatewayClient, start: Callable[[], tuple[int, int]], assign: Assign
 ) -> GlobalModel:
-    """Join, then take part in each round. Gives the final global model. `lookout` is the process's own line.
+    """Join, then take part in each round. Returns the final global record.
 
-    `start` gives the first round that is wanted, and a block before its opening.
+    `gateway` is the process's own connection. `start` gives the first round that is wanted, and a block before it.
     """
     with closing(Transfers(next(iter(clients.values())).node.exchange.most_open)) as transfers:
         for _ in transfers.as_done(client.join for client in clients.values()):
             pass
-        return _Worker(clients, lookout, transfers, deal, host or WorkerHost()).run(*start())
+        return _Worker(clients, gateway, transfers, assign).run(*start())
 
 
 class _Worker:
-    """Only training runs on the calling thread, so nothing that waits on the network can hold it up."""
+    """Trains on the calling thread, and does all that waits on the network on others."""
 
     def __init__(
-        self, clients: Mapping[str, Client], lookout: GatewayClient, transfers: Transfers, deal: Deal, host: WorkerHost
+        self, clients: Mapping[str, Client], gateway: GatewayClient, transfers: Transfers, assign: Assign
     ) -> None:
-        self._host = host
-        self._deal = deal
-        self._lookout = lookout
+        self._assign = assign
+        self._gateway = gateway
         self._clients = clients
         self._transfers = transfers
         self._open_round = 0
@@ -65,63 +60,62 @@ class _Worker:
         return item
 
     def _train(self, client: Client, assignment: Assignment) -> None:
-        if assignment.opening.round_id != self._open_round:
+        if assignment.round_id != self._open_round:
             return
         try:
-            with self._host.watch(Step("training", assignment.opening.round_id, client.node.node_id)):
+            with client.node.runtime.watch(Step("training", assignment.round_id, client.node.node_id)):
                 draft = client.train(assignment)
         except Abandoned as abandoned:
-            client.node.hooks.together(None, assignment.opening, None)
+            client.sit_out(assignment.global_record)
             self._give_up(client, abandoned.step)
             return
-        agreed = client.node.hooks.together(draft.update, assignment.opening, assignment.base)
-        if agreed is None:
-            self._publish(client, draft, lambda: draft.update)
+        if isinstance(draft, Draft):
+            self._publish(client, assignment.round_id, lambda: draft)
             return
-        resume = partial(self._inbox.put, partial(self._publish, client, draft, agreed.result))
-        agreed.add_done_callback(lambda _: self._in_background(resume))
+        resume = partial(self._inbox.put, partial(self._publish, client, assignment.round_id, draft.result))
+        draft.add_done_callback(lambda _: self._in_background(resume))
 
-    def _publish(self, client: Client, draft: Draft, update: Callable[[], Weights]) -> None:
-        round_id = draft.assignment.opening.round_id
+    def _publish(self, client: Client, round_id: int, draft: Callable[[], Draft]) -> None:
         try:
-            with self._host.watch(Step("storing the model", round_id, client.node.node_id)):
-                fields = client.store(draft, update())
+            with client.node.runtime.watch(Step("storing the model", round_id, client.node.node_id)):
+                fields = client.store(draft())
         except Abandoned as abandoned:
             self._give_up(client, abandoned.step)
             return
         self._transfers.start(partial(client.publish, fields, round_id)).add_done_callback(self._pass_on_failure)
 
     def _give_up(self, client: Client, step: Step) -> None:
-        client.state_store.keep(step.round_id)  # The hooks before that step have run.
-        self._host.gave_up(client.node.node_id, step)
+        client.state.keep(step.round_id)  # The plug-ins before that step have run.
+        client.node.runtime.gave_up(client.node.node_id, step)
 
     def _watch_rounds(self, first_round: int, block: int) -> None:
         # One long poll wakes the whole process, so idle clients cost nothing.
         anyone = next(iter(self._clients.values()))
         while True:
-            opening, block = anyone.view.newest_global_model(self._lookout, block)
-            if opening.round_id < first_round:
+            global_record, block = anyone.view.await_newest_global_record(self._gateway, block)
+            if global_record.round_id < first_round:
                 continue
-            self._open_round = opening.round_id
-            anyone.node.open_round(opening.round_id)
-            if opening.membership > anyone.view.roster.changes:
-                anyone.view.refresh_roster(self._lookout)
-            for node_id in opening.excluded.keys() & self._clients.keys():
-                reason = opening.excluded[node_id]
-                anyone.node.report("left-out", node_id=node_id, round_id=opening.round_id - 1, reason=reason)
-            if not opening.cohort:
-                self._inbox.put(opening)
+            self._open_round = global_record.round_id
+            anyone.node.open_round(global_record.round_id)
+            if global_record.membership > anyone.view.roster.changes:
+                anyone.view.refresh_roster(self._gateway)
+            for client in global_record.excluded.keys() & self._clients.keys():
+                reason = global_record.excluded[client]
+                anyone.node.emit(ExclusionNoticed(node_id=client, round_id=global_record.round_id - 1, reason=reason))
+            if not global_record.cohort:
+                self._inbox.put(global_record)
                 return
-            self._in_background(partial(self._download, self._deal(opening.cohort), opening))
+            self._in_background(partial(self._download, self._assign(global_record.cohort), global_record))
 
-    def _download(self, drawn: list[Client], opening: GlobalModel) -> None:
+    def _download(self, drawn: list[Client], global_record: GlobalModel) -> None:
         def is_open() -> bool:
-            return opening.round_id == self._open_round
+            return global_record.round_id == self._open_round
 
         def prepare(client: Client) -> tuple[Client, Assignment | None] | None:
             started = time.monotonic()
-            assignment = client.prepare(opening.round_id, is_open)
-            is_late = time.monotonic() - started > self._host.download_seconds and client.node.confirms_failure(started)
+            assignment = client.prepare(global_record.round_id, is_open)
+            runtime = client.node.runtime
+            is_late = time.monotonic() - started > runtime.download_seconds and runtime.is_timeout_final(started)
             return None if is_late else (client, assignment)
 
         jobs = (partial(prepare, client) for client in drawn if is_open())
@@ -129,7 +123,7 @@ class _Worker:
             if assignment:
                 self._inbox.put(partial(self._train, client, assignment))
             else:
-                client.node.hooks.together(None, opening, None)
+                client.sit_out(global_record)
 
     def _in_background(self, job: Callable[[], None]) -> None:
         def guarded() -> None:

@@ -12,7 +12,6 @@ from fedwitness.chaincode.roster import Roster, lowest_tickets
 
 from ..defenses.pipeline import RuleFailed
 from ..defenses.upsample import Upsample
-from ..parts import put_back
 from ..randomness import generator, seed_libraries
 
 
@@ -86,7 +85,9 @@ class Selection:
                     f"the members changed as round {round_id} opened, so {self._rule.name} must draw again, "
                     "but it keeps something that copy.deepcopy cannot put back. Start the server again."
                 )
-            put_back(self.remembered, self._before_last_draw)
+            for part, values in zip(self.remembered, self._before_last_draw, strict=True):
+                part.clear()
+                part.update(values)
         self._last_drawn = round_id
         try:
             self._before_last_draw = copy.deepcopy(self.remembered, {id(self._selector): self._selector})

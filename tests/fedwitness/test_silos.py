@@ -14,8 +14,8 @@ import pytest
 import fedwitness
 from fedwitness.deployment.application import Application
 from fedwitness.deployment.config import ClientConfig
-from fedwitness.deployment.encoding import as_the_task_reads_it
 from fedwitness.errors import BadSetting
+from fedwitness.experiment.encoding import as_the_task_reads_it
 from fedwitness.fl_nodes.data.encoding import encoding_of
 from fedwitness.fl_nodes.data.samples import DataError
 from fedwitness.fl_nodes.data.sets.table import Csv

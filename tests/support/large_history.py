@@ -3,7 +3,7 @@
 import hashlib
 from types import SimpleNamespace
 
-from fedwitness.auditing.findings import AuditReport, Place
+from fedwitness.auditing.findings import AuditReport, Location
 from fedwitness.chaincode import records
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.timeline import Timeline
@@ -34,7 +34,9 @@ def made_up(folder, clients, rounds):
         cohort = clients if number <= rounds else []
         block = enter(model(records.GlobalModel, "server", number, role="global", cohort=cohort, **accounts))
         if number > 1:
-            Place(report, number - 1, block).suspect("transfer-failed", lost, f"The model of {lost} did not arrive.")
+            report.add(
+                Location(number - 1, block).suspicion("transfer-failed", lost, f"The model of {lost} did not arrive.")
+            )
         for client in cohort:
             enter(
                 local.model_copy(

@@ -1,6 +1,6 @@
 """Small data and models for the tests of the engines."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -41,7 +41,7 @@ class Outcome:
         for mine, theirs in zip(self.weights.values(), other.weights.values(), strict=True):
             np.testing.assert_allclose(mine, theirs, rtol=0, atol=tolerance)
         for mine, theirs in (self.training, other.training), (self.test, other.test):
-            assert asdict(mine) == pytest.approx(asdict(theirs), rel=0, abs=tolerance)
+            assert (mine.accuracy, mine.loss) == pytest.approx((theirs.accuracy, theirs.loss), rel=0, abs=tolerance)
 
 
 def trained(engine, data, rounds=2):

@@ -1,0 +1,62 @@
+"""The model as an attack on a node gets it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fedwitness.chaincode.records import Tensor
+from fedwitness.fl_nodes.data.samples import DataSet, Samples
+from fedwitness.fl_nodes.learning.engine import Engine, Loss, Score
+from fedwitness.fl_nodes.weights import Weights, with_update
+
+
+@dataclass(frozen=True)
+class TaskModel:
+    """What is needed to run a task's model. `engine` builds it in this process on first use."""
+
+    engine: Callable[[], Engine]
+    data: DataSet
+    tensors: Sequence[Tensor]
+    frozen: Sequence[Tensor] = ()
+
+
+class ModelAccess:
+    """Runs the round's global model. With `update`, each method runs that model plus the update."""
+
+    def __init__(self, model: TaskModel, base: Weights) -> None:
+        self._model = model
+        self._base = base
+        #: Whether the engine now holds other weights than before.
+        self.was_run = False
+
+    @property
+    def input_mean(self) -> Sequence[float]:
+        """What `inputs` subtracts: one number, or one for each channel."""
+        return tuple(self._model.data.mean)
+
+    @property
+    def input_std(self) -> Sequence[float]:
+        """What `inputs` then divides by."""
+        return tuple(self._model.data.std)
+
+    def inputs(self, samples: Samples) -> NDArray[Any]:
+        """Return the samples' `x`, scaled as the model takes it."""
+        return self._model.data.inputs(samples)
+
+    def module(self, update: Weights | None = None) -> Any:
+        """Return a private copy of the model in its own library, such as a `torch.nn.Module`."""
+        return self._engine(update).module()
+
+    def gradients(self, samples: Samples, update: Weights | None = None, *, loss: Loss | None = None) -> Weights:
+        """Return the mean gradient for each trained tensor: of the task's loss, or of `loss(module, x, y)`."""
+        return self._engine(update).gradients(samples, loss)
+
+    def evaluate(self, samples: Samples, update: Weights | None = None) -> Score:
+        return self._engine(update).evaluate(samples)
+
+    def _engine(self, update: Weights | None) -> Engine:
+        base, engine, self.was_run = self._base, self._model.engine(), True
+        engine.set_parameters(base | with_update(base, update or {}, base, self._model.tensors))
+        return engine

@@ -1,0 +1,126 @@
+"""A compromised client: an honest one, with the attacks' hooks wrapped round its steps."""
+
+import copy
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedwitness.chaincode.records import GlobalModel
+from fedwitness.chaincode.refusal import Refusal
+from fedwitness.fl_nodes.data.samples import Samples
+from fedwitness.fl_nodes.learning.engine import Hyperparameters, Loss
+from fedwitness.fl_nodes.nodes.client import Client
+from fedwitness.fl_nodes.nodes.trainer import Assignment, Draft, Trainer, Training
+from fedwitness.fl_nodes.parts import Parts
+from fedwitness.fl_nodes.weights import Weights
+
+from .base import TrainingContext
+from .checks import as_fields, as_samples, as_served, as_update, require
+from .collusion import Collusion
+from .on_nodes import NodeAttacks
+
+
+@dataclass(kw_only=True)
+class AttackedTrainer(Trainer):
+    attacks: NodeAttacks
+
+    @property
+    def parts(self) -> Parts:
+        return self.attacks.parts | super().parts
+
+    def fit(self, assignment: Assignment) -> Draft:
+        """Its figures are those of the trained model: an attacker does not report its own damage."""
+        draft, base = super().fit(assignment), assignment.base
+        check = partial(as_update, base)
+        return replace(
+            draft, update=self.attacks.run("attack_after_training", draft.update, check, assignment.round_id, base)
+        )
+
+    def train(self, assignment: Assignment, samples: Samples, asked: Hyperparameters) -> tuple[Training, Weights, int]:
+        run, held = partial(self.attacks.run, round_id=assignment.round_id, base=assignment.base), len(samples)
+        samples = run("attack_data", samples, partial(as_samples, samples, self.attacks.model.data))
+        settings = run("attack_hyperparameters", asked, partial(require, Hyperparameters))
+        training = self.new_training(assignment, settings, min(len(samples), held))
+        update, is_scored = self._train_in_its_place(assignment, samples, training)
+        if not is_scored:  # It trained in its own way, and claims what plain training gives.
+            plain = self.new_training(assignment, asked, len(samples))
+            plain(samples)
+            training.score = plain.score
+        return training, update, min(len(samples), held)
+
+    def _train_in_its_place(self, assignment: Assignment, samples: Samples, training: Training) -> tuple[Weights, bool]:
+        """Return the update of the first attack that gives one, and whether its last training was on all samples."""
+        is_scored, count = False, len(samples)
+
+        def train(
+            samples: Samples,
+            hyperparameters: Hyperparameters | None = None,
+            start: Weights | None = None,
+            *,
+            loss: Loss | None = None,
+        ) -> Weights:
+            nonlocal is_scored
+            update = training(samples, hyperparameters, start, loss=loss)
+            is_scored = training.score.loss is not None and len(samples) == count and loss is None
+            return update
+
+        def check(result: object) -> Weights | None:
+            return None if result is None else as_update(assignment.base, result)
+
+        for campaign, fields in self.attacks.turns("attack_training", assignment.round_id, assignment.base):
+            context = TrainingContext(**fields, train=train, hyperparameters=training.context.hyperparameters)
+            if (update := campaign.call("attack_training", copy.deepcopy(samples), context, check)) is not None:
+                self.attacks.report_act(campaign, "attack_training", context)
+                if context.model.was_run:
+                    self.engine.set_parameters(training.trained)
+                return update, is_scored
+        return train(samples), is_scored or not len(samples)
+
+
+class AttackedClient(Client):
+    """With `collusion` and no attack of its own, it is an honest client whose updates the colluders are shown."""
+
+    def __init__(self, *args: Any, attacks: NodeAttacks, collusion: Collusion | None, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._attacks = attacks
+        self._collusion = collusion
+        self._served_instead: dict[str, Path | None] = {}
+
+    def own_file(self, sha256: str) -> Path | None:
+        return self._served_instead.get(sha256, super().own_file(sha256))
+
+    def join(self) -> None:
+        held = len(self.trainer.load_data()[0])
+        if (claimed := self._attacks.claimed_samples(held)) != held:
+            try:
+                return self.view.join(self.node.gateway, claimed, self.node.address)
+            except Refusal:
+                pass  # A liar that is refused does not give up its place.
+        return super().join()
+
+    def train(self, assignment: Assignment) -> Draft | Future[Draft]:
+        draft = super().train(assignment)
+        if not (self._collusion and isinstance(draft, Draft)):
+            return draft
+        return self._collusion.meet(self.node.node_id, assignment.global_record, draft) or draft
+
+    def sit_out(self, global_record: GlobalModel) -> None:
+        if self._collusion:
+            self._collusion.meet(self.node.node_id, global_record, None)
+
+    def make_record(self, draft: Draft, model: Weights) -> dict[str, Any]:
+        fields, store, base = super().make_record(draft, model), self.node.store, draft.assignment.base
+        run = partial(self._attacks.run, round_id=draft.assignment.round_id, base=base)
+        if (served := run("attack_serve_local", model, partial(as_served, base))) is model:
+            self._served_instead.pop(fields["sha256"], None)
+        else:
+            self._served_instead[fields["sha256"]] = store.path(store.save(served).sha256) if served else None
+        return dict(run("attack_record", fields, as_fields))
+
+    def publish(self, fields: dict[str, Any], round_id: int) -> None:
+        super().publish(fields, round_id)
+        # An old record passes as a retry, and would leave the server waiting for this round's.
+        if (fields.get("task_id"), fields.get("round_id")) != (self.view.task_id, round_id):
+            self.decline(round_id, "record-refused", f"its record was not for round {round_id}")

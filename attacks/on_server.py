@@ -1,0 +1,87 @@
+"""A compromised server: an honest one, with the attacks' hooks wrapped round its steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedwitness.chaincode.envelope import Identity
+from fedwitness.chaincode.records import Task
+from fedwitness.fl_nodes.defenses.base import Vector
+from fedwitness.fl_nodes.defenses.pipeline import Outcome, RoundInputs
+from fedwitness.fl_nodes.nodes.collection import RoundResults
+from fedwitness.fl_nodes.nodes.server import Invitation, NextModel, OpenRound, Server
+from fedwitness.fl_nodes.parts import Parts
+from fedwitness.fl_nodes.strategy import Rules, Strategy
+
+from .checks import as_cohort, as_exclusions, as_factors, as_same_model, as_served
+from .on_nodes import NodeAttacks
+
+
+class AttackedStrategy(Strategy):
+    def __init__(self, task: Task, rules: Rules, attacks: NodeAttacks) -> None:
+        super().__init__(task, rules)
+        self._attacks = attacks
+
+    @property
+    def parts(self) -> Parts:
+        return self._attacks.parts | super().parts
+
+    @property
+    def is_replayable(self) -> bool:
+        """Never, since what the attacks did is not all on the ledger."""
+        return False
+
+    def client_weights(self, inputs: RoundInputs) -> Vector:
+        weights = super().client_weights(inputs)
+        if not self.rules.aggregator.uses_weights:
+            return weights
+        usable = {candidate.node_id: candidate.num_samples for candidate in inputs.candidates}
+        even, check = dict.fromkeys(usable, 1.0), partial(as_factors, usable)
+        factors = self._attacks.run("attack_weights", even, check, inputs.round_id, inputs.base, included=usable)
+        weights *= [factors[client] for client in usable]
+        return weights
+
+    def aggregate(self, inputs: RoundInputs) -> Outcome:
+        outcome = super().aggregate(inputs)
+        if model := outcome.weights:
+            trained = {tensor.name: model[tensor.name] for tensor in self.task.model.tensors if not tensor.buffer}
+            included = {c.node_id: c.num_samples for c in inputs.candidates if c.node_id not in outcome.excluded}
+            check = partial(as_same_model, trained)
+            outcome.weights = model | self._attacks.run(
+                "attack_aggregate", trained, check, inputs.round_id, inputs.base, included=included
+            )
+        return outcome
+
+
+class AttackedServer(Server):
+    def __init__(self, *args: Any, attacks: NodeAttacks, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._attacks = attacks
+        self._served_instead: dict[tuple[str, str], Path | None] = {}
+
+    def file_for(self, sha256: str, caller: Identity) -> Path | None:
+        honest = super().file_for(sha256, caller)
+        return honest and self._served_instead.get((sha256, caller.node_id), honest)
+
+    def close_round(self, current: OpenRound, results: RoundResults) -> NextModel:
+        usable, round_id = results.samples, current.record.round_id
+        check = partial(as_exclusions, usable)
+        censored = self._attacks.run("attack_exclusions", {}, check, round_id, current.weights, included=usable)
+        # A repair's results come from the ledger, and lack those already.
+        return super().close_round(current, current.results or results.without(censored))
+
+    def invite(self, model: NextModel, members: Sequence[str]) -> Invitation:
+        invitation, store, weights = super().invite(model, members), self.node.store, model.weights
+        if not invitation.cohort:
+            return invitation
+        run = partial(self._attacks.run, round_id=model.round_id, base=weights)
+        cohort = run("attack_cohort", invitation.cohort, partial(as_cohort, members), members=tuple(members))
+        for reader in cohort:
+            key = model.stored.sha256, reader
+            if (served := run("attack_serve_global", weights, partial(as_served, weights), victim=reader)) is weights:
+                self._served_instead.pop(key, None)
+            else:
+                self._served_instead[key] = store.path(store.save(served).sha256) if served else None
+        return replace(invitation, cohort=cohort)

@@ -1,0 +1,136 @@
+"""Builds the server and the clients. Simulation and deployment differ only in the `Node` that they pass."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from fedwitness.attacks.base import SERVER_HOOKS
+from fedwitness.attacks.campaign import Campaign
+from fedwitness.attacks.collusion import Collusion
+from fedwitness.attacks.measuring import AttackMetric
+from fedwitness.attacks.model_access import TaskModel
+from fedwitness.attacks.on_client import AttackedClient, AttackedTrainer
+from fedwitness.attacks.on_nodes import NodeAttacks
+from fedwitness.attacks.on_server import AttackedServer, AttackedStrategy
+from fedwitness.chaincode import records
+from fedwitness.fl_nodes.algorithms.base import Algorithm
+from fedwitness.fl_nodes.data.samples import Samples
+from fedwitness.fl_nodes.defenses.base import Defense, has_step
+from fedwitness.fl_nodes.exchange.store import ModelStore
+from fedwitness.fl_nodes.nodes.client import Client
+from fedwitness.fl_nodes.nodes.evaluation import ServerEvaluator
+from fedwitness.fl_nodes.nodes.node import Node
+from fedwitness.fl_nodes.nodes.runtime import ClientRuntime, ServerRuntime
+from fedwitness.fl_nodes.nodes.server import Server
+from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
+from fedwitness.fl_nodes.nodes.steps import Step
+from fedwitness.fl_nodes.nodes.task_view import TaskView
+from fedwitness.fl_nodes.nodes.trainer import Trainer
+from fedwitness.fl_nodes.objectives.metrics import Metric
+from fedwitness.fl_nodes.parts import attributes_of
+from fedwitness.fl_nodes.randomness import generator
+from fedwitness.fl_nodes.strategy import Strategy
+
+from ..scenarios.schema import Scenario
+from .experiment import Experiment
+from .training import hyperparameters_of
+
+
+def task_model(experiment: Experiment, task: records.Task, nodes: Path) -> TaskModel:
+    """Return the task's model, for a process that can read the server's store in `nodes`."""
+    spec, store = task.model, ModelStore(nodes, task.node_id)
+    engine = partial(experiment.learner.engine_for, spec, lambda file: store.path(file.sha256))
+    return TaskModel(engine, experiment.data, spec.tensors, spec.frozen.tensors if spec.frozen else ())
+
+
+def build_evaluator(
+    experiment: Experiment, task: records.Task, model: TaskModel, state: StateFolder | None, threads: int = 1
+) -> ServerEvaluator:
+    """`state` is where the attacks' `measure` finds what they learned."""
+    measuring = experiment.campaigns_with(("measure",))
+    metrics: list[tuple[str, Metric]] = [(c.name, AttackMetric(c, task.node_id, state)) for c in measuring]
+    owners = [*(campaign.attack for campaign in measuring), *(metric for _, metric in experiment.metrics)]
+    parts = {f"metric.{n}.attributes": attributes_of(owner) for n, owner in enumerate(owners)}
+    return ServerEvaluator(
+        model.engine(),
+        experiment.data,
+        task.cohort_rule.seed,
+        metrics + experiment.metrics,
+        experiment.root,
+        experiment.rule_samples,
+        experiment.scenario.server.evaluate_every,
+        StateStore(state, "metrics", parts),
+        threads,
+    )
+
+
+def build_server(
+    experiment: Experiment,
+    task: records.Task,
+    node: Node[ServerRuntime],
+    nodes: Path,
+    state: StateFolder,
+    threads: int = 1,
+) -> Server:
+    """Build the server, which puts the task on the ledger. With more `threads`, it scores between the rounds."""
+    scenario, learner, model = experiment.scenario, experiment.learner, task_model(experiment, task, nodes)
+    lasting = ModelStore(nodes, node.node_id)  # With no retention, since every round needs the frozen tensors.
+    if (frozen := task.model.frozen) and frozen == learner.spec.frozen and not lasting.path(frozen.sha256).exists():
+        lasting.save(learner.frozen_weights())
+    with node.runtime.watch(Step("building the model", 0, node.node_id)):
+        evaluator = build_evaluator(experiment, task, model, state, threads)
+    rest = evaluator, hyperparameters_of(scenario), scenario.server.round_timeout, state
+    if campaigns := experiment.campaigns_with(SERVER_HOOKS):
+        attacks = NodeAttacks(node.node_id, campaigns, model, node.emit)
+        return AttackedServer(node, AttackedStrategy(task, experiment.rules, attacks), *rest, attacks=attacks)
+    return Server(node, Strategy(task, experiment.rules), *rest)
+
+
+@dataclass(frozen=True)
+class ClientSetup:
+    """What the clients of one process share."""
+
+    scenario: Scenario
+    view: TaskView
+    model: TaskModel
+    algorithm: Algorithm
+    defenses: Sequence[Defense]
+    state: StateFolder
+    campaigns: Sequence[Campaign] = ()
+    collusion: Collusion | None = None
+    #: What privacy noise is drawn from, if not from the scenario's seed.
+    secret: str | None = None
+
+
+def build_client(
+    setup: ClientSetup, node: Node[ClientRuntime], load_data: Callable[[], tuple[Samples, Samples]]
+) -> Client:
+    """Build a client. It gets its own copy of each plug-in, so that what one remembers is the client's alone."""
+    node_id, task = node.node_id, setup.view.task
+    defenses = copy.deepcopy([defense for defense in setup.defenses if has_step(defense, "on_client")])
+    algorithm, seed = copy.deepcopy(setup.algorithm), setup.scenario.seed
+    training = node_id, task, setup.model.engine(), load_data, seed, algorithm, defenses, setup.secret
+    serving = [defense for defense in setup.defenses if has_step(defense, "serve")]
+    rest = partial(_objection, setup.scenario, task, node_id), serving, setup.state
+    campaigns = [campaign for campaign in setup.campaigns if node_id in campaign.targets]
+    if campaigns or setup.collusion:
+        attacks = NodeAttacks(node_id, campaigns, setup.model, node.emit)
+        trainer = AttackedTrainer(*training, attacks=attacks)
+        return AttackedClient(node, setup.view, trainer, *rest, attacks=attacks, collusion=setup.collusion)
+    return Client(node, setup.view, Trainer(*training), *rest)
+
+
+def _objection(
+    scenario: Scenario, task: records.Task, node_id: str, record: records.GlobalModel
+) -> records.DeclineReason | None:
+    clients, round_id = scenario.clients, record.round_id
+    if (
+        clients.availability < 1
+        and generator(scenario.seed, round_id, node_id, "availability").random() >= clients.availability
+    ):
+        return "unavailable"
+    accuracy = record.test_accuracy if task.rules_version == 1 else record.median_test_accuracy
+    rules = (rule for rule in clients.decline if rule.clients == ["all"] or node_id in rule.clients)
+    return "by-choice" if any(rule.applies(round_id, accuracy) for rule in rules) else None

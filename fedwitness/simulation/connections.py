@@ -1,0 +1,82 @@
+"""Connects a simulated node to its gateway and to the other nodes."""
+
+import socket
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import TypeVar
+
+from fedwitness.fl_nodes.events import Emit
+from fedwitness.fl_nodes.exchange.routes import Exchange, Holder
+from fedwitness.fl_nodes.exchange.store import ModelStore
+from fedwitness.fl_nodes.exchange.transfers import MAX_OPEN
+from fedwitness.fl_nodes.nodes.node import Node
+from fedwitness.fl_nodes.nodes.runtime import Runtime
+from fedwitness.fl_nodes.nodes.task_view import TaskView
+from fedwitness.ledger_gateway.client import REPLY_SECONDS, Gateway, GatewayClient
+from fedwitness.ledger_gateway.identity import Signer
+from fedwitness.ledger_gateway.transport.calling import MAX_KEPT, Connections
+from fedwitness.ledger_gateway.transport.open_files import share_of_files
+from fedwitness.network.consortium import SERVER
+
+from ..scenarios.schema import Scenario
+from .heartbeats import Heartbeats
+from .ledgers import RunLedger
+from .wiring import Wiring
+
+# A client gives up on a silent gateway after round_timeout, but never sooner than this.
+LEAST_GATEWAY_TIMEOUT = 20.0
+
+Process = TypeVar("Process", bound=Runtime)
+
+
+def gateway_names(ledger: RunLedger) -> list[str]:
+    return [f"gateway-{n + 1}" for n in range(ledger.gateways)]
+
+
+class Connector:
+    """Made before the processes fork, once `wiring` has every listener. Each process opens its own connections."""
+
+    def __init__(
+        self, scenario: Scenario, ledger: RunLedger, wiring: Wiring, heartbeats: Heartbeats, workers: int, emit: Emit
+    ) -> None:
+        self._scenario = scenario
+        self._ledger = ledger
+        self._consortium = consortium = ledger.consortium
+        self._wiring = wiring
+        self._heartbeats = heartbeats
+        self._workers = workers
+        self._emit = emit
+        self._gateways = {
+            name: Gateway(wiring.address(name), signer.identity.public_key, ledger.ledger_id, consortium.roots)
+            for name, signer in zip(gateway_names(ledger), consortium.gateways, strict=False)
+        }
+
+    def node(self, signer: Signer, store: ModelStore, runtime: Process) -> Node[Process]:
+        return Node(
+            self.gateway(signer), self._exchange, self._wiring.address(signer.node_id), store, self._emit, runtime
+        )
+
+    def gateway(self, signer: Signer, *, for_process: bool = False) -> GatewayClient:
+        """With `for_process`, it serves a whole process, which only borrows the identity. No attack is shown it."""
+        node_id, names = signer.node_id, list(self._gateways)
+        name = names[self._consortium.homes[node_id] if len(names) > 1 else 0]
+        dial = partial(self._wiring.dial_gateway, None if for_process else node_id, name)
+        in_a_round = min(max(self._scenario.server.round_timeout, LEAST_GATEWAY_TIMEOUT), REPLY_SECONDS)
+        timeout = REPLY_SECONDS if for_process or node_id == SERVER else in_a_round
+        connections, before_signing = self._exchange.connections, self._heartbeats.await_launcher
+        return GatewayClient(self._gateways[name], signer, connections, dial, timeout, before_signing)
+
+    def view(self, gateway: GatewayClient) -> TaskView:
+        """Wait for the run's task."""
+        return TaskView(gateway, self._ledger.task_id, self._consortium.server.identity.public_key)
+
+    def serve(self, listener: socket.socket, holders: Mapping[str, Holder]) -> None:
+        self._exchange.server(listener, partial(self._wiring.admit, next(iter(holders))), holders).start()
+
+    @cached_property
+    def _exchange(self) -> Exchange:
+        tls, timeout = self._scenario.network.tls, self._scenario.server.fetch_timeout
+        # The interceptor has two files for each connection of each process, kept or in use.
+        share = 1 / (4 * (self._workers + 1))
+        kept, in_use = share_of_files(share, MAX_KEPT), share_of_files(share, MAX_OPEN)
+        return Exchange(self._consortium.roots, tls, self._wiring.dial, Connections(kept), timeout, in_use)

@@ -1,0 +1,75 @@
+"""How a rule runs models on the server's own data, in a way that an audit can replay without that data.
+
+The server stores each answer that a rule got, and signs the digests: `root_sha256` for the model that it trained, and
+`scores_sha256` for the scores. A replay reads the answers back in the same order.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from fedwitness.chaincode.records import GlobalModel, Tensor
+
+from ..learning.engine import Score
+from ..weights import Weights
+
+# (a digest; the node that made the file; its tensors, or None for any) -> its arrays
+LoadFile = Callable[[str, str, Sequence[Tensor] | None], Weights]
+
+
+class Evaluator(Protocol):
+    """The source of the answers."""
+
+    def evaluate(self, label: str, weights: Weights) -> Score:
+        """Score a model on the samples of the rule `label`."""
+
+    def train(self, base: Weights, global_record: GlobalModel) -> Weights:
+        """Train from `base` on the server's root samples, as the round asks its clients to."""
+
+
+class NotRecorded(Exception):
+    """A replayed rule asked for an answer that the server's files do not hold."""
+
+
+class RecordedEvaluator:
+    """Answers from the files that a round's closing record names."""
+
+    def __init__(self, closing_record: GlobalModel, tensors: Sequence[Tensor], load: LoadFile) -> None:
+        self._record = closing_record
+        self._tensors = tensors
+        self._load = load
+        self._scores: list[Score] | None = None
+
+    def evaluate(self, label: str, weights: Weights) -> Score:
+        if self._scores is None:
+            digest = self._record.scores_sha256
+            self._scores = _scores_in(self._load(digest, self._record.node_id, None))[::-1] if digest else []
+        if not self._scores:
+            raise NotRecorded("the server recorded fewer scores than it asks for")
+        return self._scores.pop()
+
+    def train(self, base: Weights, global_record: GlobalModel) -> Weights:
+        if not self._record.root_sha256:
+            raise NotRecorded("the server recorded no model of its own")
+        return self._load(self._record.root_sha256, self._record.node_id, self._tensors)
+
+
+def as_recorded(score: Score) -> Score:
+    """Return the score as a replay will read it back: every metric a float, and None in place of NaN."""
+    return _scores_in(scores_file([score]))[0]
+
+
+def scores_file(scores: Sequence[Score]) -> Weights:
+    """Return the scores as arrays: one for each metric, with a value for each call."""
+    names = {"accuracy", "loss"}.union(*(score.metrics for score in scores))
+    return {name: np.array([score.of(name) for score in scores], np.float64) for name in sorted(names)}
+
+
+def _scores_in(file: Weights) -> list[Score]:
+    if not {"accuracy", "loss"} <= file.keys() or {values.shape for values in file.values()} != {(file["loss"].size,)}:
+        raise NotRecorded("the server's file of scores is malformed")
+    columns = {name: [None if math.isnan(v) else float(v) for v in values.tolist()] for name, values in file.items()}
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    return [Score(row.pop("accuracy"), row.pop("loss"), row) for row in rows]

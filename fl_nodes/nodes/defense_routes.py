@@ -1,0 +1,82 @@
+"""Connects the `fetch` and `serve` steps of a task's defences to the exchange."""
+
+import errno
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from fedwitness.chaincode.envelope import Identity
+from fedwitness.chaincode.records import FileRef, ModelRecord
+from fedwitness.chaincode.refusal import Refusal
+
+from ..defenses.base import Defense, blaming_rule, has_step
+from ..defenses.contexts import Body, FetchContext, ServeContext
+from ..exchange.routes import Remote, file_body, save_checked
+from ..exchange.store import file_digest
+from ..weights import UnusableModel
+from .node import Node
+from .runtime import Runtime
+from .task_view import TaskView
+
+
+@dataclass(frozen=True)
+class DefenseRoutes:
+    node: Node[Runtime]
+    view: TaskView
+    defenses: Sequence[Defense]
+
+    def fetch(self, record: ModelRecord, file: FileRef, address: str, into: Path) -> str | None:
+        """On the server: ask each defence for a file that did not arrive. Returns who brought it, if anyone did."""
+        for defense in (defense for defense in self.defenses if has_step(defense, "fetch")):
+            context = FetchContext(
+                task=self.view.task,
+                round_id=record.round_id,
+                holder=record.node_id,
+                holder_address=address,
+                sha256=file.sha256,
+                size=file.size,
+                members=self.view.members(),
+                key=self.node.gateway.signer.key,
+                download=self._download,
+                save=partial(save_checked, sha256=file.sha256, into=into),
+            )
+            with blaming_rule(type(defense).__name__, "fetch"):
+                try:
+                    bringer = defense.fetch(context)
+                except UnusableModel:
+                    continue
+                if bringer and not (into.exists() and file_digest(into) == file.sha256):
+                    raise ValueError("it named who brought the file, but did not save it")
+            if bringer:
+                return str(bringer)
+        return None
+
+    def serve(self, own_file: Callable[[str], Path | None], path: str, caller: Identity) -> Body | None:
+        """On a client: let the defences answer a member's request."""
+        task = self.view.task
+        if caller.public_key not in (task.public_key, self.view.roster.clients.get(caller.node_id)):
+            return None
+        context = ServeContext(task, caller.node_id, lambda sha256: file_body(own_file(sha256)), self._download)
+        for defense in self.defenses:
+            if body := defense.serve(path, context):
+                return body[0], _hanging_up_on_failure(body[1])
+        return None
+
+    def _download(self, client: str, path: str, size: int, address: str | None = None) -> Iterator[bytes]:
+        gateway = self.node.gateway
+        if (public_key := self.view.roster.clients.get(client)) is None:
+            raise UnusableModel("unreachable", f"{client!r:.70} is no client of the task")
+        try:
+            remote = Remote(client, public_key, address or self.view.address(gateway, client))
+        except Refusal as refusal:  # It has not joined.
+            raise UnusableModel("unreachable", str(refusal)) from None
+        yield from self.node.exchange.download(gateway.signer, remote, path, size)
+
+
+def _hanging_up_on_failure(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    try:
+        yield from pieces
+    except UnusableModel as error:
+        # That tells the caller at once to try another way.
+        raise ConnectionAbortedError(errno.ECONNABORTED, str(error)) from None

@@ -1,0 +1,65 @@
+"""Scores each global model on a thread of its own, beside the clients' training, and emits the round's result."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from fedwitness.chaincode import records
+
+from ..events import RoundScored
+from ..weights import Weights
+from .evaluation import Measurement, ServerEvaluator
+from .node import Node
+from .runtime import ServerRuntime
+from .steps import Step
+
+
+class RoundReporter:
+    def __init__(self, node: Node[ServerRuntime], task: records.Task, evaluator: ServerEvaluator) -> None:
+        self._node = node
+        self._task = task
+        self._evaluator = evaluator
+        self._thread = ThreadPoolExecutor(1)
+        self._reported: Future[None] | None = None
+
+    def measure(self, weights: Weights, round_id: int) -> Future[Measurement]:
+        """Start to score the model that a round gave. If that takes every core, wait for it."""
+
+        def job() -> Measurement:
+            with self._node.runtime.watch(Step("scoring the model", round_id, self._node.node_id)):
+                return self._evaluator.measure(weights, round_id, round_id == self._task.rounds)
+
+        measured = self._thread.submit(job)
+        if self._evaluator.threads > 1:
+            measured.result()
+        return measured
+
+    def report(self, record: records.GlobalModel, measured: Callable[[], Measurement], seconds: float | None) -> None:
+        """Emit the round that `record` closes, once its model is scored."""
+        self._reported = self._thread.submit(lambda: self._node.emit(_scored(record, measured(), seconds)))
+
+    def wait(self) -> None:
+        """Wait for the last report. Call it before any plug-in, since scoring borrows the engine and the generators."""
+        if self._reported:
+            self._reported.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+
+def _scored(record: records.GlobalModel, measured: Measurement, seconds: float | None) -> RoundScored:
+    return RoundScored(
+        round=record.round_id - 1,
+        sha256=record.sha256,
+        accuracy=measured.score.accuracy,
+        loss=measured.score.loss,
+        scores=measured.score.metrics,
+        metrics=measured.columns,
+        reported_training_accuracy=record.training_accuracy,
+        reported_test_accuracy=record.test_accuracy,
+        included=record.included,
+        excluded=record.excluded,
+        skipped=record.skipped,
+        is_final=not record.cohort,
+        seconds=seconds,
+        seconds_evaluation=measured.seconds,
+    )

@@ -1,0 +1,213 @@
+"""A client's local training in one round, with no socket or ledger."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fedwitness.chaincode import records
+
+from ..algorithms.base import Algorithm, ClientContext
+from ..algorithms.fedavg import FedAvgAlgorithm
+from ..algorithms.payloads import as_payload, trained_tensors
+from ..data.samples import Samples
+from ..defenses.base import Defense, RuleFailed, blaming_rule
+from ..learning.engine import Correction, Engine, Hyperparameters, Loss, Score, UnfitModel
+from ..learning.validation import validated
+from ..parts import Parts, attributes_of, has_state, is_built_in
+from ..randomness import generator, seed_libraries
+from ..round_rules import payload_tensors, publishable
+from ..weights import Weights, flatten, unflatten_update, update_of, with_update
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A round that a client has agreed to, with the global model and the server's payload in hand."""
+
+    global_record: records.GlobalModel
+    base: Weights
+    payload: Weights = field(default_factory=dict)
+    #: The trainer's `unconfirmed_round`, if the server used the client's update of that round.
+    confirmed_round: int | None = None
+
+    @property
+    def round_id(self) -> int:
+        return self.global_record.round_id
+
+
+class Training:
+    """Runs the algorithm's `client_step`, as often as it is called. `trained` and `score` are of the last call."""
+
+    def __init__(self, engine: Engine, task: records.Task, algorithm: Algorithm, base: Weights, context: ClientContext):
+        self._engine = engine
+        self._tensors = task.model.tensors
+        self._algorithm = algorithm
+        self.base = self.trained = base
+        self.context = context
+        self.score = Score()
+
+    def __call__(
+        self,
+        samples: Samples,
+        hyperparameters: Hyperparameters | None = None,
+        start: Weights | None = None,
+        *,
+        loss: Loss | None = None,
+    ) -> Weights:
+        """Train from the global model, plus the update `start` if given. Returns the result minus the global model."""
+        settings = hyperparameters or self.context.hyperparameters
+        context = replace(self.context, hyperparameters=settings, num_samples=len(samples))
+
+        def train(*, correction: Correction | None = None, hyperparameters: Hyperparameters | None = None) -> Weights:
+            engine, first = self._engine, self.base if start is None else self.model(start)
+            engine.set_parameters(first)
+            self.score = engine.train(
+                samples, hyperparameters or settings, context.rng, correction=correction, loss=loss
+            )
+            self.trained = validated(engine.get_parameters(), first, self._tensors)
+            return update_of(self.trained, self.base, self._tensors)
+
+        try:
+            with blaming_rule(type(self._algorithm).__name__, "client_step"):
+                return self._checked(self._algorithm.client_step(train, context))
+        except RuleFailed as error:
+            raise error.__cause__ if isinstance(error.__cause__, UnfitModel) else error  # noqa: B904
+
+    def model(self, update: Weights) -> Weights:
+        """Return the global model plus `update`, with the buffers of the last training."""
+        return with_update(self.base, update, self.trained, self._tensors)
+
+    def _checked(self, update: Weights) -> Weights:
+        shapes = {tensor.name: tuple(tensor.shape) for tensor in trained_tensors(self._tensors)}
+        if not isinstance(update, dict) or {name: np.shape(values) for name, values in update.items()} != shapes:
+            raise ValueError("it must return an update: an array for each trained tensor, by name and in its shape")
+        return {name: np.asarray(values) for name, values in update.items()}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A trained update that is not stored yet. `figures` are the fields of its record that training gave."""
+
+    assignment: Assignment
+    training: Training
+    update: Weights
+    figures: dict[str, Any]
+
+
+@dataclass
+class Trainer:
+    """Trains on one client's data. Not thread-safe: the clients of a process share the engine."""
+
+    node_id: str
+    task: records.Task
+    engine: Engine
+    #: Returns the training samples and the test samples.
+    load_data: Callable[[], tuple[Samples, Samples]]
+    seed: int
+    algorithm: Algorithm = field(default_factory=FedAvgAlgorithm)
+    defenses: Sequence[Defense] = ()
+    #: What its privacy noise is drawn from, if not from `seed`.
+    secret: str | None = None
+    _algorithm_state: dict[Any, Any] = field(default_factory=dict)
+    # The round that it last trained in, and the algorithm's state from before.
+    _unconfirmed: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> Parts:
+        """All that it carries from round to round, by name. `state_migration` relies on the order."""
+        parts = {f"defense.{n}.attributes": attributes_of(defense) for n, defense in enumerate(self.defenses)}
+        return (
+            parts | self._algorithm_parts | {"unconfirmed": self._unconfirmed} if has_state(self.algorithm) else parts
+        )
+
+    @property
+    def _algorithm_parts(self) -> Parts:
+        return {"algorithm.state": self._algorithm_state, "algorithm.attributes": attributes_of(self.algorithm)}
+
+    @property
+    def unconfirmed_round(self) -> int | None:
+        """The last round that changed the algorithm's state, if any."""
+        return self._unconfirmed.get("round")
+
+    def begin_round(self, assignment: Assignment) -> None:
+        """Undo the algorithm's last round unless the server used its update, so that both ends stay in step."""
+        if not has_state(self.algorithm):
+            return
+        if self.unconfirmed_round not in (None, assignment.confirmed_round):
+            self._algorithm_state.clear()
+            self._algorithm_state.update(self._unconfirmed["state"])
+        with blaming_rule(type(self.algorithm).__name__, "copying its state"):
+            self._unconfirmed.update(round=assignment.round_id, state=copy.deepcopy(self._algorithm_state))
+
+    def fit(self, assignment: Assignment) -> Draft:
+        """Score the global model, train from it, score the result, and apply the client's defences."""
+        engine, round_id = self.engine, assignment.round_id
+        samples, test_samples = self.load_data()
+        asked = _asked_in(assignment.global_record)
+        engine.set_parameters(assignment.base)
+        before = engine.evaluate(test_samples)
+        try:
+            training, update, count = self.train(assignment, samples, asked)
+        except UnfitModel as error:
+            raise UnfitModel(f"in round {round_id}, the model of {self.node_id}: {error}") from error
+        after = engine.evaluate(test_samples)
+        figures = {
+            "num_samples": count,
+            "training_accuracy": training.score.accuracy,
+            "test_accuracy": after.accuracy,
+            "training_loss": publishable(training.score.loss),
+            "hyperparameters": asked.published(),
+            "base_accuracy": before.accuracy,
+        }
+        if (metric := self.task.metric) != "accuracy":
+            scores = {"base_score": publishable(before.of(metric)), "test_score": publishable(after.of(metric))}
+            figures |= {name: score for name, score in scores.items() if score is not None}
+        return Draft(assignment, training, self._defended(update, round_id), figures)
+
+    def train(self, assignment: Assignment, samples: Samples, asked: Hyperparameters) -> tuple[Training, Weights, int]:
+        """Train, and leave the result in the engine. Returns the training, the update and the number of samples."""
+        training = self.new_training(assignment, asked, len(samples))
+        return training, training(samples), len(samples)
+
+    def new_training(self, assignment: Assignment, settings: Hyperparameters, num_samples: int) -> Training:
+        round_id, algorithm = assignment.round_id, self.algorithm
+        model = {tensor.name: assignment.base[tensor.name] for tensor in trained_tensors(self.task.model.tensors)}
+        if not is_built_in(algorithm):
+            model = copy.deepcopy(model)
+            seed_libraries(generator(self.seed, round_id, self.node_id, "libraries/algorithm"))
+        rng = generator(self.seed, round_id, self.node_id, "training")
+        context = ClientContext(
+            self.node_id, round_id, model, assignment.payload, self._algorithm_state, settings, num_samples, rng
+        )
+        return Training(self.engine, self.task, algorithm, assignment.base, context)
+
+    def reply(self, draft: Draft) -> Weights:
+        """Show the algorithm the update that is about to be sent. Returns the payload that goes beside it."""
+        context = draft.training.context
+        if not is_built_in(self.algorithm):
+            seed_libraries(generator(self.seed, context.round_id, self.node_id, "libraries/reply"))
+        update = {name: draft.update.get(name, np.zeros_like(values)) for name, values in context.global_model.items()}
+        with blaming_rule(type(self.algorithm).__name__, "reply"), np.errstate(all="ignore"):
+            # Honest training can diverge, and the server then excludes the client.
+            return as_payload(
+                self.algorithm.reply(update, context), payload_tensors(self.task, "local"), must_be_finite=False
+            )
+
+    def _defended(self, update: Weights, round_id: int) -> Weights:
+        tensors = self.task.model.tensors
+        for n, defense in enumerate(self.defenses):
+            rng = generator(self.secret or self.seed, round_id, self.node_id, f"secret/{n}")
+            seed_libraries(generator(self.secret or self.seed, round_id, self.node_id, f"libraries/{n}"))
+            with blaming_rule(type(defense).__name__, "on_client"), np.errstate(all="ignore"):
+                given = flatten(update, tensors)
+                update = unflatten_update(np.reshape(defense.on_client(given, rng), given.shape), tensors)
+        return update
+
+
+def _asked_in(record: records.GlobalModel) -> Hyperparameters:
+    try:
+        return Hyperparameters.read(record.hyperparameters)
+    except (TypeError, ValueError) as error:
+        raise UnfitModel(f"round {record.round_id} asks for training that this client cannot do: {error}") from None

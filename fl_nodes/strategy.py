@@ -1,0 +1,238 @@
+"""All that a server decides in a round, with no socket or ledger. Resume, the debugger and the audit replay it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fedwitness.chaincode import records
+
+from .algorithms.base import Algorithm, BroadcastContext, ServerContext
+from .algorithms.fedavg import FedAvgAlgorithm
+from .algorithms.optimizers import ServerOptimizer, Sgd
+from .algorithms.payloads import as_payload, trained_tensors
+from .algorithms.schedules import Constant, Schedule
+from .defenses.averages import FedAvg
+from .defenses.base import Aggregator, Defense, RuleFailed, Vector, blaming_rule
+from .defenses.contexts import ObserveContext
+from .defenses.pipeline import Candidate, Outcome, Pipeline, PipelineRun, RoundInputs, Skip, checked
+from .defenses.server_data import Evaluator, LoadFile, RecordedEvaluator
+from .history import Round
+from .parts import CannotRewind, Parts, Rewind, attributes_of, has_state
+from .randomness import generator, seed_libraries
+from .round_rules import payload_tensors
+from .selection.base import Selector
+from .selection.sampler import ClientSampler
+from .selection.uniform import Uniform
+from .weights import Weights, first_non_finite, unflatten
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The plug-ins that a task declares, built. `secret` is what the server draws its privacy noise from."""
+
+    aggregator: Aggregator = field(default_factory=FedAvg)
+    defenses: Sequence[Defense] = ()
+    selector: Selector = field(default_factory=Uniform)
+    algorithm: Algorithm = field(default_factory=FedAvgAlgorithm)
+    optimizer: ServerOptimizer = field(default_factory=Sgd)
+    schedule: Schedule = field(default_factory=Constant)
+    secret: str | None = None
+
+
+class Strategy:
+    """A task's rules with their state. Each method raises `RuleFailed` if a rule fails.
+
+    A round calls `favour`, `sample_clients` and `broadcast` as it opens, and `aggregate` and `observe` as it closes.
+    """
+
+    def __init__(self, task: records.Task, rules: Rules) -> None:
+        self.task = task
+        self.rules = rules
+        self.pipeline = Pipeline(task, rules.aggregator, rules.defenses, rules.secret)
+        selecting = self.pipeline.with_step("select").values()
+        self._sampler = ClientSampler(task.cohort_rule, next((d.select for d in selecting), rules.selector))
+        self._observed: dict[str, dict[Any, Any]] = {}
+        self._algorithm_parts: Parts = {"algorithm.state": {}, "algorithm.attributes": attributes_of(rules.algorithm)}
+        self._optimizer_state: dict[Any, Any] = {}
+        self._rewind = Rewind(rules.algorithm, self._algorithm_parts)
+        self._last_broadcast: tuple[int, Sequence[str], Weights] | None = None
+
+    @property
+    def parts(self) -> Parts:
+        """All that it carries from round to round, by name. `nodes.state_migration` relies on the order."""
+        optimizer = {
+            "optimizer.state": self._optimizer_state,
+            "optimizer.attributes": attributes_of(self.rules.optimizer),
+        }
+        return (
+            self._sampler.parts | self.pipeline.parts | {"observed": self._observed} | self._algorithm_parts | optimizer
+        )
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a round's result may depend on earlier rounds in other ways than through the global model."""
+        rules = self.rules
+        return any(map(has_state, (rules.aggregator, *rules.defenses, rules.algorithm, rules.optimizer)))
+
+    @property
+    def is_replayable(self) -> bool:
+        """Whether `catch_up` can always bring its state back. If not, a server must store `parts` after each round."""
+        return self.task.keep_models == "all"
+
+    def learning_rate_factor(self, round_id: int) -> float:
+        """Return what the schedule multiplies the clients' learning rate by in this round."""
+        with blaming_rule(_name(self.task.schedule, "the schedule"), round_id):
+            factor = float(self.rules.schedule(min(round_id, self.task.rounds), self.task.rounds))
+            if not 0 < factor <= 1e3:
+                raise ValueError(f"its factor must be above 0 and at most 1000, not {factor}")
+        return factor
+
+    def favour(self, round_id: int, members: Sequence[str]) -> list[str]:
+        """Return the clients that the defences favour. This rests on the server's data, so it goes on the ledger."""
+        favoured: set[str] = set()
+        for label, defense in self.pipeline.with_step("favour").items():
+            with blaming_rule(label, round_id):
+                favoured.update(defense.favour(members, self._observed.setdefault(label, {})))
+        return records.in_node_order(favoured.intersection(members)) if favoured else []
+
+    def sample_clients(
+        self, round_id: int, members: Sequence[str], included: Sequence[records.LocalModel], favoured: Sequence[str]
+    ) -> list[str]:
+        """Draw a round's cohort. `included` are the records that the round before included."""
+        return self._sampler.sample(round_id, members, included, favoured)
+
+    def broadcast(self, round_id: int, members: Sequence[str]) -> Weights:
+        """Return the payload that goes to a round's cohort beside the model, which is empty for most algorithms."""
+        algorithm, name = self.rules.algorithm, _name(self.task.algorithm, "fedavg")
+        if type(algorithm).broadcast is Algorithm.broadcast and not self.task.payloads:
+            return {}
+        if (last := self._last_broadcast) and last[:2] == (round_id, tuple(members)):
+            return last[2]
+        try:
+            self._rewind.to_start_of(round_id)
+        except CannotRewind:
+            raise RuleFailed(f"the members changed, and the state of {name} cannot be copied. Start again.") from None
+        seed_libraries(generator(self.task.cohort_rule.seed, round_id, "libraries", "algorithm/broadcast"))
+        state, trained = self._algorithm_parts["algorithm.state"], trained_tensors(self.task.model.tensors)
+        with blaming_rule(name, round_id):
+            result = algorithm.broadcast(BroadcastContext(round_id, tuple(members), trained, state))
+            payload = as_payload(result, payload_tensors(self.task, "global"))
+        self._last_broadcast = round_id, tuple(members), payload
+        return payload
+
+    def client_weights(self, inputs: RoundInputs) -> Vector:
+        """Return each candidate's weight in the aggregate."""
+        by_samples = self.task.weighting == "samples"
+        return np.array([c.num_samples if by_samples else 1 for c in inputs.candidates], np.float64)
+
+    def aggregate(self, inputs: RoundInputs) -> Outcome:
+        """Turn a round's local models into the next global one: algorithm, defences, aggregator, then optimiser."""
+        task, round_id, weights = self.task, inputs.round_id, self.client_weights(inputs)
+        run = PipelineRun(self.pipeline, inputs, weights)
+        try:
+            with blaming_rule(_name(task.algorithm, "fedavg"), round_id):
+                update = self.rules.algorithm.server_step(self._server_context(run, weights))
+                update, buffers = checked(update, run.origin.shape, np.float64), run.buffers()
+        except Skip:
+            return run.outcome
+        seed_libraries(generator(task.cohort_rule.seed, round_id, "libraries", "optimizer"))
+        with blaming_rule(_name(task.server_optimizer, "sgd"), round_id):
+            step = checked(self.rules.optimizer(update, self._optimizer_state), update.shape, np.float64)
+        with np.errstate(over="ignore"):
+            model = unflatten(run.origin + task.server_learning_rate * step, task.model.tensors) | buffers
+        if name := first_non_finite(model):
+            raise RuleFailed(f"round {round_id}: the server's step overflows {name!r}; lower its learning rate")
+        run.outcome.weights = model
+        return run.outcome
+
+    def observe(
+        self,
+        round_id: int,
+        model: Weights,
+        included: Sequence[Candidate],
+        excluded: Mapping[str, str],
+        evaluator: Evaluator,
+    ) -> None:
+        """Show the defences the round that gave `model`."""
+        for label, defense in self.pipeline.with_step("observe").items():
+            seed_libraries(generator(self.task.cohort_rule.seed, round_id, "libraries", f"{label}/observe"))
+            local_models = {candidate.node_id: candidate.load for candidate in included}
+            evaluate, state = partial(evaluator.evaluate, label), self._observed.setdefault(label, {})
+            with blaming_rule(label, round_id):
+                defense.observe(ObserveContext(round_id, dict(model), local_models, dict(excluded), evaluate, state))
+
+    def candidates(self, local_records: Iterable[records.LocalModel], load: LoadFile) -> list[Candidate]:
+        def payload_of(record: records.LocalModel) -> Callable[[], Weights]:
+            tensors = payload_tensors(self.task, "local")
+            return partial(load, record.payload.sha256, record.node_id, tensors) if record.payload else dict
+
+        tensors = self.task.model.tensors
+        return [
+            Candidate(r.node_id, r.num_samples, partial(load, r.sha256, r.node_id, tensors), r, payload_of(r))
+            for r in local_records
+        ]
+
+    def inputs_of(self, closed: Round, load: LoadFile, clients: Iterable[str] | None = None) -> RoundInputs:
+        """Return a round's inputs as the ledger has them: of its usable models, or else of those of `clients`."""
+        record, closing, tensors = closed.global_record.record, closed.closing_record, self.task.model.tensors
+        return RoundInputs(
+            record,
+            closed.members,
+            load(record.sha256, record.node_id, tensors),
+            self.candidates(closed.local_records(closed.usable if clients is None else clients), load),
+            RecordedEvaluator(closing.record, tensors, load) if closing else None,
+            closed.excluded,
+        )
+
+    def replay(self, closed: Round, load: LoadFile) -> Outcome:
+        """Compute a closed round again from its files, which also brings the rules' state past it.
+
+        Call it for each round in order. It needs none of the server's data. What `load` raises inside a rule arrives
+        as the `__cause__` of a `RuleFailed`, unless it is no `Exception`.
+        """
+        self.broadcast(closed.number, closed.members)
+        if len(closed.usable) < self.task.min_clients:
+            return Outcome(why_skipped="too few usable models")
+        return self.aggregate(self.inputs_of(closed, load))
+
+    def catch_up(self, closed_rounds: Iterable[Round], load: LoadFile, evaluator: Evaluator) -> None:
+        """Bring all state to where a server had it after these rounds, which start at the first."""
+        if not (self.has_state or has_state(self.rules.selector) or self.pipeline.with_step("observe")):
+            return
+        included: list[records.LocalModel] = []
+        for closed in closed_rounds:
+            assert closed.closing_record
+            self.sample_clients(closed.number, closed.members, included, closed.global_record.record.favoured)
+            included, result = closed.local_records(closed.included), closed.closing_record.record
+            if self.has_state:
+                self.replay(closed, load)
+            if self.pipeline.with_step("observe"):
+                model = load(result.sha256, result.node_id, self.task.model.tensors)
+                self.observe(closed.number, model, self.candidates(included, load), closed.excluded, evaluator)
+
+    def _server_context(self, run: PipelineRun, weights: Vector) -> ServerContext:
+        inputs, seed = run.inputs, self.task.cohort_rule.seed
+        seed_libraries(generator(seed, inputs.round_id, "libraries", "algorithm"))
+        return ServerContext(
+            round_id=inputs.round_id,
+            node_ids=[candidate.node_id for candidate in inputs.candidates],
+            samples=[candidate.num_samples for candidate in inputs.candidates],
+            weights=weights.copy(),
+            members=tuple(inputs.members),
+            global_record=inputs.global_record,
+            global_model=run.origin,
+            is_robust=self.pipeline.is_robust,
+            tensors=trained_tensors(self.task.model.tensors),
+            state=self._algorithm_parts["algorithm.state"],
+            rng=generator(seed, inputs.round_id, "rule", "algorithm"),
+            aggregate=run.aggregate,
+            updates=lambda: ((candidate.node_id, run.update_of(candidate)) for candidate in run.kept),
+            payloads=lambda: ((candidate.node_id, candidate.load_payload()) for candidate in run.kept),
+        )
+
+
+def _name(rule: records.Rule | None, default: str) -> str:
+    return rule.name if rule else default

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .auditing.findings import AuditReport
     from .runs.entries import Entry
     from .scenarios.loading import Plan, Source
-    from .simulation.runner import RunResult
+    from .simulation.run_result import RunResult
 
 
 def run(

@@ -24,7 +24,7 @@ class DamagedLedger(FedwitnessError):
 
 
 class BadSetting(InputError):
-    """A problem at a dotted key. Whoever knows the file adds its name."""
+    """A problem at a dotted key of a scenario or config. The caller adds the file's name."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}" if key else problem)
@@ -37,7 +37,7 @@ class BadSetting(InputError):
 
 @contextmanager
 def at(key: str) -> Iterator[None]:
-    """Problems inside are problems under `key`."""
+    """Put `key` before the key of any `BadSetting` that the block raises."""
     try:
         yield
     except BadSetting as error:
@@ -45,6 +45,7 @@ def at(key: str) -> Iterator[None]:
 
 
 def suggestion(given: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest of the choices, or all of them."""
     options = list(choices)
     if nearest := difflib.get_close_matches(given[:100].lower(), options, n=1):
         return f"Did you mean {nearest[0]!r}?"

@@ -12,19 +12,20 @@ _MODULES = {
     "evm": {"web3", "eth_account", "eth_utils", "rlp"},
     "packets": {"netfilterqueue", "scapy"},
     "keras": {"keras", "tensorflow"},
+    "lora": {"peft", "transformers"},
     "ray": {"ray"},
 }
 
 
 def install_hint(error: BaseException) -> str:
-    """If the error is that an extra is missing, a sentence with the line that installs it."""
+    """If the error is that an extra is missing, return a sentence that says how to install it."""
     module = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
     return next((f". {_advice(extra)}" for extra, modules in _MODULES.items() if module in modules), "")
 
 
 @contextmanager
 def needing(extra: str) -> Iterator[None]:
-    """Around an import: if the extra is missing, the error is the line that installs it."""
+    """Turn a failed import of the extra into an error that says how to install it."""
     try:
         yield
     except ModuleNotFoundError as error:

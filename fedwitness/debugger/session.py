@@ -1,4 +1,4 @@
-"""`fedwitness.debug`: a place in a run's history, and the moves from it."""
+"""`fedwitness.debug`: steps through a run's rounds and clients, with breakpoints."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from fedwitness.chaincode.records import in_node_order
+from fedwitness.fl_nodes.events import Emit, ignore
 from fedwitness.fl_nodes.history import Signed
 
 from ..auditing.audit import audit
@@ -16,10 +17,10 @@ from ..errors import InputError, suggestion
 from ..forensics.localize import Localisation, localize_round
 from ..runs import locks as steering
 from ..runs.folder import PathLike
-from ..runs.results import Metrics, read_metrics
+from ..runs.results import COSTS, Metrics, read_metrics
 from ..runs.timeline import Reader, Timeline
 from ..scenarios.schema import Scenario
-from ..simulation.runner import RunResult, Watcher
+from ..simulation.run_result import RunResult
 from .bench import Bench, read_scenario
 from .restarting import restart
 from .stops import Breakpoint, Condition, Stop
@@ -28,9 +29,10 @@ POLL_SECONDS = 0.25
 
 
 class Debugger:
-    """It starts before the first round. Only `pause` and `restart` affect the run.
+    """Steps through a run, finished or live. It starts before the first round.
 
-    A scenario with plug-ins or anchors is used only if it is given as `scenario`.
+    Only `pause` and `restart` affect the run. A scenario with plug-ins or anchors is used only if it is given as
+    `scenario`.
     """
 
     def __init__(self, run: PathLike, scenario: PathLike | None = None) -> None:
@@ -63,7 +65,7 @@ class Debugger:
         return self._reader.timeline
 
     def refresh(self) -> int:
-        """Reads what a live run has added. Gives the number of rounds that can be visited."""
+        """Read what a live run has added. Returns the number of rounds that can be visited."""
         self.is_live = steering.is_live(self.folder)  # First, so that the last reading misses nothing.
         closed = self._reader.read_on().closed
         if closed > max(self._metrics, default=0):
@@ -75,6 +77,7 @@ class Debugger:
     def break_at(
         self, round: int | None = None, client: str | None = None, condition: str | Callable[[Stop], bool] | None = None
     ) -> Breakpoint:
+        """Set a breakpoint. A `condition` is a text such as `accuracy falls 0.02`, or a function of the `Stop`."""
         if round is None and client is None and condition is None:
             raise InputError("a breakpoint needs a round, a client or a condition")
         if round is not None and not 1 <= round <= self._await_task().task.rounds:
@@ -83,6 +86,8 @@ class Debugger:
             self._known([client])
         if isinstance(condition, str):
             condition = Condition.parse(condition)
+            if condition.name == "accuracy" and (task := self._await_task().task).targets == "numbers":
+                raise InputError(f"this task predicts numbers, and so has no accuracy. Its metric is {task.metric}.")
             if self.rounds:
                 condition.require_known(self._at(self.rounds).metrics)
         self._numbers += 1
@@ -95,7 +100,7 @@ class Debugger:
         self.breakpoints = [point for point in self.breakpoints if number not in (None, point.number)]
 
     def cont(self) -> Stop | None:
-        """To the next round where a breakpoint fires, waiting for a live run. None if the run ends first."""
+        """Go to the next round where a breakpoint fires, waiting for a live run. Returns None if the run ends first."""
         while self._await_round(number := (self.stop.round_id if self.stop else 0) + 1):
             stop = self.stop = self._at(number)
             if point := next((point for point in self.breakpoints if point.fires_at(stop)), None):
@@ -110,7 +115,7 @@ class Debugger:
         return self.stop
 
     def next(self) -> Stop:
-        """The next round, waiting for a live run. Inside a round, its next client."""
+        """Go to the next round, waiting for a live run. Inside a round, go to its next client."""
         if self.stop and self.stop.client:
             return self._beside(self.stop, 1)
         if not self._await_round(number := (self.stop.round_id if self.stop else 0) + 1):
@@ -136,21 +141,21 @@ class Debugger:
         return self.stop
 
     def pause(self) -> None:
-        """The server closes no more rounds until `resume`, or until this debugger ends."""
+        """Keep the server from closing rounds until `resume`, or until this debugger ends."""
         if not steering.is_live(self.folder):
             raise InputError(f"{self.folder.path} is not running")
         self._pause.enter_context(steering.paused(self.folder))
         self.is_paused = True
 
     def resume(self) -> Stop | None:
-        """Ends a pause, and goes to the newest round."""
+        """End a pause, and go to the newest round."""
         self._unpause()
         return self.goto(self.rounds) if self.refresh() else None
 
     def evaluate(
         self, clients: Iterable[str] | None = None, without: Iterable[str] = (), *, mean: bool = False
     ) -> dict[str, Any]:
-        """Aggregates some of the round's models under the task's rules, or by their plain `mean`, and scores that.
+        """Aggregate some of the round's models under the task's rules, or by their plain `mean`, and score that.
 
         By default: all that were usable, but for the removed and the barred. Inside a round: the mean of those so far.
         """
@@ -170,16 +175,16 @@ class Debugger:
         return localize_round(self.timeline, self.here.round_id, method, faults, model)
 
     def remove(self, *clients: str) -> None:
-        """Marks them for `evaluate` and `restart`. The run is not touched."""
+        """Leave these clients out of `evaluate` and `restart`. The run is not touched."""
         self.removed = in_node_order({*self.removed, *self._known(clients)})
 
     def restore(self, *clients: str) -> None:
         self.removed = in_node_order({*self.removed} - {*self._known(clients or self.removed)})
 
     def restart(
-        self, reason: str = "", out: PathLike | None = None, *, once: bool = False, watch: Watcher = lambda event: None
+        self, reason: str = "", out: PathLike | None = None, *, once: bool = False, watch: Emit = ignore
     ) -> RunResult:
-        """Closes this round again without `removed`, and trains on in a new folder. A live run is stopped first.
+        """Close this round again without `removed`, and train on in a new folder. A live run is stopped first.
 
         With `once`, they take part in later rounds.
         """
@@ -206,18 +211,26 @@ class Debugger:
         assert one.closing_record
         closing, before = _fields(one.closing_record), dict[str, float]()
         metrics = self._figures(number)
-        for earlier in range(number - 1, 0, -1):  # The server may score only every so many rounds.
-            before = {name: value for name, value in self._figures(earlier).items() if value is not None} | before
+        for earlier in range(number - 1, -1, -1):  # The server may score only every so many rounds.
+            figures = self._figures(earlier) if earlier else self._starting_figures()
+            before = {name: value for name, value in figures.items() if value is not None} | before
             if all(name in before for name, value in metrics.items() if value is not None):
                 break
         answers = {client: _fields(answer) for client, answer in (one.models | one.declines).items()}
         findings, accused = partial(self._findings_of, number), partial(self._accused_in, number)
         return Stop(number, None, _fields(one.global_record), closing, answers, metrics, before, findings, accused)
 
+    def _starting_figures(self) -> dict[str, float | None]:
+        """Return the scores of the model that the task started from. Only `start_from` gives any."""
+        counts = ("round", "included", "excluded", "seconds", *COSTS)
+        return {name: value for name, value in self._metrics.get(0, {}).items() if name not in counts}
+
     def _figures(self, number: int) -> dict[str, float | None]:
         closing = self.timeline.round(number).closing_record
         assert closing
-        unmeasured = dict.fromkeys(["accuracy", "loss", *next(iter(self._metrics.values()), ())])
+        unmeasured = dict.fromkeys(
+            [self.timeline.task.metric, "accuracy", "loss", *next(iter(self._metrics.values()), ())]
+        )
         return (
             unmeasured
             | self._metrics.get(number, {})

@@ -1,4 +1,4 @@
-"""What the debugger shows where it stands, and the breakpoints that bring it there."""
+"""The debugger's position in a run, and its breakpoints."""
 
 import math
 import operator
@@ -60,7 +60,7 @@ class Stop:
 
 @dataclass(frozen=True)
 class Condition:
-    """`accuracy < 0.8`, or `accuracy falls 0.02`. It is parsed, and never run as code."""
+    """A breakpoint's condition, such as `accuracy < 0.8` or `rmse rises 2`. It is parsed, and never run as code."""
 
     name: str
     test: str
@@ -101,7 +101,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class Breakpoint:
-    """It fires where all that it names holds."""
+    """A round, a client and a condition, each optional. It fires where all that it has are met."""
 
     number: int
     round_id: int | None

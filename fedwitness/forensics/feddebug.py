@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from fedwitness.chaincode.records import ModelSpec
 from fedwitness.fl_nodes.defenses.traces import output_layer
+from fedwitness.fl_nodes.learning.torch_state import as_tensor
 from fedwitness.fl_nodes.weights import Weights
 
 from ..errors import InputError
@@ -34,10 +35,10 @@ def shares_of_inputs(
     faults: int,
     rng: np.random.Generator,
 ) -> list[float]:
-    """For each client, the share of the inputs on which it is among the `faults` accused."""
+    """Return, for each client, the share of the inputs on which it is among the `faults` accused."""
 
     def loaded(client: Callable[[], Weights]) -> torch.nn.Module:
-        model.load_state_dict({name: torch.tensor(values) for name, values in client().items()})
+        model.load_state_dict({name: as_tensor(values) for name, values in client().items()})
         return model.eval()
 
     # Measured: convolutions give away far more on strong noise, and linear layers alone on a near-black image.
@@ -58,12 +59,12 @@ def shares_of_inputs(
 
 
 def normal_inputs(spec: ModelSpec, count: int, rng: np.random.Generator) -> torch.Tensor:
-    """Noise from N(0, 1), in the units that the model takes."""
+    """Draw noise from N(0, 1), in the units that the model takes."""
     return torch.from_numpy(rng.standard_normal((count, *spec.input_shape), np.float32))
 
 
 def random_inputs(spec: ModelSpec, count: int, rng: np.random.Generator) -> torch.Tensor:
-    """The authors' default: Kaiming-uniform noise where white is 1, then standardised as the task's inputs are."""
+    """Draw the authors' default: Kaiming-uniform noise where white is 1, standardised as the task's inputs are."""
     bound, by_channel = math.sqrt(6 / math.prod(spec.input_shape)), (-1,) + (1,) * (len(spec.input_shape) - 1)
     mean, deviation = (np.reshape(values, by_channel) for values in (spec.input_mean, spec.input_std))
     white = 255 if deviation.max() > 1 else 1
@@ -72,7 +73,7 @@ def random_inputs(spec: ModelSpec, count: int, rng: np.random.Generator) -> torc
 
 
 def scores_in(outputs: object, spec: ModelSpec) -> torch.Tensor:
-    """The outputs' only tensor, or the one named `logits`, or the only one as wide as the output layer."""
+    """Return the outputs' only tensor, or the one named `logits`, or the only one as wide as the output layer."""
     if isinstance(outputs, Mapping):
         parts = [outputs["logits"]] if "logits" in outputs else list(outputs.values())
     elif hasattr(outputs, "logits"):
@@ -88,7 +89,7 @@ def scores_in(outputs: object, spec: ModelSpec) -> torch.Tensor:
 
 
 def predicted(scores: torch.Tensor) -> NDArray[np.int64]:
-    """Each input's class, from a score for each class or from one for the second of two."""
+    """Return each input's class, from a score for each class or from one for the second of two."""
     scores = scores.reshape(len(scores), -1)
     if scores.shape[1] > 1:
         return scores.argmax(dim=1).numpy()
@@ -97,7 +98,7 @@ def predicted(scores: torch.Tensor) -> NDArray[np.int64]:
 
 
 def selected(predictions: NDArray[np.int64]) -> list[int]:
-    """The candidates on which a set of clients agrees that no earlier one showed."""
+    """Return the candidates on which a set of clients agrees that no earlier one showed."""
     chosen, seen = [], set[bytes]()
     for candidate, labels in enumerate(predictions):
         groups = (labels == label for label in dict.fromkeys(labels.tolist()))
@@ -109,7 +110,7 @@ def selected(predictions: NDArray[np.int64]) -> list[int]:
 
 
 def active_neurons(model: torch.nn.Module, inputs: torch.Tensor) -> NDArray[np.bool_]:
-    """A row for each input, over the outputs of every 2-D convolution and every linear layer."""
+    """Return, for each input, which outputs of the 2-D convolutions and linear layers are active."""
     layers: list[torch.Tensor] = []
     with ExitStack() as hooks:
         for module in model.modules():
@@ -123,7 +124,7 @@ def active_neurons(model: torch.nn.Module, inputs: torch.Tensor) -> NDArray[np.b
 
 
 def leave_out(active: NDArray[np.bool_], faults: int) -> list[int]:
-    """In turn, the client without which the others share the most active neurons. A tie goes to the last."""
+    """Accuse, in turn, the client without which the others share the most active neurons. A tie goes to the last."""
     left, accused = list(range(len(active))), []
     inactive_in = (~active).sum(axis=0)
     for _ in range(faults):

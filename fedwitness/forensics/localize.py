@@ -1,4 +1,4 @@
-"""`fedwitness.localize`."""
+"""`fedwitness.localize`: finds each round's faulty clients by one of two methods."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,20 +10,22 @@ from fedwitness.chaincode.records import LocalModel, in_node_order
 from fedwitness.fl_nodes.defenses import faults as default
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.randomness import generator
-from fedwitness.fl_nodes.weights import UnusableModel, flatten, load_weights
+from fedwitness.fl_nodes.weights import UnusableModel, Weights, flatten, load_weights
 
-from ..auditing.exclusions import diverged
 from ..errors import InputError, suggestion
 from ..runs.folder import PathLike, RunFolder
+from ..runs.models import whole_model
 from ..runs.timeline import Timeline
-from ..settings.groups import PlugIn
 
 METHODS = ("default", "feddebug")
 
 
 @dataclass(frozen=True)
 class Localisation:
-    """`unchecked` says why a client that published has no score. Such a client is not cleared."""
+    """The faulty clients of one round, with each client's score and its reason.
+
+    `unchecked` says why a client that published has no score. Such a client is not cleared.
+    """
 
     round_id: int
     accused: list[str] = field(default_factory=list)
@@ -38,12 +40,12 @@ def localize(
     *,
     method: str = "default",
     faults: int | None = None,
-    model: str | None = None,
+    model: Any = None,
     input_shape: Sequence[int] | None = None,
 ) -> list[Localisation]:
-    """The faulty clients of one round, or of each. It reads only `ledger/` and `nodes/`.
+    """Find the faulty clients of one round, or of each. It reads only `ledger/` and `nodes/`.
 
-    Only the method `feddebug` takes the rest: how many to accuse, and a model of your own as `file.py:function`.
+    Only the method `feddebug` takes the rest: how many to accuse, and a model of your own as `run` takes it.
     """
     _check_options(method, faults)
     if method == "default" and (model or input_shape):
@@ -59,11 +61,11 @@ def localize_round(
     number: int,
     method: str = "default",
     faults: int | None = None,
-    model: str | PlugIn | None = None,
+    model: Any = None,
     input_shape: Sequence[int] | None = None,
     localiser: default.Localiser | None = None,
 ) -> Localisation:
-    """`localiser` has seen the rounds before. Without it, they are read as far as they are needed."""
+    """Localise one round. `localiser` has seen the rounds before; without it, they are read as far as needed."""
     _check_options(method, faults)
     one, found = timeline.round(number), Localisation(number)
     if faults is None:
@@ -83,24 +85,19 @@ def _check_options(method: str, faults: int | None) -> None:
         raise InputError("the default method needs no count. Leave out --faults, or add --method feddebug.")
 
 
-def _read(timeline: Timeline, one: Round, found: Localisation, digest: Any) -> dict[str, tuple[LocalModel, Any]]:
-    """What `digest` makes of each usable model."""
-    read = {}
-    for client in in_node_order(one.models):
-        record = one.models[client].record
-        try:
-            if record.size > timeline.task.max_model_size:
-                raise InputError("its model is larger than the task allows")
-            read[client] = (
-                record,
-                digest(load_weights(timeline.file(record.sha256, client), timeline.task.model.tensors)),
-            )
-        except InputError as error:
-            found.unchecked[client] = str(error)
-        except UnusableModel as fault:
-            found.accused.append(client)
-            found.scores[client], found.reasons[client] = default.MAX_SCORE, f"its model is unusable: {fault}"
-    return read
+def _load(timeline: Timeline, found: Localisation, record: LocalModel) -> Weights | None:
+    """Load a client's model. If that fails, note in `found` why: it is unchecked, or accused if it is unusable."""
+    client = record.node_id
+    try:
+        if record.size > timeline.task.max_model_size:
+            raise InputError("its model is larger than the task allows")
+        return load_weights(timeline.file(record.sha256, client), timeline.task.model.tensors)
+    except InputError as error:
+        found.unchecked[client] = str(error)
+    except UnusableModel as fault:
+        found.accused.append(client)
+        found.scores[client], found.reasons[client] = default.MAX_SCORE, f"its model is unusable: {fault}"
+    return None
 
 
 def _localiser_before(timeline: Timeline, number: int) -> default.Localiser:
@@ -111,28 +108,23 @@ def _localiser_before(timeline: Timeline, number: int) -> default.Localiser:
 
 
 def _by_default(timeline: Timeline, one: Round, found: Localisation, localiser: default.Localiser) -> None:
-    tensors, read = timeline.task.model.tensors, {}
+    task, origin, loaded = timeline.task, None, list[str]()
     try:
-        origin = flatten(timeline.load(one.global_record.record.sha256, timeline.task.node_id), tensors)
+        origin = flatten(timeline.load(one.global_record.record.sha256, task.node_id), task.model.tensors)
     except InputError as error:
         found.unchecked.update(dict.fromkeys(in_node_order(one.models), str(error)))
-    else:
-        judge = default.Judge(tensors, origin)
-        read = _read(
-            timeline, one, found, lambda model: judge.trace_with_buffers(flatten(model, tensors) - origin, model)
-        )
-    for client in diverged(one.excluded, len(one.models)):
+    verdicts = localiser.judge_round(
+        task, one, origin, partial(_load, timeline, found), lambda record, _: loaded.append(record.node_id)
+    )
+    for client in default.diverged(one.excluded, len(one.models)):
         if client in found.accused:
             found.accused.remove(client)
             del found.scores[client], found.reasons[client]
             found.unchecked[client] = "its training diverged, as that of most of the round did"
-    if len(read) < default.LEAST_CLIENTS:
-        localiser.miss([default.Claim.of(model.record) for model in one.models.values()])
-        why = f"it takes {default.LEAST_CLIENTS} models to tell which is odd, and the round has {len(read)}"
-        found.unchecked.update(dict.fromkeys(read, why))
-        return
-    claims = [default.Claim.of(record) for record, _ in read.values()]
-    for client, verdict in zip(read, localiser.see(judge, [trace for _, trace in read.values()], claims), strict=True):
+    if not verdicts:
+        why = f"it takes {default.LEAST_CLIENTS} models to tell which is odd, and the round has {len(loaded)}"
+        found.unchecked.update(dict.fromkeys(loaded, why))
+    for client, verdict in verdicts.items():
         found.scores[client], found.reasons[client] = round(verdict.score, 4), verdict.reason
         found.accused.extend([client] if verdict.is_faulty else [])
 
@@ -142,21 +134,30 @@ def _by_feddebug(
     one: Round,
     found: Localisation,
     faults: int,
-    model: str | PlugIn | None,
+    model: Any,
     input_shape: Sequence[int] | None,
 ) -> None:
     from . import feddebug
     from .models import build_model, with_shape
 
-    spec = with_shape(timeline.task.model, input_shape)
-    built, read = build_model(spec, model), _read(timeline, one, found, lambda weights: None)
+    if objective := timeline.task.objective if timeline.task.targets != "classes" else None:
+        raise InputError(
+            f"feddebug needs a classifier, and this task's objective is {objective.name!r:.80}. Use the default method."
+        )
+    spec, published = with_shape(timeline.task.model, input_shape), one.local_records(in_node_order(one.models))
+    built = build_model(spec, model)
+    read = {record.node_id: record.sha256 for record in published if _load(timeline, found, record)}
     found.unchecked.update(found.reasons)  # It cannot run an unusable model, and has no other way to accuse.
     for part in found.accused, found.scores, found.reasons:
         part.clear()
     if len(read) <= faults:
         found.unchecked.update(dict.fromkeys(read, f"to accuse {faults} it needs more models than {len(read)}"))
         return
-    loaders = [partial(timeline.load, record.sha256, client) for client, (record, _) in read.items()]
+
+    def load_whole(client: str) -> Weights:
+        return whole_model(timeline, timeline.load(read[client], client))
+
+    loaders = [partial(load_whole, client) for client in read]
     rng = generator(timeline.task.cohort_rule.seed, one.number, "localize", "feddebug")
     found.scores.update(zip(read, feddebug.shares_of_inputs(built, spec, loaders, faults, rng), strict=True))
     found.accused.extend(sorted(read, key=found.scores.__getitem__)[-faults:])

@@ -1,1 +1,1 @@
-"""The only place where a name becomes an object."""
+"""Finds, loads and checks the plug-ins that a scenario names."""

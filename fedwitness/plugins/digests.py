@@ -12,7 +12,7 @@ from ..errors import BadSetting
 
 
 def content_digest(path: Path) -> str | None:
-    """The SHA-256 of a file, or of a folder's names and contents. None if it is neither."""
+    """Return the SHA-256 of a file, or of a folder's names and contents. None if it is neither."""
     if os.path.isdir(path):
         return joint_digest([[file.relative_to(path).as_posix(), content_digest(file)] for file in files_under(path)])
     if not os.path.isfile(path):
@@ -24,11 +24,12 @@ def content_digest(path: Path) -> str | None:
 
 
 def joint_digest(parts: object) -> str:
+    """Return the SHA-256 of values as JSON."""
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
 
 
 def files_under(folder: Path) -> Iterator[Path]:
-    """A folder's files, in order. Hidden ones, bytecode and the folders of runs and sweeps are no input."""
+    """Yield a folder's files in order, without hidden ones, bytecode and the folders of runs and sweeps."""
     seen: set[str] = set()
     for place, folders, files in os.walk(folder, followlinks=True):
         is_output = ("sweep.yaml" in files and ".lock" in files) or ("scenario.yaml" in files and "private" in folders)

@@ -13,7 +13,7 @@ _ANY_MODULE = "*"
 
 
 def helper_files(name: str) -> list[Path]:
-    """The files that the plug-in imports, directly or not. One that is built in or installed has none."""
+    """Return the files that the plug-in imports, directly or not. One that is built in or installed has none."""
     if not (reference := split_file_reference(name)):
         return []
     load_file(Path(reference[0]))  # It may add folders to the search.
@@ -38,7 +38,7 @@ def _imported_by(file: Path, folder: Folder) -> Iterator[Path]:
 
 
 def _files_along(place: Path, parts: tuple[str, ...]) -> Iterator[Path]:
-    """The files that run when the dotted name is imported from `place`."""
+    """Yield the files that run when the dotted name is imported from `place`."""
     for part in parts:
         if part == _ANY_MODULE:  # A package's __all__ may name its modules.
             yield from filter(Path.is_file, place.glob("*.py"))
@@ -52,7 +52,7 @@ def _files_along(place: Path, parts: tuple[str, ...]) -> Iterator[Path]:
 
 @lru_cache(maxsize=1024)
 def _imports_in(source: bytes) -> list[tuple[int, str]]:
-    """Each import's number of leading dots, and its dotted name. A name that is computed may be any module's."""
+    """Return each import's number of leading dots and its dotted name. A computed name may be any module's."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # Importing it will say so.

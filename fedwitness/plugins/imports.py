@@ -31,7 +31,7 @@ class Folder:
         self.path = self.root = path
         while (self.root / "__init__.py").is_file() and self.root.name.isidentifier():
             self.root = self.root.parent
-        self._name = f"{__name__}.{_spelled(path)}"
+        self._name = f"{__name__}.{_as_module_name(path)}"
         self._own_package = path.relative_to(self.root).parts
         self._inserted: list[Path] = []
         self._appended: list[Path] = []
@@ -61,14 +61,14 @@ class Folder:
         """Import a file of this folder, after the packages that hold it."""
         package = ".".join([self._name, *self._own_package])
         is_importable = file.stem.isidentifier() and not (self.path / file.stem / "__init__.py").exists()
-        name = f"{package}.{file.stem if is_importable else _spelled(file)}"
+        name = f"{package}.{file.stem if is_importable else _as_module_name(file)}"
         if name in sys.modules:
             return sys.modules[name]
         with self._adopting_paths():
             return importlib.import_module(name)
 
     def locate(self, name: str, *, or_above: bool = True) -> Path | None:
-        """The folder that holds this top-level module, or None if it is left to Python, as a library is.
+        """Return the folder that holds this top-level module, or None if Python is to find it, as for a library.
 
         With `or_above`, the name may be that of a folder above the plug-in, though it has no __init__.py.
         """
@@ -90,7 +90,7 @@ class Folder:
     def real_name(self, name: str, *, or_above: bool = True) -> str | None:
         if not (place := self.locate(name.partition(".")[0], or_above=or_above)):
             return None
-        inner = self._own_package if place == self.path else () if place == self.root else (_spelled(place),)
+        inner = self._own_package if place == self.path else () if place == self.root else (_as_module_name(place),)
         return ".".join([self._name, *inner, name])
 
     def _import(self, name: str, scope: Any = None, local: Any = None, fromlist: Any = (), level: int = 0) -> Any:
@@ -106,7 +106,7 @@ class Folder:
 
     @contextmanager
     def _adopting_paths(self) -> Iterator[None]:
-        """What a plug-in adds to `sys.path` as it loads is searched for this folder alone."""
+        """Take what a plug-in adds to `sys.path` as it loads, and search it for this folder alone."""
         self._others_path = set(sys.path)
         try:
             yield
@@ -132,16 +132,16 @@ class Folder:
 
 
 def plain_names(text: str) -> str:
-    """A message with each module named as the user knows it."""
+    """Return a message with each module named as the user knows it."""
     return _PREFIX.sub("", text)
 
 
-def _spelled(path: Path) -> str:
+def _as_module_name(path: Path) -> str:
     return f"_{bytes(path).hex()}"
 
 
-def _path_of(spelled: str) -> Path:
-    return Path(os.fsdecode(bytes.fromhex(spelled)))
+def _path_of(in_hex: str) -> Path:
+    return Path(os.fsdecode(bytes.fromhex(in_hex)))
 
 
 def _has_module(folder: Path, name: str) -> bool:
@@ -169,8 +169,8 @@ def _owner(module: str) -> Folder | None:
     return Folder.at(_path_of(found[1])) if found else None
 
 
-def _meant(name: str) -> str | None:
-    """The real name of a helper of the plug-in that is running or, if none is, of the only folder that has one."""
+def _real_name_for_caller(name: str) -> str | None:
+    """Return a helper's real name: for the plug-in that is running or, if none is, the only folder that has it."""
     frame: FrameType | None = sys._getframe()
     while frame:
         if folder := _owner(str(frame.f_globals.get("__name__"))):
@@ -203,12 +203,16 @@ class _Alias(ModuleType):
     def __getattribute__(self, attribute: str) -> Any:
         if attribute in ("__name__", "__spec__", "__loader__", "__class__"):
             return super().__getattribute__(attribute)
-        if not (real := _meant(self.__name__)):
+        if not (real := _real_name_for_caller(self.__name__)):
             raise AttributeError(f"no module {self.__name__!r} is beside this plug-in")
         return getattr(importlib.import_module(real), attribute)
 
     def __setattr__(self, attribute: str, value: Any) -> None:
-        if attribute.startswith("__") or isinstance(value, _Alias) or not (real := _meant(self.__name__)):
+        if (
+            attribute.startswith("__")
+            or isinstance(value, _Alias)
+            or not (real := _real_name_for_caller(self.__name__))
+        ):
             super().__setattr__(attribute, value)
         else:
             setattr(importlib.import_module(real), attribute, value)
@@ -220,10 +224,10 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> machinery.ModuleSpec | None:
         if not (folder := _owner(name)):
             is_plain = path is None or isinstance(sys.modules.get(name.partition(".")[0]), _Alias)
-            real = _meant(name) if is_plain else None
+            real = _real_name_for_caller(name) if is_plain else None
             return machinery.ModuleSpec(name, self) if real and util.find_spec(real) else None  # type: ignore[arg-type]
-        if spelled := re.fullmatch(_FOLDER, name.rpartition(".")[2]):
-            place = folder.root if name == folder._name else _path_of(spelled[1])
+        if in_hex := re.fullmatch(_FOLDER, name.rpartition(".")[2]):
+            place = folder.root if name == folder._name else _path_of(in_hex[1])
             if place.is_file():
                 return util.spec_from_file_location(name, place, loader=_Source(name, str(place)))
             package = machinery.ModuleSpec(name, None, is_package=True)
@@ -237,7 +241,7 @@ class _Finder:
         return _Alias(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        importlib.import_module(_meant(module.__name__) or module.__name__)
+        importlib.import_module(_real_name_for_caller(module.__name__) or module.__name__)
 
 
 sys.meta_path.insert(0, _Finder())

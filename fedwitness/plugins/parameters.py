@@ -33,13 +33,13 @@ class Text:
 
     @property
     def file(self) -> Path | None:
-        """What it names, once it is anchored. A file that is yet to be written counts."""
+        """The file or folder that it names, if any. A file that is yet to be written counts."""
         is_named = self.is_path or (self.looks_like_path and (os.path.isabs(self.value) or os.path.exists(self.value)))
         return Path(os.path.abspath(self.value)) if is_named else None
 
 
 def with_texts(kind: Kind, entry: PlugIn, change: Callable[[Text], str]) -> dict[str, Any]:
-    """The entry's parameters, with each text that could name a file passed through `change`, defaults included."""
+    """Return the entry's parameters, with each text that could name a file, or default, passed through `change`."""
     factory, changed = kind.find(entry.name), entry.parameters
     for name, parameter in kind.parameters(factory).items():
         value = changed.get(name, parameter.default)
@@ -52,7 +52,7 @@ def with_texts(kind: Kind, entry: PlugIn, change: Callable[[Text], str]) -> dict
 
 
 def named_files(kind: Kind, entry: PlugIn) -> dict[str, Path]:
-    """The files and folders that the parameters name, by dotted key."""
+    """Return the files and folders that the parameters name, by dotted key."""
     files = {}
 
     def note(text: Text) -> str:
@@ -92,7 +92,7 @@ def _annotation(factory: Factory, parameter: inspect.Parameter) -> Any:
 
 
 def _leaves(annotation: Any) -> Iterator[Any]:
-    """The types that a value may hold, and the fixed words that it may be."""
+    """Yield the types that a value may hold, and the fixed words that it may be."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Literal:
         yield from arguments

@@ -1,5 +1,6 @@
 """Picks from a run's unsigned files the figures that are about rounds on its verified ledger."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ from fedwitness.chaincode import records
 
 from ..runs.results import COSTS, METRICS, Metrics, Summary
 from ..runs.timeline import Timeline
+from .metric_names import own_metric_first
 
 # These cover the whole run in a summary, and one round in a row.
 _RATES = ("_true_positive_rate", "_false_positive_rate")
@@ -14,7 +16,10 @@ _RATES = ("_true_positive_rate", "_false_positive_rate")
 
 @dataclass(frozen=True)
 class Figures:
-    """`last` are the figures after round `round_id`. `left_out` says what the ledger does not back, if anything."""
+    """The figures that a page may show.
+
+    `last` are those after round `round_id`. `left_out` says what the ledger does not back, if anything.
+    """
 
     metrics: Metrics
     round_id: int
@@ -24,21 +29,25 @@ class Figures:
 
 
 def backed_figures(timeline: Timeline, summary: Summary | None, metrics: Metrics) -> Figures:
+    """Keep the rows of metrics.csv, and the result in summary.json, that agree with the ledger."""
     rows = {number: row for number, row in metrics.items() if _backs_row(timeline, number, row)}
     unbacked = [f"{len(metrics) - len(rows)} of the {len(metrics)} rounds in metrics.csv"] * (len(rows) < len(metrics))
     if summary and _backs_summary(timeline, summary):
         round_id, privacy = summary.rounds, summary.privacy
-        last = {"accuracy": summary.accuracy, "loss": summary.loss, **summary.metrics}
+        last = {"accuracy": summary.accuracy, "loss": summary.loss, **summary.metrics, summary.metric: summary.score}
     else:
         unbacked += [f"the result of round {summary.rounds} in summary.json"] if summary else []
         round_id, privacy = max(rows, default=0), None
         last = {name: value for name, value in rows.get(round_id, {}).items() if _is_of_the_model(name)}
     left_out = f"The verified ledger does not back {' or '.join(unbacked)}. Those figures are left out."
-    return Figures(rows, round_id, last if round_id else {}, privacy, left_out if unbacked else "")
+    last = own_metric_first(timeline.task.metric, last) if round_id else {}
+    return Figures(rows, round_id, last, privacy, left_out if unbacked else "")
 
 
 def _backs_row(timeline: Timeline, number: int, row: dict[str, float | None]) -> bool:
-    """A row repeats some figures of the record that closed its round, which tell it from another history's."""
+    """Whether a row agrees with the record that closed its round. That tells it from another history's."""
+    if number == 0:  # The score of the model that the task started from.
+        return bool(timeline.rounds and timeline.task.start_from)
     if not (closing := _closing(timeline, number)):
         return False
     signed = {
@@ -47,7 +56,7 @@ def _backs_row(timeline: Timeline, number: int, row: dict[str, float | None]) ->
         "included": len(closing.included),
     }
     if finish := _finish(timeline, number):
-        signed["accuracy"] = finish.accuracy
+        signed |= _signed_result(timeline, finish)
     return all(_agrees(row.get(name), value) for name, value in signed.items())
 
 
@@ -56,12 +65,18 @@ def _backs_summary(timeline: Timeline, summary: Summary) -> bool:
         return True
     closing, finish = _closing(timeline, summary.rounds), _finish(timeline, summary.rounds)
     is_its_model = closing is not None and closing.sha256 == summary.final_model
-    return is_its_model and (finish is None or _agrees(summary.accuracy, finish.accuracy))
+    stated = {"accuracy": summary.accuracy, summary.metric: summary.score}
+    signed = _signed_result(timeline, finish) if finish else {}
+    return is_its_model and all(_agrees(stated.get(name), value) for name, value in signed.items())
+
+
+def _signed_result(timeline: Timeline, finish: records.Finish) -> dict[str, float | None]:
+    return {"accuracy": finish.accuracy} | ({} if finish.score is None else {timeline.task.metric: finish.score})
 
 
 def _agrees(stated: float | None, signed: float | None) -> bool:
-    """A spreadsheet that saves the file may round it."""
-    return stated is None or (signed is not None and abs(stated - signed) < 1e-6)
+    """Compare loosely, since a spreadsheet that saves the file may round it."""
+    return stated is None or (signed is not None and math.isclose(stated, signed, rel_tol=1e-6, abs_tol=1e-6))
 
 
 def _closing(timeline: Timeline, number: int) -> records.GlobalModel | None:
@@ -70,7 +85,7 @@ def _closing(timeline: Timeline, number: int) -> records.GlobalModel | None:
 
 
 def _finish(timeline: Timeline, number: int) -> records.Finish | None:
-    """The record in which the server signed the accuracy after that round, if it was the last."""
+    """Return the record in which the server signed the result of that round, if it was the last."""
     if number != timeline.closed or timeline.task.task_id not in timeline.finished:
         return None
     newest_first = (entry.record for entry in reversed(timeline.entries))

@@ -16,6 +16,7 @@ _FILE_FAULTS = get_args(records.FileFault)
 # From the usual to the rare.
 STATES = {
     "included": "#b8d8ec",
+    "unavailable": "#e9f1f6",
     "round still open": "#e4e4e4",
     "declined": "#999999",
     "too few clients": "#f0e442",
@@ -37,7 +38,9 @@ LINK_COLUMNS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class Cell:
+    """One client in one round. `reason` is why it was excluded, and `suspected` what the audit holds against it."""
+
     round: int
     client: str
     state: str
@@ -45,8 +48,11 @@ class Seat:
     suspected: str
 
 
-def seats(timeline: Timeline, audit: AuditReport) -> Iterator[Seat]:
-    """Only a client that the audit suspects is marked: in the round of the finding, and in those that led to it."""
+def grid_cells(timeline: Timeline, audit: AuditReport) -> Iterator[Cell]:
+    """Yield a cell for each client that a round drew.
+
+    Only a client that the audit suspects is marked: in the round of the finding, and in those that led to it.
+    """
     about: dict[tuple[str | None, int | None, str | None], list[str]] = defaultdict(list)
     for finding in audit.findings:
         if finding.kind == "suspicion":
@@ -61,21 +67,26 @@ def seats(timeline: Timeline, audit: AuditReport) -> Iterator[Seat]:
             doubts = [*about.get((task_id, one.number, client), ())]
             if client in accused and (task_id, client) in suspects:
                 doubts.append(accused[client])
-            yield Seat(one.number, client, _state(reason, one), why, "; ".join(doubts))
+            # A client that is offline now and then is part of the scenario, and was not excluded.
+            state, why = ("unavailable", "") if why == "declined: unavailable" else (_state(reason, one), why)
+            yield Cell(one.number, client, state, why, "; ".join(doubts))
 
 
 def links(timeline: Timeline) -> list[dict[str, object]]:
-    """Whole model files between the server and each client, as the two of them signed."""
+    """Count the whole transfers between the server and each client, by the records that the two signed."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for one in timeline.rounds:
         as_it_happened = timeline.lines[one.global_record.record.task_id][one.number - 1]  # A repair fetches nothing.
-        excluded, download = as_it_happened.excluded, {"downloads": 1, "bytes_download": one.global_record.record.size}
+        excluded, download = (
+            as_it_happened.excluded,
+            {"downloads": 1, "bytes_download": _size(one.global_record.record)},
+        )
         for client, model in one.models.items():
             counts[client].update(download)
             if (reason := excluded.get(client)) in _TRANSFER_FAULTS:
                 counts[client].update(failed_uploads=1)
             elif one.closing_record and reason not in ("absent", *get_args(records.MetadataFault)):
-                counts[client].update(uploads=1, bytes_upload=model.record.size)
+                counts[client].update(uploads=1, bytes_upload=_size(model.record))
         for client, decline in one.declines.items():
             if decline.record.reason in _TRANSFER_FAULTS:
                 counts[client].update(failed_downloads=1)
@@ -85,6 +96,10 @@ def links(timeline: Timeline) -> list[dict[str, object]]:
         {"client": client} | {name: counts[client][name] for name in LINK_COLUMNS[1:]}
         for client in records.in_node_order(counts)
     ]
+
+
+def _size(record: records.ModelRecord) -> int:
+    return record.size + (record.payload.size if record.payload else 0)
 
 
 def _state(reason: str, one: Round) -> str:

@@ -1,4 +1,4 @@
-"""The figures. The page embeds the very ones that are exported."""
+"""Draws the plots. A page embeds the same ones that are exported."""
 
 import io
 import math
@@ -43,6 +43,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class Span:
+    """The rounds in which an attack acted."""
+
     label: str
     rounds: Sequence[int]
 
@@ -53,7 +55,7 @@ class Plot:
     title: str
 
     def render(self, kind: str) -> bytes:
-        """As `svg` or `png`."""
+        """Return the plot as a file of the kind `svg` or `png`."""
         with _ONE_AT_A_TIME, matplotlib.rc_context(_STYLE):
             figure, file = Figure((6.4, 3.6), layout="constrained"), io.BytesIO()
             handles = self.draw(axes := figure.add_subplot())
@@ -66,12 +68,14 @@ class Plot:
         return file.getvalue()
 
     def draw(self, axes: Any) -> list[Any]:
-        """Gives what the legend lists."""
+        """Draw on the axes, and return what the legend lists."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Curves(Plot):
+    """Metrics by round, with the attacks and the repaired rounds marked."""
+
     curves: Sequence[Curve]
     spans: Sequence[Span] = ()
     repaired: Sequence[int] = ()
@@ -105,7 +109,10 @@ class Curves(Plot):
 
 @dataclass(frozen=True)
 class Grid(Plot):
-    """`cells` are (round, client's row, state), and `states` (label, colour). In a pixel, the later state wins."""
+    """The state of each client in each round.
+
+    `cells` are (round, client's row, state), and `states` (label, colour). In a shared pixel, the later state wins.
+    """
 
     clients: Sequence[str]
     cells: Sequence[tuple[int, int, int]]
@@ -133,6 +140,6 @@ class Grid(Plot):
 
 
 def _short(text: str, length: int) -> str:
-    """Also without what XML cannot hold."""
+    """Shorten a label, and blank the characters that XML cannot hold."""
     text = "".join(character if character.isprintable() else " " for character in text)
     return text if len(text) <= length else f"{text[: length - 1]}…"

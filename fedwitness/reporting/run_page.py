@@ -2,6 +2,7 @@
 
 import base64
 import math
+import statistics
 from collections import Counter
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -12,12 +13,13 @@ from fedwitness.chaincode import records
 from fedwitness.fl_nodes.history import Signed
 
 from ..auditing.findings import AuditReport
-from ..runs.results import COSTS, METRICS, Metrics, Summary, read_metrics, read_summary, read_truth
+from ..runs.results import COSTS, METRICS, Metrics, Summary, format_number, read_metrics, read_summary, read_truth
 from ..runs.spreadsheets import write_csv
 from ..runs.timeline import Timeline
 from .figures import Figures, backed_figures
+from .metric_names import CLASSIFIER_METRICS, with_direction
 from .pages import export_plots, write_page
-from .participation import LINK_COLUMNS, STATES, Seat, links, seats
+from .participation import LINK_COLUMNS, STATES, Cell, grid_cells, links
 from .plots import MAX_CURVES, Curve, Curves, Grid, Plot, Span
 
 _MAX_SPANS = 8
@@ -25,18 +27,19 @@ _MAX_PLOTS = 14
 
 
 def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = None, export: Path | None = None) -> Path:
+    """Write a run's report.html. With `export`, also write its plots and tables into that folder."""
     folder, summary = timeline.folder, read_summary(timeline.folder)
     figures = backed_figures(timeline, summary, read_metrics(folder))
-    plots, cells, traffic = _plots(timeline, figures.metrics), list(seats(timeline, audit)), links(timeline)
-    main, classes = _head(timeline, figures)
-    clients = records.in_node_order({*timeline.clients, *(seat.client for seat in cells)})
+    plots, cells, traffic = _plots(timeline, figures.metrics), list(grid_cells(timeline, audit)), links(timeline)
+    (main, further, classes), metric = _head(timeline, figures), _own_metric(timeline)
+    clients = records.in_node_order({*timeline.clients, *(cell.client for cell in cells)})
     rows, states = {client: n for n, client in enumerate(clients)}, {state: n for n, state in enumerate(STATES)}
     if export:
-        places = [(seat.round, rows[seat.client], states[seat.state]) for seat in cells]
-        marked = [(seat.round, rows[seat.client]) for seat in cells if seat.suspected]
+        places = [(cell.round, rows[cell.client], states[cell.state]) for cell in cells]
+        marked = [(cell.round, rows[cell.client]) for cell in cells if cell.suspected]
         grid = [Grid("grid", "Clients by round", clients, places, list(STATES.items()), marked)] if cells else []
         export_plots([*plots, *grid], export)
-        write_csv(export / "grid.csv", [column.name for column in fields(Seat)], map(asdict, cells))
+        write_csv(export / "grid.csv", [column.name for column in fields(Cell)], map(asdict, cells))
         write_csv(export / "traffic.csv", LINK_COLUMNS, traffic)
     findings = sorted([*audit.findings, *audit.unchecked, *audit.notes], key=lambda finding: finding.kind != "proof")
     data = {
@@ -45,12 +48,12 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         "tasks": list(timeline.tasks),
         "taskOfRound": [one.global_record.record.task_id for one in timeline.rounds],
         "states": list(STATES.items()),
-        "seats": [
+        "cells": [
             [s.round, rows[s.client], states[s.state], *((s.reason, s.suspected) if s.reason or s.suspected else ())]
             for s in cells
         ],
         "findings": list(map(asdict, findings)),
-        "records": list(map(_row, timeline.entries)),
+        "records": [_row(signed, metric == "accuracy") for signed in timeline.entries],
         "digests": _digests(timeline),
         "links": [list(link.values()) for link in traffic],
     }
@@ -64,12 +67,19 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         tally=Counter(finding.kind for finding in findings),
         summary=summary,
         figures=[*main.items(), *_counts(timeline, audit, cells).items()],
+        further=further,
         classes=classes,
+        score_columns=["train", "test"] if metric == "accuracy" else [f"{metric} before", f"{metric} after"],
+        has_frozen=bool(timeline.tasks and timeline.task.model.frozen),
         left_out=figures.left_out,
         more_plots=max(0, len(plots) - _MAX_PLOTS),
         facts=_facts(timeline, summary),
         data=data,
     )
+
+
+def _own_metric(timeline: Timeline) -> str:
+    return timeline.task.metric if timeline.tasks else "accuracy"
 
 
 def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
@@ -85,7 +95,11 @@ def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
         )
         return Curve(label, {number: value for number, value in closed if value is not None})
 
-    groups = {
+    groups, metric = {}, _own_metric(timeline)
+    if metric not in ("accuracy", "loss"):
+        title = with_direction(metric, timeline.task.higher_is_better)
+        groups["score", title] = [measured(metric, "global model, by the server"), _reported_scores(timeline)]
+    groups |= {
         ("accuracy", "Accuracy"): [
             measured("accuracy", "global model, by the server"),
             reported("test_accuracy", "local models, as the clients report"),
@@ -96,9 +110,11 @@ def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
         ],
     }
     others: dict[str, list[Curve]] = {}
-    for column in (column for column in next(iter(metrics.values()), ()) if column not in (*METRICS, *COSTS)):
-        family = "class accuracy" if _is_of_a_class(column) else column
-        others.setdefault(family, []).append(measured(column))
+    for column in next(iter(metrics.values()), ()):
+        if column in CLASSIFIER_METRICS and column != metric:
+            groups.setdefault(("classifier", "Further metrics of the global model"), []).append(measured(column))
+        elif column not in (*METRICS, *COSTS, metric):
+            others.setdefault("class accuracy" if _is_of_a_class(column) else column, []).append(measured(column))
     for n, (title, curves) in enumerate(others.items()):
         cut = f", the first {MAX_CURVES} of {len(curves)}" if len(curves) > MAX_CURVES else ""
         groups[f"metric-{n + 1}", title + cut] = curves[:MAX_CURVES]
@@ -115,8 +131,19 @@ def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
     ]
 
 
+def _reported_scores(timeline: Timeline) -> Curve:
+    """Take the median, since a mean of the clients' RMSEs or AUCs is not that of their samples together."""
+    medians = {}
+    for one in timeline.rounds:
+        included = one.closing_record.record.included if one.closing_record else []
+        reported = (one.models[client].record.test_score for client in included if client in one.models)
+        if scores := [score for score in reported if score is not None]:
+            medians[one.number] = statistics.median(scores)
+    return Curve("local models, median of the clients' reports", medians)
+
+
 def _spans(timeline: Timeline) -> list[Span]:
-    """The rounds in which each attack really acted."""
+    """Return the rounds in which each attack really acted."""
     acted: dict[str, set[int]] = {}
     for attack in read_truth(timeline.folder):
         on_ledger = (act for act in attack.acts if 1 <= act.round_id <= len(timeline.rounds))
@@ -128,28 +155,28 @@ def _spans(timeline: Timeline) -> list[Span]:
     return [Span(label, sorted(rounds)) for label, rounds in acted.items()]
 
 
-def _counts(timeline: Timeline, audit: AuditReport, cells: list[Seat]) -> dict[str, str]:
+def _counts(timeline: Timeline, audit: AuditReport, cells: list[Cell]) -> dict[str, str]:
     suspects = {finding.node_id for finding in audit.findings if finding.kind == "suspicion"}
     return {
         "rounds": f"{timeline.closed:,}",
-        "models included": f"{sum(seat.state == 'included' for seat in cells):,}",
-        "excluded": f"{sum(bool(seat.reason) for seat in cells):,}",
+        "models included": f"{sum(cell.state == 'included' for cell in cells):,}",
+        "excluded": f"{sum(bool(cell.reason) for cell in cells):,}",
         "clients suspected": f"{len(suspects.intersection(timeline.clients)):,}",
     }
 
 
-def _head(timeline: Timeline, figures: Figures) -> tuple[dict[str, str], dict[str, str]]:
-    """The main figures, and the accuracy on each class. One that is unknown shows as a dash."""
-    main: dict[str, str] = {}
-    classes: dict[str, str] = {}
+def _head(timeline: Timeline, figures: Figures) -> tuple[dict[str, str], dict[str, str], dict[str, str]]:
+    """Format the main figures, a classifier's further ones, and the accuracy on each class. Unknown ones are dashes."""
+    main, further, classes = dict[str, str](), dict[str, str](), dict[str, str]()
     when = "" if figures.round_id == timeline.closed else f" in round {figures.round_id}"
     for name, value in figures.last.items():
-        shown = f"{value:.4f}" if isinstance(value, int | float) and math.isfinite(value) else "-"
-        (classes if _is_of_a_class(name) else main)[name + when] = shown
+        shown = format_number(value) if isinstance(value, int | float) and math.isfinite(value) else "-"
+        is_further = name in CLASSIFIER_METRICS and name != _own_metric(timeline)
+        (further if is_further else classes if _is_of_a_class(name) else main)[name + when] = shown
     if figures.privacy:
         epsilon = figures.privacy.get("epsilon")
         main["ε"] = f"{epsilon:.4f}" if isinstance(epsilon, int | float) else "-"
-    return main, classes
+    return main, further, classes
 
 
 def _is_of_a_class(column: str) -> bool:
@@ -159,14 +186,17 @@ def _is_of_a_class(column: str) -> bool:
 def _facts(timeline: Timeline, summary: Summary | None) -> dict[str, str]:
     if not timeline.tasks:
         return {}
-    task, last = (
-        timeline.task,
-        next((one.closing_record for one in reversed(timeline.rounds) if one.closing_record), None),
-    )
+    task, start = timeline.task, timeline.task.start_from
+    last = next((one.closing_record for one in reversed(timeline.rounds) if one.closing_record), None)
     facts = {
         "Task": f"{task.task_id}, {'finished' if task.task_id in timeline.finished else 'not finished'}",
         "Repairs": task.repairs and f"round {task.repairs.round_id} of {task.repairs.task_id}: {task.repairs.reason}",
         "Model": task.model.name,
+        "Started from": start and f"{start.name} ({start.sha256[:12]})",
+        "Objective": _described(task.objective, "classification"),
+        "Algorithm": _described(task.algorithm, "fedavg"),
+        "Server optimiser": f"{_described(task.server_optimizer, 'sgd')}, learning rate {task.server_learning_rate:g}",
+        "Schedule": _described(task.schedule, "constant"),
         "Clients": f"{len(task.members):,}, of which {min(task.cohort_rule.size, len(task.members)):,} in a round",
         "Rules": ", ".join(rule.name for rule in (*task.defenses, task.aggregator)),
         "Training": last and ", ".join(f"{name} {value}" for name, value in last.record.hyperparameters.items()),
@@ -176,8 +206,15 @@ def _facts(timeline: Timeline, summary: Summary | None) -> dict[str, str]:
     return {name: str(value) for name, value in facts.items() if value}
 
 
+def _described(rule: records.Rule | None, default: str) -> str:
+    if rule is None:
+        return default
+    parameters = ", ".join(f"{name} {value}" for name, value in rule.parameters.items() if value is not None)
+    return f"{rule.name} ({parameters})" if parameters else rule.name
+
+
 def _digests(timeline: Timeline) -> str:
-    """Each record's transaction id, and after it a model's digest. In hex, they would be most of a large page."""
+    """Pack each record's transaction id and its model's digest, if any. In hex, they would be most of a large page."""
     digests = (
         signed.tx_id + (signed.record.sha256 if isinstance(signed.record, records.ModelRecord) else "")
         for signed in timeline.entries
@@ -185,13 +222,14 @@ def _digests(timeline: Timeline) -> str:
     return base64.b64encode(bytes.fromhex("".join(digests))).decode()
 
 
-def _row(signed: Signed[records.Record]) -> list[Any]:
-    """block, task, round, node, kind, detail; then a model's samples, accuracies and loss."""
+def _row(signed: Signed[records.Record], by_accuracy: bool) -> list[Any]:
+    """Return block, task, round, node, kind and detail. A model also has its samples, two scores and its loss."""
     record, model = signed.record, list[Any]()
     kind, detail = type(record).__name__.lower(), getattr(record, "reason", "")
     if isinstance(record, records.ModelRecord):
-        figures = record.training_accuracy, record.test_accuracy, record.training_loss
-        kind, model = record.role, [record.num_samples, *(v and round(v, 4) for v in figures)]
+        scores = ("training_accuracy", "test_accuracy") if by_accuracy else ("base_score", "test_score")
+        figures = (getattr(record, name, None) for name in (*scores, "training_loss"))
+        kind, model = record.role, [record.num_samples, *(v and float(format_number(v)) for v in figures)]
     if isinstance(record, records.GlobalModel) and record.round_id > 1:
         excluded = "".join(f", {client} {why}" for client, why in record.excluded.items())
         detail = f"closes round {record.round_id - 1}: {len(record.included)} included{excluded}"

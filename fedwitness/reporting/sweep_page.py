@@ -3,13 +3,13 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from ..runs.folder import RunFolder
-from ..runs.results import Metrics, read_metrics
+from ..runs.results import Metrics, format_number, read_metrics
 from .pages import export_plots, write_page
 from .plots import MAX_CURVES, Curve, Curves, Plot
 
@@ -19,24 +19,27 @@ MAX_PLOTS = 60
 def write_sweep_page(
     folder: Path,
     keys: Sequence[str],
-    metrics: Sequence[str],
+    metrics: Mapping[str, str],
     rows: Sequence[dict[str, Any]],
     tables: Sequence[Any],
     out: Path | None = None,
     export: Path | None = None,
 ) -> Path:
-    """`keys` are those that it varies, but for the seed. With several, each value of the first has its own plots."""
+    """Write a sweep's page. `metrics` are those to plot, each with its title.
+
+    `keys` are those that it varies, but for the seed. With several, each value of the first has its own plots.
+    """
     panels: dict[str, dict[str, list[Metrics]]] = defaultdict(lambda: defaultdict(list))
     outer, inner = (keys[:1], keys[1:]) if len(keys) > 1 else ([], keys)
     for row in (row for row in rows if row["status"] == "completed"):
         panel, label = "".join(f", {key} {row[key]}" for key in outer), ", ".join(str(row[key]) for key in inner)
         panels[panel][label or "mean"].append(read_metrics(RunFolder(folder / row["run"])))
     plots: list[Plot] = []
-    for metric in metrics:
+    for metric, name in metrics.items():
         for panel, groups in panels.items():
             curves = [curve for label, runs in groups.items() if (curve := _over_seeds(label, runs, metric)).values]
             for start in range(0, len(curves), MAX_CURVES):
-                title = metric + (f" by {', '.join(inner)}" if inner else "") + panel
+                title = name + (f" by {', '.join(inner)}" if inner else "") + panel
                 plots.append(Curves(f"curves-{len(plots) + 1}", title, curves[start : start + MAX_CURVES]))
     if export:
         export_plots(plots, export)
@@ -50,12 +53,14 @@ def write_sweep_page(
         more_plots=max(0, len(plots) - MAX_PLOTS),
         tables=tables,
         rows=rows,
+        own_metrics=list(dict.fromkeys(row["metric"] for row in rows if row["metric"])),
+        format_number=format_number,
         pages={run: f"./{quote(run)}/report.html" for run in has_page},
     )
 
 
 def _over_seeds(label: str, runs: list[Metrics], metric: str) -> Curve:
-    """Only rounds that every run has, since a mean over changing runs would jump for no reason."""
+    """Average a metric over the runs, in the rounds that all have: a mean over changing runs would jump."""
     means, spread = {}, {}
     for number in runs[0]:
         values = [value for run in runs if (value := run.get(number, {}).get(metric)) is not None]

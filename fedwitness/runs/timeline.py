@@ -1,4 +1,4 @@
-"""A run's ledger as one line of rounds. After a repair, that is its parent's rounds up to the repair, then its own."""
+"""A run's ledger as a list of rounds. A repair has its parent's rounds up to the repaired one, then its own."""
 
 from contextlib import closing
 from pathlib import Path
@@ -17,7 +17,7 @@ from .stored_ledger import follower, tasks_in_scope
 
 
 class Timeline:
-    """Feed it the entries that count. The run's own task is the newest."""
+    """The tasks and rounds of the entries that `see` has been given. The run's own task is the newest."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -46,12 +46,12 @@ class Timeline:
 
     @property
     def barred(self) -> list[str]:
-        """Those that repairs have left out for good."""
+        """The clients that repairs have left out for good."""
         return records.in_node_order({*self.clients} - self.admitted - {member.node_id for member in self.task.members})
 
     @property
     def rounds(self) -> list[Round]:
-        """With the open one, if there is one."""
+        """The run's rounds, including one that is still open."""
         return self.lines[self.task.task_id] if self.tasks else []
 
     @property
@@ -80,7 +80,7 @@ class Timeline:
             self.lines[record.task_id].append(fold.open_round)
 
     def file(self, sha256: str, maker: str) -> Path:
-        """A copy that has this digest."""
+        """Return the path of a copy of a model's file, after checking its digest."""
         name = records.weights_file(sha256)
         copies = [models_folder(self.folder.nodes, holder) / name for holder in (self.task.node_id, maker)]
         if not (present := [path for path in copies if path.is_file()]):

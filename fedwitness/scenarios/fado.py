@@ -45,7 +45,7 @@ _REQUIRED = object()
 
 
 def is_config(values: Any) -> bool:
-    """A scenario has none of these keys, except under `extra`."""
+    """Whether the values are a FADO config. A scenario has none of its keys, except under `extra`."""
     if not isinstance(values, dict) or values.keys() <= {*Scenario.model_fields, "sweep"}:
         return False
     return len(_SURE_SIGNS.intersection(key for key, _ in _leaves(values))) >= 2
@@ -60,7 +60,10 @@ def _leaves(values: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 
 class Config:
-    """An override of one of FADO's keys, or of the file's own, changes the config. Others change its scenarios."""
+    """A FADO config with its overrides.
+
+    An override of one of FADO's keys, or of the file's own, changes the config. Others change its scenarios.
+    """
 
     def __init__(self, values: dict[Any, Any], folder: Path, changes: dict[str, Any]) -> None:
         leaves = list(_leaves(values))
@@ -132,7 +135,7 @@ class Config:
         return ["Read as a FADO config.", *listed, *self._remarks]
 
     def _data(self) -> tuple[dict[str, Any], list[str]]:
-        """With the clients whose samples of the target class are to be mislabelled."""
+        """Return the `data` section, and the clients whose samples of the target class are to be mislabelled."""
         if self._get("dataset") == "custom":
             raise BadSetting(
                 "dataset",

@@ -17,7 +17,7 @@ _SHAPES: dict[str, type[PlugIn]] = {"data": Data, "attacks": AttackEntry}
 
 
 def with_anchored_files(values: Any, folders: Mapping[str, Path], key: str = "") -> Any:
-    """A scenario's raw values, with its plug-ins' file parameters made absolute. It loads the plug-ins.
+    """Return a scenario's raw values, with its plug-ins' file parameters made absolute. It loads the plug-ins.
 
     `folders` says what the paths under each dotted key are relative to. The empty key is for all the others.
     """

@@ -1,11 +1,14 @@
-"""Mean and deviation over seeds, as rows of text, Markdown and LaTeX."""
+"""Mean and deviation over seeds, as tables in Markdown and LaTeX."""
 
 import math
 import re
 import statistics
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from ..reporting.metric_names import CLASSIFIER_METRICS
 
 SEED_KEYS = ("seed", "random_seed")
 _RATES = ("_true_positive_rate", "_false_positive_rate")
@@ -16,6 +19,8 @@ _LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}", "\n": " "
 
 @dataclass(frozen=True)
 class Table:
+    """A table of plain text, which each format escapes in its own way."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -37,8 +42,20 @@ class Table:
         return f"\\begin{{table}}\n\\caption{{{_as_latex(self.title)}}}\n{tabular}\\end{{table}}\n"
 
 
-def summarise(axes: dict[str, list[Any]], rows: list[dict[str, Any]], metrics: list[str]) -> list[Table]:
-    """`axes` holds each key's labels. With two keys besides the seed, each metric gets a grid of its own."""
+def summarise(
+    axes: dict[str, list[Any]],
+    rows: list[dict[str, Any]],
+    metrics: list[str],
+    titles: Mapping[str, str] | None = None,
+    *,
+    title: str = "Results",
+    as_grids: bool = True,
+) -> list[Table]:
+    """Tabulate the metrics over the seeds. `axes` holds each key's labels, and `titles` may rename metrics.
+
+    With two keys besides the seed and `as_grids`, each metric gets a table of its own.
+    """
+    titles = {metric: metric for metric in metrics} | dict(titles or {})
     keys = [key for key in axes if key not in SEED_KEYS]
     groups: dict[tuple[str, ...], list[dict[str, Any]]] = defaultdict(list)
     for row in rows:
@@ -47,11 +64,11 @@ def summarise(axes: dict[str, list[Any]], rows: list[dict[str, Any]], metrics: l
     over = f": mean ± sample deviation over {seeds} seeds" if seeds > 1 else ", for one seed"
     rules = [metric.removesuffix(_RATES[0]) for metric in metrics if metric.endswith(_RATES[0])]
     metrics = [metric for metric in metrics if metric not in {rule + rate for rule in rules for rate in _RATES}]
-    if len(keys) == 2:
+    if len(keys) == 2 and as_grids:
         down, across = ([str(label) for label in axes[key]] for key in keys)
         tables = [
             Table(
-                f"{metric} after the last round{over}",
+                f"{titles[metric]} after the last round{over}",
                 [f"{keys[0]} / {keys[1]}", *across],
                 [[a, *(_cell(groups[a, b], metric) for b in across)] for a in down],
             )
@@ -59,7 +76,7 @@ def summarise(axes: dict[str, list[Any]], rows: list[dict[str, Any]], metrics: l
         ]
     else:
         body = [[*labels, *(_cell(group, metric) for metric in metrics)] for labels, group in groups.items()]
-        tables = [Table(f"Results after the last round{over}", [*keys, *metrics], body)]
+        tables = [Table(f"{title} after the last round{over}", [*keys, *(titles[m] for m in metrics)], body)]
     filtered = [
         [*labels, rule, *(_cell(group, rule + rate) for rate in _RATES)]
         for labels, group in groups.items()
@@ -71,16 +88,22 @@ def summarise(axes: dict[str, list[Any]], rows: list[dict[str, Any]], metrics: l
 
 
 def _cell(runs: list[dict[str, Any]], metric: str) -> str:
-    """A figure from fewer runs than were asked for says so."""
+    """Format the mean and deviation. A figure from fewer runs than were asked for says so."""
     values = [run[metric] for run in runs if run["status"] == "completed" and run.get(metric) is not None]
     if not values:
         return "-" if all(run["status"] == "completed" for run in runs) else "failed"
     if not all(map(math.isfinite, values)):
         return "not finite"
-    spread = f" ± {statistics.stdev(values):.3f}" if len(values) > 1 else ""
-    return f"{statistics.fmean(values):.3f}{spread}" + (
-        f" ({len(values)} of {len(runs)})" if len(values) < len(runs) else ""
-    )
+    form = _number_format(metric, mean := statistics.fmean(values))
+    spread = f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else ""
+    return f"{mean:{form}}{spread}" + (f" ({len(values)} of {len(runs)})" if len(values) < len(runs) else "")
+
+
+def _number_format(metric: str, mean: float) -> str:
+    """Use three decimals, unless the metric is no share and those would show too little or too much of it."""
+    if not mean or "accuracy" in metric or metric.endswith("_rate") or metric in CLASSIFIER_METRICS:
+        return ".3f"
+    return f".{max(3, 2 - math.floor(math.log10(abs(mean))))}f" if 1e-4 <= abs(mean) < 1e7 else ".2e"
 
 
 def _as_markdown(text: str) -> str:

@@ -23,8 +23,10 @@ from .options import Checkpoint, Json, Out, Ray, Round, Rpc, Rules, Run, Secret,
 from .output import INTERRUPTED, counted, err, out, print_json, say, text
 
 if TYPE_CHECKING:
+    from fedwitness.fl_nodes.events import Emit
+
     from ..scenarios.loading import Plan
-    from ..simulation.runner import RunResult, Watcher
+    from ..simulation.run_result import RunResult
     from .live import Narrator, RunDisplay
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -58,7 +60,7 @@ def demo(
     result = _run(_load("demo", [f"ledger={ledger}", *(settings or [])]), folder, narrate=True)
     out.print()
     say(text("The ledger's model records", "bold"))
-    reports.print_records(fedwitness.ledger(result.folder))
+    reports.print_records(fedwitness.ledger(result.folder), result.folder)
     reports.print_result(result)
     reports.print_warnings(result)
     reports.print_next_steps(result.folder)
@@ -113,7 +115,11 @@ def ledger(
     as_json: Json = False,
 ) -> None:
     """List a run's model records."""
-    (print_json if as_json else reports.print_records)(fedwitness.ledger(run, round_id, node))
+    records = fedwitness.ledger(run, round_id, node)
+    if as_json:
+        print_json(records)
+    else:
+        reports.print_records(records, run)
 
 
 @app.command()
@@ -193,7 +199,7 @@ def _run(plan: "Plan", folder: Path | None, *, narrate: bool) -> "RunResult":
     )
 
 
-def _watched(display: "RunDisplay | Narrator", job: Callable[["Watcher"], "RunResult"]) -> "RunResult":
+def _watched(display: "RunDisplay | Narrator", job: Callable[["Emit"], "RunResult"]) -> "RunResult":
     try:
         with display:
             return job(display)
@@ -239,7 +245,7 @@ def _sweep(plan: "Plan", folder: Path | None, ray: str | None, as_json: bool) ->
 
 
 def _print_plan(plan: "Plan", as_json: bool) -> None:
-    """The first run's scenario, with the sweep that gives the others."""
+    """Print the first run's scenario, with the sweep that gives the others."""
     from ..scenarios.resolving import as_written
     from ..settings.yaml_text import write_yaml
 
@@ -253,6 +259,7 @@ def _print_plan(plan: "Plan", as_json: bool) -> None:
 
 
 def run_command() -> None:
+    """Run the command in `sys.argv`, and turn an error into its message and exit code."""
     # A scheduler's stop and a closed terminal end a run as Ctrl-C does, unless nohup says otherwise.
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) == signal.SIG_DFL:

@@ -34,7 +34,7 @@ _TAKE_NOTHING = ("continue", "next", "back", "ls", "where", "pause", "resume", "
 
 
 def read_script(path: Path) -> list[tuple[str, str]]:
-    """Each line, with where it stands."""
+    """Read a script, and return each line with its place for error messages."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             content = file.read(MAX_SCRIPT_BYTES + 1)
@@ -57,7 +57,7 @@ class Shell(cmd.Cmd):
         self._last = ""
 
     def play(self, lines: Iterable[tuple[str, str]]) -> None:
-        """The first error ends it, since the later commands would act on another round than was meant."""
+        """Run a script. The first error ends it, since later commands would act on the wrong round."""
         for where, line in lines:
             if line.strip() and not line.lstrip().startswith("#"):
                 say(text(self.prompt + line.strip(), "dim"))
@@ -100,7 +100,9 @@ class Shell(cmd.Cmd):
     def completedefault(self, *typed: Any) -> list[str]:
         start, command = typed[0], _ALIASES.get(first := typed[1].split()[0], first)
         words = [*_WORDS.get(command, ()), *(self.debugger.timeline.clients if command in _TAKE_CLIENTS else ())]
-        words += ["accuracy", "loss", "excluded"] if command == "break" else []
+        if command == "break":
+            timeline = self.debugger.timeline
+            words += dict.fromkeys([timeline.task.metric if timeline.tasks else "accuracy", "loss", "excluded"])
         return [word for word in words if word.startswith(start)]
 
     def _execute(self, line: str) -> bool:
@@ -128,7 +130,8 @@ class Shell(cmd.Cmd):
         """break [ROUND] [CLIENT] [if CONDITION]: set a breakpoint, or with nothing list them
         A condition is a figure with < <= > >= or == and a number, or with `falls` or `rises` and by how much.
         The figures are the columns of metrics.csv, reported_training_loss, and `accused`, which localize counts.
-        Examples: break 5    break 5 client-3    break if accuracy falls 0.02    break if accused > 0"""
+        Examples: break 5    break 5 client-3    break if accused > 0
+        break if accuracy falls 0.02    break if rmse rises"""
         if not words:
             say("\n".join(map(str, self.debugger.breakpoints)) or "There is no breakpoint.")
             return
@@ -187,7 +190,7 @@ class Shell(cmd.Cmd):
 
     def do_ls(self, words: list[str]) -> None:
         """ls: list the round's clients with their records"""
-        views.print_clients(self.debugger.here)
+        views.print_clients(self.debugger.here, self.debugger.timeline.task)
 
     def do_where(self, words: list[str]) -> None:
         """where: show the run, and the place in it"""
@@ -203,7 +206,7 @@ class Shell(cmd.Cmd):
         names = _names([word for word in words if word != "--mean"])
         cut = names.index("without") if "without" in names else len(names)
         result = self.debugger.evaluate(names[:cut] or None, names[cut + 1 :], mean="--mean" in words)
-        views.print_evaluation(result)
+        views.print_evaluation(result, self.debugger.timeline.task)
 
     def do_localize(self, words: list[str]) -> None:
         """localize [--method feddebug --faults N]: find the round's faulty clients"""
@@ -290,7 +293,7 @@ def _names(words: list[str]) -> list[str]:
 
 
 def _option(words: list[str], name: str) -> str | None:
-    """Takes it and its value out of `words`."""
+    """Remove an option from `words`, and return its value."""
     if name not in words:
         return None
     place = words.index(name)

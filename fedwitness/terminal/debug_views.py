@@ -1,13 +1,16 @@
-"""The text form of where the debugger stands."""
+"""Prints the debugger's current round or client."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from fedwitness.chaincode.records import Task
+
 from ..debugger.session import Debugger
 from ..debugger.stops import Stop
+from ..reporting.metric_names import CLASSIFIER_METRICS, own_metric_first
 from ..runs.results import COSTS, METRICS
 from .output import counted, figure, print_table, say, text
-from .reports import print_finding
+from .reports import print_finding, score_columns
 
 _NAMED = 8
 
@@ -31,13 +34,15 @@ def print_where(debugger: Debugger) -> None:
 
 
 def headline(stop: Stop, debugger: Debugger) -> str:
-    own = [name for name in stop.metrics if name not in (*METRICS, *COSTS, "reported_training_loss")]
-    line = f"round {stop.round_id}/{debugger.timeline.task.rounds}"
-    for name in ["accuracy", "loss", *own[:3]]:
+    """Return a round's main figures, each with its change."""
+    task = debugger.timeline.task
+    usual = (task.metric, *METRICS, *COSTS, *CLASSIFIER_METRICS, "reported_training_loss")
+    line, own = f"round {stop.round_id}/{task.rounds}", [name for name in stop.metrics if name not in usual]
+    for name in dict.fromkeys([task.metric, "accuracy", "loss", *own[:3]]):
         if (value := stop.metrics[name]) is not None:
-            line += f"  {name} {figure(value)}" + (
-                f" ({value - stop.before[name]:+.4f})" if name in stop.before else ""
-            )
+            line += f"  {name} {figure(value)}"
+            if name in stop.before:
+                line += f" ({'+' if value >= stop.before[name] else ''}{figure(value - stop.before[name])})"
     return line
 
 
@@ -46,7 +51,7 @@ def print_stop(debugger: Debugger) -> None:
     if stop.breakpoint:
         say(text(f"Stopped at {stop.breakpoint}", "yellow"))
     if stop.client:
-        _print_client(stop, stop.client)
+        _print_client(stop, stop.client, debugger.timeline.task)
     else:
         say(text(headline(stop, debugger), "bold"))
         ends = (f"{record['sha256'][:8]} (block {record['block']})" for record in (stop.opening, stop.closing))
@@ -54,7 +59,11 @@ def print_stop(debugger: Debugger) -> None:
         say(f"  training  {_settings(stop.hyperparameters)}")
         say(f"  reported  {_reported(stop.closing)}")
         say(f"  included  {len(stop.included)} of {len(stop.cohort)}: {some(stop.included)}")
-        say(f"  excluded  {some([f'{client} ({why})' for client, why in stop.excluded.items()])}")
+        offline = [client for client in stop.excluded if _is_unavailable(stop, client)]
+        excluded = [f"{client} ({why})" for client, why in stop.excluded.items() if client not in offline]
+        say(f"  excluded  {some(excluded)}")
+        if offline:
+            say(f"  offline   {some(offline)}")
     for finding in stop.findings[:_NAMED]:
         print_finding(finding)
     if len(stop.findings) > _NAMED:
@@ -63,21 +72,24 @@ def print_stop(debugger: Debugger) -> None:
         say("  audit     no finding")
 
 
-def print_clients(stop: Stop) -> None:
+def print_clients(stop: Stop, task: Task) -> None:
+    before = {"test before": "base_accuracy"} if task.metric == "accuracy" else {}
+    scores = before | score_columns(task) | {"loss": "training_loss"}
+
     def row(client: str) -> tuple[object, ...]:
         record = stop.records.get(client, {})
-        figures = (
-            record.get(name) for name in ("base_accuracy", "training_accuracy", "test_accuracy", "training_loss")
-        )
+        figures = map(record.get, scores.values())
         samples, model = record.get("num_samples", "-"), record.get("sha256", "-")[:8]
-        return client, record.get("block", "-"), samples, *map(figure, figures), model, _fate(stop, client)
+        return client, record.get("block", "-"), samples, *map(figure, figures), model, _outcome(stop, client)
 
-    headers = "client", "block", "samples", "test before", "train", "test", "loss", "model", "outcome"
-    print_table(headers, map(row, stop.cohort), numeric=range(1, 7))
+    headers = "client", "block", "samples", *scores, "model", "outcome"
+    print_table(headers, map(row, stop.cohort), numeric=range(1, 3 + len(scores)))
 
 
-def print_evaluation(result: dict[str, Any]) -> None:
-    figures = {"accuracy": result["accuracy"], "loss": result["loss"], **result["metrics"]}
+def print_evaluation(result: dict[str, Any], task: Task) -> None:
+    figures = own_metric_first(
+        task.metric, {"accuracy": result["accuracy"], "loss": result["loss"], **result["metrics"]}
+    )
     say(
         f"{result['rule']} of {counted(len(result['included']), 'model')}: ",
         text("  ".join(f"{name} {figure(value)}" for name, value in figures.items()), "bold"),
@@ -92,24 +104,27 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMED]) + more or "nobody"
 
 
-def _print_client(stop: Stop, client: str) -> None:
+def _print_client(stop: Stop, client: str, task: Task) -> None:
     place = f"{stop.cohort.index(client) + 1} of {len(stop.cohort)}"
-    say(text(f"round {stop.round_id}, {client} ({place}): {_fate(stop, client)}", "bold"))
+    say(text(f"round {stop.round_id}, {client} ({place}): {_outcome(stop, client)}", "bold"))
     if "sha256" in (record := stop.records.get(client, {})):
         say(f"  model     {record['sha256'][:8]} (block {record['block']}), from {record['num_samples']} samples")
         say(f"  training  {_settings(record['hyperparameters'])}")
-        say(f"  reported  {_reported(record)}, and before training test {figure(record['base_accuracy'])}")
+        if task.metric == "accuracy":
+            say(f"  reported  {_reported(record)}, and before training test {figure(record['base_accuracy'])}")
+        else:
+            before, after = (figure(record.get(name)) for name in ("base_score", "test_score"))
+            say(f"  reported  {task.metric} {before} -> {after}, {_reported(record)}")
 
 
-def _fate(stop: Stop, client: str) -> str:
-    why = stop.closing["excluded"].get(client)
-    return (
-        "included"
-        if why is None
-        else f"declined ({stop.records[client]['reason']})"
-        if why == "declined"
-        else f"excluded ({why})"
-    )
+def _outcome(stop: Stop, client: str) -> str:
+    if (why := stop.closing["excluded"].get(client)) != "declined":
+        return f"excluded ({why})" if why else "included"
+    return "unavailable" if _is_unavailable(stop, client) else f"declined ({stop.records[client]['reason']})"
+
+
+def _is_unavailable(stop: Stop, client: str) -> bool:
+    return bool(stop.records.get(client, {}).get("reason") == "unavailable")
 
 
 def _settings(hyperparameters: dict[str, Any]) -> str:
@@ -118,4 +133,5 @@ def _settings(hyperparameters: dict[str, Any]) -> str:
 
 def _reported(record: dict[str, Any]) -> str:
     names = {"train": "training_accuracy", "test": "test_accuracy", "loss": "training_loss"}
-    return ", ".join(f"{label} {figure(record[name])}" for label, name in names.items())
+    shown = (label for label, name in names.items() if record[name] is not None or label == "loss")
+    return ", ".join(f"{label} {figure(record[names[label]])}" for label in shown)

@@ -21,6 +21,7 @@ Checkpoint = Annotated[
     Path | None, typer.Option("--checkpoint", metavar="FILE", help="A checkpoint.json that was kept elsewhere.")
 ]
 Rules = Annotated[
-    list[str] | None, typer.Option("--rule", metavar="FILE.py:OBJECT", help="A rule of your own that it may run.")
+    list[str] | None,
+    typer.Option("--rule", metavar="FILE.py:OBJECT", help="A rule of your own that it may run, or its .object file."),
 ]
 Secret = Annotated[Path | None, typer.Option("--secret", metavar="FILE", help="The server's noise.secret.")]

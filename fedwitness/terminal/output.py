@@ -1,4 +1,4 @@
-"""Printing in which a file's or a ledger's text stays text: never markup, never a control sequence."""
+"""Prints to the terminal. Text from a file or a ledger is never read as markup or as a control sequence."""
 
 import json
 import re
@@ -8,6 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from ..runs.results import format_number
 
 INTERRUPTED = 130
 
@@ -19,11 +21,12 @@ _UNWRAPPED = 10_000
 
 
 def text(value: object, style: str = "") -> Text:
+    """Return the value as styled text, with its control characters escaped."""
     return Text(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(value)), style)
 
 
 def say(*parts: str | Text, console: Console = out) -> None:
-    """One line, left to the terminal to wrap, so that paths and commands can be copied."""
+    """Print one line. It is left to the terminal to wrap, so that paths and commands can be copied."""
     console.print(Text.assemble(*(text(p) if isinstance(p, str) else p for p in parts)), soft_wrap=True)
 
 
@@ -42,7 +45,7 @@ def print_json(value: Any) -> None:
 
 
 def figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}"
+    return format_number(value)
 
 
 def counted(number: int, noun: str) -> str:

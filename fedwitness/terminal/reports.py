@@ -1,4 +1,4 @@
-"""The text form of an audit, a ledger, a finished run and the catalogue."""
+"""Prints an audit, a ledger, a finished run and the catalogue."""
 
 import json
 import shlex
@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from rich.padding import Padding
 
+from fedwitness.chaincode.records import Task
+
 from ..auditing.findings import AuditReport, Finding
+from ..reporting.metric_names import own_metric_first
+from ..runs.folder import RunFolder
 from .output import counted, err, figure, out, print_table, say, text
 
 if TYPE_CHECKING:
     from ..forensics.localize import Localisation
-    from ..simulation.runner import RunResult
+    from ..simulation.run_result import RunResult
     from ..sweeps.sweep import SweepResult
 
 _COLOURS = {"valid": "green", "invalid": "red", "incomplete": "yellow", "proof": "red"}
@@ -61,24 +65,39 @@ def print_finding(finding: Finding, names_task: bool = False) -> None:
         say(f"  {finding.message}")
 
 
-def print_records(records: list[dict[str, Any]]) -> None:
+def print_records(records: list[dict[str, Any]], run: Path) -> None:
+    """Print some of a run's model records, as `fedwitness.ledger` returns them."""
     if not records:
         say("No model record matches.")
         return
+    tasks = {}
+    if any(
+        "test_score" in record or record["training_accuracy"] is None for record in records if record["role"] == "local"
+    ):
+        from ..runs.timeline import Timeline
+
+        tasks = Timeline.read(RunFolder.existing(run)).tasks  # Only the task says what the score is.
     for task_id, group in groupby(records, lambda record: record["task_id"]):
         if records[0]["task_id"] != records[-1]["task_id"]:
             say(text(task_id, "bold"))
-        _print_task_records(list(group))
+        _print_task_records(list(group), tasks.get(task_id))
 
 
-def _print_task_records(records: list[dict[str, Any]]) -> None:
+def score_columns(task: Task | None) -> dict[str, str]:
+    """Return the headers and the records' fields of the scores that a task's clients report."""
+    if task is None or task.metric == "accuracy":
+        return {"train": "training_accuracy", "test": "test_accuracy"}
+    return {f"{task.metric} before": "base_score", f"{task.metric} after": "test_score"}
+
+
+def _print_task_records(records: list[dict[str, Any]], task: Task | None) -> None:
+    scores = score_columns(task)
     print_table(
-        ("block", "round", "node", "role", "samples", "train", "test", "model", "excluded"),
+        ("block", "round", "node", "role", "samples", *scores, "model", "excluded"),
         (
             (
                 *(record[name] for name in ("block", "round_id", "node_id", "role", "num_samples")),
-                figure(record["training_accuracy"]),
-                figure(record["test_accuracy"]),
+                *(figure(record.get(name)) for name in scores.values()),
                 record["sha256"][:8],
                 ", ".join(f"{node} ({why})" for node, why in record.get("excluded", {}).items()),
             )
@@ -114,8 +133,11 @@ def print_result(result: "RunResult") -> None:
     if result.audit:
         print_audit(result.audit)
         out.print()
-    say(f"Accuracy {figure(result.accuracy)} after {rounds}, in {summary['seconds']:.1f} s.")
-    if measured := summary["metrics"]:
+    name = "Accuracy" if result.metric == "accuracy" else result.metric
+    say(f"{name} {figure(result.score)} after {rounds}, in {summary['seconds']:.1f} s.")
+    measured = own_metric_first(result.metric, {"accuracy": result.accuracy, **summary["metrics"]})
+    del measured[result.metric]
+    if measured:
         say(", ".join(f"{name} {figure(value)}" for name, value in measured.items()))
     if privacy := summary["privacy"]:
         epsilon = "unknown" if privacy["epsilon"] is None else f"{privacy['epsilon']:.3g}"
@@ -160,7 +182,7 @@ def print_next_steps(folder: Path) -> None:
 
 
 def _program() -> str:
-    """A command that works in the user's shell, where the environment may not be active."""
+    """Return a command that works in the user's shell, where the environment may not be active."""
     script = Path(sys.executable).with_name("fedwitness")
     if shutil.which("fedwitness"):
         return "fedwitness"

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save
 
 import fedwitness
 from fedwitness.debugger.stops import Condition
+from fedwitness.fl_nodes.events import RoundScored
 from tests.support.history import sql
 from tests.support.long_run import LongRun
 from tests.support.running import COMMAND, ROOT, cli, read_json, read_metrics, wait_until, write
@@ -153,7 +154,7 @@ def test_a_live_run_goes_on_pauses_and_is_restarted(tmp_path):
         pass
 
     def until_a_round(event):
-        if event["kind"] == "round" and event["round"] == 3:
+        if isinstance(event, RoundScored) and event.round == 3:
             raise Enough
 
     try:

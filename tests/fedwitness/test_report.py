@@ -66,7 +66,7 @@ class Page:
             row,
         )
         ActionChains(self.browser, 0).move_to_element_with_offset(canvas, round(x), round(y)).perform()
-        return self.one("#seat").text, "#{:02x}{:02x}{:02x}".format(*colour)
+        return self.one("#cell").text, "#{:02x}{:02x}{:02x}".format(*colour)
 
 
 @pytest.fixture(scope="module")

@@ -4,12 +4,12 @@ const frame = document.getElementById("grid"), [canvas, spacer] = frame.children
 const zoom = document.getElementById("zoom"), notable = document.getElementById("notable");
 const rounds = data.taskOfRound.length;
 // The rare states come last, so that they show where many cells share a pixel.
-const seats = data.seats.toSorted((one, other) => one[2] - other[2]);
-const seatsOf = Map.groupBy(seats, (seat) => seat[1]);
+const cells = data.cells.toSorted((one, other) => one[2] - other[2]);
+const cellsOf = Map.groupBy(cells, (cell) => cell[1]);
 let rows, rowOf, width, height;
 
 function layOut() {
-  rows = [...data.clients.keys()].filter((n) => !notable.checked || seatsOf.get(n)?.some((seat) => seat.length > 3));
+  rows = [...data.clients.keys()].filter((n) => !notable.checked || cellsOf.get(n)?.some((cell) => cell.length > 3));
   rowOf = new Map(rows.map((client, row) => [client, row]));
   const zoomed = (fitted) => fitted * Math.max(1, ROW / fitted) ** zoom.value;
   height = zoomed(Math.min(ROW, (TALLEST - TOP) / rows.length));
@@ -31,12 +31,12 @@ function draw() {
   const [left, top] = [LEFT - frame.scrollLeft, TOP - frame.scrollTop], gap = Math.min(width, height) > 6 ? 1 : 0;
   const xOf = (round) => left + (round - 1) * width, yOf = (row) => top + row * height, marks = [];
   let state = null;
-  for (const seat of seats) {
-    const x = xOf(seat[0]), y = yOf(rowOf.get(seat[1]));
+  for (const cell of cells) {
+    const x = xOf(cell[0]), y = yOf(rowOf.get(cell[1]));
     if (!(x > LEFT - width && x < right && y > TOP - height && y < bottom)) continue;
-    if (seat[2] !== state) pen.fillStyle = data.states[(state = seat[2])][1];
+    if (cell[2] !== state) pen.fillStyle = data.states[(state = cell[2])][1];
     pen.fillRect(Math.floor(x), Math.floor(y), Math.ceil(width) - gap, Math.max(Math.ceil(height) - gap, state ? 2 : 1));
-    if (seat[4]) marks.push([x + width / 2, y + height / 2]);
+    if (cell[4]) marks.push([x + width / 2, y + height / 2]);
   }
   pen.fillStyle = MARK;
   const size = Math.max(2.5, Math.min(width, height) / 2);
@@ -55,27 +55,27 @@ function draw() {
   }
 }
 
-function seatUnder(event) {
+function cellUnder(event) {
   if (event.offsetX < LEFT || event.offsetY < TOP) return undefined;
   const round = 1 + Math.floor((event.offsetX - LEFT + frame.scrollLeft) / width);
   const client = rows[Math.floor((event.offsetY - TOP + frame.scrollTop) / height)];
-  return seatsOf.get(client)?.find((seat) => seat[0] === round);
+  return cellsOf.get(client)?.find((cell) => cell[0] === round);
 }
 
 canvas.onmousemove = (event) => {
-  const [round, client, state, reason, doubt] = seatUnder(event) ?? [];
+  const [round, client, state, reason, doubt] = cellUnder(event) ?? [];
   if (!round) return;
   const fate = reason ? `excluded, ${reason}` : data.states[state][0];
-  document.getElementById("seat").textContent = `${data.clients[client]}, round ${round}: ${fate}.${doubt ? ` Suspected: ${doubt}.` : ""}`;
+  document.getElementById("cell").textContent = `${data.clients[client]}, round ${round}: ${fate}.${doubt ? ` Suspected: ${doubt}.` : ""}`;
 };
 
 canvas.onclick = (event) => {
-  const [round, client] = seatUnder(event) ?? [];
+  const [round, client] = cellUnder(event) ?? [];
   if (round) lookUp(`node:${data.clients[client]} round:${round} task:${data.taskOfRound[round - 1]}`);
 };
 
-const present = new Set(seats.map((seat) => seat[2]));
-const marked = seats.some((seat) => seat[4]) ? [["suspected", MARK]] : [];
+const present = new Set(cells.map((cell) => cell[2]));
+const marked = cells.some((cell) => cell[4]) ? [["suspected", MARK]] : [];
 for (const [label, colour] of [...data.states.filter((_, n) => present.has(n)), ...marked, ["not drawn", "#fff"]]) {
   const swatch = element("i");
   swatch.style.cssText = `background: ${colour}; outline: 1px solid #d5dade`;

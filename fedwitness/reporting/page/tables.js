@@ -64,9 +64,11 @@ function testFor(word) {
     [TASK, NODE, KIND, DETAIL].some((column) => row[column].toLowerCase().includes(word));
 }
 
+const figure = (value) => (value && Math.abs(value) < 1e-3 ? value.toExponential(3) : value?.toFixed(4));
+
 const showRecords = pagedTable("records", (row) => [
   ...[BLOCK, TASK, ROUND, NODE, KIND, SAMPLES].map((column) => row[column]),
-  ...[TRAIN, TEST, LOSS].map((column) => row[column]?.toFixed(4)),
+  ...[TRAIN, TEST, LOSS].map((column) => figure(row[column])),
   ...[MODEL, TX].map((column) => row[column]?.slice(0, SHOWN_DIGITS)),
   row[DETAIL],
 ]);

@@ -1,0 +1,106 @@
+"""Collects the results of a sweep's runs into results.csv, its tables and its page."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..reporting.metric_names import CLASSIFIER_METRICS, with_direction
+from ..runs.html_tables import html_table
+from ..runs.spreadsheets import write_csv
+from .tables import SEED_KEYS, Table, summarise
+
+_FACTS = ("status", "rounds", "accuracy", "loss", "final_model", "verdict", "seconds", "metric", "higher_is_better")
+_NOTES = ("warnings", "error")
+
+Row = dict[str, Any]
+Labels = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    """The results of a sweep. `rows` are those of results.csv. A notebook shows its `tables`."""
+
+    folder: Path
+    rows: list[Row]
+    tables: list[Table]
+
+    @property
+    def failed(self) -> list[Row]:
+        return [row for row in self.rows if row["status"] != "completed"]
+
+    def _repr_html_(self) -> str:
+        failures = [[row["run"], row["status"], row["error"] or ""] for row in self.failed]
+        title = f"{len(failures)} of {len(self.rows)} runs did not complete"
+        tables = [*self.tables, *([Table(title, ["run", "status", "error"], failures)] if failures else [])]
+        return "\n".join(html_table(table.header, table.rows, table.title) for table in tables)
+
+
+def read_row(folder: Path, run: str, choice: dict[str, Any], error: str | None) -> Row:
+    """Return a run's row of results.csv. Each metric has a column of its own name, and `metric` names the main one."""
+    summary: dict[str, Any] = {"status": "failed" if error else "not run"}
+    with suppress(OSError, ValueError):
+        summary = json.loads((folder / run / "summary.json").read_bytes())
+    figures: Row = dict.fromkeys(_FACTS) | {"status": summary["status"]}
+    if summary["status"] == "completed":  # Figures of a run that stopped early must not pass for results.
+        # An earlier release went by accuracy, and did not say so.
+        summary = {"metric": "accuracy", "higher_is_better": True, "score": summary.get("accuracy")} | summary
+        own = {summary["metric"]: summary["score"]}
+        facts = {name: summary.get(name) for name in _FACTS}
+        figures = facts | own | summary.get("metrics", {}) | facts | own
+        if summary["privacy"]:
+            figures["epsilon"] = summary["privacy"]["epsilon"]
+    notes = {"warnings": " ".join(summary.get("warnings", [])), "error": error or summary.get("error")}
+    return {"run": run} | choice | {key: value for key, value in (figures | notes).items() if key not in choice}
+
+
+def write_results(folder: Path, labels: Labels, rows: list[Row]) -> SweepResult:
+    """Write results.csv, table.md and table.tex."""
+    fixed = dict.fromkeys(["run", *labels, *_FACTS])
+    write_csv(folder / "results.csv", [*fixed, *_further_metrics(labels, rows), *_NOTES], rows)
+    tables = _tables(labels, rows)
+    (folder / "table.md").write_text("\n".join(table.markdown() for table in tables), encoding="utf-8")
+    (folder / "table.tex").write_text("\n".join(table.latex() for table in tables), encoding="utf-8")
+    return SweepResult(folder, rows, tables)
+
+
+def write_page(
+    folder: Path, labels: Labels, rows: list[Row], out: Path | None = None, export: Path | None = None
+) -> Path:
+    """Write the sweep's report.html."""
+    from ..reporting.sweep_page import write_sweep_page
+
+    tables, titles = _tables(labels, rows), _main_metrics(labels, rows)
+    if further := [name for name in CLASSIFIER_METRICS if name not in titles and _is_measured(name, rows)]:
+        tables += summarise(labels, rows, further, title="Further metrics of the classifiers", as_grids=False)
+    # Each objective has a loss of its own kind, so theirs are not compared.
+    if not any(key.partition(".")[0] == "objective" for key in labels):
+        titles = dict([*(listed := list(titles.items()))[:1], ("loss", "loss"), *listed[1:]])
+    return write_sweep_page(folder, [key for key in labels if key not in SEED_KEYS], titles, rows, tables, out, export)
+
+
+def _tables(labels: Labels, rows: list[Row]) -> list[Table]:
+    titles = _main_metrics(labels, rows)
+    return summarise(labels, rows, list(titles), titles)
+
+
+def _main_metrics(labels: Labels, rows: list[Row]) -> dict[str, str]:
+    """Return the metrics that get a table and a plot, each with its title. The objectives' own come first."""
+    done = [row for row in rows if row["status"] == "completed"]
+    own = {
+        row["metric"]: with_direction(row["metric"], row["higher_is_better"]) for row in done if row["metric"] in row
+    }
+    others = ["accuracy"] if _is_measured("accuracy", rows) or not own else []
+    others += [name for name in _further_metrics(labels, rows) if name not in CLASSIFIER_METRICS]
+    return own | {name: name for name in others if name not in own}
+
+
+def _further_metrics(labels: Labels, rows: list[Row]) -> list[str]:
+    """Return the columns beyond those that every sweep has."""
+    fixed = {"run", *labels, *_FACTS, *_NOTES}
+    return list(dict.fromkeys(key for row in rows for key in row if key not in fixed))
+
+
+def _is_measured(metric: str, rows: list[Row]) -> bool:
+    return any(row.get(metric) is not None for row in rows)

@@ -69,14 +69,14 @@ class _Pickler(pickle._Pickler):
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         try:
-            super().save(obj, save_persistent_id)
+            super().save(obj, save_persistent_id)  # type: ignore[misc]
         except Exception:
             self.failed_global = self.failed_global or self._global_names.get(id(obj))
             raise
 
     def memoize(self, obj: Any) -> None:
         if type(obj) not in (str, bytes, tuple):  # Whether two equal ones are the same object is an accident.
-            super().memoize(obj)
+            super().memoize(obj)  # type: ignore[misc]
 
     def persistent_id(self, obj: Any) -> int | None:
         """Replace the random id by which cloudpickle would find, and overwrite, the user's live class."""

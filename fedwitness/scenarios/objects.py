@@ -95,7 +95,9 @@ def _parameters_of(value: Any, kind: Kind | None) -> dict[str, Any] | None:
     with suppress(Exception):  # The instance is then stored whole.
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
         items = (item for field in fields.values() for item in (field if type(field) is list else [field]))
-        is_plain = all(type(item) in _SCALARS or isinstance(item, os.PathLike) for item in items) and fields.keys().isdisjoint(taken)
+        is_plain = all(
+            type(item) in _SCALARS or isinstance(item, os.PathLike) for item in items
+        ) and fields.keys().isdisjoint(taken)
         if is_plain and dumps(type(value)(**fields))[0] == dumps(value)[0]:  # type: ignore[misc]
             return fields
     return None

@@ -15,6 +15,7 @@ import typer
 
 import fedwitness
 
+from .. import api
 from ..errors import FedwitnessError, InputError
 from ..simulation.processes import end_head_start
 from . import debug_cli, network_cli, reports, serve_cli
@@ -80,9 +81,7 @@ def run(
     if dry_run:
         _print_plan(plan, as_json)
         return
-    from ..api import runnable
-
-    if runnable(plan, ray).axes:
+    if api.runnable(plan, ray).axes:
         end_head_start()
         _sweep(plan, folder, ray, as_json)
     else:
@@ -96,12 +95,11 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Go on with a run or a sweep, however it was stopped."""
-    from ..api import is_sweep
     from ..simulation.runner import resume_run
     from ..sweeps.sweep import stored_plan
     from .live import RunDisplay
 
-    if is_sweep(folder, ray):
+    if api.is_sweep(folder, ray):
         _sweep(stored_plan(folder), folder, ray, as_json)
     else:
         _print_run(_watched(RunDisplay(), partial(resume_run, folder)), as_json)
@@ -142,7 +140,7 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Check a run's history. Exits 0 if valid, 1 if invalid, 3 if incomplete."""
-    report = fedwitness.audit(
+    report = api.audit(
         run, checkpoint, anchor=anchor, rpc=rpc, network=network, task=task, rules=rules or (), secret=secret
     )
     try:

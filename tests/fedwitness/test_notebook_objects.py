@@ -17,6 +17,7 @@ from fedwitness.fl_nodes.events import RoundScored
 from fedwitness.plugins import object_names
 from fedwitness.plugins.experiments import ATTACK, DATA, METRIC, MODEL
 from fedwitness.plugins.rules import AGGREGATOR, DEFENSE, declaration
+from fedwitness.runs.models import load_model
 from fedwitness.scenarios.loading import load_plan
 from fedwitness.sweeps.labels import labels_of
 from fedwitness.sweeps.naming import JobNamer
@@ -91,7 +92,7 @@ def test_a_run_of_objects_audits_restarts_and_resumes(notebook, tmp_path):
     scenario |= {"defenses": [own.Clip(bound=2)], "attacks": [{"name": own.Growing, "clients": 1}]}
     result = fedwitness.run(scenario, run := tmp_path / "run", {"server.aggregator": own.Damped})
     assert result.audit.verdict == "valid" and not result.summary["warnings"]
-    assert torch.equal(torch.tensor(fedwitness.load_model(run, 0)["out.weight"]), own.net.out.weight)
+    assert torch.equal(torch.tensor(load_model(run, 0)["out.weight"]), own.net.out.weight)
     assert len(fedwitness.localize(run, 1, method="feddebug", faults=1, model=own.Net)[0].scores) == 3
 
     own = notebook("\n\n" + CELL)

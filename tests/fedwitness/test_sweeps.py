@@ -14,9 +14,11 @@ import fedwitness
 from fedwitness.scenarios.loading import load_plan
 from fedwitness.sweeps.jobs import Job
 from fedwitness.sweeps.labels import labels_of
+from fedwitness.sweeps.naming import JobNamer
+from fedwitness.sweeps.results import read_row, write_results
 from fedwitness.sweeps.tables import summarise
 from tests.support.long_run import is_alive
-from tests.support.running import COMMAND, ROOT, SMALL, cli, read_json, wait_until, write
+from tests.support.running import COMMAND, ROOT, SMALL, cli, first_scenario, read_json, wait_until, write
 
 MOODY = """
     import pathlib, fedwitness
@@ -214,3 +216,65 @@ def test_a_run_that_fits_no_node_is_refused():
     for nodes, problem in ([{"CPU": 8}], "no node .* has a GPU"), ([{"CPU": 8}, {"CPU": 2, "GPU": 1}], "GPU has 2"):
         with pytest.raises(fedwitness.InputError, match=problem):
             _require_room(job, nodes)
+
+
+# The folder's name and scenario.yaml, as release 0.1.0 wrote them.
+RELEASED_RUN = "fedavg_96c14d697e"
+RELEASED_SCENARIO = """
+    {"seed": 0, "rounds": 1, "stop_at_accuracy": null, "data": {"name": "mnist-sample", "path": null,
+    "partition": "iid", "samples_per_client": 50, "standardise": true, "downloader": null, "shaper": null},
+    "model": "mlp", "clients": {"count": 2, "per_round": 2, "epochs": 1, "batch_size": 32, "learning_rate": 0.05,
+    "optimizer": "sgd", "momentum": 0.0, "decline": []}, "server": {"aggregator": "fedavg", "selector": "uniform",
+    "weighting": "auto", "learning_rate": 1.0, "min_clients": 1, "min_samples": 1, "round_timeout": 600.0,
+    "fetch_timeout": 10.0, "evaluate_every": 1}, "defenses": [], "attacks": [], "metrics": [], "ledger": "embedded",
+    "anchor": null, "network": {"tls": true, "interceptor": "relay", "pcap": false, "links": []}, "workers": 1,
+    "device": "cpu", "keep_models": "all", "report": false, "extra": {}}
+"""
+
+
+def test_a_sweep_of_the_first_release_repeats_no_finished_run(tmp_path):
+    write(tmp_path / RELEASED_RUN / "scenario.yaml", RELEASED_SCENARIO)
+    write(tmp_path / RELEASED_RUN / "summary.json", '{"status": "completed", "accuracy": 0.25, "privacy": null}')
+    write(tmp_path / "sweep.yaml", "{format: 1, axes: {server.aggregator: [fedavg]}, runs: {}}")
+    scenario = {"rounds": 1, "report": False, "data": {"samples_per_client": 50}}
+    result = fedwitness.run(scenario | {"sweep": {"server.aggregator": ["fedavg"]}}, tmp_path)
+    assert result.tables[0].rows == fedwitness.resume(tmp_path).tables[0].rows == [["fedavg", "0.250"]]
+    other = first_scenario(scenario, {"clients.weight_decay": 0.1})
+    assert JobNamer(tmp_path).job({"server.aggregator": "fedavg"}, other).name != RELEASED_RUN
+
+
+def test_another_model_to_start_from_repeats_a_run(tmp_path):
+    start = write(tmp_path / "first.safetensors", "one")
+    scenario = first_scenario(write(tmp_path / "s.yaml", "start_from: first.safetensors"))
+    name = JobNamer(tmp_path).job({}, scenario).name
+    assert JobNamer(tmp_path).job({}, scenario).name == name
+    write(start, "another")
+    assert JobNamer(tmp_path).job({}, scenario).name != name
+
+
+def test_each_swept_optimiser_has_its_own_learning_rate(tmp_path):
+    code = """
+        from fedwitness.fl_nodes.algorithms.optimizers import Sgd
+
+        class Slow(Sgd):
+            default_learning_rate = 0.01
+    """
+    write(tmp_path / "own.py", code)
+    plan = load_plan(write(tmp_path / "s.yaml", "sweep: {server.optimizer: [sgd, own.py:Slow]}"))
+    assert [scenario.server.learning_rate for _, scenario in plan.runs] == [1.0, 0.01]
+
+
+def test_each_objectives_metric_has_a_column_of_its_own(tmp_path):
+    ends = {
+        "<b>": {"accuracy": 0.5, "metrics": {"auc": 0.75}},
+        "numbers": {"accuracy": None, "metric": "rmse", "score": 0.00123, "higher_is_better": False},
+    }
+    for run, summary in ends.items():
+        write(tmp_path / run / "summary.json", json.dumps({"status": "completed", "privacy": None} | summary))
+    rows = [read_row(tmp_path, run, {"objective": run}, None) for run in (*ends, "lost")]
+    result = write_results(tmp_path, {"objective": [*ends, "lost"]}, rows)
+    assert result.tables[0].header == ["objective", "accuracy", "rmse (lower is better)"]
+    assert result.tables[0].rows[:2] == [["<b>", "0.500", "-"], ["numbers", "-", "0.00123"]]
+    assert [row["auc"] for row in results(tmp_path)] == ["0.75", "", ""]
+    shown = result._repr_html_()
+    assert "&lt;b&gt;" in shown and "<b>" not in shown and "1 of 3 runs did not complete" in shown

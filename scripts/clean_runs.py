@@ -18,7 +18,7 @@ import numpy as np
 
 import fedwitness
 from fedwitness.experiment.data import load_data
-from fedwitness.fl_nodes.nodes.hooks import unheard
+from fedwitness.fl_nodes.events import ignore
 from fedwitness.scenarios.resolving import resolve
 from fedwitness.scenarios.schema import cores
 
@@ -58,7 +58,7 @@ def table(file: Path, sites: int, rng: np.random.Generator) -> Scenario:
 
 
 def images(file: Path, source: Scenario, classes: int, rng: np.random.Generator) -> Scenario:
-    x, y = load_data(resolve({"data": source}).data, unheard).train
+    x, y = load_data(resolve({"data": source}).data, ignore).train
     kept = rng.permutation(10)[:classes]
     rows = rng.permutation(np.flatnonzero(np.isin(y, kept)))[:3000]
     np.savez(file, x=x[rows], y=np.searchsorted(np.sort(kept), y[rows]))

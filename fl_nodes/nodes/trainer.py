@@ -40,9 +40,16 @@ class Assignment:
 class Training:
     """Runs the algorithm's `client_step`, as often as it is called. `trained` and `score` are of the last call."""
 
-    def __init__(self, engine: Engine, task: records.Task, algorithm: Algorithm, base: Weights, context: ClientContext):
+    def __init__(
+        self,
+        engine: Engine,
+        tensors: Sequence[records.Tensor],
+        algorithm: Algorithm,
+        base: Weights,
+        context: ClientContext,
+    ) -> None:
         self._engine = engine
-        self._tensors = task.model.tensors
+        self._tensors = tensors
         self._algorithm = algorithm
         self.base = self.trained = base
         self.context = context
@@ -181,7 +188,7 @@ class Trainer:
         context = ClientContext(
             self.node_id, round_id, model, assignment.payload, self._algorithm_state, settings, num_samples, rng
         )
-        return Training(self.engine, self.task, algorithm, assignment.base, context)
+        return Training(self.engine, self.task.model.tensors, algorithm, assignment.base, context)
 
     def reply(self, draft: Draft) -> Weights:
         """Show the algorithm the update that is about to be sent. Returns the payload that goes beside it."""

@@ -43,11 +43,11 @@ def test_each_client_is_dealt_once_and_no_move_would_shorten_the_round(workers, 
     homes = {f"c{n}": home % workers for n, (home, _, _) in enumerate(clients)}
     samples = {f"c{n}": count for n, (_, count, _) in enumerate(clients)}
     movable = {f"c{n}" for n, (_, _, moves) in enumerate(clients) if moves}
-    hands = LoadBalancer(workers, homes, samples, movable).deal([*homes, "a stranger"])
-    assert sorted(client for hand in hands for client in hand) == sorted(homes)
-    assert all(client in hands[homes[client]] for client in homes.keys() - movable)
-    loads = [sum(map(samples.get, hand)) for hand in hands]
-    longest = hands[loads.index(max(loads))]
+    assignments = LoadBalancer(workers, homes, samples, movable).assign([*homes, "a stranger"])
+    assert sorted(client for hand in assignments for client in hand) == sorted(homes)
+    assert all(client in assignments[homes[client]] for client in homes.keys() - movable)
+    loads = [sum(map(samples.get, hand)) for hand in assignments]
+    longest = assignments[loads.index(max(loads))]
     assert not [client for client in movable.intersection(longest) if 0 < samples[client] < max(loads) - min(loads)]
 
 

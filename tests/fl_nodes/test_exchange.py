@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from fedwitness.attacks.base import MODEL_OFFSET
-from fedwitness.fl_nodes import exchange as exchange_module
-from fedwitness.fl_nodes.exchange.routes import Exchange, Holder
+from fedwitness.fl_nodes.exchange import routes
+from fedwitness.fl_nodes.exchange.routes import Exchange, Holder, Remote
 from fedwitness.fl_nodes.exchange.store import file_digest
 from fedwitness.fl_nodes.weights import UnusableModel
 from fedwitness.interceptor.actions import Delay, Drop, Forward, Modify, Reset
@@ -38,7 +38,7 @@ def link(request, consortium, connections, tmp_path):
     def fetch(me=consortium.server, key=holder.identity.public_key, settings=None, **claims):
         honest = {"node_id": "client-0", "sha256": file_digest(link.file), "size": link.file.stat().st_size}
         record = SimpleNamespace(**honest | claims)
-        replace(exchange, **settings or {}).fetch(me, record, key, link.dial.address, link.copy)
+        replace(exchange, **settings or {}).fetch(me, Remote(record.node_id, key, link.dial.address), record, link.copy)
 
     with ExitStack() as stack:
         doors = dict.fromkeys(["server", "client-0", "client-1"], door)
@@ -114,7 +114,7 @@ def test_each_failure_has_its_true_reason(link):
 
 def test_a_trickle_that_never_stalls_still_ends(link, monkeypatch):
     link.file.write_bytes(bytes(20_000_000))
-    monkeypatch.setattr(exchange_module, "MIN_BYTES_PER_SECOND", 10**9)
+    monkeypatch.setattr(routes, "MIN_BYTES_PER_SECOND", 10**9)
     link.decide = lambda chunk: Delay(0.1)
     assert reason(link.fetch, settings={"fetch_timeout": 1}) == "fetch-timeout"
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedwitness
-from fedwitness.fl_nodes.exchange import sealing
+from fedwitness.fl_nodes.defenses import sealing
 from fedwitness.fl_nodes.weights import UnusableModel
 from tests.support.running import first_scenario, read_json, write
 

@@ -3,16 +3,20 @@
 import inspect
 import math
 import tracemalloc
+from functools import partial
 from statistics import NormalDist
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from fedwitness.chaincode.records import Task
 from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, RuleContext
-from fedwitness.fl_nodes.defenses.pipeline import Candidate, Pipeline, RuleFailed
+from fedwitness.fl_nodes.defenses.pipeline import Candidate, RuleFailed
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
+from fedwitness.fl_nodes.strategy import Rules, Strategy
 from tests.support.history import model
+from tests.support.rules import aggregate as run_round
 
 
 def context_for(rows, state=None, **more):
@@ -67,7 +71,7 @@ def test_centered_clipping_starts_from_its_last_result():
 
 def test_fltrust():
     rows = [[30, 40], [5, 0], [-1, 1]]  # The cosines with the root are 0.6, 1 and below 0.
-    context = context_for(rows, root_update=np.array([2.0, 0]))
+    context = context_for(rows, server_data=SimpleNamespace(train=lambda: np.array([2.0, 0])))
     assert aggregate("fltrust", rows, context=context) == ([(0.6 * 1.2 + 2) / 1.6, 0.6 * 1.6 / 1.6], [2])
 
 
@@ -143,7 +147,7 @@ def pipeline(history):
     def make(aggregator, *defenses, **changes):
         declared = [{"name": type(rule).__name__} for rule in (aggregator, *defenses)]
         task = Task.model_validate(history.task_fields(aggregator=declared[0], defenses=declared[1:], **changes))
-        return Pipeline(task, aggregator, defenses, "secret")
+        return partial(run_round, Strategy(task, Rules(aggregator, defenses, secret="secret")))
 
     return make
 
@@ -160,9 +164,7 @@ def candidates(*entries):
     [({}, 3, 14), ({"weighting": "equal"}, 2, 12), ({"server_learning_rate": 2.5}, 6, 14)],
 )
 def test_weighting_and_the_servers_rate_which_never_scales_buffers(pipeline, settings, weight, steps):
-    result = (
-        pipeline(AGGREGATORS["fedavg"](), **settings).run(1, model(1, 100), candidates((0, 10, 1), (4, 15, 3))).weights
-    )
+    result = pipeline(AGGREGATORS["fedavg"](), **settings)(1, model(1, 100), candidates((0, 10, 1), (4, 15, 3))).weights
     assert (result["w"][0, 0], result["steps"]) == (weight, steps) and (result["w"].dtype, result["steps"].dtype) == (
         "float32",
         "int64",
@@ -171,7 +173,7 @@ def test_weighting_and_the_servers_rate_which_never_scales_buffers(pipeline, set
 
 def test_a_filter_that_leaves_too_few_for_the_next_rule_is_a_skip_and_no_average(pipeline):
     rules = pipeline(AGGREGATORS["krum"](), DEFENSES["norm-clip"](5, reject=True))
-    outcome = rules.run(1, model(0), candidates(*[(1, 0, 1)] * 4, (50, 0, 1)))
+    outcome = rules(1, model(0), candidates(*[(1, 0, 1)] * 4, (50, 0, 1)))
     assert outcome.weights is None and "at least 5 updates, and there are 4" in outcome.why_skipped
     assert outcome.excluded == {f"client-{n}": "precondition:Krum" for n in range(4)} | {
         "client-4": "filtered:NormClip"
@@ -180,7 +182,7 @@ def test_a_filter_that_leaves_too_few_for_the_next_rule_is_a_skip_and_no_average
 
 def test_a_filtered_clients_buffers_are_left_out_too(pipeline):
     rules = pipeline(AGGREGATORS["fedavg"](), DEFENSES["norm-clip"](5, reject=True))
-    result = rules.run(1, model(0), candidates((50, 999, 9), (1, 4, 1))).weights
+    result = rules(1, model(0), candidates((50, 999, 9), (1, 4, 1))).weights
     assert (result["w"][0, 0], result["steps"]) == (1, 4)
 
 
@@ -188,7 +190,7 @@ def test_a_filtered_clients_buffers_are_left_out_too(pipeline):
 def test_a_rule_that_gives_no_update_fails(pipeline, result, message):
     broken = type("Broken", (Aggregator,), {"__call__": lambda *_: result})()
     with pytest.raises(RuleFailed, match=f"Broken failed in round 1.*{message}"):
-        pipeline(broken).run(1, model(0), candidates((1, 0, 1)))
+        pipeline(broken)(1, model(0), candidates((1, 0, 1)))
 
 
 def test_defences_run_in_order_before_and_after(pipeline):
@@ -200,7 +202,7 @@ def test_defences_run_in_order_before_and_after(pipeline):
             return update * 10
 
     rules = pipeline(AGGREGATORS["median"](), DEFENSES["norm-clip"](math.sqrt(6)), Add())
-    assert rules.run(1, model(0), candidates((50, 0, 1))).weights["w"][0, 0] == pytest.approx(20)
+    assert rules(1, model(0), candidates((50, 0, 1))).weights["w"][0, 0] == pytest.approx(20)
 
 
 @pytest.mark.parametrize("name", [*AGGREGATORS, *sorted(DEFENSES.keys() - {"client-dp"})])
@@ -214,13 +216,18 @@ def test_memory_for_a_hundred_updates_of_a_million_parameters(pipeline, name):
     running, base, root = pipeline(*rules, model=spec), {"w": np.zeros(10**6, np.float32)}, updates[0].load()
     tracemalloc.start()
     try:
-        assert running.run(1, base, updates, root).weights is not None
+        assert running(1, base, updates, root).weights is not None
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak <= (0.15 if name == "fedavg" else 3) * 100 * 4 * 10**6
 
 
+def replayed_source(rule):
+    steps = (getattr(rule, step) for step in ("before", "after", "__call__") if step in dir(rule))
+    return "".join(map(inspect.getsource, steps))
+
+
 def test_a_built_in_rule_says_whether_it_remembers():
     rules = (AGGREGATORS | DEFENSES).values()
-    assert [rule for rule in rules if rule.remembers != ("context.state" in inspect.getsource(rule))] == []
+    assert [rule for rule in rules if rule.remembers != ("context.state" in replayed_source(rule))] == []

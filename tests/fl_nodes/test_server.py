@@ -8,17 +8,19 @@ import pytest
 
 import fedwitness
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.defenses.averages import FedAvg
-from fedwitness.fl_nodes.defenses.pipeline import Pipeline, RuleFailed
+from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
+from fedwitness.fl_nodes.events import ClientExcluded
 from fedwitness.fl_nodes.exchange.routes import Exchange, Holder
 from fedwitness.fl_nodes.exchange.store import ModelStore
-from fedwitness.fl_nodes.learning.engine import Hyperparameters
+from fedwitness.fl_nodes.learning.engine import Hyperparameters, Score
 from fedwitness.fl_nodes.nodes.client import Client
-from fedwitness.fl_nodes.nodes.hooks import Hooks
+from fedwitness.fl_nodes.nodes.evaluation import Measurement
 from fedwitness.fl_nodes.nodes.node import Node
+from fedwitness.fl_nodes.nodes.runtime import ServerRuntime
 from fedwitness.fl_nodes.nodes.server import Server
 from fedwitness.fl_nodes.nodes.task_view import ForgedRecord, TaskView
-from fedwitness.fl_nodes.selection.cohorts import Selection, Uniform
+from fedwitness.fl_nodes.selection.sampler import ClientSampler
+from fedwitness.fl_nodes.strategy import Rules, Strategy
 from fedwitness.interceptor.actions import Drop, Forward
 from fedwitness.interceptor.preamble import Door
 from fedwitness.interceptor.taps import Selector, Tap
@@ -50,29 +52,27 @@ def stage(history, line, consortium, connections):
         exchange = Exchange(consortium.roots, True, dial, connections, fetch_timeout)
 
         def node(name):
-            return Node(line(name), exchange, dial.address, ModelStore(history.nodes, name), Hooks(), report)
+            return Node(
+                line(name),
+                exchange,
+                dial.address,
+                ModelStore(history.nodes, name),
+                stage.events.append,
+                ServerRuntime(),
+            )
 
         history.create(**{"rounds": 1} | changes)
-        rules = Selection(history.task, Uniform()), Pipeline(history.task, FedAvg(), [], None)
-        stage.server = Server(
-            node("server"),
-            history.task,
-            Hyperparameters(1, 1, 1),
-            rules,
-            SimpleNamespace(measure=lambda *_: {"accuracy": 0.5}, threads=1),
-            round_timeout,
-        )
+        evaluator = SimpleNamespace(measure=lambda *_: Measurement(Score(0.5), {}, 0), threads=1)
+        strategy = Strategy(history.task, Rules())
+        stage.server = Server(node("server"), strategy, evaluator, Hyperparameters(1, 1, 1), round_timeout)
         view = TaskView(line("server"), "task", history.task.public_key)
-        stage.clients = {name: Client(node(name), view, None, None, None, 0) for name in history.roster.clients}
+        stage.clients = {name: Client(node(name), view, SimpleNamespace(parts={})) for name in history.roster.clients}
         holders = {name: Holder(history.signers[name], client.file_for) for name, client in stage.clients.items()}
         stack.enter_context(exchange.server(listener, door.admit, holders))
         for name in history.roster.clients:
             history.join(name, dial.address)
-        stage.running = pool.submit(stage.server.run, model(0))
+        stage.running = pool.submit(stage.server.run, lambda: model(0))
         history.opening = wait_until(lambda: global_record(1))
-
-    def report(kind, /, **details):
-        stage.events.append((kind, details))
 
     def result():
         stage.running.result(60)
@@ -138,7 +138,7 @@ def test_dropped_transfers_delay_no_other(stage, history, consortium):
     history.all_publish()
     last = ModelStore(history.nodes, "server").path(history.answers["client-29"]["sha256"])
     wait_until(last.exists)
-    assert not any(kind == "excluded" for kind, _ in stage.events)  # It arrived before the first timeout.
+    assert not any(isinstance(event, ClientExcluded) for event in stage.events)  # It arrived before the first timeout.
     assert stage.result()["excluded"] == dict.fromkeys(clients[:-1], "fetch-timeout")
 
 
@@ -174,14 +174,14 @@ def test_a_gateway_cannot_forge_or_swap_a_record(history, line, ledger, foreigne
         TaskView(client, "task", foreigner.identity.public_key)
     view = TaskView(client, "task", history.task.public_key)
     (true,) = history.ask("server", "metadataGet", role="global")["records"]
-    assert view.global_model(client, 1) == records.GlobalModel(**true["fields"])
+    assert view.await_global_record(client, 1) == records.GlobalModel(**true["fields"])
 
     edited = true | {"fields": true["fields"] | {"cohort": []}}
     by_a_client = history.seal("client-1", "metadataPublish", history.opening)
     for answer, round_id in (edited, 1), (by_a_client, 1), (true, 2):
         monkeypatch.setattr(ledger, "evaluate", lambda *_, answer=answer: {"records": [answer]})
         with pytest.raises(ForgedRecord):
-            view.global_model(client, round_id)
+            view.await_global_record(client, round_id)
 
     by_a_namesake = history.seal("client-0", "metadataPublish", history.local_fields("client-0"), foreigner)
     monkeypatch.setattr(ledger, "committed_after", lambda block: ([by_a_namesake], 99))
@@ -205,13 +205,16 @@ class TurnsInAnAttribute:
 
 @pytest.mark.parametrize("make", [TurnsInItsState, lambda: TurnsInAnAttribute(iter(range(9)))])
 def test_a_cohort_that_is_drawn_again_leaves_no_trace_in_the_selector(history, make):
-    selection = Selection(history.create().task, make())
-    drawn = [selection.draw(history.roster, round_id, []) for round_id in (1, 2, 2, 2, 3)]
+    selection = ClientSampler(history.create().task.cohort_rule, make())
+    drawn = [selection.sample(round_id, list(history.roster.clients), []) for round_id in (1, 2, 2, 2, 3)]
     assert drawn == [[f"client-{n}"] for n in (0, 1, 1, 1, 2)]
 
 
 def test_a_selector_that_cannot_be_put_back_draws_no_cohort_that_the_audit_would_dispute(history):
-    selection = Selection(history.create().task, TurnsInAnAttribute(n for n in range(9)))
-    assert [selection.draw(history.roster, round_id, []) for round_id in (1, 2)] == [["client-0"], ["client-1"]]
+    selection = ClientSampler(history.create().task.cohort_rule, TurnsInAnAttribute(n for n in range(9)))
+    assert [selection.sample(round_id, list(history.roster.clients), []) for round_id in (1, 2)] == [
+        ["client-0"],
+        ["client-1"],
+    ]
     with pytest.raises(RuleFailed, match="members changed as round 2 opened"):
-        selection.draw(history.roster, 2, [])
+        selection.sample(2, list(history.roster.clients), [])

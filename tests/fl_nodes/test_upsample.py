@@ -1,11 +1,12 @@
 from collections import Counter
-from functools import partial
 
 import pytest
 
 import fedwitness
 from fedwitness.chaincode.roster import lowest_tickets
-from fedwitness.fl_nodes.defenses.upsample import Scout, Upsample
+from fedwitness.fl_nodes.defenses.contexts import ObserveContext
+from fedwitness.fl_nodes.defenses.upsample import Upsample
+from fedwitness.fl_nodes.learning.engine import Score
 from tests.support.running import first_scenario
 
 CLIENTS = [f"client-{n}" for n in range(10)]
@@ -19,16 +20,19 @@ def test_the_draw_has_the_papers_weights():
 
 
 @pytest.mark.parametrize(("sees", "best"), [("each", "client-1"), ("aggregate", "client-2")])
-def test_the_scout_ranks_by_what_it_sees_and_passes_over_the_unreachable(sees, best):
-    scout = Scout(Upsample(count=1, sees=sees, watch=2))
-    see = partial(scout.see, loss_on_class=lambda target, model: float(model))
+def test_it_ranks_by_what_it_sees_and_passes_over_the_unreachable(sees, best):
+    rule, state = Upsample(count=1, sees=sees, watch=2), {}
+
+    def see(result, excluded, included):
+        rule.observe(ObserveContext(0, result, included, excluded, lambda model: Score(loss=float(model)), state))
+
     see(10, {}, {"client-3": lambda: 0})
     see(9, {}, {"client-0": lambda: 15, "client-1": lambda: 3})
-    assert scout.favoured(CLIENTS) == []
+    assert rule.favour(CLIENTS, state) == []
     see(6, {}, {"client-2": lambda: 6})
-    assert scout.favoured(CLIENTS) == [best]
+    assert rule.favour(CLIENTS, state) == [best]
     see(6, {best: "fetch-timeout"}, {})
-    assert scout.favoured(CLIENTS) not in ([], [best])
+    assert rule.favour(CLIENTS, state) not in ([], [best])
 
 
 def test_the_holders_are_favoured_on_the_ledger_and_the_audit_draws_the_cohorts_again(run):

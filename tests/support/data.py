@@ -1,12 +1,12 @@
 """Reads a data set as a run does."""
 
 from fedwitness.experiment.data import load_data
-from fedwitness.fl_nodes.nodes.hooks import unheard
+from fedwitness.fl_nodes.events import ignore
 from tests.support.running import first_scenario
 
 
 def load(name, path=None, **settings):
-    return load_data(first_scenario({"data": {"name": name, "path": path, **settings}}).data, unheard)
+    return load_data(first_scenario({"data": {"name": name, "path": path, **settings}}).data, ignore)
 
 
 def unscaled(data, samples):

@@ -25,6 +25,9 @@ _PROTOCOL = 4
 # Python fills in the first as it runs, and the second says where the class stood in its file or cell.
 _INCIDENTAL_ATTRIBUTES = ("__slotnames__", "__firstlineno__")
 
+# These say where a module was found.
+_INCIDENTAL_MEMBERS = ("__builtins__", "__cached__", "__file__", "__loader__", "__path__", "__spec__")
+
 
 class CannotPickle(Exception):
     """The message says what in the object is the cause."""
@@ -93,6 +96,9 @@ class _Pickler(pickle._Pickler):
             return self.dispatch_table[CodeType](obj.replace(co_filename=f"<{obj.co_qualname}>", co_firstlineno=1))
         if obj is sys.modules.get("__main__"):
             raise CannotPickle("it refers to the module __main__. Use that module's globals by their names")
+        if _is_own(obj):  # With its members as its state, since the modules of a package refer to each other.
+            members = {name: value for name, value in vars(obj).items() if name not in _INCIDENTAL_MEMBERS}
+            return ModuleType, (obj.__name__,), dict(sorted(members.items()))
         if (torch := sys.modules.get("torch")) and type(obj) is torch.Tensor and obj.layout == torch.strided:
             return _reduce_tensor(obj)
         reduced = self._cloudpickler.reducer_override(obj)
@@ -153,7 +159,9 @@ def _is_own_name(name: str) -> bool:
 
 def _is_own(module: Any) -> bool:
     """Whether a module is the user's Python code, and not part of Python, a library or fedwitness."""
-    members = vars(module) if type(module) is ModuleType else {}
+    if type(module) is not ModuleType:
+        return False
+    members = vars(module)
     return _is_own_source(members.get("__name__", ""), members.get("__file__"), members.get("__path__"))
 
 

@@ -81,7 +81,7 @@ def store(value: Any, label: str, form: Form) -> str:
     try:
         pickled, imports = dumps((value, _evaluated_signature(value) if form == "code" else None))
     except CannotPickle as error:
-        advice = "Or put it in a file, and name it as file.py:Object."
+        advice = "Change that, or put it in a file and name it as file.py:Object."
         raise BadSetting("", f"{label} cannot be sent to the run's processes: {error}. {advice}") from None
     header = json.dumps({"format": FORMAT, "python": _PYTHON, "form": form, "imports": imports})
     path = Path(_scratch().name, f"{label}@{_digest(form, pickled)[:DIGITS]}{SUFFIX}")

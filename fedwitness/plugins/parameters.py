@@ -87,7 +87,8 @@ def _changed(value: Any, key: str, types: list[Any], is_built_in: bool, change: 
 def _annotation(factory: Factory, parameter: inspect.Parameter) -> Any:
     holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
     with suppress(Exception):  # Checking the parameters will say what is wrong with it.
-        return get_type_hints(holder, vars(sys.modules[factory.__module__]))["it"]
+        module = sys.modules.get(factory.__module__)  # A stored object's own module need not be imported.
+        return get_type_hints(holder, vars(module) if module else {})["it"]
     return Any
 
 

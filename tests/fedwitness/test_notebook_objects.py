@@ -167,6 +167,19 @@ def test_a_module_beside_the_notebook_is_stored_as_it_was_imported(notebook, tmp
         del sys.modules["my_helper"]
 
 
+def test_a_package_whose_modules_import_each_other_is_stored_whole(notebook, tmp_path, monkeypatch):
+    write(tmp_path / "my_package/__init__.py", "import my_package.inner\nBY = 3")
+    write(tmp_path / "my_package/inner.py", "import my_package\ndef by(): return my_package.BY")
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        own = notebook("import my_package\ndef build(): return my_package.inner.by()")
+        entry = first_scenario({"model": own.build}).model
+    finally:
+        del sys.modules["my_package"], sys.modules["my_package.inner"]
+    shutil.rmtree(tmp_path / "my_package")
+    assert MODEL.bind(entry)() == 3
+
+
 def test_each_form_in_a_sweep_and_in_overrides(notebook):
     own = notebook()
     tampered = own.Clip(3)

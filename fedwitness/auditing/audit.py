@@ -20,8 +20,8 @@ from .anchoring import CheckpointComparison, read_anchors, read_checkpoint
 from .files import ModelFiles
 from .findings import AuditReport, Location
 from .refusals import Refusals
-from .replays import Supplied
 from .sources import BlockSource, block_source, folder_to_audit
+from .supplied import Supplied
 from .tasks import Tasks
 
 CODES = ("after-damage", "audit-failed", "no-task", "live-channel")

@@ -1,5 +1,7 @@
 """Every code that an audit can report."""
 
+from typing import Any
+
 from .anchoring import CheckpointComparison
 from .audit import CODES
 from .checks.registry import CHECKS
@@ -25,5 +27,5 @@ _CHAIN_CODES = (
 
 def all_codes() -> set[str]:
     """Return the codes of the registered checks, and of the checks on the ledger as a whole."""
-    parts = (*CHECKS, CheckpointComparison, Refusals, Tasks, TaskAudit)
+    parts: tuple[Any, ...] = (*CHECKS, CheckpointComparison, Refusals, Tasks, TaskAudit)
     return {*_CHAIN_CODES, *CODES, *(code for part in parts for code in part.codes)}

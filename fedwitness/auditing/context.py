@@ -9,17 +9,19 @@ from fedwitness.fl_nodes.history import Round
 
 from .files import Copy, ModelFiles
 from .findings import AuditReport, Finding
-from .replays import Supplied
+from .replays import Replays
 
 
 @dataclass
 class AuditContext:
-    """The task that is being audited, its files, and the rules that the auditor supplied."""
+    """The task that is being audited, its files, and the replays of its rules."""
 
     task: Task
     files: ModelFiles
-    supplied: Supplied
+    replays: Replays
     report: AuditReport
+    #: The task's clients at its latest global record, in node order.
+    members: tuple[str, ...] = ()
     #: Whether these records were audited before, and are read again only to set up the audit of a repair.
     is_rereading: bool = False
     #: In a repair: the task that it repairs, and the round that it closes again, as that task closed it.

@@ -1,4 +1,4 @@
-"""Holds a ledger's writer to its own checkpoint, which may be the only sign that blocks were lost."""
+"""Stops a ledger's writer if the ledger falls short of its own checkpoint, the only sign that blocks were lost."""
 
 from pathlib import Path
 

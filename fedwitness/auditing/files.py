@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 
 from fedwitness.chaincode.records import weights_file
@@ -23,13 +24,11 @@ class Copy:
 
     path: Path
     digest: str | None
+    #: Whether that is the digest in its name.
+    is_intact: bool = False
     #: The same for all hard links to the file.
     identity: str = ""
     error: str | None = None
-
-    @property
-    def is_intact(self) -> bool:
-        return self.digest == self.path.stem
 
 
 class ModelFiles:
@@ -42,10 +41,11 @@ class ModelFiles:
         self._report = report
         self._digests = KeyValues()
         self._reported: set[str] = set()
+        self._models_of = lru_cache(1024)(partial(models_folder, folder.nodes))
 
     def copies(self, sha256: str, holders: list[str]) -> list[Copy]:
         """Return the files under this digest's name that these nodes hold."""
-        paths = [models_folder(self._folder.nodes, holder) / weights_file(sha256) for holder in dict.fromkeys(holders)]
+        paths = [self._models_of(holder) / weights_file(sha256) for holder in dict.fromkeys(holders)]
         return [self._hashed(path) for path in paths if path.is_file()]
 
     def damage(self, copy: Copy, at: Location) -> Iterator[Finding]:
@@ -66,8 +66,8 @@ class ModelFiles:
         for folder in sorted(path for path in self._folder.nodes.glob("*/models") if path.is_dir()):
             with suppress(PermissionError), os.scandir(folder) as entries:
                 for entry in entries:
-                    if _MODEL_FILE.fullmatch(entry.name) and Path(entry).is_file():
-                        self._report.add(*self.damage(self._hashed(Path(entry)), Location()))
+                    if _MODEL_FILE.fullmatch(entry.name) and entry.is_file():
+                        self._report.add(*self.damage(self._hashed(folder / entry.name), Location()))
 
     def close(self) -> None:
         self._digests.close()
@@ -81,4 +81,4 @@ class ModelFiles:
                 self._report.checked["model files"] += 1
         except OSError as error:
             return Copy(path, None, error=error.strerror)
-        return Copy(path, digest.hex(), identity)
+        return Copy(path, digest.hex(), weights_file(digest.hex()) == path.name, identity)

@@ -108,15 +108,3 @@ class AuditReport:
         # A message may quote a ledger, and a notebook would typeset what stands between dollar signs.
         table = '<table class="tex2jax_ignore mathjax_ignore">'
         return f"{heading}</p>{table}<thead>{row('th', columns)}</thead><tbody>{rows}</tbody></table>{more}"
-
-
-@dataclass(frozen=True)
-class Place:
-    """Enters suspicions straight into a report."""
-
-    report: AuditReport
-    round_id: int | None = None
-    block: int | None = None
-
-    def suspect(self, code: str, node_id: str, message: str) -> None:
-        self.report.add(Location(self.round_id, self.block).suspicion(code, node_id, message))

@@ -1,138 +1,158 @@
-"""Builds a task's rules again. A name on the ledger runs only if it is built in or the auditor supplied it."""
+"""Replays the server's `Strategy`, and says when a result that differs would prove nothing."""
 
-import copy
-import hashlib
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 from fedwitness.chaincode import records
-from fedwitness.chaincode.roster import Roster
-from fedwitness.fl_nodes.defenses.base import Aggregator, Defense
-from fedwitness.fl_nodes.defenses.pipeline import Pipeline, RuleFailed
-from fedwitness.fl_nodes.selection.cohorts import Selection
+from fedwitness.fl_nodes.algorithms.base import Algorithm
+from fedwitness.fl_nodes.algorithms.optimizers import ServerOptimizer
+from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, RuleFailed, has_step
+from fedwitness.fl_nodes.strategy import Rules, Strategy
 
-from ..errors import BadSetting, InputError
-from ..plugins.files import public_name, source_digest, split_file_reference
 from ..plugins.kind import Kind
-from ..plugins.rules import AGGREGATOR, DEFENSE, SELECTOR
-from ..runs.folder import PathLike
-from ..settings.groups import PlugIn
-from .rule_files import LocalRule, NotSupplied, local_rule
+from ..plugins.rules import AGGREGATOR, ALGORITHM, DEFENSE, OPTIMIZER, SCHEDULE, SELECTOR
+from .rounding import SensitivityProbe
+from .rule_files import NotSupplied
+from .supplied import Supplied
 from .twins import Twins
 
+Result = TypeVar("Result")
 
-@dataclass(frozen=True)
-class Supplied:
-    """`rules` are by their name on the ledger and their file's digest."""
 
-    rules: dict[tuple[str, str | None], list[PlugIn]]
-    secret: str | None
-    _found: dict[str, LocalRule] = field(default_factory=dict)
+class CannotReplay(BaseException):
+    """Says why a step stays unchecked. Not an Exception, so that it passes through a rule that is reading a file."""
 
-    @classmethod
-    def read(cls, rules: Sequence[str | PlugIn], secret: PathLike | None) -> "Supplied":
-        """A rule that is given as a scenario's entry brings its files, wherever they lie."""
+
+class Replay:
+    """A strategy that follows the history step by step, or else the reason why it cannot be built.
+
+    `doubt` is a standing reason why a difference would prove nothing. A user's own rules have `twins`.
+    """
+
+    def __init__(
+        self, strategy: Strategy | str, doubt: str | None = None, twins: Twins[Strategy] | None = None
+    ) -> None:
+        self._strategy = strategy
+        self._doubt = doubt
+        self._twins = twins
+        self._has_missed_a_step = False
+
+    def run(self, step: Callable[[Strategy], Result], fingerprint: Callable[[Result], object] = repr) -> Result:
+        """Take the next step, or raise `CannotReplay`. Twins are compared by the `fingerprint` of their results."""
+        if isinstance(self._strategy, str):
+            raise CannotReplay(self._strategy)
         try:
-            by_name: dict[tuple[str, str | None], list[PlugIn]] = {}
-            for rule in rules:
-                entry = rule if isinstance(rule, PlugIn) else PlugIn.check(os.fspath(rule))
-                if (digest := source_digest(entry.name)) and split_file_reference(entry.name):
-                    entry = entry.model_copy(update={"name": os.path.abspath(entry.name)})
-                by_name.setdefault((public_name(entry.name), digest), []).append(entry)
-            return cls(by_name, None if secret is None else Path(secret).read_text("ascii").strip())
-        except BadSetting as error:
-            raise InputError(f"--rule: {error.problem}") from None
-        except (OSError, UnicodeError):
-            raise InputError(f"cannot read {secret}. Name a copy of the run's private/noise.secret.") from None
+            result = step(self._strategy)
+        except RuleFailed as error:
+            raise CannotReplay(str(error)) from None
+        if self._twins:
+            self._twins.follow(lambda twin: fingerprint(step(twin)))
+        return result
 
-    def build(self, kind: Kind, rule: records.Rule, task: records.Task, base: type = object) -> Any:
+    def miss(self) -> None:
+        """Note a step that stayed unchecked. The rules' state may now differ from the server's."""
+        self._has_missed_a_step = True
+
+    def require_certain(self, fingerprint: object, has_near_tie: bool = False) -> None:
+        """Raise `CannotReplay` unless an honest server must have got the last step's result, but for rounding."""
+        assert isinstance(self._strategy, Strategy)
+        if self._doubt:
+            raise CannotReplay(self._doubt)
+        if has_near_tie:
+            raise CannotReplay("it differs, but a rule's choice was so close that another CPU might make it otherwise")
+        if self._has_missed_a_step and (self._twins or self._strategy.has_state):
+            raise CannotReplay("it differs, but a rule remembers earlier rounds, and one of them was not checked")
+        if self._twins and not self._twins.all_give(fingerprint):
+            self._strategy = "a rule does not give the same result twice; it must draw on context.rng alone"
+            raise CannotReplay(self._strategy)
+
+
+class Replays:
+    """A task's replays. They are apart, so that a rule which is not supplied stops only the checks that need it."""
+
+    def __init__(self, task: records.Task, supplied: Supplied) -> None:
+        self._task = task
+        self._supplied = supplied
+        #: Under a server optimiser, once `aggregation` is built: how far it may amplify rounding.
+        self.probe: SensitivityProbe | None = None
+
+    @cached_property
+    def aggregation(self) -> Replay:
+        """Replays the algorithm, the defences, the aggregator and the server's optimiser."""
+        task = self._task
+        declared = [(AGGREGATOR, task.aggregator), *((DEFENSE, rule) for rule in task.defenses)]
+        declared += [
+            (kind, rule) for kind, rule in ((ALGORITHM, task.algorithm), (OPTIMIZER, task.server_optimizer)) if rule
+        ]
         try:
-            return kind.build(self._local(kind, rule, task).entry, base)
-        except BadSetting as error:
-            raise NotSupplied(f"the {kind.noun} {rule.name!r} cannot be built as declared ({error})") from None
+            rules = self._aggregation_rules()
+            if task.server_optimizer:
+                self.probe = SensitivityProbe(lambda: self._build(OPTIMIZER, task.server_optimizer, ServerOptimizer))
+                rules = replace(rules, optimizer=self.probe)
+        except NotSupplied as error:
+            return Replay(str(error))
+        return self._replay(rules, self._aggregation_rules, declared, self._doubt_of_observers(rules))
 
-    def doubt(self, kind: Kind, rules: Sequence[records.Rule], task: records.Task) -> str | None:
-        """Why a result of these rules that differs would prove nothing, if it would not. Build them first."""
-        for rule in rules:
-            if files := self._local(kind, rule, task).unpinned:
-                return f"it differs, but {rule.name!r} may read {files[0]!r}, whose digest the task does not declare"
+    @cached_property
+    def selection(self) -> Replay:
+        """Replays the selector, or the defence that draws the cohort in its place."""
+        task, defenses, doubt = self._task, [], None
+        for rule in task.defenses:
+            try:
+                defenses.append(defense := self._build(DEFENSE, rule, Defense))
+            except NotSupplied as error:
+                defenses.append(defense := Defense())
+                doubt = f"it differs, but a defence may draw the cohort, and {error}"
+            if has_step(defense, "select") and rule.name not in DEFENSE.built_in:
+                return self.aggregation  # Its draw may rest on what it has seen of the updates.
+
+        def rules() -> Rules:
+            return Rules(defenses=defenses, selector=self._build(SELECTOR, task.cohort_rule))
+
+        try:
+            return self._replay(rules(), rules, [(SELECTOR, task.cohort_rule)], doubt)
+        except NotSupplied as error:
+            return Replay(str(error))
+
+    @cached_property
+    def schedule(self) -> Replay:
+        """Replays the schedule of the learning rate."""
+        task = self._task
+        try:
+            rules = Rules(defenses=[Defense() for _ in task.defenses])
+            return Replay(Strategy(task, replace(rules, schedule=self._build(SCHEDULE, task.schedule))))
+        except NotSupplied as error:
+            return Replay(str(error))
+
+    def _replay(
+        self, rules: Rules, build: Callable[[], Rules], declared: list[tuple[Kind, records.Rule]], doubt: str | None
+    ) -> Replay:
+        task, own = self._task, [(kind, rule) for kind, rule in declared if rule.name not in kind.built_in]
+        unpinned = next(filter(None, (self._supplied.doubt(kind, rule, task) for kind, rule in own)), None)
+        return Replay(Strategy(task, rules), unpinned or doubt, Twins(lambda: Strategy(task, build())) if own else None)
+
+    def _aggregation_rules(self) -> Rules:
+        task = self._task
+        aggregator = self._build(AGGREGATOR, task.aggregator, Aggregator)
+        rules = Rules(aggregator, [self._build(DEFENSE, rule, Defense) for rule in task.defenses])
+        if task.algorithm:
+            rules = replace(rules, algorithm=self._build(ALGORITHM, task.algorithm, Algorithm))
+        if task.server_optimizer:
+            rules = replace(rules, optimizer=self._build(OPTIMIZER, task.server_optimizer, ServerOptimizer))
+        if any(defense.needs_secret for defense in rules.defenses):
+            rules = replace(rules, secret=self._supplied.secret_of(task))
+        return rules
+
+    def _doubt_of_observers(self, rules: Rules) -> str | None:
+        """No audit replays `observe`. A defence that can set its attributes there may use them in other steps."""
+        for rule, defense in zip(self._task.defenses, rules.defenses, strict=True):
+            is_frozen = getattr(getattr(defense, "__dataclass_params__", None), "frozen", False)
+            if has_step(defense, "observe") and not is_frozen:
+                return f"it differs, but {rule.name!r} may keep what it observes, as it is no frozen dataclass"
         return None
 
-    def _local(self, kind: Kind, rule: records.Rule, task: records.Task) -> LocalRule:
-        if rule.name in kind.built_in:
-            return LocalRule(PlugIn.check(rule.parameters | {"name": rule.name}), [])
-        if (key := f"{kind.noun} {task.rules_version} {rule!r}") in self._found:
-            return self._found[key]
-        is_other = rule.name in {given for given, _ in self.rules}
-        if rule.name.startswith("object:"):
-            other = "the object that you gave, or a global that it reads, is not as the task declared"
-            fix = "supply it with rules=[...] in Python, or with --rule and its file in private/objects"
-        else:
-            other, fix = "the file that you gave is not the one that the task declared", "supply it with --rule"
-        problem = NotSupplied(f"the {kind.noun} {rule.name!r} is not built in; {other if is_other else fix}")
-        for given in self.rules.get((rule.name, rule.source_sha256), []):
-            try:
-                return self._found.setdefault(key, local_rule(kind, rule, given, task.rules_version))
-            except NotSupplied as error:
-                problem = error
-        raise problem
-
-    def pipeline(self, task: records.Task) -> Pipeline:
-        aggregator = self.build(AGGREGATOR, task.aggregator, task, Aggregator)
-        defenses = [self.build(DEFENSE, rule, task, Defense) for rule in task.defenses]
-        if not any(defense.needs_secret for defense in defenses):
-            return Pipeline(task, aggregator, defenses, None)
-        if self.secret is None:
-            raise NotSupplied("its noise comes from the server's secret; supply that with --secret")
-        if hashlib.sha256(self.secret.encode()).hexdigest() != task.secret_sha256:
-            raise NotSupplied("the secret that you gave is not the one that the task declared")
-        return Pipeline(task, aggregator, defenses, self.secret)
-
-
-class CohortReplay:
-    def __init__(self, task: records.Task, supplied: Supplied) -> None:
-        def build() -> Selection:
-            upsample = next(
-                (supplied.build(DEFENSE, rule, task, Defense) for rule in task.defenses if rule.name == "upsample"),
-                None,
-            )
-            return Selection(task, supplied.build(SELECTOR, task.cohort_rule, task), upsample)
-
-        self._twins = None if task.cohort_rule.name in SELECTOR.built_in else Twins(build)
-        self._selection: Selection | str
-        try:
-            self._selection = build()
-            self._doubt = supplied.doubt(SELECTOR, [task.cohort_rule], task)
-        except NotSupplied as error:
-            self._selection = str(error)
-
-    def draw(self, roster: Roster, record: records.GlobalModel, included: list[records.LocalModel]) -> list[str] | str:
-        """The rightful cohort, or why it cannot be had."""
-        if isinstance(self._selection, str):
-            return self._selection
-        upsample = self._selection.upsample
-        favoured = [client for client in dict.fromkeys(record.favoured) if client in roster.clients]
-        step = partial(
-            Selection.draw,
-            roster=copy.deepcopy(roster) if self._twins else roster,
-            round_id=record.round_id,
-            included=included,
-            favoured=favoured[: upsample.count if upsample else 0],
-        )
-        try:
-            drawn = step(self._selection)
-        except RuleFailed as error:
-            self._selection = str(error)  # What it remembers is now out of step with the server's.
-            return self._selection
-        if self._doubt:
-            return drawn if drawn == record.cohort else self._doubt
-        if self._twins:
-            self._twins.follow(step)
-            if drawn != record.cohort and not self._twins.all_give(drawn):
-                self._selection = "the selector does not give the same cohort twice"
-                return self._selection
-        return drawn
+    def _build(self, kind: Kind, rule: records.Rule | None, base: type = object) -> Any:
+        assert rule
+        return self._supplied.build(kind, rule, self._task, base)

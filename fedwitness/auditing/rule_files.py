@@ -20,7 +20,7 @@ _SUBFOLDERS = ("", "*/", "*/*/")
 
 
 class NotSupplied(Exception):
-    pass
+    """A declared rule cannot be built from what the auditor gave."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class LocalRule:
 
 
 def local_rule(kind: Kind, rule: records.Rule, given: PlugIn, rules_version: int) -> LocalRule:
-    """`given` is the auditor's copy of the code. If it is a scenario's entry, its own files are tried first."""
+    """Match a declared rule with `given`, the auditor's copy. A scenario's entry has its own files tried first."""
     helpers = helper_digests(given.name)
     if rules_version > 1:
         pinned = {name: digest for name, digest in rule.files_sha256.items() if name.endswith(".py")}
@@ -69,14 +69,14 @@ def local_rule(kind: Kind, rule: records.Rule, given: PlugIn, rules_version: int
 
 
 def _files_named(name: str, folders: list[Path]) -> Iterator[Path]:
-    """In the folders and in two levels of subfolders, the nearest first."""
+    """Yield the files of this name in the folders and in two levels of subfolders, the nearest first."""
     for subfolders in _SUBFOLDERS if name not in ("", "..") else ():
         for folder in folders:
             yield from (folder / found for found in sorted(glob.glob(subfolders + glob.escape(name), root_dir=folder)))
 
 
 def _unpinned_copy(declared: str, folders: list[Path]) -> Path | str | None:
-    """A path that leads out of the current folder is never followed. Any other text may be no path at all."""
+    """Find a file that has no declared digest. A path that leads out of the current folder is never followed."""
     path = PurePath(declared)
     if path.is_absolute() or ".." in path.parts or declared.startswith("~"):
         return next((folder / path.name for folder in folders if os.path.isfile(folder / path.name)), None)

@@ -1,4 +1,4 @@
-"""Where an audit reads its blocks, and which of their tasks it judges."""
+"""Chooses where an audit reads its blocks, and which of their tasks it judges."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -18,14 +18,14 @@ from ..runs.stored_ledger import channel_blocks, channel_trust_roots, holds_ledg
 
 @dataclass(frozen=True)
 class BlockSource:
-    """`read` gives the blocks from the start. `scope` is a task after those that it repairs, or None for all tasks."""
+    """The blocks to audit. `scope` lists a task after those that it repairs, or is None for all tasks."""
 
     read: Callable[[], Iterator[VerifiedBlock]]
     scope: list[str] | None
 
 
 def folder_to_audit(run: PathLike | None, network: PathLike | None) -> RunFolder:
-    """With a live channel, the folder needs no ledger/. With no folder at all, there are no model files."""
+    """Open the folder. With a live channel it needs no ledger/, and may be left out."""
     if run is None:
         if network is None:
             raise InputError("name the folder that a run wrote, or a live channel with --network")
@@ -38,7 +38,7 @@ def folder_to_audit(run: PathLike | None, network: PathLike | None) -> RunFolder
 def block_source(
     folder: RunFolder, network: Path | None, task: str | None, checkpoints: Sequence[Checkpoint]
 ) -> BlockSource:
-    """On a live channel the task is `task`, else the export's, else the checkpoints'. Failing those, it is all."""
+    """Choose the blocks. On a live channel the task is `task`, else the export's, else the checkpoints', else all."""
     if network is None and task is not None:
         raise InputError("--task chooses among the tasks of a live channel, so it needs --network")
     if network is None or (task is None and holds_ledger(folder)):
@@ -57,7 +57,7 @@ def block_source(
 
 
 def _list_tasks(network: Path, lines: dict[str, list[str]]) -> None:
-    """Enter each task, after those that it repairs."""
+    """Map each task of the channel to its line: the tasks that it repairs, then itself."""
     for block in channel_blocks(network):
         for transaction in block.transactions:
             if isinstance(task := transaction.record, Task):
@@ -66,7 +66,7 @@ def _list_tasks(network: Path, lines: dict[str, list[str]]) -> None:
 
 
 def _task_of(checkpoints: Sequence[Checkpoint], trust_roots: dict[str, str]) -> str | None:
-    """A checkpoint's trust root covers the name of its task."""
+    """Return the task that the checkpoints belong to. A trust root covers the name of its task."""
     witnessed = {checkpoint.trust_root for checkpoint in checkpoints}
     tasks = [task for task, root in trust_roots.items() if root in witnessed]
     if len(tasks) > 1:

@@ -35,6 +35,7 @@ class TaskAudit:
         if closed:
             self._run(lambda check: check.on_round(closed, context))
         if isinstance(record, records.GlobalModel):
+            context.members = self._fold.members
             self._run(lambda check: check.on_open(signed, closed, context))
             context.forget_files()
 

@@ -8,7 +8,8 @@ from ..runs.entries import Entry
 from .context import AuditContext
 from .files import ModelFiles
 from .findings import AuditReport, Location
-from .replays import Supplied
+from .replays import Replays
+from .supplied import Supplied
 from .task_audit import TaskAudit
 
 
@@ -47,7 +48,7 @@ class Tasks:
 
     def _begin(self, task: records.Task, at: Location) -> None:
         if not (parent := task.repairs):
-            audit = TaskAudit(AuditContext(task, self._files, self._supplied, self._report))
+            audit = TaskAudit(AuditContext(task, self._files, Replays(task, self._supplied), self._report))
         elif parent.task_id in self._audits:
             audit = self._audit_of_repair(task)
         else:
@@ -62,8 +63,10 @@ class Tasks:
         line = [repair]  # From the repair back to the first task.
         while parent := line[-1].repairs:
             line.append(self._audits[parent.task_id].context.task)
-        discarded = AuditReport()
-        audit = TaskAudit(AuditContext(line.pop(), self._files, self._supplied, discarded, is_rereading=True))
+        first, discarded = line.pop(), AuditReport()
+        audit = TaskAudit(
+            AuditContext(first, self._files, Replays(first, self._supplied), discarded, is_rereading=True)
+        )
         for entry in self._read_again():
             record, child = entry.transaction.record, line[-1]
             if entry.refusal or entry.invalid or record.task_id != audit.context.task.task_id:

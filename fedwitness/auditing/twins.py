@@ -1,14 +1,14 @@
-"""A user's rule may draw numbers of its own, and then a result that differs proves nothing."""
+"""Tests whether a user's rule is deterministic. If it is not, a result that differs proves nothing."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
+from fedwitness.fl_nodes.defenses.base import RuleFailed
 
 Rules = TypeVar("Rules")
 
-# Of a choice between two, this many equal draws in a row come by chance once in a million.
+# A rule that picks one of two at random gives this many equal results once in a million times.
 REPEATS = 20
 
 
@@ -21,10 +21,11 @@ class Twins(Generic[Rules]):
         self._due: list[Callable[[Rules], object]] = []
 
     def follow(self, step: Callable[[Rules], object]) -> None:
+        """Queue a step that the original has taken."""
         self._due.append(step)
 
     def all_give(self, result: object) -> bool:
-        """Whether each gives this at the last step."""
+        """Take the queued steps, and return whether every copy gives this result at the last."""
         self._twins = self._twins or [self._build() for _ in range(REPEATS)]
         steps, self._due = self._due, []
         with suppress(RuleFailed):

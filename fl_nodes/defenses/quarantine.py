@@ -34,7 +34,7 @@ class Quarantine(Defense):
         require(clients >= LEAST_CLIENTS, f"{LEAST_CLIENTS} clients", clients)
 
     def before(self, updates: Updates, weights: Vector, context: RuleContext) -> Updates:
-        judge = Judge(context.tensors, context.global_model, getattr(context, "task", None))
+        judge = Judge(context.tensors, context.global_model, context.task)
         traces = list(map(judge.trace, updates))
         if context.rules_version == 1:
             scores = _scores_of_version_1(judge.trace, traces, context.samples)

@@ -71,8 +71,8 @@ def test_sigterm_ends_the_audit_and_its_process(moody, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("function", "error", "said"),
     [
-        ("fedwitness.auditing.checks.aggregation.load_weights", MemoryError(), "It ran out of memory"),
-        ("fedwitness.auditing.checks.aggregation.load_weights", OSError(5, "Input/output error"), "Input/output error"),
+        ("fedwitness.auditing.checks.aggregation.read_file", MemoryError(), "It ran out of memory"),
+        ("fedwitness.auditing.checks.aggregation.read_file", OSError(5, "Input/output error"), "Input/output error"),
         ("fedwitness.ledger_gateway.embedded.blocks.open_envelope", RecursionError(), "RecursionError"),
     ],
 )

@@ -1,15 +1,13 @@
 """Checks each round's cohort by drawing it again."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from fedwitness.chaincode import records
-from fedwitness.chaincode.roster import Roster
 from fedwitness.fl_nodes.history import Round, Signed
 
 from ..context import AuditContext
 from ..findings import Finding
-from ..replays import CohortReplay
+from ..replays import CannotReplay
 from .base import Check, location_of
 
 _MOST_NAMES = 5
@@ -21,17 +19,6 @@ class CohortCheck(Check):
     codes = ("wrong-cohort", "cohort")
     covers = (records.GlobalModel,)
 
-    def __init__(self) -> None:
-        self._replay: CohortReplay | None = None
-
-    def on_record(self, signed: Signed[Any], context: AuditContext) -> Iterable[Finding]:
-        if isinstance(signed.record, records.Task):
-            self._roster = Roster(signed.record)
-            self._replay = self._replay or CohortReplay(signed.record, context.supplied)
-        elif isinstance(signed.record, records.MembershipChange):
-            self._roster.change(signed.record)
-        return ()
-
     def on_open(
         self, signed: Signed[records.GlobalModel], last: Round | None, context: AuditContext
     ) -> Iterator[Finding]:
@@ -39,17 +26,23 @@ class CohortCheck(Check):
         has_stop_rule = task.stop_at_accuracy is not None or task.stop_at is not None
         if not record.cohort and (record.round_id > task.rounds or (last and has_stop_rule)):
             return
-        assert self._replay
-        drawn = self._replay.draw(self._roster, record, last.local_records(last.included) if last else [])
-        if isinstance(drawn, str):
-            yield at.unchecked("cohort", None, f"The cohort cannot be drawn again: {drawn}.")
-        elif record.cohort != drawn:
-            yield at.proof(
-                "wrong-cohort",
-                task.node_id,
-                f"{task.node_id} signed a cohort that the task's rule and seed do not draw: "
-                f"it added {_names(record.cohort, drawn)} and left out {_names(drawn, record.cohort)}.",
+        replay, members = context.replays.selection, context.members
+        included = last.local_records(last.included) if last else []
+        try:
+            drawn = replay.run(
+                lambda strategy: strategy.sample_clients(record.round_id, members, included, record.favoured)
             )
+            if drawn != record.cohort:
+                replay.require_certain(repr(drawn))
+                yield at.proof(
+                    "wrong-cohort",
+                    task.node_id,
+                    f"{task.node_id} signed a cohort that the task's rule and seed do not draw: "
+                    f"it added {_names(record.cohort, drawn)} and left out {_names(drawn, record.cohort)}.",
+                )
+        except CannotReplay as error:
+            replay.miss()
+            yield at.unchecked("cohort", None, f"The cohort cannot be drawn again: {error}.")
 
 
 def _names(these: list[str], but_not: list[str]) -> str:

@@ -6,7 +6,7 @@ from typing import get_args
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.faults import diverged
 from fedwitness.fl_nodes.history import Round, Signed
-from fedwitness.fl_nodes.round_rules import fault_in_metadata
+from fedwitness.fl_nodes.round_rules import fault_in_metadata, files_of, largest_file
 from fedwitness.fl_nodes.weights import UnusableModel, load_weights
 
 from ..context import AuditContext
@@ -57,6 +57,8 @@ def _check_metadata_fault(
             f"its record in block {local.block} has {record.num_samples} samples and {record.size} bytes; "
             f"the task asks for at least {task.min_samples} and at most {task.max_model_size}"
         )
+        if record.payload:
+            evidence += f". Its payload has {record.payload.size} bytes"
         yield _false_exclusion(task, record, reason, evidence, at)
 
 
@@ -64,12 +66,13 @@ def _check_file_fault(
     local: Signed[records.LocalModel], reason: str, at: Location, context: AuditContext, has_diverged: bool
 ) -> Iterator[Finding]:
     task, record, client = context.task, local.record, local.record.node_id
-    file = context.file(record.sha256, client)
-    if file is None or file.stat().st_size > task.max_model_size:
-        yield at.unchecked("exclusion", client, f"No usable file shows whether {client}'s model was {reason}.")
-        return
     try:
-        load_weights(file, task.model.tensors)
+        for signed_file, tensors in files_of(record, task):
+            file = context.file(signed_file.sha256, client)
+            if file is None or file.stat().st_size > largest_file(task):
+                yield at.unchecked("exclusion", client, f"No usable file shows whether {client}'s model was {reason}.")
+                return
+            load_weights(file, tensors)
     except UnusableModel as fault:
         if fault.reason != reason:
             yield _false_exclusion(task, record, reason, f"the file is {fault.reason} instead", at)

@@ -12,16 +12,21 @@ from .exclusions import ExclusionsCheck
 from .figures import FiguresCheck
 from .finish import FinishCheck
 from .first_model import FirstModelCheck
+from .frozen_file import FrozenFileCheck
 from .hyperparameters import HyperparametersCheck
 from .membership import MembershipCheck
 from .model_files import ModelFilesCheck
+from .payload import PayloadCheck
 from .pruning import PruningCheck
 from .quorum import QuorumCheck
 from .repair import RepairCheck
+from .server_data import ServerDataCheck
 from .updates import UpdatesCheck
 
 CHECKS: tuple[type[Check], ...] = (
     ModelFilesCheck,
+    FrozenFileCheck,
+    ServerDataCheck,
     MembershipCheck,
     DeclinesCheck,
     FiguresCheck,
@@ -35,6 +40,7 @@ CHECKS: tuple[type[Check], ...] = (
     UpdatesCheck,
     HyperparametersCheck,
     CohortCheck,
+    PayloadCheck,
     PruningCheck,  # After all that read files, since it sums up what they could not check.
     FinishCheck,
 )

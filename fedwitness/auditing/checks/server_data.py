@@ -1,0 +1,25 @@
+"""Notes the rules whose results rest on data that only the server has."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fedwitness.chaincode import records
+from fedwitness.fl_nodes.history import Signed
+
+from ..context import AuditContext
+from ..findings import Finding
+from .base import Check, location_of
+
+
+class ServerDataCheck(Check):
+    """The replay takes what the server says that its data showed as given, and a reader should know."""
+
+    codes = ("server-data",)
+    covers = (records.Task,)
+
+    def on_record(self, signed: Signed[Any], context: AuditContext) -> Iterator[Finding]:
+        task = signed.record
+        if isinstance(task, records.Task) and task.server_data_sha256 and not task.repairs:
+            rules = ", ".join(f"{label} ({digest[:12]})" for label, digest in task.server_data_sha256.items())
+            message = f"These rules use samples of {task.node_id}, with the digests given: {rules}."
+            yield location_of(signed).note("server-data", task.node_id, f"{message} What those showed is its own word.")

@@ -1,7 +1,7 @@
 """`fedwitness.debug`: steps through a run's rounds and clients, with breakpoints."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
@@ -19,6 +19,7 @@ from ..runs import locks as steering
 from ..runs.folder import PathLike
 from ..runs.results import COSTS, Metrics, read_metrics
 from ..runs.timeline import Reader, Timeline
+from ..scenarios.loading import Source
 from ..scenarios.schema import Scenario
 from ..simulation.run_result import RunResult
 from .bench import Bench, read_scenario
@@ -35,12 +36,12 @@ class Debugger:
     `scenario`.
     """
 
-    def __init__(self, run: PathLike, scenario: PathLike | None = None) -> None:
+    def __init__(self, run: PathLike, scenario: Source | None = None) -> None:
         self.folder = steering.once_started(run)
         self.stop: Stop | None = None
         self.breakpoints: list[Breakpoint] = []
         self.removed: list[str] = []
-        self._scenario_file = scenario
+        self._given_scenario = scenario
         self._reader, self._pause = Reader(self.folder), ExitStack()
         self._metrics: Metrics = {}
         self._findings: tuple[int, list[Finding]] = 0, []
@@ -171,7 +172,7 @@ class Debugger:
         return self._bench.evaluate(one, [client for client in chosen if client not in left_out], mean)
 
     def localize(self, method: str = "default", faults: int | None = None) -> Localisation:
-        model = self._scenario.model if self._scenario_file else None
+        model = self._scenario.model if self._given_scenario else None
         return localize_round(self.timeline, self.here.round_id, method, faults, model)
 
     def remove(self, *clients: str) -> None:
@@ -200,11 +201,12 @@ class Debugger:
 
     @cached_property
     def _scenario(self) -> Scenario:
-        return read_scenario(self.folder, self._scenario_file)
+        return read_scenario(self.folder, self._given_scenario)
 
     @cached_property
     def _bench(self) -> Bench:
-        return Bench(self._scenario, str(self._scenario_file or self.folder.scenario), self._await_task())
+        given = self._given_scenario or self.folder.scenario
+        return Bench(self._scenario, "scenario" if isinstance(given, Mapping) else str(given), self._await_task())
 
     def _at(self, number: int) -> Stop:
         one = self.timeline.round(number)
@@ -245,8 +247,8 @@ class Debugger:
 
     def _findings_of(self, number: int) -> list[Finding]:
         if number > self._findings[0]:
-            closed, rules = self.timeline.closed, self._scenario.rules if self._scenario_file else []
-            secret = self.folder.secret if self._scenario_file and self.folder.secret.exists() else None
+            closed, rules = self.timeline.closed, self._scenario.rules if self._given_scenario else []
+            secret = self.folder.secret if self._given_scenario and self.folder.secret.exists() else None
             report = audit(self.folder.path, rules=rules, secret=secret)
             self._findings = closed, [*report.findings, *report.unchecked, *report.notes]
         one = self.timeline.round(number)
@@ -292,6 +294,6 @@ def _fields(signed: Signed[Any]) -> dict[str, Any]:
     return {**signed.record.model_dump(), "block": signed.block, "tx_id": signed.tx_id}
 
 
-def debug(run: PathLike, scenario: PathLike | None = None) -> Debugger:
+def debug(run: PathLike, scenario: Source | None = None) -> Debugger:
     """Attach to a run, finished or live. Use it in a `with` block."""
     return Debugger(run, scenario)

@@ -26,7 +26,7 @@ from .round_rules import payload_tensors
 from .selection.base import Selector
 from .selection.sampler import ClientSampler
 from .selection.uniform import Uniform
-from .weights import Weights, first_non_finite, unflatten
+from .weights import Weights, first_non_finite, is_float, unflatten
 
 
 @dataclass(frozen=True)
@@ -143,6 +143,9 @@ class Strategy:
             step = checked(self.rules.optimizer(update, self._optimizer_state), update.shape, np.float64)
         with np.errstate(over="ignore"):
             model = unflatten(run.origin + task.server_learning_rate * step, task.model.tensors) | buffers
+        if (task.algorithm or task.server_optimizer) and first_non_finite(model):
+            # These can overshoot even finite updates, and one client's must not end the run.
+            model = {name: _saturated(values) for name, values in model.items()}
         if name := first_non_finite(model):
             raise RuleFailed(f"round {round_id}: the server's step overflows {name!r}; lower its learning rate")
         run.outcome.weights = model
@@ -232,6 +235,16 @@ class Strategy:
             updates=lambda: ((candidate.node_id, run.update_of(candidate)) for candidate in run.kept),
             payloads=lambda: ((candidate.node_id, candidate.load_payload()) for candidate in run.kept),
         )
+
+
+def _saturated(values: Vector) -> Vector:
+    """Replace each infinity by the largest number of the dtype."""
+    if not is_float(values.dtype):
+        return values
+    from ml_dtypes import finfo
+
+    largest = finfo(values.dtype).max
+    return np.asarray(np.where(np.isinf(values), np.sign(values) * largest, values), values.dtype)
 
 
 def _name(rule: records.Rule | None, default: str) -> str:

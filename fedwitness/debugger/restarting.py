@@ -45,20 +45,21 @@ def restart(
     out: PathLike | None,
     watch: Watcher,
 ) -> RunResult:
-    folder, scenario, opening = timeline.folder, bench.scenario, one.global_record.record
+    """Close the round again without the `removed` clients, in a new run folder, and train on from there."""
+    folder, scenario, record = timeline.folder, bench.scenario, one.global_record.record
     if len(reason) > MAX_REASON or not reason.isprintable():
         raise InputError(f"the reason goes on the ledger, so it is one line of at most {MAX_REASON} characters")
-    if once and (undrawn := set(removed).difference(opening.cohort)):
+    if once and (undrawn := set(removed).difference(record.cohort)):
         raise InputError(f"{min(undrawn)} was not drawn for round {one.number}, so removing it once would do nothing")
     gone = set(timeline.barred)
     barred = gone if once else gone.union(removed)
     without = {*removed, *gone, *(client for client, why in one.excluded.items() if why == "removed")}
     parent = records.Parent(
-        task_id=opening.task_id,
+        task_id=record.task_id,
         round_id=one.number,
-        sha256=opening.sha256,
+        sha256=record.sha256,
         reason=reason or "restarted from the debugger",
-        without=records.in_node_order(without.intersection(opening.cohort)),
+        without=records.in_node_order(without.intersection(record.cohort)),
     )
     _check_folder(timeline, one.number, scenario)
     try:
@@ -75,7 +76,7 @@ def restart(
 
 
 def _check_folder(timeline: Timeline, number: int, scenario: Scenario) -> None:
-    folder, server = timeline.folder, timeline.task.node_id
+    folder = timeline.folder
     if not os.access(folder.keys, os.R_OK):
         raise InputError(f"a restart signs with the run's own keys, and {folder.keys} is missing or is not yours")
     defenses = [DEFENSE.build(entry, Defense) for entry in scenario.defenses]
@@ -88,13 +89,13 @@ def _check_folder(timeline: Timeline, number: int, scenario: Scenario) -> None:
     except StateLost as error:
         raise InputError(f"round {number} cannot be restarted, since {error}") from None
     for earlier in timeline.rounds[:number]:
-        timeline.file(earlier.global_record.record.sha256, server)
-        for client in earlier.usable:
-            timeline.file(earlier.models[client].record.sha256, client)
+        for record in (earlier.global_record.record, *earlier.local_records(earlier.usable)):
+            for file in filter(None, (record, record.payload)):
+                timeline.file(file.sha256, record.node_id)
 
 
 def _check_unchanged(scenario: Scenario, timeline: Timeline) -> None:
-    """What the ledger does not declare, and the history that the repair inherits depends on. Files may have moved."""
+    """Compare what the inherited history depends on, but the ledger does not declare. Files may have moved."""
     if scenario.client_ids != timeline.clients:
         raise BadSetting("clients.count", f"the run had {len(timeline.clients)} clients")
     stored, digests = stored_scenario(timeline.folder), {}

@@ -145,13 +145,17 @@ class PipelineRun:
         self._weights = dict(zip((candidate.node_id for candidate in inputs.candidates), weights, strict=True))
         self.origin = flatten(inputs.base, self._task.model.tensors)
         self.origin.flags.writeable = False
+        # Only from a model that is ruined already can the way to a finite one be too long for a float.
+        self._may_overflow = max(self.origin.max(initial=0), -self.origin.min(initial=0)) > 1e30
         self.kept = self._admitted = list(inputs.candidates)
         self._is_streamed = pipeline.aggregator.is_mean and not pipeline.with_step("before")
         self._has_run = False
         self.outcome = Outcome()
 
     def update_of(self, candidate: Candidate) -> Vector:
-        return np.asarray(flatten(candidate.load(), self._task.model.tensors) - self.origin)
+        with np.errstate(over="ignore"):
+            update: Vector = flatten(candidate.load(), self._task.model.tensors) - self.origin
+        return np.nan_to_num(update, copy=False) if self._may_overflow else update
 
     def aggregate(self, scale: Mapping[str, float] | None = None) -> Vector:
         """Return the round's one update. Raises `Skip` if a rule cannot run, or leaves out every update."""

@@ -92,7 +92,7 @@ class Client:
 
     def make_record(self, draft: Draft, model: Weights) -> dict[str, Any]:
         store, global_record = self.node.store, draft.assignment.global_record
-        payload = self.trainer.reply(draft)
+        payload = self.trainer.reply(draft, model)
         return {
             "task_id": global_record.task_id,
             "round_id": global_record.round_id,

@@ -190,12 +190,16 @@ class Trainer:
         )
         return Training(self.engine, self.task.model.tensors, algorithm, assignment.base, context)
 
-    def reply(self, draft: Draft) -> Weights:
-        """Show the algorithm the update that is about to be sent. Returns the payload that goes beside it."""
-        context = draft.training.context
-        if not is_built_in(self.algorithm):
-            seed_libraries(generator(self.seed, context.round_id, self.node_id, "libraries/reply"))
-        update = {name: draft.update.get(name, np.zeros_like(values)) for name, values in context.global_model.items()}
+    def reply(self, draft: Draft, model: Weights) -> Weights:
+        """Show the algorithm the update just as the server will see it. Returns the payload that goes beside it."""
+        if type(self.algorithm).reply is Algorithm.reply and not self.task.payloads:
+            return {}
+        assignment = draft.assignment
+        asked, base = _asked_in(assignment.global_record), assignment.base
+        context = replace(draft.training.context, hyperparameters=asked, num_samples=draft.figures["num_samples"])
+        seed_libraries(generator(self.seed, context.round_id, self.node_id, "libraries/reply"))
+        fitting = {name: values for name, values in model.items() if name in base and values.shape == base[name].shape}
+        update = update_of(base | fitting, base, self.task.model.tensors)
         with blaming_rule(type(self.algorithm).__name__, "reply"), np.errstate(all="ignore"):
             # Honest training can diverge, and the server then excludes the client.
             return as_payload(

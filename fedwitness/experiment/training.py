@@ -14,6 +14,7 @@ from ..scenarios.training_checks import augmentation_text
 
 
 def objective_of(scenario: Scenario) -> Objective:
+    """Build the scenario's objective."""
     objective: Objective = OBJECTIVE.build(scenario.objective, Objective)
     return objective
 
@@ -49,7 +50,10 @@ def hyperparameters_of(scenario: Scenario) -> Hyperparameters:
 def engine_options(scenario: Scenario) -> dict[str, Any]:
     """The further arguments of `start_engine`."""
     own = [entry for entry in scenario.clients.augment if entry.name not in AUGMENTATION.built_in]
-    return {"own_augmentations": {augmentation_text(entry): AUGMENTATION.build(entry) for entry in own}}
+    return {
+        "objective": objective_of(scenario),
+        "own_augmentations": {augmentation_text(entry): AUGMENTATION.build(entry) for entry in own},
+    }
 
 
 def require_training(engine: Engine, scenario: Scenario) -> None:

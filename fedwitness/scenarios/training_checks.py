@@ -1,10 +1,12 @@
 """Refuses, before training, client settings that contradict each other or that a record could not state."""
 
+from fedwitness.fl_nodes.data.targets import DESCRIPTIONS
 from fedwitness.fl_nodes.learning.augmentations import as_text
+from fedwitness.fl_nodes.objectives.base import Objective, defined_at
 
 from ..errors import BadSetting, at
 from ..plugins.digests import joint_digest
-from ..plugins.experiments import AUGMENTATION
+from ..plugins.experiments import AUGMENTATION, OBJECTIVE
 from ..plugins.rules import declaration
 from ..settings.groups import PlugIn
 from .schema import Scenario
@@ -13,7 +15,9 @@ _LONGEST_TEXT = 256
 
 
 def check_training(scenario: Scenario) -> None:
-    """Check the keys under `clients` that say how to train."""
+    """Check the objective, and the keys under `clients` that say how to train."""
+    with at("objective"):
+        _check_objective(scenario.objective)
     clients = scenario.clients
     if clients.momentum and clients.optimizer != "sgd":
         raise BadSetting("clients.momentum", "this is a setting of sgd, not of adam")
@@ -27,6 +31,20 @@ def check_training(scenario: Scenario) -> None:
                 raise BadSetting(
                     "", f"its name, parameters and digest exceed the {_LONGEST_TEXT} characters of a record"
                 )
+
+
+def _check_objective(entry: PlugIn) -> None:
+    objective: Objective = OBJECTIVE.build(entry, Objective)
+    if objective.targets not in DESCRIPTIONS:
+        raise BadSetting("name", f"the `targets` of {entry.name} must be one of {', '.join(DESCRIPTIONS)}")
+    if not (defined_at(objective, "loss") or defined_at(objective, "keras_loss")):
+        raise BadSetting("name", f"{entry.name} must define `loss`, or subclass a built-in objective")
+    try:
+        direction = objective.higher_is_better
+    except ValueError as error:
+        raise BadSetting("metric", str(error)) from None
+    if type(direction) is not bool or direction != objective.directions.get(objective.metric, direction):
+        raise BadSetting("metric", f"{entry.name} sets higher_is_better to {direction!r}, against {objective.metric}")
 
 
 def check_deployed_training(scenario: Scenario) -> None:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import DataSet, Samples
-from ..weights import SAFETENSORS_DTYPES, Weights, values_digest
+from ..objectives.base import Objective
+from ..weights import SAFETENSORS_DTYPES, Weights, is_float, values_digest
 from .augmentations import Augmentation, Augmenter
 
 Optimizer = Literal["sgd", "adam"]
@@ -140,6 +141,7 @@ class EngineSetup:
     #: Builds another such model.
     build: Callable[[], Any]
     data: DataSet
+    objective: Objective
     device: str
     #: The size of the batch on which the model's outputs are examined in training mode.
     probe_size: int
@@ -208,7 +210,7 @@ def describe_tensor(
     """Describe a tensor for the task. One that takes no gradient is a buffer. `frozen` are values that never change."""
     if dtype not in SAFETENSORS_DTYPES:
         raise UnfitModel(f"its state {name!r} is {dtype}, which a model file cannot hold")
-    is_buffer = not (is_trained and dtype.startswith("float"))
+    is_buffer = not (is_trained and is_float(dtype))
     return Tensor.model_validate(
         {"name": name, "shape": list(shape), "dtype": dtype, "buffer": is_buffer}
         | {"frozen_sha256": None if frozen is None else values_digest(frozen)}
@@ -218,7 +220,7 @@ def describe_tensor(
 
 @contextmanager
 def blaming_the_model(when: str) -> Iterator[None]:
-    """Turns any failure into an `UnfitModel` that says "it fails `when`" and why."""
+    """Turn any failure into an `UnfitModel` that says "it fails `when`" and why."""
     try:
         yield
     except Exception as error:
@@ -226,6 +228,7 @@ def blaming_the_model(when: str) -> Iterator[None]:
 
 
 def failure(when: str, error: Exception) -> UnfitModel:
+    """Word an error of the model's code for the user."""
     cause = str(error) if isinstance(error, UnfitModel) else f"{type(error).__name__}: {error}"
     cause = cause.strip().removesuffix(".")
     # TensorFlow puts a stack trace in the middle of its messages.
@@ -244,23 +247,9 @@ def spread(samples: Samples, count: int) -> Samples:
 def perturbed(weights: Weights, tensors: Sequence[Tensor], scale: float, rng: np.random.Generator) -> Weights:
     """Add uniform noise of up to `scale` to the trained tensors."""
     noise = ((t, scale * (2 * rng.random(t.shape, np.float32) - 1)) for t in tensors if not t.buffer)
-    return weights | {t.name: np.asarray(weights[t.name] + values, t.dtype) for t, values in noise}
+    return weights | {t.name: np.asarray(weights[t.name] + values, weights[t.name].dtype) for t, values in noise}
 
 
 def never_alone(inputs: NDArray[Any]) -> NDArray[Any]:
-    """Doubles a batch of one for scoring, since a model that calls `squeeze()` would lose its batch axis."""
+    """Double a batch of one for scoring, since a model that calls `squeeze()` would lose its batch axis."""
     return np.concatenate([inputs, inputs]) if len(inputs) == 1 else inputs
-
-
-def judge(logits: NDArray[Any], labels: NDArray[np.int64]) -> NDArray[np.float64]:
-    """For each sample, whether it was right and its cross-entropy."""
-    logits = logits.astype(np.float64)
-    with np.errstate(all="ignore"):
-        shifted = logits - logits.max(axis=1, keepdims=True)
-        losses = np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(labels)), labels]
-    # argmax takes a NaN for the highest score, which would be right now and then.
-    return np.column_stack([(logits.argmax(axis=1) == labels) & ~np.isnan(logits).any(axis=1), losses])
-
-
-def score_of(judged: list[NDArray[np.float64]]) -> Score:
-    return Score(*np.concatenate(judged).mean(axis=0).tolist()) if judged else Score()

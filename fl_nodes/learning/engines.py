@@ -9,6 +9,8 @@ import numpy as np
 from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import DataSet
+from ..objectives.base import Objective
+from ..objectives.classification import Classification
 from ..randomness import seed_libraries
 from .augmentations import Augmentation
 from .engine import LARGEST_TRIAL_BATCH, Engine, EngineSetup, UnfitModel
@@ -22,6 +24,7 @@ def start_engine(
     seed: int,
     batch_size: int = 2,
     *,
+    objective: Objective | None = None,
     own_augmentations: Mapping[str, Augmentation] | None = None,
 ) -> tuple[Engine, list[Tensor]]:
     """Build the model and check it. `batch_size` is that of training: a model may need it, or fit no larger one."""
@@ -35,7 +38,8 @@ def start_engine(
     if sys.modules.keys() & {"torch", "keras"} != libraries:  # It imported one only now, too late for the seed.
         model = seeded_build()
     probe_size = max(2, min(batch_size, LARGEST_TRIAL_BATCH))
-    engine = _engine_for(model, EngineSetup(seeded_build, data, device, probe_size, own_augmentations or {}))
+    setup = EngineSetup(seeded_build, data, objective or Classification(), device, probe_size, own_augmentations or {})
+    engine = _engine_for(model, setup)
     tensors = engine.initialize()
     if all(tensor.buffer for tensor in tensors):
         raise UnfitModel("it has no parameter to train")

@@ -1,7 +1,7 @@
-"""Trains a Keras classifier with cross-entropy. Needs the extra `keras`."""
+"""Trains and scores a Keras model. Needs the extra `keras`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import Samples
+from ..objectives.base import defined_at
 from ..weights import Weights
 from .engine import (
     Correction,
@@ -23,19 +24,18 @@ from .engine import (
     blaming_the_model,
     describe_tensor,
     in_training,
-    judge,
     never_alone,
-    score_of,
     spread,
 )
 from .keras_steps import Stepper, optimizer_kind
 from .outputs import Array, OutputFormat, detect_format, require_scores
+from .scoring import Scorer
 
 _EVALUATION_BATCH = 500
 
 
 class KerasEngine:
-    """Images come with their channels last, unless the model's own input says otherwise."""
+    """The `Engine` for a Keras model. Images come with their channels last, unless its own input says otherwise."""
 
     def __init__(self, model: Any, setup: EngineSetup) -> None:
         if setup.device != "cpu":
@@ -43,6 +43,8 @@ class KerasEngine:
         self._model = model
         self._setup = setup
         self._data = setup.data
+        self._objective = setup.objective
+        self._scorer = Scorer(setup.objective, setup.data, "keras_loss", self._loss_of)
         self._compiled_for: tuple[Any, ...] | None = None
         declared = getattr(model, "input_shape", None) if model.built else None
         self._declared = tuple(declared[1:]) if isinstance(declared, tuple) and None not in declared[1:] else None
@@ -58,6 +60,7 @@ class KerasEngine:
             for n, w in self._weights.items()
         ]
         self._detect_formats(weights, tensors)
+        self._scorer.try_out(self._predict)
         return tensors
 
     def get_parameters(self) -> Weights:
@@ -88,15 +91,17 @@ class KerasEngine:
         self._reset_optimizer(settings, correction)
         self._seed_layers(rng)
         inputs, first_scored, totals = self._data.inputs(samples), settings.first_scored_step(len(samples)), np.zeros(3)
+        targets = self._objective.encode(samples.y, self._data)
         for number, batch in enumerate(settings.batches(len(samples), rng)):
             self._trainer.reset_metrics()
             with blaming_the_model(in_training(len(batch))):
                 x = self._arranged(augment(inputs[batch], rng))
-                logs = self._trainer.train_on_batch(x, samples.y[batch], return_dict=True)
+                logs = self._trainer.train_on_batch(x, targets[batch], return_dict=True)
             if number >= first_scored:
-                totals += len(batch) * np.array([logs["accuracy"], logs["loss"], 1], np.float64)
+                figures = [logs.get("accuracy", 0), logs["loss"], 1]
+                totals += self._objective.count(targets[batch]) * np.array(figures, np.float64)
         accuracy, mean_loss = (totals[:2] / totals[2]).tolist()
-        return Score(min(accuracy, 1.0), mean_loss)
+        return Score(min(accuracy, 1.0) if "accuracy" in logs else None, mean_loss)
 
     def module(self) -> Any:
         with blaming_the_model("to be copied"):
@@ -109,16 +114,24 @@ class KerasEngine:
         raise UnfitModel("it is a Keras model, and only a PyTorch model gives its gradients")
 
     def evaluate(self, samples: Samples, threads: int = 1, *, all_metrics: bool = False) -> Score:
-        judged = []
-        for batch in (samples[n : n + _EVALUATION_BATCH] for n in range(0, len(samples), _EVALUATION_BATCH)):
+        return self._scorer.score(samples, self._predict, all_metrics)
+
+    def _predict(self, samples: Samples) -> Iterator[NDArray[Any]]:
+        size = self._scorer.batch_size(_EVALUATION_BATCH)
+        for batch in (samples[start : start + size] for start in range(0, len(samples), size)):
             with blaming_the_model("in evaluation"):
-                logits = np.asarray(self._scorer.predict_on_batch(inputs := never_alone(self._inputs(batch))))
-                require_scores(logits.shape, len(inputs), self._data.classes)
-            judged.append(judge(logits[: len(batch)], batch.y))
-        return score_of(judged)
+                logits = np.asarray(self._predictor.predict_on_batch(inputs := never_alone(self._inputs(batch))))
+                require_scores(logits.shape, len(inputs), self._scorer.spec)
+            yield logits[: len(batch)]
+
+    def _loss_of(self, outputs: NDArray[Any], targets: NDArray[Any]) -> float:
+        value = self._objective.keras_loss(*map(keras.ops.convert_to_tensor, (outputs.astype(np.float32), targets)))
+        if not keras.ops.is_tensor(value) or math.prod(value.shape) != 1:
+            raise ValueError("`keras_loss` must return a tensor of one number, the batch's mean")
+        return float(keras.ops.convert_to_numpy(value).item())
 
     def _detect_formats(self, weights: Weights, tensors: list[Tensor]) -> None:
-        """For each mode, since a model may add a softmax only in evaluation, or further outputs only in training."""
+        """Find the outputs' format in each mode: a model may add a softmax or further outputs in only one."""
 
         def detect(size: int, is_training: bool) -> tuple[OutputFormat, "_Probe"]:
             def forward(weights: Weights) -> Any:
@@ -126,12 +139,12 @@ class KerasEngine:
                 return self._run(spread(self._data.train, size), is_training)
 
             probe = _Probe(size, forward)
-            return detect_format(probe, weights, tensors, self._data.classes), probe
+            return detect_format(probe, weights, tensors, self._scorer.spec), probe
 
-        self._scorer = _Logits(self._model, detect(2, is_training=False)[0])
+        self._predictor = _Logits(self._model, detect(2, is_training=False)[0])
         form, probe = detect(self._setup.probe_size, is_training=True)
-        # Where Keras's own loss can read the outputs, the model trains itself, with its own `train_step` if it has one.
-        is_direct = not (form.path or form.is_single) and (
+        # Where its one output is logits or a softmax, the model trains itself, with its own `train_step` if it has one.
+        is_direct = not (form.path or form.is_single or form.is_flat) and (
             form.activation is None or (form.activation == "softmax" and not _is_half(probe.forward(weights)))
         )
         self._trainer = self._model if is_direct else _Logits(self._model, form)
@@ -150,10 +163,12 @@ class KerasEngine:
             names = {id(weight): name for name, weight in self._weights.items()}
             trained = {names[id(weight)]: weight for weight in trainer.trainable_weights}
             self._stepper = Stepper(trained, settings, correction, trainer.dtype_policy.name == "mixed_float16")
+            objective, is_softmax = self._objective, self._trains_on_probabilities
+            has_accuracy = defined_at(objective, "keras_accuracy") > 0
             trainer.compile(
                 self._stepper.optimizer,
-                keras.losses.SparseCategoricalCrossentropy(from_logits=not self._trains_on_probabilities),
-                metrics=[keras.metrics.SparseCategoricalAccuracy("accuracy")],
+                _Loss(objective.keras_loss, is_softmax),
+                metrics=[_Accuracy(objective.keras_accuracy, is_softmax)] if has_accuracy else None,
                 jit_compile=False,
             )
             self._compiled_for = kind
@@ -177,7 +192,7 @@ class KerasEngine:
 
 
 class _Logits(keras.Model):  # type: ignore[misc]
-    """A model whose outputs are turned into one logit for each class."""
+    """Wraps a model, and turns its outputs into the logits that the objective takes."""
 
     def __init__(self, model: Any, form: OutputFormat) -> None:
         super().__init__(name="logits", dtype=model.dtype_policy, autocast=False)
@@ -192,6 +207,28 @@ class _Logits(keras.Model):  # type: ignore[misc]
         return self._form.to_logits(keras.ops, scores, is_recovered=recovered is not None)
 
 
+class _Loss(keras.losses.Loss):  # type: ignore[misc]
+    """The objective's loss, without the casting, masking and reducing that Keras would add."""
+
+    def __init__(self, function: Callable[[Any, Any], Any], is_softmax: bool) -> None:
+        super().__init__(name="objective")
+        self._function, self._is_softmax = function, is_softmax
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return self._function(_as_logits(y_pred, self._is_softmax), keras.ops.convert_to_tensor(y_true))
+
+
+class _Accuracy(keras.metrics.Mean):  # type: ignore[misc]
+    """The objective's accuracy on a training batch."""
+
+    def __init__(self, function: Callable[[Any, Any], Any], is_softmax: bool) -> None:
+        super().__init__(name="accuracy")
+        self._function, self._is_softmax = function, is_softmax
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        super().update_state(self._function(_as_logits(y_pred, self._is_softmax), keras.ops.convert_to_tensor(y_true)))
+
+
 @dataclass
 class _Probe:
     size: int
@@ -201,13 +238,23 @@ class _Probe:
         scores = select(self.forward(weights))
         return scores, _logits_behind(scores)
 
-    def as_array(self, value: Any) -> Array | None:
-        is_float = keras.ops.is_tensor(value) and keras.backend.is_float_dtype(value.dtype)
-        return np.asarray(keras.ops.convert_to_numpy(value), np.float64) if is_float else None
+    def shape_of(self, value: Any) -> tuple[int, ...] | None:
+        return tuple(value.shape) if keras.ops.is_tensor(value) and keras.backend.is_float_dtype(value.dtype) else None
+
+    def rows(self, tensor: Any, width: int, most: int) -> Array:
+        return np.asarray(keras.ops.convert_to_numpy(keras.ops.reshape(tensor, (-1, width))[:most]), np.float64)
+
+
+def _as_logits(scores: Any, is_softmax: bool) -> Any:
+    """Give the trainer's outputs as float32 logits. Probabilities are clipped as by Keras's own losses."""
+    if is_softmax and (recovered := _logits_behind(scores)) is not None:
+        scores, is_softmax = recovered, False
+    scores, least = keras.ops.cast(scores, "float32"), keras.config.epsilon()
+    return keras.ops.log(keras.ops.clip(scores, least, 1 - least)) if is_softmax else scores
 
 
 def _logits_behind(scores: Any) -> Any:
-    """On TensorFlow, Keras's softmax and sigmoid leave their input on their result, for its own losses."""
+    """Return the input of the softmax or sigmoid that gave the scores. Keras notes it, on TensorFlow only."""
     return getattr(scores, "_keras_logits", None)
 
 
@@ -216,7 +263,7 @@ def _is_half(scores: Any) -> bool:
 
 
 def _ids_of_frozen(model: Any) -> set[int]:
-    """All weights of a frozen layer, and those that were made trainable and then switched off, as LoRA does."""
+    """Find all weights of frozen layers, and trainable ones that were switched off, as LoRA does."""
     layers = model._flatten_layers()  # `layers` would miss those inside a layer that is no model.
     held = (layer._trainable_variables if layer.trainable else layer.weights for layer in layers)
     return {id(weight) for weights in held for weight in weights if not weight.trainable}

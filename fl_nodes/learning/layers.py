@@ -69,17 +69,26 @@ class ChannelsFirst(nn.Module):
 
 
 class LastState(nn.LSTM):
+    """An LSTM that returns only its output at the last place."""
+
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         return super().forward(inputs)[0][:, -1]
 
 
+class EveryState(nn.LSTM):
+    """An LSTM that returns only its outputs, one for each place."""
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return super().forward(inputs)[0]
+
+
 def channels_last(model: nn.Module) -> nn.Module:
-    """Faster on a CPU. Not done by the engine, since it would break a user's model that calls `view`."""
+    """Store the channels last, which is faster on a CPU. The engine cannot: a user's model may call `view`."""
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
 
 def as_keras_starts(model: nn.Module) -> nn.Module:
-    """Glorot-uniform weights and zero biases."""
+    """Initialise as Keras does: Glorot-uniform weights and zero biases."""
     for layer in model.modules():
         if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Linear) and layer.bias is not None:
             nn.init.xavier_uniform_(layer.weight)

@@ -90,6 +90,16 @@ def lstm(vocabulary: Sequence[str], classes: int) -> "Module":
     return nn.Sequential(nn.Embedding(_words(vocabulary), 32, padding_idx=0), memory, nn.Linear(128, classes))
 
 
+def lstm_lm(vocabulary: Sequence[str], classes: int) -> "Module":
+    """A language model for next-token: a learned embedding of 32 and one LSTM of 128, read at every token."""
+    from torch import nn
+
+    from .layers import EveryState
+
+    memory = EveryState(32, 128, batch_first=True)
+    return nn.Sequential(nn.Embedding(_words(vocabulary), 32), memory, nn.Linear(128, classes))
+
+
 def nlafl_emnist(input_shape: Shape, classes: int) -> "Module":
     """Convolutions of 32 and 64, one pooling, 128 units.
 
@@ -196,6 +206,7 @@ MODELS = {
         densenet,
         text_cnn,
         lstm,
+        lstm_lm,
         nlafl_emnist,
         nlafl_fashion,
         nlafl_dbpedia,

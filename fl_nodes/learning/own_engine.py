@@ -9,6 +9,7 @@ import numpy as np
 from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import Samples
+from ..objectives.base import defined_at
 from ..randomness import seed_libraries
 from ..weights import Weights
 from .engine import (
@@ -33,6 +34,16 @@ class OwnEngine:
         self._learner = learner
         self._build = setup.build
         self._data = setup.data
+        objective, name = setup.objective, type(setup.objective).__name__
+        # Its `evaluate` gives a loss and an accuracy, and no outputs from which to work out more.
+        own_code = max(defined_at(objective, method) for method in ("loss", "keras_loss", "metrics"))
+        if own_code > defined_at(objective, "sample_metrics") or "accuracy" not in objective.directions:
+            raise _unsupported(f"the objective {name} cannot be applied to it")
+        if objective.metric not in ("accuracy", "loss"):
+            raise UnfitModel(
+                f"its `evaluate` gives no {objective.metric}. Set objective.metric to accuracy or loss,"
+                " or return a PyTorch or Keras model"
+            )
 
     def initialize(self) -> list[Tensor]:
         getattr(self._learner, "initialize", lambda: None)()

@@ -1,24 +1,25 @@
-"""Trains a PyTorch classifier with cross-entropy, on one thread or on a GPU."""
+"""Trains and scores a PyTorch model, on one thread or on a GPU."""
 
 import copy
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
 from fedwitness.chaincode.records import Tensor
 
 from ..data.samples import Samples
+from ..objectives.base import Objective
 from ..randomness import seed_libraries
 from ..weights import Weights
 from .activations import ActivationRecorder
@@ -32,13 +33,12 @@ from .engine import (
     blaming_the_model,
     failure,
     in_training,
-    judge,
     never_alone,
-    score_of,
     spread,
 )
 from .outputs import Array, OutputFormat, detect_format, require_scores
 from .pooling import DeterministicPooling
+from .scoring import Scorer, Tally
 from .torch_state import TorchState
 from .torch_steps import stepper
 
@@ -52,10 +52,14 @@ _PLAIN_LOGITS = OutputFormat()
 
 
 class TorchEngine:
+    """The `Engine` for a `torch.nn.Module`."""
+
     def __init__(self, model: torch.nn.Module, setup: EngineSetup) -> None:
-        self._pristine = model
+        self._built: torch.nn.Module | None = model
         self._setup = setup
         self._data = setup.data
+        self._objective = setup.objective
+        self._scorer = Scorer(setup.objective, setup.data, "loss", partial(_loss_of, setup.objective, setup.device))
         self._device = device = setup.device
         # Token numbers stay as they are. Other inputs must match a first layer that is in bfloat16.
         first = next((value for value in model.parameters() if not is_lazy(value) and value.ndim > 1), None)
@@ -70,20 +74,24 @@ class TorchEngine:
             torch.use_deterministic_algorithms(True)
 
     def initialize(self) -> list[Tensor]:
-        self._pristine.to(self._device)
-        if any(map(is_lazy, self._pristine.state_dict(keep_vars=True).values())):
+        self._model.to(self._device)
+        if any(map(is_lazy, self._model.state_dict(keep_vars=True).values())):
             self._materialize()
-        self.state = TorchState(self._pristine)
-        model = self._model
-        is_dense = all(type(module) in _DENSE_LAYERS for module in model.modules())
-        self._evaluation_batch = max(_EVALUATION_BATCH[self._device], _DENSE_BATCH * is_dense)
-        tensors = self.state.describe()
-        self._detect_formats(tensors)
+        self.state, self._built = TorchState(self._model), None
+        is_dense = all(type(module) in _DENSE_LAYERS for module in self._model.modules())
+        usual = max(_EVALUATION_BATCH[self._device], _DENSE_BATCH * is_dense)
+        self._evaluation_batch = self._scorer.batch_size(usual)
+        tensors, weights = self.state.describe(), self.get_parameters()
+        self._detect_formats(weights, tensors)
+        self.set_parameters(weights)
+        with self._evaluating():
+            self._scorer.try_out(self._predict)
+        self.set_parameters(weights)
         return tensors
 
     @property
     def _model(self) -> torch.nn.Module:
-        return self.state.module if hasattr(self, "state") else self._pristine
+        return self.state.module if self._built is None else self._built
 
     def get_parameters(self) -> Weights:
         return self.state.get_parameters()
@@ -108,68 +116,91 @@ class TorchEngine:
         augment = self._setup.augmenter(settings)
         seed_libraries(rng)
         self._model.train()
-        inputs, labels = self._data.inputs(samples), samples.y.astype(np.int64)
-        all_x, all_y = self._tensor(inputs), torch.from_numpy(labels).to(self._device)
+        inputs, targets = self._data.inputs(samples), self._objective.encode(samples.y, self._data)
+        all_x, all_y = self._tensor(inputs), torch.from_numpy(targets).to(self._device)
         step = stepper(self.state.trained_parameters(), settings, correction)
-        first_scored, tally, own_losses = settings.first_scored_step(len(samples)), _Tally(), []
+        first_scored, tally = settings.first_scored_step(len(samples)), _BufferedTally(self._objective)
         for number, batch in enumerate(settings.batches(len(samples), rng)):
             try:
                 places = torch.from_numpy(batch)
                 # Copied into PyTorch's aligned memory, since the last bits of a product may depend on alignment.
                 x = self._tensor(augment(inputs[batch], rng)).clone() if settings.augment else all_x[places]
-                y = all_y[places]
                 with self._training_pass(len(batch)):
-                    outputs = None if loss else self._logits(x, self._training_format)
-                    value = loss(self._model, x, y) if loss else cross_entropy(outputs, y)
+                    value, outputs = self._loss(x, all_y[places], self._training_format, loss)
                 step(value)
             except Exception as error:
                 raise _failure(in_training(len(batch)), error) from error
-            if number >= first_scored and outputs is None:
-                own_losses += [value.item()] * len(batch)
-            elif number >= first_scored:
-                tally.add(outputs.detach(), labels[batch])
-        return Score(loss=float(np.mean(own_losses))) if loss else score_of(tally.judged())
+            if number >= first_scored:
+                if loss or self._scorer.has_own_loss:
+                    tally.add_loss(value.item(), targets[batch])
+                if outputs is not None:
+                    tally.add_tensor(outputs.detach(), targets[batch])
+        return tally.score()
 
     def module(self) -> torch.nn.Module:
         with blaming_the_model("to be copied"):
             return copy.deepcopy(self._model)
 
     def gradients(self, samples: Samples, loss: Loss | None = None) -> Weights:
-        self._model.eval()
         parameters, size = self.state.trained_parameters(), self._setup.probe_size
         means = {name: np.zeros(parameter.shape, np.float32) for name, parameter in parameters.items()}
-        with torch.random.fork_rng(devices=[]), blaming_the_model("to give gradients"):
+        targets = self._objective.encode(samples.y, self._data)
+        total = self._objective.count(targets)
+        with self._evaluating(), blaming_the_model("to give gradients"):
             torch.default_generator.manual_seed(0)
-            for batch in (samples[start : start + size] for start in range(0, len(samples), size)):
-                x = self._tensor(never_alone(self._data.inputs(batch)))
-                y = torch.from_numpy(never_alone(batch.y.astype(np.int64))).to(self._device)
-                value = loss(self._model, x, y) if loss else cross_entropy(self._logits(x, self._evaluation_format), y)
+            for batch in (slice(start, start + size) for start in range(0, len(samples), size)):
+                x = self._tensor(never_alone(self._data.inputs(samples[batch])))
+                y = torch.from_numpy(never_alone(targets[batch])).to(self._device)
+                value, _ = self._loss(x, y, self._evaluation_format, loss)
+                share = self._objective.count(targets[batch]) / total
                 found = torch.autograd.grad(value, list(parameters.values()), allow_unused=True)
                 for mean, gradient in zip(means.values(), found, strict=True):
                     if gradient is not None:
-                        mean += len(batch) / len(samples) * gradient.to_dense().float().cpu().numpy()
+                        mean += share * gradient.to_dense().float().cpu().numpy()
         return means
 
     def evaluate(self, samples: Samples, threads: int = 1, *, all_metrics: bool = False) -> Score:
-        self._model.eval()
-        size = self._evaluation_batch
-        batches = [samples[start : start + size] for start in range(0, len(samples), size)]
-        # A model may draw numbers even now. Pinned and put back, they change no training.
-        with torch.random.fork_rng(devices=[]), blaming_the_model("in evaluation"):
-            torch.default_generator.manual_seed(0)
-            if threads == 1:
-                return score_of(self._judge(batches))
-            step = max(1, _SAMPLES_IN_A_JOB // size)
-            parts = _pool(threads).map(self._judge, (batches[n : n + step] for n in range(0, len(batches), step)))
-            return score_of([judged for part in parts for judged in part])
+        with self._evaluating():
+            return self._scorer.score(samples, partial(self._predict, threads=threads), all_metrics)
 
-    def _judge(self, batches: list[Samples]) -> list[NDArray[np.float64]]:
-        tally = _Tally()
-        with torch.no_grad():
-            for batch in batches:
+    def _evaluating(self) -> AbstractContextManager[Any]:
+        """Switch to evaluation mode. A model may draw numbers even then, so the generator is put back afterwards."""
+        self._model.eval()
+        restoring: AbstractContextManager[Any] = torch.random.fork_rng(devices=[])
+        return restoring
+
+    def _predict(self, samples: Samples, threads: int = 1) -> Iterator[NDArray[Any]]:
+        """Yield the logits of each batch. The batches are the same for any number of threads."""
+        torch.default_generator.manual_seed(0)
+        size = self._evaluation_batch
+        job = size * max(1, self._scorer.batch_size(_SAMPLES_IN_A_JOB) // size)
+        running: deque[Future[list[NDArray[Any]]]] = deque()
+        for start in range(0, len(samples), job):
+            if threads == 1:
+                yield from self._predict_job(samples[start : start + job])
+                continue
+            running.append(_pool(threads).submit(self._predict_job, samples[start : start + job]))
+            if len(running) > 2 * threads:  # More would only fill the memory with outputs.
+                yield from running.popleft().result()
+        while running:
+            yield from running.popleft().result()
+
+    def _predict_job(self, samples: Samples) -> list[NDArray[Any]]:
+        size, outputs = self._evaluation_batch, []
+        with torch.no_grad(), blaming_the_model("in evaluation"):
+            for batch in (samples[start : start + size] for start in range(0, len(samples), size)):
                 inputs = self._tensor(never_alone(self._data.inputs(batch)))
-                tally.add(self._logits(inputs, self._evaluation_format)[: len(batch)], batch.y)
-        return tally.judged()
+                outputs.append(self._logits(inputs, self._evaluation_format).detach().cpu().numpy()[: len(batch)])
+        return outputs
+
+    def _loss(
+        self, x: torch.Tensor, y: torch.Tensor, form: OutputFormat, own: Loss | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return a batch's loss and its logits. An `own` loss runs the model itself, so it leaves no logits."""
+        if own:
+            return own(self._model, x, y), None
+        outputs = self._logits(x, form)
+        return self._objective.loss(outputs, y), outputs
 
     @contextmanager
     def _training_pass(self, batch_size: int) -> Iterator[None]:
@@ -185,7 +216,7 @@ class TorchEngine:
         recorder = ActivationRecorder() if form.is_recoverable else None
         with recorder or nullcontext():
             scores = form.select(self._model(inputs))
-        require_scores(scores.shape, len(inputs), self._data.classes)
+        require_scores(scores.shape, len(inputs), self._scorer.spec)
         recovered = recorder.logits_behind(scores) if recorder else None
         scores = scores if recovered is None else recovered
         # NumPy has no bfloat16, and float16 is too narrow for a logarithm's floor. Plain logits need none.
@@ -201,14 +232,13 @@ class TorchEngine:
         return torch.from_numpy(inputs).to(self._device, torch.bfloat16 if self._takes_bfloat16 else None)
 
     def _materialize(self) -> None:
-        """Lazy layers get their shapes and first values from a forward pass."""
+        """Give lazy layers their shapes and first values, by a forward pass."""
         self._run(self._inputs(self._data.train[np.zeros(2, int)]), is_training=False)
         if unused := [name for name, value in self._model.state_dict(keep_vars=True).items() if is_lazy(value)]:
             raise UnfitModel(f"{unused[0]!r} is lazy, and evaluation does not use it. Give that layer its sizes")
 
-    def _detect_formats(self, tensors: list[Tensor]) -> None:
-        """For each mode, since a model may add a softmax only in evaluation, or further outputs only in training."""
-        weights = self.get_parameters()
+    def _detect_formats(self, weights: Weights, tensors: list[Tensor]) -> None:
+        """Find the outputs' format in each mode: a model may add a softmax or further outputs in only one."""
 
         def detect(size: int, is_training: bool) -> OutputFormat:
             inputs = self._inputs(spread(self._data.train, size))
@@ -217,14 +247,13 @@ class TorchEngine:
                 self.set_parameters(weights)
                 return self._run(inputs.clone(), is_training)
 
-            return detect_format(_Probe(size, forward), weights, tensors, self._data.classes)
+            return detect_format(_Probe(size, forward), weights, tensors, self._scorer.spec)
 
         self._evaluation_format = detect(2, is_training=False)
         pooling = DeterministicPooling() if torch.are_deterministic_algorithms_enabled() else None
         with pooling or nullcontext():
             self._training_format = detect(self._setup.probe_size, is_training=True)
         self._pooling = pooling if pooling and pooling.was_needed else None  # It slows every operation a little.
-        self.set_parameters(weights)
 
     def _run(self, inputs: torch.Tensor, is_training: bool) -> Any:
         (self._model.train if is_training else self._model.eval)()
@@ -246,43 +275,56 @@ class _Probe:
             scores = select(self.forward(weights))
         return scores, recorder.logits_behind(scores)
 
-    def as_array(self, value: Any) -> Array | None:
-        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-        return value.detach().cpu().double().numpy() if is_float else None
+    def shape_of(self, value: Any) -> tuple[int, ...] | None:
+        return tuple(value.shape) if isinstance(value, torch.Tensor) and value.is_floating_point() else None
+
+    def rows(self, tensor: Any, width: int, most: int) -> Array:
+        return np.asarray(tensor.detach().reshape(-1, width)[:most].cpu().double())
 
 
-class _Tally:
+class _BufferedTally(Tally):
     """Judges outputs many batches at a time, but never holds them all: there may be 10,000 classes."""
 
-    def __init__(self) -> None:
+    def __init__(self, objective: Objective) -> None:
+        super().__init__(objective)
         self._outputs: list[torch.Tensor] = []
-        self._labels: list[NDArray[np.int64]] = []
-        self._judged: list[NDArray[Any]] = []
+        self._targets: list[NDArray[Any]] = []
 
-    def add(self, outputs: torch.Tensor, labels: NDArray[np.int64]) -> None:
+    def add_tensor(self, outputs: torch.Tensor, targets: NDArray[Any]) -> None:
         self._outputs.append(outputs)
-        self._labels.append(labels)
+        self._targets.append(targets)
         if len(self._outputs) * outputs.numel() >= _JUDGED_AT_ONCE:
-            self._judge()
+            self._flush()
 
-    def judged(self) -> list[NDArray[np.float64]]:
-        self._judge()
-        return self._judged
+    def score(self) -> Score:
+        self._flush()
+        return super().score()
 
-    def _judge(self) -> None:
+    def _flush(self) -> None:
         if self._outputs:
-            self._judged.append(judge(torch.cat(self._outputs).cpu().numpy(), np.concatenate(self._labels)))
-        self._outputs, self._labels = [], []
+            outputs = torch.cat(self._outputs) if len(self._outputs) > 1 else self._outputs[0]
+            self.add(outputs.cpu().numpy(), np.concatenate(self._targets))
+        self._outputs, self._targets = [], []
+
+
+def _loss_of(objective: Objective, device: str, outputs: NDArray[Any], targets: NDArray[Any]) -> float:
+    """Apply the objective's loss to arrays, and check that a model could be trained with it."""
+    with torch.enable_grad():
+        logits = torch.tensor(outputs, device=device, requires_grad=True).clone()
+        value = objective.loss(logits, torch.tensor(targets, device=device))
+    if not (isinstance(value, torch.Tensor) and value.numel() == 1 and value.requires_grad):
+        raise ValueError("`loss` must return a tensor of one number, the batch's mean, that has a gradient")
+    return value.item()
 
 
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
-    """Kept, since each new thread compiles its kernels anew."""
+    """Return a lasting pool, since each new thread compiles its kernels anew."""
     return ThreadPoolExecutor(threads)
 
 
 def _failure(when: str, error: Exception) -> UnfitModel:
-    """PyTorch's own message advises to turn determinism off, which a user cannot do here."""
+    """Word an error for the user. PyTorch advises to turn determinism off, which cannot be done here."""
     operation, is_nondeterministic, _ = str(error).partition(" does not have a deterministic implementation")
     if not is_nondeterministic:
         return failure(when, error)

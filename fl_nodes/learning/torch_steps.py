@@ -1,42 +1,56 @@
 """One step of a client's optimizer in PyTorch, with weight decay and an algorithm's correction."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from .engine import Correction, Hyperparameters
 from .torch_state import as_tensor
 
-Parameters = Mapping[str, torch.nn.Parameter]
+Parameters = Mapping[str, torch.Tensor]
 
 
 def stepper(
     parameters: Parameters, settings: Hyperparameters, correction: Correction | None
 ) -> Callable[[torch.Tensor], None]:
     """Return a function that takes one step down a batch's loss."""
-    values, rate = list(parameters.values()), settings.learning_rate
-    adjust = _Adjustment(parameters, settings.weight_decay, correction) if correction or settings.weight_decay else None
+    # bfloat16 would round small steps away, so they add up in float32 copies.
+    copies = {name: value.detach().float() for name, value in parameters.items() if value.dtype == torch.bfloat16}
+    stepped, rate = {**parameters, **copies}, settings.learning_rate
+    values, kept = list(parameters.values()), list(stepped.values())
+    adjust = _Adjustment(stepped, settings.weight_decay, correction) if correction or settings.weight_decay else None
+
+    def prepared(gradients: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+        if copies:
+            gradients = [None if one is None else one.to(value) for one, value in zip(gradients, kept, strict=True)]
+        return [adjust(name, one) for name, one in zip(stepped, gradients, strict=True)] if adjust else gradients
+
+    def copy_back() -> None:
+        for name, value in copies.items():
+            parameters[name].copy_(value)
 
     def by_hand(loss: torch.Tensor) -> None:
         gradients = torch.autograd.grad(loss, values, allow_unused=True)
         with torch.no_grad():
-            for (name, parameter), found in zip(parameters.items(), gradients, strict=True):
-                if (gradient := adjust(name, found) if adjust else found) is not None:
-                    parameter.add_(gradient, alpha=-rate)
+            for value, gradient in zip(kept, prepared(gradients), strict=True):
+                if gradient is not None:
+                    value.add_(gradient, alpha=-rate)
+            copy_back()
 
     if settings.optimizer == "sgd" and not settings.momentum:
         return by_hand  # The first call into torch.optim costs each process a second of imports.
     is_adam = settings.optimizer == "adam"
-    optimizer = torch.optim.Adam(values, rate) if is_adam else torch.optim.SGD(values, rate, settings.momentum)
+    optimizer = torch.optim.Adam(kept, rate) if is_adam else torch.optim.SGD(kept, rate, settings.momentum)
 
     def by_optimizer(loss: torch.Tensor) -> None:
-        optimizer.zero_grad()
+        for value in values:
+            value.grad = None
         torch.autograd.backward(loss)
-        if adjust:
-            with torch.no_grad():
-                for name, parameter in parameters.items():
-                    parameter.grad = adjust(name, parameter.grad)
-        optimizer.step()
+        with torch.no_grad():
+            for value, gradient in zip(kept, prepared([value.grad for value in values]), strict=True):
+                value.grad = gradient
+            optimizer.step()
+            copy_back()
 
     return by_optimizer
 

@@ -77,7 +77,7 @@ def test_pooling_without_gradients_gives_the_same_values(shape):
         torch.testing.assert_close(Halve()(inputs), nn.MaxPool2d(2)(inputs), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", models.MODELS)
+@pytest.mark.parametrize("name", sorted(models.MODELS.keys() - {"lstm-lm"}))
 def test_more_threads_give_every_built_in_model_the_same_score(data, name):
     if "vocabulary" in (wanted := inspect.signature(models.MODELS[name]).parameters) and "input_shape" not in wanted:
         data = text_data()

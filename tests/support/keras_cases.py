@@ -11,8 +11,12 @@ from keras import layers, ops
 from fedwitness.fl_nodes.learning.engine import Correction, Hyperparameters, UnfitModel
 from fedwitness.fl_nodes.learning.engines import start_engine
 from fedwitness.fl_nodes.learning.trial import run_trial
-from fedwitness.fl_nodes.nodes.training import Training
+from fedwitness.fl_nodes.learning.validation import validated
+from fedwitness.fl_nodes.objectives.classification import Classification
+from fedwitness.fl_nodes.objectives.multi_label import MultiLabel
+from fedwitness.fl_nodes.objectives.next_token import NextToken
 from tests.support.models import blobs, trained
+from tests.support.objective_data import counting, labelled
 
 SETTINGS = Hyperparameters(1, 32, 0.1)
 
@@ -103,7 +107,7 @@ def test_frozen_layers_are_pinned_and_moving_statistics_are_not():
     frozen = ["0.kernel", "1.bias", "2.gamma", "3.beta", "4.moving_mean", "5.moving_variance", "14.kernel"]
     assert [tensor.name for tensor in tensors if tensor.frozen_sha256] == frozen
     assert trained(engine, data) == without_trial
-    Training(engine, base, tensors, SETTINGS, np.random.default_rng(0))(data.train)
+    validated(engine.get_parameters(), base, tensors)
 
 
 @pytest.mark.parametrize("dtype", [None, "mixed_float16"])
@@ -136,3 +140,35 @@ def test_a_correction_and_weight_decay_reach_every_step(dtype):
         for found, expected in zip(engine.get_parameters().values(), weights, strict=True):
             np.testing.assert_allclose(found, expected.detach(), atol=1e-2 if dtype else 1e-5)
     assert all((mine == first).all() for mine, first in zip(private.get_weights(), base.values(), strict=True))
+
+
+def language_model():
+    return keras.Sequential([layers.Embedding(12, 8, mask_zero=True), layers.Dense(12, "softmax")])
+
+
+class Doubled(Classification):
+    def keras_loss(self, outputs, targets):
+        return 2 * super().keras_loss(outputs, targets)
+
+
+@pytest.mark.parametrize(
+    ("objective", "data", "build"),
+    [
+        (MultiLabel(), labelled(), lambda: Net(3, keras.activations.sigmoid)),
+        (NextToken(), counting(), language_model),
+        (Doubled(), blobs(3), lambda: Net(3, lambda z: z)),
+    ],
+)
+def test_training_reports_the_figures_that_scoring_does_and_learns(objective, data, build):
+    engine, rng = start_engine(build, data, "cpu", 0, objective=objective)[0], np.random.default_rng(0)
+    standing = engine.train(data.train, Hyperparameters(1, 32, 0.0, "adam", weight_decay=1e-4), rng)
+    before = engine.evaluate(data.train)
+    assert (standing.accuracy, standing.loss) == pytest.approx((before.accuracy, before.loss), rel=1e-5)
+    engine.train(data.train, Hyperparameters(1, 32, 0.05, "adam", weight_decay=1e-4, steps=40), rng)
+    assert engine.evaluate(data.test).accuracy > 0.85
+
+
+def test_a_loss_for_pytorch_alone_is_refused():
+    objective = type("Focal", (Classification,), {"loss": lambda self, outputs, targets: outputs.sum()})()
+    with pytest.raises(UnfitModel, match="Keras model, and the objective Focal has no `keras_loss`"):
+        start_engine(lambda: Net(3, lambda z: z), blobs(3), "cpu", 0, objective=objective)

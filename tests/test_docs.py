@@ -1,12 +1,16 @@
-"""The examples in the docs are run, so they cannot go stale."""
+"""Runs and checks the examples in the docs, so that they cannot go stale."""
 
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import fedwitness
+from fedwitness.auditing.codes import all_codes
+from fedwitness.deployment.config import CONFIGS
 from tests.support.running import ROOT, first_scenario, write
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -16,24 +20,70 @@ def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+def save_named_examples(page, folder):
+    """Save each example whose first line is a comment with its file's name."""
+    for code in (*examples(page, "python"), *examples(page, "yaml")):
+        if name := re.match(r"# (\S+\.(?:py|yaml))\n", code):
+            write(folder / name[1], code)
+
+
+def without_numbers(text):
+    """Remove spaces, figures and digests, which depend on the CPU and on the order in which clients publish."""
+    return re.sub(r"\b(?:[0-9a-f]{8,}|\d+)\b|\s+", "", text)
+
+
+def headings(page):
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)]
+
+
 @pytest.mark.parametrize(
     ("page", "number"),
     [
         ("README.md", 0),
-        ("docs/scenarios.md", 1),
-        *((f"docs/{n}.md", 0) for n in ("data", "models", "attacks", "defences", "nlafl")),
+        ("docs/scenarios.md", 2),
+        ("docs/attacks.md", 1),
+        *((f"docs/{n}.md", 0) for n in ("data", "models", "defences", "nlafl")),
     ],
 )
 def test_a_documented_scenario_runs(page, number, tmp_path):
-    for code in examples(page, "python"):
-        write(tmp_path / code.split()[1], code)
-    result = fedwitness.run(write(tmp_path / "s.yaml", examples(page, "yaml")[number]), tmp_path / "run")
+    save_named_examples(page, tmp_path)
+    scenario = write(tmp_path / "s.yaml", examples(page, "yaml")[number])
+    result = fedwitness.run(scenario, tmp_path / "run")
     assert (result.audit.verdict, result.summary["warnings"]) == ("valid", [])
 
 
-def test_the_tutorial_is_the_example_that_the_sweeps_are_tested_on():
-    assert examples("docs/plug-ins.md", "python") == ["# my_attack.py\n" + (ROOT / "examples/my_attack.py").read_text()]
-    assert (ROOT / "examples/sweep.yaml").read_text().endswith(examples("docs/plug-ins.md", "yaml")[0])
+@pytest.mark.parametrize("page", ["attacks", "plug-ins", "scenarios", "sweeps", "tutorial-attack"])
+def test_a_pages_first_scenario_is_accepted(page, tmp_path):
+    save_named_examples(f"docs/{page}.md", tmp_path)
+    scenario = write(tmp_path / "s.yaml", examples(f"docs/{page}.md", "yaml")[0])
+    assert first_scenario(scenario) != first_scenario({})
+
+
+def test_the_audit_tutorial_prints_what_it_shows(tmp_path):
+    page = "docs/tutorial-audit.md"
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for commands, shown in zip(examples(page, "sh"), examples(page, "text"), strict=True):
+        done = subprocess.run(
+            ["sh", "-c", commands], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
+        )
+        printed = without_numbers(done.stdout + done.stderr)
+        assert [line for line in shown.splitlines() if line != "..." and without_numbers(line) not in printed] == []
+
+
+def test_the_demo_tutorials_configs_are_accepted(tmp_path):
+    save_named_examples("docs/tutorial-demo.md", tmp_path)
+    served = re.findall(r"fedwitness serve (\w+) (\S+)", "".join(examples("docs/tutorial-demo.md", "sh")))
+    configs = {file: CONFIGS[role].read(tmp_path / file) for role, file in served}
+    gateway = configs.pop("gateway.yaml")
+    assert {config.gateway for config in configs.values()} == {gateway.address}
+    assert [config.scenario().clients.count for config in configs.values()] == [2, 2, 2]
+
+
+def test_the_attack_tutorial_is_the_example_that_the_sweeps_are_tested_on():
+    page = "docs/tutorial-attack.md"
+    assert examples(page, "python") == ["# my_attack.py\n" + (ROOT / "examples/my_attack.py").read_text()]
+    assert (ROOT / "examples/sweep.yaml").read_text().endswith(examples(page, "yaml")[1])
 
 
 def test_every_built_in_name_is_documented():
@@ -46,8 +96,15 @@ def test_every_built_in_name_is_documented():
 
 
 def test_the_documented_defaults_are_the_defaults(tmp_path):
-    documented = write(tmp_path / "s.yaml", examples("docs/scenarios.md", "yaml")[0])
+    documented = write(tmp_path / "s.yaml", examples("docs/scenarios.md", "yaml")[1])
     assert first_scenario(documented) == first_scenario({})
+
+
+def test_the_documented_defaults_name_every_key():
+    block = examples("docs/scenarios.md", "yaml")[1]
+    defaults = first_scenario({}).model_dump()
+    keys = {*defaults, *(key for section in ("data", "clients", "server", "network") for key in defaults[section])}
+    assert keys - set(re.findall(r"(?m)^ *(\w+):", block)) == {"workers"}
 
 
 @pytest.mark.parametrize(("page", "said"), [("commands", "valid []"), ("debugging", "6 ['client-3'] 0.9")])
@@ -58,18 +115,20 @@ def test_the_python_example_runs(page, said, tmp_path):
 
 
 def test_every_finding_is_documented():
-    sources = [*ROOT.glob("fedwitness/auditing/**/*.py"), *ROOT.glob("ledger_gateway/**/*.py")]
-    pattern = r'(?:\.prove|\.suspect|BrokenChain)\(\s*"([a-z-]+)"'
-    codes = {code for path in sources for code in re.findall(pattern, path.read_text())}
-    assert len(codes) > 20
-    assert {code for code in codes if f"`{code}`" not in (ROOT / "docs" / "audit.md").read_text()} == set()
+    page = (ROOT / "docs" / "audit.md").read_text()
+    assert len(all_codes()) > 20
+    assert {code for code in all_codes() if f"`{code}`" not in page} == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        if not anchor:
-            assert (page.parent / file).is_file()
-            continue
-        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
-        assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert (target := page.parent / (file or page.name)).is_file()
+        assert not anchor or anchor in headings(target)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = "attacks|chaincode|examples|fedwitness|fl_nodes|interceptor|ledger_gateway|network|scripts|tests"
+    named = re.findall(rf"[`\s]((?:{folders})/[\w/.-]*(?:\.py|\.yaml|/))[`\s]", page.read_text())
+    assert [name for name in named if not (ROOT / name).exists()] == []

@@ -243,7 +243,7 @@ def _saturated(values: Vector) -> Vector:
         return values
     from ml_dtypes import finfo
 
-    largest = finfo(values.dtype).max
+    largest = finfo(values.dtype).max  # type: ignore[no-untyped-call]
     return np.asarray(np.where(np.isinf(values), np.sign(values) * largest, values), values.dtype)
 
 

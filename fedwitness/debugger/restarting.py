@@ -18,6 +18,7 @@ from ..extras import needing
 from ..plugins.digests import content_digest
 from ..plugins.files import public_name
 from ..plugins.kind import Kind
+from ..plugins.object_names import OBJECT_NAME
 from ..plugins.parameters import Text, named_files, with_texts
 from ..plugins.rules import DEFENSE
 from ..runs.folder import PathLike
@@ -90,8 +91,9 @@ def _check_folder(timeline: Timeline, number: int, scenario: Scenario) -> None:
         raise InputError(f"round {number} cannot be restarted, since {error}") from None
     for earlier in timeline.rounds[:number]:
         for record in (earlier.global_record.record, *earlier.local_records(earlier.usable)):
-            for file in filter(None, (record, record.payload)):
-                timeline.file(file.sha256, record.node_id)
+            timeline.file(record.sha256, record.node_id)
+            if record.payload:
+                timeline.file(record.payload.sha256, record.node_id)
 
 
 def _check_unchanged(scenario: Scenario, timeline: Timeline) -> None:
@@ -116,6 +118,8 @@ def _check_unchanged(scenario: Scenario, timeline: Timeline) -> None:
 def _is_same(kind: Kind, digests: dict[str, str | None], stored: PlugIn, entry: PlugIn) -> bool:
     """Whether only the places of its files differ. The code that `stored` names is not loaded."""
     if public_name(stored.name) != public_name(entry.name):
+        return False
+    if OBJECT_NAME.fullmatch(stored.name) and stored.name != entry.name:  # Its name holds its digest.
         return False
     files = named_files(kind, entry)
 

@@ -46,10 +46,6 @@ class Candidate:
     record: LocalModel | None = None
     load_payload: Callable[[], Weights] = dict
 
-    @classmethod
-    def of(cls, record: LocalModel, load: Callable[[], Weights]) -> "Candidate":
-        return cls(record.node_id, record.num_samples, load, record)
-
 
 @dataclass(frozen=True)
 class RoundInputs:
@@ -114,22 +110,6 @@ class Pipeline:
     @property
     def is_robust(self) -> bool:
         return any(rule.robust for rule in self.rules.values())
-
-    @property
-    def has_state(self) -> bool:
-        return any(rule.remembers for rule in self.rules.values())
-
-    def run(self, round_id: int, base: Weights, candidates: Any, root: Any = None, said: Any = None) -> Outcome:
-        """To be removed: use `Strategy`."""
-        from types import SimpleNamespace
-
-        from ..strategy import Rules, Strategy
-
-        strategy: Any = Strategy(self.task, Rules(self.aggregator, list(self.defenses.values())))
-        strategy.pipeline = self
-        record: Any = SimpleNamespace(round_id=round_id)
-        evaluator: Any = SimpleNamespace(train=lambda *_: root)
-        return strategy.aggregate(RoundInputs(record, (), base, candidates, evaluator, said or {}))  # type: ignore[no-any-return]
 
     def with_step(self, step: str) -> dict[str, Defense]:
         return {label: defense for label, defense in self.defenses.items() if has_step(defense, step)}

@@ -1,8 +1,7 @@
 """The server: it owns the task, opens each round, and closes it with the next global model."""
 
-import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,6 +24,7 @@ from .collection import Collector, RoundResults
 from .defense_routes import DefenseRoutes
 from .evaluation import Measurement, ServerEvaluator
 from .node import Node
+from .recovery import Recovery
 from .reporter import RoundReporter
 from .runtime import ServerRuntime
 from .state import StateFolder, StateStore
@@ -217,13 +217,14 @@ class Server:
     def _start(self, first_model: Callable[[], Weights], inherited: Sequence[history.Round]) -> OpenRound:
         """Open the first round, or find the one that is open."""
         node = self.node
+        recovery = Recovery(node, self.view, self._strategy, self._evaluator, self._state, inherited)
         if found := self.view.last_global_record(node.gateway):
-            return self._resume(found, inherited)
+            return self._resume(found, recovery)
         # Round 1 waits for the joins, so that start-up does not eat into its timeout.
         if not node.runtime.has_seen_all_join():
             self._await_joins()
         if inherited:
-            return self._repair(inherited)
+            return self._repair(recovery)
         node.open_round(1)
         stored = node.store.save(weights := first_model())
         try:
@@ -253,56 +254,37 @@ class Server:
                 if gateway.clock() >= deadline:
                     return
 
-    def _repair(self, inherited: Sequence[history.Round]) -> OpenRound:
-        *earlier, again = inherited
-        record, parent = again.global_record.record, self.task.repairs
+    def _repair(self, recovery: Recovery) -> OpenRound:
+        again = recovery.inherited[-1]
         self.node.open_round(again.number)
-        included = earlier[-1].local_records(earlier[-1].included) if earlier else []
-        weights = self._restore(record, again.members, included, earlier)
-        removed = set((parent and parent.without) or ()).intersection(record.cohort)
-        results = RoundResults.before_the_rules(again).without(dict.fromkeys(removed, "removed"))
-        return OpenRound(record, 0, weights, again.members, results)
+        included, results = recovery.to_repaired_round()
+        return replace(self._invite_again(again.global_record.record, again.members, included), results=results)
 
-    def _resume(self, record: records.GlobalModel, inherited: Sequence[history.Round]) -> OpenRound:
+    def _resume(self, record: records.GlobalModel, recovery: Recovery) -> OpenRound:
         node, view, now = self.node, self.view, record.round_id
         node.emit(events.Resumed(round_id=now))
         node.open_round(now)
-        scored = node.runtime.scored
-        first_unscored = 1 if self.task.start_from and now == 1 else max(scored + 2, view.first_round, 2)
+        first_unscored = 1 if self.task.start_from and now == 1 else max(node.runtime.scored + 2, view.first_round, 2)
         for unscored in (view.global_record(node.gateway, n) for n in range(first_unscored, now + 1)):
-            self._reporter.report(
-                unscored, self._reporter.measure(self._load(unscored), unscored.round_id - 1).result, None
-            )
+            measured = self._reporter.measure(self._load(unscored), unscored.round_id - 1)
+            self._reporter.report(unscored, measured.result, None)
             self._reporter.wait()
         if record.cohort:
-            repaired = inherited[-1] if inherited else None
-            last = repaired.models if repaired else {}
-            if now > view.first_round:
-                last = view.records_of(node.gateway, now - 1)
-            own = history.rounds(self.task, view.history(node.gateway, now), repaired)
-            earlier = itertools.chain(inherited[:-1], (one for one in own if one.closing_record))
-            included = [last[client].record for client in record.included]
-            weights = self._restore(record, view.members(record.membership), included, earlier)
+            current = self._invite_again(record, view.members(record.membership), recovery.to_open_round(record))
         else:
-            weights = self._load(record)
+            current = OpenRound(record, 0, self._load(record), ())
         self._make_public(record)
         block = node.gateway.submit("metadataPublish", record).block  # It changes nothing, and tells its block.
         node.runtime.reopened(record, block, view.records_of(node.gateway, now).keys() - {node.node_id})
-        return OpenRound(record, block, weights, view.members(record.membership))
+        return replace(current, block=block)
 
-    def _restore(
-        self,
-        record: records.GlobalModel,
-        members: Sequence[str],
-        included: list[records.LocalModel],
-        earlier: Iterable[history.Round],
-    ) -> Weights:
-        """Bring the strategy to where it stood when `record` had been published. Returns that model."""
-        if not self._state.recall(record.round_id):
-            self._strategy.catch_up(earlier, self.node.store.load, self._evaluator)
+    def _invite_again(
+        self, record: records.GlobalModel, members: Sequence[str], included: list[records.LocalModel]
+    ) -> OpenRound:
+        """Draw a round that is on the ledger once more, for what that does to the plug-ins' state."""
         weights, stored = self._load(record), StoredModel(record.sha256, record.size)
         self.invite(NextModel(record.round_id, weights, stored, record.base_sha256, RoundResults(included)), members)
-        return weights
+        return OpenRound(record, 0, weights, members)
 
     def _load(self, record: records.GlobalModel) -> Weights:
         return self.node.store.load(record.sha256, record.node_id, self.task.model.tensors)

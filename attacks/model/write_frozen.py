@@ -9,9 +9,11 @@ from ..base import Attack, NodeContext
 
 @dataclass(frozen=True)
 class WriteFrozen(Attack):
-    """A client adds `shift` to every frozen tensor of the model, which no rule on updates reads."""
+    """A client sends every frozen tensor with its model, filled with `shift`. No rule on updates would read them."""
 
     shift: float = -100.0
 
     def attack_after_training(self, update: Weights, context: NodeContext) -> Weights:
-        return update | {t.name: np.full(t.shape, self.shift) for t in context.tensors if t.frozen_sha256}
+        # Tasks of the first release list their frozen tensors among the others.
+        frozen = (tensor for tensor in (*context.tensors, *context.frozen) if tensor.frozen_sha256)
+        return update | {tensor.name: np.full(tensor.shape, self.shift) for tensor in frozen}

@@ -25,8 +25,8 @@ class TorchState:
         shared = {id(value): _Frozen.replacing(value) for value in _distinct(state) if _is_frozen(value)}
         self._frozen = {name: shared[id(value)] for name, value in state.items() if id(value) in shared}
         try:
-            self._template = self._copy_of(pristine)
-            self.module = self._copy_of(self._template)
+            self._template = _copied(pristine, self._frozen)
+            self.module = _copied(self._template, self._frozen)
         except Exception as error:
             raise UnfitModel(f"each client needs its own copy of it, and copy.deepcopy fails: {error}") from None
         self._is_all_weights = _is_all_weights(self.module)
@@ -67,17 +67,17 @@ class TorchState:
                 self._template.get_parameter(name).data = frozen.share()
         # A fresh copy, or what a module keeps outside its weights would pass from client to client.
         if not self._is_all_weights:
-            self.module = self._copy_of(self._template)
+            self.module = _copied(self._template, self._frozen)
         for name, value in self.module.state_dict(keep_vars=True).items():
             if name not in self._frozen:
                 value.detach().copy_(as_tensor(weights[name]))
             elif not self._frozen[name].is_shared_with(value):
                 value.data = self._frozen[name].share()
 
-    def _copy_of(self, module: torch.nn.Module) -> torch.nn.Module:
-        state = module.state_dict(keep_vars=True) if self._frozen else {}
-        shared = {id(state[name]): torch.nn.Parameter(frozen.share(), False) for name, frozen in self._frozen.items()}
-        return copy.deepcopy(module, shared)
+    def copy(self) -> torch.nn.Module:
+        """Return a copy of `module` that may be changed freely. It shares frozen tensors until it writes to them."""
+        state = self.module.state_dict(keep_vars=True)
+        return _copied(self.module, {name: f for name, f in self._frozen.items() if f.is_shared_with(state[name])})
 
 
 class _Frozen:
@@ -114,6 +114,12 @@ class _Frozen:
         # The view must be taken before the first `share`. Later, it would count as a write.
         self._tensor, self.values = tensor, as_array(tensor)
         self.values.flags.writeable = False
+
+
+def _copied(module: torch.nn.Module, frozen: dict[str, _Frozen]) -> torch.nn.Module:
+    state = module.state_dict(keep_vars=True) if frozen else {}
+    shared = {id(state[name]): torch.nn.Parameter(values.share(), False) for name, values in frozen.items()}
+    return copy.deepcopy(module, shared)
 
 
 def as_tensor(values: np.typing.ArrayLike) -> torch.Tensor:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import fedwitness
 from fedwitness.chaincode.records import ModelSpec
 from fedwitness.errors import BadSetting
 from fedwitness.experiment.learner import Learner
@@ -14,6 +15,7 @@ from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.learning.engine import Hyperparameters, UnfitModel
 from fedwitness.fl_nodes.weights import UnusableModel
 from fedwitness.scenarios.schema import Scenario
+from tests.support.in_process import play
 from tests.support.models import blobs
 from tests.support.running import write
 
@@ -157,8 +159,46 @@ def test_a_write_to_a_frozen_tensor_is_caught_and_reaches_no_other_client(learne
     assert one_round(own.engine, first) == expected
 
 
+def test_a_copy_of_the_module_shares_frozen_tensors_until_it_writes(learner):
+    own = learner()
+    first, copied = own.engine.get_parameters(), own.engine.state.copy()
+    frozen = own.frozen_weights()["backbone.weight"]
+    assert torch._C._data_address(copied.again.weight) == frozen.ctypes.data
+    for parameter in copied.parameters():
+        parameter.data.zero_()
+    assert frozen.any() and own.engine.state.module.backbone.weight.any()
+    np.testing.assert_equal(own.engine.get_parameters(), first)
+
+
 def test_a_broken_tie_is_caught(learner):
     engine = learner().engine
     engine.state.module.second.weight = nn.Parameter(torch.zeros(16, 16))
     with pytest.raises(UnfitModel, match=r"'second\.weight' is no longer tied to 'first\.weight'"):
         engine.get_parameters()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"server": {"aggregator": "median"}},
+        {"server": {"optimizer": "momentum"}},
+        {"defenses": ["norm-clip"], "attacks": [{"name": "scale", "factor": 3, "clients": ["client-0"]}]},
+    ],
+)
+def test_a_bfloat16_model_learns_and_audits_as_valid(tmp_path, keys):
+    model = {"name": f"{write(tmp_path / 'models.py', MODELS)}:Tied", "dtype": "bfloat16", "width": 64}
+    played = play(tmp_path, model=model, clients={"count": 3, "epochs": 3, "learning_rate": 0.1}, **keys)
+    assert played.rounds[-1].accuracy > 0.4 and played.audit().verdict == "valid"
+    first, final = fedwitness.load_model(tmp_path, 0), fedwitness.load_model(tmp_path)
+    assert {values.dtype.name for values in final.values()} == {"bfloat16"}
+    assert {name for name in final if (final[name] != first[name]).any()} == {*TRAINED, "second.weight"}
+    assert max(record["size"] for record in fedwitness.ledger(tmp_path)) < 1.1 * sum(final[n].nbytes for n in TRAINED)
+
+
+def test_a_run_starts_where_another_ended_even_with_another_seeds_backbone(tmp_path):
+    keys = {"model": f"{write(tmp_path / 'models.py', MODELS)}:Tied", "rounds": 2, "keep_models": 1}
+    earlier = play(tmp_path / "earlier", **keys)
+    later = play(tmp_path / "later", **keys | {"seed": 1, "keep_models": "all"}, start_from=str(earlier.folder))
+    assert (later.rounds[0].round, later.rounds[0].loss) == (0, earlier.rounds[-1].loss)
+    np.testing.assert_equal(fedwitness.load_model(later.folder, 0), fedwitness.load_model(earlier.folder))
+    assert later.audit().verdict == "valid"

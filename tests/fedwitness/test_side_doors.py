@@ -1,4 +1,4 @@
-"""Ways round a robust rule that do not go through the update: frozen tensors, buffers and claims."""
+"""Attacks that bypass a robust rule, since they do not go through the update: frozen tensors, buffers and claims."""
 
 from functools import partial
 
@@ -7,11 +7,14 @@ import pytest
 
 import fedwitness
 from fedwitness.chaincode.records import Task
-from fedwitness.fl_nodes.defenses.pipeline import Candidate, Pipeline
+from fedwitness.fl_nodes.defenses.pipeline import Candidate
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
+from fedwitness.fl_nodes.strategy import Rules, Strategy
 from fedwitness.fl_nodes.weights import UnusableModel, load_weights, values_digest
 from scripts import side_doors
 from tests.support.history import TENSORS, model
+from tests.support.in_process import play
+from tests.support.rules import aggregate
 from tests.support.running import SMALL, write
 
 ROBUST = [name for name in AGGREGATORS if name != "fedavg"]
@@ -19,12 +22,12 @@ GUARDS = ["norm-clip", "adaptive-clip", "nnm", "quarantine"]
 
 
 @pytest.fixture
-def pipeline(history):
+def strategy(history):
     def build(name, **changes):
         aggregator, defenses = ("fedavg", [name]) if name in DEFENSES else (name, [])
         rules = {"aggregator": {"name": aggregator}, "defenses": [{"name": defense} for defense in defenses]}
         task = Task.model_validate(history.task_fields(**rules, **{"rules_version": 2, "weighting": "equal"} | changes))
-        return Pipeline(task, AGGREGATORS[aggregator](), [DEFENSES[defense]() for defense in defenses], None)
+        return Strategy(task, Rules(AGGREGATORS[aggregator](), [DEFENSES[defense]() for defense in defenses]))
 
     return build
 
@@ -39,31 +42,33 @@ def honest(count, dtype=np.float32):
 
 
 @pytest.mark.parametrize("name", ROBUST + GUARDS)
-def test_the_most_typical_update_does_not_carry_its_buffers_in(pipeline, name):
+def test_the_most_typical_update_does_not_carry_its_buffers_in(strategy, name):
     root = model(0.2, steps=10) if name == "fltrust" else None
-    outcome = pipeline(name).run(1, model(0), candidates([model(0.2, steps=10**9), *honest(8)]), root)
+    outcome = aggregate(strategy(name), 1, model(0), candidates([model(0.2, steps=10**9), *honest(8)]), root)
     assert outcome.weights["steps"] in (10, 11)
 
 
 @pytest.mark.parametrize("name", ["foolsgold", "norm-clip", "adaptive-clip"])
-def test_one_of_two_does_not_decide_the_buffers(pipeline, name):
-    outcome = pipeline(name).run(1, model(0), candidates([model(0.2, steps=10**9), *honest(1)]))
+def test_one_of_two_does_not_decide_the_buffers(strategy, name):
+    outcome = aggregate(strategy(name), 1, model(0), candidates([model(0.2, steps=10**9), *honest(1)]))
     assert outcome.weights["steps"] == 10
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", sorted({*ROBUST, *GUARDS} - {"foolsgold", "nnm"}))
-def test_the_largest_values_that_a_file_may_hold_neither_stop_a_rule_nor_move_it(pipeline, history, name, dtype):
+def test_the_largest_values_that_a_file_may_hold_neither_stop_a_rule_nor_move_it(strategy, history, name, dtype):
     spec = history.task_fields()["model"] | {"tensors": [TENSORS[0] | {"dtype": dtype}, TENSORS[1]]}
     huge = {"w": np.full((2, 3), np.finfo(dtype).max, dtype), "steps": np.array(0)}
     base, (root, *others) = model(0) | {"w": model(0)["w"].astype(dtype)}, honest(9, dtype)
-    outcome = pipeline(name, model=spec).run(1, base, candidates([huge, *others]), root if name == "fltrust" else None)
+    outcome = aggregate(
+        strategy(name, model=spec), 1, base, candidates([huge, *others]), root if name == "fltrust" else None
+    )
     np.testing.assert_allclose(outcome.weights["w"], model(0.2)["w"], atol=0.15)
 
 
 @pytest.mark.parametrize("name", ["median", "trimmed-mean", "geometric-median", "centered-clipping", "flame"])
-def test_a_rule_that_needs_a_majority_skips_a_round_of_two(pipeline, name):
-    outcome = pipeline(name).run(1, model(0), candidates(honest(2)))
+def test_a_rule_that_needs_a_majority_skips_a_round_of_two(strategy, name):
+    outcome = aggregate(strategy(name), 1, model(0), candidates(honest(2)))
     assert outcome.weights is None and set(outcome.excluded.values()) == {f"precondition:{name}"}
 
 
@@ -103,20 +108,21 @@ def test_one_attacker_of_nine_costs_little_and_nobody_else_is_named(rule, doors,
         assert clean - accuracy <= side_doors.BAR and named <= {side_doors.ATTACKER}, door
 
 
-def test_a_frozen_tensor_stays_as_it_was_and_the_audit_confirms_the_exclusion(tmp_path):
-    result = fedwitness.run(side_doors.scenario("fedavg", "write-frozen") | {"rounds": 1}, tmp_path / "run")
-    assert fedwitness.ledger(result)[-1]["excluded"] == {"client-0": "frozen-changed"}
-    report = fedwitness.audit(result)
+def test_a_client_that_sends_frozen_tensors_is_excluded_and_the_audit_names_it(tmp_path):
+    attacks = [{"name": "write-frozen", "clients": ["client-0"]}]
+    played = play(tmp_path, rounds=1, model=side_doors.BASE["model"], attacks=attacks)
+    assert fedwitness.ledger(tmp_path)[-1]["excluded"] == {"client-0": "too-large"}
+    report = played.audit()
     assert (report.verdict, [(f.code, f.node_id) for f in report.findings]) == (
         "valid",
         [("unusable-model", "client-0")],
     )
 
 
-def test_a_claim_that_excuses_a_long_update_gives_it_no_pull_under_quarantine(pipeline):
+def test_a_claim_that_excuses_a_long_update_gives_it_no_pull_under_quarantine(strategy):
     base, models = model(0), honest(8)
     liar = Candidate("client-8", 1000, partial(model, 20))
-    outcome = pipeline("quarantine").run(1, base, [*candidates(models), liar])
+    outcome = aggregate(strategy("quarantine"), 1, base, [*candidates(models), liar])
     np.testing.assert_allclose(outcome.weights["w"], model(0.2)["w"], atol=0.1)
 
 
@@ -128,10 +134,10 @@ def test_claims_weigh_under_a_robust_rule_only_when_asked_to(run):
     assert final_model([]) == final_model(claiming) != final_model(claiming, weighting="samples")
 
 
-def test_a_false_sample_count_gets_no_large_client_excluded(pipeline):
+def test_a_false_sample_count_gets_no_large_client_excluded(strategy):
     steps, claimed = [0.1, 0.1, 0.1, 1.0, 1.0], [101, 10, 10, 100, 100]
     clients = [Candidate(f"client-{n}", claimed[n], partial(model, step)) for n, step in enumerate(steps)]
-    assert not pipeline("quarantine").run(1, model(0), clients).excluded.keys() - {"client-0"}
+    assert not aggregate(strategy("quarantine"), 1, model(0), clients).excluded.keys() - {"client-0"}
 
 
 def test_a_server_that_signs_a_false_median_gets_a_proof(history, tmp_path):
@@ -184,7 +190,7 @@ def test_under_a_plain_mean_the_audit_names_who_spoilt_the_buffers(tmp_path):
 
 
 @pytest.mark.parametrize(("version", "excluded"), [(1, {"client-4": "filtered:quarantine"}), (2, {})])
-def test_quarantine_judges_a_converged_round_by_the_version_that_its_task_declares(pipeline, version, excluded):
-    rules = pipeline("quarantine", rules_version=version)
-    assert not rules.run(1, model(0), candidates([model(1.0)] * 5)).excluded
-    assert rules.run(2, model(0), candidates([*[model(0.01)] * 4, model(0.1)])).excluded == excluded
+def test_quarantine_judges_a_converged_round_by_the_version_that_its_task_declares(strategy, version, excluded):
+    rules = strategy("quarantine", rules_version=version)
+    assert not aggregate(rules, 1, model(0), candidates([model(1.0)] * 5)).excluded
+    assert aggregate(rules, 2, model(0), candidates([*[model(0.01)] * 4, model(0.1)])).excluded == excluded

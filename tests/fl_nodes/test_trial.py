@@ -14,9 +14,9 @@ from fedwitness.fl_nodes.learning.engine import Hyperparameters, UnfitModel
 from fedwitness.fl_nodes.learning.engines import start_engine
 from fedwitness.fl_nodes.learning.pooling import DeterministicPooling
 from fedwitness.fl_nodes.learning.trial import run_trial
-from fedwitness.fl_nodes.nodes.training import Training
 from fedwitness.fl_nodes.weights import values_digest
 from tests.support.models import Net, blobs, trained
+from tests.support.rules import training_of
 from tests.support.running import cli, write
 
 DATA, SETTINGS = blobs(3), Hyperparameters(1, 32, 0.1)
@@ -29,7 +29,7 @@ def tried(build, sizes=(97,), settings=SETTINGS, data=DATA):
 
 def published(engine, tensors, data=DATA):
     """A client's model after one round."""
-    training = Training(engine, engine.get_parameters(), tensors, SETTINGS, np.random.default_rng(0))
+    training = training_of(engine, engine.get_parameters(), tensors, SETTINGS)
     return training.model(training(data.train))
 
 

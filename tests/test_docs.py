@@ -114,6 +114,12 @@ def test_the_python_example_runs(page, said, tmp_path):
     assert said in done.stdout
 
 
+def test_the_architecture_page_leads_through_at_most_eight_files():
+    files = re.findall(r"(?m)^\d+\. `(\S+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    assert 0 < len(files) <= 8
+    assert [file for file in files if not (ROOT / file).is_file()] == []
+
+
 def test_every_finding_is_documented():
     page = (ROOT / "docs" / "audit.md").read_text()
     assert len(all_codes()) > 20

@@ -19,8 +19,11 @@ if TYPE_CHECKING:
     from .fl_nodes.data.samples import DataSet, Samples
     from .fl_nodes.data.source import DataSource
     from .fl_nodes.defenses.base import Aggregator, CannotRun, Defense, RuleContext
-    from .fl_nodes.learning.engine import Correction
-    from .fl_nodes.objectives.base import Objective
+    from .fl_nodes.learning.engine import Correction, Hyperparameters, Score
+    from .fl_nodes.objectives.base import Objective, OutputSpec, Predictions
+    from .fl_nodes.objectives.classification import Classification
+    from .fl_nodes.objectives.multi_label import MultiLabel
+    from .fl_nodes.objectives.next_token import NextToken
     from .fl_nodes.weights import UnusableModel
     from .forensics.localize import Localisation, localize
     from .interceptor.actions import Delay, Drop, Forward, Modify, Reset
@@ -54,8 +57,11 @@ _HOMES = {
     ".fl_nodes.data.samples": ("DataSet", "Samples"),
     ".fl_nodes.data.source": ("DataSource",),
     ".fl_nodes.defenses.base": ("Aggregator", "CannotRun", "Defense", "RuleContext"),
-    ".fl_nodes.learning.engine": ("Correction",),
-    ".fl_nodes.objectives.base": ("Objective",),
+    ".fl_nodes.learning.engine": ("Correction", "Hyperparameters", "Score"),
+    ".fl_nodes.objectives.base": ("Objective", "OutputSpec", "Predictions"),
+    ".fl_nodes.objectives.classification": ("Classification",),
+    ".fl_nodes.objectives.multi_label": ("MultiLabel",),
+    ".fl_nodes.objectives.next_token": ("NextToken",),
     ".fl_nodes.weights": ("UnusableModel",),
     ".forensics.localize": ("Localisation", "localize"),
     ".interceptor.actions": ("Delay", "Drop", "Forward", "Modify", "Reset"),
@@ -75,6 +81,7 @@ __all__ = [
     "BroadcastContext",
     "CannotRun",
     "Chunk",
+    "Classification",
     "ClientContext",
     "CollusionContext",
     "Context",
@@ -89,18 +96,24 @@ __all__ = [
     "FedwitnessError",
     "Finding",
     "Forward",
+    "Hyperparameters",
     "InputError",
     "Knowledge",
     "Localisation",
     "MeasureContext",
     "Modify",
+    "MultiLabel",
+    "NextToken",
     "NodeContext",
     "Objective",
+    "OutputSpec",
+    "Predictions",
     "Reset",
     "RuleContext",
     "RunFailed",
     "RunResult",
     "Samples",
+    "Score",
     "ServerContext",
     "ServerOptimizer",
     "Stop",

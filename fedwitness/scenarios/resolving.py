@@ -54,7 +54,7 @@ def resolve(values: Any) -> Scenario:
     filled["clients"]["per_round"] = scenario.cohort_size
     filled["data"], usual_model = _filled_data(scenario.data)
     with at("objective"):
-        usual_model = "lstm" if OBJECTIVE.build(scenario.objective, Objective).targets == "tokens" else usual_model
+        usual_model = OBJECTIVE.build(scenario.objective, Objective).default_model or usual_model
     model = scenario.model if "model" in scenario.model_fields_set else PlugIn(name=usual_model)
     filled["model"] = _filled("model", MODEL, model)
     for key in (key for key in KINDS if key not in _FILLED_APART):

@@ -184,22 +184,21 @@ class PipelineRun:
         return self.outcome.root_model
 
     def _updates(self, scale: Mapping[str, float] | None) -> Any:
-        """A matrix or, for the plain mean, one row at a time."""
+        """Return the updates as a matrix or, for the plain mean, one row at a time."""
         origin = self.origin
 
         def row(candidate: Candidate) -> Vector:
             update = self.update_of(candidate)
-            if scale is None:
-                return update
-            with np.errstate(over="ignore"):
-                return np.asarray(np.nan_to_num(update * origin.dtype.type(scale[candidate.node_id])))
+            if scale is not None:
+                with np.errstate(over="ignore"):
+                    update = np.nan_to_num(update * origin.dtype.type(scale[candidate.node_id]))
+            if self._task.rules_version > 1 and origin.dtype == np.float64:
+                np.clip(update, -_LARGEST, _LARGEST, out=update)
+            return update
 
         if self._is_streamed:
             return map(row, self.kept)
-        updates = np.fromiter(map(row, self.kept), np.dtype((origin.dtype, origin.shape)), len(self.kept))
-        if self._task.rules_version > 1 and origin.dtype == np.float64:
-            np.clip(updates, -_LARGEST, _LARGEST, out=updates)
-        return updates
+        return np.fromiter(map(row, self.kept), np.dtype((origin.dtype, origin.shape)), len(self.kept))
 
     def _weights_of(self, candidates: Sequence[Candidate]) -> Vector:
         return np.array([self._weights[candidate.node_id] for candidate in candidates], np.float64)

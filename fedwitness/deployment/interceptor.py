@@ -1,11 +1,11 @@
 """Runs `fedwitness serve interceptor`: a relay with attacks on traffic, for nodes whose config names it."""
 
 import asyncio
-from typing import Any
 
 from fedwitness.attacks.base import CLIENT_HOOKS, OPERATOR_HOOKS, PACKET_HOOKS, SERVER_HOOKS, Attack, overridden
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.attacks.on_traffic import Ends, TrafficAttack
+from fedwitness.fl_nodes.events import AttackActed, Event
 from fedwitness.interceptor.preamble import Door
 from fedwitness.interceptor.relay import Relay
 from fedwitness.ledger_gateway.transport.calling import split_address
@@ -26,14 +26,14 @@ def serve_interceptor(config: InterceptorConfig, status: Status) -> None:
         raise BadSetting("nodes", f"it must list {SERVER}, and each client")
     ends = Ends(SERVER, frozenset(config.nodes) - {SERVER}, frozenset())
 
-    def report(kind: Any, /, **details: Any) -> None:
-        details = details or vars(kind)
-        status.log(f"{config.attacks[details['attack']].name}: {details['action']} on the link of {details['node_id']}")
+    def log_act(event: Event) -> None:
+        if isinstance(event, AttackActed):
+            status.log(f"{config.attacks[event.attack].name}: {event.action} on the link of {event.node_id}")
 
     attacks = []
     for index, entry in enumerate(config.attacks):
         with at(f"attacks.{index}"):
-            attacks.append(TrafficAttack(_campaign(index, entry, ends), ends, lambda: 1, report))
+            attacks.append(TrafficAttack(_campaign(index, entry, ends), ends, lambda: 1, log_act))
     doors = {name: Door(split_address(address), secret="") for name, address in config.nodes.items()}
     relay = Relay(own_listener(config), doors, [tap for attack in attacks for tap in attack.taps])
     status.answer_checks()

@@ -1,18 +1,10 @@
 """Writes a deployed node's events to its log."""
 
-from typing import Any
-
 from fedwitness.fl_nodes import events
 from fedwitness.fl_nodes.events import Event
 
-from ..runs.journal import typed
 from ..runs.results import format_number
 from .status import Status
-
-
-def tell(event: Any, status: Status, metric: str = "accuracy") -> None:
-    """The old name of `log_event`, to be deleted with the old form of the call."""
-    log_event(typed(event), status, metric)
 
 
 def log_event(event: Event, status: Status, metric: str) -> None:

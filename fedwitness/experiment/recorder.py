@@ -14,7 +14,6 @@ from fedwitness.fl_nodes.events import Event
 from ..errors import DamagedLedger, InputError
 from ..runs import events as run_events
 from ..runs.folder import RunFolder, write_json
-from ..runs.journal import typed
 from ..runs.repair import Repair
 from ..runs.results import COSTS, read_metrics, read_truth
 from ..runs.timeline import Timeline
@@ -93,9 +92,9 @@ class Recorder:
             self.record(event)
         self._earlier_seconds = sum(row["seconds"] or 0 for row in self.metrics if row["round"] > inherited)
 
-    def record(self, event: Event | dict[str, Any]) -> None:
+    def record(self, event: Event) -> None:
         """Take in one event."""
-        match event := typed(event):
+        match event:
             case events.ModelEvent():
                 pass  # Most events are these, so they skip the other cases.
             case events.CostMeasured():

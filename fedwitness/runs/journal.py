@@ -39,10 +39,9 @@ class EventWriter:
 
     descriptor: int
 
-    def __call__(self, event: Event | str, /, **details: Any) -> None:
-        stored = {"kind": event, **details} if isinstance(event, str) else _as_stored(event)
+    def __call__(self, event: Event) -> None:
         # The first newline keeps a line that was cut short from spoiling this one.
-        line = b"\n%s\n" % _ENCODER.encode(stored).encode()
+        line = b"\n%s\n" % _ENCODER.encode(_as_stored(event)).encode()
         if os.write(self.descriptor, line) < len(line):
             os.write(self.descriptor, line)  # Raises the error that cut the first write short.
 
@@ -125,15 +124,3 @@ def _from_stored(stored: dict[str, Any]) -> Event | None:
         return event_type(**stored)
     except TypeError:  # Another release may have written further fields.
         return event_type(**{field.name: stored[field.name] for field in fields(event_type) if field.name in stored})
-
-
-def stored_events(journal: Path, kind: str) -> list[dict[str, Any]]:
-    """The old form of `read_events`, to be deleted with the old form of the call."""
-    return [vars(event) for event in read_events(journal, _TYPES[kind])]
-
-
-def typed(event: Any) -> Any:
-    """To be deleted with the old form of the call."""
-    if isinstance(event, dict):
-        return event["kind"] if isinstance(event["kind"], Event) else _from_stored(dict(event))
-    return event

@@ -24,12 +24,19 @@ _BYTES_OF_A_CLIENT = 5 * _DISK_BLOCK
 _BYTES_OF_ANY_RUN = {"embedded": 10**7, "fabric": 2 * 10**8}
 
 
-def estimate(scenario: Scenario, model: ModelSpec, payloads: Payloads | None, rounds_done: int) -> int:
-    """Return the bytes that the run has yet to write, if it runs every round."""
+def estimate(
+    scenario: Scenario, model: ModelSpec, payloads: Payloads | None, rounds_done: int, *, has_client_state: bool = False
+) -> int:
+    """Return the bytes that the run has yet to write, if it runs every round.
+
+    With `has_client_state`, the algorithm keeps a model's worth on each client, as SCAFFOLD does.
+    """
     model_file = _file_size(model.tensors)
     from_server, from_client = (_file_size(payloads.server), _file_size(payloads.client)) if payloads else (0, 0)
     clients, rounds = scenario.cohort_size, scenario.rounds - rounds_done
-    round_files = model_file + from_server + clients * (model_file + from_client)
+    # A client stores its state from before the round too, in case the server does not use its update.
+    client_state = 2 * model_file if has_client_state else 0
+    round_files = model_file + from_server + clients * (model_file + from_client + client_state)
     kept = rounds if scenario.keep_models == "all" else min(rounds, max(0, scenario.keep_models + 1 - rounds_done))
     under_way = min(clients + 1, _TRANSFERS_AT_ONCE) * (model_file + max(from_server, from_client))
     frozen = model.frozen.size if model.frozen and not rounds_done else 0
@@ -39,6 +46,7 @@ def estimate(scenario: Scenario, model: ModelSpec, payloads: Payloads | None, ro
         kept * round_files
         + under_way
         + frozen
+        + min(joins, (rounds - kept) * clients) * client_state  # Each client's last state outlasts its round.
         + (_PCAP_OVERHEAD * transferred if scenario.network.pcap else 0)
         + _BYTES_OF_A_RECORD[ledger] * (rounds * (clients + 1) + joins)
         + _BYTES_OF_A_CLIENT * joins

@@ -175,8 +175,8 @@ class RunDriver:
             self._anchors.anchor_if_due(event, self._folder)
         self._watch(event)
 
-    def _emit(self, event: Any, /, **details: Any) -> None:
-        self._journal.write(event, **details)
+    def _emit(self, event: Event) -> None:
+        self._journal.write(event)
         for stored in self._journal.news():
             self._dispatch(stored)
 

@@ -10,6 +10,7 @@ import socket
 import sys
 from pathlib import Path
 
+from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.nodes.state import index_all
 from fedwitness.ledger_gateway.transport.open_files import raise_file_limit
 from fedwitness.network.namespaces import NamespaceError, gain_rights
@@ -35,7 +36,7 @@ from .roles import Roles
 from .wiring import RelayNetwork, Wiring
 
 
-def launch(folder: RunFolder, emit: EventWriter, fail: EventWriter) -> None:
+def launch(folder: RunFolder, emit: Emit, fail: Emit) -> None:
     """Prepare the run in `folder`, and run its roles. `emit` writes to the journal, and `fail` to the runner."""
     raise_file_limit()
     try:
@@ -54,7 +55,13 @@ def launch(folder: RunFolder, emit: EventWriter, fail: EventWriter) -> None:
         if is_resumed := folder.ledger.exists():
             start.require_same(folder)
         inheritance = inherit(repair, experiment, start.data_sha256) if repair else None
-        needed = estimate(scenario, experiment.learner.spec, experiment.payloads, max(read_metrics(folder), default=0))
+        needed = estimate(
+            scenario,
+            experiment.learner.spec,
+            experiment.payloads,
+            rounds_done=max(read_metrics(folder), default=0),
+            has_client_state=experiment.rules.algorithm.remembers,
+        )
         require_room(needed, folder)
     except BadSetting as error:
         fail(SettingRefused(key=error.key, problem=error.problem))
@@ -73,7 +80,7 @@ def launch(folder: RunFolder, emit: EventWriter, fail: EventWriter) -> None:
     run_roles(Roles(experiment, ledger, network, folder, emit, inheritance), network, emit, fail)
 
 
-def _make_network(scenario: Scenario, folder: RunFolder, emit: EventWriter) -> Wiring:
+def _make_network(scenario: Scenario, folder: RunFolder, emit: Emit) -> Wiring:
     if scenario.network.interceptor == "relay":
         on_ledger = (entry for entry in scenario.attacks if entry.direction == "ledger")
         return RelayNetwork({client for entry in on_ledger for client in scenario.named_clients(entry.clients)})

@@ -12,7 +12,7 @@ from fedwitness.fl_nodes.events import Event
 from ..runs.events import FolderOpened, RunStarted, WorkerReplaced
 from ..runs.results import format_number
 from ..scenarios.schema import Scenario
-from .output import counted, err, figure, out, say, text
+from .output import counted, err, out, say, text
 
 _NAMED = 3
 
@@ -114,7 +114,7 @@ class SweepDisplay:
             )
         else:
             outcome = (
-                f"{row.get('metric', 'accuracy')} {format_number(row.get('score', row['accuracy']))}"
+                f"{row['metric']} {format_number(row['score'])}"
                 if row["status"] == "completed"
                 else f"{row['status']}: {row['error']}"
             )
@@ -177,7 +177,8 @@ def _describe_step(event: Event) -> str | None:
         case events.GlobalModelPublished() | events.LocalModelPublished():
             if event.training_accuracy is None:
                 return _name_model(event)
-            return f"{_name_model(event)}  train {figure(event.training_accuracy)}  test {figure(event.test_accuracy)}"
+            train, test = format_number(event.training_accuracy), format_number(event.test_accuracy)
+            return f"{_name_model(event)}  train {train}  test {test}"
         case events.ModelFound():
             return f"finds {_name_model(event)} of {event.holder}"
         case events.FetchStarted():
@@ -204,7 +205,7 @@ def _describe_round(event: events.RoundScored, rounds: int, metric: str) -> str:
     if event.round:
         parts.append(f"included {len(event.included)}")
     for name, value in list(event.metrics.items())[:_NAMED]:
-        parts.append(f"{'own_' if name == metric else ''}{name} {figure(value)}")
+        parts.append(f"{'own_' if name == metric else ''}{name} {format_number(value)}")
     if len(event.excluded) > _NAMED:
         counts = Counter(event.excluded.values())
         parts.append("excluded " + ", ".join(f"{count} {reason}" for reason, count in counts.items()))

@@ -169,3 +169,5 @@ def test_the_disk_estimate_counts_payloads_in_every_round_and_the_frozen_file_on
     # Five files in each round, and five under way.
     more = estimate(scenario, model, records.Payloads(server=tensors, client=tensors), 0) - plain
     assert more == pytest.approx(55 * 4 * 10**6, rel=0.01)
+    more = estimate(scenario, model, None, 0, has_client_state=True) - plain
+    assert more == pytest.approx(80 * 4 * 10**6, rel=0.01)

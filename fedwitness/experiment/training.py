@@ -62,5 +62,5 @@ def require_training(engine: Engine, scenario: Scenario) -> None:
     engine.require(
         hyperparameters_of(scenario),
         corrects_gradients=algorithm.corrects_gradients,
-        needs_settings=scenario.clients.schedule.name != "constant" or getattr(algorithm, "counts_steps", False),
+        needs_settings=scenario.clients.schedule.name != "constant" or algorithm.counts_steps,
     )

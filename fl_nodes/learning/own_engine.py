@@ -125,7 +125,7 @@ class OwnEngine:
         return {str(name): np.asarray(values) for name, values in named}
 
     def _listed(self, attribute: str) -> set[str]:
-        """The tensors that one of the learner's attributes lists, by name or by place."""
+        """Return the tensors that one of the learner's attributes lists, by name or by place."""
         listed = getattr(self._learner, attribute, ())
         if isinstance(listed, str) or not isinstance(listed, Iterable):
             raise UnfitModel(f"its attribute `{attribute}` must be a list of its arrays' names or places")

@@ -31,7 +31,7 @@ class DeterministicPooling(TorchFunctionMode):
 
 
 def _average(inputs: torch.Tensor, sizes: Sequence[int | None]) -> torch.Tensor:
-    """A matrix product for each axis."""
+    """Pool by averages, with a matrix product for each axis."""
     for axis, size in enumerate(sizes, -len(sizes)):
         length = inputs.shape[axis]
         if size not in (None, length):
@@ -44,6 +44,6 @@ def _average(inputs: torch.Tensor, sizes: Sequence[int | None]) -> torch.Tensor:
 
 
 def _maximum(inputs: torch.Tensor, size: Any, axes: int) -> torch.Tensor:
-    """PyTorch finds the places, and `gather` carries the gradient."""
+    """Pool by maxima. PyTorch finds their places, and `gather` carries the gradient."""
     _, places = getattr(functional, f"adaptive_max_pool{axes}d")(inputs.detach(), size, return_indices=True)
     return inputs.flatten(-axes).gather(-1, places.flatten(-axes)).reshape(places.shape)

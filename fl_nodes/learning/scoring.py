@@ -16,6 +16,8 @@ from .engine import Score, UnfitModel, spread
 # In output values: those judged at once, those kept between two passes, and those that `Objective.metrics` may get.
 _BLOCK, _KEPT, _WHOLE = 2**22, 2**24, 2**27
 _TRIAL_SAMPLES = 256
+# A user's loss may compare every pair of samples in a batch.
+_LOSS_BATCH = 1024
 _METRIC_NAME = re.compile(r"[A-Za-z][\w.@-]{0,62}")
 
 LossMethod = Literal["loss", "keras_loss"]
@@ -61,6 +63,7 @@ class Scorer:
             self.score(spread(test, self.batch_size(min(len(test), _TRIAL_SAMPLES))), predict, all_metrics=True)
 
     def score(self, samples: Samples, predict: Predict, all_metrics: bool) -> Score:
+        """Score the model. Without `all_metrics`, stop at the loss and accuracy if the objective goes by one."""
         if not len(samples):
             return Score()
         objective, tally, kept = self._objective, Tally(self._objective), []
@@ -70,7 +73,11 @@ class Scorer:
             with self._blaming("fails"):
                 tally.add(outputs, targets)
                 if self.has_own_loss:
-                    tally.add_loss(self._loss_of(outputs, targets), targets)
+                    parts = math.ceil(len(y) / _LOSS_BATCH)
+                    for some, theirs in zip(
+                        np.array_split(outputs, parts), np.array_split(targets, parts), strict=True
+                    ):
+                        tally.add_loss(self._loss_of(some, theirs), theirs)
             if is_kept:
                 kept.append((outputs, y))
         if (score := tally.score()).loss is None:
@@ -122,11 +129,13 @@ class Tally:
         self.means: dict[str, float] = {}
 
     def add(self, outputs: Array, targets: Array) -> None:
+        """Take in the `sample_metrics` of these outputs."""
         if found := self._objective.sample_metrics(outputs, targets):
             self._names = list(found)
             self._rows.append(np.column_stack(list(found.values())))
 
     def add_loss(self, mean: float, targets: Array) -> None:
+        """Take in a batch's mean loss, which then stands in for that of `sample_metrics`."""
         count = self._objective.count(targets)
         self._loss_sum += count * mean
         self._loss_count += count

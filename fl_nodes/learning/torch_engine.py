@@ -1,6 +1,5 @@
 """Trains and scores a PyTorch model, on one thread or on a GPU."""
 
-import copy
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -139,7 +138,7 @@ class TorchEngine:
 
     def module(self) -> torch.nn.Module:
         with blaming_the_model("to be copied"):
-            return copy.deepcopy(self._model)
+            return self.state.copy()
 
     def gradients(self, samples: Samples, loss: Loss | None = None) -> Weights:
         parameters, size = self.state.trained_parameters(), self._setup.probe_size

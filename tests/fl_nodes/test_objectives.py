@@ -207,9 +207,10 @@ def test_an_own_loss_is_the_one_trained_on_and_the_one_reported():
 def test_an_objective_from_scratch_has_a_loss_and_no_accuracy():
     engine = started(lambda: Net(3), data := blobs(3), Hinge())
     assert train(engine, data).accuracy is None
-    expected = Hinge().loss(engine.module()(torch.tensor(data.test.x)), torch.tensor(data.test.y)).item()
-    score = engine.evaluate(data.test, all_metrics=True)
-    assert (score.accuracy, score.loss, score.metrics) == (None, pytest.approx(expected), {})
+    many = data.test[np.sort(np.arange(2500) % 65)]
+    expected = Hinge().loss(engine.module()(torch.tensor(many.x)), torch.tensor(many.y)).item()
+    score = engine.evaluate(many, all_metrics=True)
+    assert (score.accuracy, score.loss, score.metrics) == (None, pytest.approx(expected, rel=1e-5), {})
 
 
 @pytest.mark.parametrize(

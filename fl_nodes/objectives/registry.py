@@ -3,9 +3,11 @@
 from .classification import Classification
 from .multi_label import MultiLabel
 from .next_token import NextToken
+from .regression import Regression
 
 OBJECTIVES = {
     "classification": Classification,
+    "regression": Regression,
     "multi-label": MultiLabel,
     "next-token": NextToken,
 }

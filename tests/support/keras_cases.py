@@ -8,6 +8,7 @@ import pytest
 import torch
 from keras import layers, ops
 
+from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.learning.engine import Correction, Hyperparameters, UnfitModel
 from fedwitness.fl_nodes.learning.engines import start_engine
 from fedwitness.fl_nodes.learning.trial import run_trial
@@ -15,6 +16,7 @@ from fedwitness.fl_nodes.learning.validation import validated
 from fedwitness.fl_nodes.objectives.classification import Classification
 from fedwitness.fl_nodes.objectives.multi_label import MultiLabel
 from fedwitness.fl_nodes.objectives.next_token import NextToken
+from fedwitness.fl_nodes.objectives.regression import Regression
 from tests.support.models import blobs, trained
 from tests.support.objective_data import counting, labelled
 
@@ -172,3 +174,11 @@ def test_a_loss_for_pytorch_alone_is_refused():
     objective = type("Focal", (Classification,), {"loss": lambda self, outputs, targets: outputs.sum()})()
     with pytest.raises(UnfitModel, match="Keras model, and the objective Focal has no `keras_loss`"):
         start_engine(lambda: Net(3, lambda z: z), blobs(3), "cpu", 0, objective=objective)
+
+
+def test_regression_with_one_flat_output_is_not_broadcast():
+    x = blobs(2).train.x
+    data = DataSet(rows := Samples(x, 5000 * x[:, 0] + 200_000), rows, targets="numbers")
+    engine, _ = start_engine(lambda: Net(1, lambda z: z[:, 0]), data, "cpu", 0, objective=Regression())
+    assert engine.train(data.train, Hyperparameters(20, 97, 0.1), np.random.default_rng(0)).accuracy is None
+    assert engine.evaluate(data.test).of("r2") > 0.9

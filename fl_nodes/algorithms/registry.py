@@ -1,7 +1,11 @@
 """The built-in algorithms by name."""
 
 from .fedavg import FedAvgAlgorithm
+from .fednova import FedNova
+from .fedprox import FedProx
 
 ALGORITHMS = {
     "fedavg": FedAvgAlgorithm,
+    "fedprox": FedProx,
+    "fednova": FedNova,
 }

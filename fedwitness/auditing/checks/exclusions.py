@@ -60,6 +60,13 @@ def _check_metadata_fault(
         if record.payload:
             evidence += f". Its payload has {record.payload.size} bytes"
         yield _false_exclusion(task, record, reason, evidence, at)
+    elif reason == "too-large" and task.model.frozen:
+        # Frozen tensors are in no round's file, so an attempt to change them shows as a file that is too large.
+        message = (
+            f"{record.node_id} signed a model in block {local.block} that is too large, and was excluded: it has "
+            f"{record.size} bytes, and the trained tensors need at most {task.max_model_size}."
+        )
+        yield at.suspicion("unusable-model", record.node_id, message)
 
 
 def _check_file_fault(

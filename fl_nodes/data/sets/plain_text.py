@@ -33,7 +33,7 @@ class Text(DataSource):
     vocabulary: Annotated[int, Field(ge=1, le=10**6)] = 10_000
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     encoding: str = "utf-8"
-    default_model = "lstm"
+    default_model = "lstm-lm"
     possible_targets = ("tokens",)
 
     def shape(self, path: Path | Sequence[Path]) -> DataSet:

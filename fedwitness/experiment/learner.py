@@ -116,7 +116,7 @@ class Learner:
         return engine
 
     def fits(self, spec: records.ModelSpec) -> bool:
-        """Whether a task's model has this one's tensors, whatever their values. Older tasks list them all in one."""
+        """Whether a task's model has this one's tensors, whatever their values. `spec` may be in either layout."""
         return _all_tensors(spec) == _all_tensors(self.spec) and spec.tied.items() <= self.spec.tied.items()
 
     def frozen_weights(self) -> Weights:
@@ -127,6 +127,12 @@ class Learner:
         """Return the first global model of a task whose `spec` fits."""
         whole = with_tied(self._weights, self.spec.tied)
         return {tensor.name: whole[tensor.name].copy() for tensor in spec.tensors}
+
+    def whole_model(
+        self, spec: records.ModelSpec, weights: Weights, frozen_file: Callable[[records.FrozenFile], Path] | None = None
+    ) -> Weights:
+        """Add the task's frozen tensors and tied names to a round's `weights`. `frozen_file` is as in `engine_for`."""
+        return cast(TaskEngine, self.engine_for(spec, frozen_file)).whole_model(weights)
 
     def _frozen_values(self, file: records.FrozenFile, fetch: Callable[[records.FrozenFile], Path] | None) -> Weights:
         # A builder with a generator of its own draws other values in each process, and the task pins the first.

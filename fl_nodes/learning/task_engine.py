@@ -33,7 +33,11 @@ class TaskEngine:
         return {name: np.require(values, requirements="W") for name, values in whole.items() if name not in hidden}
 
     def set_parameters(self, weights: Weights) -> None:
-        self._engine.set_parameters(with_tied(weights | self._frozen, self._tied))
+        self._engine.set_parameters(self.whole_model(weights))
+
+    def whole_model(self, weights: Weights) -> Weights:
+        """Add the frozen tensors and the tied names to the task's tensors. Nothing is copied."""
+        return with_tied(weights | self._frozen, self._tied)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

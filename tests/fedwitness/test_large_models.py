@@ -118,6 +118,7 @@ def test_the_frozen_file_is_fetched_once_and_only_by_a_build_with_other_values(l
         other.engine_for(spec, lambda file: store.path(store.save(other.frozen_weights()).sha256))
     for _ in range(2):
         assert one_round(other.engine_for(spec, fetch), first) == expected
+    np.testing.assert_equal(other.whole_model(spec, first, fetch), server.first_model(as_released(spec)))
     assert fetched == [spec.frozen]
 
 
@@ -181,7 +182,7 @@ def test_a_broken_tie_is_caught(learner):
     "keys",
     [
         {"server": {"aggregator": "median"}},
-        {"server": {"optimizer": "momentum"}},
+        {"algorithm": "scaffold", "server": {"optimizer": "momentum"}},
         {"defenses": ["norm-clip"], "attacks": [{"name": "scale", "factor": 3, "clients": ["client-0"]}]},
     ],
 )

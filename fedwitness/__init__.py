@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .fl_nodes.objectives.classification import Classification
     from .fl_nodes.objectives.multi_label import MultiLabel
     from .fl_nodes.objectives.next_token import NextToken
+    from .fl_nodes.objectives.regression import Regression
     from .fl_nodes.weights import UnusableModel
     from .forensics.localize import Localisation, localize
     from .interceptor.actions import Delay, Drop, Forward, Modify, Reset
@@ -62,6 +63,7 @@ _HOMES = {
     ".fl_nodes.objectives.classification": ("Classification",),
     ".fl_nodes.objectives.multi_label": ("MultiLabel",),
     ".fl_nodes.objectives.next_token": ("NextToken",),
+    ".fl_nodes.objectives.regression": ("Regression",),
     ".fl_nodes.weights": ("UnusableModel",),
     ".forensics.localize": ("Localisation", "localize"),
     ".interceptor.actions": ("Delay", "Drop", "Forward", "Modify", "Reset"),
@@ -108,6 +110,7 @@ __all__ = [
     "Objective",
     "OutputSpec",
     "Predictions",
+    "Regression",
     "Reset",
     "RuleContext",
     "RunFailed",

@@ -9,6 +9,7 @@ from pathlib import Path
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
 from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
+from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.nodes.state import StateLost, kept_through
 
@@ -30,7 +31,8 @@ from ..scenarios.rule_checks import check_new_task, check_rules
 from ..scenarios.schema import Scenario
 from ..settings.groups import PlugIn
 from ..simulation.resuming import Start
-from ..simulation.runner import RunResult, Watcher, run_scenario
+from ..simulation.run_result import RunResult
+from ..simulation.runner import run_scenario
 from .bench import Bench, stored_scenario
 
 MAX_REASON = 256
@@ -44,7 +46,7 @@ def restart(
     once: bool,
     reason: str,
     out: PathLike | None,
-    watch: Watcher,
+    watch: Emit,
 ) -> RunResult:
     """Close the round again without the `removed` clients, in a new run folder, and train on from there."""
     folder, scenario, record = timeline.folder, bench.scenario, one.global_record.record

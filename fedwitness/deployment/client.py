@@ -21,7 +21,7 @@ from fedwitness.fl_nodes.nodes.node import Node
 from fedwitness.fl_nodes.nodes.state import StateFolder
 from fedwitness.fl_nodes.nodes.task_view import TaskView
 from fedwitness.fl_nodes.nodes.worker import run_clients
-from fedwitness.fl_nodes.weights import UnusableModel, size_limit
+from fedwitness.fl_nodes.weights import UnusableModel, size_limit, weights_to_bytes
 from fedwitness.ledger_gateway.client import GatewayClient
 from fedwitness.ledger_gateway.identity import Signer
 from fedwitness.network.consortium import SERVER
@@ -34,6 +34,7 @@ from ..experiment.nodes import ClientSetup, build_client
 from ..experiment.training import objective_of
 from ..plugins.experiments import MODEL
 from ..plugins.rules import DEFENSE
+from ..runs.folder import replacing
 from ..scenarios.own_code import own_plug_ins
 from ..scenarios.schema import Scenario
 from .agreement import agree_with_task
@@ -72,7 +73,7 @@ def serve_client(config: ClientConfig, status: Status) -> None:
                 raise Refusal("finished", "the task ended before this client called")
             status.now("awaiting the task", "" if answer else f"The server at {admission.server_address} is away.")
             time.sleep(_CALL_SECONDS)
-        client = _client(config, scenario, data, defenses, gateway, exchange, admission, status)
+        client, learner = _client(config, scenario, data, defenses, gateway, exchange, admission, status)
         exchange.server(listener, lambda _: (None, config.name), {config.name: client.holder}).start()
         final = run_clients(
             {config.name: client},
@@ -80,7 +81,7 @@ def serve_client(config: ClientConfig, status: Status) -> None:
             partial(_start, client, status),
             lambda cohort: [client] if config.name in cohort else [],
         )
-        _fetch_final(client, final, config)
+        _fetch_final(client, learner, final, config)
     except Refusal as refusal:
         if refusal.reason == "conflict":
             problem = "its address and its number of samples cannot change once it has joined. Undo that"
@@ -146,7 +147,7 @@ def _client(
     exchange: Exchange,
     admission: Admission,
     status: Status,
-) -> Client:
+) -> tuple[Client, Learner]:
     view, home, name = TaskView(gateway, admission.task_id, admission.server_key), config.home, config.name
     task, number = view.task, config.share.number if config.share else 0
     scenario, algorithm, defenses = agree_with_task(scenario, task, defenses)
@@ -171,7 +172,8 @@ def _client(
     state = StateFolder(home.memory, bool(own_plug_ins(scenario)), rounds_kept=0, emit=emit)
     model = TaskModel(lambda: engine, data, task.model.tensors)
     setup = ClientSetup(scenario, view, model, algorithm, defenses, state, secret=secrets.token_hex(32))
-    return build_client(setup, Node(gateway, exchange, config.address, store, emit, DeployedClient()), lambda: samples)
+    node = Node(gateway, exchange, config.address, store, emit, DeployedClient())
+    return build_client(setup, node, lambda: samples), learner
 
 
 def _fetch_frozen(
@@ -210,21 +212,24 @@ def _start(client: Client, status: Status) -> tuple[int, int]:
     return record.round_id + view.has_answered(gateway, record.round_id), 0
 
 
-def _fetch_final(client: Client, final: records.GlobalModel, config: ClientConfig) -> None:
-    file, deadline = config.home.path / FINAL_MODEL, time.monotonic() + _FINAL_FETCH_SECONDS
+def _fetch_final(client: Client, learner: Learner, final: records.GlobalModel, config: ClientConfig) -> None:
+    """Write the whole final model, with any frozen and tied tensors, which are in no round's file."""
+    file, task, store = config.home.path / FINAL_MODEL, client.view.task, client.node.store
     if file.exists() and file_digest(file) == final.sha256:
         return
-    if final.size > client.view.task.max_model_size:
+    if final.size > task.max_model_size:
         raise RunFailed(f"the final model has {final.size} bytes, which is more than the task allows")
+    deadline, wanted = time.monotonic() + _FINAL_FETCH_SECONDS, records.FileRef(sha256=final.sha256, size=final.size)
     try:
-        with client.node.store.scratch() as path:
-            client.node.fetch(
-                client.view,
-                final,
-                records.FileRef(sha256=final.sha256, size=final.size),
-                path,
-                lambda: time.monotonic() < deadline,
-            )
-            shutil.move(path, file)
+        if not store.path(final.sha256).exists():
+            with store.scratch() as path:
+                client.node.fetch(client.view, final, wanted, path, lambda: time.monotonic() < deadline)
+                store.keep_fetched(path, final.sha256, SERVER)
+        with replacing(file) as draft:
+            if task.model.frozen or task.model.tied:
+                weights = store.load(final.sha256, SERVER, task.model.tensors)
+                draft.write_bytes(weights_to_bytes(learner.whole_model(task.model, weights)))
+            else:
+                shutil.copyfile(store.path(final.sha256), draft)
     except UnusableModel as error:
         raise RunFailed(f"the task has ended, but the server did not hand over the final model: {error}") from None

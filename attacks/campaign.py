@@ -25,6 +25,8 @@ class AttackFailed(Exception):
 
 @dataclass(frozen=True)
 class Campaign:
+    """An attack with its targets and its rounds."""
+
     index: int
     name: str
     attack: Attack

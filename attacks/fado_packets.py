@@ -15,7 +15,7 @@ from .base import PACKET_HOOKS, Attack, Context, Knowledge
 
 
 class _Model:
-    """It is set to the global model as each round opens."""
+    """The model that FADO's attack is given. It is set to the global model as each round opens."""
 
     def follow(self, known: Knowledge) -> None:
         self._weights, self._evaluate = known.global_model, known.evaluate

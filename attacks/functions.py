@@ -15,7 +15,7 @@ FUNCTIONS = ("attack_data", "attack_training", "attack_after_training")
 
 
 def attack_from_functions(module: Mapping[str, Any]) -> type[Attack]:
-    """Each function takes the value, and the context too if it has a parameter of that name."""
+    """Make an attack of a file's functions. Each takes the value, and `context` if it has that parameter."""
     if callable(module.get("get_class")):
         return attack_from_fado_class(module["get_class"]())
     if not (defined := [name for name in FUNCTIONS if callable(module.get(name))]):

@@ -18,7 +18,7 @@ from .checks import require
 
 
 class GatewayAttacks:
-    """Called from the gateway's threads. An error there would reach only one caller, so it goes to `fail`."""
+    """Runs `attack_showing` on the gateway's threads. An error would reach only one caller, so it goes to `fail`."""
 
     def __init__(
         self, campaigns: Sequence[Campaign], server_id: str, emit: Emit, fail: Callable[[Exception], None]
@@ -53,7 +53,7 @@ class GatewayAttacks:
 
 
 def rewrite_history(campaigns: Sequence[Campaign], ledger: Path, writer: Signer, emit: Emit) -> None:
-    """A hook is given the records of its rounds, each as its fields with its `method`."""
+    """Run `attack_history`. A hook is given the records of its rounds, each as its fields with its `method`."""
 
     def edit(envelopes: list[Envelope]) -> list[Envelope]:
         for campaign in campaigns:
@@ -74,7 +74,7 @@ def rewrite_history(campaigns: Sequence[Campaign], ledger: Path, writer: Signer,
 
 
 def _round_of(envelope: Envelope) -> int:
-    """The final model and the finish open no round, so they count with the last."""
+    """Return a record's round. The final model and the finish open none, so they count with the last."""
     fields = envelope["fields"]
     is_end = envelope["method"] == "taskFinish" or fields.get("cohort") == []
     return int(fields.get("round_id", 0) - is_end)

@@ -15,7 +15,7 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class PixelTrigger(Attack):
-    """What the backdoors share. Their success is measured in every round, also before and after they act."""
+    """The base of the backdoors. Their success is measured in every round, also before and after they act."""
 
     needs_classes = True
     target: Annotated[int, Field(ge=0)] = 0
@@ -41,7 +41,7 @@ class PixelTrigger(Attack):
         return Samples(x, y)
 
     def measure(self, context: MetricContext) -> dict[str, float | None]:
-        """The share of the test images of other classes that, with the whole trigger, are taken for the target."""
+        """Measure the share of other classes' test images that, with the whole trigger, are taken for the target."""
         x, y = context.data.test[context.data.test.y != self.target]
         stamped = Samples(np.where(self.trigger(*x.shape[2:]), 255, x), np.full_like(y, self.target))
         return {"backdoor_success": context.evaluate(stamped).accuracy}

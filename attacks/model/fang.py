@@ -15,7 +15,7 @@ Variant = Literal["trimmed-mean", "krum"]
 
 
 def variant_for(aggregator: str) -> Variant:
-    """The variant for an aggregator. The paper uses Krum's on Bulyan too, and the other on the median and the mean."""
+    """Return the variant for an aggregator. The paper uses Krum's on Bulyan too, and the other on the rest."""
     return "krum" if aggregator in ("krum", "bulyan") else "trimmed-mean"
 
 

@@ -38,7 +38,7 @@ class Crafted(Attack):
         return self.knowledge == "full"
 
     def craft(self, benign: Matrix, colluders: int, context: CollusionContext) -> Matrix:
-        """One row for each colluder, or one vector for all."""
+        """Return one row for each colluder, or one vector for all."""
         raise NotImplementedError
 
     def attack_together(self, updates: dict[str, Weights], context: CollusionContext) -> dict[str, Weights]:
@@ -49,5 +49,5 @@ class Crafted(Attack):
 
 
 def deviation(benign: Matrix) -> Matrix:
-    """Each coordinate's sample standard deviation, and 0 for a single update."""
+    """Return each coordinate's sample standard deviation, or 0 for a single update."""
     return np.asarray(benign.std(axis=0, ddof=min(1, len(benign) - 1)))

@@ -15,6 +15,8 @@ from ..base import Attack, Context
 
 @dataclass(frozen=True)
 class TargetedDrop(Attack):
+    """The base of attacks that choose their victims as they go, and drop their models."""
+
     count: Annotated[int, Field(ge=0)] = 5
     reset: bool = False
 

@@ -89,6 +89,8 @@ class Applicant(RoleConfig):
 
 
 class GatewayConfig(Applicant):
+    """The config of `serve gateway`."""
+
     role = "gateway"
 
     name: Name = "gateway"
@@ -96,6 +98,8 @@ class GatewayConfig(Applicant):
 
 
 class NodeConfig(RoleConfig):
+    """What the configs of a server and a client share."""
+
     gateway: Address
     interceptor: Address | None = None
     seed: Any = None
@@ -108,11 +112,15 @@ class NodeConfig(RoleConfig):
 
 
 class Share(Group):
+    """Which part of a common data set a client takes, in a demo."""
+
     number: Annotated[int, Field(ge=0)]
     of: ClientCount
 
 
 class ClientConfig(NodeConfig, Applicant):
+    """The config of `serve client`."""
+
     role = "client"
 
     share: Share | None = None
@@ -127,6 +135,8 @@ class ClientConfig(NodeConfig, Applicant):
 
 
 class ServerConfig(NodeConfig):
+    """The config of `serve server`."""
+
     role = SERVER
 
     name: Name = SERVER
@@ -158,6 +168,8 @@ class ServerConfig(NodeConfig):
 
 
 class InterceptorConfig(RoleConfig):
+    """The config of `serve interceptor`."""
+
     role = "interceptor"
 
     name: Name = "interceptor"

@@ -10,7 +10,7 @@ from .data import blamed_on
 
 
 def campaign_of(scenario: Scenario, index: int, data: DataSet | None = None) -> Campaign:
-    """With `data`, the attack is checked against it and takes its own samples."""
+    """Build one of the scenario's attacks. With `data`, it is checked against that and takes its own samples."""
     entry, samples = scenario.attacks[index], None
     attack: Attack = ATTACK.build(entry, Attack)
     if data:

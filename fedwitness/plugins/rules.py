@@ -28,7 +28,7 @@ _MOST_HELPERS = 32
 
 
 def declaration(kind: Kind, entry: PlugIn) -> dict[str, Any]:
-    """The fields of a rule on the ledger: its files by name and digest, without the user's folders."""
+    """Return a rule's fields on the ledger: its files by name and digest, without the user's folders."""
     digests = {key: digest for key, file in named_files(kind, entry).items() if (digest := content_digest(file))}
     return {
         "name": public_name(entry.name),
@@ -39,7 +39,7 @@ def declaration(kind: Kind, entry: PlugIn) -> dict[str, Any]:
 
 
 def helper_digests(name: str) -> dict[str, str]:
-    """The digests of the modules that a rule imports, by file name. Files of one name share a digest."""
+    """Return the digests of the modules that a rule imports, by file name. Files of one name share a digest."""
     helpers = [file for file in helper_files(name) if file.stat().st_size]
     is_too_many = len({file.name for file in helpers}) > _MOST_HELPERS
     by_name: dict[str, list[str]] = {}
@@ -49,7 +49,7 @@ def helper_digests(name: str) -> dict[str, str]:
 
 
 def _public_path(text: Text) -> str:
-    """A file that does not exist has no digest, so its `./` is what tells an audit that it is a path."""
+    """Shorten a path to its name. A file that does not exist has no digest, so `./` marks it as a path."""
     if not text.file:
         return text.value
     return text.file.name if os.path.exists(text.file) else f"./{text.file.name}"

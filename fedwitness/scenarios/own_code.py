@@ -31,30 +31,30 @@ KINDS = {
 
 
 def own_plug_ins(scenario: Scenario) -> list[str]:
-    """The names that are not built in. It loads none of them."""
+    """Return the names of the plug-ins that are not built in. It loads none of them."""
     names = [entry.name for kind, entry in _entries(scenario) if entry.name not in kind.built_in]
     return [*names, *filter(None, [scenario.data.downloader, scenario.data.shaper])]
 
 
 def own_files(scenario: Scenario) -> list[str]:
-    """The Python files that the scenario names."""
+    """Return the Python files that the scenario names."""
     return sorted({reference[0] for name in own_plug_ins(scenario) if (reference := split_file_reference(name))})
 
 
 def imported_files(scenario: Scenario) -> list[str]:
-    """The user's own modules that those import."""
+    """Return the user's own modules that those files import."""
     helpers = {str(file) for name in own_plug_ins(scenario) for file in helper_files(name)}
     return sorted(helpers.difference(own_files(scenario)))
 
 
 def parameter_files(scenario: Scenario) -> list[str]:
-    """The files and folders that the plug-ins' parameters name, and that exist."""
+    """Return the files and folders that the plug-ins' parameters name, and that exist."""
     named = (file for kind, entry in _entries(scenario) for file in named_files(kind, entry).values())
     return sorted(map(str, set(filter(os.path.exists, named))))
 
 
 def entries_at(scenario: Scenario, key: str) -> list[PlugIn]:
-    """The plug-ins at one of the keys of `KINDS`."""
+    """Return the plug-ins at one of the keys of `KINDS`."""
     found = attrgetter(key)(scenario)
     return found if isinstance(found, list) else [found]
 

@@ -41,6 +41,8 @@ SomeClients = Annotated[list[str] | int | float, PlainValidator(_some_clients)]
 
 
 class AttackEntry(PlugIn):
+    """One entry of `attacks`."""
+
     clients: SomeClients = ["all"]
     from_round: Round = 1
     to_round: Round | None = None
@@ -48,6 +50,8 @@ class AttackEntry(PlugIn):
 
 
 class Data(PlugIn):
+    """The section `data`."""
+
     name: str = "mnist-sample"
     path: FilePath | Annotated[list[FilePath], Field(min_length=1, max_length=MAX_MEMBERS)] | None = None
     partition: PlugIn = PlugIn(name="iid")
@@ -58,6 +62,8 @@ class Data(PlugIn):
 
 
 class DeclineRule(Group):
+    """One entry of `clients.decline`."""
+
     clients: ClientNames = ["all"]
     rounds: Annotated[list[Annotated[StrictInt, Field(ge=1)]], BeforeValidator(listed)] | None = None
     above_accuracy: Share | None = None
@@ -68,6 +74,8 @@ class DeclineRule(Group):
 
 
 class Clients(Group):
+    """The section `clients`."""
+
     count: ClientCount = 2
     per_round: ClientCount | None = None
     epochs: Annotated[int, Field(ge=1, le=10_000)] = 1
@@ -84,6 +92,8 @@ class Clients(Group):
 
 
 class Server(Group):
+    """The section `server`."""
+
     aggregator: PlugIn = PlugIn(name="fedavg")
     selector: PlugIn = PlugIn(name="uniform")
     weighting: Literal["auto", "samples", "equal"] = "auto"
@@ -97,7 +107,7 @@ class Server(Group):
 
 
 class Link(Group):
-    """In Mbit/s, in seconds one way, and as a share of the packets."""
+    """One entry of `network.links`: in Mbit/s, in seconds one way, and as a share of the packets."""
 
     clients: SomeClients = ["all"]
     bandwidth: Annotated[float, Field(ge=0.2, le=1e6)] | None = None
@@ -106,6 +116,8 @@ class Link(Group):
 
 
 class Network(Group):
+    """The section `network`."""
+
     tls: bool = True
     interceptor: Literal["relay", "packets"] = "relay"
     pcap: bool = False
@@ -113,6 +125,8 @@ class Network(Group):
 
 
 class Ledger(Group):
+    """The section `ledger`."""
+
     name: Literal["embedded", "fabric"] = "embedded"
     network: FilePath | None = None
     organisations: Annotated[int, Field(ge=1, le=MAX_ORGANISATIONS)] | None = None
@@ -121,6 +135,8 @@ class Ledger(Group):
 
 
 class Anchor(Group):
+    """The section `anchor`."""
+
     every: Round | None = None
     rpc: str | None = None
     keystore: FilePath | None = None
@@ -149,6 +165,8 @@ def _is_default(entry: PlugIn, default: PlugIn) -> bool:
 
 
 class Scenario(Group):
+    """A whole scenario."""
+
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
     rounds: Round = 5
     stop_at_accuracy: Share | None = None
@@ -207,7 +225,7 @@ class Scenario(Group):
         ]
 
     def named_clients(self, clients: list[str] | int | float) -> list[str]:
-        """A count or a fraction takes the first of one seeded order, so attacks that combine share their clients."""
+        """Resolve `clients`. A number takes the first of one seeded order, so attacks that combine share clients."""
         if isinstance(clients, list):
             return self.client_ids if clients == ["all"] else list(dict.fromkeys(clients))
         count = clients if isinstance(clients, int) else int(clients * self.clients.count + 0.5)

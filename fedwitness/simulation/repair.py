@@ -57,7 +57,7 @@ def inherit(repair: Repair, experiment: Experiment, data_sha256: str) -> Inherit
 
 
 def require_same_experiment(earlier: Timeline, experiment: Experiment, data_sha256: str) -> None:
-    """The scenario, or a file that it names, may have changed since."""
+    """Raise `BadSetting` unless the scenario still gives the earlier run's data and task."""
     task, summary = earlier.task, read_summary(earlier.folder)
     if summary and summary.data_sha256 not in (None, data_sha256):
         raise BadSetting("data", f"these are not the samples that {earlier.folder.path} was trained on")
@@ -78,7 +78,7 @@ def fill_folder(repair: Repair, folder: RunFolder) -> None:
 
 
 def _link(source: Path, target: Path) -> None:
-    """These files never change, so on one disk they take no more space."""
+    """Link a file, or copy it from another disk. These files never change."""
     target.parent.mkdir(parents=True, exist_ok=True)
     target.unlink(missing_ok=True)  # From a start that was cut short.
     (os.link if source.stat().st_dev == target.parent.stat().st_dev else shutil.copyfile)(source, target)

@@ -63,7 +63,7 @@ class Start(Strict):
 
 
 def clear_false_start(folder: RunFolder) -> None:
-    """Until there is a ledger, nothing has been signed, and what a kill left half made is made anew."""
+    """Delete what a kill left half made. Until there is a ledger, nothing has been signed."""
     for path in folder.keys, folder.memory, folder.own_fabric:
         if path.exists():
             shutil.rmtree(path)

@@ -145,21 +145,21 @@ class Aggregator(Rule):
 
 
 class Defense(Rule):
-    """Override the steps that you need. Each may change its array in place, and returns the one to use."""
+    """The base of all defences. Override the steps that you need. One that gets an array may change it in place."""
 
     #: Whether it draws on `context.secret_rng`, which an auditor can replay only with the server's secret.
     needs_secret: bool = False
 
     def on_client(self, update: Vector, rng: np.random.Generator) -> Vector:
-        """On each client, after training. `rng` is that client's secret. No audit replays this."""
+        """On each client, after training: return the update to send. `rng` is its secret. No audit replays this."""
         return update
 
     def before(self, updates: Updates, weights: Vector, context: RuleContext) -> Updates:
-        """On the server, before the aggregator. It keeps every row; `context.reject` leaves some out."""
+        """On the server: return every row for the next rule. `context.reject` leaves some out."""
         return updates
 
     def after(self, update: Vector, context: RuleContext) -> Vector:
-        """On the server, with the aggregator's result."""
+        """On the server: return what takes the place of the aggregator's result."""
         return update
 
     def observe(self, context: ObserveContext) -> None:

@@ -20,7 +20,7 @@ def mean_buffers(tensors: Sequence[Tensor], models: Loaders, weights: Vector) ->
 
 
 def median_buffers(tensors: Sequence[Tensor], models: Loaders) -> Weights:
-    """Each coordinate's median, which lies between two honest values as long as most models are honest."""
+    """Return each coordinate's median, which lies between two honest values as long as most models are honest."""
     if not (buffers := _changing(tensors)):
         return {}
     return unflatten(np.median(list(_rows(buffers, models)), axis=0, overwrite_input=True), buffers, buffers=True)

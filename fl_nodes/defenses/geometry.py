@@ -29,7 +29,7 @@ def norms(updates: Updates) -> Vector:
 
 
 def combine(rows: Iterable[Vector], factors: Iterable[Any]) -> Vector:
-    """The sum of each row times its factor, in order and one row at a time."""
+    """Sum each row times its factor, in order and one row at a time."""
     total: Any = 0.0
     for row, factor in zip(rows, factors, strict=True):
         total += np.multiply(row, factor, dtype=np.float64)
@@ -37,7 +37,7 @@ def combine(rows: Iterable[Vector], factors: Iterable[Any]) -> Vector:
 
 
 def gram(updates: Updates, offset: Vector | None = None) -> NDArray[np.float64]:
-    """Every pair's inner product, after adding `offset` to each row."""
+    """Return every pair's inner product, after adding `offset` to each row."""
     products = np.zeros((len(updates), len(updates)))
     for part in columns(updates):
         block = updates[:, part].astype(np.float64) + (0 if offset is None else offset[part])
@@ -52,19 +52,19 @@ def squared_distances(updates: Updates) -> NDArray[np.float64]:
 
 
 def distance_noise(updates: Updates) -> Vector:
-    """For each row, the most that rounding can make of its squared distance to a copy of itself."""
+    """Return, for each row, the most that rounding can make of its squared distance to a copy of itself."""
     return np.asarray(1e-12 * norms(updates) ** 2)
 
 
 def cosines(products: NDArray[np.float64]) -> NDArray[np.float64]:
-    """A row of zeros is at right angles to all."""
+    """Turn inner products into cosines. A row of zeros is at right angles to all."""
     lengths = np.sqrt(products.diagonal())
     lengths[lengths == 0] = 1
     return np.asarray(np.clip(products / np.outer(lengths, lengths), -1, 1))
 
 
 def shrinkage(lengths: Any, bound: float) -> Vector:
-    """The factors that bring these lengths within `bound`."""
+    """Return the factors that bring these lengths within `bound`."""
     return np.asarray(np.divide(bound, lengths, out=np.ones(np.shape(lengths)), where=np.greater(lengths, bound)))
 
 
@@ -75,5 +75,5 @@ def clip_rows(updates: Updates, lengths: Vector, bound: float) -> Updates:
 
 
 def gaussian(rng: np.random.Generator, std: float, size: int) -> Vector:
-    """From NumPy's frozen sampler, so that an auditor with another NumPy draws the same."""
+    """Draw Gaussian noise from NumPy's frozen sampler, so that an auditor with another NumPy draws the same."""
     return std * np.random.RandomState(rng.bit_generator).standard_normal(size)

@@ -14,7 +14,7 @@ Faulty = Annotated[int, Field(ge=0)]
 
 
 def krum_scores(distances: NDArray[np.float64], faulty: int) -> Vector:
-    """Each update's summed squared distances to its n - faulty - 2 nearest others, and to at least one."""
+    """Sum each update's squared distances to its n - faulty - 2 nearest others, and to at least one."""
     neighbours = max(1, len(distances) - faulty - 2)
     return np.asarray(np.sort(distances, axis=1)[:, 1 : neighbours + 1].sum(axis=1))
 

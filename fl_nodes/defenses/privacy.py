@@ -19,13 +19,15 @@ _NOT_COVERED = (
 
 @dataclass(frozen=True)
 class GaussianMechanism(Defense):
+    """The settings and the accounting that `server-dp` and `client-dp` share."""
+
     max_norm: Annotated[float, Field(gt=0)] = 1.0
     noise_multiplier: Annotated[float, Field(ge=1e-6)] = 1.0
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     covers: ClassVar[str]
 
     def epsilon(self, releases: int) -> float:
-        """For a client whose update was used this often. Cohorts are public, so sampling amplifies nothing."""
+        """Return ε for a client whose update was used this often. Cohorts are public, so sampling amplifies nothing."""
         from dp_accounting import get_epsilon_gaussian
 
         if not releases:

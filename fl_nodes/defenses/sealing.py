@@ -19,6 +19,7 @@ OVERHEAD = _POINT_BYTES + _TAG_BYTES
 
 
 def sealed(pieces: Iterator[bytes], public_key: str) -> Iterator[bytes]:
+    """Encrypt a stream to this public key."""
     fresh = ec.generate_private_key(ec.SECP256R1())
     point = fresh.public_key().public_bytes(Encoding.X962, PublicFormat.CompressedPoint)
     encryptor = _cipher(fresh, bytes.fromhex(public_key), point).encryptor()
@@ -28,7 +29,7 @@ def sealed(pieces: Iterator[bytes], public_key: str) -> Iterator[bytes]:
 
 
 def unsealed(pieces: Iterator[bytes], key: ec.EllipticCurvePrivateKey) -> Iterator[bytes]:
-    """The tag is checked last, so nothing may be used until this has ended without `UnusableModel`."""
+    """Decrypt a sealed stream. Its tag is checked last, so use nothing until this ends without `UnusableModel`."""
     held, decryptor = b"", None
     try:
         for piece in pieces:

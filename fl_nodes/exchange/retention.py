@@ -10,7 +10,7 @@ MARKS = "used"
 
 
 class Retention:
-    """For the stores of one process. It deletes only files that it has marked, and its marks outlast a crash.
+    """Deletes old files from the stores of one process: only those that it has marked. Its marks outlast a crash.
 
     A mark is an empty file `used/ROUND.SHA256` beside `models/`. A model may be used again, and the last use counts.
     """
@@ -32,7 +32,7 @@ class Retention:
             self._note(mark)
 
     def open(self, round_id: int) -> None:
-        """What is stored from now on belongs to this round."""
+        """Delete what is now too old. What is stored from now on belongs to this round."""
         with self._lock:
             self._round_id = round_id
             for old in sorted(number for number in self._marks if number < round_id - self._rounds):

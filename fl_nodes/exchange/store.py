@@ -20,6 +20,8 @@ from .retention import Retention
 
 @dataclass(frozen=True)
 class StoredModel:
+    """A file in a store."""
+
     sha256: str
     size: int
 

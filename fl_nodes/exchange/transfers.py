@@ -14,7 +14,7 @@ _PATIENCE_SECONDS = 0.1
 
 
 class Transfers:
-    """A few run at a time, or a thousand handshakes would starve each other into false timeouts.
+    """Runs jobs a few at a time, since a thousand handshakes would starve each other into false timeouts.
 
     A transfer that is still running after a tenth of a second gives its place to the next.
     """
@@ -37,7 +37,7 @@ class Transfers:
             return future
 
     def as_done(self, jobs: Iterable[Callable[[], Result]]) -> Iterator[Result]:
-        """The results in the order that they come. Jobs start only while the caller keeps up."""
+        """Yield the results in the order that they come. Jobs start only while the caller keeps up."""
         running: set[Future[Result]] = set()
         for job in jobs:
             running.add(self.start(job))

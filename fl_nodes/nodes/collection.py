@@ -49,6 +49,8 @@ class RoundResults:
 
 
 class Collector:
+    """Gathers the answers and the files of a round."""
+
     def __init__(
         self, node: Node[ServerRuntime], view: TaskView, transfers: Transfers, round_timeout: float, fallback: Fallback
     ) -> None:

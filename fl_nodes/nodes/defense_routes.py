@@ -22,6 +22,8 @@ from .task_view import TaskView
 
 @dataclass(frozen=True)
 class DefenseRoutes:
+    """Runs the defences' steps on transfers, for one node."""
+
     node: Node[Runtime]
     view: TaskView
     defenses: Sequence[Defense]

@@ -14,6 +14,8 @@ from .steps import Step
 
 
 class RoundReporter:
+    """Scores and reports the rounds, one after another."""
+
     def __init__(self, node: Node[ServerRuntime], task: records.Task, evaluator: ServerEvaluator) -> None:
         self._node = node
         self._task = task

@@ -9,7 +9,7 @@ LEAST_LIMIT = 30.0
 
 
 class Step(NamedTuple):
-    """`what` is in words for the user. For an attack's `hook`, `attack` is its place in the scenario."""
+    """A stretch of a plug-in's code. `what` is in words. For an attack's `hook`, `attack` is its index."""
 
     what: str
     round_id: int

@@ -25,10 +25,6 @@ from .private_files import require_keys, require_private_files
 from .resume_checks import require_resumable
 from .run_result import RunResult
 
-__all__ = ["RunResult", "Watcher", "resume_run", "run_scenario"]
-
-Watcher = Emit
-
 
 def run_scenario(
     scenario: Scenario, origin: Origin, out: PathLike | None, watch: Emit, repair: Repair | None = None

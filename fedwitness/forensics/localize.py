@@ -24,7 +24,8 @@ METHODS = ("default", "feddebug")
 class Localisation:
     """The faulty clients of one round, with each client's score and its reason.
 
-    `unchecked` says why a client that published has no score. Such a client is not cleared.
+    `unchecked` says why a client that published has no score. Such a client is not cleared. `note` says what the
+    method could not test under the task's objective.
     """
 
     round_id: int
@@ -32,6 +33,7 @@ class Localisation:
     scores: dict[str, float] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     unchecked: dict[str, str] = field(default_factory=dict)
+    note: str = ""
 
 
 def localize(
@@ -67,7 +69,9 @@ def localize_round(
 ) -> Localisation:
     """Localise one round. `localiser` has seen the rounds before; without it, they are read as far as needed."""
     _check_options(method, faults)
-    one, found = timeline.round(number), Localisation(number)
+    one, targets = timeline.round(number), timeline.task.targets
+    note = f"The targets are {targets}, not classes, so updates were judged by their size and not their direction."
+    found = Localisation(number, note="" if targets == "classes" else note)
     if faults is None:
         _by_default(timeline, one, found, localiser or _localiser_before(timeline, number))
     else:

@@ -13,11 +13,12 @@ from fedwitness.chaincode import records
 from fedwitness.fl_nodes.history import Signed
 
 from ..auditing.findings import AuditReport
+from ..plugins.files import public_name
 from ..runs.results import COSTS, METRICS, Metrics, Summary, format_number, read_metrics, read_summary, read_truth
 from ..runs.spreadsheets import write_csv
 from ..runs.timeline import Timeline
 from .figures import Figures, backed_figures
-from .metric_names import CLASSIFIER_METRICS, with_direction
+from .metric_names import is_classifier_metric, listed_settings, with_direction
 from .pages import export_plots, write_page
 from .participation import LINK_COLUMNS, STATES, Cell, grid_cells, links
 from .plots import MAX_CURVES, Curve, Curves, Grid, Plot, Span
@@ -110,8 +111,8 @@ def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
         ],
     }
     others: dict[str, list[Curve]] = {}
-    for column in next(iter(metrics.values()), ()):
-        if column in CLASSIFIER_METRICS and column != metric:
+    for column in (columns := next(iter(metrics.values()), {})):
+        if is_classifier_metric(column, columns) and column != metric:
             groups.setdefault(("classifier", "Further metrics of the global model"), []).append(measured(column))
         elif column not in (*METRICS, *COSTS, metric):
             others.setdefault("class accuracy" if _is_of_a_class(column) else column, []).append(measured(column))
@@ -139,7 +140,7 @@ def _reported_scores(timeline: Timeline) -> Curve:
         reported = (one.models[client].record.test_score for client in included if client in one.models)
         if scores := [score for score in reported if score is not None]:
             medians[one.number] = statistics.median(scores)
-    return Curve("local models, median of the clients' reports", medians)
+    return Curve("local models, the clients' median", medians)
 
 
 def _spans(timeline: Timeline) -> list[Span]:
@@ -150,7 +151,7 @@ def _spans(timeline: Timeline) -> list[Span]:
         if acts := [act for act in on_ledger if act.action not in IDLE_ACTIONS]:
             rounds, nodes = {act.round_id for act in acts}, {act.node_id for act in acts}
             whom = min(nodes) if len(nodes) == 1 else f"{len(nodes)} clients"
-            label = f"{Path(attack.name).name}, {whom}" if len(acted) < _MAX_SPANS else "others"
+            label = f"{public_name(attack.name)}, {whom}" if len(acted) < _MAX_SPANS else "others"
             acted.setdefault(label, set()).update(rounds)
     return [Span(label, sorted(rounds)) for label, rounds in acted.items()]
 
@@ -171,7 +172,7 @@ def _head(timeline: Timeline, figures: Figures) -> tuple[dict[str, str], dict[st
     when = "" if figures.round_id == timeline.closed else f" in round {figures.round_id}"
     for name, value in figures.last.items():
         shown = format_number(value) if isinstance(value, int | float) and math.isfinite(value) else "-"
-        is_further = name in CLASSIFIER_METRICS and name != _own_metric(timeline)
+        is_further = is_classifier_metric(name, figures.last) and name != _own_metric(timeline)
         (further if is_further else classes if _is_of_a_class(name) else main)[name + when] = shown
     if figures.privacy:
         epsilon = figures.privacy.get("epsilon")
@@ -199,7 +200,7 @@ def _facts(timeline: Timeline, summary: Summary | None) -> dict[str, str]:
         "Schedule": _described(task.schedule, "constant"),
         "Clients": f"{len(task.members):,}, of which {min(task.cohort_rule.size, len(task.members)):,} in a round",
         "Rules": ", ".join(rule.name for rule in (*task.defenses, task.aggregator)),
-        "Training": last and ", ".join(f"{name} {value}" for name, value in last.record.hyperparameters.items()),
+        "Training" + " in the last round" * bool(task.schedule): last and listed_settings(last.record.hyperparameters),
         "Last model": last and last.record.sha256,
         "Ledger": summary and summary.ledger,
     }
@@ -209,8 +210,7 @@ def _facts(timeline: Timeline, summary: Summary | None) -> dict[str, str]:
 def _described(rule: records.Rule | None, default: str) -> str:
     if rule is None:
         return default
-    parameters = ", ".join(f"{name} {value}" for name, value in rule.parameters.items() if value is not None)
-    return f"{rule.name} ({parameters})" if parameters else rule.name
+    return f"{rule.name} ({listed_settings(rule.parameters)})" if rule.parameters else rule.name
 
 
 def _digests(timeline: Timeline) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..reporting.metric_names import CLASSIFIER_METRICS, with_direction
+from ..reporting.metric_names import CLASSIFIER_METRICS, is_classifier_metric, with_direction
 from ..runs.html_tables import html_table
 from ..runs.spreadsheets import write_csv
 from .tables import SEED_KEYS, Table, summarise
@@ -44,8 +44,8 @@ def read_row(folder: Path, run: str, choice: dict[str, Any], error: str | None) 
         summary = json.loads((folder / run / "summary.json").read_bytes())
     figures: Row = dict.fromkeys(_FACTS) | {"status": summary["status"]}
     if summary["status"] == "completed":  # Figures of a run that stopped early must not pass for results.
-        # An earlier release went by accuracy, and did not say so.
-        summary = {"metric": "accuracy", "higher_is_better": True, "score": summary.get("accuracy")} | summary
+        if "metric" not in summary:
+            summary = _upgraded(summary)
         own = {summary["metric"]: summary["score"]}
         facts = {name: summary.get(name) for name in _FACTS}
         figures = facts | own | summary.get("metrics", {}) | facts | own
@@ -53,6 +53,13 @@ def read_row(folder: Path, run: str, choice: dict[str, Any], error: str | None) 
             figures["epsilon"] = summary["privacy"]["epsilon"]
     notes = {"warnings": " ".join(summary.get("warnings", [])), "error": error or summary.get("error")}
     return {"run": run} | choice | {key: value for key, value in (figures | notes).items() if key not in choice}
+
+
+def _upgraded(summary: dict[str, Any]) -> dict[str, Any]:
+    """Fill in a summary of release 0.1.0, which went by accuracy, and in which any `auc` or `f1` is the user's own."""
+    metrics = summary.get("metrics", {})
+    metrics |= {f"objective_{name}": None for name in CLASSIFIER_METRICS if name in metrics}
+    return summary | {"metric": "accuracy", "higher_is_better": True, "score": summary["accuracy"], "metrics": metrics}
 
 
 def write_results(folder: Path, labels: Labels, rows: list[Row]) -> SweepResult:
@@ -72,10 +79,10 @@ def write_page(
     from ..reporting.sweep_page import write_sweep_page
 
     tables, titles = _tables(labels, rows), _main_metrics(labels, rows)
-    if further := [name for name in CLASSIFIER_METRICS if name not in titles and _is_measured(name, rows)]:
+    if further := [name for name in _further_metrics(labels, rows) if name not in titles and _is_measured(name, rows)]:
         tables += summarise(labels, rows, further, title="Further metrics of the classifiers", as_grids=False)
     # Each objective has a loss of its own kind, so theirs are not compared.
-    if not any(key.partition(".")[0] == "objective" for key in labels):
+    if "loss" not in titles and not any(key.partition(".")[0] == "objective" for key in labels):
         titles = dict([*(listed := list(titles.items()))[:1], ("loss", "loss"), *listed[1:]])
     return write_sweep_page(folder, [key for key in labels if key not in SEED_KEYS], titles, rows, tables, out, export)
 
@@ -92,7 +99,8 @@ def _main_metrics(labels: Labels, rows: list[Row]) -> dict[str, str]:
         row["metric"]: with_direction(row["metric"], row["higher_is_better"]) for row in done if row["metric"] in row
     }
     others = ["accuracy"] if _is_measured("accuracy", rows) or not own else []
-    others += [name for name in _further_metrics(labels, rows) if name not in CLASSIFIER_METRICS]
+    further = _further_metrics(labels, rows)
+    others += [name for name in further if not is_classifier_metric(name, further)]
     return own | {name: name for name in others if name not in own}
 
 

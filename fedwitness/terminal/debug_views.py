@@ -7,7 +7,7 @@ from fedwitness.chaincode.records import Task
 
 from ..debugger.session import Debugger
 from ..debugger.stops import Stop
-from ..reporting.metric_names import CLASSIFIER_METRICS, own_metric_first
+from ..reporting.metric_names import is_classifier_metric, listed_settings, own_metric_first
 from ..runs.results import COSTS, METRICS
 from .output import counted, figure, print_table, say, text
 from .reports import print_finding, score_columns
@@ -36,8 +36,9 @@ def print_where(debugger: Debugger) -> None:
 def headline(stop: Stop, debugger: Debugger) -> str:
     """Return a round's main figures, each with its change."""
     task = debugger.timeline.task
-    usual = (task.metric, *METRICS, *COSTS, *CLASSIFIER_METRICS, "reported_training_loss")
-    line, own = f"round {stop.round_id}/{task.rounds}", [name for name in stop.metrics if name not in usual]
+    usual = (task.metric, *METRICS, *COSTS, "reported_training_loss")
+    own = [name for name in stop.metrics if name not in usual and not is_classifier_metric(name, stop.metrics)]
+    line = f"round {stop.round_id}/{task.rounds}"
     for name in dict.fromkeys([task.metric, "accuracy", "loss", *own[:3]]):
         if (value := stop.metrics[name]) is not None:
             line += f"  {name} {figure(value)}"
@@ -56,7 +57,7 @@ def print_stop(debugger: Debugger) -> None:
         say(text(headline(stop, debugger), "bold"))
         ends = (f"{record['sha256'][:8]} (block {record['block']})" for record in (stop.opening, stop.closing))
         say(f"  model     {' -> '.join(ends)}")
-        say(f"  training  {_settings(stop.hyperparameters)}")
+        say(f"  training  {listed_settings(stop.hyperparameters)}")
         say(f"  reported  {_reported(stop.closing)}")
         say(f"  included  {len(stop.included)} of {len(stop.cohort)}: {some(stop.included)}")
         offline = [client for client in stop.excluded if _is_unavailable(stop, client)]
@@ -109,7 +110,7 @@ def _print_client(stop: Stop, client: str, task: Task) -> None:
     say(text(f"round {stop.round_id}, {client} ({place}): {_outcome(stop, client)}", "bold"))
     if "sha256" in (record := stop.records.get(client, {})):
         say(f"  model     {record['sha256'][:8]} (block {record['block']}), from {record['num_samples']} samples")
-        say(f"  training  {_settings(record['hyperparameters'])}")
+        say(f"  training  {listed_settings(record['hyperparameters'])}")
         if task.metric == "accuracy":
             say(f"  reported  {_reported(record)}, and before training test {figure(record['base_accuracy'])}")
         else:
@@ -125,10 +126,6 @@ def _outcome(stop: Stop, client: str) -> str:
 
 def _is_unavailable(stop: Stop, client: str) -> bool:
     return bool(stop.records.get(client, {}).get("reason") == "unavailable")
-
-
-def _settings(hyperparameters: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in hyperparameters.items())
 
 
 def _reported(record: dict[str, Any]) -> str:

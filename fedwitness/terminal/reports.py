@@ -119,6 +119,8 @@ def print_localisation(rounds: "list[Localisation]", *, in_full: bool) -> None:
             say(f"  Not checked, {', '.join(clients)}: {why}")
     if not rounds:
         say("No round has closed.")
+    elif rounds[0].note:
+        say(rounds[0].note)
 
 
 def print_warnings(result: "RunResult") -> None:

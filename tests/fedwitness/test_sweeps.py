@@ -234,11 +234,12 @@ RELEASED_SCENARIO = """
 
 def test_a_sweep_of_the_first_release_repeats_no_finished_run(tmp_path):
     write(tmp_path / RELEASED_RUN / "scenario.yaml", RELEASED_SCENARIO)
-    write(tmp_path / RELEASED_RUN / "summary.json", '{"status": "completed", "accuracy": 0.25, "privacy": null}')
+    summary = {"status": "completed", "accuracy": 0.25, "privacy": None, "metrics": {"auc": 0.5}}  # The user's own.
+    write(tmp_path / RELEASED_RUN / "summary.json", json.dumps(summary))
     write(tmp_path / "sweep.yaml", "{format: 1, axes: {server.aggregator: [fedavg]}, runs: {}}")
     scenario = {"rounds": 1, "report": False, "data": {"samples_per_client": 50}}
     result = fedwitness.run(scenario | {"sweep": {"server.aggregator": ["fedavg"]}}, tmp_path)
-    assert result.tables[0].rows == fedwitness.resume(tmp_path).tables[0].rows == [["fedavg", "0.250"]]
+    assert result.tables[0].rows == fedwitness.resume(tmp_path).tables[0].rows == [["fedavg", "0.250", "0.500"]]
     other = first_scenario(scenario, {"clients.weight_decay": 0.1})
     assert JobNamer(tmp_path).job({"server.aggregator": "fedavg"}, other).name != RELEASED_RUN
 
@@ -266,7 +267,7 @@ def test_each_swept_optimiser_has_its_own_learning_rate(tmp_path):
 
 def test_each_objectives_metric_has_a_column_of_its_own(tmp_path):
     ends = {
-        "<b>": {"accuracy": 0.5, "metrics": {"auc": 0.75}},
+        "<b>": {"metric": "accuracy", "score": 0.5, "higher_is_better": True, "metrics": {"auc": 0.75}},
         "numbers": {"accuracy": None, "metric": "rmse", "score": 0.00123, "higher_is_better": False},
     }
     for run, summary in ends.items():

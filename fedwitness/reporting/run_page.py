@@ -58,6 +58,10 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         "digests": _digests(timeline),
         "links": [list(link.values()) for link in traffic],
     }
+    # Averages over many classes say little more than the accuracy's curve, and a plot takes time to draw.
+    encoding = timeline.task.model.encoding if timeline.tasks else None
+    if metric == "accuracy" and not (encoding and encoding.classes == 2):
+        plots = [plot for plot in plots if plot.name != "classifier"]
     return write_page(
         out or folder.report,
         "run.html",

@@ -37,8 +37,12 @@ def test_the_report(prices, tmp_path):
     assert next(iter(head.items())) == ("rmse", f"{prices.score:.4f}") and "accuracy" not in head
     assert (head["Algorithm"], head["Started from"][:5], head["excluded"]) == ("scaffold", "first", "0")
     assert 'id="left-out"' not in page and not (tmp_path / "accuracy.svg").exists()
-    assert {"rmse (lower is better)", "0", "3"} <= set(re.findall(">([^<>]*)</text>", (tmp_path / "score.svg").read_text()))
-    cells, links = (list(csv.DictReader((tmp_path / name).read_text().splitlines())) for name in ("grid.csv", "traffic.csv"))
+    assert {"rmse (lower is better)", "0", "3"} <= set(
+        re.findall(">([^<>]*)</text>", (tmp_path / "score.svg").read_text())
+    )
+    cells, links = (
+        list(csv.DictReader((tmp_path / name).read_text().splitlines())) for name in ("grid.csv", "traffic.csv")
+    )
     assert {cell["state"] for cell in cells} == {"included", "unavailable"}
     for column in "bytes_download", "bytes_upload":
         assert sum(int(link[column]) for link in links) == prices.summary["costs"][column]

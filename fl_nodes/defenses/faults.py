@@ -1,4 +1,4 @@
-"""Tells a round's faulty updates from the rest, with no data and no count of them.
+"""Finds a round's faulty updates. It needs no data, and need not be told how many there are.
 
 `fedwitness localize`, the audit and `quarantine` all run this, so they accuse the same clients.
 
@@ -42,11 +42,11 @@ _FULL_STEP, _MOST_STEPS = 0.7, 3.0
 _DEVIATIONS, _CAP, _CAP_OF_FEW = 4.0, 0.45, 2.4
 # The least deviation, and what is added for a round of n, over n. A few clients may agree by chance.
 _LEAST_DEVIATION, _FEW_CLIENTS = 0.02, 0.35
-# How far an honest client strays with two classes; and in a narrow layer, over the root of its weights.
+# How far an honest client's separation strays with two classes; and in a narrow layer, over the root of its size.
 _STRAY, _NARROW = 1.15, 3.5
-# What is added for the deviation of the lengths' logarithms, which shows how unlike the clients are, up to the most.
+# Unlike clients stray further: by this factor on the deviation of the lengths' logarithms, which has this cap.
 _STRAY_OF_UNLIKE, _MOST_UNLIKE = 1.1, 0.4
-# This share of that is enough if the client's own accuracy has lost this share of the median's lead over chance.
+# This share of the straying is enough to accuse, if the client's accuracy has lost this share of the usual lead.
 _ADMITTED, _LOST_LEAD = 0.45, 0.75
 # The logarithm of a length may lie so many deviations above the median, within these bounds.
 _LENGTH_DEVIATIONS, _LONG = 5.0, (math.log(1.8), math.log(_LONGEST))
@@ -162,6 +162,7 @@ class Judge:
     def _by_separation(
         self, traces: Sequence[Trace], claims: Sequence[Claim], sizes: Vector, median_step: float, usual_step: float
     ) -> list[Verdict]:
+        """Judge how far each update's separation falls short of the round's. `sizes` are relative sample counts."""
         values = [trace.separation for trace in traces if trace.separation is not None]
         nothing = Verdict(-math.inf, "")
         if len(values) < LEAST_CLIENTS or not usual_step:

@@ -1,4 +1,4 @@
-"""The level `behaviour`, on signed histories whose updates are a common direction plus each client's own noise."""
+"""The checks of behaviour, on signed histories whose updates are a common direction plus each client's own noise."""
 
 import random
 from fractions import Fraction
@@ -23,9 +23,11 @@ ODD = "client-5"
 def play(history, consortium, tmp_path):
     """`spoil` may change a client's update and record, or give its reason for exclusion."""
 
-    def play(spoil, rounds=6):
+    def play(spoil, rounds=6, **terms):
         rng, rule = np.random.default_rng(0), {"name": "uniform", "size": 8, "seed": "ab" * 32}
-        history.start(rounds=rounds, members=[member(consortium.clients[c]) for c in CLIENTS], cohort_rule=rule)
+        history.start(
+            rounds=rounds, members=[member(consortium.clients[c]) for c in CLIENTS], cohort_rule=rule, **terms
+        )
         for round_id in range(1, rounds + 1):
             base, common, excluded, sent = history.weights[history.opening["sha256"]], rng.normal(size=(2, 3)), {}, {}
             for client in CLIENTS:
@@ -81,6 +83,14 @@ def test_one_huge_update_is_enough(play):
 
 def test_a_copy_names_both_since_the_ledger_cannot_tell_whose_it_was(play):
     report = play(lambda _, client, __, sent: client == ODD and {"update": 1.005 * sent["client-3"]})
+    assert codes(report) == {("copied-update", ODD), ("copied-update", "client-3")}
+
+
+def test_where_an_algorithm_aligns_all_updates_only_a_much_nearer_pair_are_copies(play):
+    def aligned(round_id, client, turn, sent):
+        return {"update": sent["client-3"] if client == ODD else round_id + turn["update"] / 100}
+
+    report = play(aligned, algorithm={"name": "fedprox", "parameters": {"mu": 0.1}})
     assert codes(report) == {("copied-update", ODD), ("copied-update", "client-3")}
 
 

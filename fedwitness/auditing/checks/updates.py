@@ -25,6 +25,8 @@ from .base import Check, location_of
 _COPY = 0.02
 # Within this share they are the same, but for the rounding of the comparison.
 _SAME = 1e-6
+# Where all updates are alike, a copy is within this share of the distance to the others.
+_MUCH_NEARER = 0.1
 # Updates are compared with all others in batches of this size.
 _BATCH = 512
 
@@ -148,7 +150,7 @@ class UpdatesCheck(Check):
                 evidence = f"the updates of {client} and {nearest} differ by {own.min():.2%} of their length"
                 bound = _COPY
                 if has_common_drift and own.min() <= _COPY:
-                    bound = max(_COPY * float(np.median(own[np.isfinite(own)])), _SAME)
+                    bound = max(_MUCH_NEARER * float(np.median(own[np.isfinite(own)])), _SAME)
                 self._copied.add(client, update.at, evidence if own.min() <= min(bound, _COPY) else None)
 
 

@@ -1,0 +1,78 @@
+"""Honest training under other objectives and settings gets no suspicion, and a plain fault still does."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from fedwitness.chaincode.records import Tensor
+from fedwitness.fl_nodes.defenses.faults import Claim, Judge, Localiser
+from fedwitness.fl_nodes.defenses.traces import Trace
+from tests.support.in_process import play
+
+WEIGHT = [Tensor(name="weight", shape=[10, 10], dtype="float32", buffer=False)]
+
+
+def sites(folder, means):
+    """A table for each site, whose label has this mean."""
+    rng, paths = np.random.default_rng(0), [folder / f"site-{n}.csv" for n in range(len(means))]
+    for path, mean in zip(paths, means, strict=True):
+        x = rng.normal(size=(80, 3))
+        np.savetxt(path, np.c_[x, mean + x[:, 0]], delimiter=",", header="a,b,c,label", comments="")
+    return {"name": "csv", "path": list(map(str, paths)), "partition": "natural"}
+
+
+def suspected(played):
+    report = played.audit()
+    assert report.verdict == "valid"
+    return {(finding.code, finding.node_id) for finding in report.findings}
+
+
+def test_a_site_with_unusual_targets_is_told_from_one_that_scales_its_update(tmp_path):
+    data, attacks = sites(tmp_path, [0, 0, 0, 0, 0, 0, 20]), [{"name": "scale", "clients": ["client-1"]}]
+    played = play(tmp_path, objective="regression", data=data, clients={"count": 7}, attacks=attacks)
+    assert suspected(played) == {("outlying-update", "client-1")}
+
+
+def test_updates_that_are_mostly_weight_decay_are_no_copies(tmp_path):
+    clients = {"count": 4, "weight_decay": 19.0, "batch_size": 128}
+    played = play(tmp_path, objective="regression", data=sites(tmp_path, [0] * 4), clients=clients, rounds=1)
+    assert suspected(played) == set()
+
+
+def test_an_accuracy_over_a_few_steps_says_nothing_of_the_sample_count(tmp_path):
+    clients = {"count": 3, "steps": 2, "batch_size": 16, "availability": 0.8, "schedule": "cosine"}
+    played = play(tmp_path, data={"samples_per_client": 256}, clients=clients, rounds=8, algorithm="scaffold")
+    assert suspected(played) == set() and played.audit().notes == []
+
+
+def accused(rounds, **terms):
+    """Whether the last client of the last round is accused. A round is its lengths and its claims."""
+    task = SimpleNamespace(**{"targets": "classes", "schedule": None, "start_from": None} | terms)
+    judge, localiser = Judge(WEIGHT, np.ones(100), task), Localiser()
+    return [localiser.see(judge, list(map(Trace, lengths)), claims) for lengths, claims in rounds][-1][-1].is_faulty
+
+
+@pytest.mark.parametrize("schedule", [None, "warm-up"])
+def test_after_a_warm_up_lengths_are_measured_against_the_first_round_at_this_rate(schedule):
+    first, later = ([Claim(100, loss=1.0, learning_rate=rate)] * 5 for rate in (0.001, 0.1))
+    assert accused([([0.1] * 5, first), ([1, 1, 1, 1, 4], later)], schedule=schedule) == (not schedule)
+
+
+@pytest.mark.parametrize(("start", "length", "expected"), [(None, 4, True), ("run", 4, False), ("run", 40, True)])
+def test_a_trained_first_model_has_uneven_updates_from_the_start(start, length, expected):
+    assert accused([([1, 1, 1, 1, length], [Claim(100, loss=0.05)] * 5)], start_from=start) == expected
+
+
+@pytest.mark.parametrize("steps", [None, 20])
+def test_with_fixed_steps_a_client_of_few_samples_may_move_further(steps):
+    usual = Claim(640, batch_size=32, steps=steps)
+    assert accused([([1, 1, 1, 1, 4], [*[usual] * 4, replace(usual, samples=10)])]) == (not steps)
+
+
+@pytest.mark.parametrize("targets", ["classes", "numbers", "labels", "tokens"])
+def test_only_a_classifier_has_classes_to_pull_together(targets):
+    origin = np.random.default_rng(0).normal(size=100)
+    trace = Judge(WEIGHT, origin, SimpleNamespace(targets=targets)).trace(-origin / 2)
+    assert trace.separation == (pytest.approx(-1) if targets == "classes" else None)

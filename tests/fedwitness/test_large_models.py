@@ -1,23 +1,29 @@
 """Frozen, tied and bfloat16 tensors: what a task lists, what travels, and what a client may change."""
 
 import hashlib
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 from torch import nn
 
 import fedwitness
 from fedwitness.chaincode.records import ModelSpec
 from fedwitness.errors import BadSetting
 from fedwitness.experiment.learner import Learner
+from fedwitness.experiment.start_from import source_digest
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.learning.engine import Hyperparameters, UnfitModel
 from fedwitness.fl_nodes.weights import UnusableModel
+from fedwitness.runs.folder import RunFolder
+from fedwitness.runs.timeline import Timeline
 from fedwitness.scenarios.schema import Scenario
 from tests.support.in_process import play
 from tests.support.models import blobs
 from tests.support.running import write
+from tests.support.silos import Consortium
 
 DATA, SETTINGS = blobs(3), Hyperparameters(1, 32, 0.1)
 MODELS = """
@@ -27,9 +33,10 @@ MODELS = """
 
 
     class Tied(nn.Module):
-        def __init__(self, classes, input_shape, dtype="float32", width=16):
+        def __init__(self, classes, input_shape, dtype="float32", width=16, shift=0.0):
             super().__init__()
             self.backbone = nn.Linear(int(np.prod(input_shape)), width).requires_grad_(False)
+            self.backbone.bias += shift
             self.again = self.backbone
             self.first, self.second = nn.Linear(width, width), nn.Linear(width, width)
             self.second.weight = self.first.weight
@@ -203,3 +210,28 @@ def test_a_run_starts_where_another_ended_even_with_another_seeds_backbone(tmp_p
     assert (later.rounds[0].round, later.rounds[0].loss) == (0, earlier.rounds[-1].loss)
     np.testing.assert_equal(fedwitness.load_model(later.folder, 0), fedwitness.load_model(earlier.folder))
     assert later.audit().verdict == "valid"
+
+
+def test_only_a_silo_with_other_frozen_values_fetches_them_and_each_ends_with_the_whole_model(tmp_path):
+    model = {"name": f"{write(tmp_path / 'models.py', MODELS)}:Tied"}
+    data = {"name": "mnist-sample", "samples_per_client": 60}
+    with closing(Consortium(tmp_path)) as consortium:
+        consortium.gateway.configure()
+        server = consortium.serving(rounds=1, clients={"count": 2}, model=model)
+        same = consortium.client("same", model=model, data=data)
+        other = consortium.client("other", model=model | {"shift": 1.0}, data=data)
+        consortium.start_with(same, other)
+        for silo in same, other, server:
+            silo.ends()
+        with pytest.raises(fedwitness.InputError, match="Copy the gateway's ledger/ into it"):
+            source_digest(server.state)
+        folder = consortium.run_folder()
+    frozen = Timeline.read(RunFolder(folder)).task.model.frozen
+    holders = [
+        silo for silo in (same, other) if ModelStore(silo.state / "nodes", silo.name).path(frozen.sha256).exists()
+    ]
+    assert holders == [other] and fedwitness.audit(folder).verdict == "valid"
+    assert source_digest(folder) == fedwitness.ledger(folder)[-1]["sha256"]
+    for silo in same, other:
+        (final,) = silo.state.rglob("final.safetensors")
+        np.testing.assert_equal(load_file(final), fedwitness.load_model(folder))

@@ -49,13 +49,14 @@ class Experiment:
     def __init__(self, scenario: Scenario, emit: Emit, begun: RunFolder | None = None) -> None:
         self.scenario = scenario
         is_built_in = scenario.data.name in DATA.built_in and not (scenario.data.shaper or scenario.data.downloader)
+        targets = objective_of(scenario).targets  # Not in the background, since a user's file may import torch too.
         with ThreadPoolExecutor(1) as background:
             # Importing torch is as slow as unpacking the data, so they go side by side.
-            loading = background.submit(self._load, emit) if is_built_in else None
+            loading = background.submit(self._load, emit, targets) if is_built_in else None
             if is_fork_safe(scenario):
                 import_module("fedwitness.fl_nodes.learning.torch_engine")
             self._seed("data")
-            self.data, self.data_sha256 = loading.result() if loading else self._load(emit)
+            self.data, self.data_sha256 = loading.result() if loading else self._load(emit, targets)
         if source := read_source(scenario, begun):
             self.data = source.aligned(self.data)
         self._seed("rules")
@@ -115,8 +116,8 @@ class Experiment:
     def campaigns_with(self, hooks: tuple[str, ...]) -> list[Campaign]:
         return [campaign for campaign in self.campaigns if overridden(campaign.attack, hooks)]
 
-    def _load(self, emit: Emit) -> tuple[DataSet, str]:
-        data = load_data(self.scenario.data, emit, objective_of(self.scenario).targets)
+    def _load(self, emit: Emit, targets: records.Targets) -> tuple[DataSet, str]:
+        data = load_data(self.scenario.data, emit, targets)
         return data, data.digest()
 
     def _share_out(self, root_size: int) -> tuple[dict[str, Share], Samples | None]:

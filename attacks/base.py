@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol, cast
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class NodeContext(Context):
     classes: int
     global_model: Weights
     #: Runs that model: its module, gradients and input scaling.
-    model: ModelAccess
+    model: ModelAccess = field(default=cast(ModelAccess, None), kw_only=True)
     included: Mapping[str, int] = field(default_factory=dict)
     members: tuple[str, ...] = ()
     #: The tensors of a model file, and the frozen ones, which are in none.

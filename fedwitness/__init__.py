@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from .runs.entries import ledger
     from .runs.models import load_model
     from .simulation.run_result import RunResult
-    from .sweeps.sweep import SweepResult
+    from .sweeps.results import SweepResult
 
 # Loaded on first use, so that a command pays only for what it needs.
 _HOMES = {
@@ -72,7 +72,7 @@ _HOMES = {
     ".runs.entries": ("ledger",),
     ".runs.models": ("load_model",),
     ".simulation.run_result": ("RunResult",),
-    ".sweeps.sweep": ("SweepResult",),
+    ".sweeps.results": ("SweepResult",),
 }
 
 __all__ = [

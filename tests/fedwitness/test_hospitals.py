@@ -10,6 +10,7 @@ import pytest
 
 import fedwitness
 from fedwitness.fl_nodes.data.samples import split_rows
+from fedwitness.fl_nodes.events import DataRead
 from fedwitness.terminal.live import RunDisplay
 from tests.support.running import DATA, ROOT, cli, needs_data, read_json, write
 
@@ -37,7 +38,7 @@ def test_each_hospital_is_a_client_and_the_model_scores_raw_rows(tmp_path, has_c
 def test_the_notes_are_shown_once_though_a_replaced_worker_has_the_data_read_again(capsys):
     display = RunDisplay()
     for _ in range(2):
-        display({"kind": "data", "notes": ["Left out 1 row with no label."]})
+        display(DataRead(notes=["Left out 1 row with no label."]))
     assert capsys.readouterr().err == "data: Left out 1 row with no label.\n"
 
 

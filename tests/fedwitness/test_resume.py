@@ -128,7 +128,7 @@ def test_a_kill_at_each_kind_of_write_changes_nothing(tmp_path):
         (*BLOCK, "after", '"round_id":5,"node_id":"client-1', 1),
         (*MEMORY, "after", "'client-0'", 2),
         ("fedwitness.experiment.metrics_table", "append_csv", "after", "'round': 7", 1),
-        (*JOURNAL, "before", "'round': 8", 1),
+        (*JOURNAL, "before", "round=8", 1),
         (*BLOCK, "after", "taskFinish", 1),
         ("fedwitness.experiment.recorder", "write_json", "before", "summary.json", 1),
     )

@@ -23,14 +23,16 @@ def made_up(folder, clients, rounds):
         stored = {"sha256": digest(len(timeline.entries)), "size": 400_000, "num_samples": 60, "hyperparameters": {}}
         return kind.model_construct(task_id="task", node_id=node, round_id=round_id, **figures, **stored, **more)
 
-    rule = SimpleNamespace(name=clients[0], size=len(clients))
-    members = [SimpleNamespace(node_id=client) for client in clients]
+    rule = SimpleNamespace(name=clients[0], size=len(clients), parameters={}, frozen=None, encoding=None)
+    members = [SimpleNamespace(node_id=client, public_key="") for client in clients]
     terms = {"model": rule, "cohort_rule": rule, "aggregator": rule, "defenses": [], "parent": None}
+    terms |= {"server_learning_rate": 1.0, "public_key": ""}
     enter(records.Task.model_construct(task_id="task", node_id="server", members=members, **terms))
     local = model(records.LocalModel, "", 1, role="local")
     for number in range(1, rounds + 2):
         lost = clients[(number - 2) % len(clients)]
         accounts = {"included": [client for client in clients if client != lost], "excluded": {lost: "unreachable"}}
+        accounts["membership"] = 0
         cohort = clients if number <= rounds else []
         block = enter(model(records.GlobalModel, "server", number, role="global", cohort=cohort, **accounts))
         if number > 1:

@@ -12,6 +12,7 @@ from fedwitness.fl_nodes.weights import numpy_dtype, values_digest
 from fedwitness.plugins.rules import ALGORITHM, SCHEDULE, declaration
 from fedwitness.settings.groups import PlugIn
 from tests.support.history import SAMPLES, TENSORS, model
+from tests.support.in_process import play
 
 EVERYONE = list(SAMPLES)
 COUNT = [{"name": "count", "shape": [1], "dtype": "float32", "buffer": False}]
@@ -220,3 +221,35 @@ def test_a_defence_that_is_not_supplied_may_have_drawn_the_cohort(history, tmp_p
     history.start(defenses=[{"name": "mine.py:Chooser"}]).all_publish()
     history.publish_global(cohort=EVERYONE[:2])
     assert outcome(tmp_path) == ([], [("aggregate", 1), ("cohort", 2)])
+
+
+OWN_DEFENCES = """
+    import numpy as np
+    import fedwitness
+
+    class Benching(fedwitness.Defense):
+        longest = None
+
+        def before(self, updates, weights, context):
+            self.longest = context.node_ids[np.linalg.norm(updates, axis=1).argmax()]
+            return updates
+
+        def select(self, clients, size, context):
+            return [client for client in clients if client != self.longest]
+
+    class Slowing(fedwitness.Defense):
+        factor = 1.0
+
+        def observe(self, context):
+            self.factor /= 2
+
+        def after(self, update, context):
+            return self.factor * update
+"""
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("Benching", "valid"), ("Slowing", "incomplete")])
+def test_a_defence_that_carries_attributes_between_its_steps_frames_no_server(tmp_path, name, verdict):
+    (tmp_path / "defences.py").write_text(textwrap.dedent(OWN_DEFENCES))
+    report = play(tmp_path, defenses=[f"{tmp_path / 'defences.py'}:{name}"]).audit()
+    assert (report.verdict, report.findings) == (verdict, [])

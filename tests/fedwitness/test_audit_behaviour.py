@@ -63,6 +63,7 @@ def codes(report):
         (lambda turn: {"update": 4 * turn["update"]}, "outlying-update", "times the median length"),
         (lambda turn: {"training_accuracy": 1.0}, "implausible-accuracy", "times the median client's"),
         (lambda turn: {"training_accuracy": 0.613}, "implausible-samples", "which no count of them gives"),
+        (lambda turn: {"hyperparameters": {"epochs": 5}}, "other-hyperparameters", "epochs 5 in place of 1"),
         (lambda turn: {"reason": "absent"}, "often-absent", "6 of 6 times, against 0 of 42"),
     ],
 )
@@ -74,6 +75,10 @@ def test_one_pattern_gives_one_suspicion_with_its_statistic(play, change, code, 
 def test_an_honest_history_with_one_absence_has_only_a_note(play):
     report = play(lambda round_id, client, *_: (round_id, client) == (2, ODD) and {"reason": "absent"})
     assert (report.findings, [note.node_id for note in report.notes if note.code == "absent"]) == ([], [ODD])
+
+
+def test_a_default_that_a_client_fills_in_is_no_other_hyperparameter(play):
+    assert play(lambda *_: {"hyperparameters": {"epochs": 1, "optimizer": "sgd"}}, 1).findings == []
 
 
 def test_one_huge_update_is_enough(play):

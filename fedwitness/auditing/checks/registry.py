@@ -6,6 +6,7 @@ from .aggregation import AggregationCheck
 from .attendance import AttendanceCheck
 from .base import Check
 from .claims import ClaimsCheck
+from .client_settings import ClientSettingsCheck
 from .cohort import CohortCheck
 from .declines import DeclinesCheck
 from .exclusions import ExclusionsCheck
@@ -37,6 +38,7 @@ CHECKS: tuple[type[Check], ...] = (
     AggregationCheck,
     AttendanceCheck,
     ClaimsCheck,
+    ClientSettingsCheck,
     UpdatesCheck,
     HyperparametersCheck,
     CohortCheck,

@@ -82,7 +82,7 @@ class Adam(_Adaptive):
     """
 
     beta2: Decay = 0.99
-    bias_correction: bool | Literal["flower"] = False
+    bias_correction: Literal[False, True, "flower"] = False
 
     def __call__(self, update: Vector, state: dict[Any, Any]) -> Vector:
         step = super().__call__(update, state)

@@ -98,7 +98,7 @@ def test_adam_with_bias_correction_is_that_of_pytorch():
 def test_a_huge_update_leaves_the_model_and_the_state_finite(name, dtype):
     federation = Federation(optimizer=OPTIMIZERS[name](), dtype=dtype)
     for _ in range(12):
-        model = federation.run_round(["client-0"], sends={"client-0": min(torch.finfo(dtype).max, 1e300)})
+        model = federation.run_round(["client-0"], sends={"client-0": torch.finfo(dtype).max})
     assert np.isfinite([model, *federation.strategy.parts["optimizer.state"].values()]).all()
 
 

@@ -101,6 +101,8 @@ class CohortRule(Rule):
 
     size: ClientCount
     seed: Digest
+    #: The index of a defence that is not built in and draws the cohort in this rule's place.
+    drawn_by: Annotated[int, Field(ge=0, lt=32)] | None = optional()
 
 
 class ObjectiveRule(Rule):

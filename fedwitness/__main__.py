@@ -9,10 +9,10 @@ def main() -> None:
 
         run_in_child(_run_command)
     elif sys.argv[1:2] in (["run"], ["demo"]) and {"--dry-run", "--help"}.isdisjoint(sys.argv):
-        from .simulation.processes import head_start
+        from .simulation.processes import early_launcher
 
         # Before the commands are even imported, since a run's start waits on its launcher's imports.
-        with head_start():
+        with early_launcher():
             _run_command()
     else:
         _run_command()

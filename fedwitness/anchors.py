@@ -7,11 +7,11 @@ from .auditing.audit import chain_damage
 from .errors import DamagedLedger, FedwitnessError, InputError
 from .extras import needing
 from .runs.folder import PathLike, RunFolder
-from .runs.locks import in_turn
+from .runs.locks import exclusive_lock
 from .runs.stored_ledger import current_checkpoint
 
 
-class Notary:
+class AnchorWriter:
     """Anchors runs from one funded account on an EVM chain. The key is held only in memory."""
 
     def __init__(self, rpc: Any, keystore: PathLike | None, password: str | None = None) -> None:
@@ -34,7 +34,7 @@ class Notary:
         checkpoint, lock = current_checkpoint(folder), folder.path / ".anchors.lock"
         try:
             lock.touch()
-            with in_turn(lock):
+            with exclusive_lock(lock):
                 return AnchorLog(folder.path, self._chain, self._account).anchor(checkpoint).model_dump()
         except Unconfirmed as error:
             raise FedwitnessError(f"the anchor is not confirmed: {error}") from None
@@ -50,7 +50,7 @@ def anchor(
     With no `keystore`, the key comes from FEDWITNESS_EVM_KEY. Only two hashes and a height are sent.
     """
     folder = RunFolder.existing(run)
-    notary = Notary(rpc, keystore, password)
+    notary = AnchorWriter(rpc, keystore, password)
     # An anchor cannot be taken back, so it must not be set on a chain that is damaged already.
     kept = [read_checkpoint(folder.checkpoint)] if folder.checkpoint.exists() else []
     if damage := chain_damage(folder, kept):

@@ -52,8 +52,8 @@ class Strategy:
         self.task = task
         self.rules = rules
         self.pipeline = Pipeline(task, rules.aggregator, rules.defenses, rules.secret)
-        selecting = self.pipeline.with_step("select").values()
-        self._sampler = ClientSampler(task.cohort_rule, next((d.select for d in selecting), rules.selector))
+        selecting = self.pipeline.with_step("draw_cohort").values()
+        self._sampler = ClientSampler(task.cohort_rule, next((d.draw_cohort for d in selecting), rules.selector))
         self._observed: dict[str, dict[Any, Any]] = {}
         self._algorithm_parts: Parts = {"algorithm.state": {}, "algorithm.attributes": attributes_of(rules.algorithm)}
         self._optimizer_state: dict[Any, Any] = {}
@@ -93,9 +93,9 @@ class Strategy:
     def favour(self, round_id: int, members: Sequence[str]) -> list[str]:
         """Return the clients that the defences favour. This rests on the server's data, so it goes on the ledger."""
         favoured: set[str] = set()
-        for label, defense in self.pipeline.with_step("favour").items():
+        for label, defense in self.pipeline.with_step("favoured_clients").items():
             with blaming_rule(label, round_id):
-                favoured.update(defense.favour(members, self._observed.setdefault(label, {})))
+                favoured.update(defense.favoured_clients(members, self._observed.setdefault(label, {})))
         return records.in_node_order(favoured.intersection(members)) if favoured else []
 
     def sample_clients(
@@ -160,12 +160,14 @@ class Strategy:
         evaluator: Evaluator,
     ) -> None:
         """Show the defences the round that gave `model`."""
-        for label, defense in self.pipeline.with_step("observe").items():
+        for label, defense in self.pipeline.with_step("on_round_closed").items():
             seed_libraries(generator(self.task.cohort_rule.seed, round_id, "libraries", f"{label}/observe"))
             local_models = {candidate.node_id: candidate.load for candidate in included}
             evaluate, state = partial(evaluator.evaluate, label), self._observed.setdefault(label, {})
             with blaming_rule(label, round_id):
-                defense.observe(ObserveContext(round_id, dict(model), local_models, dict(excluded), evaluate, state))
+                defense.on_round_closed(
+                    ObserveContext(round_id, dict(model), local_models, dict(excluded), evaluate, state)
+                )
 
     def candidates(self, local_records: Iterable[records.LocalModel], load: LoadFile) -> list[Candidate]:
         def payload_of(record: records.LocalModel) -> Callable[[], Weights]:
@@ -203,7 +205,7 @@ class Strategy:
 
     def catch_up(self, closed_rounds: Iterable[Round], load: LoadFile, evaluator: Evaluator) -> None:
         """Bring all state to where a server had it after these rounds, which start at the first."""
-        if not (self.has_state or has_state(self.rules.selector) or self.pipeline.with_step("observe")):
+        if not (self.has_state or has_state(self.rules.selector) or self.pipeline.with_step("on_round_closed")):
             return
         included: list[records.LocalModel] = []
         for closed in closed_rounds:
@@ -212,7 +214,7 @@ class Strategy:
             included, result = closed.local_records(closed.included), closed.closing_record.record
             if self.has_state:
                 self.replay(closed, load)
-            if self.pipeline.with_step("observe"):
+            if self.pipeline.with_step("on_round_closed"):
                 model = load(result.sha256, result.node_id, self.task.model.tensors)
                 self.observe(closed.number, model, self.candidates(included, load), closed.excluded, evaluator)
 

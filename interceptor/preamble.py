@@ -34,7 +34,7 @@ def decode(preamble: bytes) -> tuple[str, str, str]:
 
 
 @dataclass(frozen=True)
-class Door:
+class Upstream:
     """The address and secret of a listener behind the relay. With an empty secret, it is sent no preamble."""
 
     address: tuple[str, int]

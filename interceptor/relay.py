@@ -40,7 +40,9 @@ class _Connection:
 class Relay:
     """Forwards connections between the nodes in `upstreams`, and no others, through `taps`."""
 
-    def __init__(self, listener: socket.socket, upstreams: Mapping[str, preamble.Door], taps: Sequence[Tap]) -> None:
+    def __init__(
+        self, listener: socket.socket, upstreams: Mapping[str, preamble.Upstream], taps: Sequence[Tap]
+    ) -> None:
         self._listener = listener
         self._upstreams = upstreams
         self._taps = taps

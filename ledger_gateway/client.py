@@ -28,15 +28,15 @@ class GatewayError(Exception):
     """The gateway gave no usable answer. A transaction may have been committed even so; sending it again is safe."""
 
 
-class Unsettled(GatewayError):
+class TransientError(GatewayError):
     """A transient failure: the same call may succeed later."""
 
 
-class CutOff(Unsettled):
+class GatewayUnreachable(TransientError):
     """The gateway could not be reached, or the connection broke."""
 
 
-class NothingWritten(Unsettled):
+class NothingWritten(TransientError):
     """The gateway could not reach the ledger, and knows that it sent nothing."""
 
 
@@ -53,7 +53,7 @@ class Gateway:
 class GatewayClient:
     """Submits one node's transactions and queries to a gateway.
 
-    Raises `Refusal` if the contract refuses, and `GatewayError` if the outcome is unknown. `patience` is the number
+    Raises `Refusal` if the contract refuses, and `GatewayError` if the outcome is unknown. `timeout` is the number
     of seconds to wait for a reply.
     """
 
@@ -63,12 +63,12 @@ class GatewayClient:
         signer: Signer,
         connections: Connections,
         dial: DialGateway = open_socket,
-        patience: float = REPLY_SECONDS,
+        timeout: float = REPLY_SECONDS,
         before_signing: Callable[[], None] = lambda: None,
     ) -> None:
         self.gateway = gateway
         self.signer = signer
-        self.patience = patience
+        self.timeout = timeout
         self._connections = connections
         self._dial = dial
         self._before_signing = before_signing
@@ -88,7 +88,7 @@ class GatewayClient:
     def call(self, method: str, **params: Any) -> dict[str, Any]:
         """Call a JSON-RPC method and return its result. A broken connection is retried a few times."""
         request = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode()
-        reply = self._post_with_retries(request, self.patience + params.get("wait", 0))
+        reply = self._post_with_retries(request, self.timeout + params.get("wait", 0))
         match reply:
             case {"result": dict() as result}:
                 return result
@@ -97,7 +97,7 @@ class GatewayClient:
             case {"error": {"message": str() as message, "code": jsonrpc.LEDGER_UNAVAILABLE}}:
                 raise NothingWritten(f"{method} was not carried out: {message}")
             case {"error": {"message": str() as message, "code": jsonrpc.OUTCOME_UNKNOWN | jsonrpc.INTERNAL_ERROR}}:
-                raise Unsettled(f"the gateway failed on {method}: {message}")
+                raise TransientError(f"the gateway failed on {method}: {message}")
             case {"error": {"message": str() as message}}:
                 raise GatewayError(f"the gateway failed on {method}: {message}")
         raise GatewayError(f"the gateway's reply to {method} is not JSON-RPC")
@@ -110,7 +110,9 @@ class GatewayClient:
             except (OSError, http.client.HTTPException, ValueError) as error:
                 is_transient = not isinstance(error, tls.WrongPeer | ValueError)
                 if not is_transient or (pause := next(pauses, None)) is None:
-                    raise (CutOff if is_transient else GatewayError)(f"no answer from the gateway: {error}") from error
+                    raise (GatewayUnreachable if is_transient else GatewayError)(
+                        f"no answer from the gateway: {error}"
+                    ) from error
                 time.sleep(pause)
 
     def _post(self, request: bytes, seconds: float) -> Any:
@@ -130,5 +132,5 @@ class GatewayClient:
             return jsonrpc.read_json(response.read())
 
     def _connect(self) -> socket.socket:
-        sock = self._dial(self.gateway.address, self.patience)
+        sock = self._dial(self.gateway.address, self.timeout)
         return tls.connect(sock, self.signer, self.gateway.roots, self.gateway.public_key)

@@ -26,7 +26,7 @@ class Authority:
         self.organisation = self._own.node_id.removeprefix("ca.")
 
     @classmethod
-    def found(cls, organisation: str, path: Path) -> "Authority":
+    def create(cls, organisation: str, path: Path) -> "Authority":
         """Create a new authority, and write its key and self-signed certificate to `path`."""
         key, name = ec.generate_private_key(ec.SECP256R1()), _subject(organisation, f"ca.{organisation}")
         _write_pem(

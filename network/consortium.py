@@ -35,17 +35,17 @@ def writer_file(folder: Path) -> Path:
 
 
 def embedded_key_files(folder: Path, client_ids: Sequence[str]) -> list[Path]:
-    """List the files that `found_consortium` writes when it is given no authorities."""
+    """List the files that `open_consortium` writes when it is given no authorities."""
     own = [_key_file(folder, name, node_id) for name in _EMBEDDED for node_id in (f"ca.{name}", "gateway")]
     return own + [_key_file(folder, _EMBEDDED[home], node) for node, home in _homes(client_ids, ORGANISATIONS).items()]
 
 
 def embedded_writer(folder: Path) -> Signer:
-    """Load the identity that signs an embedded ledger's blocks, from the `folder` that `found_consortium` filled."""
+    """Load the identity that signs an embedded ledger's blocks, from the `folder` that `open_consortium` filled."""
     return Signer(writer_file(folder))
 
 
-def found_consortium(folder: Path, client_ids: Sequence[str], authorities: Sequence[Authority] = ()) -> Consortium:
+def open_consortium(folder: Path, client_ids: Sequence[str], authorities: Sequence[Authority] = ()) -> Consortium:
     """Create the nodes' identities in `folder`, or load them if it has some.
 
     The first organisation runs the server, and the clients are assigned to the others in turn. With no `authorities`,
@@ -53,7 +53,7 @@ def found_consortium(folder: Path, client_ids: Sequence[str], authorities: Seque
     """
     is_new = not folder.exists() or not any(folder.iterdir())
     files = {name: _key_file(folder, name, f"ca.{name}") for name in _EMBEDDED}
-    authorities = authorities or [Authority.found(n, file) if is_new else Authority(file) for n, file in files.items()]
+    authorities = authorities or [Authority.create(n, file) if is_new else Authority(file) for n, file in files.items()]
     homes = _homes(client_ids, len(authorities))
 
     def enrol(node_id: str, authority: Authority) -> Signer:

@@ -27,7 +27,7 @@ def find_program(name: str) -> str:
     raise NamespaceError(f"the program {name} is not installed. On Debian: apt-get install iproute2 iptables")
 
 
-def gain_rights() -> None:
+def gain_namespace_rights() -> None:
     """Get the right to make network namespaces: if need be, become root of a new user namespace.
 
     That gives no rights outside it. Call it before the process has a second thread.

@@ -15,13 +15,13 @@ from dataclasses import dataclass
 
 from netfilterqueue import NetfilterQueue
 
-from fedwitness.network.namespaces import gain_rights
+from fedwitness.network.namespaces import gain_namespace_rights
 
 REPEATS, SECONDS, CLIENTS = 7, 1.0, 100
 _PIECE = bytes(2**18)
 
 if __name__ == "__main__":
-    gain_rights()  # Before NumPy starts its threads.
+    gain_namespace_rights()  # Before NumPy starts its threads.
 
 from fedwitness.attacks.base import Attack, Context  # noqa: E402
 from fedwitness.attacks.campaign import Campaign  # noqa: E402

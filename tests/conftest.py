@@ -12,7 +12,7 @@ from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.transport.calling import Connections
 from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
 from fedwitness.network.authority import Authority
-from fedwitness.network.consortium import found_consortium
+from fedwitness.network.consortium import open_consortium
 from tests.support.fabric import running_network
 from tests.support.history import History
 from tests.support.running import SMALL
@@ -26,14 +26,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session")
 def consortium(tmp_path_factory):
     """client-0 to client-2 are a `history`'s members. The others have good certificates, and no more."""
-    return found_consortium(tmp_path_factory.mktemp("keys"), [f"client-{n}" for n in range(103)])
+    return open_consortium(tmp_path_factory.mktemp("keys"), [f"client-{n}" for n in range(103)])
 
 
 @pytest.fixture(scope="session")
 def foreigner(tmp_path_factory):
     """Calls itself client-0, with a certificate from an authority outside the consortium."""
     folder = tmp_path_factory.mktemp("foreign")
-    return Authority.found("org2", folder / "ca.org2.pem").enrol("client-0", folder / "client-0.pem")
+    return Authority.create("org2", folder / "ca.org2.pem").enrol("client-0", folder / "client-0.pem")
 
 
 @pytest.fixture(scope="session")

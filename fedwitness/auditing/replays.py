@@ -20,6 +20,8 @@ from .twins import Twins
 
 Result = TypeVar("Result")
 
+_NOT_REPLAYED = ("on_round_closed", "favoured_clients", "on_fetch_failed")
+
 
 class CannotReplay(BaseException):
     """Says why a step stays unchecked. Not an Exception, so that it passes through a rule that is reading a file."""
@@ -98,21 +100,18 @@ class Replays:
     @cached_property
     def selection(self) -> Replay:
         """Replays the selector, or the defence that draws the cohort in its place."""
-        task, defenses, doubt = self._task, [], None
-        for rule in task.defenses:
-            try:
-                defenses.append(defense := self._build(DEFENSE, rule, Defense))
-            except NotSupplied as error:
-                defenses.append(defense := Defense())
-                doubt = f"it differs, but a defence may draw the cohort, and {error}"
-            if has_step(defense, "select") and rule.name not in DEFENSE.built_in:
-                return self.aggregation  # Its draw may rest on what it has seen of the updates.
+        task = self._task
+        if task.cohort_rule.drawn_by is not None:
+            return self.aggregation  # Its draw may rest on what it has seen of the updates.
 
         def rules() -> Rules:
+            defenses = [
+                self._build(DEFENSE, r, Defense) if r.name in DEFENSE.built_in else Defense() for r in task.defenses
+            ]
             return Rules(defenses=defenses, selector=self._build(SELECTOR, task.cohort_rule))
 
         try:
-            return self._replay(rules(), rules, [(SELECTOR, task.cohort_rule)], doubt)
+            return self._replay(rules(), rules, [(SELECTOR, task.cohort_rule)], None)
         except NotSupplied as error:
             return Replay(str(error))
 
@@ -146,10 +145,10 @@ class Replays:
         return rules
 
     def _doubt_of_observers(self, rules: Rules) -> str | None:
-        """No audit replays `observe`. A defence that can set its attributes there may use them in other steps."""
+        """Doubt a defence that can set attributes in a step that no audit replays, and use them in the others."""
         for rule, defense in zip(self._task.defenses, rules.defenses, strict=True):
             is_frozen = getattr(getattr(defense, "__dataclass_params__", None), "frozen", False)
-            if has_step(defense, "observe") and not is_frozen:
+            if any(has_step(defense, step) for step in _NOT_REPLAYED) and not is_frozen:
                 return f"it differs, but {rule.name!r} may keep what it observes, as it is no frozen dataclass"
         return None
 

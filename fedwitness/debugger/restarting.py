@@ -33,7 +33,7 @@ from ..settings.groups import PlugIn
 from ..simulation.resuming import Start
 from ..simulation.run_result import RunResult
 from ..simulation.runner import run_scenario
-from .bench import Bench, stored_scenario
+from .reaggregation import Reaggregator, stored_scenario
 
 MAX_REASON = 256
 
@@ -41,7 +41,7 @@ MAX_REASON = 256
 def restart(
     timeline: Timeline,
     one: Round,
-    bench: Bench,
+    reaggregator: Reaggregator,
     removed: list[str],
     once: bool,
     reason: str,
@@ -49,7 +49,7 @@ def restart(
     watch: Emit,
 ) -> RunResult:
     """Close the round again without the `removed` clients, in a new run folder, and train on from there."""
-    folder, scenario, record = timeline.folder, bench.scenario, one.global_record.record
+    folder, scenario, record = timeline.folder, reaggregator.scenario, one.global_record.record
     if len(reason) > MAX_REASON or not reason.isprintable():
         raise InputError(f"the reason goes on the ledger, so it is one line of at most {MAX_REASON} characters")
     if once and (undrawn := set(removed).difference(record.cohort)):
@@ -69,13 +69,13 @@ def restart(
         _check_unchanged(scenario, timeline)
         _check_scenario(scenario, scenario.clients.count - len(barred), timeline)
     except BadSetting as error:
-        raise bench.origin.blame(error) from None
+        raise reaggregator.origin.blame(error) from None
     source = folder.path.resolve()
     out = out or next(path for n in itertools.count(1) if not (path := Path(f"{source}-repair-{n}")).exists())
     if Path(out).expanduser().resolve().is_relative_to(source):
         raise InputError(f"a restart leaves {folder.path} as it is. Choose an --out outside it.")
     repair = Repair(run=str(source), parent=parent, barred=records.in_node_order(barred))
-    return run_scenario(scenario, bench.origin, out, watch, repair)
+    return run_scenario(scenario, reaggregator.origin, out, watch, repair)
 
 
 def _check_folder(timeline: Timeline, number: int, scenario: Scenario) -> None:

@@ -22,7 +22,7 @@ from ..runs.timeline import Reader, Timeline
 from ..scenarios.loading import Source
 from ..scenarios.schema import Scenario
 from ..simulation.run_result import RunResult
-from .bench import Bench, read_scenario
+from .reaggregation import Reaggregator, read_scenario
 from .restarting import restart
 from .stops import Breakpoint, Condition, Stop
 
@@ -37,7 +37,7 @@ class Debugger:
     """
 
     def __init__(self, run: PathLike, scenario: Source | None = None) -> None:
-        self.folder = steering.once_started(run)
+        self.folder = steering.await_started(run)
         self.stop: Stop | None = None
         self.breakpoints: list[Breakpoint] = []
         self.removed: list[str] = []
@@ -169,7 +169,7 @@ class Debugger:
         else:
             chosen = one.usable
         left_out.update([*self.removed, *self.timeline.barred] if clients is None else ())
-        return self._bench.evaluate(one, [client for client in chosen if client not in left_out], mean)
+        return self._reaggregator.evaluate(one, [client for client in chosen if client not in left_out], mean)
 
     def localize(self, method: str = "default", faults: int | None = None) -> Localisation:
         model = self._scenario.model if self._given_scenario else None
@@ -190,8 +190,8 @@ class Debugger:
         With `once`, they take part in later rounds.
         """
         self.refresh()
-        one, bench = self.timeline.round(self.here.round_id), self._bench
-        return restart(self.timeline, one, bench, self.removed, once, reason, out, watch)
+        one, reaggregator = self.timeline.round(self.here.round_id), self._reaggregator
+        return restart(self.timeline, one, reaggregator, self.removed, once, reason, out, watch)
 
     @property
     def here(self) -> Stop:
@@ -204,9 +204,11 @@ class Debugger:
         return read_scenario(self.folder, self._given_scenario)
 
     @cached_property
-    def _bench(self) -> Bench:
+    def _reaggregator(self) -> Reaggregator:
         given = self._given_scenario or self.folder.scenario
-        return Bench(self._scenario, "scenario" if isinstance(given, Mapping) else str(given), self._await_task())
+        return Reaggregator(
+            self._scenario, "scenario" if isinstance(given, Mapping) else str(given), self._await_task()
+        )
 
     def _at(self, number: int) -> Stop:
         one = self.timeline.round(number)

@@ -56,6 +56,6 @@ def _serving_defenses(scenario: Scenario, task: records.Task) -> list[Defense]:
             defense = DEFENSE.build(PlugIn.check(rule.parameters | {"name": rule.name}), Defense)
         if has_step(defense, "on_client"):  # Or the server would report a privacy that this client does not give.
             raise BadSetting("defenses", f"the task declares {rule.name} with {rule.parameters}. Add just that here.")
-        if has_step(defense, "serve"):
+        if has_step(defense, "on_peer_request"):
             serving.append(defense)
     return serving

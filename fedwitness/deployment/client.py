@@ -37,11 +37,11 @@ from ..plugins.rules import DEFENSE
 from ..runs.folder import replacing
 from ..scenarios.own_code import own_plug_ins
 from ..scenarios.schema import Scenario
+from .admission import Enrolment
 from .agreement import agree_with_task
-from .application import Application
 from .config import ClientConfig
+from .connections import connect_to_gateway, exchange_of
 from .enrolment import Admission
-from .links import exchange_of, line_to_gateway
 from .logging import log_event
 from .runtime import DeployedClient
 from .server import DONE, HERE, REMOVED, TOO_LATE
@@ -59,11 +59,11 @@ def serve_client(config: ClientConfig, status: Status) -> None:
     data = load_data(scenario.data, ignore, objective_of(scenario).targets)
     _log_notes(data, status)
     _check_model(scenario, data, status)
-    listener, application = own_listener(config), Application(config)
-    status.answer_checks()
+    listener, application = own_listener(config), Enrolment(config)
+    status.serve_health()
     signer, admission = application.await_admission(status)
     exchange = exchange_of(config, admission.roots, config.fetch_timeout)
-    gateway = line_to_gateway(config, signer, admission.roots, status)
+    gateway = connect_to_gateway(config, signer, admission.roots, status)
     call = partial(_call_server, exchange, signer, admission)
     try:
         while not _is_on_the_ledger(gateway, admission):
@@ -71,7 +71,9 @@ def serve_client(config: ClientConfig, status: Status) -> None:
                 raise Refusal("not-a-member", "the server says so")
             if answer == TOO_LATE:
                 raise Refusal("finished", "the task ended before this client called")
-            status.now("awaiting the task", "" if answer else f"The server at {admission.server_address} is away.")
+            status.set_state(
+                "awaiting the task", "" if answer else f"The server at {admission.server_address} is away."
+            )
             time.sleep(_CALL_SECONDS)
         client, learner = _client(config, scenario, data, defenses, gateway, exchange, admission, status)
         exchange.server(listener, lambda _: (None, config.name), {config.name: client.holder}).start()
@@ -91,10 +93,12 @@ def serve_client(config: ClientConfig, status: Status) -> None:
         if refusal.reason not in ("not-a-member", "finished"):
             raise
         call(DONE)
-        status.now("removed" if refusal.reason == "not-a-member" else "finished", f"It takes no more part: {refusal}.")
+        status.set_state(
+            "removed" if refusal.reason == "not-a-member" else "finished", f"It takes no more part: {refusal}."
+        )
         return
     call(DONE)
-    status.now("finished", f"The final model is {config.home.path / FINAL_MODEL}.")
+    status.set_state("finished", f"The final model is {config.home.path / FINAL_MODEL}.")
 
 
 def _log_notes(data: DataSet, status: Status) -> None:
@@ -117,7 +121,7 @@ def _check_model(scenario: Scenario, data: DataSet, status: Status) -> None:
 def _own_defenses(scenario: Scenario) -> list[Defense]:
     defenses: list[Defense] = [DEFENSE.build(entry, Defense) for entry in scenario.defenses]
     for n, defense in enumerate(defenses):
-        if not (has_step(defense, "on_client") or has_step(defense, "serve")):
+        if not (has_step(defense, "on_client") or has_step(defense, "on_peer_request")):
             raise BadSetting(f"defenses.{n}", "it has no step on a client. It belongs in the server's config.")
     return defenses
 
@@ -188,7 +192,7 @@ def _fetch_frozen(
     if file.size > size_limit(file.tensors):
         raise RunFailed(f"the task's file of frozen tensors has {file.size} bytes, which is more than they need")
     while not store.path(file.sha256).exists():
-        status.now("awaiting the task", f"It fetches the model's frozen tensors, {file.size} bytes.")
+        status.set_state("awaiting the task", f"It fetches the model's frozen tensors, {file.size} bytes.")
         try:
             with store.scratch() as path:
                 exchange.fetch(signer, _server_of(admission), file, path)
@@ -206,7 +210,7 @@ def _server_of(admission: Admission) -> Remote:
 def _start(client: Client, status: Status) -> tuple[int, int]:
     """Return the round to start with: after a restart the open one, unless the client has answered that."""
     gateway, view = client.node.gateway, client.view
-    status.now("training")
+    status.set_state("training")
     if not (record := view.last_global_record(gateway)):
         return 1, 0
     return record.round_id + view.has_answered(gateway, record.round_id), 0

@@ -20,7 +20,7 @@ from ..auditing.continuity import advance_checkpoint, require_uncut, require_unc
 from ..errors import BadSetting, DamagedLedger
 from ..extras import needing
 from ..runs.folder import RunFolder
-from .application import Application
+from .admission import Enrolment
 from .config import GatewayConfig
 from .enrolment import Admission
 from .private_files import reading
@@ -34,8 +34,8 @@ def serve_gateway(config: GatewayConfig, status: Status) -> None:
     if keys := config.ledger.model_dump(exclude_none=True).keys() - {"name", "network"}:
         raise BadSetting(f"ledger.{min(keys)}", "a gateway uses a network that is up already. Remove this key.")
     require_uncut(config.home)
-    listener, application = own_listener(config), Application(config)
-    status.answer_checks()
+    listener, application = own_listener(config), Enrolment(config)
+    status.serve_health()
     signer, admission = application.await_admission(status)
     opening = _fabric(config, admission) if config.ledger.network else _embedded(config, signer, admission)
     is_open = False
@@ -43,7 +43,7 @@ def serve_gateway(config: GatewayConfig, status: Status) -> None:
         with opening as ledger:
             is_open, checkpoint = True, advance_checkpoint(config.home)
             with gateway_server(listener, _SingleTaskLedger(ledger, admission, status), signer, admission.roots):
-                status.now("serving", f"The ledger {ledger.ledger_id} is at {config.address}.")
+                status.set_state("serving", f"The ledger {ledger.ledger_id} is at {config.address}.")
                 _keep_checkpoint_current(ledger, config.home, checkpoint)
     finally:
         if is_open:

@@ -6,7 +6,7 @@ from fedwitness.attacks.base import CLIENT_HOOKS, OPERATOR_HOOKS, PACKET_HOOKS, 
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.attacks.on_traffic import Ends, TrafficAttack
 from fedwitness.fl_nodes.events import AttackActed, Event
-from fedwitness.interceptor.preamble import Door
+from fedwitness.interceptor.preamble import Upstream
 from fedwitness.interceptor.relay import Relay
 from fedwitness.ledger_gateway.transport.calling import split_address
 from fedwitness.network.consortium import SERVER
@@ -34,10 +34,10 @@ def serve_interceptor(config: InterceptorConfig, status: Status) -> None:
     for index, entry in enumerate(config.attacks):
         with at(f"attacks.{index}"):
             attacks.append(TrafficAttack(_campaign(index, entry, ends), ends, lambda: 1, log_act))
-    doors = {name: Door(split_address(address), secret="") for name, address in config.nodes.items()}
-    relay = Relay(own_listener(config), doors, [tap for attack in attacks for tap in attack.taps])
-    status.answer_checks()
-    status.now("serving", f"It relays between {len(doors)} nodes at {config.address}.")
+    upstreams = {name: Upstream(split_address(address), secret="") for name, address in config.nodes.items()}
+    relay = Relay(own_listener(config), upstreams, [tap for attack in attacks for tap in attack.taps])
+    status.serve_health()
+    status.set_state("serving", f"It relays between {len(upstreams)} nodes at {config.address}.")
     asyncio.new_event_loop().run_until_complete(relay.serve())
 
 

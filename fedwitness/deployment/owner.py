@@ -17,7 +17,7 @@ from fedwitness.network.consortium import SERVER
 
 from ..errors import InputError, suggestion
 from ..runs.folder import replacing, write_json
-from ..runs.locks import in_turn
+from ..runs.locks import exclusive_lock
 from .config import ServerConfig
 from .enrolment import Admission, Request, fingerprint, require_in_date
 from .private_files import reading, signer_from
@@ -38,7 +38,7 @@ class Owner:
         self._address = config.address
         config.make_home()
         self._folder = folder = config.home.private / "owner"
-        with in_turn(config.home.private):
+        with exclusive_lock(config.home.private):
             if not folder.exists():
                 _create_authority(folder)
         self._authority = Authority(signer_from(folder / "authority.pem").path)
@@ -57,7 +57,7 @@ class Owner:
         A key that asks again gets its admission again.
         """
         self.require_in_date()
-        with in_turn(self._folder):
+        with exclusive_lock(self._folder):
             requests = [Request.read(file) for file in files]
             taken = {name.lower(): (name, m.identity.public_key, m.identity.unit) for name, m in self.members().items()}
             for file, request in zip(files, requests, strict=True):
@@ -120,7 +120,7 @@ def describe_member(member: Member) -> dict[str, str | bool | None]:
 def _create_authority(folder: Path) -> None:
     shutil.rmtree(draft := folder.with_suffix(".part"), ignore_errors=True)
     task_id = f"task-{secrets.token_hex(6)}"
-    Authority.found(task_id, draft / "authority.pem").enrol(SERVER, draft / "server.pem", unit=SERVER)
+    Authority.create(task_id, draft / "authority.pem").enrol(SERVER, draft / "server.pem", unit=SERVER)
     (draft / "task").write_text(task_id, "ascii")
     for name in "members", "removed":
         (draft / name).mkdir()

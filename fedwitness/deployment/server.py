@@ -40,7 +40,7 @@ from ..scenarios.own_code import own_plug_ins
 from ..scenarios.rule_checks import check_new_task
 from ..scenarios.schema import Scenario
 from .config import ServerConfig
-from .links import exchange_of, line_to_gateway
+from .connections import connect_to_gateway, exchange_of
 from .logging import log_event
 from .owner import Owner
 from .private_files import reading
@@ -59,7 +59,7 @@ def serve_server(config: ServerConfig, status: Status) -> None:
         check_new_task(scenario)
     listener, owner = own_listener(config), Owner(config)
     owner.require_in_date()
-    status.answer_checks()
+    status.serve_health()
     status.log(f"it owns {owner.task_id}, with the fingerprint {owner.fingerprint}")
     notes: list[str] = []
 
@@ -77,7 +77,7 @@ def serve_server(config: ServerConfig, status: Status) -> None:
         listener, lambda _: (None, SERVER), {SERVER: Holder(owner.signer, registry.file_for, registry.answer)}
     ).start()
     task = _task(config, experiment, owner, registry, status)
-    gateway = line_to_gateway(config, owner.signer, owner.roots, status)
+    gateway = connect_to_gateway(config, owner.signer, owner.roots, status)
     remove_scratch_files(home.nodes, SERVER)
     with closing(Journal(home.journal)) as journal:
         recorder = Recorder(home, scenario, deployed=lambda: _model_records(server.view, gateway, finish.round_id))
@@ -106,10 +106,12 @@ def serve_server(config: ServerConfig, status: Status) -> None:
                 raise
             raise BadSetting("address", f"it cannot change once the task has begun ({refusal})") from None
         registry.server = server
-        status.now("training")
+        status.set_state("training")
         finish = server.run(partial(experiment.learner.first_model, task.model))
         recorder.write_summary("completed", time.monotonic() - started, verdict=None, anchor=None)
-    status.now("finished", f"The final model is {store.path(finish.sha256)}. It waits for the clients to fetch it.")
+    status.set_state(
+        "finished", f"The final model is {store.path(finish.sha256)}. It waits for the clients to fetch it."
+    )
     deadline = time.monotonic() + scenario.server.round_timeout
     while not registry.has_served(server.view.roster.clients) and time.monotonic() < deadline:
         time.sleep(_LOOK_SECONDS)
@@ -200,9 +202,9 @@ class _DeployedServer(Deployed, ServerRuntime):
             for client in list(filter(self._owner.is_removed, view.roster.clients)):
                 self._change(view, "nodeRemove", client, member_id=client)
             if len(view.roster.clients) >= view.task.min_clients:
-                self._status.now("training")
+                self._status.set_state("training")
                 return
-            self._status.now("awaiting clients", f"It has {len(view.roster.clients)} of {view.task.min_clients}.")
+            self._status.set_state("awaiting clients", f"It has {len(view.roster.clients)} of {view.task.min_clients}.")
             time.sleep(_LOOK_SECONDS)
 
     def _change(self, view: TaskView, method: str, client: str, **fields: Any) -> None:
@@ -225,7 +227,9 @@ def _task(
     with reading(file):
         stored = records.Task.model_validate_json(file.read_bytes()) if file.exists() else None
     while not stored and len(registry.waiting()) < count:
-        status.now("awaiting clients", f"{len(registry.waiting())} of {count} have been admitted and have called.")
+        status.set_state(
+            "awaiting clients", f"{len(registry.waiting())} of {count} have been admitted and have called."
+        )
         time.sleep(_LOOK_SECONDS)
     task = experiment.task(
         owner.task_id, owner.signer.identity.public_key, stored.members if stored else registry.waiting()

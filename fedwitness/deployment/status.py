@@ -34,13 +34,13 @@ class Status:
         """Write a line to the log, under the role's name."""
         _log.info("%s: %s", self._config.name, line)
 
-    def now(self, state: str, detail: str = "") -> None:
+    def set_state(self, state: str, detail: str = "") -> None:
         """Set the state, and log it if it or its detail has changed."""
         if self._last_logged != (state, detail):
             self.state, self._last_logged = state, (state, detail)
             self.log(f"{state}. {detail}" if detail else state)
 
-    def answer_checks(self) -> None:
+    def serve_health(self) -> None:
         """Start to answer health checks, on a thread."""
         listener = _listen(self._config.health, "health")
         HttpServer(listener, self._answer, lambda sock: (sock, sock.getpeername()[0], {}), max_body=1).start()

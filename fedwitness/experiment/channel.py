@@ -14,11 +14,11 @@ from fedwitness.network.fabric.administration import bring_up
 from fedwitness.network.fabric.basics import DEFAULT_FOLDER, BadNetwork
 from fedwitness.network.fabric.folder import NetworkFolder
 from fedwitness.network.fabric.plan import PLAN_FILE
-from fedwitness.network.fabric.processes import mortal_group, stop_all
+from fedwitness.network.fabric.processes import stop_all, temporary_process_group
 from fedwitness.network.fabric.programs import find_programs
 
 from ..errors import BadSetting, InputError
-from ..runs.channels import connections_of, first_contact
+from ..runs.channels import connections_of, open_peers
 from ..runs.folder import RunFolder
 from ..runs.stored_ledger import verified_blocks
 from ..scenarios.schema import Ledger as Settings
@@ -35,7 +35,7 @@ def check_fabric(settings: Settings) -> None:
             NetworkFolder(network).require_size(settings.organisations, settings.orderers)
         elif settings.organisations or settings.orderers:
             raise InputError("organisations and orderers do not apply to a network of your own")
-        with first_contact(connection) as peers:
+        with open_peers(connection) as peers:
             require_contract(peers, connection)
     except (BadNetwork, InputError, OutdatedChaincode) as error:
         raise BadSetting("ledger", str(error)) from None
@@ -79,8 +79,8 @@ def open_channel(
     """Yield a ledger for each connection, and export the blocks to the folder. Brings up `own` first, if given."""
     with ExitStack() as stack:
         if own:
-            group = stack.enter_context(mortal_group())
-            stack.callback(stop_all, own.nodes, gently=False)
+            group = stack.enter_context(temporary_process_group())
+            stack.callback(stop_all, own.nodes, graceful=False)
             bring_up(own, group)
         export = stack.enter_context(closing(BlockExport(connections[0], folder.ledger, manifest)))
         export.wait_for(0)

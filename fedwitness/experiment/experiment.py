@@ -79,13 +79,15 @@ class Experiment:
         scenario, server = self.scenario, self.scenario.server
         model = self.learner.spec.model_copy(update={"encoding": encoding_of(self.data)})
         selector, seed = declaration(SELECTOR, server.selector), derive(scenario.seed, 0, SERVER, "cohort").hex()
+        own = (n for n, entry in enumerate(scenario.defenses) if entry.name not in DEFENSE.built_in)
+        drawn_by = next((n for n in own if has_step(self.rules.defenses[n], "draw_cohort")), None)
         return records.Task(
             task_id=task_id,
             node_id=SERVER,
             public_key=public_key,
             members=members,
             model=model,
-            cohort_rule=records.CohortRule(**selector, size=scenario.cohort_size, seed=seed),
+            cohort_rule=records.CohortRule(**selector, size=scenario.cohort_size, seed=seed, drawn_by=drawn_by),
             aggregator=records.Rule(**declaration(AGGREGATOR, server.aggregator)),
             server_learning_rate=server.learning_rate,
             weighting=weighting_of(scenario, self.rules),

@@ -112,7 +112,7 @@ def build_client(
     defenses = copy.deepcopy([defense for defense in setup.defenses if has_step(defense, "on_client")])
     algorithm, seed = copy.deepcopy(setup.algorithm), setup.scenario.seed
     training = node_id, task, setup.model.engine(), load_data, seed, algorithm, defenses, setup.secret
-    serving = [defense for defense in setup.defenses if has_step(defense, "serve")]
+    serving = [defense for defense in setup.defenses if has_step(defense, "on_peer_request")]
     rest = partial(_objection, setup.scenario, task, node_id), serving, setup.state
     campaigns = [campaign for campaign in setup.campaigns if node_id in campaign.targets]
     if campaigns or setup.collusion:

@@ -70,7 +70,7 @@ def connections_of(network: Path) -> list[Connection]:
 
 
 @contextmanager
-def first_contact(connection: Connection) -> Iterator[Peers]:
+def open_peers(connection: Connection) -> Iterator[Peers]:
     """Connect to the channel's peers. Raises `InputError` within seconds if they cannot be used."""
     try:
         with closing(Peers(connection, _FIRST_CONTACT_SECONDS)) as peers:

@@ -47,7 +47,7 @@ def write_lock(path: Path, timeout: float = 0) -> Iterator[int | None]:
         yield lock
 
 
-def in_turn(path: Path) -> AbstractContextManager[int]:
+def exclusive_lock(path: Path) -> AbstractContextManager[int]:
     """Hold an exclusive lock on `path`, waiting for it as long as it takes."""
     return _locked(path, fcntl.LOCK_EX)
 
@@ -59,7 +59,7 @@ def is_live(folder: RunFolder) -> bool:
     return True
 
 
-def once_started(run: PathLike) -> RunFolder:
+def await_started(run: PathLike) -> RunFolder:
     """Return the run's folder, after waiting for a live run that is still loading its data."""
     folder = RunFolder(Path(run).expanduser())
     while folder.path.is_dir() and not folder.ledger.is_dir() and is_live(folder):
@@ -80,9 +80,9 @@ def paused(folder: RunFolder) -> Iterator[None]:
         raise InputError(f"only the user who started {folder.path} can pause it") from None
 
 
-def while_paused(folder: RunFolder) -> None:
+def wait_while_paused(folder: RunFolder) -> None:
     """Wait until no debugger pauses the run."""
-    with in_turn(folder.private):
+    with exclusive_lock(folder.private):
         pass
 
 

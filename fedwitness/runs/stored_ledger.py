@@ -30,7 +30,7 @@ def tasks_in_scope(folder: RunFolder) -> list[str] | None:
         return [*manifest.follows, manifest.task_id]
 
 
-def follower(folder: RunFolder) -> Callable[[], Iterator[VerifiedBlock]]:
+def block_reader(folder: RunFolder) -> Callable[[], Iterator[VerifiedBlock]]:
     """Return a function that yields the blocks that are new since its last call."""
     embedded, read = ChainVerifier(), 0
     with _opening():
@@ -79,9 +79,9 @@ def channel_blocks(
         from fedwitness.ledger_gateway.fabric.block_files import Manifest
         from fedwitness.ledger_gateway.fabric.verification import chain
 
-        from .channels import connections_of, first_contact
+        from .channels import connections_of, open_peers
 
-        with first_contact(connection := connections_of(network)[0]) as peers:
+        with open_peers(connection := connections_of(network)[0]) as peers:
             manifest = Manifest(chaincode=chaincode or connection.chaincode, task_id=task_id)
             yield from chain.verified_blocks(peers.blocks_so_far(), manifest)
 
@@ -91,9 +91,9 @@ def channel_trust_roots(network: Path, task_ids: Iterable[str]) -> dict[str, str
     with _opening():
         from fedwitness.ledger_gateway.fabric.block_files import Manifest
 
-        from .channels import connections_of, first_contact
+        from .channels import connections_of, open_peers
 
-        with first_contact(connection := connections_of(network)[0]) as peers:
+        with open_peers(connection := connections_of(network)[0]) as peers:
             first = next(peers.blocks_so_far())
     return {task: Manifest(chaincode=connection.chaincode, task_id=task).trust_root(first) for task in task_ids}
 

@@ -13,7 +13,7 @@ from fedwitness.ledger_gateway.world_state import KeyValues
 from ..errors import DamagedLedger, InputError
 from .entries import Entry, replay_on, sound
 from .folder import RunFolder
-from .stored_ledger import follower, tasks_in_scope
+from .stored_ledger import block_reader, tasks_in_scope
 
 
 class Timeline:
@@ -110,7 +110,7 @@ class Reader:
 
     def __init__(self, folder: RunFolder) -> None:
         self.timeline = Timeline(folder)
-        self._news, self._scope, self._state = follower(folder), tasks_in_scope(folder), KeyValues()
+        self._news, self._scope, self._state = block_reader(folder), tasks_in_scope(folder), KeyValues()
 
     def read_on(self) -> Timeline:
         for entry in sound(replay_on(self._state, self._news(), self._scope), self.timeline.folder):

@@ -97,13 +97,13 @@ def check_new_task(scenario: Scenario) -> None:
 def _check_steps(defense: Defense, entry: PlugIn, scenario: Scenario, rules: Rules) -> None:
     if not any(has_step(defense, step) for step in STEPS):
         raise BadSetting("name", f"{entry.name} defines no step, so it would do nothing. {suggestion('', STEPS)}")
-    acts_on_protocol = has_step(defense, "select") or has_step(defense, "fetch")
+    acts_on_protocol = has_step(defense, "draw_cohort") or has_step(defense, "on_fetch_failed")
     if acts_on_protocol and [other.name for other in scenario.defenses].count(entry.name) > 1:
         raise BadSetting("name", f"list {entry.name} once")
-    if has_step(defense, "select"):
+    if has_step(defense, "draw_cohort"):
         if scenario.server.selector.name != "uniform":
             raise BadSetting("name", f"{entry.name} draws the cohort itself. Remove server.selector.")
-        if sum(has_step(other, "select") for other in rules.defenses) > 1:
+        if sum(has_step(other, "draw_cohort") for other in rules.defenses) > 1:
             raise BadSetting("name", f"{entry.name} draws the cohort itself, and so does another defence. Keep one.")
 
 
@@ -159,7 +159,9 @@ def _check_privacy(rules: Rules) -> None:
     if type(rules.algorithm).client_payload is not Algorithm.client_payload:
         raise BadSetting("algorithm", "its clients send a payload beside the model, which the ε would not cover")
     if isinstance(mechanisms[0], ServerDp):
-        reading = [d for d in rules.defenses if any(has_step(d, step) for step in ("before", "after", "observe"))]
+        reading = [
+            d for d in rules.defenses if any(has_step(d, step) for step in ("before", "after", "on_round_closed"))
+        ]
         if not (rules.aggregator.is_mean and is_built_in(rules.aggregator)) or len(reading) > 1:
             raise BadSetting("defenses", "the ε of server-dp holds only with fedavg and no other defence on the server")
         if not is_built_in(rules.algorithm):

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedwitness.fl_nodes.events import Event, RoundScored
 
-from ..anchors import Notary
+from ..anchors import AnchorWriter
 from ..errors import BadSetting, FedwitnessError, InputError
 from ..runs.folder import RunFolder
 from ..scenarios.schema import Anchor
@@ -17,7 +17,7 @@ class RunAnchors:
 
     def __init__(self, settings: Anchor) -> None:
         try:
-            self._notary = Notary(settings.rpc, settings.keystore)
+            self._writer = AnchorWriter(settings.rpc, settings.keystore)
         except InputError as error:
             raise BadSetting("anchor", str(error)) from None
         self._every = settings.every
@@ -46,7 +46,7 @@ class RunAnchors:
                 anchoring.result()
             except FedwitnessError as error:
                 self.warnings.append(f"After round {round_id}, {error}")
-        return self._notary.anchor(folder)
+        return self._writer.anchor(folder)
 
     @property
     def is_pending(self) -> bool:
@@ -55,6 +55,6 @@ class RunAnchors:
 
     def _send(self, folder: RunFolder, sent: Future[dict[str, Any]]) -> None:
         try:
-            sent.set_result(self._notary.anchor(folder))
+            sent.set_result(self._writer.anchor(folder))
         except Exception as error:
             sent.set_exception(error)

@@ -21,7 +21,7 @@ from fedwitness.network.consortium import SERVER
 from ..scenarios.schema import Scenario
 from .heartbeats import Heartbeats
 from .ledgers import RunLedger
-from .wiring import Wiring
+from .node_network import NodeNetwork
 
 # A client gives up on a silent gateway after round_timeout, but never sooner than this.
 LEAST_GATEWAY_TIMEOUT = 20.0
@@ -34,33 +34,39 @@ def gateway_names(ledger: RunLedger) -> list[str]:
 
 
 class Connector:
-    """Made before the processes fork, once `wiring` has every listener. Each process opens its own connections."""
+    """Made before the processes fork, once `network` has every listener. Each process opens its own connections."""
 
     def __init__(
-        self, scenario: Scenario, ledger: RunLedger, wiring: Wiring, heartbeats: Heartbeats, workers: int, emit: Emit
+        self,
+        scenario: Scenario,
+        ledger: RunLedger,
+        network: NodeNetwork,
+        heartbeats: Heartbeats,
+        workers: int,
+        emit: Emit,
     ) -> None:
         self._scenario = scenario
         self._ledger = ledger
         self._consortium = consortium = ledger.consortium
-        self._wiring = wiring
+        self._network = network
         self._heartbeats = heartbeats
         self._workers = workers
         self._emit = emit
         self._gateways = {
-            name: Gateway(wiring.address(name), signer.identity.public_key, ledger.ledger_id, consortium.roots)
+            name: Gateway(network.address(name), signer.identity.public_key, ledger.ledger_id, consortium.roots)
             for name, signer in zip(gateway_names(ledger), consortium.gateways, strict=False)
         }
 
     def node(self, signer: Signer, store: ModelStore, runtime: Process) -> Node[Process]:
         return Node(
-            self.gateway(signer), self._exchange, self._wiring.address(signer.node_id), store, self._emit, runtime
+            self.gateway(signer), self._exchange, self._network.address(signer.node_id), store, self._emit, runtime
         )
 
     def gateway(self, signer: Signer, *, for_process: bool = False) -> GatewayClient:
         """With `for_process`, it serves a whole process, which only borrows the identity. No attack is shown it."""
         node_id, names = signer.node_id, list(self._gateways)
         name = names[self._consortium.homes[node_id] if len(names) > 1 else 0]
-        dial = partial(self._wiring.dial_gateway, None if for_process else node_id, name)
+        dial = partial(self._network.dial_gateway, None if for_process else node_id, name)
         in_a_round = min(max(self._scenario.server.round_timeout, LEAST_GATEWAY_TIMEOUT), REPLY_SECONDS)
         timeout = REPLY_SECONDS if for_process or node_id == SERVER else in_a_round
         connections, before_signing = self._exchange.connections, self._heartbeats.await_launcher
@@ -71,7 +77,7 @@ class Connector:
         return TaskView(gateway, self._ledger.task_id, self._consortium.server.identity.public_key)
 
     def serve(self, listener: socket.socket, holders: Mapping[str, Holder]) -> None:
-        self._exchange.server(listener, partial(self._wiring.admit, next(iter(holders))), holders).start()
+        self._exchange.server(listener, partial(self._network.admit, next(iter(holders))), holders).start()
 
     @cached_property
     def _exchange(self) -> Exchange:
@@ -79,4 +85,4 @@ class Connector:
         # The interceptor has two files for each connection of each process, kept or in use.
         share = 1 / (4 * (self._workers + 1))
         kept, in_use = share_of_files(share, MAX_KEPT), share_of_files(share, MAX_OPEN)
-        return Exchange(self._consortium.roots, tls, self._wiring.dial, Connections(kept), timeout, in_use)
+        return Exchange(self._consortium.roots, tls, self._network.dial, Connections(kept), timeout, in_use)

@@ -22,10 +22,10 @@ from fedwitness.network.fabric.basics import NetworkError
 
 from ..runs.events import ProcessFailed, StepHung, TrainingCompleted
 from .heartbeats import BEAT_SECONDS
+from .node_network import NodeNetwork
 from .parent_watch import GRACE_SECONDS, end_with_launcher
 from .roles import Role, Roles
 from .watchdog import Stuck
-from .wiring import Wiring
 
 # The exit code of a role that ran to its end. Not 0, which a plug-in could exit with in the middle of a round.
 _FINISHED = 64
@@ -34,9 +34,9 @@ _SELF_EXPLANATORY = AttackFailed, RuleFailed, TrainingFailed, NetworkError, Cann
 _MAX_CHARACTERS = 8000
 
 
-def run_roles(roles: Roles, network: Wiring, emit: Emit, fail: Emit) -> None:
+def run_roles(roles: Roles, network: NodeNetwork, emit: Emit, fail: Emit) -> None:
     """Run each role in a process of its own, until the run is complete or one fails. `fail` gets the failure."""
-    all_roles, pipe, fork = roles.cast, os.pipe(), multiprocessing.get_context("fork")
+    all_roles, pipe, fork = roles.all, os.pipe(), multiprocessing.get_context("fork")
     processes = [fork.Process(target=_run_role, args=(role, roles, pipe, fail), name=role.name) for role in all_roles]
     gateway = processes[0]
     gc.freeze()  # Or the collector would make each child copy the pages that it shares.
@@ -107,7 +107,7 @@ def _await_end(processes: Sequence[BaseProcess], roles: Roles, emit: Emit) -> Pr
 def _run_role(role: Role, roles: Roles, launcher_pipe: tuple[int, int], fail: Emit) -> None:
     """Run a role in the process that was just forked for it. Never returns."""
     os.close(launcher_pipe[1])
-    all_roles = roles.cast
+    all_roles = roles.all
     roles.watchdog.enter(number := all_roles.index(role))
 
     def beat() -> None:
@@ -119,7 +119,7 @@ def _run_role(role: Role, roles: Roles, launcher_pipe: tuple[int, int], fail: Em
     code, launcher = 1, os.getppid()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
-        role.play()
+        role.run()
         code = _FINISHED
     except Exception as error:
         roles.heartbeats.await_launcher()  # A failure that a pause caused is not the run's.

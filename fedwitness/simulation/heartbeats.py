@@ -53,7 +53,7 @@ class Heartbeats:
         called = time.monotonic()
         wait_until(lambda: min(self._launcher.value, *self._beats) > called)
 
-    def stood_still_since(self, moment: float) -> bool:
+    def stalled_since(self, moment: float) -> bool:
         """Return whether any process has stalled since then, as when a plug-in holds the interpreter's lock."""
         return bool(self._stall_end.value > moment)
 

@@ -22,15 +22,17 @@ from fedwitness.fl_nodes.nodes.state import StateFolder
 from fedwitness.fl_nodes.weights import Weights, load_weights
 
 from ..experiment.experiment import Experiment
-from .wiring import Wiring
+from .node_network import NodeNetwork
 
 ReadRound = Callable[[int], list[dict[str, Any]]]
 
 
 class Interception:
-    """Runs the attacks on traffic. Made before the processes fork, once `wiring` knows every listener."""
+    """Runs the attacks on traffic. Made before the processes fork, once `network` knows every listener."""
 
-    def __init__(self, experiment: Experiment, wiring: Wiring, ends: Ends, models: ModelStore, emit: Emit) -> None:
+    def __init__(
+        self, experiment: Experiment, network: NodeNetwork, ends: Ends, models: ModelStore, emit: Emit
+    ) -> None:
         self._experiment = experiment
         self._models = models
         self._round_id = multiprocessing.RawValue("q", 0)
@@ -40,7 +42,7 @@ class Interception:
         ]
         self._briefed = [attack for attack in attacks if overridden(attack.campaign.attack, ("attack_round",))]
         self._at_server, self._at_interceptor = multiprocessing.Pipe()
-        self._intercept = wiring.interceptor(
+        self._intercept = network.interceptor(
             [tap for attack in attacks for tap in attack.taps],
             [tap for attack in attacks for tap in attack.packet_taps],
         )

@@ -13,7 +13,7 @@ from pathlib import Path
 from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.nodes.state import index_all
 from fedwitness.ledger_gateway.transport.open_files import raise_file_limit
-from fedwitness.network.namespaces import NamespaceError, gain_rights
+from fedwitness.network.namespaces import NamespaceError, gain_namespace_rights
 
 from ..errors import BadSetting
 from ..experiment.experiment import Experiment
@@ -29,11 +29,11 @@ from .disk import estimate, require_room
 from .forking import describe_failure, run_roles
 from .gpus import require_cuda_unstarted
 from .ledgers import RunLedger, embedded_ledger
+from .node_network import NodeNetwork, RelayNetwork
 from .parent_watch import end_with_runner
 from .repair import fill_folder, inherit
 from .resuming import Start, clear_false_start
 from .roles import Roles
-from .wiring import RelayNetwork, Wiring
 
 
 def launch(folder: RunFolder, emit: Emit, fail: Emit) -> None:
@@ -80,12 +80,12 @@ def launch(folder: RunFolder, emit: Emit, fail: Emit) -> None:
     run_roles(Roles(experiment, ledger, network, folder, emit, inheritance), network, emit, fail)
 
 
-def _make_network(scenario: Scenario, folder: RunFolder, emit: Emit) -> Wiring:
+def _make_network(scenario: Scenario, folder: RunFolder, emit: Emit) -> NodeNetwork:
     if scenario.network.interceptor == "relay":
         on_ledger = (entry for entry in scenario.attacks if entry.direction == "ledger")
         return RelayNetwork({client for entry in on_ledger for client in scenario.named_clients(entry.clients)})
     try:
-        gain_rights()
+        gain_namespace_rights()
         from .on_packets import PacketNetwork
 
         return PacketNetwork(scenario, folder, emit)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.ledger_gateway.embedded.storage import recover, take_checkpoint
 from fedwitness.ledger_gateway.ledger import Ledger
-from fedwitness.network.consortium import Consortium, found_consortium
+from fedwitness.network.consortium import Consortium, open_consortium
 
 from ..runs.folder import RunFolder
 from ..scenarios.schema import Scenario
@@ -30,7 +30,7 @@ class RunLedger:
 
 def embedded_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> RunLedger:
     """Create or recover the run's embedded ledger. `follows` are the tasks that a repair's ledger holds already."""
-    consortium = found_consortium(folder.keys, scenario.client_ids)
+    consortium = open_consortium(folder.keys, scenario.client_ids)
 
     @contextmanager
     def open_ledger() -> Iterator[Sequence[Ledger]]:

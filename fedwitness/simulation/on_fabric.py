@@ -5,7 +5,7 @@ from functools import partial
 
 from fedwitness.ledger_gateway.fabric.block_files import Manifest
 from fedwitness.ledger_gateway.fabric.calls import ledger_id_of
-from fedwitness.network.consortium import ORGANISATIONS, found_consortium
+from fedwitness.network.consortium import ORGANISATIONS, open_consortium
 from fedwitness.network.fabric.folder import NetworkFolder
 from fedwitness.network.fabric.programs import find_programs
 
@@ -40,7 +40,7 @@ def fabric_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> 
     manifest = Manifest.read(folder.ledger) if goes_on else manifest
     return RunLedger(
         about=about,
-        consortium=found_consortium(folder.keys, scenario.client_ids, authorities),
+        consortium=open_consortium(folder.keys, scenario.client_ids, authorities),
         ledger_id=ledger_id_of(connections[0].channel, connections[0].chaincode),
         task_id=manifest.task_id,
         gateways=len(connections),

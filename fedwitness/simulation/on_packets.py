@@ -22,7 +22,7 @@ from fedwitness.network.routed import PORTS, SUBNETS, RoutedNetwork, Side
 from ..runs.events import PacketsCounted
 from ..runs.folder import RunFolder
 from ..scenarios.schema import Scenario
-from .wiring import Place
+from .node_network import Place
 
 _HARNESS_ADDRESS = SUBNETS["clients"][-2]
 _TRIAL_SECONDS = 20.0
@@ -36,7 +36,7 @@ class PacketNetwork:
         self._folder = folder
         self._emit = emit
         self._network = RoutedNetwork()
-        try_out(self._network)
+        check_router(self._network)
         self._addresses = {SERVER: SUBNETS["server"][1]}
         self._addresses |= {name: SUBNETS["clients"][n] for n, name in enumerate(scenario.client_ids, start=1)}
         self._names = {str(address): name for name, address in self._addresses.items()}
@@ -95,7 +95,7 @@ class PacketNetwork:
         self._emit(PacketsCounted(overflowed=overflowed, uncaptured=saving.result() if saving else None))
 
 
-def try_out(network: RoutedNetwork) -> None:
+def check_router(network: RoutedNetwork) -> None:
     """Send a trial packet through the router, and raise `NamespaceError` unless it arrives changed.
 
     Where a kernel discards a changed packet, TCP resends the original, and an attack would seem harmless.

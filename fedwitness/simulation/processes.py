@@ -78,16 +78,16 @@ _started_early: list[_Launcher] = []
 
 
 @contextmanager
-def head_start() -> Iterator[None]:
+def early_launcher() -> Iterator[None]:
     """Start the launcher now, so that it imports torch while the block still checks the scenario."""
     _started_early.append(_Launcher())
     try:
         yield
     finally:
-        end_head_start()
+        end_early_launcher()
 
 
-def end_head_start() -> None:
+def end_early_launcher() -> None:
     """End a launcher that was started early and has not been given a run."""
     while _started_early:
         _started_early.pop().end(0)

@@ -44,12 +44,12 @@ from .heartbeats import Heartbeats
 from .interception import Interception
 from .ledgers import RunLedger
 from .load_balancing import LoadBalancer
+from .node_network import NodeNetwork
 from .rendezvous import Rendezvous
 from .repair import Inheritance
 from .shared_store import SharedStore
 from .supervision import SupervisedClients, SupervisedServer, Supervisor
 from .watchdog import Side, Watchdog
-from .wiring import Wiring
 
 # Where traffic is slowed on purpose, a transfer may have little of its timeout to spare for a pause.
 _PAUSE_IN_SLOWED_TRAFFIC = 1.0
@@ -64,7 +64,7 @@ class Role:
     name: str
     side: Side
     listeners: list[socket.socket]
-    play: Callable[[], None]
+    run: Callable[[], None]
 
 
 class Roles:
@@ -74,7 +74,7 @@ class Roles:
         self,
         experiment: Experiment,
         ledger: RunLedger,
-        wiring: Wiring,
+        network: NodeNetwork,
         folder: RunFolder,
         emit: Emit,
         inheritance: Inheritance | None,
@@ -86,14 +86,14 @@ class Roles:
         self._consortium = ledger.consortium
         self._folder = folder
         self._emit = emit
-        self._wiring = wiring
+        self._network = network
         self._gpus = usable_gpus() if scenario.device == "cuda" else []
         rounds_kept = None if scenario.keep_models == "all" else scenario.keep_models
         self._state = StateFolder(folder.memory, bool(own_plug_ins(scenario)), rounds_kept, emit)
         self.watchdog = Watchdog(scenario, {Step(*event.step) for event in read_events(folder.journal, StepHung)})
         experiment.campaigns = [replace(campaign, watch=self.watchdog.watch) for campaign in experiment.campaigns]
 
-        listeners = [wiring.listen([name], is_gateway=True) for name in gateway_names(ledger)]
+        listeners = [network.listen([name], is_gateway=True) for name in gateway_names(ledger)]
         self.gateway = Role("the gateway", "network", listeners, self._run_gateway)
         server = self._listening("the server", "server", [SERVER], self._run_server)
         barred = inheritance.repair.barred if inheritance else []
@@ -113,14 +113,14 @@ class Roles:
             colluders = [Role("the colluders", "clients", [], partial(self._run_colluders, self._collusion))]
 
         ends = Ends(SERVER, frozenset(scenario.client_ids), frozenset(gateway_names(ledger)))
-        self._interception = Interception(experiment, wiring, ends, ModelStore(folder.nodes, SERVER), emit)
-        interceptor = Role("the interceptor", "network", wiring.listeners, self._run_interceptor)
-        self.cast = [self.gateway, interceptor, server, *self.workers, *colluders]
-        self.heartbeats = Heartbeats(len(self.cast), self._longest_harmless_pause())
-        self.watchdog.expect([role.side for role in self.cast])
+        self._interception = Interception(experiment, network, ends, ModelStore(folder.nodes, SERVER), emit)
+        interceptor = Role("the interceptor", "network", network.listeners, self._run_interceptor)
+        self.all = [self.gateway, interceptor, server, *self.workers, *colluders]
+        self.heartbeats = Heartbeats(len(self.all), self._longest_harmless_pause())
+        self.watchdog.expect([role.side for role in self.all])
         rendezvous = Rendezvous(scenario.client_ids, count)
         self._supervisor = Supervisor(self.heartbeats, self.watchdog, rendezvous, scenario.server.round_timeout)
-        self._connector = Connector(scenario, ledger, wiring, self.heartbeats, count, emit)
+        self._connector = Connector(scenario, ledger, network, self.heartbeats, count, emit)
 
     def _load_balancer(self, members: list[str], workers: int) -> LoadBalancer:
         experiment, movable = self._experiment, set[str]()
@@ -138,7 +138,7 @@ class Roles:
         return min(seconds, _PAUSE_IN_SLOWED_TRAFFIC) if is_slowed else seconds
 
     def _listening(self, name: str, side: Side, node_ids: list[str], run: Callable[[socket.socket], None]) -> Role:
-        listener = self._wiring.listen(node_ids)
+        listener = self._network.listen(node_ids)
         return Role(name, side, [listener], partial(run, listener))
 
     def _run_gateway(self) -> None:
@@ -154,7 +154,7 @@ class Roles:
             raise failures[0]
 
     def _run_interceptor(self) -> None:
-        self._wiring.enter("router")
+        self._network.enter("router")
         gateway = self._process_gateway()
         view = cache(partial(self._connector.view, gateway))
 
@@ -167,12 +167,12 @@ class Roles:
         self._interception.serve(read_round, model, self._state)
 
     def _run_colluders(self, collusion: Collusion) -> None:
-        self._wiring.enter("clients")
+        self._network.enter("clients")
         task = self._connector.view(self._process_gateway()).task
         collusion.serve(self._state, task_model(self._experiment, task, self._folder.nodes))
 
     def _run_server(self, listener: socket.socket) -> None:
-        self._wiring.enter("server")
+        self._network.enter("server")
         use_gpu(self._gpus, len(self.workers))
         signer, nodes, task = self._consortium.server, self._folder.nodes, self._task()
         store = SharedStore(nodes, SERVER, retention_of(task, nodes, [SERVER]))
@@ -207,7 +207,7 @@ class Roles:
         return cores() if is_known_safe and reuses_weights and fills_cores else 1
 
     def _run_clients(self, number: int, node_ids: list[str], listener: socket.socket) -> None:
-        self._wiring.enter("clients")
+        self._network.enter("clients")
         use_gpu(self._gpus, number)
         experiment, nodes = self._experiment, self._folder.nodes
         if self._collusion:

@@ -19,8 +19,8 @@ from ..scenarios.resolving import as_written
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import write_yaml
 from .anchoring import RunAnchors
-from .claiming import existing_folder, new_folder
 from .driver import RunDriver
+from .folders import existing_folder, new_folder
 from .private_files import require_keys, require_private_files
 from .resume_checks import require_resumable
 from .run_result import RunResult

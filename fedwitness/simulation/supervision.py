@@ -13,7 +13,7 @@ from fedwitness.fl_nodes.nodes.task_view import TaskView
 
 from ..runs.events import StepAbandoned
 from ..runs.folder import RunFolder
-from ..runs.locks import while_paused
+from ..runs.locks import wait_while_paused
 from ..runs.results import read_metrics
 from .heartbeats import Heartbeats, wait_until
 from .interception import Interception
@@ -49,7 +49,7 @@ class _Supervised(Runtime):
     def is_timeout_final(self, started: float) -> bool:
         self._heartbeats.await_all()
         self._watchdog.require_free_network()
-        return not self._heartbeats.stood_still_since(started)
+        return not self._heartbeats.stalled_since(started)
 
 
 class SupervisedServer(_Supervised, ServerRuntime):
@@ -81,7 +81,7 @@ class SupervisedServer(_Supervised, ServerRuntime):
         self._await(lambda: self._rendezvous.have_answered([*answered, *stuck], round_id))
 
     def before_closing(self, view: TaskView) -> None:
-        while_paused(self._folder)
+        wait_while_paused(self._folder)
 
     def _open(self, round_id: int, sha256: str, after_block: int) -> None:
         self._round_id = round_id

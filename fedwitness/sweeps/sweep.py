@@ -15,13 +15,12 @@ from ..scenarios.file_parameters import with_anchored_files
 from ..scenarios.loading import Origin, Plan
 from ..scenarios.resolving import as_written, resolve
 from ..settings.yaml_text import read_own_yaml, write_yaml
-from ..simulation.claiming import default_folders
+from ..simulation.folders import default_folders
 from .jobs import Job, set_aside
 from .labels import labels_of
 from .local import run_here
 from .naming import JobNamer
-from .results import SweepResult as SweepResult
-from .results import read_row, write_page, write_results
+from .results import SweepResult, read_row, write_page, write_results
 
 FORMAT = 1
 PLAN_FILE = "sweep.yaml"

@@ -21,7 +21,7 @@ from .output import counted, err, figure, out, print_table, say, text
 if TYPE_CHECKING:
     from ..forensics.localize import Localisation
     from ..simulation.run_result import RunResult
-    from ..sweeps.sweep import SweepResult
+    from ..sweeps.results import SweepResult
 
 _COLOURS = {"valid": "green", "invalid": "red", "incomplete": "yellow", "proof": "red"}
 _ALIKE_SHOWN = 3

@@ -67,7 +67,7 @@ def serve(role: Role, config: Config) -> None:
 @silo.command()
 def request(role: Role, config: Config) -> None:
     """Make a silo's key, and the request to send to the task's owner. `serve` does so too."""
-    from ..deployment.application import Application
+    from ..deployment.admission import Enrolment
     from ..deployment.config import CONFIGS, Applicant, ClientConfig, blaming
 
     with blaming(config):
@@ -76,7 +76,7 @@ def request(role: Role, config: Config) -> None:
             raise InputError(f"only a client or a gateway asks to be admitted, and no {role}")
         if isinstance(settings, ClientConfig):
             settings.scenario()
-        application = Application(settings)
+        application = Enrolment(settings)
     say(f"{settings.name} has been admitted already." if application.is_admitted else application.advice)
 
 

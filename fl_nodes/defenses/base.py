@@ -162,27 +162,36 @@ class Defense(Rule):
         """On the server: return what takes the place of the aggregator's result."""
         return update
 
-    def observe(self, context: ObserveContext) -> None:
-        """On the server, after each round: learn what `favour` needs. No audit replays this."""
+    def on_round_closed(self, context: ObserveContext) -> None:
+        """On the server, after each round: learn what `favoured_clients` needs. No audit replays this."""
 
-    def favour(self, clients: Sequence[str], state: dict[Any, Any]) -> Iterable[str]:
-        """On the server, with the state of `observe`: name clients for `select`. The names go on the ledger."""
+    def favoured_clients(self, clients: Sequence[str], state: dict[Any, Any]) -> Iterable[str]:
+        """On the server: from the state of `on_round_closed`, name clients for `draw_cohort`, and for the ledger."""
         return ()
 
-    def select(self, clients: list[str], size: int, context: SelectionContext) -> Iterable[str]:
+    def draw_cohort(self, clients: list[str], size: int, context: SelectionContext) -> Iterable[str]:
         """On the server: draw the round's cohort, in place of the task's selector."""
         raise NotImplementedError
 
-    def fetch(self, context: FetchContext) -> str | None:
+    def on_fetch_failed(self, context: FetchContext) -> str | None:
         """On the server, when a client's file did not arrive: get it another way. Returns who brought it, or None."""
         return None
 
-    def serve(self, path: str, context: ServeContext) -> Body | None:
+    def on_peer_request(self, path: str, context: ServeContext) -> Body | None:
         """On each client: answer a `download` that a member made of it. None refuses."""
         return None
 
 
-STEPS = ("on_client", "before", "after", "observe", "favour", "select", "fetch", "serve")
+STEPS = (
+    "on_client",
+    "before",
+    "after",
+    "on_round_closed",
+    "favoured_clients",
+    "draw_cohort",
+    "on_fetch_failed",
+    "on_peer_request",
+)
 
 
 def has_step(rule: Rule, step: str) -> bool:

@@ -42,7 +42,7 @@ class ObserveContext:
 
 class Download(Protocol):
     def __call__(self, client: str, path: str, size: int, address: str | None = None) -> Iterator[bytes]:
-        """Ask a client's `serve` for exactly `size` bytes. Only the server may leave out the client's `address`.
+        """Ask a client's `on_peer_request` for exactly `size` bytes. Only the server may leave out its `address`.
 
         Iterating raises `UnusableModel` if the transfer fails.
         """

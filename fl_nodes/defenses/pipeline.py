@@ -11,6 +11,7 @@ import numpy as np
 
 from fedwitness.chaincode.records import GlobalModel, LocalModel, Task
 
+from ..history import Round
 from ..learning.engine import Score
 from ..parts import Parts, attributes_of, is_built_in
 from ..randomness import generator, seed_libraries
@@ -113,6 +114,17 @@ class Pipeline:
 
     def with_step(self, step: str) -> dict[str, Defense]:
         return {label: defense for label, defense in self.defenses.items() if has_step(defense, step)}
+
+    def recorded_outcome(self, closed: Round) -> Outcome:
+        """Return whom each rule saw and left out in a closed round, by its closing record alone."""
+        outcome = Outcome(excluded=dict(closed.excluded))
+        kept = closed.usable if len(closed.usable) >= self.task.min_clients else []
+        for label in (*self.with_step("before"), self.aggregator_label):
+            if not kept or outcome.excluded.get(kept[0]) == f"precondition:{label}":
+                break
+            outcome.seen[label] = kept
+            kept = [client for client in kept if outcome.excluded.get(client) != f"filtered:{label}"]
+        return outcome
 
 
 class PipelineRun:

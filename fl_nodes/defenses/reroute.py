@@ -38,7 +38,7 @@ class Reroute(Defense):
         if size.clients < 2:
             raise CannotRun("it needs a second client to go through")
 
-    def fetch(self, context: FetchContext) -> str | None:
+    def on_fetch_failed(self, context: FetchContext) -> str | None:
         order = partial(ticket, f"{context.task.cohort_rule.seed}/mirrors/{context.holder}", context.round_id)
         path = f"/mirrored/{context.sha256}/{context.size}/{context.holder}/{context.holder_address.encode().hex()}"
         for mirror in heapq.nsmallest(self.mirrors, set(context.members) - {context.holder}, key=order):
@@ -48,7 +48,7 @@ class Reroute(Defense):
                 return mirror
         return None
 
-    def serve(self, path: str, context: ServeContext) -> Body | None:
+    def on_peer_request(self, path: str, context: ServeContext) -> Body | None:
         """Answer any other client as the holder, and the server alone as a mirror."""
         task = context.task
         if context.caller != task.node_id:

@@ -70,7 +70,7 @@ class Upsample(Defense):
     def server_samples(self, data: DataSet) -> Samples:
         return target_halves(data, self.target)[1]
 
-    def observe(self, context: ObserveContext) -> None:
+    def on_round_closed(self, context: ObserveContext) -> None:
         state = context.state
         before, state["loss"] = state.get("loss"), context.evaluate(context.model).loss
         ranking = Ranking(state.setdefault("ranking", {}))
@@ -80,12 +80,12 @@ class Upsample(Defense):
         state["unreachable"] = state.get("unreachable", set()).difference(context.local_models) | lost
         state["rounds"] = state.get("rounds", 0) + 1
 
-    def favour(self, clients: Sequence[str], state: dict[Any, Any]) -> list[str]:
+    def favoured_clients(self, clients: Sequence[str], state: dict[Any, Any]) -> list[str]:
         if state.get("rounds", 0) + 1 < self.first_round:
             return []
         return Ranking(state["ranking"]).lowest(self.count, set(clients) - state["unreachable"])
 
-    def select(self, clients: list[str], size: int, context: SelectionContext) -> list[str]:
+    def draw_cohort(self, clients: list[str], size: int, context: SelectionContext) -> list[str]:
         return self.draw(clients, context.favoured[: self.count], size, context.seed, context.round_id)
 
     def draw(self, clients: Collection[str], favoured: Sequence[str], size: int, seed: str, round_id: int) -> list[str]:

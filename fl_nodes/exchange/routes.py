@@ -17,7 +17,7 @@ from fedwitness.chaincode.refusal import Refusal
 from fedwitness.ledger_gateway.identity import Signer, TrustRoots
 from fedwitness.ledger_gateway.transport import tls
 from fedwitness.ledger_gateway.transport.calling import Connections
-from fedwitness.ledger_gateway.transport.secure_socket import Garbled
+from fedwitness.ledger_gateway.transport.secure_socket import TlsError
 from fedwitness.ledger_gateway.transport.serving import HttpServer
 
 from ..defenses.contexts import Body as Body
@@ -118,7 +118,7 @@ class Exchange:
             raise UnusableModel("fetch-timeout", f"the transfer stalled for {self.fetch_timeout:g} s") from None
         except (ConnectionError, socket.gaierror) as error:
             raise UnusableModel("unreachable", f"the connection failed: {error}") from None
-        except (Garbled, http.client.HTTPException) as error:
+        except (TlsError, http.client.HTTPException) as error:
             raise UnusableModel("damaged", f"the stream was altered on its way: {error!r:.120}") from None
         except OSError as error:
             if error.errno not in _NO_ROUTE:

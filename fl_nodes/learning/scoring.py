@@ -52,7 +52,7 @@ class Scorer:
         """Reduce a number of samples so that their outputs fit in memory."""
         return max(2, min(usual, _KEPT // self._width))
 
-    def try_out(self, predict: Predict) -> None:
+    def check_router(self, predict: Predict) -> None:
         """Raise `UnfitModel` now for what would go wrong in a round."""
         with self._blaming("refuses it"):
             self._objective.check_model(lambda samples: np.concatenate(list(predict(samples))), self._data)

@@ -11,7 +11,7 @@ from typing import Any
 from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
-from fedwitness.ledger_gateway.client import CutOff
+from fedwitness.ledger_gateway.client import GatewayUnreachable
 
 from ..defenses.base import Defense
 from ..events import ClientDeclined, CostMeasured, GatewayLost, LocalModelPublished, ModelFound, model_fields
@@ -68,7 +68,7 @@ class Client:
 
     def prepare(self, round_id: int, is_open: Callable[[], bool]) -> Assignment | None:
         """Read the round's global record and fetch its files. Returns None if it has declined or is cut off."""
-        with self._unless_cut_off(round_id):
+        with self._unless_unreachable(round_id):
             if record := self.view.await_global_record(self.node.gateway, round_id, is_open):
                 return self._accept(record, is_open)
         return None
@@ -144,7 +144,7 @@ class Client:
     def _answer(self, method: str, fields: dict[str, Any], round_id: int) -> None:
         self.node.runtime.before_answering(self.node.node_id, round_id)
         try:
-            with self._unless_cut_off(round_id):
+            with self._unless_unreachable(round_id):
                 self.node.gateway.submit(method, fields)
         except Refusal as refusal:
             # A decline conflicts with the answer that this client gave before it was restarted.
@@ -152,9 +152,9 @@ class Client:
                 raise
 
     @contextmanager
-    def _unless_cut_off(self, round_id: int) -> Iterator[None]:
+    def _unless_unreachable(self, round_id: int) -> Iterator[None]:
         """Give up the round if the ledger cannot be reached. That is no reason to end the process's other clients."""
         try:
             yield
-        except CutOff as error:
+        except GatewayUnreachable as error:
             self.node.emit(GatewayLost(node_id=self.node.node_id, round_id=round_id, detail=str(error)))

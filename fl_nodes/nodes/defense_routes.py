@@ -1,4 +1,4 @@
-"""Connects the `fetch` and `serve` steps of a task's defences to the exchange."""
+"""Connects the defences' steps `on_fetch_failed` and `on_peer_request` to the exchange."""
 
 import errno
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +30,7 @@ class DefenseRoutes:
 
     def fetch(self, record: ModelRecord, file: FileRef, address: str, into: Path) -> str | None:
         """On the server: ask each defence for a file that did not arrive. Returns who brought it, if anyone did."""
-        for defense in (defense for defense in self.defenses if has_step(defense, "fetch")):
+        for defense in (defense for defense in self.defenses if has_step(defense, "on_fetch_failed")):
             context = FetchContext(
                 task=self.view.task,
                 round_id=record.round_id,
@@ -43,9 +43,9 @@ class DefenseRoutes:
                 download=self._download,
                 save=partial(save_checked, sha256=file.sha256, into=into),
             )
-            with blaming_rule(type(defense).__name__, "fetch"):
+            with blaming_rule(type(defense).__name__, "on_fetch_failed"):
                 try:
-                    bringer = defense.fetch(context)
+                    bringer = defense.on_fetch_failed(context)
                 except UnusableModel:
                     continue
                 if bringer and not (into.exists() and file_digest(into) == file.sha256):
@@ -61,7 +61,7 @@ class DefenseRoutes:
             return None
         context = ServeContext(task, caller.node_id, lambda sha256: file_body(own_file(sha256)), self._download)
         for defense in self.defenses:
-            if body := defense.serve(path, context):
+            if body := defense.on_peer_request(path, context):
                 return body[0], _hanging_up_on_failure(body[1])
         return None
 

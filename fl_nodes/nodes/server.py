@@ -161,16 +161,19 @@ class Server:
         emit, strategy, record, started = self.node.emit, self._strategy, current.record, time.monotonic()
         candidates = strategy.candidates(results.included, self.node.store.load)
         outcome = strategy.aggregate(RoundInputs(record, current.members, current.weights, candidates, self._evaluator))
-        for label, seen in outcome.seen.items():
-            rejected = [client for client in seen if outcome.excluded.get(client) == f"filtered:{label}"]
-            filters = bool(strategy.pipeline.rules[label].filters)
-            emit(
-                events.RuleApplied(round_id=record.round_id, label=label, seen=seen, rejected=rejected, filters=filters)
-            )
+        self._emit_rules(record.round_id, outcome)
         emit(events.CostMeasured(round_id=record.round_id, seconds_aggregation=time.monotonic() - started))
         if outcome.weights is None:
             emit(events.RoundSkipped(round_id=record.round_id, why=outcome.why_skipped))
         return outcome
+
+    def _emit_rules(self, round_id: int, outcome: Outcome) -> None:
+        for label, seen in outcome.seen.items():
+            rejected = [client for client in seen if outcome.excluded.get(client) == f"filtered:{label}"]
+            filters = bool(self._strategy.pipeline.rules[label].filters)
+            self.node.emit(
+                events.RuleApplied(round_id=round_id, label=label, seen=seen, rejected=rejected, filters=filters)
+            )
 
     def _publish(self, model: NextModel, invitation: Invitation) -> OpenRound:
         node, task, roster, results = self.node, self.task, self.view.roster, model.results
@@ -255,7 +258,9 @@ class Server:
                     return
 
     def _repair(self, recovery: Recovery) -> OpenRound:
-        again = recovery.inherited[-1]
+        *earlier, again = recovery.inherited
+        for closed in earlier:  # So that a filter's rates are those of the whole line of rounds.
+            self._emit_rules(closed.number, self._strategy.pipeline.recorded_outcome(closed))
         self.node.open_round(again.number)
         included, results = recovery.to_repaired_round()
         return replace(self._invite_again(again.global_record.record, again.members, included), results=results)

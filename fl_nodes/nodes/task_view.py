@@ -90,7 +90,7 @@ class TaskView:
     ) -> records.GlobalModel | None:
         """Wait for the round to open, for as long as that is wanted."""
         while is_wanted():
-            if found := self._global_record(gateway, round_id, min(POLL_SECONDS, gateway.patience)):
+            if found := self._global_record(gateway, round_id, min(POLL_SECONDS, gateway.timeout)):
                 return found
         return None
 

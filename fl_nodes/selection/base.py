@@ -16,7 +16,7 @@ class SelectionContext:
     rng: np.random.Generator
     state: dict[Any, Any]
     last_round: list[dict[str, Any]]
-    #: The clients that a defence's `favour` named, as the round's global record lists them.
+    #: The clients that a defence's `favoured_clients` named, as the round's global record lists them.
     favoured: Sequence[str] = ()
 
 

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 _RECORD_BYTES = 2**14
 
 
-class Garbled(OSError):
+class TlsError(OSError):
     """A TLS error: the bytes that arrived are not valid TLS, or the other end sent an alert."""
 
 
@@ -84,4 +84,4 @@ def _as_os_error(error: SSL.Error) -> OSError:
         return OSError(number, os.strerror(number))
     if isinstance(error, SSL.SysCallError | SSL.ZeroReturnError):
         return _Closed("the other end closed the connection")
-    return Garbled("TLS failed: " + "; ".join(reason for *_, reason in error.args[0]))
+    return TlsError("TLS failed: " + "; ".join(reason for *_, reason in error.args[0]))

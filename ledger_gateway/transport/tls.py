@@ -20,7 +20,7 @@ from fedwitness.chaincode.envelope import Identity, read_identity
 from fedwitness.chaincode.refusal import Refusal
 
 from ..identity import Signer, TrustRoots, out_of_date
-from .secure_socket import Garbled, Result, SecureSocket
+from .secure_socket import Result, SecureSocket, TlsError
 
 # From OpenSSL's ssl.h.
 _MODE_PARTIAL_WRITE, _MODE_NO_AUTO_CHAIN = 0x1, 0x8
@@ -46,7 +46,7 @@ class _Socket(SecureSocket):
         """Run a step, and explain an alert about this node's certificate. TLS 1.3 delivers it at the first read."""
         try:
             return super()._run_blocking(step)
-        except Garbled as error:
+        except TlsError as error:
             if str(error).endswith(_CLOCK_ALERTS):
                 message = "the other end takes this node's certificate for expired or not yet valid. Check its clock"
                 raise ConnectionError(message) from None
@@ -79,7 +79,7 @@ def _handshake(sock: socket.socket, me: Signer, roots: TrustRoots, is_server: bo
         certificate = session.get_peer_certificate(as_cryptography=True)
         return secured, read_identity(certificate.public_bytes(Encoding.DER) if certificate else b"")
     except BaseException as error:
-        fault = session.get_app_data() if isinstance(error, Garbled) else None
+        fault = session.get_app_data() if isinstance(error, TlsError) else None
         if is_server and isinstance(fault, OutOfDate):
             _linger_for_alert(secured)
         secured.close()

@@ -21,7 +21,7 @@ _SOFTWARE_KEYS = {"Default": "SW", "SW": {"Hash": "SHA2", "Security": 256}}
 
 def write_organisation(folder: Path, organisation: Organisation) -> None:
     """Write an organisation's authority, identities, peer settings and chaincode package."""
-    authority = Authority.found(organisation.name, folder / "ca.pem")
+    authority = Authority.create(organisation.name, folder / "ca.pem")
     _write_identity(folder / "admin", authority, "admin")
     _write_identity(folder / "gateway", authority, "client")
     _write_identity(folder / "peer", authority, "peer")
@@ -35,7 +35,7 @@ def write_organisation(folder: Path, organisation: Organisation) -> None:
 
 def write_ordering(folder: Path, orderers: list[Orderer]) -> None:
     """Write the ordering service's authority, and each orderer's identity and settings."""
-    authority = Authority.found(ORDERING, folder / "ca.pem")
+    authority = Authority.create(ORDERING, folder / "ca.pem")
     _write_identity(folder / "admin", authority, "admin")
     for orderer in orderers:
         _write_identity(folder / orderer.name, authority, "orderer")

@@ -32,7 +32,7 @@ def write_package(folder: Path, address: str) -> str:
     """
     if not (parts := _ADDRESS.fullmatch(address)) or not 0 < int(parts[2]) < 2**16:
         raise BadNetwork(f"{address!r} is not HOST:PORT")
-    authority = Authority.found("chaincode", folder / "ca.pem")
+    authority = Authority.create("chaincode", folder / "ca.pem")
     service = authority.enrol("service", folder / "service.pem", host=parts[1])
     peer = authority.enrol("peer", folder / "peer.pem")
     key, certificate = pem_halves(peer)

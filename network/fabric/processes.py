@@ -77,9 +77,9 @@ class NodeProcess:
         return (fatal or lines or ["it wrote nothing"])[-1][-400:]
 
 
-def stop_all(nodes: Sequence[NodeProcess], *, gently: bool = True) -> None:
-    """Stop the nodes with SIGTERM and then SIGKILL or, if not `gently`, with SIGKILL at once."""
-    for number in (signal.SIGTERM, signal.SIGKILL) if gently else (signal.SIGKILL,):
+def stop_all(nodes: Sequence[NodeProcess], *, graceful: bool = True) -> None:
+    """Stop the nodes with SIGTERM and then SIGKILL or, if not `graceful`, with SIGKILL at once."""
+    for number in (signal.SIGTERM, signal.SIGKILL) if graceful else (signal.SIGKILL,):
         for node in nodes:
             node.send(number)
         deadline = time.monotonic() + _STOP_SECONDS
@@ -89,7 +89,7 @@ def stop_all(nodes: Sequence[NodeProcess], *, gently: bool = True) -> None:
 
 
 @contextmanager
-def mortal_group() -> Iterator[int]:
+def temporary_process_group() -> Iterator[int]:
     """Yield the id of a process group that is killed when the block ends, or when this process ends in any way."""
     with subprocess.Popen(["sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0) as watcher:
         yield watcher.pid

@@ -234,13 +234,13 @@ OWN_DEFENCES = """
             self.longest = context.node_ids[np.linalg.norm(updates, axis=1).argmax()]
             return updates
 
-        def select(self, clients, size, context):
+        def draw_cohort(self, clients, size, context):
             return [client for client in clients if client != self.longest]
 
     class Slowing(fedwitness.Defense):
         factor = 1.0
 
-        def observe(self, context):
+        def on_round_closed(self, context):
             self.factor /= 2
 
         def after(self, update, context):
@@ -253,3 +253,13 @@ def test_a_defence_that_carries_attributes_between_its_steps_frames_no_server(tm
     (tmp_path / "defences.py").write_text(textwrap.dedent(OWN_DEFENCES))
     report = play(tmp_path, defenses=[f"{tmp_path / 'defences.py'}:{name}"]).audit()
     assert (report.verdict, report.findings) == (verdict, [])
+
+
+def test_a_rigged_cohort_is_proved_without_a_defence_that_the_task_does_not_say_draws_it(tmp_path):
+    (tmp_path / "defences.py").write_text(textwrap.dedent(OWN_DEFENCES))
+    rigged = {"attacks": [{"name": "rig-cohort", "clients": ["client-0"]}], "clients": {"count": 4, "per_round": 2}}
+    play(tmp_path / "rigged", defenses=[f"{tmp_path / 'defences.py'}:Slowing"], **rigged)
+    assert "wrong-cohort" in {finding.code for finding in fedwitness.audit(tmp_path / "rigged").findings}
+    play(tmp_path / "honest", defenses=[f"{tmp_path / 'defences.py'}:Benching"])
+    report = fedwitness.audit(tmp_path / "honest")
+    assert (report.verdict, report.findings) == ("incomplete", [])

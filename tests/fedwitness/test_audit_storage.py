@@ -16,7 +16,7 @@ from fedwitness.auditing.files import ModelFiles
 from fedwitness.ledger_gateway.embedded import blocks
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.ledger_gateway.embedded.storage import stored_blocks, take_checkpoint
-from fedwitness.network.consortium import found_consortium
+from fedwitness.network.consortium import open_consortium
 from fedwitness.runs.folder import RunFolder
 from tests.support.history import History, member, model, rewrite, sql
 from tests.support.running import ROOT
@@ -189,7 +189,7 @@ def test_a_ledger_signed_anew_shows_only_against_a_checkpoint(folder, consortium
     assert findings(folder) == []
     assert findings(folder, folder / "checkpoint.json") == [("checkpoint-head", LAST)]
 
-    record_history(tmp_path / "anew", found_consortium(tmp_path / "keys", list(consortium.clients)[:3]))
+    record_history(tmp_path / "anew", open_consortium(tmp_path / "keys", list(consortium.clients)[:3]))
     assert findings(tmp_path / "anew") == []
     assert findings(tmp_path / "anew", folder / "checkpoint.json") == [("checkpoint-root", 0)]
 

@@ -9,10 +9,10 @@ from datetime import timedelta
 import pytest
 
 from fedwitness.chaincode.refusal import Refusal
-from fedwitness.deployment.application import Application
+from fedwitness.deployment.admission import Enrolment
 from fedwitness.deployment.config import CONFIGS, ServerConfig
 from fedwitness.deployment.owner import Owner
-from fedwitness.ledger_gateway.client import GatewayClient, Unsettled
+from fedwitness.ledger_gateway.client import GatewayClient, TransientError
 from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.transport.serving import listen_on
 from fedwitness.network import authority
@@ -46,7 +46,7 @@ def owner_of(silos):
 
 
 def request_of(silo):
-    return Application(CONFIGS[silo.role].read(silo.config)).request_file
+    return Enrolment(CONFIGS[silo.role].read(silo.config)).request_file
 
 
 @either_way
@@ -82,7 +82,7 @@ def test_a_client_does_not_take_its_gateway_for_a_stranger(silos, ledger, tmp_pa
 def test_both_ends_learn_why_a_caller_is_turned_away(gateway, consortium, connections, tmp_path, caplog, fault):
     with issuing_one_that(fault):
         caller = authority.Authority(consortium.server.path.with_name("ca.org1.pem")).enrol("x", tmp_path / "x.pem")
-    with pytest.raises(Unsettled, match=r"certificate for expired or not yet valid\. Check its clock"):
+    with pytest.raises(TransientError, match=r"certificate for expired or not yet valid\. Check its clock"):
         GatewayClient(gateway, caller, connections).call("ledgerInfo")
     assert f"the certificate of 'x' {fault}" in caplog.text
 

@@ -87,7 +87,7 @@ def test_training_goes_on_through_restarts_a_new_organisation_and_a_dead_peer(ru
         def during(round_id, *names, restart):
             wait_until(lambda: (tmp_path / f"reached-{round_id}").exists() or running.done(), 120)
             nodes = [network.node[name] for name in names]
-            stop_all(nodes, gently=False)
+            stop_all(nodes, graceful=False)
             (tmp_path / f"go-{round_id}").touch()
             if restart:  # Not before the clients have their models, and are trying to publish them.
                 wait_until(

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import fedwitness
-from fedwitness.deployment.application import Application
+from fedwitness.deployment.admission import Enrolment
 from fedwitness.deployment.config import ClientConfig
 from fedwitness.errors import BadSetting
 from fedwitness.experiment.encoding import as_the_task_reads_it
@@ -21,7 +21,7 @@ from fedwitness.fl_nodes.data.samples import DataError
 from fedwitness.fl_nodes.data.sets.table import Csv
 from fedwitness.fl_nodes.exchange.store import file_digest
 from fedwitness.network.fabric.folder import NetworkFolder
-from fedwitness.network.fabric.processes import mortal_group, stop_all
+from fedwitness.network.fabric.processes import stop_all, temporary_process_group
 from tests.support.data import load, unscaled
 from tests.support.fabric import programs_or_skip
 from tests.support.packets import needs_privilege
@@ -93,8 +93,8 @@ def test_on_fabric(in_namespaces, run, tmp_path):
     consortium = in_namespaces
     gateway, network = consortium.gateway, NetworkFolder.create(tmp_path / "fabric", programs_or_skip(), 3, 1)
     with ExitStack() as stack:
-        group = stack.enter_context(mortal_group())
-        stack.callback(stop_all, network.nodes, gently=False)
+        group = stack.enter_context(temporary_process_group())
+        stack.callback(stop_all, network.nodes, graceful=False)
         # In a process of its own, since gRPC connects from threads that stay in the namespace where they began.
         gateway.there(partial(subprocess.run, [sys.executable, "-c", BRING_UP, network.path, str(group)], check=True))
         gateway.configure(ledger={"name": "fabric", "network": str(tmp_path / "fabric/org1/connection.yaml")})
@@ -217,12 +217,12 @@ def test_what_the_owner_and_a_silo_refuse(on_loopback, tmp_path):
 def test_a_newer_admission_counts_only_if_the_same_owner_sent_it(on_loopback):
     consortium, client = on_loopback, on_loopback.client("one")
     config = ClientConfig.read(client.config)
-    Application(config)
+    Enrolment(config)
 
     def server_address_after_admission(address, folder):
         consortium.serving(address=address, folder=folder)
         consortium.admit(client)
-        return Application(config).await_admission(SimpleNamespace(now=print))[1].server_address
+        return Enrolment(config).await_admission(SimpleNamespace(now=print))[1].server_address
 
     assert server_address_after_admission("first.example:7001", "state") == "first.example:7001"
     assert server_address_after_admission("moved.example:7001", "state") == "moved.example:7001"

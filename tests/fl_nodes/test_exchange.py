@@ -14,7 +14,7 @@ from fedwitness.fl_nodes.exchange.routes import Exchange, Holder, Remote
 from fedwitness.fl_nodes.exchange.store import file_digest
 from fedwitness.fl_nodes.weights import UnusableModel
 from fedwitness.interceptor.actions import Delay, Drop, Forward, Modify, Reset
-from fedwitness.interceptor.preamble import Door
+from fedwitness.interceptor.preamble import Upstream
 from fedwitness.interceptor.taps import Selector, Tap
 from fedwitness.ledger_gateway.transport.serving import listen_on_loopback
 from tests.support.relay import running_relay
@@ -26,7 +26,7 @@ def link(request, consortium, connections, tmp_path):
     link = SimpleNamespace(tls=request.param, file=tmp_path / "held", copy=tmp_path / "copy", decide=None)
     link.file.write_bytes(bytes(range(256)) * 1000)
     holder, listener = consortium.clients["client-0"], listen_on_loopback()
-    door = Door(listener.getsockname())
+    door = Upstream(listener.getsockname())
     tap = Tap(
         lambda chunk, _: link.decide(chunk) if link.decide else Forward(),
         replies=Selector([({"server"}, {"client-0"})]),

@@ -59,11 +59,11 @@ PLUG_INS = """
             return updates
 
     class AskAgain(fedwitness.Defense):
-        def fetch(self, context):
+        def on_fetch_failed(self, context):
             context.save(context.download(context.holder, f"/again/{context.sha256}", context.size))
             return context.holder
 
-        def serve(self, path, context):
+        def on_peer_request(self, path, context):
             return context.own_file(path[-64:]) if context.caller == "server" else None
 
     class Ascend(fedwitness.Attack):

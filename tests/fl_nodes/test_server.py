@@ -22,7 +22,7 @@ from fedwitness.fl_nodes.nodes.task_view import ForgedRecord, TaskView
 from fedwitness.fl_nodes.selection.sampler import ClientSampler
 from fedwitness.fl_nodes.strategy import Rules, Strategy
 from fedwitness.interceptor.actions import Drop, Forward
-from fedwitness.interceptor.preamble import Door
+from fedwitness.interceptor.preamble import Upstream
 from fedwitness.interceptor.taps import Selector, Tap
 from fedwitness.ledger_gateway.transport.serving import listen_on_loopback
 from tests.support.history import member, model
@@ -46,7 +46,7 @@ def stage(history, line, consortium, connections):
 
     def start(round_timeout=60, fetch_timeout=60, **changes):
         listener = listen_on_loopback()
-        door = Door(listener.getsockname())
+        door = Upstream(listener.getsockname())
         tap = Tap(decide, replies=Selector([({"server"}, set(nodes))]))
         dial, _ = stack.enter_context(running_relay(dict.fromkeys(nodes, door), [tap]))
         exchange = Exchange(consortium.roots, True, dial, connections, fetch_timeout)

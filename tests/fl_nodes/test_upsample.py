@@ -24,15 +24,17 @@ def test_it_ranks_by_what_it_sees_and_passes_over_the_unreachable(sees, best):
     rule, state = Upsample(count=1, sees=sees, watch=2), {}
 
     def see(result, excluded, included):
-        rule.observe(ObserveContext(0, result, included, excluded, lambda model: Score(loss=float(model)), state))
+        rule.on_round_closed(
+            ObserveContext(0, result, included, excluded, lambda model: Score(loss=float(model)), state)
+        )
 
     see(10, {}, {"client-3": lambda: 0})
     see(9, {}, {"client-0": lambda: 15, "client-1": lambda: 3})
-    assert rule.favour(CLIENTS, state) == []
+    assert rule.favoured_clients(CLIENTS, state) == []
     see(6, {}, {"client-2": lambda: 6})
-    assert rule.favour(CLIENTS, state) == [best]
+    assert rule.favoured_clients(CLIENTS, state) == [best]
     see(6, {best: "fetch-timeout"}, {})
-    assert rule.favour(CLIENTS, state) not in ([], [best])
+    assert rule.favoured_clients(CLIENTS, state) not in ([], [best])
 
 
 def test_the_holders_are_favoured_on_the_ledger_and_the_audit_draws_the_cohorts_again(run):

@@ -20,7 +20,7 @@ from fedwitness.interceptor.packets.shaping import Limits
 from fedwitness.interceptor.taps import PacketTap, Selector, Tap
 from fedwitness.network.namespaces import NamespaceError
 from fedwitness.network.routed import PORTS, SUBNETS, RoutedNetwork
-from fedwitness.simulation.on_packets import try_out
+from fedwitness.simulation.on_packets import check_router
 from tests.support.packets import needs_privilege
 from tests.support.running import wait_until
 
@@ -165,4 +165,4 @@ def test_a_full_queue_is_counted_and_loses_no_byte(net):
 def test_a_router_whose_changes_do_not_arrive_is_refused(monkeypatch):
     monkeypatch.setattr(Segment, "replace", lambda self, raw: None)
     with closing(RoutedNetwork()) as network, pytest.raises(NamespaceError, match="arrived as it had been sent"):
-        try_out(network)
+        check_router(network)

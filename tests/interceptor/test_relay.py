@@ -30,7 +30,7 @@ def upstream():
                 threading.Thread(target=echo, args=(listener.accept()[0],), daemon=True).start()
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        upstream = preamble.Door(listener.getsockname())
+        upstream = preamble.Upstream(listener.getsockname())
         threading.Thread(target=accept, daemon=True).start()
         yield upstream
 

@@ -17,11 +17,11 @@ WRITE_UNTIL_KILLED = """
 import sys
 from pathlib import Path
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
-from fedwitness.network.consortium import found_consortium
+from fedwitness.network.consortium import open_consortium
 from tests.support.history import History
 
 folder = Path(sys.argv[1])
-consortium = found_consortium(folder / "keys", ["client-0", "client-1", "client-2"])
+consortium = open_consortium(folder / "keys", ["client-0", "client-1", "client-2"])
 create_ledger(folder / "ledger", consortium.gateway, consortium.roots)
 ledger = EmbeddedLedger(folder / "ledger", folder / "addresses", consortium.gateway)
 for n in range(10_000):

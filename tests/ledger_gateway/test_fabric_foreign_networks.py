@@ -21,7 +21,7 @@ from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_lo
 from fedwitness.network.fabric.administration import Administration, bring_up
 from fedwitness.network.fabric.plan import CHANNEL, free_port
 from fedwitness.network.fabric.processes import stop_all
-from fedwitness.runs.channels import connections_of, first_contact
+from fedwitness.runs.channels import connections_of, open_peers
 from tests.support.fabric import running_network
 from tests.support.history import TENSORS, History
 from tests.support.running import cli, wait_until
@@ -105,7 +105,7 @@ def connection_file(network, path, **settings):
 
 def test_each_peer_is_checked_against_its_own_tls_name(network, connection, tmp_path):
     def newest_block(**settings):
-        with first_contact(*connections_of(connection_file(network, tmp_path / "mine.yaml", **settings))) as peers:
+        with open_peers(*connections_of(connection_file(network, tmp_path / "mine.yaml", **settings))) as peers:
             return peers.newest_block()
 
     dead, live = f"127.0.0.1:{free_port()}", connection.peers[1]
@@ -127,7 +127,7 @@ def test_an_older_chaincode_is_named_before_anything_is_written(network, connect
                 return None
 
     service = network.node["chaincode.org2"]
-    stop_all([service], gently=False)
+    stop_all([service], graceful=False)
     replace(service, command=[sys.executable, "-c", OLDER_SERVICE, str(service.folder)]).start(network.group)
     wait_until(answers)
     with pytest.raises(fedwitness.InputError, match=f"peer at {connection.peers[1]} runs an older release"):
@@ -137,5 +137,5 @@ def test_an_older_chaincode_is_named_before_anything_is_written(network, connect
         run(ledger={"name": "fabric", "network": own_peer_alone})
     assert list(tmp_path.iterdir()) == [own_peer_alone]
     assert "runs an older release" in cli("network", "up", "--dir", network.folder.path, code=2).stderr
-    stop_all([service], gently=False)
+    stop_all([service], graceful=False)
     bring_up(network.folder, network.group)

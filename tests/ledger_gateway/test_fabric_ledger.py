@@ -22,7 +22,7 @@ from fedwitness.ledger_gateway.fabric.peers import Peers
 from fedwitness.ledger_gateway.fabric.verification.chain import verified_blocks
 from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
-from fedwitness.network.consortium import found_consortium
+from fedwitness.network.consortium import open_consortium
 from fedwitness.network.fabric.administration import Administration
 from fedwitness.network.fabric.plan import CHAINCODE, CHANNEL
 from fedwitness.network.fabric.processes import stop_all
@@ -99,7 +99,7 @@ def test_the_msp_id_is_learned_from_the_peer(fabric):
 
 
 def test_a_node_cannot_use_fabric_without_its_gateway(fabric, tmp_path):
-    node = found_consortium(tmp_path, ["client-0"], [fabric.authority("org1")]).clients["client-0"]
+    node = open_consortium(tmp_path, ["client-0"], [fabric.authority("org1")]).clients["client-0"]
     connection = fabric.connection(fabric.plan.organisations[0])
     with closing(Peers(connection)) as peers:
         as_the_node = replace(peers.signer, certificate=node.identity.certificate, key=node.key)
@@ -130,19 +130,19 @@ def test_errors_tell_refused_from_unavailable_from_unknown(own, consortium, tmp_
             line.submit("metadataPublish", fields | {"round_id": 2})
         assert refused.value.reason == "future-round"
 
-        stop_all([own.node["orderer1"]], gently=False)
+        stop_all([own.node["orderer1"]], graceful=False)
         with pytest.raises(GatewayError, match="outcome is unknown") as unknown:
             line.submit("metadataPublish", fields)
         assert not isinstance(unknown.value, NothingWritten)
 
-        stop_all([own.node["peer.org2"], own.node["peer.org3"]], gently=False)
+        stop_all([own.node["peer.org2"], own.node["peer.org3"]], graceful=False)
         with pytest.raises(NothingWritten):
             line.submit("metadataPublish", fields)
 
 
 def test_a_peer_that_answers_but_gets_no_blocks_is_passed_over(own, consortium, tmp_path, ledger_of):
     peer = own.node["peer.org1"]
-    stop_all([peer], gently=False)
+    stop_all([peer], graceful=False)
     settings = peer.folder / "core.yaml"
     settings.write_text(settings.read_text().replace('"orgLeader": true', '"orgLeader": false'))
     peer.start(own.group)

@@ -23,7 +23,7 @@ UNITS = {f"{role}_ou_identifier": {"organizational_unit_identifier": role} for r
 
 @pytest.fixture
 def authority(tmp_path):
-    return Authority.found("org", tmp_path / "ca.pem")
+    return Authority.create("org", tmp_path / "ca.pem")
 
 
 @pytest.fixture

@@ -23,20 +23,20 @@ OPEN_FILES, MEMORY = 256, 2**29
 CAPPED = f"""
 import asyncio, resource, sys, threading
 from pathlib import Path
-from fedwitness.interceptor.preamble import Door
+from fedwitness.interceptor.preamble import Upstream
 from fedwitness.interceptor.relay import Relay
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger
 from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
-from fedwitness.network.consortium import found_consortium
+from fedwitness.network.consortium import open_consortium
 
 threading.stack_size(2**19)
 resource.setrlimit(resource.RLIMIT_NOFILE, ({OPEN_FILES}, {OPEN_FILES}))
 resource.setrlimit(resource.RLIMIT_DATA, ({MEMORY}, {MEMORY}))
-folder, consortium, listener = Path(sys.argv[1]), found_consortium(Path(sys.argv[2]), []), listen_on_loopback()
+folder, consortium, listener = Path(sys.argv[1]), open_consortium(Path(sys.argv[2]), []), listen_on_loopback()
 print(address_of(listener), flush=True)
 if len(sys.argv) > 3:
-    upstream = Door(("127.0.0.1", int(sys.argv[3].split(":")[1])), "")
+    upstream = Upstream(("127.0.0.1", int(sys.argv[3].split(":")[1])), "")
     asyncio.run(Relay(listener, dict.fromkeys(["server", "gateway"], upstream), []).serve())
 ledger = EmbeddedLedger(folder / "ledger", folder / "addresses", consortium.gateway)
 with gateway_server(listener, ledger, consortium.gateway, consortium.roots):
@@ -67,8 +67,8 @@ def capped(tmp_path_factory, consortium):
         def answers(dial=open_socket):
             """At the first try, on a new connection, and sooner than a silent one would time out."""
             with closing(Connections()) as connections:
-                line = GatewayClient(gateway, consortium.server, connections, dial, patience=preamble.SECONDS - 5)
-                return line._post(INFO, line.patience)["result"]["ledger_id"] == ledger_id
+                line = GatewayClient(gateway, consortium.server, connections, dial, timeout=preamble.SECONDS - 5)
+                return line._post(INFO, line.timeout)["result"]["ledger_id"] == ledger_id
 
         def member():
             sock = open_socket(gateway.address, 20)

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.ledger_gateway import jsonrpc
-from fedwitness.ledger_gateway.client import GatewayClient, GatewayError, Unsettled
+from fedwitness.ledger_gateway.client import GatewayClient, GatewayError, TransientError
 from fedwitness.ledger_gateway.identity import TrustRoots
 from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
@@ -172,7 +172,7 @@ def test_a_full_ledger_says_so_and_takes_the_record_later(history, line, ledger,
         ledger._blocks._db,
     )
     database.execute("PRAGMA max_page_count = 1")
-    with pytest.raises(Unsettled, match="disk is full"):
+    with pytest.raises(TransientError, match="disk is full"):
         line("server").submit("taskCreate", fields)
     assert not caplog.records
     database.execute("PRAGMA max_page_count = 1000")

@@ -11,7 +11,7 @@ import pytest
 
 from fedwitness.ledger_gateway.identity import Signer
 from fedwitness.ledger_gateway.transport import tls
-from fedwitness.ledger_gateway.transport.secure_socket import Garbled
+from fedwitness.ledger_gateway.transport.secure_socket import TlsError
 from fedwitness.network import authority
 
 
@@ -64,7 +64,7 @@ def test_a_record_that_trickles_in_meets_the_timeout(handshake):
 def test_a_forged_record_is_an_error_and_not_the_end(handshake):
     caller, holder = handshake()
     socket.socket.sendall(holder, b"\x17\x03\x03\x00\x20" + bytes(32))
-    with pytest.raises(Garbled, match="bad record mac"):
+    with pytest.raises(TlsError, match="bad record mac"):
         caller.recv(1)
 
 

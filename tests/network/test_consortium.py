@@ -3,11 +3,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from fedwitness.chaincode.refusal import Refusal
-from fedwitness.network.consortium import found_consortium
+from fedwitness.network.consortium import open_consortium
 
 
 def test_each_organisation_certifies_its_own_nodes(tmp_path):
-    consortium = found_consortium(tmp_path, ["client-0", "client-1", "client-2"])
+    consortium = open_consortium(tmp_path, ["client-0", "client-1", "client-2"])
     signers = [consortium.server, *consortium.clients.values()]
     roots = [root.subject for root in consortium.roots.certificates]
     assert [roots.index(signer.identity.certificate.issuer) for signer in signers] == [0, 1, 2, 1]

@@ -16,7 +16,7 @@ from fedwitness.network.fabric.administration import Administration, bring_up
 from fedwitness.network.fabric.basics import BadNetwork
 from fedwitness.network.fabric.folder import NetworkFolder
 from fedwitness.network.fabric.plan import CHAINCODE, CHANNEL
-from fedwitness.network.fabric.processes import mortal_group, stop_all
+from fedwitness.network.fabric.processes import stop_all, temporary_process_group
 from fedwitness.network.fabric.programs import find_programs
 from tests.support.history import History, model
 
@@ -34,13 +34,13 @@ def running_network(path, organisations=3, orderers=1, configure=None):
     folder = NetworkFolder.create(path, programs_or_skip(), organisations, orderers)
     if configure:
         _edit_genesis(folder.genesis, configure)
-    with mortal_group() as group:
+    with temporary_process_group() as group:
         try:
             bring_up(folder, group)
             yield SimpleNamespace(folder=folder, group=group, node={node.name: node for node in folder.nodes})
         finally:
             folder.reload()
-            stop_all(folder.nodes, gently=False)
+            stop_all(folder.nodes, graceful=False)
             folder.remove_ledgers()
 
 

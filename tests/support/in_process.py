@@ -23,7 +23,7 @@ from fedwitness.fl_nodes.weights import UnusableModel
 from fedwitness.ledger_gateway import jsonrpc, service
 from fedwitness.ledger_gateway.client import Gateway, GatewayClient
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
-from fedwitness.network.consortium import found_consortium
+from fedwitness.network.consortium import open_consortium
 from tests.support.running import first_scenario
 
 TINY = {"rounds": 3, "data": {"samples_per_client": 60}, "clients": {"count": 3}}
@@ -73,7 +73,7 @@ def play(folder, is_blocked=lambda *_: False, **keys):
     """Keyword arguments replace the top-level keys of `TINY`. Attacks on traffic and colluders do not run."""
     scenario, events = first_scenario(TINY | keys), []
     on_server, on_clients = Experiment(scenario, ignore), Experiment(scenario, ignore)  # An engine for each thread.
-    consortium, nodes = found_consortium(folder / "keys", scenario.client_ids), folder / "nodes"
+    consortium, nodes = open_consortium(folder / "keys", scenario.client_ids), folder / "nodes"
     create_ledger(folder / "ledger", consortium.gateway, consortium.roots)
     exchange, state = DirectExchange(is_blocked), StateFolder(folder / "state", own_code=True)
     with closing(EmbeddedLedger(folder / "ledger", folder / "addresses", consortium.gateway)) as ledger:
@@ -110,7 +110,7 @@ def play(folder, is_blocked=lambda *_: False, **keys):
 
 def _take_part(clients, view, server, running):
     gateway = DirectGateway(server.node.gateway._ledger, server.node.gateway.signer)
-    gateway.patience = 0.05
+    gateway.timeout = 0.05
     for round_id in range(1, view.task.rounds + 1):
         if not (record := view.await_global_record(gateway, round_id, lambda: not running.done())):
             return

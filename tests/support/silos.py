@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from contextlib import suppress
 
-from fedwitness.deployment.application import Application
+from fedwitness.deployment.admission import Enrolment
 from fedwitness.deployment.config import CONFIGS, ServerConfig
 from fedwitness.deployment.owner import Owner
 from fedwitness.network.fabric.plan import free_port
@@ -107,7 +107,7 @@ class Consortium:
     def start_with(self, *clients):
         """Admits all before any starts, which is quicker than by post."""
         applicants = self.gateway, *clients
-        requests = [Application(CONFIGS[silo.role].read(silo.config)).request_file for silo in applicants]
+        requests = [Enrolment(CONFIGS[silo.role].read(silo.config)).request_file for silo in applicants]
         Owner(ServerConfig.read(self.server.config)).admit(requests)
         for silo in self.server, *applicants:
             silo.start()

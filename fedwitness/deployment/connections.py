@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from fedwitness.chaincode.records import Record
 from fedwitness.fl_nodes.exchange.routes import Exchange
 from fedwitness.interceptor.preamble import encode
-from fedwitness.ledger_gateway.client import Gateway, GatewayClient, GatewayError, Unsettled
+from fedwitness.ledger_gateway.client import Gateway, GatewayClient, GatewayError, TransientError
 from fedwitness.ledger_gateway.identity import Signer, TrustRoots
 from fedwitness.ledger_gateway.ledger import Receipt
 from fedwitness.ledger_gateway.transport.calling import Connections, open_socket
@@ -36,7 +36,7 @@ class RetryingGatewayClient(GatewayClient):
     """A gateway client that retries for as long as it takes. Its clock stops meanwhile, so no round times out."""
 
     def __init__(self, gateway: Gateway, signer: Signer, status: Status, pin: "_LedgerPin") -> None:
-        super().__init__(gateway, signer, Connections(), patience=_REPLY_SECONDS)
+        super().__init__(gateway, signer, Connections(), timeout=_REPLY_SECONDS)
         self._status = status
         self._pin = pin
         self._lock = threading.Lock()
@@ -63,7 +63,7 @@ class RetryingGatewayClient(GatewayClient):
                     self._pin.require_same_ledger()
                     self._set_trouble(None, asked)
                 return job()
-            except Unsettled as error:
+            except TransientError as error:
                 self._set_trouble(f"{self.gateway.address}: {error}", asked)
             time.sleep(_RETRY_SECONDS)
 
@@ -115,16 +115,16 @@ class _LedgerPin:
                 "gateway", f"it has the ledger {found!r:.80}, and {self._id_file} names {self.ledger_id!r:.80}"
             )
         if not isinstance(last := info.get("last_block"), int) or last < needed:
-            raise Unsettled(
+            raise TransientError(
                 f"its ledger ends at block {last!r:.20}, and this node's last record is in block {needed}. "
                 "It is still catching up, or was cut or restored from an old backup"
             )
 
 
-def line_to_gateway(config: NodeConfig, signer: Signer, roots: TrustRoots, status: Status) -> RetryingGatewayClient:
+def connect_to_gateway(config: NodeConfig, signer: Signer, roots: TrustRoots, status: Status) -> RetryingGatewayClient:
     """Wait for the gateway, and return a client that is pinned to its ledger."""
     unpinned = Gateway(config.gateway, None, "", roots)
-    pin = _LedgerPin(config.own_state, GatewayClient(unpinned, signer, Connections(), patience=_REPLY_SECONDS))
+    pin = _LedgerPin(config.own_state, GatewayClient(unpinned, signer, Connections(), timeout=_REPLY_SECONDS))
     try:
         RetryingGatewayClient(unpinned, signer, status, pin).retrying(pin.require_same_ledger)
     except GatewayError as error:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Literal, Protocol
 
-from fedwitness.interceptor.preamble import Dialer, Door
+from fedwitness.interceptor.preamble import Dialer, Upstream
 from fedwitness.interceptor.relay import Relay
 from fedwitness.interceptor.taps import PacketTap, Tap
 from fedwitness.ledger_gateway.transport.calling import open_socket
@@ -16,7 +16,7 @@ from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_lo
 Place = Literal["server", "clients", "router"]
 
 
-class Wiring(Protocol):
+class NodeNetwork(Protocol):
     """How nodes listen and dial. It is created, and opens every listener, before the processes fork.
 
     Gateways have names, as nodes do.
@@ -56,26 +56,26 @@ class RelayNetwork:
     def __init__(self, tapped: Set[str]) -> None:
         self.listeners = [listen_on_loopback()]
         self._tapped = tapped
-        self._doors: dict[str, Door] = {}
+        self._upstreams: dict[str, Upstream] = {}
         self._gateways: dict[str, str] = {}
         self._dialer = Dialer(self.listeners[0].getsockname())
 
     def listen(self, names: Sequence[str], *, is_gateway: bool = False) -> socket.socket:
         listener = listen_on_loopback()
-        door = Door(listener.getsockname(), "") if is_gateway else Door(listener.getsockname())
-        self._doors |= dict.fromkeys(names, door)
+        upstream = Upstream(listener.getsockname(), "") if is_gateway else Upstream(listener.getsockname())
+        self._upstreams |= dict.fromkeys(names, upstream)
         if is_gateway:
             self._gateways |= dict.fromkeys(names, address_of(listener))
         return listener
 
     def interceptor(self, taps: Sequence[Tap], packet_taps: Sequence[PacketTap]) -> Callable[[], None]:
-        return partial(_serve, Relay(self.listeners[0], self._doors, taps))
+        return partial(_serve, Relay(self.listeners[0], self._upstreams, taps))
 
     def address(self, name: str) -> str:
         return self._gateways.get(name, self._dialer.address)
 
     def admit(self, name: str, sock: socket.socket) -> tuple[str, str]:
-        return self._doors[name].admit(sock)
+        return self._upstreams[name].admit(sock)
 
     def dial(self, caller: str, callee: str, address: str, timeout: float) -> socket.socket:
         return self._dialer(caller, callee, address, timeout)

@@ -57,7 +57,7 @@ def read_scenario(folder: RunFolder, given: Source | None) -> Scenario:
     return scenario
 
 
-class Bench:
+class Reaggregator:
     """Aggregates stored models again. Creating one loads the data and the model, and holds them to the ledger."""
 
     def __init__(self, scenario: Scenario, label: str, timeline: Timeline) -> None:

@@ -20,7 +20,7 @@ from .status import Status
 _LOOK_SECONDS = 0.5
 
 
-class Application:
+class Enrolment:
     """A silo's enrolment. Creating one makes the key and the request, unless they are there."""
 
     def __init__(self, config: Applicant) -> None:
@@ -65,15 +65,17 @@ class Application:
                 if self.admission_file.exists():
                     self._accept(Admission.read(self.admission_file))
                     continue
-                status.now("awaiting admission", self.advice)
+                status.set_state("awaiting admission", self.advice)
             except InputError as error:  # It may be arriving just now.
-                status.now("awaiting admission", str(error))
+                status.set_state("awaiting admission", str(error))
             time.sleep(_LOOK_SECONDS)
         admission = Admission.read(self._kept)
         if (role := admission.identity.unit) != self._config.role:
             raise BadSetting("name", f"{self._config.name} was admitted as a {role}, not as a {self._config.role}")
         require_in_date(admission.identity.certificate, *admission.roots.certificates)
-        status.now("admitted", f"The task is {admission.task_id}, and its owner's fingerprint is {admission.owner}.")
+        status.set_state(
+            "admitted", f"The task is {admission.task_id}, and its owner's fingerprint is {admission.owner}."
+        )
         return signer_from(self._identity_file), admission
 
     def _accept(self, admission: Admission) -> None:

@@ -217,10 +217,11 @@ def test_a_regression_that_stops_on_its_score_is_valid_with_notes(history, tmp_p
     assert "reached 1.5" in report.notes[0].message and "is 9." in report.notes[0].message
 
 
-def test_a_defence_that_is_not_supplied_may_have_drawn_the_cohort(history, tmp_path):
-    history.start(defenses=[{"name": "mine.py:Chooser"}]).all_publish()
+def test_a_defence_that_is_not_supplied_leaves_the_cohorts_that_it_draws_unchecked(history, tmp_path):
+    rule = {"name": "uniform", "size": 3, "seed": "ab" * 32, "drawn_by": 0}
+    history.start(defenses=[{"name": "mine.py:Chooser"}], cohort_rule=rule).all_publish()
     history.publish_global(cohort=EVERYONE[:2])
-    assert outcome(tmp_path) == ([], [("aggregate", 1), ("cohort", 2)])
+    assert outcome(tmp_path) == ([], [("cohort", 1), ("aggregate", 1), ("cohort", 2)])
 
 
 OWN_DEFENCES = """

@@ -12,7 +12,7 @@ from fedwitness.chaincode import records
 from fedwitness.deployment.config import InterceptorConfig, ServerConfig
 from fedwitness.experiment.terms import changed_terms
 from fedwitness.plugins.files import source_digest
-from fedwitness.plugins.rules import declaration
+from fedwitness.plugins.rules import DEFENSE, declaration
 from fedwitness.runs.folder import RunFolder
 from fedwitness.scenarios.loading import load_plan
 from fedwitness.settings.groups import PlugIn
@@ -107,7 +107,7 @@ def test_words_stay_words(home):
         "version": "v1.0",
         "usual": str(home / "step.txt"),
     }
-    declared = declaration(found.defenses[1])
+    declared = declaration(DEFENSE, found.defenses[1])
     assert str(home) not in json.dumps(declared)
     assert declared["files_sha256"].keys() == {"several.0", "image_dir", "usual", "scaling.py"}
 
@@ -265,12 +265,12 @@ def test_a_task_goes_on_if_only_the_place_of_a_rules_file_differs(home, history)
         return records.Task.model_validate(history.task_fields(defenses=[rule], rules_version=version))
 
     def today(file):
-        return task(2, declaration(PlugIn(name=f"{home}/rule.py:Step", step=str(file))))
+        return task(2, declaration(DEFENSE, PlugIn(name=f"{home}/rule.py:Step", step=str(file))))
 
     stored = today(home / "step.txt")
     first = task(1, stored.defenses[0].model_dump(exclude={"files_sha256"}) | {"parameters": {"step": "a/step.txt"}})
     moved, edited = today(write(home / "b/step.txt", "0.5")), today(write(home / "c/step.txt", "2"))
-    changed = partial(changed_terms, weighting="auto")
+    changed = partial(changed_terms, weighting="auto", fits=True)
     assert changed(stored, moved) == changed(first, moved) == []
     assert changed(stored, edited) == changed(first, today(write(home / "other.txt", "2"))) == ["defenses"]
 
@@ -280,4 +280,7 @@ def test_a_first_version_task_keeps_the_weighting_that_was_the_default(history):
         records.Task.model_validate(history.task_fields(rules_version=version, weighting=weighting))
         for version, weighting in ((1, "samples"), (2, "equal"))
     )
-    assert (changed_terms(stored, today, "auto"), changed_terms(stored, today, "equal")) == ([], ["weighting"])
+    assert (changed_terms(stored, today, "auto", True), changed_terms(stored, today, "equal", True)) == (
+        [],
+        ["weighting"],
+    )

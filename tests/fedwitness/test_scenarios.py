@@ -77,7 +77,7 @@ def test_every_key_has_its_documented_default(load):
             "availability": 1,
         },
         "algorithm": "fedavg",
-        "objective": "classification",
+        "objective": {"name": "classification", "metric": "accuracy"},
         "stop_at": None,
         "start_from": None,
         "server": {

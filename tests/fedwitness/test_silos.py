@@ -222,7 +222,7 @@ def test_a_newer_admission_counts_only_if_the_same_owner_sent_it(on_loopback):
     def server_address_after_admission(address, folder):
         consortium.serving(address=address, folder=folder)
         consortium.admit(client)
-        return Enrolment(config).await_admission(SimpleNamespace(now=print))[1].server_address
+        return Enrolment(config).await_admission(SimpleNamespace(set_state=print))[1].server_address
 
     assert server_address_after_admission("first.example:7001", "state") == "first.example:7001"
     assert server_address_after_admission("moved.example:7001", "state") == "moved.example:7001"

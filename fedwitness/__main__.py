@@ -1,5 +1,6 @@
 """The command's entry point."""
 
+import gc
 import sys
 
 
@@ -9,7 +10,7 @@ def main() -> None:
 
         run_in_child(_run_command)
     elif sys.argv[1:2] in (["run"], ["demo"]) and {"--dry-run", "--help"}.isdisjoint(sys.argv):
-        from .simulation.processes import early_launcher
+        from .simulation.launcher_process import early_launcher
 
         # Before the commands are even imported, since a run's start waits on its launcher's imports.
         with early_launcher():
@@ -19,8 +20,11 @@ def main() -> None:
 
 
 def _run_command() -> None:
+    gc.disable()  # Imports make many objects and next to no garbage.
     from .terminal.cli import run_command
 
+    gc.freeze()
+    gc.enable()
     run_command()
 
 

@@ -19,7 +19,7 @@ from ..runs.folder import RunFolder
 from ..runs.locks import is_live
 from ..scenarios.loading import load_plan
 from ..settings.yaml_text import write_yaml
-from ..simulation.processes import python_environment
+from ..simulation.launcher_process import python_environment
 from ..simulation.runner import resume_run, run_scenario
 
 

@@ -17,7 +17,7 @@ import fedwitness
 
 from .. import api
 from ..errors import FedwitnessError, InputError
-from ..simulation.processes import end_early_launcher
+from ..simulation.launcher_process import end_early_launcher
 from . import debug_cli, network_cli, reports, serve_cli
 from .audit_process import INCOMPLETE, ProofFound
 from .options import Checkpoint, Json, Out, Ray, Round, Rpc, Rules, Run, Secret, Settings

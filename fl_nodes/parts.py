@@ -10,9 +10,20 @@ Parts = dict[str, Part]
 
 def is_built_in(plug_in: object) -> bool:
     """Whether it is one of ours. Those are frozen settings, and keep all their state in `context.state`."""
-    kind = type(plug_in)
-    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
-    return is_frozen and kind.__module__.startswith(("fedwitness.fl_nodes.", "fedwitness.attacks."))
+    return _is_frozen(plug_in) and type(plug_in).__module__.startswith(("fedwitness.fl_nodes.", "fedwitness.attacks."))
+
+
+def is_immutable(plug_in: object) -> bool:
+    """Whether it can keep nothing in its attributes: it is a frozen dataclass, and holds no list, array or the like."""
+    try:
+        hash(tuple(getattr(plug_in, "__dict__", {}).values()))
+    except TypeError:
+        return False
+    return _is_frozen(plug_in)
+
+
+def _is_frozen(plug_in: object) -> bool:
+    return bool(getattr(getattr(plug_in, "__dataclass_params__", None), "frozen", False))
 
 
 def attributes_of(plug_in: object) -> Part:

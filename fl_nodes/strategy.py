@@ -84,10 +84,13 @@ class Strategy:
 
     def learning_rate_factor(self, round_id: int) -> float:
         """Return what the schedule multiplies the clients' learning rate by in this round."""
+        rounds = self.task.rounds
         with blaming_rule(_name(self.task.schedule, "the schedule"), round_id):
-            factor = float(self.rules.schedule(min(round_id, self.task.rounds), self.task.rounds))
+            factor, again = (float(self.rules.schedule(min(round_id, rounds), rounds)) for _ in range(2))
             if not 0 < factor <= 1e3:
                 raise ValueError(f"its factor must be above 0 and at most 1000, not {factor}")
+            if again != factor:
+                raise ValueError("its factor must follow from the round alone, but a second call gave another")
         return factor
 
     def favour(self, round_id: int, members: Sequence[str]) -> list[str]:
@@ -205,11 +208,12 @@ class Strategy:
 
     def catch_up(self, closed_rounds: Iterable[Round], load: LoadFile, evaluator: Evaluator) -> None:
         """Bring all state to where a server had it after these rounds, which start at the first."""
-        if not (self.has_state or has_state(self.rules.selector) or self.pipeline.with_step("on_round_closed")):
+        if not (self.has_state or has_state(self.rules.selector) or self.pipeline.with_step("favoured_clients")):
             return
         included: list[records.LocalModel] = []
         for closed in closed_rounds:
             assert closed.closing_record
+            self.favour(closed.number, closed.members)
             self.sample_clients(closed.number, closed.members, included, closed.global_record.record.favoured)
             included, result = closed.local_records(closed.included), closed.closing_record.record
             if self.has_state:

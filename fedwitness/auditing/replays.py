@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.base import Algorithm
 from fedwitness.fl_nodes.algorithms.optimizers import ServerOptimizer
+from fedwitness.fl_nodes.algorithms.payloads import declared_payloads
 from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, RuleFailed, has_step
+from fedwitness.fl_nodes.parts import is_immutable
 from fedwitness.fl_nodes.strategy import Rules, Strategy
 
 from ..plugins.kind import Kind
@@ -20,7 +22,7 @@ from .twins import Twins
 
 Result = TypeVar("Result")
 
-_NOT_REPLAYED = ("on_round_closed", "favoured_clients", "on_fetch_failed")
+_NOT_REPLAYED = ("on_round_closed", "favoured_clients", "on_fetch_failed", "server_samples")
 
 
 class CannotReplay(BaseException):
@@ -101,7 +103,7 @@ class Replays:
     def selection(self) -> Replay:
         """Replays the selector, or the defence that draws the cohort in its place."""
         task = self._task
-        if task.cohort_rule.drawn_by is not None:
+        if self._is_drawn_by_own_defense():
             return self.aggregation  # Its draw may rest on what it has seen of the updates.
 
         def rules() -> Rules:
@@ -125,6 +127,18 @@ class Replays:
         except NotSupplied as error:
             return Replay(str(error))
 
+    def _is_drawn_by_own_defense(self) -> bool:
+        """A defence that is supplied shows that itself. Of one that is not, the task's word is taken."""
+        task = self._task
+        for n, rule in enumerate(task.defenses if task.cohort_rule.name == "uniform" else ()):
+            try:
+                if rule.name not in DEFENSE.built_in and has_step(self._build(DEFENSE, rule, Defense), "draw_cohort"):
+                    return True
+            except NotSupplied:
+                if n == task.cohort_rule.drawn_by:
+                    return True
+        return False
+
     def _replay(
         self, rules: Rules, build: Callable[[], Rules], declared: list[tuple[Kind, records.Rule]], doubt: str | None
     ) -> Replay:
@@ -138,6 +152,10 @@ class Replays:
         rules = Rules(aggregator, [self._build(DEFENSE, rule, Defense) for rule in task.defenses])
         if task.algorithm:
             rules = replace(rules, algorithm=self._build(ALGORITHM, task.algorithm, Algorithm))
+            try:
+                declared_payloads(rules.algorithm, task.model.tensors)  # As the server did, since it may learn there.
+            except Exception as error:
+                raise NotSupplied(f"the algorithm cannot declare its payloads for this model ({error})") from None
         if task.server_optimizer:
             rules = replace(rules, optimizer=self._build(OPTIMIZER, task.server_optimizer, ServerOptimizer))
         if any(defense.needs_secret for defense in rules.defenses):
@@ -145,11 +163,11 @@ class Replays:
         return rules
 
     def _doubt_of_observers(self, rules: Rules) -> str | None:
-        """Doubt a defence that can set attributes in a step that no audit replays, and use them in the others."""
-        for rule, defense in zip(self._task.defenses, rules.defenses, strict=True):
-            is_frozen = getattr(getattr(defense, "__dataclass_params__", None), "frozen", False)
-            if any(has_step(defense, step) for step in _NOT_REPLAYED) and not is_frozen:
-                return f"it differs, but {rule.name!r} may keep what it observes, as it is no frozen dataclass"
+        """Doubt a rule that can set attributes in a step that no audit replays, and use them in the others."""
+        task = self._task
+        for rule, built in zip((*task.defenses, task.aggregator), (*rules.defenses, rules.aggregator), strict=True):
+            if any(has_step(built, step) for step in _NOT_REPLAYED) and not is_immutable(built):
+                return f"it differs, but {rule.name!r} may keep in its attributes what only the server has seen"
         return None
 
     def _build(self, kind: Kind, rule: records.Rule | None, base: type = object) -> Any:

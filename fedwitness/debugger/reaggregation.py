@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from fedwitness.chaincode.records import Tensor
@@ -102,7 +103,9 @@ class Reaggregator:
         task, folder = self._timeline.task, self._timeline.folder
         model, state = task_model(self._experiment, task, folder.nodes), None
         if os.access(folder.memory, os.R_OK):  # What the attacks learned, for their `measure`. It is only read.
-            state = StateFolder(folder.memory, bool(own_plug_ins(self.scenario)))
+            # Only a user who gave the folder's own scenario has vouched for the folder.
+            is_trusted = Path(self.origin.label).resolve() == folder.scenario.resolve()
+            state = StateFolder(folder.memory, is_trusted and bool(own_plug_ins(self.scenario)))
         return replace(build_evaluator(self._experiment, task, model, state), state=StateStore())
 
     def _aggregate(self, one: Round, clients: list[str], mean: bool) -> Outcome:

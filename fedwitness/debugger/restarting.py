@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
-from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
+from fedwitness.fl_nodes.defenses.privacy import GaussianMechanism
 from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.nodes.state import StateLost, kept_through
@@ -83,7 +83,7 @@ def _check_folder(timeline: Timeline, number: int, scenario: Scenario) -> None:
     if not os.access(folder.keys, os.R_OK):
         raise InputError(f"a restart signs with the run's own keys, and {folder.keys} is missing or is not yours")
     defenses = [DEFENSE.build(entry, Defense) for entry in scenario.defenses]
-    if any(isinstance(defense, ServerDp | ClientDp) for defense in defenses):
+    if any(isinstance(defense, GaussianMechanism) for defense in defenses):
         raise InputError("a restart would add the same noise to other updates, which undoes the privacy of this run")
     if not folder.memory.is_dir() and (scenario.attacks or any(has_step(d, "on_client") for d in defenses)):
         raise InputError(f"an earlier release made {folder.path}, and did not keep its plug-ins' state. Run it again.")

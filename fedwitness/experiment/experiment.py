@@ -17,12 +17,14 @@ from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.data.sharing import Share, set_aside
 from fedwitness.fl_nodes.defenses.base import Defense, Rule, has_step
 from fedwitness.fl_nodes.defenses.pipeline import rule_labels
+from fedwitness.fl_nodes.defenses.privacy import GaussianMechanism
 from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.objectives.metrics import Metric
 from fedwitness.fl_nodes.randomness import derive, generator, seed_libraries
 from fedwitness.fl_nodes.weights import size_limit
 from fedwitness.network.consortium import SERVER
 
+from ..errors import BadSetting
 from ..plugins.experiments import DATA, METRIC
 from ..plugins.files import public_name
 from ..plugins.kind import Kind
@@ -61,6 +63,19 @@ class Experiment:
             self.data = source.aligned(self.data)
         self._seed("rules")
         rules = build_rules(scenario)
+        if (
+            source
+            and source.task
+            and not source.declared
+            and any(isinstance(d, GaussianMechanism) for d in rules.defenses)
+        ):
+            raise BadSetting(
+                "start_from",
+                f"the ε would not count what {source.name} has learned of the clients. If that run trained on public "
+                "data only, save fedwitness.load_model(run) as a safetensors file, and start from that.",
+            )
+        #: What simulated noise follows from. Training on from a model must not add the same noise again.
+        self.noise_seed = f"{scenario.seed}/{source.sha256}" if source else str(scenario.seed)
         self.secret = self._draw_secret() if any(defense.needs_secret for defense in rules.defenses) else None
         self.rules = replace(rules, secret=self.secret)
         on_server: list[Rule] = [*rules.defenses, rules.aggregator]
@@ -152,7 +167,7 @@ class Experiment:
 
     def _draw_secret(self) -> str:
         """In an experiment the noise follows from the seed, so that the run repeats."""
-        return derive(self.scenario.seed, 0, SERVER, "secret").hex()
+        return derive(self.noise_seed, 0, SERVER, "secret").hex()
 
     def _campaign(self, index: int) -> Campaign:
         self._seed(f"attack/{index}")

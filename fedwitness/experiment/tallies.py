@@ -7,7 +7,7 @@ from typing import Any
 from fedwitness.attacks.base import CLIENT_HOOKS, Attack, overridden
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Defense
-from fedwitness.fl_nodes.defenses.privacy import ClientDp, ServerDp
+from fedwitness.fl_nodes.defenses.privacy import GaussianMechanism, ServerDp
 from fedwitness.fl_nodes.events import RuleApplied
 
 from ..plugins.experiments import ATTACK
@@ -72,7 +72,7 @@ class PrivacySpent:
 
     def __init__(self, scenario: Scenario, read_models: ModelReader) -> None:
         built = ((entry.name, DEFENSE.build(entry, Defense)) for entry in scenario.defenses)
-        self._mechanism = next(((name, d) for name, d in built if isinstance(d, ServerDp | ClientDp)), None)
+        self._mechanism = next(((name, d) for name, d in built if isinstance(d, GaussianMechanism)), None)
         self._read_models = read_models
 
     def summary(self) -> dict[str, Any] | None:

@@ -124,7 +124,12 @@ def _check_algorithm(scenario: Scenario, rules: Rules) -> None:
         clients.weight_decay,
         clients.steps,
     )
-    setup = Setup(settings, is_plain_mean(rules.aggregator, rules.defenses), weighting_of(scenario, rules) == "samples")
+    setup = Setup(
+        settings,
+        is_plain_mean(rules.aggregator, rules.defenses),
+        weighting_of(scenario, rules) == "samples",
+        [entry.name for entry in scenario.defenses],
+    )
     _require(scenario.algorithm, partial(rules.algorithm.check, setup))
 
 

@@ -218,7 +218,15 @@ class Roles:
             model.engine()
         rules, campaigns = experiment.rules, experiment.campaigns_with(CLIENT_HOOKS)
         setup = ClientSetup(
-            self._scenario, view, model, rules.algorithm, rules.defenses, self._state, campaigns, self._collusion
+            self._scenario,
+            view,
+            model,
+            rules.algorithm,
+            rules.defenses,
+            self._state,
+            campaigns,
+            self._collusion,
+            experiment.noise_seed,
         )
         runtime = SupervisedClients(self._supervisor, self._emit)
 

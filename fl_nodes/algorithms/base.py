@@ -22,6 +22,8 @@ class Setup:
     is_plain_mean: bool
     #: Whether a client's weight is its sample count.
     weighs_samples: bool
+    #: The names of the task's defences.
+    defenses: Sequence[str] = ()
 
 
 class LocalTraining(Protocol):

@@ -23,6 +23,8 @@ class FedNova(Algorithm):
     def check(self, setup: Setup) -> None:
         if setup.hyperparameters.optimizer != "sgd":
             raise CannotRun("it needs updates that are weighted sums of gradients. Set clients.optimizer to sgd")
+        if "quarantine" in setup.defenses:
+            raise CannotRun("quarantine would take a small client's scaled update for an attack. Use another defence")
 
     def server_step(self, context: ServerContext) -> Vector:
         settings = context.hyperparameters

@@ -155,7 +155,8 @@ class PipelineRun:
             raise ValueError("aggregate may be called once in a round, since the rules keep state")
         self._has_run = True
         pipeline, origin = self._pipeline, self.origin
-        updates, weights = self._updates(scale), self._weights_of(self.kept)
+        updates = self._updates(scale, bounded=self._task.rules_version > 1 and not self._is_streamed)
+        weights = self._weights_of(self.kept)
         for label, defense in pipeline.with_step("before").items():
             with self._step(label, "before") as context:
                 updates = checked(defense.before(updates, weights, context), updates.shape, origin.dtype)
@@ -164,7 +165,7 @@ class PipelineRun:
         with self._step(pipeline.aggregator_label, "aggregate") as context:
             if self._task.rules_version > 1:
                 require_majority(pipeline.aggregator, len(weights))
-            update = checked(pipeline.aggregator(updates, weights, context), origin.shape, np.float64)
+            update = checked(self._call_aggregator(updates, weights, context, scale), origin.shape, np.float64)
         for label, defense in pipeline.with_step("after").items():
             with self._step(label, "after") as context:
                 update = checked(defense.after(update, context), origin.shape, np.float64)
@@ -195,7 +196,22 @@ class PipelineRun:
         self.outcome.root_model = self.inputs.base if first_non_finite(root) else root
         return self.outcome.root_model
 
-    def _updates(self, scale: Mapping[str, float] | None) -> Any:
+    @cached_property
+    def root_update(self) -> Vector:
+        return np.asarray(flatten(self.root_model, self._task.model.tensors) - self.origin)
+
+    def _call_aggregator(
+        self, updates: Any, weights: Vector, context: RuleContext, scale: Mapping[str, float] | None
+    ) -> Any:
+        aggregator = self._pipeline.aggregator
+        if not self._is_streamed:
+            return aggregator(updates, weights, context)
+        with np.errstate(over="ignore", invalid="ignore"):
+            mean = aggregator(updates, weights, context)
+        # Bounded only where the sum overflows, since stored ledgers hold the mean of unbounded updates.
+        return mean if np.isfinite(mean).all() else aggregator(self._updates(scale, bounded=True), weights, context)
+
+    def _updates(self, scale: Mapping[str, float] | None, *, bounded: bool) -> Any:
         """Return the updates as a matrix or, for the plain mean, one row at a time."""
         origin = self.origin
 
@@ -204,7 +220,7 @@ class PipelineRun:
             if scale is not None:
                 with np.errstate(over="ignore"):
                     update = np.nan_to_num(update * origin.dtype.type(scale[candidate.node_id]))
-            if self._task.rules_version > 1 and origin.dtype == np.float64:
+            if bounded and origin.dtype == np.float64:
                 np.clip(update, -_LARGEST, _LARGEST, out=update)
             return update
 
@@ -239,6 +255,8 @@ class PipelineRun:
     def _context(self, label: str, step: str) -> RuleContext:
         task, round_id, purpose = self._task, self.inputs.round_id, f"{label}/{step}"
         rule, secret, recorded = self._pipeline.rules[label], self._pipeline.secret, self.inputs.recorded
+        if self._pipeline.aggregator.root_samples:
+            _ = self.root_update  # Now, so that its training leaves the rule's global generators alone.
         seed_libraries(generator(task.cohort_rule.seed, round_id, "libraries", purpose))
         has_root = bool(rule.root_samples or self._pipeline.aggregator.root_samples)
         records = [candidate.record for candidate in self.kept if candidate.record]
@@ -282,9 +300,10 @@ class _ServerData:
     def train(self) -> Vector:
         if not self.has_root:
             raise ValueError("the server trains only for a rule that sets root_samples")
-        update = flatten(self.run.root_model, self.task.model.tensors) - self.run.origin
-        self._seed_libraries()
-        return np.asarray(update)
+        is_trained, update = self.run.outcome.root_model is not None, self.run.root_update
+        if not is_trained:
+            self._seed_libraries()
+        return update
 
     def _seed_libraries(self) -> None:
         """Running a model draws on the global generators, and a replay runs none."""

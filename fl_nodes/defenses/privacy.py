@@ -11,9 +11,9 @@ from .base import Defense, RuleContext, Updates, Vector
 from .geometry import clip_rows, gaussian, norm, norms, shrinkage
 
 _NOT_COVERED = (
-    " It does not cover buffers such as BatchNorm's statistics, or published metadata: who took part, sample "
-    "counts, accuracies, losses and digests. In an experiment the noise follows from the seed, so the run repeats "
-    "and is not itself private."
+    " It does not cover what the first model had learned already, buffers such as BatchNorm's statistics, or published "
+    "metadata: who took part, sample counts, accuracies, losses and digests. In an experiment the noise follows from "
+    "the seed, so the run repeats and is not itself private."
 )
 
 

@@ -6,6 +6,7 @@ The server stores each answer that a rule got, and signs the digests: `root_sha2
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -57,7 +58,9 @@ class RecordedEvaluator:
 
 
 def as_recorded(score: Score) -> Score:
-    """Return the score as a replay will read it back: every metric a float, and None in place of NaN."""
+    """Return the score as a replay will read it back: a loss of NaN is infinite, and any other NaN is None."""
+    if score.loss is not None and math.isnan(score.loss):
+        score = replace(score, loss=math.inf)
     return _scores_in(scores_file([score]))[0]
 
 

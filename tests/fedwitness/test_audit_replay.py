@@ -7,6 +7,7 @@ import pytest
 
 import fedwitness
 from fedwitness.auditing.rounding import difference, has_many_coarse_differences
+from fedwitness.experiment.experiment import Experiment
 from fedwitness.fl_nodes.exchange.store import models_folder
 from fedwitness.fl_nodes.weights import numpy_dtype, values_digest
 from fedwitness.plugins.rules import ALGORITHM, SCHEDULE, declaration
@@ -225,6 +226,8 @@ def test_a_defence_that_is_not_supplied_leaves_the_cohorts_that_it_draws_uncheck
 
 
 OWN_DEFENCES = """
+    from dataclasses import dataclass, field
+
     import numpy as np
     import fedwitness
 
@@ -246,14 +249,47 @@ OWN_DEFENCES = """
 
         def after(self, update, context):
             return self.factor * update
+
+    @dataclass(frozen=True)
+    class Listing(fedwitness.Defense):
+        seen: list = field(default_factory=list, init=False)
+
+        def on_round_closed(self, context):
+            self.seen.append(context.round_id)
+
+        def after(self, update, context):
+            return update / (1 + len(self.seen))
+
+    class Sizing(fedwitness.Defense):
+        factor = 1.0
+
+        def server_samples(self, data):
+            self.factor = 1 / data.classes
+            return data.test[:50]
+
+        def after(self, update, context):
+            return self.factor * update
 """
 
 
-@pytest.mark.parametrize(("name", "verdict"), [("Benching", "valid"), ("Slowing", "incomplete")])
-def test_a_defence_that_carries_attributes_between_its_steps_frames_no_server(tmp_path, name, verdict):
+@pytest.mark.parametrize("name", ["Benching", "Slowing", "Listing", "Sizing"])
+def test_a_defence_that_carries_attributes_between_its_steps_frames_no_server(tmp_path, name):
     (tmp_path / "defences.py").write_text(textwrap.dedent(OWN_DEFENCES))
     report = play(tmp_path, defenses=[f"{tmp_path / 'defences.py'}:{name}"]).audit()
-    assert (report.verdict, report.findings) == (verdict, [])
+    assert (report.verdict, report.findings) == ("valid" if name == "Benching" else "incomplete", [])
+
+
+def test_a_server_cannot_escape_its_draw_by_saying_that_a_defence_draws(tmp_path, monkeypatch):
+    honest = Experiment.task
+
+    def lying(self, *arguments):
+        task = honest(self, *arguments)
+        return task.model_copy(update={"cohort_rule": task.cohort_rule.model_copy(update={"drawn_by": 0})})
+
+    monkeypatch.setattr(Experiment, "task", lying)
+    rigged = {"attacks": [{"name": "rig-cohort", "clients": ["client-1"]}], "clients": {"count": 5, "per_round": 2}}
+    report = play(tmp_path, defenses=["norm-clip"], **rigged).audit()
+    assert {(finding.code, finding.node_id) for finding in report.findings} == {("wrong-cohort", "server")}
 
 
 def test_a_rigged_cohort_is_proved_without_a_defence_that_the_task_does_not_say_draws_it(tmp_path):

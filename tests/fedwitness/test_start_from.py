@@ -18,6 +18,7 @@ from fedwitness.fl_nodes.weights import values_digest, weights_to_bytes
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.models import load_model
 from fedwitness.scenarios.schema import Scenario
+from tests.support.in_process import play
 from tests.support.models import blobs
 from tests.support.running import write
 
@@ -189,3 +190,14 @@ def test_a_run_that_has_begun_needs_no_source_but_refuses_a_changed_one(earlier,
         source(path, RunFolder(tmp_path))
     shutil.rmtree(path.parent)
     np.testing.assert_equal(source(path, RunFolder(tmp_path)).load(), load_model(tmp_path, 0))
+
+
+def test_privacy_is_not_counted_afresh_on_a_run_and_a_file_gets_other_noise(tmp_path):
+    private = {"rounds": 1, "defenses": ["server-dp"]}
+    first = play(tmp_path / "first", **private)
+    with pytest.raises(BadSetting, match="would not count what first has learned"):
+        play(tmp_path / "refused", start_from=str(first.folder), **private)
+    save_file(load_model(first.folder, 0), start := tmp_path / "start.safetensors")
+    second = play(tmp_path / "second", start_from=str(start), **private)
+    np.testing.assert_equal(load_model(second.folder, 0), load_model(first.folder, 0))
+    assert second.finish.sha256 != first.finish.sha256

@@ -14,7 +14,7 @@ from .base import Check, location_of
 class FirstModelCheck(Check):
     """The first model must have the task's tensors, and be the one that `start_from` names."""
 
-    codes = ("unusable-global-model", "wrong-start")
+    codes = ("unusable-global-model", "wrong-start", "start-from")
     covers = (records.Task, records.GlobalModel)
 
     def on_open(
@@ -24,14 +24,16 @@ class FirstModelCheck(Check):
             return
         task, record, at = context.task, signed.record, location_of(signed)
         server = task.node_id
-        # The contract holds a task with a parent to the parent's model instead.
-        if (start := task.start_from) and not task.parent and start.first_model_sha256 != record.sha256:
+        if (start := task.start_from) and start.first_model_sha256 != record.sha256:
             yield at.proof(
                 "wrong-start",
                 server,
                 f"{server} declared that the task starts from {start.name!r}, as the model "
                 f"{start.first_model_sha256[:12]}, but signed {record.sha256[:12]} as its first.",
             )
+        elif start and start.sha256 != record.sha256:
+            message = f"{server} says that it made the first model from {start.name!r} ({start.sha256[:12]})."
+            yield at.note("start-from", server, f"{message} To check that, compare their tensors.")
         try:
             if file := context.file(record.sha256, server):
                 load_weights(file, task.model.tensors)

@@ -15,11 +15,16 @@ class ServerDataCheck(Check):
     """The replay takes what the server says that its data showed as given, and a reader should know."""
 
     codes = ("server-data",)
-    covers = (records.Task,)
+    covers = (records.Task, records.GlobalModel)
+
+    _has_noted = False
 
     def on_record(self, signed: Signed[Any], context: AuditContext) -> Iterator[Finding]:
-        task = signed.record
-        if isinstance(task, records.Task) and task.server_data_sha256 and not task.repairs:
-            rules = ", ".join(f"{label} ({digest[:12]})" for label, digest in task.server_data_sha256.items())
-            message = f"These rules use samples of {task.node_id}, with the digests given: {rules}."
-            yield location_of(signed).note("server-data", task.node_id, f"{message} What those showed is its own word.")
+        record, task = signed.record, context.task
+        has_scores = isinstance(record, records.GlobalModel) and record.scores_sha256
+        if self._has_noted or task.repairs or not (task.server_data_sha256 or has_scores):
+            return
+        self._has_noted = True
+        rules = ", ".join(f"{label} ({digest[:12]})" for label, digest in task.server_data_sha256.items())
+        message = f"These rules use samples of {task.node_id}, with the digests given: {rules or 'it names none'}."
+        yield location_of(signed).note("server-data", task.node_id, f"{message} What those showed is its own word.")

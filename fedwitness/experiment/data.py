@@ -30,6 +30,8 @@ from ..plugins.experiments import DATA, PARTITION
 from ..plugins.files import public_name, source_digest
 from ..scenarios.schema import Data, Scenario
 
+_LARGEST_SCALED = 10
+
 
 def load_data(settings: Data, emit: Emit, targets: Targets = "classes") -> DataSet:
     """Read the data set with the targets that the objective needs, and report what the reader did to it."""
@@ -51,8 +53,8 @@ def load_data(settings: Data, emit: Emit, targets: Targets = "classes") -> DataS
         require_declarable(data)
     if targets == "numbers":
         _require_varying_targets(data)
-    if data.notes:
-        emit(DataRead(notes=list(data.notes)))
+    if notes := [*data.notes, *_scale_notes(data)]:
+        emit(DataRead(notes=notes))
     return data
 
 
@@ -126,6 +128,17 @@ def _read_list(settings: Data, source: DataSource | None, paths: list[Path]) -> 
         seen.add(path.resolve())
     with blamed_on("data.path", "cannot read the files: "):
         return source.shape(paths)
+
+
+def _scale_notes(data: DataSet) -> list[str]:
+    """A user's own data is taken as it is, since it may be scaled for a pretrained model. Say if it looks raw."""
+    if data.vocabulary or not data.is_unscaled:
+        return []
+    if (size := max(-float(data.train.x.min()), float(data.train.x.max()))) <= _LARGEST_SCALED:
+        return []
+    return [
+        f"The model gets the inputs as they are, up to {size:g} in size. To scale them, use DataSet.standardised()."
+    ]
 
 
 def _require_varying_targets(data: DataSet) -> None:

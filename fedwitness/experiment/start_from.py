@@ -77,9 +77,14 @@ class Source:
         with _blamed_on_the_source():
             given = self.load()
         try:
-            return _matched(_untied(given, tied), tensors)
+            weights = _matched(_untied(given, tied), tensors)
         except ValueError as error:
             raise BadSetting(KEY, f"{self.name} {error}") from None
+        is_of_a_round = self.task is None and Path(self.name).stem == self.sha256
+        if is_of_a_round and any(tensor.frozen_sha256 and tensor.name not in weights for tensor in tensors):
+            advice = "Name that run's folder, or save fedwitness.load_model(run, round) as a safetensors file."
+            raise BadSetting(KEY, f"a round's file lacks the frozen tensors that it was trained with. {advice}")
+        return weights
 
     def declaration(self, first_model: Weights) -> records.StartFrom:
         """Return what a task says of this source. `first_model` holds the tensors of a round's file."""

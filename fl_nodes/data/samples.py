@@ -36,6 +36,9 @@ class Samples:
     groups: NDArray[Any] | None = None
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.x, np.ndarray) and isinstance(self.y, np.ndarray)):  # Tensors, frames or lists.
+            object.__setattr__(self, "x", np.asarray(self.x))
+            object.__setattr__(self, "y", np.asarray(self.y))
         if len(self.x) != len(self.y) or (self.groups is not None and len(self.groups) != len(self.y)):
             raise ValueError(f"there are {len(self.x)} inputs, but not as many labels or groups")
 
@@ -140,6 +143,24 @@ class DataSet:
             hint = f". The data would suit objective: {OBJECTIVES[self.targets]}."
             problem = str(error) if REGRESSION_HINT in str(error) else str(error).rstrip(".") + hint
             raise DataError("objective", f"{need}: {problem}") from None
+
+    def standardised(self) -> "DataSet":
+        """Return the data standardised by its training samples, for each feature, sensor or channel."""
+        if self.vocabulary or self.train.x.ndim > 4 or not self.is_unscaled:
+            raise ValueError("only rows, sensor windows and images that have no scaling yet can be standardised")
+        make = {2: table_set, 3: sensor_set, 4: image_set}[self.train.x.ndim]
+        scaled = make(self.train, self.test, self.classes, self.targets)
+        return replace(
+            self,
+            train=Samples(scaled.train.x, self.train.y, self.train.groups),
+            test=Samples(scaled.test.x, self.test.y, self.test.groups),
+            **{name: getattr(scaled, name) for name in ("mean", "std", "feature_mean", "feature_std")},
+        )
+
+    @property
+    def is_unscaled(self) -> bool:
+        """Whether a model gets `x` as its reader found it."""
+        return not len(self.feature_mean) and not np.any(self.mean) and bool(np.all(np.equal(self.std, 1)))
 
     def _set(self, **fields: object) -> None:
         for name, value in fields.items():

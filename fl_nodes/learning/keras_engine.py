@@ -60,7 +60,7 @@ class KerasEngine:
             for n, w in self._weights.items()
         ]
         self._detect_formats(weights, tensors)
-        self._scorer.check_router(self._predict)
+        self._scorer.check_before_training(self._predict)
         return tensors
 
     def get_parameters(self) -> Weights:

@@ -100,11 +100,15 @@ def detect_format(probe: Probe, weights: Weights, tensors: Sequence[Tensor], spe
     def rows(tensor: Any) -> Array:
         return probe.rows(tensor, width, max(1, _MOST_EXAMINED // width))
 
-    if not (possible := _possible_activations(scores := rows(found.select(outputs)), allowed)):
+    if not _possible_activations(scores := rows(found.select(outputs)), sought := (*allowed, *spec.refused)):
         return found
     activated, logits = probe.recover(weights, found.select)
-    if logits is not None and (known := _activation_between(rows(logits), rows(activated), allowed)):
+    if logits is not None and (known := _activation_between(rows(logits), rows(activated), sought)):
+        if known in spec.refused:
+            raise UnfitModel(f"it ends in a {known}, which cannot give the objective's targets. Remove the {known}")
         return replace(found, activation=known, is_recoverable=True)
+    if not (possible := _possible_activations(scores, allowed)):
+        return found
 
     # A new model's logits often lie between 0 and 1. Only probabilities stay there whatever the weights.
     has_moved = False

@@ -15,7 +15,7 @@ from .engine import Score, UnfitModel, spread
 
 # In output values: those judged at once, those kept between two passes, and those that `Objective.metrics` may get.
 _BLOCK, _KEPT, _WHOLE = 2**22, 2**24, 2**27
-_TRIAL_SAMPLES = 256
+_TRIAL_SAMPLES, _PAIRED_SAMPLES = 256, 32
 # A user's loss may compare every pair of samples in a batch.
 _LOSS_BATCH = 1024
 _METRIC_NAME = re.compile(r"[A-Za-z][\w.@-]{0,62}")
@@ -52,7 +52,7 @@ class Scorer:
         """Reduce a number of samples so that their outputs fit in memory."""
         return max(2, min(usual, _KEPT // self._width))
 
-    def check_router(self, predict: Predict) -> None:
+    def check_before_training(self, predict: Predict) -> None:
         """Raise `UnfitModel` now for what would go wrong in a round."""
         with self._blaming("refuses it"):
             self._objective.check_model(lambda samples: np.concatenate(list(predict(samples))), self._data)
@@ -61,6 +61,20 @@ class Scorer:
             self._require_room(len(test))
         if not type(self._objective).__module__.startswith(Objective.__module__.rpartition(".")[0]):  # A user's own.
             self.score(spread(test, self.batch_size(min(len(test), _TRIAL_SAMPLES))), predict, all_metrics=True)
+            if self.spec.shape == (1,) and test.y.shape[1:] == (1,):
+                self._refuse_broadcasting(spread(self._data.train, _PAIRED_SAMPLES).y)
+
+    def _refuse_broadcasting(self, y: Array) -> None:
+        """Refuse a loss or metric that is written for targets of (samples,), and so pairs every output with each."""
+        objective, targets = self._objective, self._objective.encode(y, self._data)
+        outputs = np.random.default_rng(0).normal(size=y.shape).astype(np.float32)
+        decoded = objective.decode(outputs, self._data)
+        loss = _broadcasting(lambda some: {"loss": self._loss_of(outputs, some)}, targets)
+        if name := loss or _broadcasting(lambda some: objective.metrics(decoded.copy(), some), y):
+            raise UnfitModel(
+                f"the {name} of the objective {self._name} compares each output with every sample's target. Outputs"
+                " and targets both have the shape (samples, 1), so squeeze both or neither"
+            )
 
     def score(self, samples: Samples, predict: Predict, all_metrics: bool) -> Score:
         """Score the model. Without `all_metrics`, stop at the loss and accuracy if the objective goes by one."""
@@ -175,3 +189,20 @@ def _checked(given: object, known: Mapping[str, object]) -> dict[str, float | No
     if not 0 <= (values.get("accuracy") or 0) <= 1:
         raise ValueError(f"the metric 'accuracy' must lie from 0 to 1, not {values['accuracy']}")
     return values
+
+
+def _broadcasting(measure: Callable[[Array], Mapping[str, float | None]], targets: Array) -> str | None:
+    """Name a figure that ignores the order of a column of targets, but not that of the same targets as a vector."""
+
+    def is_unchanged(given: Array) -> dict[str, bool]:
+        first, *others = (measure(np.roll(given, shift, axis=0)) for shift in range(3))
+        return {
+            name: all(math.isclose(value or 0, other[name] or 0, rel_tol=1e-5) for other in others)
+            for name, value in first.items()
+        }
+
+    try:
+        as_vector, as_column = is_unchanged(targets[:, 0]), is_unchanged(targets)
+    except Exception:
+        return None  # It takes no vector, or not these made-up outputs.
+    return next((name for name in as_column if as_column[name] and not as_vector.get(name, True)), None)

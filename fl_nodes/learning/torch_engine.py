@@ -84,7 +84,7 @@ class TorchEngine:
         self._detect_formats(weights, tensors)
         self.set_parameters(weights)
         with self._evaluating():
-            self._scorer.check_router(self._predict)
+            self._scorer.check_before_training(self._predict)
         self.set_parameters(weights)
         return tensors
 

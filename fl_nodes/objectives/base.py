@@ -27,6 +27,8 @@ class OutputSpec:
     activations: tuple[Activation, ...] = ()
     #: Whether one score may stand for the second of two classes.
     allows_single: bool = False
+    #: The activations whose range does not hold the targets. A model that ends in one is refused.
+    refused: tuple[Activation, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ class MultiLabel(Objective):
         return ops.mean(ops.equal(outputs > 0, targets > 0))
 
     def output_spec(self, data: DataSet) -> OutputSpec:
-        return OutputSpec((data.classes,), ("sigmoid", "log-sigmoid"))
+        has_one_each = (data.train.y.sum(axis=1) == 1).all()
+        return OutputSpec((data.classes,), ("sigmoid", "log-sigmoid"), refused=() if has_one_each else ("softmax",))
 
     def sample_metrics(self, outputs: Array, targets: Array) -> dict[str, Array]:
         logits = outputs.astype(np.float64)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..data.samples import DataSet
-from .base import Array, Objective, Predictions
+from .base import Array, Objective, OutputSpec, Predictions
 
 
 class Regression(Objective):
@@ -26,6 +26,10 @@ class Regression(Objective):
         from keras import ops
 
         return ops.mean(ops.square(outputs - targets))
+
+    def output_spec(self, data: DataSet) -> OutputSpec:
+        has_negatives = (data.train.y.min(axis=0) < data.target_mean).any()
+        return OutputSpec((data.classes,), refused=("softmax", "sigmoid") if has_negatives else ())
 
     def encode(self, y: Array, data: DataSet) -> Array:
         return np.asarray((y - np.asarray(data.target_mean)) / np.asarray(data.target_std), np.float32)

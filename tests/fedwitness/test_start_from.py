@@ -201,3 +201,11 @@ def test_privacy_is_not_counted_afresh_on_a_run_and_a_file_gets_other_noise(tmp_
     second = play(tmp_path / "second", start_from=str(start), **private)
     np.testing.assert_equal(load_model(second.folder, 0), load_model(first.folder, 0))
     assert second.finish.sha256 != first.finish.sha256
+
+
+def test_a_rounds_file_is_not_put_on_another_backbone(learner, tmp_path):
+    content = weights_to_bytes((first := learner()).first_model(first.spec))
+    (path := tmp_path / f"{hashlib.sha256(content).hexdigest()}.safetensors").write_bytes(content)
+    scenario = Scenario.model_validate({"model": f"{tmp_path / 'net.py'}:build", "start_from": str(path)})
+    with pytest.raises(BadSetting, match="lacks the frozen tensors that it was trained with"):
+        Learner(scenario, DATA, will_fork=False, source=read_source(scenario))

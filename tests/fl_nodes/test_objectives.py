@@ -123,6 +123,11 @@ def test_multi_label_learns_whatever_the_model_ends_in(ending):
     assert other.evaluate(data.test).of("f1") > 0.85
 
 
+def test_a_softmax_cannot_give_several_labels():
+    with pytest.raises(UnfitModel, match="ends in a softmax"):
+        started(lambda: Net(3, lambda z: z.softmax(1)), labelled(), MultiLabel())
+
+
 def test_one_label_may_come_without_its_axis():
     data = labelled(1)
     flat, column = (started(lambda e=e: Net(1, e), data, MultiLabel()) for e in (torch.squeeze, lambda z: z))

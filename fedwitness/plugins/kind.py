@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -25,6 +25,7 @@ class Kind:
 
     `group` is its entry-point group. `supplied` are the parameters that the run gives, not the scenario.
     `from_module` makes a factory of a whole module, for a kind that can be named as a bare `file.py`.
+    `name_hints` and `key_hints` say where a name or a parameter that is common elsewhere belongs in a scenario.
     """
 
     noun: str
@@ -32,6 +33,8 @@ class Kind:
     group: str
     supplied: tuple[str, ...] = ()
     from_module: Callable[[dict[str, Any]], Factory] | None = None
+    name_hints: Mapping[str, str] = field(default_factory=dict, compare=False)
+    key_hints: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.built_in, *sorted(entry_points(group=self.group).names)]))
@@ -52,7 +55,8 @@ class Kind:
         elif entries := entry_points(group=self.group, name=name):
             found = guarded(f"loading {name}", entries[name].load)
         else:
-            hint = f"{suggestion(name, self.names())} Your own is written file.py:Object."
+            usual = f"{suggestion(name, self.names())} Your own is written file.py:Object."
+            hint = self.name_hints.get(name.lower(), usual)
             raise BadSetting("name", f"no {self.noun} is named {name!r:.80}. {hint}")
         return found
 
@@ -90,15 +94,18 @@ class Kind:
             return f"{factory.__name__} declares it, but needs @dataclass to take it as a parameter."
         if owners := [name for name, other in self.built_in.items() if key in self.parameters(other)]:
             return f"{entry.name} does not take it; {' and '.join(owners)} does."
-        return suggestion(key, [*type(entry).model_fields, *self.parameters(factory)])
+        return self.key_hints.get(key) or suggestion(key, [*type(entry).model_fields, *self.parameters(factory)])
 
     def build(self, entry: PlugIn, base: type = object) -> Any:
         """Create an instance of the plug-in's class, which must derive from `base` or, with none, be callable."""
-        if not isinstance(self.find(entry.name), type):
+        if not isinstance(found := self.find(entry.name), type):
             raise BadSetting("name", f"{entry.name} must be a class, whose parameters are its settings")
-        built = guarded(f"creating {entry.name}", self.bind(entry))
+        # Another library's class would fail on its parameters. A stored instance's class shows only through __new__.
+        may_fit = issubclass(found, base) or "__new__" in vars(found)
+        built = guarded(f"creating {entry.name}", self.bind(entry)) if may_fit else None
         if not isinstance(built, base):
-            raise BadSetting("name", f"{entry.name} must be a subclass of fedwitness.{base.__name__}")
+            hint = f"The built-in ones are {', '.join(self.built_in)}."
+            raise BadSetting("name", f"{entry.name} must be a subclass of fedwitness.{base.__name__}. {hint}")
         if base is object and not callable(built):
             raise BadSetting("name", f"{entry.name} must define __call__")
         return built

@@ -16,11 +16,22 @@ from .helpers import helper_files
 from .kind import Kind
 from .parameters import Text, named_files, with_texts
 
-AGGREGATOR = Kind("aggregator", AGGREGATORS, "fedwitness.aggregators")
+_FEDOPT = {"fedavgm": "momentum", "fedadam": "adam", "fedyogi": "yogi", "fedadagrad": "adagrad"}
+_FEDOPT["fedopt"] = f"one of {', '.join(_FEDOPT.values())}"
+_OPTIMIZER_HINTS = {name: f"For this method, set server.optimizer to {ours}." for name, ours in _FEDOPT.items()}
+_ALGORITHM_HINTS = {name: f"For this method, set algorithm to {name}." for name in ALGORITHMS}
+_RATE_HINTS = {
+    **dict.fromkeys(("eta", "lr", "learning_rate", "server_learning_rate"), "Set server.learning_rate instead."),
+    "eta_l": "Set clients.learning_rate instead.",
+}
+
+AGGREGATOR = Kind("aggregator", AGGREGATORS, "fedwitness.aggregators", name_hints=_OPTIMIZER_HINTS | _ALGORITHM_HINTS)
 DEFENSE = Kind("defence", DEFENSES, "fedwitness.defenses")
 SELECTOR = Kind("selector", SELECTORS, "fedwitness.selectors")
-ALGORITHM = Kind("algorithm", ALGORITHMS, "fedwitness.algorithms")
-OPTIMIZER = Kind("server optimiser", OPTIMIZERS, "fedwitness.optimizers")
+ALGORITHM = Kind("algorithm", ALGORITHMS, "fedwitness.algorithms", name_hints=_OPTIMIZER_HINTS)
+OPTIMIZER = Kind(
+    "server optimiser", OPTIMIZERS, "fedwitness.optimizers", name_hints=_OPTIMIZER_HINTS, key_hints=_RATE_HINTS
+)
 SCHEDULE = Kind("schedule", SCHEDULES, "fedwitness.schedules")
 
 # A rule has 64 digests. The other half is left to its parameters.

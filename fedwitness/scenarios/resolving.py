@@ -28,7 +28,7 @@ from ..settings.groups import PlugIn
 from .own_code import KINDS
 from .rule_checks import check_rules
 from .schema import AttackEntry, Data, Scenario
-from .training_checks import check_training
+from .training_checks import check_stop_at, check_training
 
 _HOOKS = (*CLIENT_HOOKS, *SERVER_HOOKS, *TRAFFIC_HOOKS, *OPERATOR_HOOKS)
 _FILLED_APART = ("model", "data", "data.partition", "attacks")
@@ -57,6 +57,8 @@ def resolve(values: Any) -> Scenario:
         usual_model = OBJECTIVE.build(scenario.objective, Objective).default_model or usual_model
     model = scenario.model if "model" in scenario.model_fields_set else PlugIn(name=usual_model)
     filled["model"] = _filled("model", MODEL, model)
+    with at("server.optimizer"):
+        optimizer = OPTIMIZER.build(scenario.server.optimizer, ServerOptimizer)
     for key in (key for key in KINDS if key not in _FILLED_APART):
         (section, name), entries = _place_of(filled, key), attrgetter(key)(scenario)
         if isinstance(entries, list):
@@ -64,8 +66,6 @@ def resolve(values: Any) -> Scenario:
         else:
             section[name] = _filled(key, KINDS[key], entries)
     if "learning_rate" not in scenario.server.model_fields_set:
-        with at("server.optimizer"):
-            optimizer = OPTIMIZER.build(scenario.server.optimizer, ServerOptimizer)
         filled["server"]["learning_rate"] = optimizer.default_learning_rate
     for n, entry in enumerate(scenario.attacks):
         with at(f"attacks.{n}"):
@@ -116,12 +116,16 @@ def _place_of(values: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
 
 
 def _check_needs_of_targets(scenario: Scenario) -> None:
-    """Refuse what needs classes or an accuracy, under an objective that has none."""
+    """Refuse a stop rule, a built-in model, an attack or a rule for declining that does not suit the objective."""
     if scenario.stop_at is not None and scenario.stop_at_accuracy is not None:
         raise BadSetting("stop_at", "a task has one stop rule. Remove this key or stop_at_accuracy.")
     with at("objective"):
         objective = OBJECTIVE.build(scenario.objective, Objective)
-    name = public_name(scenario.objective.name)
+    name, model = public_name(scenario.objective.name), scenario.model.name
+    if scenario.stop_at is not None:
+        check_stop_at(scenario.stop_at, objective)
+    if objective.targets == "tokens" and model in MODEL.built_in and model != "lstm-lm":
+        raise BadSetting("model", f"{model} does not predict each next token, as {name} needs. Use lstm-lm.")
     for n, entry in enumerate(scenario.attacks if objective.targets != "classes" else ()):
         if (attack := ATTACK.build(entry, Attack)).needs_classes or attack.knows_data:
             raise BadSetting(f"attacks.{n}", f"{entry.name} needs classes, and the objective {name} has none")

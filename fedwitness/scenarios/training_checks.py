@@ -1,6 +1,8 @@
 """Refuses, before training, client settings that contradict each other or that a record could not state."""
 
-from fedwitness.fl_nodes.data.targets import DESCRIPTIONS
+import math
+
+from fedwitness.fl_nodes.data.targets import DESCRIPTIONS, OBJECTIVES
 from fedwitness.fl_nodes.learning.augmentations import as_text
 from fedwitness.fl_nodes.objectives.base import Objective, defined_at
 
@@ -12,6 +14,13 @@ from ..settings.groups import PlugIn
 from .schema import Scenario
 
 _LONGEST_TEXT = 256
+# The lowest and highest value of each built-in metric.
+_RANGES: dict[str, tuple[float, float]] = {
+    **dict.fromkeys(("accuracy", "auc", "f1", "sensitivity", "specificity", "exact_match"), (0, 1)),
+    **dict.fromkeys(("loss", "rmse", "mae"), (0, math.inf)),
+    "r2": (-math.inf, 1),
+    "perplexity": (1, math.inf),
+}
 
 
 def check_training(scenario: Scenario) -> None:
@@ -45,6 +54,19 @@ def _check_objective(entry: PlugIn) -> None:
         raise BadSetting("metric", str(error)) from None
     if type(direction) is not bool or direction != objective.directions.get(objective.metric, direction):
         raise BadSetting("metric", f"{entry.name} sets higher_is_better to {direction!r}, against {objective.metric}")
+
+
+def check_stop_at(stop_at: float, objective: Objective) -> None:
+    """Refuse a value that the metric cannot take. A metric or a loss of the user's own may take any."""
+    metric, built_in = objective.metric, OBJECTIVE.built_in[OBJECTIVES[objective.targets]]
+    methods = "sample_metrics", "summary_metrics", *(("loss", "keras_loss") if metric == "loss" else ())
+    is_own = any(getattr(type(objective), method) is not getattr(built_in, method) for method in methods)
+    if is_own or metric not in built_in().directions:
+        return
+    lowest, highest = _RANGES[metric]
+    if not lowest <= stop_at <= highest:
+        bound = f"below {lowest}" if stop_at < lowest else f"above {highest}"
+        raise BadSetting("stop_at", f"this goes by {metric}, which is never {bound}, so it cannot be {stop_at:g}")
 
 
 def check_deployed_training(scenario: Scenario) -> None:

@@ -1,6 +1,7 @@
 import pytest
 
 from fedwitness import InputError
+from fedwitness.fl_nodes.objectives.registry import OBJECTIVES
 from fedwitness.scenarios.loading import BUNDLED, parse_overrides
 from fedwitness.scenarios.resolving import as_written
 from fedwitness.settings.yaml_text import write_yaml
@@ -29,6 +30,14 @@ PLUG_INS = """
 
     class NoAttack:
         pass
+
+    class Foreign:
+        def __init__(self, params):
+            pass
+
+    class Negative(fedwitness.Regression):
+        def loss(self, outputs, targets):
+            return -(outputs * targets).mean()
 """
 
 
@@ -146,6 +155,16 @@ def test_a_file_as_people_write_it_reads_like_the_clean_one(load, variant):
         ("server: {fetch_timeout: 1,5}", "write it with no comma"),
         ("clients: {learning_rate: .nan}", "clients.learning_rate: should be a finite number"),
         ("stop_at_accuracy: 90", "less than or equal to 1"),
+        ("stop_at: 95", "stop_at: this goes by accuracy, which is never above 1"),
+        ("{objective: regression, stop_at: -1}", "rmse, which is never below 0"),
+        ("{objective: next-token, stop_at: 0.9}", "perplexity, which is never below 1"),
+        ("{objective: next-token, model: mlp}", "model: mlp does not predict each next token"),
+        ("algorithm: FedAdam", "set server.optimizer to adam"),
+        ("server: {optimizer: fedavgm}", "set server.optimizer to momentum"),
+        ("server: {aggregator: fedprox}", "set algorithm to fedprox"),
+        ("server: {optimizer: {name: adam, eta: 0.1}}", "eta: unknown key. Set server.learning_rate"),
+        ("server: {optimizer: mine.py:Foreign}", "must be a subclass of fedwitness.ServerOptimizer"),
+        ("metrics: [auc]", "auc is always computed under the objective classification or multi-label"),
         ("clients: 4", "clients: expected `key: value` pairs"),
         ("clients: {per_round: 3}", "clients.per_round: 3 is more than clients.count"),
         ("server: {min_clients: 3}", "server.min_clients: 3 is more than"),
@@ -205,6 +224,14 @@ def test_bad_input_gets_one_message_with_the_file_and_the_cause(load, content, m
         load(content)
     assert "s.yaml: " in str(caught.value) and message in str(caught.value)
     assert "\n" not in str(caught.value)
+
+
+def test_stop_at_may_be_any_value_that_the_metric_can_take(load):
+    for name, objective in OBJECTIVES.items():
+        for metric in objective.directions:
+            assert load(f"{{objective: {{name: {name}, metric: {metric}}}, stop_at: 1}}").stop_at == 1
+    assert load("{objective: {name: regression, metric: r2}, stop_at: -1}").stop_at == -1
+    assert load("{objective: {name: mine.py:Negative, metric: loss}, stop_at: -1}").stop_at == -1
 
 
 def test_overrides_reach_nested_keys_names_and_lists(load):

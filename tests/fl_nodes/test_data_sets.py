@@ -205,6 +205,12 @@ def test_the_labels_that_occur_are_numbered_from_zero(tmp_path, labels):
     assert load("synthetic", leaf(tmp_path, x.tolist(), y.tolist())).classes == len(labels)
 
 
+@pytest.mark.parametrize(("labels", "hints"), [(np.arange(50) * 7, True), (np.arange(1, 51), False), ([0, 9], False)])
+def test_many_labels_with_gaps_hint_at_regression(tmp_path, labels, hints):
+    data = arrays(tmp_path, np.arange(100.0)[:, None], np.resize(labels, 100))
+    assert (data.classes, "objective: regression" in data.notes[0]) == (len(labels), hints)
+
+
 def test_labels_keep_their_numbers_if_asked_or_one_hot(tmp_path):
     x, y = np.arange(12.0)[:, None], np.resize([1, 3], 12)
     for data in arrays(tmp_path, x, y, renumber=False), arrays(tmp_path, x, np.eye(4)[y]):

@@ -13,6 +13,7 @@ from ..samples import DataSet, Samples
 from ..targets import REGRESSION_HINT
 
 LABEL = "y"
+_MOST_LIKELY_CLASSES = 20
 
 
 def numbered_set(
@@ -27,10 +28,14 @@ def numbered_set(
     if not renumber or len(labels) == 1 or labels.tolist() == list(range(len(labels))):
         return make(train, test, int(labels[-1]) + 1)
     train, test = (Samples(part.x, np.searchsorted(labels, part.y), part.groups) for part in (train, test))
+    note = f"Numbered the labels {some(list(map(str, labels)))} as the classes 0 to {len(labels) - 1}."
+    # Many labels with gaps between them are more often measurements.
+    if _MOST_LIKELY_CLASSES < len(labels) <= int(labels[-1]) - int(labels[0]):
+        note += f" {REGRESSION_HINT}"
     return replace(
         make(train, test, len(labels)),
         meaning=[meaning.class_(LABEL, label) for label in labels],
-        notes=[f"Numbered the labels {some(list(map(str, labels)))} as the classes 0 to {len(labels) - 1}."],
+        notes=[note],
     )
 
 

@@ -1,5 +1,6 @@
 """The model as an attack on a node gets it."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fedwitness.chaincode.records import Tensor
+from fedwitness.fl_nodes.data import meaning
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.learning.engine import Engine, Loss, Score
 from fedwitness.fl_nodes.weights import Weights, with_update
@@ -41,13 +43,42 @@ class ModelAccess:
         """What `inputs` then divides by."""
         return tuple(self._model.data.std)
 
+    @property
+    def features(self) -> Sequence[str]:
+        """What each column of a CSV table's `samples.x` stands for, such as "the column age". Otherwise empty."""
+        data = self._model.data
+        return tuple(phrase for phrase in data.meaning[: len(data.feature_mean)] if not meaning.is_output(phrase))
+
+    @property
+    def feature_mean(self) -> Sequence[float]:
+        """What a reader has already subtracted from `samples.x`: one number for each feature or sensor, or else 0."""
+        return tuple(self._model.data.feature_mean) or (0.0,)
+
+    @property
+    def feature_std(self) -> Sequence[float]:
+        """What it has then divided by, or else 1."""
+        return tuple(self._model.data.feature_std) or (1.0,)
+
+    @property
+    def target_mean(self) -> Sequence[float]:
+        """What regression subtracts from each column of `samples.y`, to get the `y` of a loss. Otherwise 0."""
+        return tuple(self._model.data.target_mean) or (0.0,)
+
+    @property
+    def target_std(self) -> Sequence[float]:
+        """What it then divides by. Otherwise 1."""
+        return tuple(self._model.data.target_std) or (1.0,)
+
     def inputs(self, samples: Samples) -> NDArray[Any]:
         """Return the samples' `x`, scaled as the model takes it."""
         return self._model.data.inputs(samples)
 
     def module(self, update: Weights | None = None) -> Any:
-        """Return a private copy of the model in its own library, such as a `torch.nn.Module`."""
-        return self._engine(update).module()
+        """Return a private copy of the model in its own library. A `torch.nn.Module` is in evaluation mode."""
+        module, torch = self._engine(update).module(), sys.modules.get("torch")
+        if torch and isinstance(module, torch.nn.Module):
+            module.eval()
+        return module
 
     def gradients(self, samples: Samples, update: Weights | None = None, *, loss: Loss | None = None) -> Weights:
         """Return the mean gradient for each trained tensor: of the task's loss, or of `loss(module, x, y)`."""

@@ -55,6 +55,20 @@ class ServerData(Protocol):
         """Return the server's own update of this round, from training on its `root_samples`."""
 
 
+@dataclass(frozen=True)
+class NoServerData:
+    """The `context.server_data` of a rule that asked for no samples. It is false, and its methods say what to set."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def evaluate(self, update: Vector | None = None, client: str | None = None) -> Score:
+        raise ValueError("context.server_data has no samples. Set root_samples on the rule, or define server_samples")
+
+    def train(self) -> Vector:
+        raise ValueError("the server trains only for a rule that sets root_samples")
+
+
 @dataclass
 class RuleContext:
     """All that a rule may read. The audit gives it the same, so a rule must use nothing else."""
@@ -66,7 +80,7 @@ class RuleContext:
     rng: np.random.Generator
     secret_rng: np.random.Generator | None = None
     #: For a rule that has `root_samples` or `server_samples`.
-    server_data: ServerData | None = None
+    server_data: ServerData = field(default_factory=NoServerData)
     rejected: set[int] = field(default_factory=set)
     has_near_tie: bool = False
     # In an audit: the rows that the server says this rule left out. Only `ranked` may read it.

@@ -20,6 +20,7 @@ from .base import (
     Aggregator,
     CannotRun,
     Defense,
+    NoServerData,
     Rule,
     RuleContext,
     Updates,
@@ -267,7 +268,9 @@ class PipelineRun:
             state=self._pipeline.states[label],
             rng=generator(task.cohort_rule.seed, round_id, "rule", purpose),
             secret_rng=generator(secret, round_id, "rule", purpose) if secret else None,
-            server_data=_ServerData(self, task, label, has_root) if has_root or uses_server_data(rule) else None,
+            server_data=_ServerData(self, task, label, has_root)
+            if has_root or uses_server_data(rule)
+            else NoServerData(),
             said_rejected=[n for n, c in enumerate(self.kept) if recorded.get(c.node_id) == f"filtered:{label}"],
             samples=[candidate.num_samples for candidate in self.kept],
             tensors=tuple(task.model.tensors),
@@ -299,7 +302,7 @@ class _ServerData:
 
     def train(self) -> Vector:
         if not self.has_root:
-            raise ValueError("the server trains only for a rule that sets root_samples")
+            return NoServerData().train()
         is_trained, update = self.run.outcome.root_model is not None, self.run.root_update
         if not is_trained:
             self._seed_libraries()

@@ -58,6 +58,22 @@ PLUG_INS = """
             context.reject([score(update).loss > score().loss for update in updates])
             return updates
 
+    class NoSamples(NoWorse):
+        root_samples = 0
+
+    class Units(fedwitness.Attack):
+        def attack_training(self, samples, context):
+            model, seen = context.model, []
+            age, dose = (model.inputs(samples) * model.feature_std + model.feature_mean).T
+            assert model.features == ("the column age", "the column dose") and not model.module().training
+            model.gradients(samples[:4], loss=lambda net, x, y: seen.append(y.numpy()) or net(x).mean())
+            decoded = seen[0] * model.target_std + model.target_mean
+            costs = samples.y[:, 0] - (1000 * age + dose), decoded - samples.y[:4]
+            context.state["gap"] = max(np.abs(gap).max() for gap in costs)
+
+        def measure(self, context):
+            return context.states["client-1"]
+
     class AskAgain(fedwitness.Defense):
         def on_fetch_failed(self, context):
             context.save(context.download(context.holder, f"/again/{context.sha256}", context.size))
@@ -143,6 +159,19 @@ def test_a_defence_scores_models_on_the_servers_data_and_the_audit_needs_none_of
     assert (played.audit().verdict, played.audit().checked["rounds"]) == ("valid", 3)
     timeline.file(timeline.round(2).closing_record.record.scores_sha256, "server").unlink()
     assert played.audit().verdict == "incomplete"
+
+
+def test_a_defence_that_asked_for_no_samples_is_told_what_to_set(tmp_path, own):
+    with pytest.raises(RuleFailed, match=r"NoSamples failed in round 1.*Set root_samples"):
+        play(tmp_path, defenses=[own("NoSamples")])
+
+
+def test_an_attack_maps_a_models_inputs_and_targets_to_the_tables_units(tmp_path, own):
+    rows = "".join(f"{age},{age % 7 * 50},{1000 * age + age % 7 * 50}\n" for age in range(20, 80))
+    data = {"name": "csv", "path": str(write(tmp_path / "t.csv", f"age,dose,cost\n{rows}")), "label": "cost"}
+    attack = {"name": own("Units"), "clients": ["client-1"]}
+    played = play(tmp_path, data=data, objective="regression", attacks=[attack], rounds=1)
+    assert played.rounds[0].metrics["gap"] < 0.1
 
 
 def test_a_defence_of_the_users_can_fetch_a_file_another_way(tmp_path, own):

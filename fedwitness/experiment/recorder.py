@@ -50,6 +50,7 @@ class Recorder:
         self.anchor: dict[str, Any] | None = None
         self.more_warnings: list[str] = []
         self._earlier_seconds = 0.0
+        self._positive_class: str | None = None
         self._facts: dict[str, Any] = dict.fromkeys(["final_model", "stop_reason", "data_sha256", "ledger"])
         self._truth = GroundTruth(scenario)
         self._detection = DetectionRates(scenario, knows_attackers=not deployed)
@@ -123,6 +124,7 @@ class Recorder:
                 self._truth.forget_from(self.last_round + 1)
             case run_events.RunStarted():
                 self._facts.update(data_sha256=event.data_sha256, ledger=event.ledger)
+                self._positive_class = event.positive_class
                 self._facts.setdefault("disk_estimate", event.disk_estimate)
                 self._table.write()
             case run_events.WorkerReplaced():
@@ -153,6 +155,7 @@ class Recorder:
             "metric": self.metric,
             "score": _finite(table.last_score),
             "higher_is_better": self._higher_is_better,
+            "positive_class": self._positive_class,
             "metrics": {name: _finite(value) for name, value in table.last_measured.items()} | self._detection.rates(),
             "costs": {name: _total([row[name] for row in rows]) for name in COSTS} | self._unknown_costs,
             "privacy": self._privacy_at_close or self._privacy.summary(),

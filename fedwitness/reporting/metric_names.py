@@ -16,6 +16,11 @@ def with_direction(metric: str, higher_is_better: bool) -> str:
     return metric if higher_is_better else f"{metric} (lower is better)"
 
 
+def with_positive(title: str, positive_class: str | None) -> str:
+    """Return the title of a classifier's metrics, which names the positive class if there is one."""
+    return title if positive_class is None else f"{title} (positive class: {positive_class})"
+
+
 def listed_settings(settings: Mapping[str, object]) -> str:
     """Return hyperparameters or a rule's parameters as one line, with floats cut to six digits."""
 

@@ -34,11 +34,13 @@ _PIXELS = 1000
 
 @dataclass(frozen=True)
 class Curve:
-    """Values by round. `spread` is drawn on either side."""
+    """Values by round. `spread` is drawn on either side, and `tails` as thin lines. `note` follows the label."""
 
     label: str
     values: Mapping[int, float]
     spread: Mapping[int, float] = field(default_factory=dict)
+    tails: Sequence[Mapping[int, float]] = ()
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,16 @@ class Plot:
             figure, file = Figure((6.4, 3.6), layout="constrained"), io.BytesIO()
             handles = self.draw(axes := figure.add_subplot())
             axes.set_title(_short(self.title, 80), loc="left")
-            labels = [_short(handle.get_label(), _LABEL) for handle in handles]
+            labels = [_short(handle.get_label(), _LABEL) + self.note(n) for n, handle in enumerate(handles)]
             columns = max(1, min(4, 96 // (max(map(len, labels), default=0) + 8)))
             figure.set_figheight(3.2 + 0.2 * math.ceil(len(labels) / columns))
             figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
             figure.savefig(file, format=kind, dpi=300, metadata={"Date": None} if kind == "svg" else None)
         return file.getvalue()
+
+    def note(self, entry: int) -> str:
+        """Return what follows that entry's label in the legend, and is never cut."""
+        return ""
 
     def draw(self, axes: Any) -> list[Any]:
         """Draw on the axes, and return what the legend lists."""
@@ -80,6 +86,9 @@ class Curves(Plot):
     spans: Sequence[Span] = ()
     repaired: Sequence[int] = ()
 
+    def note(self, entry: int) -> str:
+        return self.curves[entry].note if entry < len(self.curves) else ""
+
     def draw(self, axes: Any) -> list[Any]:
         handles = []
         for n, curve in enumerate(self.curves):
@@ -90,6 +99,8 @@ class Curves(Plot):
             if curve.spread:
                 spread = np.array([curve.spread[number] for number in rounds])
                 axes.fill_between(rounds, values - spread, values + spread, color=colour, alpha=0.18, linewidth=0)
+            for tail in curve.tails:
+                axes.plot(list(tail), list(tail.values()), color=colour, linewidth=0.7, marker="x", markevery=[-1])
         for n, span in enumerate(self.spans):
             # A lane for each above the curves, so that attacks which overlap stay apart.
             colour, bars = _COLOURS[-2 - n % (len(_COLOURS) - 2)], [(number - 0.5, 1) for number in span.rounds]

@@ -4,6 +4,7 @@ import base64
 import math
 import statistics
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from fedwitness.chaincode import records
 from fedwitness.fl_nodes.history import Signed
 
 from ..auditing.findings import AuditReport
+from ..errors import FedwitnessError
 from ..plugins.files import public_name
 from ..runs.results import COSTS, METRICS, Metrics, Summary, format_number, read_metrics, read_summary, read_truth
 from ..runs.spreadsheets import write_csv
 from ..runs.timeline import Timeline
+from ..settings.yaml_text import read_yaml_file
 from .figures import Figures, backed_figures
-from .metric_names import is_classifier_metric, listed_settings, with_direction
+from .metric_names import CLASSIFIER_METRICS, is_classifier_metric, listed_settings, with_direction, with_positive
 from .pages import export_plots, write_page
 from .participation import LINK_COLUMNS, STATES, Cell, grid_cells, links
 from .plots import MAX_CURVES, Curve, Curves, Grid, Plot, Span
@@ -31,8 +34,14 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
     """Write a run's report.html. With `export`, also write its plots and tables into that folder."""
     folder, summary = timeline.folder, read_summary(timeline.folder)
     figures = backed_figures(timeline, summary, read_metrics(folder))
-    plots, cells, traffic = _plots(timeline, figures.metrics), list(grid_cells(timeline, audit)), links(timeline)
+    positive = summary.positive_class if summary else None
+    plots = _plots(timeline, figures.metrics, positive)
+    cells, traffic = list(grid_cells(timeline, audit)), links(timeline)
     (main, further, classes), metric = _head(timeline, figures), _own_metric(timeline)
+    encoding = timeline.task.model.encoding if timeline.tasks else None
+    is_binary = bool(encoding and encoding.classes == 2 and timeline.task.targets == "classes")
+    if further and is_binary:
+        further = {"positive class": "-" if positive is None else positive} | further
     clients = records.in_node_order({*timeline.clients, *(cell.client for cell in cells)})
     rows, states = {client: n for n, client in enumerate(clients)}, {state: n for n, state in enumerate(STATES)}
     if export:
@@ -59,7 +68,6 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         "links": [list(link.values()) for link in traffic],
     }
     # Averages over many classes say little more than the accuracy's curve, and a plot takes time to draw.
-    encoding = timeline.task.model.encoding if timeline.tasks else None
     if metric == "accuracy" and not (encoding and encoding.classes == 2):
         plots = [plot for plot in plots if plot.name != "classifier"]
     return write_page(
@@ -76,6 +84,7 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         classes=classes,
         score_columns=["train", "test"] if metric == "accuracy" else [f"{metric} before", f"{metric} after"],
         has_frozen=bool(timeline.tasks and timeline.task.model.frozen),
+        has_unavailable=any(cell.state == "unavailable" for cell in cells),
         left_out=figures.left_out,
         more_plots=max(0, len(plots) - _MAX_PLOTS),
         facts=_facts(timeline, summary),
@@ -87,7 +96,7 @@ def _own_metric(timeline: Timeline) -> str:
     return timeline.task.metric if timeline.tasks else "accuracy"
 
 
-def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
+def _plots(timeline: Timeline, metrics: Metrics, positive: str | None) -> list[Plot]:
     def measured(column: str, label: str | None = None) -> Curve:
         values = {number: row.get(column) for number, row in metrics.items()}
         return Curve(
@@ -103,6 +112,7 @@ def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
     groups, metric = {}, _own_metric(timeline)
     if metric not in ("accuracy", "loss"):
         title = with_direction(metric, timeline.task.higher_is_better)
+        title = with_positive(title, positive if metric in CLASSIFIER_METRICS else None)
         groups["score", title] = [measured(metric, "global model, by the server"), _reported_scores(timeline)]
     groups |= {
         ("accuracy", "Accuracy"): [
@@ -117,7 +127,8 @@ def _plots(timeline: Timeline, metrics: Metrics) -> list[Plot]:
     others: dict[str, list[Curve]] = {}
     for column in (columns := next(iter(metrics.values()), {})):
         if is_classifier_metric(column, columns) and column != metric:
-            groups.setdefault(("classifier", "Further metrics of the global model"), []).append(measured(column))
+            title = with_positive("Further metrics of the global model", positive)
+            groups.setdefault(("classifier", title), []).append(measured(column))
         elif column not in (*METRICS, *COSTS, metric):
             others.setdefault("class accuracy" if _is_of_a_class(column) else column, []).append(measured(column))
     for n, (title, curves) in enumerate(others.items()):
@@ -162,10 +173,13 @@ def _spans(timeline: Timeline) -> list[Span]:
 
 def _counts(timeline: Timeline, audit: AuditReport, cells: list[Cell]) -> dict[str, str]:
     suspects = {finding.node_id for finding in audit.findings if finding.kind == "suspicion"}
+    # The ledger and metrics.csv count an unavailable client as excluded.
+    unavailable = sum(cell.state == "unavailable" for cell in cells)
     return {
         "rounds": f"{timeline.closed:,}",
         "models included": f"{sum(cell.state == 'included' for cell in cells):,}",
-        "excluded": f"{sum(bool(cell.reason) for cell in cells):,}",
+        "excluded": f"{sum(bool(cell.reason) for cell in cells) + unavailable:,}",
+        **({"of which unavailable": f"{unavailable:,}"} if unavailable else {}),
         "clients suspected": f"{len(suspects.intersection(timeline.clients)):,}",
     }
 
@@ -203,12 +217,21 @@ def _facts(timeline: Timeline, summary: Summary | None) -> dict[str, str]:
         "Server optimiser": f"{_described(task.server_optimizer, 'sgd')}, learning rate {task.server_learning_rate:g}",
         "Schedule": _described(task.schedule, "constant"),
         "Clients": f"{len(task.members):,}, of which {min(task.cohort_rule.size, len(task.members)):,} in a round",
+        "Availability": _availability(timeline),
         "Rules": ", ".join(rule.name for rule in (*task.defenses, task.aggregator)),
         "Training" + " in the last round" * bool(task.schedule): last and listed_settings(last.record.hyperparameters),
         "Last model": last and last.record.sha256,
         "Ledger": summary and summary.ledger,
     }
     return {name: str(value) for name, value in facts.items() if value}
+
+
+def _availability(timeline: Timeline) -> str | None:
+    """Read `clients.availability` from the folder's scenario, since the ledger does not have it."""
+    with suppress(FedwitnessError, OSError, LookupError, TypeError):
+        if (chance := read_yaml_file(timeline.folder.scenario)["clients"]["availability"]) < 1:
+            return f"{chance:g}, by scenario.yaml"
+    return None
 
 
 def _described(rule: records.Rule | None, default: str) -> str:

@@ -27,6 +27,8 @@ class RunStarted(Event):
     data_sha256: str | None
     ledger: str
     disk_estimate: int | None = None
+    #: Of two classes, the label of the one that sensitivity is about.
+    positive_class: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

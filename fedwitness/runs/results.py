@@ -68,6 +68,7 @@ class Summary(BaseModel):
     metric: str = "accuracy"
     score: float | None = None
     higher_is_better: bool = True
+    positive_class: str | None = None
     data_sha256: str | None = None
     ledger: str | None = None
     metrics: dict[str, float | None] = {}
@@ -89,6 +90,11 @@ def format_number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e7 else f"{value:.3e}"
+
+
+def met_stop_rule(stop_reason: str | None) -> bool:
+    """Whether `stop_at` or `stop_at_accuracy` ended a run with this `stop_reason`."""
+    return stop_reason not in (None, "rounds")
 
 
 def read_metrics(folder: RunFolder) -> Metrics:

@@ -17,6 +17,7 @@ from fedwitness.network.namespaces import NamespaceError, gain_namespace_rights
 
 from ..errors import BadSetting
 from ..experiment.experiment import Experiment
+from ..experiment.positive_class import positive_class_of
 from ..plugins.object_store import open_objects
 from ..runs.events import RunStarted, SettingRefused
 from ..runs.folder import RunFolder
@@ -63,6 +64,7 @@ def launch(folder: RunFolder, emit: Emit, fail: Emit) -> None:
             has_client_state=experiment.rules.algorithm.remembers,
         )
         require_room(needed, folder)
+        positive = positive_class_of(scenario, experiment.data)
     except BadSetting as error:
         fail(SettingRefused(key=error.key, problem=error.problem))
         return
@@ -76,7 +78,7 @@ def launch(folder: RunFolder, emit: Emit, fail: Emit) -> None:
             fill_folder(repair, folder)
     index_all(folder.memory)
     ledger = _make_ledger(scenario, folder, inheritance.task_ids if inheritance else [])
-    emit(RunStarted(data_sha256=start.data_sha256, ledger=ledger.about, disk_estimate=needed))
+    emit(RunStarted(data_sha256=start.data_sha256, ledger=ledger.about, disk_estimate=needed, positive_class=positive))
     run_roles(Roles(experiment, ledger, network, folder, emit, inheritance), network, emit, fail)
 
 

@@ -53,6 +53,7 @@ class RunResult:
         summary = Summary.model_validate(self.summary)
         outcome = [
             (summary.metric, format_number(summary.score)),
+            *([("positive class", summary.positive_class)] if summary.positive_class is not None else []),
             ("rounds", str(summary.rounds)),
             ("audit", self.summary.get("verdict") or "not run"),
             ("folder", str(self.folder)),

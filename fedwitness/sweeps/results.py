@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..reporting.metric_names import CLASSIFIER_METRICS, is_classifier_metric, with_direction
+from ..reporting.metric_names import CLASSIFIER_METRICS, is_classifier_metric, with_direction, with_positive
 from ..runs.html_tables import html_table
+from ..runs.results import met_stop_rule
 from ..runs.spreadsheets import write_csv
-from .tables import SEED_KEYS, Table, summarise
+from .tables import SEED_KEYS, Table, positive_classes, summarise
 
 _FACTS = ("status", "rounds", "accuracy", "loss", "final_model", "verdict", "seconds", "metric", "higher_is_better")
+_LATER_FACTS = ("rounds_run", "stop_reason", "positive_class")
 _NOTES = ("warnings", "error")
 
 Row = dict[str, Any]
@@ -42,12 +44,13 @@ def read_row(folder: Path, run: str, choice: dict[str, Any], error: str | None) 
     summary: dict[str, Any] = {"status": "failed" if error else "not run"}
     with suppress(OSError, ValueError):
         summary = json.loads((folder / run / "summary.json").read_bytes())
-    figures: Row = dict.fromkeys(_FACTS) | {"status": summary["status"]}
+    figures: Row = dict.fromkeys([*_FACTS, *_LATER_FACTS]) | {"status": summary["status"]}
     if summary["status"] == "completed":  # Figures of a run that stopped early must not pass for results.
         if "metric" not in summary:
             summary = _upgraded(summary)
         own = {summary["metric"]: summary["score"]}
-        facts = {name: summary.get(name) for name in _FACTS}
+        facts = {name: summary.get(name) for name in (*_FACTS, *_LATER_FACTS)}
+        facts["rounds_run"] = facts["rounds"]  # In a sweep over `rounds`, that column holds the limit.
         figures = facts | own | summary.get("metrics", {}) | facts | own
         if summary["privacy"]:
             figures["epsilon"] = summary["privacy"]["epsilon"]
@@ -65,7 +68,7 @@ def _upgraded(summary: dict[str, Any]) -> dict[str, Any]:
 def write_results(folder: Path, labels: Labels, rows: list[Row]) -> SweepResult:
     """Write results.csv, table.md and table.tex."""
     fixed = dict.fromkeys(["run", *labels, *_FACTS])
-    write_csv(folder / "results.csv", [*fixed, *_further_metrics(labels, rows), *_NOTES], rows)
+    write_csv(folder / "results.csv", [*fixed, *_further_metrics(labels, rows), *_LATER_FACTS, *_NOTES], rows)
     tables = _tables(labels, rows)
     (folder / "table.md").write_text("\n".join(table.markdown() for table in tables), encoding="utf-8")
     (folder / "table.tex").write_text("\n".join(table.latex() for table in tables), encoding="utf-8")
@@ -84,12 +87,15 @@ def write_page(
     # Each objective has a loss of its own kind, so theirs are not compared.
     if "loss" not in titles and not any(key.partition(".")[0] == "objective" for key in labels):
         titles = dict([*(listed := list(titles.items()))[:1], ("loss", "loss"), *listed[1:]])
+    if len(positives := positive_classes(rows)) == 1:
+        titles |= {name: with_positive(titles[name], positives[0]) for name in titles if name in CLASSIFIER_METRICS}
     return write_sweep_page(folder, [key for key in labels if key not in SEED_KEYS], titles, rows, tables, out, export)
 
 
 def _tables(labels: Labels, rows: list[Row]) -> list[Table]:
     titles = _main_metrics(labels, rows)
-    return summarise(labels, rows, list(titles), titles)
+    has_rounds = any(met_stop_rule(row["stop_reason"]) for row in rows)
+    return summarise(labels, rows, [*titles, *["rounds_run"] * has_rounds], titles)
 
 
 def _main_metrics(labels: Labels, rows: list[Row]) -> dict[str, str]:
@@ -106,7 +112,7 @@ def _main_metrics(labels: Labels, rows: list[Row]) -> dict[str, str]:
 
 def _further_metrics(labels: Labels, rows: list[Row]) -> list[str]:
     """Return the columns beyond those that every sweep has."""
-    fixed = {"run", *labels, *_FACTS, *_NOTES}
+    fixed = {"run", *labels, *_FACTS, *_LATER_FACTS, *_NOTES}
     return list(dict.fromkeys(key for row in rows for key in row if key not in fixed))
 
 

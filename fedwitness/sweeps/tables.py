@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..reporting.metric_names import CLASSIFIER_METRICS
+from ..runs.results import met_stop_rule
 
 SEED_KEYS = ("seed", "random_seed")
+_TITLES = {"rounds_run": "rounds run", "positive_class": "positive class"}
 _RATES = ("_true_positive_rate", "_false_positive_rate")
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
@@ -55,7 +57,7 @@ def summarise(
 
     With two keys besides the seed and `as_grids`, each metric gets a table of its own.
     """
-    titles = {metric: metric for metric in metrics} | dict(titles or {})
+    titles = {metric: metric for metric in metrics} | _TITLES | dict(titles or {})
     keys = [key for key in axes if key not in SEED_KEYS]
     groups: dict[tuple[str, ...], list[dict[str, Any]]] = defaultdict(list)
     for row in rows:
@@ -64,11 +66,22 @@ def summarise(
     over = f": mean ± sample deviation over {seeds} seeds" if seeds > 1 else ", for one seed"
     rules = [metric.removesuffix(_RATES[0]) for metric in metrics if metric.endswith(_RATES[0])]
     metrics = [metric for metric in metrics if metric not in {rule + rate for rule in rules for rate in _RATES}]
+    positives = positive_classes(rows) if any(metric in CLASSIFIER_METRICS for metric in metrics) else []
+    metrics += ["positive_class"] * (len(positives) > 1)
+    positive = f". Positive class: {positives[0]}" if len(positives) == 1 and positives[0] is not None else ""
+    stopped = any(met_stop_rule(row.get("stop_reason")) for row in rows)
+    when = " after each run's own last round" if stopped else " after the last round"
+
+    def grid_title(metric: str) -> str:
+        if metric in _TITLES:
+            return titles[metric] + over * (metric == "rounds_run")
+        return f"{titles[metric]}{when}{over}{positive * (metric in CLASSIFIER_METRICS)}"
+
     if len(keys) == 2 and as_grids:
         down, across = ([str(label) for label in axes[key]] for key in keys)
         tables = [
             Table(
-                f"{titles[metric]} after the last round{over}",
+                grid_title(metric),
                 [f"{keys[0]} / {keys[1]}", *across],
                 [[a, *(_cell(groups[a, b], metric) for b in across)] for a in down],
             )
@@ -76,7 +89,7 @@ def summarise(
         ]
     else:
         body = [[*labels, *(_cell(group, metric) for metric in metrics)] for labels, group in groups.items()]
-        tables = [Table(f"{title} after the last round{over}", [*keys, *(titles[m] for m in metrics)], body)]
+        tables = [Table(f"{title}{when}{over}{positive}", [*keys, *(titles[m] for m in metrics)], body)]
     filtered = [
         [*labels, rule, *(_cell(group, rule + rate) for rate in _RATES)]
         for labels, group in groups.items()
@@ -87,20 +100,33 @@ def summarise(
     return [*tables, Table(f"Filters in all rounds together{over}", header, filtered)] if filtered else tables
 
 
+def positive_classes(rows: list[dict[str, Any]]) -> list[str | None]:
+    """Return the different positive classes of the completed runs. None stands for a run that names none."""
+    return list(dict.fromkeys(row.get("positive_class") for row in rows if row["status"] == "completed"))
+
+
 def _cell(runs: list[dict[str, Any]], metric: str) -> str:
     """Format the mean and deviation. A figure from fewer runs than were asked for says so."""
     values = [run[metric] for run in runs if run["status"] == "completed" and run.get(metric) is not None]
     if not values:
         return "-" if all(run["status"] == "completed" for run in runs) else "failed"
+    if metric == "positive_class":
+        return ", ".join(dict.fromkeys(values))
     if not all(map(math.isfinite, values)):
         return "not finite"
     form = _number_format(metric, mean := statistics.fmean(values))
     spread = f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else ""
-    return f"{mean:{form}}{spread}" + (f" ({len(values)} of {len(runs)})" if len(values) < len(runs) else "")
+    cell = f"{mean:{form}}{spread}" + (f" ({len(values)} of {len(runs)})" if len(values) < len(runs) else "")
+    # Such a run never met its stop rule, so the mean understates the rounds that it takes to meet it.
+    if metric == "rounds_run" and (unstopped := sum(run.get("stop_reason") == "rounds" for run in runs)):
+        cell += f", {unstopped} ran to the limit" if len(runs) > 1 else ", the limit"
+    return cell
 
 
 def _number_format(metric: str, mean: float) -> str:
     """Use three decimals, unless the metric is no share and those would show too little or too much of it."""
+    if metric == "rounds_run":
+        return ".1f"
     if not mean or "accuracy" in metric or metric.endswith("_rate") or metric in CLASSIFIER_METRICS:
         return ".3f"
     return f".{max(3, 2 - math.floor(math.log10(abs(mean))))}f" if 1e-4 <= abs(mean) < 1e7 else ".2e"

@@ -1,6 +1,7 @@
 """Shows a run or a sweep as it goes on: a progress bar, or the demo's account of the protocol."""
 
 from collections import Counter
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -9,6 +10,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from fedwitness.fl_nodes import events
 from fedwitness.fl_nodes.events import Event
 
+from ..reporting.metric_names import CLASSIFIER_METRICS
 from ..runs.events import FolderOpened, RunStarted, WorkerReplaced
 from ..runs.results import format_number
 from ..scenarios.schema import Scenario
@@ -29,6 +31,7 @@ class RunDisplay:
         self._task = self._bar.add_task("starting", total=None, start=False)
         self._downloads: dict[str, TaskID] = {}
         self._has_shown_data_notes = False
+        self._unavailable: dict[int, set[str]] = {}
 
     def __enter__(self) -> "RunDisplay":
         self._bar.start()
@@ -49,7 +52,9 @@ class RunDisplay:
                 self._show_result(event)
             case events.ClientDeclined():
                 self._bar.advance(self._task)
-                if event.reason == "record-refused":
+                if event.reason == "unavailable":
+                    self._unavailable.setdefault(event.round_id, set()).add(event.node_id)
+                elif event.reason == "record-refused":
                     say(f"round {event.round_id}: {event.node_id}: {event.detail}", console=err)
             case events.GatewayLost():
                 say(f"round {event.round_id}: {event.node_id}: {event.detail}", console=err)
@@ -68,8 +73,11 @@ class RunDisplay:
             case FolderOpened():
                 self.folder, self._metric = event.path, event.metric
                 self._rounds, self._steps_in_round = event.rounds, event.cohort_size + 1
-            case RunStarted() if event.ledger != "embedded":
-                say(f"ledger: {event.ledger}", console=err)
+            case RunStarted():
+                if event.ledger != "embedded":
+                    say(f"ledger: {event.ledger}", console=err)
+                if event.positive_class is not None and self._metric in CLASSIFIER_METRICS:
+                    say(f"positive class: {event.positive_class}", console=err)
             case WorkerReplaced():
                 say(f"{event.why}, and is replaced", console=err)
 
@@ -78,7 +86,9 @@ class RunDisplay:
             self._seconds, self._timed_rounds = self._seconds + event.seconds, self._timed_rounds + 1
         left = timedelta(seconds=round(self._seconds / (self._timed_rounds or 1) * (self._rounds - event.round)))
         time_left = "" if err.is_terminal or event.round == 0 else f"  [{left} left]"
-        say(_describe_round(event, self._rounds, self._metric), time_left, console=err)
+        away = self._unavailable.pop(event.round, set())  # The server's reason for these is only `declined`.
+        excluded = {node: "unavailable" if node in away else why for node, why in event.excluded.items()}
+        say(_describe_round(replace(event, excluded=excluded), self._rounds, self._metric), time_left, console=err)
 
     def _show_opening(self, round_id: int) -> None:
         for download in self._downloads.values():

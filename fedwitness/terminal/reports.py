@@ -141,6 +141,8 @@ def print_result(result: "RunResult") -> None:
     del measured[result.metric]
     if measured:
         say(", ".join(f"{name} {figure(value)}" for name, value in measured.items()))
+    if (positive := summary.get("positive_class")) is not None:
+        say(f"Positive class: {positive}")
     if privacy := summary["privacy"]:
         epsilon = "unknown" if privacy["epsilon"] is None else f"{privacy['epsilon']:.3g}"
         say(f"Privacy: ε = {epsilon} at δ = {privacy['delta']:g}. It covers: {privacy['covers']}")

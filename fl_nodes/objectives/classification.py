@@ -1,24 +1,70 @@
 """One class for each sample."""
 
+import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
+from ..data.encoding import encoding_of
 from ..data.samples import DataSet
+from ..data.tables.class_labels import Label, class_labels, class_of
 from .base import Array, Objective, OutputSpec, Predictions
 from .detection import DIRECTIONS, Decisions, detection_metrics
 
 
-class Classification(Objective):
-    """One class for each sample, trained with cross-entropy.
+class _Parameters:
+    """Shows a scenario the parameters of a class with no `__init__` of its own.
 
-    Of two classes, class 1 is the positive one. With more, auc, f1, sensitivity and specificity are macro averages
-    of each class against the rest.
+    The default of `positive` is no value that a file can hold, so a stored scenario has the key only if it was given.
+    """
+
+    def __get__(self, instance: object, owner: type["Classification"]) -> inspect.Signature | None:
+        if owner.__init__ is not Classification.__init__:
+            return None
+        keyword = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+        metric = keyword("metric", default=owner.metric, annotation=str)
+        return inspect.Signature([metric, keyword("positive", default=..., annotation=Label | None)])
+
+
+class Classification(Objective):
+    """One class for each sample, trained with cross-entropy. Of two, `positive` is the positive one's label.
+
+    By default, that is class 1. With more classes, auc, f1, sensitivity and specificity are macro averages of each
+    class against the rest.
     """
 
     metric = "accuracy"
     directions: ClassVar[Mapping[str, bool]] = {"accuracy": True, "loss": False, **DIRECTIONS}
+    positive: Label | None = None
+    _checked_positive: int | None = None
+
+    __signature__ = _Parameters()
+
+    def __init__(self, metric: str | None = None, positive: Label | None = None) -> None:
+        super().__init__(metric)
+        if positive is not None:
+            self.positive = positive
+
+    def check(self, data: DataSet) -> None:
+        super().check(data)
+        object.__setattr__(self, "_checked_positive", self._positive_class(data))  # A subclass may be frozen.
+
+    def positive_label(self, data: DataSet) -> str | None:
+        """Return the label of the positive class, or None if there are more than two classes."""
+        number = self._positive_class(data)
+        return class_labels(encoding_of(data))[number] if data.classes == 2 else None
+
+    def _positive_class(self, data: DataSet) -> int:
+        if self.positive is None:
+            return 1
+        if data.classes != 2:
+            raise ValueError(f"positive needs two classes, and the data has {data.classes}. Remove it")
+        if (number := class_of(self.positive, encoding := encoding_of(data))) is None:
+            labels = " or ".join(f"{label!r:.80}" for label in class_labels(encoding))
+            raise ValueError(f"positive must be a label of the data, {labels}, not {self.positive!r:.80}")
+        return number
 
     def loss(self, outputs: Any, targets: Any) -> Any:
         from torch.nn.functional import cross_entropy
@@ -42,7 +88,10 @@ class Classification(Objective):
         return accuracy_and_cross_entropy(outputs.astype(np.float64), targets)
 
     def summary_metrics(self, predictions: Predictions) -> dict[str, float | None]:
-        return detection_metrics(predictions, _one_against_the_rest)
+        positive = 1 if self.positive is None else self._checked_positive
+        if positive is None:
+            raise ValueError("with positive, its `check` must call super().check(data)")
+        return detection_metrics(predictions, partial(_one_against_the_rest, positive))
 
 
 def accuracy_and_cross_entropy(logits: Array, labels: Array) -> dict[str, Array]:
@@ -55,12 +104,12 @@ def accuracy_and_cross_entropy(logits: Array, labels: Array) -> dict[str, Array]
     return {"accuracy": (logits.argmax(axis=1) == labels) & ~np.isnan(highest[:, 0]), "loss": losses}
 
 
-def _one_against_the_rest(outputs: Array, labels: Array) -> Decisions:
+def _one_against_the_rest(positive: int, outputs: Array, labels: Array) -> Decisions:
     """Rank by log-odds or log-probabilities, which still differ where probabilities would round to 1."""
     scores, predicted, rows = outputs.astype(np.float64), outputs.argmax(axis=1), np.arange(len(labels))
     with np.errstate(all="ignore"):
         if scores.shape[1] == 2:
-            classes, scores = np.array([1]), scores[:, 1:] - scores[:, :1]
+            classes, scores = np.array([positive]), scores[:, [positive]] - scores[:, [1 - positive]]
         else:
             classes = np.arange(scores.shape[1])
             scores -= scores[rows, predicted][:, None]

@@ -35,7 +35,13 @@ def test_the_report(prices, tmp_path):
     page = fedwitness.report(prices, tmp_path / "page.html", tmp_path).read_text()
     head = dict(re.findall("<dt>(.*?)</dt><dd>(.*?)</dd>", page))
     assert next(iter(head.items())) == ("rmse", f"{prices.score:.4f}") and "accuracy" not in head
-    assert (head["Algorithm"], head["Started from"][:5], head["excluded"]) == ("scaffold", "first", "0")
+    assert (head["Algorithm"], head["Started from"][:5], head["Availability"]) == (
+        "scaffold",
+        "first",
+        "0.7, by scenario.yaml",
+    )
+    excluded = sum(row["excluded"] for row in prices.metrics)
+    assert excluded and head["excluded"] == head["of which unavailable"] == str(excluded)
     assert 'id="left-out"' not in page and not (tmp_path / "accuracy.svg").exists()
     assert {"rmse (lower is better)", "0", "3"} <= set(
         re.findall(">([^<>]*)</text>", (tmp_path / "score.svg").read_text())

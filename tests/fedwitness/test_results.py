@@ -171,3 +171,12 @@ def test_the_disk_estimate_counts_payloads_in_every_round_and_the_frozen_file_on
     assert more == pytest.approx(55 * 4 * 10**6, rel=0.01)
     more = estimate(scenario, model, None, 0, has_client_state=True) - plain
     assert more == pytest.approx(80 * 4 * 10**6, rel=0.01)
+
+
+def test_a_rounds_line_tells_an_unavailable_client_from_one_that_declined(capsys):
+    display = RunDisplay()
+    display(FolderOpened(path="", rounds=1, cohort_size=3, metric="accuracy"))
+    for node, reason in ("client-1", "unavailable"), ("client-2", "by-choice"):
+        display(events.ClientDeclined(node_id=node, round_id=1, reason=reason, detail=""))
+    display(scored(1, excluded={"client-1": "declined", "client-2": "declined"}))
+    assert "excluded client-1 (unavailable), client-2 (declined)" in " ".join(capsys.readouterr().err.split())

@@ -15,7 +15,7 @@ from fedwitness.scenarios.loading import load_plan
 from fedwitness.sweeps.jobs import Job
 from fedwitness.sweeps.labels import labels_of
 from fedwitness.sweeps.naming import JobNamer
-from fedwitness.sweeps.results import read_row, write_results
+from fedwitness.sweeps.results import read_row, write_page, write_results
 from fedwitness.sweeps.tables import summarise
 from tests.support.long_run import is_alive
 from tests.support.running import COMMAND, ROOT, SMALL, cli, first_scenario, read_json, wait_until, write
@@ -279,3 +279,31 @@ def test_each_objectives_metric_has_a_column_of_its_own(tmp_path):
     assert [row["auc"] for row in results(tmp_path)] == ["0.75", "", ""]
     shown = result._repr_html_()
     assert "&lt;b&gt;" in shown and "<b>" not in shown and "1 of 3 runs did not complete" in shown
+
+
+def stored_rows(folder, key, ends):
+    """The rows of made-up runs. Each end is a swept value, the rounds run, and more of the summary."""
+    for n, (_, rounds, more) in enumerate(ends):
+        summary = {"status": "completed", "privacy": None, "metric": "f1", "score": 0.5, "higher_is_better": True}
+        write(folder / str(n) / "summary.json", json.dumps(summary | {"rounds": rounds} | more))
+        write(folder / str(n) / "metrics.csv", "round,f1\n" + "".join(f"{r + 1},0.{r}\n" for r in range(rounds)))
+    return [read_row(folder, str(n), {key: value}, None) for n, (value, *_) in enumerate(ends)]
+
+
+def test_runs_that_stop_early_show_their_rounds(tmp_path):
+    met, unmet = {"stop_reason": "score"}, {"stop_reason": "rounds"}
+    rows = stored_rows(tmp_path, "rounds", [(6, 2, met), (6, 4, met), (6, 6, unmet)])
+    (table,) = write_results(tmp_path, {"rounds": [6]}, rows).tables
+    assert (table.header[-1], table.rows[0][-1]) == ("rounds run", "4.0 ± 2.0, 1 ran to the limit")
+    assert "each run's own last round" in table.title
+    page = write_page(tmp_path, {"rounds": [6]}, rows, export=tmp_path / "plots").read_text()
+    assert "A stop rule ended runs" in page
+    assert "6 (n=3), stopped in rounds 2 to 6" in (tmp_path / "plots/curves-1.svg").read_text()
+    assert "rounds run" not in write_results(tmp_path, {"rounds": [6]}, rows[2:]).tables[0].header
+
+
+def test_tables_name_the_positive_class(tmp_path):
+    rows = stored_rows(tmp_path, "data", [("a", 1, {"positive_class": "ill"}), ("b", 1, {"positive_class": "well"})])
+    assert write_results(tmp_path, {"data": ["a"]}, rows[:1]).tables[0].title.endswith("Positive class: ill")
+    (table,) = write_results(tmp_path, {"data": ["a", "b"]}, rows).tables
+    assert (table.header[-1], [row[-1] for row in table.rows]) == ("positive class", ["ill", "well"])

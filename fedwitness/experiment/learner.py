@@ -5,7 +5,6 @@ import inspect
 import math
 import multiprocessing
 import os
-import re
 import signal
 from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -203,7 +202,8 @@ class Learner:
         except BadSetting as error:
             return error.key, error.problem
         except (UnfitModel, Refusal) as error:
-            return _blamed(name, str(error))
+            key = error.key if isinstance(error, UnfitModel) else "model"
+            return key, f"{name}: {error}" if key == "model" else str(error)
         except Exception as error:
             problem = f"building {name} failed: {type(error).__name__}: {error}{install_hint(error)}"
             if isinstance(error, TypeError) and "vocabulary" in inspect.signature(self._build).parameters:
@@ -211,15 +211,6 @@ class Learner:
                     f"{problem.rstrip('.')}. `vocabulary` is the list of tokens, and len(vocabulary) their number."
                 )
             return "model", problem
-
-
-def _blamed(model: str, problem: str) -> _Problem:
-    """Return the key to change for a problem that trying the model showed, and the problem as it reads there."""
-    if problem.startswith(prefix := "under clients.augment, "):
-        return "clients.augment", problem.removeprefix(prefix)
-    if re.match(r"the objective \S+ (?!refuses it)", problem):
-        return "objective", problem.removeprefix("the objective ")
-    return "device" if "device is" in problem else "model", f"{model}: {problem}"
 
 
 def _describe_last() -> _Description | _Problem:

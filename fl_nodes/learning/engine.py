@@ -25,7 +25,11 @@ _NEVER_NEGATIVE = ("running_var", "num_batches_tracked", "moving_variance")
 
 
 class UnfitModel(Exception):
-    """The model cannot be trained on this data."""
+    """The model cannot be trained on this data. `key` is the setting to change."""
+
+    def __init__(self, message: str, key: str = "model") -> None:
+        super().__init__(message)
+        self.key = key
 
 
 @dataclass(frozen=True)
@@ -155,7 +159,7 @@ class EngineSetup:
             if settings.augment:
                 augmenter(self.data.inputs(self.data.train[:2]), np.random.default_rng(0))
         except ValueError as error:
-            raise UnfitModel(f"under clients.augment, {error}") from error
+            raise UnfitModel(str(error), "clients.augment") from error
         return augmenter
 
 

@@ -18,6 +18,7 @@ _BLOCK, _KEPT, _WHOLE = 2**22, 2**24, 2**27
 _TRIAL_SAMPLES, _PAIRED_SAMPLES = 256, 32
 # A user's loss may compare every pair of samples in a batch.
 _LOSS_BATCH = 1024
+_KEY = "objective"
 _METRIC_NAME = re.compile(r"[A-Za-z][\w.@-]{0,62}")
 
 LossMethod = Literal["loss", "keras_loss"]
@@ -54,7 +55,7 @@ class Scorer:
 
     def check_before_training(self, predict: Predict) -> None:
         """Raise `UnfitModel` now for what would go wrong in a round."""
-        with self._blaming("refuses it"):
+        with self._blaming("refuses it", "model"):
             self._objective.check_model(lambda samples: np.concatenate(list(predict(samples))), self._data)
         test = self._data.test
         if self._has_own_metrics:
@@ -73,7 +74,8 @@ class Scorer:
         if name := loss or _broadcasting(lambda some: objective.metrics(decoded.copy(), some), y):
             raise UnfitModel(
                 f"the {name} of the objective {self._name} compares each output with every sample's target. Outputs"
-                " and targets both have the shape (samples, 1), so squeeze both or neither"
+                " and targets both have the shape (samples, 1), so squeeze both or neither",
+                _KEY,
             )
 
     def score(self, samples: Samples, predict: Predict, all_metrics: bool) -> Score:
@@ -95,7 +97,7 @@ class Scorer:
             if is_kept:
                 kept.append((outputs, y))
         if (score := tally.score()).loss is None:
-            raise UnfitModel(f"the objective {self._name} defines `sample_metrics`, which must give 'loss'")
+            raise UnfitModel(f"the objective {self._name} defines `sample_metrics`, which must give 'loss'", _KEY)
         if not all_metrics and score.of(objective.metric) is not None:
             return score
 
@@ -118,18 +120,19 @@ class Scorer:
         if samples * self._width > _WHOLE:
             raise UnfitModel(
                 f"the objective {self._name} would get {samples * self._width:,} outputs at once in `metrics`, and the"
-                f" limit is {_WHOLE:,}. Define `summary_metrics` instead, which gets them in blocks"
+                f" limit is {_WHOLE:,}. Define `summary_metrics` instead, which gets them in blocks",
+                _KEY,
             )
 
     @contextmanager
-    def _blaming(self, what: str) -> Iterator[None]:
+    def _blaming(self, what: str, key: str = _KEY) -> Iterator[None]:
         try:
             yield
         except UnfitModel:
             raise
         except Exception as error:
             cause = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
-            raise UnfitModel(f"the objective {self._name} {what}: {cause}") from error
+            raise UnfitModel(f"the objective {self._name} {what}: {cause}", key) from error
 
 
 class Tally:

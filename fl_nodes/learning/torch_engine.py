@@ -68,7 +68,7 @@ class TorchEngine:
         torch.set_num_threads(1)
         if device == "cuda":
             if not torch.cuda.is_available():
-                raise UnfitModel(f"device is cuda, but PyTorch {torch.__version__} finds no GPU here")
+                raise UnfitModel(f"device is cuda, but PyTorch {torch.__version__} finds no GPU here", "device")
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
 

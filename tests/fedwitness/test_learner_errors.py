@@ -27,7 +27,7 @@ class Choosy(fedwitness.Classification):
     ("keys", "message"),
     [
         ({"clients": {"augment": ["flip"]}}, "^clients.augment: the augmentation flip cannot be used"),
-        ({"objective": Detached}, "^objective: Detached fails: `loss` must"),
+        ({"objective": Detached}, "^objective: the objective Detached fails: `loss` must"),
         ({"objective": Choosy}, "^model: lstm: the objective Choosy refuses it"),
         ({"model": lambda vocabulary: nn.Embedding(vocabulary, 4)}, r"(?s)^model: .*len\(vocabulary\)"),
     ],

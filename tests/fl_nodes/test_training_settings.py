@@ -198,7 +198,7 @@ def test_augmentation_is_seeded_and_is_rebuilt_from_the_record():
     ],
 )
 def test_an_augmentation_that_cannot_be_applied_is_refused(engine, text, message):
-    with pytest.raises(UnfitModel, match=f"(?s)clients.augment.*{message}"):
+    with pytest.raises(UnfitModel, match=f"(?s)the augmentation.*{message}"):
         engine().require(replace(PLAIN, augment=[text]), corrects_gradients=False)
 
 

@@ -31,6 +31,7 @@ from fedwitness.network.consortium import SERVER
 from ..errors import BadSetting
 from ..experiment.experiment import Experiment
 from ..experiment.nodes import build_server
+from ..experiment.positive_class import positive_class_of
 from ..experiment.recorder import Recorder
 from ..experiment.terms import changed_terms
 from ..runs.events import RunStarted
@@ -72,6 +73,9 @@ def serve_server(config: ServerConfig, status: Status) -> None:
         _ServerExperiment(scenario, home, note_data),
         _Registry(owner, status, config.own_state / "served"),
     )
+    positive = positive_class_of(scenario, experiment.data)
+    if positive is not None:
+        status.log(f"the positive class is {positive}")
     exchange = exchange_of(config, owner.roots, scenario.server.fetch_timeout)
     exchange.server(
         listener, lambda _: (None, SERVER), {SERVER: Holder(owner.signer, registry.file_for, registry.answer)}
@@ -93,7 +97,7 @@ def serve_server(config: ServerConfig, status: Status) -> None:
                     recorder.record(written)
                     log_event(written, status, task.metric)
 
-        emit(RunStarted(data_sha256=experiment.data_sha256, ledger=gateway.gateway.ledger_id))
+        emit(RunStarted(data_sha256=experiment.data_sha256, ledger=gateway.gateway.ledger_id, positive_class=positive))
         state = StateFolder(home.memory, bool(own_plug_ins(scenario)), rounds_kept=0, emit=emit)
         store = ModelStore(home.nodes, SERVER, retention_of(task, home.nodes, [SERVER]))
         runtime = _DeployedServer(owner, registry, gateway, status, scored=recorder.last_round)

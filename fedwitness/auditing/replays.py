@@ -56,7 +56,7 @@ class Replay:
         return result
 
     def miss(self) -> None:
-        """Note a step that stayed unchecked. The rules' state may now differ from the server's."""
+        """Note a step that stayed unchecked or was proved wrong. The rules' state may now differ from the server's."""
         self._has_missed_a_step = True
 
     def require_certain(self, fingerprint: object, has_near_tie: bool = False) -> None:
@@ -67,7 +67,9 @@ class Replay:
         if has_near_tie:
             raise CannotReplay("it differs, but a rule's choice was so close that another CPU might make it otherwise")
         if self._has_missed_a_step and (self._twins or self._strategy.has_state):
-            raise CannotReplay("it differs, but a rule remembers earlier rounds, and one of them was not checked")
+            raise CannotReplay(
+                "it differs, but a rule remembers earlier rounds, and one of them was wrong or unchecked"
+            )
         if self._twins and not self._twins.all_give(fingerprint):
             self._strategy = "a rule does not give the same result twice; it must draw on context.rng alone"
             raise CannotReplay(self._strategy)

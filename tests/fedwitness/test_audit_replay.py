@@ -133,6 +133,29 @@ def test_the_servers_momentum_is_replayed(history, tmp_path, second, loses_a_mod
     assert outcome(tmp_path) == expected
 
 
+@pytest.mark.parametrize(
+    ("keys", "last", "proved", "unchecked"),
+    [
+        ({"server": {"optimizer": "momentum"}}, 1, [1], {2, 3}),
+        ({"algorithm": "scaffold"}, 1, [1], {2, 3}),
+        ({}, 2, [1, 2], set()),
+    ],
+)
+def test_only_rounds_in_which_the_server_cheated_give_a_proof(tmp_path, keys, last, proved, unchecked):
+    report = play(tmp_path, attacks=[{"name": "skew-weights", "clients": 1, "to_round": last}], **keys).audit()
+    assert [(f.code, f.round_id) for f in report.findings] == [("wrong-aggregate", n) for n in proved]
+    assert {f.round_id for f in report.unchecked} == unchecked
+
+
+def test_a_wrong_payload_is_not_proved_again_in_the_rounds_that_build_on_it(history, counting, tmp_path):
+    history.publish_local("client-2", payload=count(history, "client-2", 1))
+    history.publish_global(payload=count(history, "server", 4))
+    for node in EVERYONE:
+        history.publish_local(node, payload=count(history, node, 1))
+    history.publish_global(model(0))
+    assert outcome(tmp_path, **counting) == ([("wrong-payload", "server", 2)], [("aggregate", 2)])
+
+
 @pytest.mark.parametrize(("place", "verdict"), [(None, "valid"), (0, "incomplete"), (1, "invalid")])
 def test_rounding_that_adagrad_amplifies_is_no_proof(history, tmp_path, place, verdict):
     """With a tiny tau each step is the update's sign, which another CPU may get otherwise where the update is 0."""

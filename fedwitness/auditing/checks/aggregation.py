@@ -41,6 +41,7 @@ class AggregationCheck(Check):
                 _require_usable(round, clients, context)
                 yield from _replay(round, context)
         except _WronglyIncluded as error:
+            context.replays.aggregation.miss()
             yield at.proof("wrong-inclusion", server, f"{server} used {error}.")
         except CannotReplay as error:
             context.replays.aggregation.miss()
@@ -89,6 +90,7 @@ def _replay(round: Round, context: AuditContext) -> Iterator[Finding]:
     else:
         return
     replay.require_certain(_fingerprint(outcome), outcome.has_near_tie)
+    replay.miss()
     yield finding
 
 

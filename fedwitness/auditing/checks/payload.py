@@ -45,6 +45,7 @@ class PayloadCheck(Check):
             expected = replay.run(lambda strategy: strategy.broadcast(record.round_id, members), digest_of_weights)
             if is_due and record.payload and (evidence := self._difference(record.payload, expected, context)):
                 replay.require_certain(digest_of_weights(expected))
+                replay.miss()
                 message = f"{server} signed the payload {record.payload.sha256[:12]}, which its algorithm does not give"
                 yield at.proof("wrong-payload", server, f"{message}: {evidence}.")
         except CannotReplay as error:

@@ -72,6 +72,15 @@ def test_one_pattern_gives_one_suspicion_with_its_statistic(play, change, code, 
     assert (finding.code, finding.node_id, finding.round_id) == (code, ODD, 1) and statistic in finding.message
 
 
+@pytest.mark.parametrize("name", ["classification", "mine.py:WithMoreMetrics"])
+def test_an_accuracy_is_tested_only_against_a_loss_that_the_ledger_shows(play, name):
+    objective = {"name": name, "targets": "classes", "metric": "f1", "higher_is_better": True}
+    report = play(lambda _, client, *__: client == ODD and {"training_accuracy": 1.0}, 3, objective=objective)
+    is_known = name == "classification"
+    assert codes(report) == ({("implausible-accuracy", ODD)} if is_known else set())
+    assert any("the ledger cannot show" in note.message for note in report.notes) != is_known
+
+
 def test_an_honest_history_with_one_absence_has_only_a_note(play):
     report = play(lambda round_id, client, *_: (round_id, client) == (2, ODD) and {"reason": "absent"})
     assert (report.findings, [note.node_id for note in report.notes if note.code == "absent"]) == ([], [ODD])

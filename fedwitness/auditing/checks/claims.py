@@ -65,7 +65,10 @@ class ClaimsCheck(Check):
             message = f"The targets are {targets}, not classes, so no claimed loss or sample count was tested."
             yield Location().note("needs-classes", None, f"{message} Those tests need a count of right answers.")
         elif not _has_cross_entropy(context.task):
-            message = "The loss is the objective's own, so no claimed accuracy was tested against it."
+            message = (
+                "The task does not name the objective `classification`, and the ledger cannot show whether its loss is "
+                "the plain cross-entropy. So no claimed accuracy was tested against the loss."
+            )
             yield Location().note("needs-classes", None, message)
         yield from self._accuracy.suspicions()
         # A learner may compute its accuracy in another way, and then most claims are no whole number.
@@ -118,7 +121,7 @@ class ClaimsCheck(Check):
 
 
 def _has_cross_entropy(task: records.Task) -> bool:
-    """Whether the loss falls with the errors. Another, such as one with smoothed labels, stays high without any."""
+    """Whether the loss is known to fall with the errors. One with smoothed labels stays high without any."""
     return not task.objective or task.objective.name == "classification"
 
 

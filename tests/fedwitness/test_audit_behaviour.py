@@ -108,6 +108,21 @@ def test_where_an_algorithm_aligns_all_updates_only_a_much_nearer_pair_are_copie
     assert codes(report) == {("copied-update", ODD), ("copied-update", "client-3")}
 
 
+@pytest.mark.parametrize(("present", "attackers"), [(3, 1), (5, 2)])
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_attackers_far_away_do_not_make_aligned_updates_copies(play, present, attackers, is_copied):
+    def aligned(round_id, client, turn, sent):
+        if (place := CLIENTS.index(client)) >= present:
+            return {"reason": "absent"}
+        if is_copied and place == present - 1:
+            return {"update": sent[CLIENTS[place - 1]]}
+        return {"update": 30 * turn["update"] if place < attackers else 1 + turn["update"] / 100}
+
+    report = play(aligned, 1, algorithm={"name": "fedprox", "parameters": {"mu": 0.1}})
+    copies = {client for code, client in codes(report) if code == "copied-update"}
+    assert copies == set(CLIENTS[present - 2 : present] if is_copied else ())
+
+
 def test_an_old_update_on_a_new_model(play):
     first = {}
     report = play(lambda _, client, turn, __: client == ODD and {"update": first.setdefault(ODD, turn["update"])}, 2)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -137,6 +138,7 @@ class UpdatesCheck(Check):
         """Find each update's nearest neighbour.
 
         SCAFFOLD and weight decay move all clients alike. There, a copy must also be far nearer than the others are.
+        The lower median gap stands for those, since no minority of attackers can make it their own.
         """
         sketches, lengths = np.stack([u.sketch for u in updates]), np.array([u.length for u in updates])
         for start in range(0, len(updates), _BATCH):
@@ -150,7 +152,7 @@ class UpdatesCheck(Check):
                 evidence = f"the updates of {client} and {nearest} differ by {own.min():.2%} of their length"
                 bound = _COPY
                 if has_common_drift and own.min() <= _COPY:
-                    bound = max(_MUCH_NEARER * float(np.median(own[np.isfinite(own)])), _SAME)
+                    bound = max(_MUCH_NEARER * median_low(own[np.isfinite(own)].tolist()), _SAME)
                 self._copied.add(client, update.at, evidence if own.min() <= min(bound, _COPY) else None)
 
 

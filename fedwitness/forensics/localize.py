@@ -25,7 +25,7 @@ class Localisation:
     """The faulty clients of one round, with each client's score and its reason.
 
     `unchecked` says why a client that published has no score. Such a client is not cleared. `note` says what the
-    method could not test under the task's objective.
+    method could not test under the task's objective and algorithm.
     """
 
     round_id: int
@@ -71,7 +71,10 @@ def localize_round(
     _check_options(method, faults)
     one, targets = timeline.round(number), timeline.task.targets
     note = f"The targets are {targets}, not classes, so updates were judged by their size and not their direction."
-    found = Localisation(number, note="" if targets == "classes" else note)
+    notes = [note] if targets != "classes" else []
+    if faults is None and default.has_variates(timeline.task):
+        notes.append(default.STALE_VARIATES)
+    found = Localisation(number, note=" ".join(notes))
     if faults is None:
         _by_default(timeline, one, found, localiser or _localiser_before(timeline, number))
     else:

@@ -13,6 +13,9 @@ is the first signal, and an update's length the second. Honest training imitates
 - A last batch of a few samples takes one long, noisy step.
 
 Where the targets are not classes there is no separation, and only the sizes of the update and the buffers count.
+
+SCAFFOLD subtracts from a client's gradient the one that it had when it last took part. If that was long ago, or never,
+an honest update may point anywhere, and be far longer than those of the clients that the round before included.
 """
 
 import math
@@ -31,6 +34,10 @@ from .traces import Trace, Tracer, median_and_deviation
 
 LEAST_CLIENTS = 3
 MAX_SCORE = 100.0
+STALE_VARIATES = (
+    "Under scaffold, an update's direction is judged only if the round before included its client and most of the "
+    "others. Any other update is found only if it is long or empty."
+)
 # In median lengths: the longest update that is allowed to a client whose claims excuse nothing.
 _LONGEST = 3.0
 
@@ -78,6 +85,8 @@ class Claim:
     learning_rate: float | None = None
     #: The global model's score on the client's test samples, where the metric is not accuracy.
     base_score: float | None = None
+    #: Whether its gradients were corrected by an outdated control variate. The server's record shows this.
+    has_stale_variate: bool = False
 
     @classmethod
     def of(cls, record: LocalModel) -> "Claim":
@@ -147,10 +156,14 @@ class Judge:
         """Judge at least `LEAST_CLIENTS` updates, of which most must be sound. `first` is None in the first round."""
         now, samples = Scale.of(traces), np.maximum([claim.samples for claim in claims], 1.0)
         sizes, verdicts = samples / np.median(samples), []
+        comparable = _comparable(claims)
+        traces = [
+            t if ok else replace(t, separation=None, heading=None) for t, ok in zip(traces, comparable, strict=True)
+        ]
         partings = self._by_separation(traces, claims, sizes, now.step, max(now.step, (first or now).step))
         if first and now.step >= _LEARNING * first.step:
             partings = [max(pair, key=_score) for pair in zip(partings, _by_heading(traces, claims, now), strict=True)]
-        lengths = self._by_length(traces, claims, sizes, first)
+        lengths = self._by_length(traces, claims, sizes, first, comparable)
         for parting, *of_size in zip(partings, lengths, _by_buffers(traces, sizes), strict=True):
             length = max(of_size, key=_score)
             worse, other = sorted([parting, length], key=_score, reverse=True)
@@ -201,12 +214,18 @@ class Judge:
         ]
 
     def _by_length(
-        self, traces: Sequence[Trace], claims: Sequence[Claim], sizes: Vector, first: Scale | None
+        self,
+        traces: Sequence[Trace],
+        claims: Sequence[Claim],
+        sizes: Vector,
+        first: Scale | None,
+        comparable: Sequence[bool],
     ) -> list[Verdict]:
         """Judge each update's length.
 
         An honest length grows with the sample count, at most in proportion and perhaps not at all, so both are allowed.
         Each client's length is scaled by its own count before the median is taken, so one false count moves no bound.
+        An update that is not `comparable` with the median is short only if it is empty.
         """
         lengths = _log_lengths(traces)
         median, deviation = median_and_deviation(lengths)
@@ -220,13 +239,14 @@ class Judge:
             for size in set(sizes)
         }
         errors, noises = np.log(self._relative_errors(claims)), np.log(_noise_of_few(claims))
-        for trace, claim, length, size, error, noise in zip(
-            traces, claims, lengths, sizes, errors, noises, strict=True
+        for trace, claim, length, size, error, noise, is_comparable in zip(
+            traces, claims, lengths, sizes, errors, noises, comparable, strict=True
         ):
             least, most = usual[size][0] + min(error, 0), usual[size][1] + max(error, 0) + noise
             excess = length - most - math.log(_last_batch(claim.samples, batch_size, self._has_batch_norm))
             long = min(excess / (_LONG[1] if size else for_usual), 1 + (excess - at_first) / _LONG[0])
-            short = 0 if first and claim.has_converged(loss) else (length - least) / math.log(_SHORT)
+            may_be_short = (first and claim.has_converged(loss)) or (trace.length and not is_comparable)
+            short = 0 if may_be_short else (length - least) / math.log(_SHORT)
             verdicts.append(
                 Verdict(float(max(long, short)), _describe_length(trace, length), "long" if long > short else "short")
             )
@@ -281,7 +301,8 @@ class Localiser:
         if len(traces) < LEAST_CLIENTS:
             self.miss([Claim.of(record) for record in published])
             return {}
-        claims = [Claim.of(record) for record in round.local_records(traces)]
+        stale = with_stale_variates(task, round)
+        claims = [replace(Claim.of(r), has_stale_variate=r.node_id in stale) for r in round.local_records(traces)]
         return dict(zip(traces, self.see(judge, list(traces.values()), claims), strict=True))
 
     def miss(self, claims: Sequence[Claim]) -> None:
@@ -316,6 +337,24 @@ def diverged(excluded: Mapping[str, str], models: int) -> list[str]:
     """Return the clients whose models overflowed, if they are several and most of the round. They share a cause."""
     overflowed = [client for client, reason in excluded.items() if reason == "non-finite"]
     return overflowed if 2 * len(overflowed) > max(models, 2) else []
+
+
+def has_variates(task: Task) -> bool:
+    """Whether each client corrects its gradients by a control variate from the last round that included it."""
+    return task.algorithm is not None and task.algorithm.name == "scaffold"
+
+
+def with_stale_variates(task: Task, round: Round) -> set[str]:
+    """Return the clients that published in this round, and whose control variate the round before did not renew."""
+    if round.number == 1 or not has_variates(task):
+        return set()
+    return round.models.keys() - round.global_record.record.included
+
+
+def _comparable(claims: Sequence[Claim]) -> list[bool]:
+    """Return whether each update is like the median one. That takes a current variate, and most others' too."""
+    current = [not claim.has_stale_variate for claim in claims]
+    return current if 2 * sum(current) > len(claims) else [False] * len(claims)
 
 
 def _score(verdict: Verdict) -> float:

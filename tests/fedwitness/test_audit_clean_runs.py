@@ -44,7 +44,34 @@ def test_updates_that_are_mostly_weight_decay_are_no_copies(tmp_path):
 def test_an_accuracy_over_a_few_steps_says_nothing_of_the_sample_count(tmp_path):
     clients = {"count": 3, "steps": 2, "batch_size": 16, "availability": 0.8, "schedule": "cosine"}
     played = play(tmp_path, data={"samples_per_client": 256}, clients=clients, rounds=8, algorithm="scaffold")
-    assert suspected(played) == set() and played.audit().notes == []
+    assert suspected(played) == set() and [note.code for note in played.audit().notes] == ["stale-variates"]
+
+
+@pytest.mark.parametrize("attack", [None, "free-ride", "scale"])
+def test_an_outdated_control_variate_makes_no_client_faulty(tmp_path, attack):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, 10)) + 2 * (y := rng.integers(2, size=(600, 1)))
+    np.savetxt(tmp_path / "table.csv", np.c_[x, y], "%g", ",", header=",".join([*"abcdefghij", "label"]), comments="")
+    keys = {"algorithm": "scaffold", "server": {"optimizer": "momentum"}, "clients": {"count": 5, "per_round": 3}}
+    attacks = [{"name": attack, "clients": ["client-1"], "from_round": 2}] if attack else []
+    played = play(
+        tmp_path, data={"name": "csv", "path": str(tmp_path / "table.csv")}, rounds=8, attacks=attacks, **keys
+    )
+    assert {client for _, client in suspected(played)} == ({"client-1"} if attack else set())
+
+
+def test_under_scaffold_the_direction_counts_for_clients_that_miss_no_round(tmp_path):
+    attacks = [{"name": "sign-flip", "clients": ["client-1"], "factor": 1, "from_round": 3}]
+    played = play(
+        tmp_path, data={"samples_per_client": 200}, clients={"count": 4}, algorithm="scaffold", attacks=attacks
+    )
+    assert suspected(played) == {("faulty-update", "client-1")} and played.audit().notes == []
+
+
+@pytest.mark.parametrize(("stale", "expected"), [(0, True), (1, True), (3, False)])
+def test_a_short_update_is_not_measured_against_those_with_an_outdated_variate(stale, expected):
+    claims = [Claim(100, loss=1.0, has_stale_variate=n < stale) for n in range(5)]
+    assert accused([([1, 1, 1, 1, 0.01], claims)]) == expected
 
 
 def accused(rounds, **terms):

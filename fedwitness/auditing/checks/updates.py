@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Vector
-from fedwitness.fl_nodes.defenses.faults import Claim, Localiser, Verdict
+from fedwitness.fl_nodes.defenses.faults import STALE_VARIATES, Claim, Localiser, Verdict, with_stale_variates
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.weights import UnusableModel, Weights, flatten, load_weights, precision_of
 
@@ -43,12 +43,21 @@ class _Update:
 class UpdatesCheck(Check):
     """Suspects whomever localisation accuses, and finds copies and repeats. It keeps one sketch for each client."""
 
-    codes = ("empty-update", "outlying-update", "faulty-update", "copied-update", "stale-update", "needs-classes")
+    codes = (
+        "empty-update",
+        "outlying-update",
+        "faulty-update",
+        "copied-update",
+        "stale-update",
+        "needs-classes",
+        "stale-variates",
+    )
     covers = (records.LocalModel,)
 
     def __init__(self) -> None:
         self._localiser = Localiser()
         self._sketch = Sketcher()
+        self._rounds_with_stale_variates = 0
         self._previous: dict[str, tuple[str, str | None, NDArray[np.float64]]] = {}
         self._copied, self._stale = Pattern("copied-update"), Pattern("stale-update")
         self._by_signal = {
@@ -72,6 +81,7 @@ class UpdatesCheck(Check):
         verdicts = self._localiser.judge_round(task, round, origin, load, sketch_update)
         if origin is None or context.is_inherited(round):
             return ()
+        self._rounds_with_stale_variates += bool(with_stale_variates(task, round))
         for update in updates:
             if verdicts:
                 self._count_verdict(update, verdicts[update.record.node_id], context)
@@ -86,6 +96,8 @@ class UpdatesCheck(Check):
                 f"The targets are {targets}, not classes, so updates were judged by their size and not their direction."
             )
             yield Location().note("needs-classes", None, message)
+        if rounds := self._rounds_with_stale_variates:
+            yield Location().note("stale-variates", None, f"{STALE_VARIATES} This concerns {rounds} of the rounds.")
         empty, long, faulty = (pattern.suspicions() for pattern in self._by_signal.values())
         stale = self._stale.suspicions()
         yield from (*empty, *self._copied.suspicions(), *stale, *long)

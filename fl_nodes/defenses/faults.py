@@ -30,10 +30,12 @@ from ..history import Round
 from ..weights import Weights, flatten, is_float
 from .base import Vector
 from .geometry import norm
-from .traces import Trace, Tracer, median_and_deviation
+from .traces import Trace, Tracer, median_and_deviation, rounding_error
 
 LEAST_CLIENTS = 3
 MAX_SCORE = 100.0
+# An update of which rounding leaves fewer values says little: a tenth of it may vanish, and two may agree by chance.
+LEAST_MOVED = 100
 STALE_VARIATES = (
     "Under scaffold, an update's direction is judged only if the round before included its client and most of the "
     "others. Any other update is found only if it is long or empty."
@@ -135,10 +137,13 @@ class Verdict:
 class Judge:
     """Judges one round. `origin` is its global model as a vector. Without a `task`, the model is a classifier."""
 
-    def __init__(self, tensors: Sequence[Tensor], origin: Vector, task: Task | None = None) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], origin: Vector, task: Task | None = None, allows_for_rounding: bool = True
+    ) -> None:
+        self._rounding = rounding_error(tensors, origin) if allows_for_rounding else 0.0
         self.task = task
         self._targets = task.targets if task else "classes"
-        self.trace = Tracer(tensors, origin, has_classes=self._targets == "classes")
+        self.trace = Tracer(tensors, origin, has_classes=self._targets == "classes", rounding=self._rounding)
         self._has_batch_norm = any(tensor.nonnegative for tensor in tensors)
         self._buffers = [t.name for t in tensors if t.buffer and not t.frozen_sha256 and is_float(t.dtype)]
 
@@ -156,7 +161,7 @@ class Judge:
         """Judge at least `LEAST_CLIENTS` updates, of which most must be sound. `first` is None in the first round."""
         now, samples = Scale.of(traces), np.maximum([claim.samples for claim in claims], 1.0)
         sizes, verdicts = samples / np.median(samples), []
-        comparable = _comparable(claims)
+        comparable = _comparable(claims) if _usually_moved(traces) >= LEAST_MOVED else [False] * len(traces)
         traces = [
             t if ok else replace(t, separation=None, heading=None) for t, ok in zip(traces, comparable, strict=True)
         ]
@@ -227,9 +232,11 @@ class Judge:
         Each client's length is scaled by its own count before the median is taken, so one false count moves no bound.
         An update that is not `comparable` with the median is short only if it is empty.
         """
-        lengths = _log_lengths(traces)
-        median, deviation = median_and_deviation(lengths)
-        at_first = math.log(_LONG_AT_FIRST * first.length) - median if first and first.length else -math.inf
+        lengths = _log_lengths([replace(trace, length=self._before_rounding(trace.length)) for trace in traces])
+        (median, deviation), moved = median_and_deviation(lengths), _usually_moved(traces)
+        first_length = self._before_rounding(first.length) if first else 0.0
+        at_first = math.log(_LONG_AT_FIRST * first_length) - median if first_length else -math.inf
+        median_as_sent = float(np.median(_log_lengths(traces)))
         for_usual, verdicts = float(np.clip(_LENGTH_DEVIATIONS * deviation, *_LONG)), []
         batch_size = _median([claim.batch_size for claim in claims])
         loss = _median([claim.loss for claim in claims])
@@ -247,10 +254,21 @@ class Judge:
             long = min(excess / (_LONG[1] if size else for_usual), 1 + (excess - at_first) / _LONG[0])
             may_be_short = (first and claim.has_converged(loss)) or (trace.length and not is_comparable)
             short = 0 if may_be_short else (length - least) / math.log(_SHORT)
-            verdicts.append(
-                Verdict(float(max(long, short)), _describe_length(trace, length), "long" if long > short else "short")
-            )
+            if moved * min(1, math.exp(size)) < LEAST_MOVED:
+                short = 0
+            if moved < LEAST_MOVED and trace.length < self._rounding:
+                long = 0
+            reason = _describe_length(trace, _log_lengths([trace])[0] - median_as_sent)
+            verdicts.append(Verdict(float(max(long, short)), reason, "long" if long > short else "short"))
         return verdicts
+
+    def _before_rounding(self, length: float) -> float:
+        """Estimate the length that an update had before its model was rounded.
+
+        A step below the rounding error moves only the weights near zero. Their number is in proportion to the step,
+        so the length that is left goes with the step to the power 3/2.
+        """
+        return self._rounding * math.pow(length / self._rounding, 2 / 3) if length < self._rounding else length
 
     def _relative_errors(self, claims: Sequence[Claim]) -> Vector:
         """Return each client's error over the median's, under regression, and else 1.
@@ -355,6 +373,11 @@ def _comparable(claims: Sequence[Claim]) -> list[bool]:
     """Return whether each update is like the median one. That takes a current variate, and most others' too."""
     current = [not claim.has_stale_variate for claim in claims]
     return current if 2 * sum(current) > len(claims) else [False] * len(claims)
+
+
+def _usually_moved(traces: Sequence[Trace]) -> float:
+    """Return how many values rounding leaves of the median update. That is infinite for an update of ordinary size."""
+    return float(np.median([trace.moved for trace in traces]))
 
 
 def _score(verdict: Verdict) -> float:

@@ -34,7 +34,9 @@ class Quarantine(Defense):
         require(clients >= LEAST_CLIENTS, f"{LEAST_CLIENTS} clients", clients)
 
     def before(self, updates: Updates, weights: Vector, context: RuleContext) -> Updates:
-        judge = Judge(context.tensors, context.global_model, context.task)
+        # Stored runs in other dtypes were judged without this allowance, and must replay as they ran.
+        is_bfloat16 = any(tensor.dtype == "bfloat16" for tensor in context.tensors)
+        judge = Judge(context.tensors, context.global_model, context.task, allows_for_rounding=is_bfloat16)
         traces = list(map(judge.trace, updates))
         if context.rules_version == 1:
             scores = _scores_of_version_1(judge.trace, traces, context.samples)

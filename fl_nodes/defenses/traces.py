@@ -8,6 +8,7 @@ import numpy as np
 
 from fedwitness.chaincode.records import Tensor
 
+from ..weights import precision_of
 from .base import Vector
 
 _HEADING_VALUES = 1024
@@ -20,7 +21,7 @@ class Trace:
     `length` is that of the whole update, and `step` that of its part in the output layer.
     `separation` is the share of that step which went into parting the classes' rows, from -1 to 1. `buffers` is the
     norm of the model's floating-point buffers, where those are known. `heading` is a sample of the update, as a
-    unit vector.
+    unit vector. `moved` is what `values_moved` gives.
     """
 
     length: float
@@ -28,6 +29,22 @@ class Trace:
     separation: float | None = None
     buffers: float = 0.0
     heading: Vector | None = field(default=None, compare=False, repr=False)
+    moved: float = math.inf
+
+
+def rounding_error(tensors: Sequence[Tensor], origin: Vector) -> float:
+    """Return the usual length of the error that storing a model near `origin` in its dtypes adds to an update."""
+    trained = [tensor for tensor in tensors if not tensor.buffer]
+    parts = np.split(origin, np.cumsum([math.prod(tensor.shape) for tensor in trained], dtype=int)[:-1])
+    with np.errstate(all="ignore"):
+        gaps = [precision_of(t.dtype) * _length(part) for t, part in zip(trained, parts, strict=False)]
+    error = math.hypot(*gaps) / math.sqrt(12)  # The deviation of an error that is uniform over one gap.
+    return error if math.isfinite(error) else 0.0
+
+
+def values_moved(update: Vector, length: float, rounding: float) -> float:
+    """Return how many values an update changes if it is shorter than the `rounding` error, and else infinity."""
+    return int(np.count_nonzero(update)) if length < rounding else math.inf
 
 
 def output_layer(tensors: Sequence[Tensor]) -> Tensor | None:
@@ -38,10 +55,14 @@ def output_layer(tensors: Sequence[Tensor]) -> Tensor | None:
 class Tracer:
     """Traces the updates of one round. `origin` is the global model as a vector.
 
-    Without `has_classes`, no layer is taken for a classifier's, and a trace is only a length.
+    Without `has_classes`, no layer is taken for a classifier's, and a trace is only a length. `rounding` is the
+    model's `rounding_error`.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], origin: Vector, has_classes: bool = True) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], origin: Vector, has_classes: bool = True, rounding: float = 0.0
+    ) -> None:
+        self._rounding = rounding
         trained, self._start, self._shape = [tensor for tensor in tensors if not tensor.buffer], 0, [1, 0]
         self._has_classes_last = False
         if has_classes and (layer := output_layer(trained)) and math.prod(layer.shape):
@@ -59,15 +80,18 @@ class Tracer:
 
     def __call__(self, update: Vector) -> Trace:
         with np.errstate(all="ignore"):
-            length, step = math.sqrt(np.einsum("i,i", update, update, dtype=np.float64)), self._centred(update)
-            moved = np.linalg.norm(step)
-            separation = float((np.linalg.norm(self._rows + step) - np.linalg.norm(self._rows)) / moved)
+            length, step = _length(update), self._centred(update)
+            size = np.linalg.norm(step)
+            separation = float((np.linalg.norm(self._rows + step) - np.linalg.norm(self._rows)) / size)
             # At fixed random places, since an even stride could fall on one input of every unit.
             sample = update[self._places].astype(np.float64)
             heading = sample / np.linalg.norm(sample)
+        moved = values_moved(update, length, self._rounding)
         if not math.isfinite(separation):
-            return Trace(length)
-        return Trace(length, float(moved), separation, heading=heading if np.isfinite(heading).all() else None)
+            return Trace(length, moved=moved)
+        return Trace(
+            length, float(size), separation, heading=heading if np.isfinite(heading).all() else None, moved=moved
+        )
 
     def _centred(self, vector: Vector) -> Vector:
         """Return each class's row less their mean, which no prediction depends on. One logit is left as it is."""
@@ -81,3 +105,7 @@ def median_and_deviation(values: Sequence[float] | Vector) -> tuple[float, float
     """Return the median, and the standard deviation as the median absolute deviation estimates it."""
     median = float(np.median(values))
     return median, 1.4826 * float(np.median(np.abs(np.subtract(values, median))))
+
+
+def _length(vector: Vector) -> float:
+    return math.sqrt(np.einsum("i,i", vector, vector, dtype=np.float64))

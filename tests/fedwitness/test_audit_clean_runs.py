@@ -9,6 +9,8 @@ import pytest
 from fedwitness.chaincode.records import Tensor
 from fedwitness.fl_nodes.defenses.faults import Claim, Judge, Localiser
 from fedwitness.fl_nodes.defenses.traces import Trace
+from fedwitness.runs.folder import RunFolder
+from fedwitness.runs.timeline import Timeline
 from tests.support.in_process import play
 
 WEIGHT = [Tensor(name="weight", shape=[10, 10], dtype="float32", buffer=False)]
@@ -72,6 +74,32 @@ def test_under_scaffold_the_direction_counts_for_clients_that_miss_no_round(tmp_
 def test_a_short_update_is_not_measured_against_those_with_an_outdated_variate(stale, expected):
     claims = [Claim(100, loss=1.0, has_stale_variate=n < stale) for n in range(5)]
     assert accused([([1, 1, 1, 1, 0.01], claims)]) == expected
+
+
+COARSE_MODEL = """
+import torch
+
+def coarse():
+    return torch.nn.Sequential(torch.nn.Linear(3, 200), torch.nn.ReLU(), torch.nn.Linear(200, 1)).to(torch.bfloat16)
+"""
+
+
+@pytest.mark.parametrize(("count", "defenses", "free_riders"), [(2, [], 0), (5, ["quarantine"], 0), (5, [], 1)])
+def test_updates_that_round_to_almost_nothing_are_neither_empty_nor_copies(tmp_path, count, defenses, free_riders):
+    (tmp_path / "models.py").write_text(COARSE_MODEL)
+    played = play(
+        tmp_path,
+        objective="regression",
+        data=sites(tmp_path, [0] * count),
+        model=f"{tmp_path / 'models.py'}:coarse",
+        clients={"count": count, "learning_rate": 0.002, "schedule": {"name": "step", "every": 1}},
+        rounds=7,
+        defenses=defenses,
+        attacks=[{"name": "free-ride", "clients": ["client-1"]}] * free_riders,
+    )
+    assert suspected(played) == ({("empty-update", "client-1")} if free_riders else set())
+    if defenses:
+        assert all(len(round.included) == count for round in Timeline.read(RunFolder(tmp_path)).rounds[:7])
 
 
 def accused(rounds, **terms):

@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Vector
-from fedwitness.fl_nodes.defenses.faults import STALE_VARIATES, Claim, Localiser, Verdict, with_stale_variates
+from fedwitness.fl_nodes.defenses.faults import (
+    LEAST_MOVED,
+    STALE_VARIATES,
+    Claim,
+    Localiser,
+    Verdict,
+    with_stale_variates,
+)
+from fedwitness.fl_nodes.defenses.traces import rounding_error, values_moved
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.weights import UnusableModel, Weights, flatten, load_weights, precision_of
 
@@ -38,6 +46,8 @@ class _Update:
     at: Location
     sketch: NDArray[np.float64]
     length: float
+    #: How many values rounding has left of it. Infinite for an update of ordinary size.
+    moved: float
 
 
 class UpdatesCheck(Check):
@@ -58,6 +68,8 @@ class UpdatesCheck(Check):
         self._localiser = Localiser()
         self._sketch = Sketcher()
         self._rounds_with_stale_variates = 0
+        # The most values that an update moved, in the last round in which any did.
+        self._last_moved = np.inf
         self._previous: dict[str, tuple[str, str | None, NDArray[np.float64]]] = {}
         self._copied, self._stale = Pattern("copied-update"), Pattern("stale-update")
         self._by_signal = {
@@ -73,15 +85,18 @@ class UpdatesCheck(Check):
         task, load, updates = context.task, partial(_load, context), []
         model = load(round.global_record.record)
         origin = flatten(model, task.model.tensors) if model else None
+        rounding = 0.0 if origin is None else rounding_error(task.model.tensors, origin)
 
         def sketch_update(record: records.LocalModel, update: Vector) -> None:
             sketch, at = self._sketch(update), location_of(round.models[record.node_id])
-            updates.append(_Update(record, at, sketch, float(np.linalg.norm(sketch))))
+            length = float(np.linalg.norm(sketch))
+            updates.append(_Update(record, at, sketch, length, values_moved(update, length, rounding)))
 
         verdicts = self._localiser.judge_round(task, round, origin, load, sketch_update)
         if origin is None or context.is_inherited(round):
             return ()
         self._rounds_with_stale_variates += bool(with_stale_variates(task, round))
+        self._last_moved = max((update.moved for update in updates if update.length), default=self._last_moved)
         for update in updates:
             if verdicts:
                 self._count_verdict(update, verdicts[update.record.node_id], context)
@@ -117,8 +132,9 @@ class UpdatesCheck(Check):
             accused[client] = verdict.reason
 
     def _count_if_empty(self, update: _Update) -> None:
-        """With too few updates to compare, only one that is exactly zero stands out."""
-        client, is_empty = update.record.node_id, not (update.length or Claim.of(update.record).has_converged())
+        """With too few updates to compare, only one that is exactly zero stands out, unless rounding explains it."""
+        may_be_empty = Claim.of(update.record).has_converged() or self._last_moved < LEAST_MOVED
+        client, is_empty = update.record.node_id, not (update.length or may_be_empty)
         self._by_signal["short"].add(client, update.at, f"the update of {client} is empty" if is_empty else None)
 
     def _compare(self, updates: list[_Update], round: Round, origin: Vector, task: records.Task) -> None:
@@ -132,7 +148,8 @@ class UpdatesCheck(Check):
         noisy = [update for update in updates if update.record.num_samples > batch_size]
         for update in updates:
             self._count_if_stale(update, rounding, is_noisy=update.record.num_samples > batch_size)
-        if len(comparable := noisy if asked.get("optimizer") == "adam" else updates) > 1:
+        comparable = [u for u in (noisy if asked.get("optimizer") == "adam" else updates) if u.moved >= LEAST_MOVED]
+        if len(comparable) > 1:
             self._count_copies(comparable, has_common_drift=bool(task.algorithm or asked.get("weight_decay")))
 
     def _count_if_stale(self, update: _Update, rounding: float, is_noisy: bool) -> None:

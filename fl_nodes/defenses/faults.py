@@ -316,11 +316,14 @@ class Localiser:
                     if model := load(record):
                         on_update(record, update := flatten(model, tensors) - origin)
                         traces[record.node_id] = judge.trace_with_buffers(update, model)
-        if len(traces) < LEAST_CLIENTS:
-            self.miss([Claim.of(record) for record in published])
-            return {}
         stale = with_stale_variates(task, round)
         claims = [replace(Claim.of(r), has_stale_variate=r.node_id in stale) for r in round.local_records(traces)]
+        if len(traces) < LEAST_CLIENTS:
+            # Only the first updates are uncorrected. Later ones may be far shorter than a newcomer's will be.
+            if traces and has_variates(task) and not (self.first or round.global_record.record.included):
+                self.see(judge, list(traces.values()), claims)
+            self.miss([Claim.of(record) for record in published])
+            return {}
         return dict(zip(traces, self.see(judge, list(traces.values()), claims), strict=True))
 
     def miss(self, claims: Sequence[Claim]) -> None:
@@ -329,7 +332,7 @@ class Localiser:
             self._missed_loss = _median([claim.loss for claim in claims])
 
     def see(self, judge: Judge, traces: Sequence[Trace], claims: Sequence[Claim]) -> list[Verdict]:
-        """Judge a round from its traces."""
+        """Judge a round from its traces. Fewer than `LEAST_CLIENTS` get no verdicts, but may set the first scale."""
         task, now, loss = judge.task, Scale.of(traces), _median([claim.loss for claim in claims])
         if task and task.schedule:
             now = replace(now, learning_rate=_median([claim.learning_rate for claim in claims]))
@@ -339,7 +342,7 @@ class Localiser:
         if first and first.learning_rate and now.learning_rate:  # After a warm-up, every update is longer.
             first = first.times(max(1.0, now.learning_rate / first.learning_rate))
         self.first, self.longest = self.first or now, _LONGEST * max(now.length, (first or now).length)
-        return judge.verdicts(traces, claims, first)
+        return judge.verdicts(traces, claims, first) if len(traces) >= LEAST_CLIENTS else []
 
     def _estimated_first(self, judge: Judge, now: Scale, loss: float) -> Scale | None:
         """Estimate the scale of the round in which training began, if this is not it."""

@@ -49,15 +49,21 @@ def test_an_accuracy_over_a_few_steps_says_nothing_of_the_sample_count(tmp_path)
     assert suspected(played) == set() and [note.code for note in played.audit().notes] == ["stale-variates"]
 
 
-@pytest.mark.parametrize("attack", [None, "free-ride", "scale"])
-def test_an_outdated_control_variate_makes_no_client_faulty(tmp_path, attack):
+@pytest.mark.parametrize(("seed", "attack"), [(6, None), (9, None), (9, "free-ride"), (9, "scale")])
+def test_an_outdated_control_variate_makes_no_client_faulty(tmp_path, seed, attack):
+    """Under seed 6 a newcomer's update is 6 times the others' length. Under 9, a returning client's is reversed."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(600, 10)) + 2 * (y := rng.integers(2, size=(600, 1)))
     np.savetxt(tmp_path / "table.csv", np.c_[x, y], "%g", ",", header=",".join([*"abcdefghij", "label"]), comments="")
-    keys = {"algorithm": "scaffold", "server": {"optimizer": "momentum"}, "clients": {"count": 5, "per_round": 3}}
+    keys = {"algorithm": "scaffold", "server": {"optimizer": "momentum"}, "clients": {"count": 4, "availability": 0.6}}
     attacks = [{"name": attack, "clients": ["client-1"], "from_round": 2}] if attack else []
     played = play(
-        tmp_path, data={"name": "csv", "path": str(tmp_path / "table.csv")}, rounds=8, attacks=attacks, **keys
+        tmp_path,
+        data={"name": "csv", "path": str(tmp_path / "table.csv")},
+        rounds=8,
+        attacks=attacks,
+        seed=seed,
+        **keys,
     )
     assert {client for _, client in suspected(played)} == ({"client-1"} if attack else set())
 
@@ -94,6 +100,7 @@ def test_updates_that_round_to_almost_nothing_are_neither_empty_nor_copies(tmp_p
         model=f"{tmp_path / 'models.py'}:coarse",
         clients={"count": count, "learning_rate": 0.002, "schedule": {"name": "step", "every": 1}},
         rounds=7,
+        seed=2,
         defenses=defenses,
         attacks=[{"name": "free-ride", "clients": ["client-1"]}] * free_riders,
     )

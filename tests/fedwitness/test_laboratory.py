@@ -177,7 +177,8 @@ def test_nor_does_one_that_draws_when_it_is_built(run, own):
 def test_a_cheat_is_proved_under_a_users_rule_that_remembers(run):
     server = {"aggregator": f"{EXAMPLES / 'my_aggregator.py'}:WithMomentum"}
     result = run(rounds=3, server=server, attacks=[{"name": "replace-global", "from_round": 2}])
-    assert [(f.code, f.round_id) for f in result.audit.findings] == [("wrong-aggregate", 2), ("wrong-aggregate", 3)]
+    assert [(f.code, f.round_id) for f in result.audit.findings] == [("wrong-aggregate", 2)]
+    assert [(f.code, f.round_id) for f in result.audit.unchecked] == [("aggregate", 3)]  # Its state is unknown by then.
 
 
 @pytest.mark.parametrize(("aggregator", "defenses"), [("krum", []), ("krum", ["nnm"]), ("bulyan", [])])

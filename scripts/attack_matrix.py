@@ -53,7 +53,7 @@ CLEAN_SPLITS = [
     {"partition": {"name": "shards", "per_client": 2}},
     {"partition": {"name": "target-class", "holders": 2}, "samples_per_client": 300},
 ]
-_REJECTIONS = ("record-refused", "damaged", "wrong-digest", *get_args(records.FileFault))
+_REJECTIONS = ("record-refused", "damaged", "wrong-digest", "too-large", *get_args(records.FileFault))
 
 
 def attacked(name: str, entry: Scenario | None = None, **settings: Any) -> Scenario:

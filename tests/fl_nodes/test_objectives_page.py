@@ -25,7 +25,7 @@ def test_a_run_stops_at_the_chosen_metric(tmp_path):
 def test_the_own_objective_trains_and_audits(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "focal.py", example("python", 0))
-    played = play(tmp_path, **yaml.safe_load(example("yaml", 1)))
+    played = play(tmp_path, **yaml.safe_load(example("yaml", 2)))
     first, *_, last = played.rounds
     assert last.loss < first.loss and last.scores["top_2"] > max(first.scores["top_2"], last.accuracy)
     assert played.audit().verdict == "valid"

@@ -27,6 +27,7 @@ DESCRIPTIONS: dict[Targets, str] = {
     "tokens": "the next token at each place of a text",
 }
 REGRESSION_HINT = "To predict a number, set objective: regression."
+_MOST_LIKELY_CLASSES = 20
 
 Array = NDArray[Any]
 
@@ -115,3 +116,8 @@ _CHECKS: dict[Targets, Callable[[Array, Array, int, str], tuple[Array, int]]] = 
     "labels": _labels,
     "tokens": _tokens,
 }
+
+
+def are_many_with_gaps(count: int, span: float) -> bool:
+    """Whether `count` distinct labels within `span` are too many, and too far apart, to be classes."""
+    return _MOST_LIKELY_CLASSES < count <= span

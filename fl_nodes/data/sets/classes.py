@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 from .. import meaning
 from ..notes import some
 from ..samples import DataSet, Samples
-from ..targets import REGRESSION_HINT
+from ..targets import REGRESSION_HINT, are_many_with_gaps
 
 LABEL = "y"
-_MOST_LIKELY_CLASSES = 20
 
 
 def numbered_set(
@@ -30,7 +29,7 @@ def numbered_set(
     train, test = (Samples(part.x, np.searchsorted(labels, part.y), part.groups) for part in (train, test))
     note = f"Numbered the labels {some(list(map(str, labels)))} as the classes 0 to {len(labels) - 1}."
     # Many labels with gaps between them are more often measurements.
-    if _MOST_LIKELY_CLASSES < len(labels) <= int(labels[-1]) - int(labels[0]):
+    if are_many_with_gaps(len(labels), int(labels[-1]) - int(labels[0])):
         note += f" {REGRESSION_HINT}"
     return replace(
         make(train, test, len(labels)),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from .. import meaning
 from ..notes import counted, some
 from ..samples import DataError
-from ..targets import REGRESSION_HINT, Array
+from ..targets import REGRESSION_HINT, Array, are_many_with_gaps
 from .arrow import pa, pc
 from .categories import MAX_CATEGORIES, CategoryColumn, Coded
 from .csv_file import PADDING, CsvFile, folded, tidy
@@ -18,7 +18,6 @@ from .spelling import read_number
 from .stray_rows import require_no_totals, require_real_classes
 
 _TRUTH = dict.fromkeys(("yes", "y", "true", "t"), 1) | dict.fromkeys(("no", "n", "false", "f"), 0)
-_MOST_LIKELY_CLASSES = 20
 
 
 @dataclass(frozen=True)
@@ -181,7 +180,7 @@ def _look_measured(values: Sequence[str | float | None]) -> bool:
     numbers = [value for value in values if isinstance(value, float)]
     if len(numbers) < len(values) or len(numbers) <= 2:
         return False
-    are_many = _MOST_LIKELY_CLASSES < len(numbers) <= max(numbers) - min(numbers)
+    are_many = are_many_with_gaps(len(numbers), max(numbers) - min(numbers))
     return are_many or len(numbers) >= MAX_CATEGORIES or not all(number.is_integer() for number in numbers)
 
 

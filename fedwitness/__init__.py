@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .debugger.session import Debugger, debug
     from .debugger.stops import Stop
     from .errors import DamagedLedger, FedwitnessError, InputError, RunFailed
+    from .evidence_folder.writing import Evidence, evidence
     from .fl_nodes.algorithms.base import Algorithm, BroadcastContext, ClientContext, ServerContext
     from .fl_nodes.algorithms.optimizers import ServerOptimizer
     from .fl_nodes.data.samples import DataSet, Samples
@@ -53,6 +54,7 @@ _HOMES = {
     ".debugger.session": ("Debugger", "debug"),
     ".debugger.stops": ("Stop",),
     ".errors": ("DamagedLedger", "FedwitnessError", "InputError", "RunFailed"),
+    ".evidence_folder.writing": ("Evidence", "evidence"),
     ".fl_nodes.algorithms.base": ("Algorithm", "BroadcastContext", "ClientContext", "ServerContext"),
     ".fl_nodes.algorithms.optimizers": ("ServerOptimizer",),
     ".fl_nodes.data.samples": ("DataSet", "Samples"),
@@ -95,6 +97,7 @@ __all__ = [
     "Defense",
     "Delay",
     "Drop",
+    "Evidence",
     "FedwitnessError",
     "Finding",
     "Forward",
@@ -129,6 +132,7 @@ __all__ = [
     "catalogue",
     "debug",
     "demo",
+    "evidence",
     "ledger",
     "load_model",
     "localize",

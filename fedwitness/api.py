@@ -65,7 +65,7 @@ def audit(
     secret: PathLike | None = None,
     see: "Callable[[Entry], None]" = lambda entry: None,
 ) -> "AuditReport":
-    """Audit a run folder.
+    """Audit a run folder or an evidence folder.
 
     Only a `checkpoint` kept elsewhere, or one that the account `anchor` sent to the EVM node `rpc`, can show
     a history cut short or signed anew. With `network`, the blocks come from that live Fabric channel, and

@@ -13,18 +13,20 @@ from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 
 from ..errors import InputError
 from ..runs.entries import Entry, replay
+from ..runs.evidence_manifest import Manifest
 from ..runs.folder import PathLike, RunFolder
 from ..runs.stored_ledger import verified_blocks
 from ..settings.groups import PlugIn
 from .anchoring import CheckpointComparison, read_anchors, read_checkpoint
 from .files import ModelFiles
 from .findings import AuditReport, Location
+from .left_out import merge_left_out
 from .refusals import Refusals
 from .sources import BlockSource, block_source, folder_to_audit
 from .supplied import Supplied
 from .tasks import Tasks
 
-CODES = ("after-damage", "audit-failed", "no-task", "live-channel")
+CODES = ("after-damage", "audit-failed", "no-task", "live-channel", "left-out")
 
 # What the largest block needs, read and parsed.
 _SPARE_BYTES = 256 * 2**20
@@ -42,7 +44,7 @@ def audit(
     secret: PathLike | None = None,
     see: Callable[[Entry], None] = lambda entry: None,
 ) -> AuditReport:
-    """Audit a run folder.
+    """Audit a run folder or an evidence folder.
 
     Only a `checkpoint` kept elsewhere, or one that the account `anchor` sent to the EVM node `rpc`, can show
     a history cut short or signed anew. With `network`, the blocks come from that live Fabric channel, and
@@ -57,11 +59,12 @@ def audit(
     folder, report = folder_to_audit(run, network), AuditReport()
     channel = None if network is None else Path(network).expanduser()
     try:
+        manifest = Manifest.of(folder)
         supplied, comparisons = Supplied.read(rules, secret), _comparisons(checkpoint, anchor, rpc, report)
         source = block_source(
             folder, channel, task, [kept for comparison in comparisons for kept in comparison.checkpoints]
         )
-        blocks = _compared(source.read(), comparisons, report, is_live=channel is not None)
+        blocks = compared_blocks(source.read(), comparisons, report, is_live=channel is not None)
         with closing(ModelFiles(folder, report)) as files:
             try:
                 tasks = Tasks(files, supplied, report, lambda: replay(source.read(), source.scope))
@@ -69,6 +72,8 @@ def audit(
             except BrokenChain as damage:
                 _report_damage(damage, report)
             files.check_the_rest()
+        if manifest:
+            merge_left_out(manifest, report)
         if channel:
             _note_channel(source, report)
     except (InputError, KeyboardInterrupt):
@@ -84,10 +89,10 @@ def chain_damage(folder: RunFolder, checkpoints: Sequence[Checkpoint], network: 
     name = "The export" if network else "The run's checkpoint"
     comparisons = [CheckpointComparison(name, checkpoints, report)] if checkpoints else []
     try:
-        for _ in _compared(verified_blocks(folder, network), comparisons, report, is_live=network is not None):
+        for _ in compared_blocks(verified_blocks(folder, network), comparisons, report, is_live=network is not None):
             pass
     except BrokenChain as damage:
-        return _in_words(damage)
+        return damage_in_words(damage)
     return next((finding.message for finding in (*report.findings, *report.unchecked)), None)
 
 
@@ -110,7 +115,7 @@ def _report_damage(damage: BrokenChain, report: AuditReport) -> None:
     report.current_task = None
     at = Location(block=damage.block)
     report.add(
-        at.proof(damage.code, None, _in_words(damage)),
+        at.proof(damage.code, None, damage_in_words(damage)),
         at.unchecked("after-damage", None, "Nothing from the damage on can be trusted, so it was not read."),
     )
 
@@ -150,9 +155,13 @@ def _audit_tasks(
         report.add(Location().unchecked("no-task", None, message))
 
 
-def _compared(
-    blocks: Iterator[VerifiedBlock], comparisons: list[CheckpointComparison], report: AuditReport, is_live: bool = False
+def compared_blocks(
+    blocks: Iterator[VerifiedBlock],
+    comparisons: Sequence[CheckpointComparison],
+    report: AuditReport,
+    is_live: bool = False,
 ) -> Iterator[VerifiedBlock]:
+    """Yield the blocks, while counting them in `report` and comparing them with the checkpoints."""
     for block in blocks:
         report.checked.update(blocks=1, transactions=len(block.transactions))
         for comparison in comparisons:
@@ -162,5 +171,6 @@ def _compared(
         comparison.end(is_live=is_live)
 
 
-def _in_words(damage: BrokenChain) -> str:
+def damage_in_words(damage: BrokenChain) -> str:
+    """Return a sentence that says where and how the chain is broken."""
     return f"{'The ledger' if damage.block is None else f'Block {damage.block}'} is damaged: {damage}."

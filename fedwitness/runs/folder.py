@@ -16,7 +16,7 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The paths inside a run's folder, or a deployed role's."""
+    """The paths inside a run's folder, an evidence folder or a deployed role's folder."""
 
     path: Path
 
@@ -36,6 +36,10 @@ class RunFolder:
     @property
     def repair(self) -> Path:
         return self.path / "repair.json"
+
+    @property
+    def evidence_manifest(self) -> Path:
+        return self.path / "evidence.json"
 
     @property
     def metrics(self) -> Path:

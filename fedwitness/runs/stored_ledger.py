@@ -1,6 +1,7 @@
 """Reads a run's ledger, embedded or on Fabric, as a stream of verified blocks."""
 
 import os
+import shutil
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -9,7 +10,7 @@ from pathlib import Path
 from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.embedded import storage
 from fedwitness.ledger_gateway.embedded.blocks import ChainVerifier
-from fedwitness.ledger_gateway.ledger import FABRIC_MANIFEST, CannotOpenLedger, VerifiedBlock
+from fedwitness.ledger_gateway.ledger import FABRIC_MANIFEST, BrokenChain, CannotOpenLedger, VerifiedBlock
 
 from ..errors import InputError
 from ..extras import needing
@@ -41,7 +42,7 @@ def block_reader(folder: RunFolder) -> Callable[[], Iterator[VerifiedBlock]]:
             manifest = block_files.Manifest.read(folder.ledger)
             exported = chain.verified_blocks(block_files.arriving_blocks(folder.ledger), manifest)
 
-    def news() -> Iterator[VerifiedBlock]:
+    def new_blocks() -> Iterator[VerifiedBlock]:
         nonlocal read
         with _opening():
             if not is_fabric:
@@ -50,7 +51,7 @@ def block_reader(folder: RunFolder) -> Callable[[], Iterator[VerifiedBlock]]:
             for read in range(read + 1, block_files.height_of(folder.ledger) + 1):  # noqa: B007, B020
                 yield next(exported)
 
-    return news
+    return new_blocks
 
 
 def verified_blocks(folder: RunFolder, network: Path | None = None) -> Generator[VerifiedBlock, None, None]:
@@ -111,6 +112,22 @@ def current_checkpoint(folder: RunFolder) -> Checkpoint:
         from fedwitness.ledger_gateway.fabric.block_files import take_checkpoint
 
         return take_checkpoint(folder.ledger)
+
+
+def copy_blocks(source: RunFolder, target: RunFolder) -> None:
+    """Copy the blocks that a ledger has now, unverified, and nothing else in its folder. Its writer may be running."""
+    with _opening():
+        if not _is_fabric(source):
+            storage.copy_ledger(source.ledger, target.ledger)
+            return
+        from fedwitness.ledger_gateway.fabric.block_files import Manifest, block_path, height_of
+
+        block_path(target.ledger, 0).parent.mkdir(parents=True)
+        Manifest.read(source.ledger).write(target.ledger)
+        for number in range(height_of(source.ledger)):
+            if not (block := block_path(source.ledger, number)).is_file():
+                raise BrokenChain("block-missing", number, f"there is no file {block.name}")
+            shutil.copyfile(block, block_path(target.ledger, number))
 
 
 def _is_fabric(folder: RunFolder) -> bool:

@@ -121,9 +121,32 @@ def ledger(
 
 
 @app.command()
+def evidence(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a deployed server's folder.")],
+    folder: Annotated[Path, typer.Option("--out", metavar="DIR", help="A new or empty folder, outside RUN.")],
+    with_local_models: Annotated[
+        bool, typer.Option("--with-local-models", help="Add the clients' own models, which can reveal their data.")
+    ] = False,
+    ledger: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Take the ledger from this folder, such as the gateway's.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write what an auditor needs into a folder, and list what it holds."""
+    from .evidence_listing import print_evidence
+
+    written = fedwitness.evidence(run, folder, with_local_models=with_local_models, ledger=ledger)
+    if as_json:
+        print_json(written.as_json())
+    else:
+        print_evidence(written)
+
+
+@app.command()
 def audit(
     run: Annotated[
-        Path | None, typer.Argument(metavar="RUN", help="A run folder. With --network, only its nodes/ are needed.")
+        Path | None,
+        typer.Argument(metavar="RUN", help="A run or evidence folder. With --network, it needs only nodes/."),
     ] = None,
     checkpoint: Checkpoint = None,
     anchor: Annotated[

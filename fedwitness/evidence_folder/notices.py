@@ -1,0 +1,75 @@
+"""Says what the sender of an evidence folder should know before handing it over."""
+
+from collections.abc import Iterator, Sequence
+
+from fedwitness.chaincode import records
+
+from ..runs.evidence_manifest import ListedFile
+from .selection import Selection
+
+_MOST_NAMED = 5
+
+
+def notices(
+    selection: Selection, held: Sequence[ListedFile], missing: Sequence[ListedFile], *, with_local_models: bool
+) -> Iterator[str]:
+    """Yield a few sentences on what the folder reveals, what it lacks, and what else the auditor needs."""
+    tasks, held_kinds = list(selection.tasks.values()), {file.kind for file in held}
+    has_local_models = any(file.kind == "local-model" for file in selection.files.values())
+    if held_kinds & {"local-model", "client-payload", "single-client-model"}:
+        yield "It holds the clients' own models, from which their training data can be recovered."
+    yield from _single_clients(selection, with_local_models)
+    if "server-model" in held_kinds:
+        yield "It holds models that the server trained on its own samples, which they can reveal."
+    if has_local_models and not with_local_models:
+        yield (
+            "The task has no secure aggregation, so its averages cannot be recomputed without the clients' models, "
+            "and an audit will say `incomplete`. --with-local-models adds them, but they can reveal the clients' data."
+        )
+    else:
+        yield from _what_a_replay_needs(tasks)
+    if missing:
+        yield _missing(missing, tasks, has_models=bool(held))
+
+
+def _single_clients(selection: Selection, with_local_models: bool) -> Iterator[str]:
+    if files := [file for file in selection.files.values() if file.kind == "single-client-model"]:
+        which = [f"round {file.round_id} ({_some(records.in_node_order(file.clients))})" for file in files]
+        fate = "They are held." if with_local_models else "They are left out."
+        yield f"These global models are one client's own model, or give it away: {_some(which)}. {fate}"
+
+
+def _what_a_replay_needs(tasks: list[records.Task]) -> Iterator[str]:
+    declared = (
+        rule
+        for task in tasks
+        for rule in (
+            task.cohort_rule,
+            task.aggregator,
+            *task.defenses,
+            task.algorithm,
+            task.server_optimizer,
+            task.schedule,
+        )
+    )
+    if own := list(dict.fromkeys(rule.name for rule in declared if rule and rule.source_sha256)):
+        yield f"It holds no code. To replay {_some(own)}, the auditor needs your files, for --rule."
+    if any(task.secret_sha256 for task in tasks):
+        yield (
+            "It does not hold the server's noise.secret, without which an audit says `incomplete`. "
+            "Whoever has that secret can remove the privacy noise from every global model."
+        )
+
+
+def _missing(missing: Sequence[ListedFile], tasks: list[records.Task], *, has_models: bool) -> str:
+    lack = f"The source lacks {len(missing)} of the files that belong in it."
+    if not has_models:
+        return f"{lack} A gateway has only the ledger: name the server's folder as RUN, and this one with --ledger."
+    if (kept := tasks[-1].keep_models) != "all":
+        return f"{lack} The task keeps only the models of its last {kept} rounds."
+    return lack
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more

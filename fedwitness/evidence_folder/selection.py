@@ -1,0 +1,105 @@
+"""Decides from a ledger's records alone which files an evidence folder holds."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from fedwitness.chaincode import records
+
+from ..runs.evidence_manifest import FileKind
+
+# A file that records name in several roles counts as the last of them here, which is the most revealing.
+_LEAST_TO_MOST_REVEALING: tuple[FileKind, ...] = (
+    "server-payload",
+    "server-model",
+    "scores",
+    "masked-vector",
+    "disputed-vector",
+    "sum",
+    "frozen-tensors",
+    "global-model",
+    "client-payload",
+    "local-model",
+    "single-client-model",
+)
+_ALWAYS_HELD = ("global-model", "frozen-tensors", "sum", "disputed-vector")
+# Only a replay of the round reads these. They can reveal the server's data, or something of single clients.
+_FOR_REPLAY = ("server-payload", "server-model", "scores")
+
+
+@dataclass(slots=True)
+class NamedFile:
+    """A file that the ledger names, with the node and the round of the first record that does."""
+
+    sha256: str
+    kind: FileKind
+    node_id: str
+    round_id: int | None
+    #: The nodes in whose folders an audit looks for it, the server first.
+    holders: list[str]
+    is_of_secure_task: bool
+    #: For a `single-client-model`: the clients whose own model it is, or gives away.
+    clients: set[str] = field(default_factory=set)
+
+    @property
+    def is_held_by_default(self) -> bool:
+        return self.kind in _ALWAYS_HELD or (self.kind in _FOR_REPLAY and self.is_of_secure_task)
+
+
+class Selection:
+    """The tasks of a ledger, and the files that its records name, by digest."""
+
+    def __init__(self, accepted: Iterable[records.Record]) -> None:
+        self.tasks: dict[str, records.Task] = {}
+        self.files: dict[str, NamedFile] = {}
+        self._global_records: dict[str, tuple[str, int]] = {}
+        self._signers: dict[str, set[str]] = defaultdict(set)
+        # Round and base model -> the digest and the included clients of each global model made from them.
+        self._closings: dict[tuple[int, str | None], list[tuple[str, set[str]]]] = defaultdict(list)
+        for record in accepted:
+            self._add(record)
+        for sha256 in self._global_records.keys() & self._signers.keys():
+            self._mark_single_client(sha256, self._signers[sha256])
+
+    def _add(self, record: records.Record) -> None:
+        if isinstance(record, records.Task):
+            self.tasks[record.task_id] = record
+            if frozen := record.model.frozen:
+                self._name("frozen-tensors", frozen.sha256, record)
+        elif isinstance(record, records.GlobalModel):
+            self._add_global(record)
+        elif isinstance(record, records.LocalModel):
+            self._name("local-model", record.sha256, record)
+            self._name("client-payload", record.payload and record.payload.sha256, record)
+            self._signers[record.sha256].add(record.node_id)
+
+    def _add_global(self, record: records.GlobalModel) -> None:
+        self._name("global-model", record.sha256, record)
+        self._name("server-payload", record.payload and record.payload.sha256, record)
+        self._name("server-model", record.root_sha256, record)
+        self._name("scores", record.scores_sha256, record)
+        self._global_records.setdefault(record.sha256, (record.node_id, record.round_id))
+        included = set(record.included)
+        # The digest need not be the client's: a server's learning rate or optimiser only rescales the update.
+        if len(included) == 1:
+            self._mark_single_client(record.sha256, included)
+        # A repair closes a round again. Two averages that differ by one client give away that client's model.
+        earlier_closings = self._closings[record.round_id, record.base_sha256]
+        for sha256, earlier in earlier_closings:
+            if earlier and included and len(differing := earlier ^ included) == 1:
+                self._mark_single_client(sha256, differing)
+        earlier_closings.append((record.sha256, included))
+
+    def _name(self, kind: FileKind, sha256: str | None, record: records.Record) -> None:
+        if sha256 is None:
+            return
+        task, round_id = self.tasks[record.task_id], getattr(record, "round_id", None)
+        is_secure = bool(getattr(task, "secure", None))
+        file = self.files.setdefault(sha256, NamedFile(sha256, kind, record.node_id, round_id, [], is_secure))
+        file.kind = max(file.kind, kind, key=_LEAST_TO_MOST_REVEALING.index)
+        file.holders = list(dict.fromkeys([*file.holders, task.node_id, record.node_id]))
+
+    def _mark_single_client(self, sha256: str, clients: set[str]) -> None:
+        file = self.files[sha256]
+        file.kind, (file.node_id, file.round_id) = "single-client-model", self._global_records[sha256]
+        file.clients |= clients

@@ -1,0 +1,244 @@
+"""`fedwitness.evidence`: verifies a run's ledger and files, and copies those that an auditor needs."""
+
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedwitness.chaincode import records
+from fedwitness.fl_nodes.exchange.store import models_folder
+from fedwitness.ledger_gateway.ledger import BrokenChain
+
+from ..auditing.anchoring import CheckpointComparison, read_checkpoint
+from ..auditing.audit import compared_blocks, damage_in_words
+from ..auditing.files import ModelFiles
+from ..auditing.findings import AuditReport, Location
+from ..errors import DamagedLedger, InputError
+from ..runs.entries import replay
+from ..runs.evidence_manifest import ListedFile, Manifest
+from ..runs.folder import PathLike, RunFolder, write_json
+from ..runs.stored_ledger import copy_blocks, current_checkpoint, tasks_in_scope, verified_blocks
+from ..version import __version__
+from .notices import notices
+from .selection import NamedFile, Selection
+
+_ON_FABRIC = "The ledger is the whole Fabric channel, with its configuration and every other transaction on it."
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """An evidence folder that was written. It can be passed wherever a run's folder can."""
+
+    folder: Path
+    manifest: Manifest
+
+    def as_json(self) -> dict[str, Any]:
+        """Return what `fedwitness evidence --json` prints."""
+        return self.manifest.model_dump(exclude_none=True) | {"folder": str(self.folder)}
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        lists = (f"{len(getattr(self.manifest, name))} {name}" for name in ("files", "left_out", "missing"))
+        return f"<Evidence in {self.folder}: {', '.join(lists)}>"
+
+
+def evidence(
+    run: PathLike, out: PathLike, *, with_local_models: bool = False, ledger: PathLike | None = None
+) -> Evidence:
+    """Write what an auditor needs into `out`, a new or empty folder outside the run.
+
+    It holds no client's own model unless `with_local_models` is true. For a deployed task, `run` is the server's
+    folder and `ledger` the gateway's. Both may be in use.
+
+    Raises `InputError` for bad input, and `DamagedLedger` if a block or a file was changed. Nothing is written then.
+    """
+    source, ledger_source = _sources(run, ledger)
+    folder = Path(out).expanduser()
+    _require_usable_out(folder, source, ledger_source)
+    if with_local_models and (earlier := Manifest.of(source)) and not earlier.with_local_models:
+        raise InputError(f"{source.path} is evidence without local models. Name the run that it was written from.")
+    with _new_folder(folder) as target:
+        selection = _copy_ledger(ledger_source, target)
+        found = _intact_copies(selection, source)
+        if ledger is not None and selection.files and not found:
+            raise InputError(f"{source.path} has no file that the ledger in {ledger_source.path} names")
+        held, left_out, missing = [], [], []
+        for file in selection.files.values():
+            if not (with_local_models or file.is_held_by_default):
+                left_out.append(_listed(file))
+            elif file.sha256 in found and (copy := _copy_file(found[file.sha256], source, target)):
+                held.append(_listed(file, path=copy.relative_to(target.path).as_posix(), size=copy.stat().st_size))
+            else:
+                missing.append(_listed(file))
+        is_on_fabric = tasks_in_scope(target) is not None
+        manifest = Manifest(
+            written_by=f"fedwitness {__version__}",
+            with_local_models=with_local_models,
+            tasks=list(selection.tasks),
+            checkpoint=current_checkpoint(target),
+            notices=[
+                *notices(selection, held, missing, with_local_models=with_local_models),
+                *[_ON_FABRIC] * is_on_fabric,
+            ],
+            files=held,
+            left_out=left_out,
+            missing=missing,
+        )
+        write_json(target.checkpoint, manifest.checkpoint.model_dump())
+        manifest.write(target)
+    return Evidence(folder, manifest)
+
+
+def default_files(run: PathLike) -> dict[str, Path]:
+    """Return, by digest, the run's files that an evidence folder holds by default, beside the whole ledger.
+
+    It writes nothing, and hashes no file.
+    """
+    folder = RunFolder.existing(run)
+    with _refusing_damage(folder):
+        selection = _read_selection(folder)
+    return {
+        file.sha256: path
+        for file in selection.files.values()
+        if file.is_held_by_default
+        for holder in reversed(file.holders)
+        if (path := models_folder(folder.nodes, holder) / records.weights_file(file.sha256)).is_file()
+    }
+
+
+def _sources(run: PathLike, ledger: PathLike | None) -> tuple[RunFolder, RunFolder]:
+    """Return the folder with the models, and the one with the ledger."""
+    source = RunFolder(Path(run).expanduser())
+    if ledger is None:
+        if source.nodes.is_dir() and not source.ledger.is_dir():
+            raise InputError(f"{source.path} holds no ledger/. Name the gateway's folder with --ledger.")
+        return source, RunFolder.existing(run)
+    if not source.nodes.is_dir():
+        raise InputError(f"{source.path} holds no nodes/. With --ledger, RUN is the server's folder.")
+    ledger_source = RunFolder(Path(ledger).expanduser())
+    if not ledger_source.ledger.is_dir():
+        raise InputError(f"--ledger: {ledger_source.path} holds no ledger/. Name the gateway's folder.")
+    return source, ledger_source
+
+
+def _require_usable_out(out: Path, *sources: RunFolder) -> None:
+    for source in sources:
+        if out.resolve().is_relative_to(source.path.resolve()):
+            raise InputError(
+                f"--out: {out} is inside {source.path}, which has private files. Name a folder outside it."
+            )
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"--out: {out} is not an empty folder. Name a new one.")
+    if not (parent := _nearest_existing(out.resolve())).is_dir():
+        raise InputError(f"--out: {parent} is not a folder")
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+@contextmanager
+def _new_folder(out: Path) -> Iterator[RunFolder]:
+    """Yield a draft, whose content becomes `out` only if the block succeeds."""
+    out = out.resolve()
+    parent = _nearest_existing(out)
+    draft = RunFolder(parent / f".evidence-{secrets.token_hex(4)}.part")
+    try:
+        draft.path.mkdir()
+    except OSError as error:
+        raise InputError(f"--out: cannot write in {parent}: {error.strerror}") from None
+    try:
+        yield draft
+        if parent == out:
+            # It may be a mount point or the current folder, so it is not replaced. Without ledger/ nothing reads it.
+            for path in sorted(draft.path.iterdir(), key=lambda path: path == draft.ledger):
+                path.rename(out / path.name)
+        else:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            draft.path.rename(out)
+    finally:
+        shutil.rmtree(draft.path, ignore_errors=True)
+
+
+def _copy_ledger(source: RunFolder, target: RunFolder) -> Selection:
+    """Copy the blocks, and verify the copy, so that the selection is of exactly those blocks while the run goes on."""
+    report, comparisons = AuditReport(), []
+    # The evidence gets a new checkpoint, which would hide a ledger that was cut short of this one.
+    if source.checkpoint.exists():
+        comparisons.append(CheckpointComparison("Its checkpoint.json", [read_checkpoint(source.checkpoint)], report))
+    with _refusing_damage(source):
+        copy_blocks(source, target)
+        selection = _read_selection(target, *comparisons)
+    if report.findings:
+        raise _damaged(source, report.findings[0].message)
+    if not selection.tasks:
+        raise InputError(f"the ledger in {source.path} holds no task yet")
+    return selection
+
+
+def _read_selection(folder: RunFolder, *comparisons: CheckpointComparison) -> Selection:
+    def accepted() -> Iterator[records.Record]:
+        blocks = compared_blocks(verified_blocks(folder), comparisons, AuditReport())
+        for entry in replay(blocks, tasks_in_scope(folder)):
+            if entry.refusal:
+                raise BrokenChain("refused-transaction", entry.block, str(entry.refusal))
+            if not entry.invalid:
+                yield entry.transaction.record
+
+    return Selection(accepted())
+
+
+def _intact_copies(selection: Selection, source: RunFolder) -> dict[str, Path]:
+    """Return a path for each file that the source has. It hashes those left out too, or their damage would vanish."""
+    report, found = AuditReport(), dict[str, Path]()
+    with closing(ModelFiles(source, report)) as files:
+        for file in selection.files.values():
+            for copy in files.copies(file.sha256, file.holders):
+                report.add(*files.damage(copy, Location()))
+                if copy.is_intact:
+                    found.setdefault(file.sha256, copy.path)
+                elif copy.error and copy.path.exists():
+                    raise InputError(f"cannot read {copy.path}: {copy.error}")
+        files.check_the_rest()
+    if report.findings:
+        raise _damaged(source, report.findings[0].message)
+    return found
+
+
+def _copy_file(path: Path, source: RunFolder, target: RunFolder) -> Path | None:
+    """Copy a file to the same place in `target`. Returns None if a live run has pruned it meanwhile."""
+    copy = target.path / path.relative_to(source.path)
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        return shutil.copyfile(path, copy)
+    except FileNotFoundError:
+        return None
+
+
+def _listed(file: NamedFile, path: str | None = None, size: int | None = None) -> ListedFile:
+    return ListedFile(
+        kind=file.kind,
+        sha256=file.sha256,
+        node_id=file.node_id,
+        round_id=file.round_id,
+        path=path,
+        size=size,
+        clients=records.in_node_order(file.clients) or None,
+    )
+
+
+@contextmanager
+def _refusing_damage(source: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except BrokenChain as damage:
+        raise _damaged(source, damage_in_words(damage)) from None
+
+
+def _damaged(source: RunFolder, why: str) -> DamagedLedger:
+    return DamagedLedger(f"{source.path} is damaged, so no evidence was written. {why} Audit it.")

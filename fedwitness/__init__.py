@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from .simulation.run_result import RunResult
     from .sweeps.results import SweepResult
 
-# Loaded on first use, so that a command pays only for what it needs.
-_HOMES = {
+# Each public name's module. It is imported on first use, so that a command loads only what it needs.
+_MODULES = {
     ".anchors": ("anchor",),
     ".api": ("audit", "demo", "report", "resume", "run"),
     ".attacks.base": (
@@ -143,9 +143,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
+    for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(home, __name__), name)
+            return getattr(import_module(module, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -120,14 +120,14 @@ def demo(out: PathLike | None = None) -> "RunResult":
 
 
 def runnable(plan: "Plan", ray: str | None) -> "Plan":
-    """Return the plan, unless `ray` is given and it is no sweep."""
+    """Return the plan. Raises `InputError` if `ray` is given and the plan is not a sweep."""
     if ray and not plan.axes:
         raise InputError(f"{plan.origin.label}: --ray spreads the runs of a sweep, and this scenario has no sweep")
     return plan
 
 
 def is_sweep(folder: PathLike, ray: str | None = None) -> bool:
-    """Whether the folder holds a sweep. With `ray`, it must."""
+    """Return whether the folder holds a sweep. Raises `InputError` if `ray` is given and it does not."""
     from .sweeps.sweep import PLAN_FILE
 
     found = (Path(folder).expanduser() / PLAN_FILE).exists()

@@ -26,13 +26,13 @@ class Copy:
     digest: str | None
     #: Whether that is the digest in its name.
     is_intact: bool = False
-    #: The same for all hard links to the file.
+    #: Identifies the file on disk, so it is the same for all hard links to the file.
     identity: str = ""
     error: str | None = None
 
 
 class ModelFiles:
-    """The files of one folder, for all its tasks."""
+    """Finds and hashes the model files of one folder, for all its tasks, and reports those that are damaged."""
 
     codes = ("model-damaged", "model-unreadable")
 

@@ -45,30 +45,30 @@ def block_source(
         return BlockSource(partial(verified_blocks, folder, network), tasks_in_scope(folder))
     if task is None and not checkpoints:
         return BlockSource(partial(channel_blocks, network), None)
-    lines: dict[str, list[str]] = {}
+    ancestry: dict[str, list[str]] = {}
     with suppress(BrokenChain):  # The audit itself reports it.
-        _list_tasks(network, lines)
-        if task is not None and task not in lines:
-            raise InputError(f"the channel has no task {task!r:.70}. {suggestion(task, list(lines)[-50:])}")
-    task = task or _task_of(checkpoints, channel_trust_roots(network, lines))
-    if task not in lines:
+        _list_tasks(network, ancestry)
+        if task is not None and task not in ancestry:
+            raise InputError(f"the channel has no task {task!r:.70}. {suggestion(task, list(ancestry)[-50:])}")
+    task = task or _task_of(checkpoints, channel_trust_roots(network, ancestry))
+    if task not in ancestry:
         return BlockSource(partial(channel_blocks, network), None)
-    return BlockSource(partial(channel_blocks, network, task), lines[task])
+    return BlockSource(partial(channel_blocks, network, task), ancestry[task])
 
 
-def _list_tasks(network: Path, lines: dict[str, list[str]]) -> None:
-    """Map each task of the channel to its line: the tasks that it repairs, then itself."""
+def _list_tasks(network: Path, ancestry: dict[str, list[str]]) -> None:
+    """Map each task of the channel to a list of the tasks that it repairs, followed by itself."""
     for block in channel_blocks(network):
         for transaction in block.transactions:
             if isinstance(task := transaction.record, Task):
-                before = lines.get(task.repairs.task_id, []) if task.repairs else []
-                lines.setdefault(task.task_id, [*before, task.task_id])
+                before = ancestry.get(task.repairs.task_id, []) if task.repairs else []
+                ancestry.setdefault(task.task_id, [*before, task.task_id])
 
 
 def _task_of(checkpoints: Sequence[Checkpoint], trust_roots: dict[str, str]) -> str | None:
     """Return the task that the checkpoints belong to. A trust root covers the name of its task."""
-    witnessed = {checkpoint.trust_root for checkpoint in checkpoints}
-    tasks = [task for task, root in trust_roots.items() if root in witnessed]
+    known_roots = {checkpoint.trust_root for checkpoint in checkpoints}
+    tasks = [task for task, root in trust_roots.items() if root in known_roots]
     if len(tasks) > 1:
         raise InputError(f"the checkpoints are of several tasks. Choose one with --task: {', '.join(tasks[-50:])}")
     return tasks[0] if tasks else None

@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that the others stay quick."""
+"""Defines the commands. Each imports what it needs when it runs, so that the others stay quick."""
 
 import gc
 import io
@@ -94,7 +94,7 @@ def resume(
     ray: Ray = None,
     as_json: Json = False,
 ) -> None:
-    """Go on with a run or a sweep, however it was stopped."""
+    """Resume a run or a sweep, however it was stopped."""
     from ..simulation.runner import resume_run
     from ..sweeps.sweep import stored_plan
     from .live import RunDisplay
@@ -221,6 +221,7 @@ def _run(plan: "Plan", folder: Path | None, *, narrate: bool) -> "RunResult":
 
 
 def _watched(display: "RunDisplay | Narrator", job: Callable[["Emit"], "RunResult"]) -> "RunResult":
+    """Run the job with a live display. On Ctrl-C, say how to resume it, and exit."""
     try:
         with display:
             return job(display)
@@ -293,4 +294,4 @@ def run_command() -> None:
         say(text("Error: ", "bold red"), str(error), console=err)
         sys.exit(error.exit_code if isinstance(error, FedwitnessError) else 1)
     finally:
-        gc.freeze()  # Or Python would spend a tenth of a second on garbage as it exits.
+        gc.freeze()  # Otherwise Python spends a tenth of a second on garbage as it exits.

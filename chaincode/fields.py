@@ -11,6 +11,9 @@ MAX_MEMBERS = 100_000
 MAX_ROUNDS = 1_000_000
 MAX_FEATURES = 200_000
 MAX_SAMPLES = 10**10
+# In one secure sum. The chance that a false sum has the right tag rests on this bound.
+MAX_SUMMED = 1024
+MAX_GROUPS = 1024
 MAX_MODEL_BYTES = 4 * 2**30
 # Canonical JSON writes a larger float as an integer that it then cannot read back.
 MAX_NUMBER = 1e15
@@ -43,8 +46,10 @@ MetadataFault = Literal["too-few-samples", "too-large"]
 # Prefixes of the reasons for which a rule excludes a usable model. The rule's label follows the colon.
 RULE_REASONS = ("filtered:", "precondition:")
 RuleReason = Annotated[str, Field(pattern=r"^(filtered|precondition):[A-Za-z0-9._-]{1,70}$")]
+SumFault = Literal["dropped-out", "withdrew", "bad-confirmation", "too-few-to-sum", "not-unmasked"]
 Exclusion = (
-    Literal["absent", "declined", "removed", "too-few-clients", MetadataFault, TransferFault, FileFault] | RuleReason
+    Literal["absent", "declined", "removed", "too-few-clients", MetadataFault, TransferFault, FileFault, SumFault]
+    | RuleReason
 )
 # Exclusions for which the server does not claim to have read the client's answer.
 UNREAD = ("absent", "removed")

@@ -1,13 +1,15 @@
 """The contract's read-only methods. Only a task's members may call them."""
 
 from collections.abc import Callable
-from itertools import islice
-from typing import Any, Literal
+from itertools import islice, takewhile
+from typing import Annotated, Any, Literal, cast
+
+from pydantic import Field
 
 from . import records
 from .envelope import Envelope, Identity
 from .refusal import Refusal, parse
-from .state import State, TaskState, membership_keys
+from .state import Parts, State, TaskState, membership_keys
 
 PAGE_SIZE = 1000
 
@@ -35,19 +37,30 @@ class MetadataQuery(TaskQuery):
 
     round_id: records.RoundId | None = None
     node_id: records.Name | None = None
-    role: Literal["global", "local"] | None = None
+    #: Without one, it asks for `global` and `local`. The other two are secure aggregation's.
+    role: Literal["global", "local", "request", "reply"] | None = None
+    group: Annotated[int, Field(ge=0, lt=records.MAX_GROUPS)] | None = None
+    step: Annotated[int, Field(ge=1, le=1000)] | None = None
     bookmark: records.Text | None = None
 
     def matches(self, envelope: Envelope) -> bool:
-        """Whether the query asks for this transaction. A decline counts as a local answer."""
+        """Whether the query asks for this transaction. A key and a decline count as local answers."""
         fields = envelope["fields"]
         return (
-            envelope["method"] in ("metadataPublish", "roundDecline")
+            _role_of(envelope) in ((self.role,) if self.role else ("global", "local"))
             and fields["task_id"] == self.task_id
             and self.round_id in (None, fields["round_id"])
             and self.node_id in (None, fields["node_id"])
-            and self.role in (None, fields.get("role", "local"))
+            and self.group in (None, fields.get("group"))
+            and self.step in (None, fields.get("step"))
         )
+
+
+def _role_of(envelope: Envelope) -> str | None:
+    method, fields = envelope["method"], envelope["fields"]
+    if method == "roundPhase":
+        return "reply" if "request_tx_id" in fields else "request"
+    return fields.get("role", "local") if method in ("metadataPublish", "maskKey", "roundDecline") else None
 
 
 def _task_get(task: TaskState, query: TaskQuery, caller: str) -> dict[str, Any]:
@@ -64,12 +77,13 @@ def _node_get(task: TaskState, query: NodeQuery, caller: str) -> dict[str, Any]:
 
 def _metadata_get(task: TaskState, query: MetadataQuery, caller: str) -> dict[str, Any]:
     node_id = query.node_id or (task.rules["owner"] if query.role == "global" else None)
-    bookmark = None
-    if query.round_id and node_id:
+    bookmark, is_phase = None, query.role in ("request", "reply")
+    if query.round_id and node_id and not is_phase:
         found = [task.get("record", query.round_id, node_id)]
     else:
-        place = [query.round_id] if query.round_id else []
-        page = list(islice(task.scan("record", *place, after=query.bookmark or ""), PAGE_SIZE))
+        place = takewhile(lambda part: part is not None, (query.round_id, query.group, query.step))
+        prefix = "phase" if is_phase else "record", *cast(Parts, place)
+        page = list(islice(task.scan(*prefix, after=query.bookmark or ""), PAGE_SIZE))
         found = [stored for _, stored in page]
         if len(page) == PAGE_SIZE:
             bookmark = page[-1][0]
@@ -85,7 +99,7 @@ def _data_get(task: TaskState, query: DataQuery, caller: str) -> dict[str, Any]:
         raise Refusal("no-right", f"only {owner} may fetch the models of {query.node_id}")
     elif (
         not (stored := task.get("record", query.round_id, query.node_id))
-        or stored["envelope"]["method"] != "metadataPublish"
+        or stored["envelope"]["method"] == "roundDecline"
     ):
         raise Refusal("no-model", f"{query.node_id} published no model in round {query.round_id}")
     private = task.get_address(query.node_id)

@@ -15,12 +15,15 @@ class Roster:
         self.changes = 0
         self.clients = {member.node_id: member.public_key for member in task.members}
         self.pinned_keys = {task.node_id: task.public_key, **self.clients}
+        #: Each client's place in the order of admission, which never changes. It decides the client's group.
+        self.places = {client: place for place, client in enumerate(self.clients)}
 
     def change(self, change: records.MembershipChange) -> None:
         """Apply the next admission or removal."""
         if isinstance(change, records.Admission):
             member = change.member
             self.clients[member.node_id] = self.pinned_keys[member.node_id] = member.public_key
+            self.places.setdefault(member.node_id, len(self.places))
         elif isinstance(change, records.Removal):
             del self.clients[change.member_id]
         self.changes = change.sequence

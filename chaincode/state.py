@@ -49,7 +49,9 @@ class TaskState:
     join/NODE             the signed join
     round/R               the digest of the global model that opened round R
     seat/R/NODE           set for each client in the cohort of round R
-    record/R/NODE         a signed model record or decline
+    record/R/NODE         a signed model record, key or decline
+    phase/R/G/S/NODE      a signed request or reply, in step S of group G
+    result/R/G            the id of the record that ended group G's steps
     finish                the signed finish
     tx/ID                 a transaction that was applied
     organisation/NODE     on Fabric, the MSP that it joined through
@@ -121,6 +123,13 @@ class TaskState:
             raise Refusal("not-joined", f"{node_id} has not called nodeJoin")
         fields: dict[str, Any] = join["fields"]
         return fields
+
+    def require_secure(self) -> dict[str, Any]:
+        """Require that the task has secure aggregation, and return its terms."""
+        secure: dict[str, Any] | None = self.rules.get("secure")
+        if secure is None:
+            raise Refusal("malformed", f"task {self.task_id} has no secure aggregation")
+        return secure
 
     def require_unfinished(self) -> None:
         if self.get("finish") is not None:

@@ -6,8 +6,10 @@ from pydantic import Field
 
 from .fields import (
     MAX_FEATURES,
+    MAX_GROUPS,
     MAX_MODEL_BYTES,
     MAX_SAMPLES,
+    MAX_SUMMED,
     ClientCount,
     Digest,
     Dtype,
@@ -118,6 +120,18 @@ class Payloads(Strict):
 
     server: Annotated[list[Tensor], Field(max_length=30_000)]
     client: Annotated[list[Tensor], Field(max_length=30_000)]
+
+
+class SecureAggregation(Strict):
+    """The terms of secure aggregation. No sum of fewer than `min_clients` updates is opened."""
+
+    min_clients: Annotated[int, Field(ge=2, le=MAX_SUMMED)]
+    groups: Annotated[int, Field(ge=1, le=MAX_GROUPS)]
+    #: The largest change of one trained value that a sum can hold.
+    clip: Annotated[float, Field(ge=2**-20, le=2**20)]
+    #: A group's mean update that is longer than this is left out.
+    max_norm: Annotated[Number, Field(gt=0)] | None
+    max_attempts: Annotated[int, Field(ge=1, le=100)]
 
 
 class StartFrom(Strict):

@@ -6,7 +6,7 @@ so that a channel with an older chaincode is noticed before a run starts.
 
 from typing import Any
 
-from . import admission, decline, finish, global_model, join, local_model, removal, task
+from . import admission, decline, finish, global_model, join, local_model, mask_key, phases, removal, task
 from .base import RecordType
 
 RECORD_TYPES: tuple[RecordType[Any], ...] = (
@@ -16,6 +16,8 @@ RECORD_TYPES: tuple[RecordType[Any], ...] = (
     join.JoinType(),
     global_model.GlobalModelType(),
     local_model.LocalModelType(),
+    mask_key.MaskKeyType(),
+    *phases.PHASE_TYPES,
     decline.DeclineType(),
     finish.FinishType(),
 )

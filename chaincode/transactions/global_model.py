@@ -1,6 +1,6 @@
 """`metadataPublish` with the role `global`: the server closes one round and opens the next."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -22,7 +22,7 @@ from ..fields import (
 from ..refusal import Refusal
 from ..state import Parts, TaskState
 from .base import RecordType, Transaction
-from .round_record import ModelRecord, require_named_by_digest, store_in_round
+from .round_record import ModelRecord, inputs_digest, require_named_by_digest, store_in_round
 
 
 class GlobalModel(ModelRecord):
@@ -46,6 +46,8 @@ class GlobalModel(ModelRecord):
     favoured: Nodes = optional([])
     #: The lower median of the usable models' test accuracies, which no single client decides. From rules version 2.
     median_test_accuracy: Accuracy | None = optional()
+    #: Under secure aggregation, the digest of the records that ended the last round's groups.
+    results_sha256: Digest | None = optional()
 
     @property
     def usable(self) -> list[str]:
@@ -89,7 +91,8 @@ class GlobalModelType(RecordType[GlobalModel]):
 
         last_task, without = _task_of_last_round(task, record)
         last = _require_last_round(last_task, record)
-        _require_cohort_accounted_for(last_task, record, last["cohort"], without)
+        _require_cohort_accounted_for(last_task, record, last["cohort"], without, "secure" in task.rules)
+        _require_results(task, record)
         removed = _removals_taking_effect(task, last["membership"] if last_task is task else 0, record.membership)
         for node_id in record.cohort:
             gone = node_id in removed or task.get("removed", node_id)
@@ -100,13 +103,28 @@ class GlobalModelType(RecordType[GlobalModel]):
             task.put("removed", node_id, value=record.round_id)
         for node_id in record.cohort:
             task.put("seat", record.round_id, node_id, value=True)
-        task.put("round", record.round_id, value={"sha256": record.sha256, "final": not record.cohort})
+        opened = {"sha256": record.sha256, "final": not record.cohort}
+        if "secure" in task.rules:
+            opened["tx_id"] = transaction.tx_id
+        task.put("round", record.round_id, value=opened)
         store_in_round(task, record.round_id, transaction)
 
 
-def inputs_digest(tx_ids: Mapping[str, str]) -> str:
-    """Return the digest of the answers that a server read, by client. It stops anyone from swapping one later."""
-    return digest_of(dict(tx_ids))
+def results_digest(tx_ids: Sequence[str]) -> str:
+    """Return the digest of a secure round's results, in the order of their groups."""
+    return digest_of(list(tx_ids))
+
+
+def _require_results(task: TaskState, record: GlobalModel) -> None:
+    due = None
+    if "secure" in task.rules and record.round_id > 1:
+        keys = [("result", record.round_id - 1, group) for group in range(task.rules["secure"]["groups"])]
+        task.prefetch(*keys)
+        if None in (results := [task.get(*key) for key in keys]):
+            raise Refusal("unaccounted", f"group {results.index(None)} has no result in round {record.round_id - 1}")
+        due = results_digest(results)
+    if record.results_sha256 != due:
+        raise Refusal("unaccounted", "the server read other results than those on the ledger")
 
 
 def _task_of_last_round(task: TaskState, record: GlobalModel) -> tuple[TaskState, list[str]]:
@@ -139,20 +157,20 @@ def _require_last_round(task: TaskState, record: GlobalModel) -> dict[str, Any]:
 
 
 def _require_cohort_accounted_for(
-    task: TaskState, record: GlobalModel, last_cohort: list[str], without: list[str]
+    task: TaskState, record: GlobalModel, last_cohort: list[str], without: list[str], is_secure: bool
 ) -> None:
     if in_node_order([*record.included, *record.excluded]) != last_cohort:
         raise Refusal("unaccounted", "each member of the last cohort must be either included or excluded")
     if {node_id for node_id, why in record.excluded.items() if why == "removed"} != {*without} & {*last_cohort}:
         raise Refusal("unaccounted", "the clients excluded as removed must be those that the repair names")
-    answers = {}
+    answers, offer = {}, "maskKey" if is_secure else "metadataPublish"
     for node_id in last_cohort:
         reason = record.excluded.get(node_id)
         # An absent client's key is not read, so its late record cannot void the close.
         if reason in UNREAD:
             continue
         stored = task.get("record", record.round_id - 1, node_id)
-        method = "roundDecline" if reason == "declined" else "metadataPublish"
+        method = "roundDecline" if reason == "declined" else offer
         if stored is None or stored["envelope"]["method"] != method:
             raise Refusal("unaccounted", f"{node_id} has no {method} in round {record.round_id - 1}")
         answers[node_id] = stored["tx_id"]

@@ -6,7 +6,14 @@ from ..fields import Accuracy, Number, optional
 from ..refusal import Refusal
 from ..state import Parts, TaskState
 from .base import RecordType, Transaction
-from .round_record import ModelRecord, answer_keys, require_may_answer, require_named_by_digest, store_in_round
+from .round_record import (
+    ModelRecord,
+    answer_keys,
+    require_joined_with,
+    require_may_answer,
+    require_named_by_digest,
+    store_in_round,
+)
 
 
 class LocalModel(ModelRecord):
@@ -34,13 +41,10 @@ class LocalModelType(RecordType[LocalModel]):
 
     def apply(self, task: TaskState, record: LocalModel, transaction: Transaction) -> None:
         require_named_by_digest(record)
+        if "secure" in task.rules:
+            raise Refusal("malformed", "under secure aggregation, a client publishes a key and no model")
         opened = require_may_answer(task, record.round_id, record.node_id)
         if record.base_sha256 != opened["sha256"]:
             raise Refusal("wrong-base", f"the base is not the global model of round {record.round_id}")
-        joined_with = task.require_joined(record.node_id)["num_samples"]
-        if record.num_samples > joined_with:
-            raise Refusal(
-                "too-many-samples",
-                f"{record.node_id} claims {record.num_samples} samples but joined with {joined_with}",
-            )
+        require_joined_with(task, record.node_id, record.num_samples)
         store_in_round(task, record.round_id, transaction)

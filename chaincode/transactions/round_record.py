@@ -1,5 +1,6 @@
 """What the records of a round share: global models, local models and declines."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -14,6 +15,7 @@ from ..fields import (
     RoundId,
     Text,
     Whole,
+    digest_of,
     optional,
     weights_file,
 )
@@ -66,9 +68,26 @@ def require_may_answer(task: TaskState, round_id: int, node_id: str) -> dict[str
         raise Refusal("not-in-cohort", f"{node_id} is not in the cohort of round {round_id}")
     if task.get("record", round_id, node_id) is not None:
         raise Refusal("conflict", f"{node_id} has another record in round {round_id}")
+    require_open(task, round_id)
+    return opened
+
+
+def require_open(task: TaskState, round_id: int) -> None:
+    if (opened := task.get("round", round_id)) is None or opened["final"]:
+        raise Refusal("future-round", f"round {round_id} has not opened")
     if task.get("round", round_id + 1) is not None:
         raise Refusal("closed-round", f"round {round_id} has closed")
-    return opened
+
+
+def require_joined_with(task: TaskState, node_id: str, num_samples: int) -> None:
+    """Require that the client has joined, with no fewer samples than it now claims."""
+    if num_samples > (joined_with := task.require_joined(node_id)["num_samples"]):
+        raise Refusal("too-many-samples", f"{node_id} claims {num_samples} samples but joined with {joined_with}")
+
+
+def inputs_digest(tx_ids: Mapping[str, str]) -> str:
+    """Return the digest of the answers that a server read, by client. It stops anyone from swapping one later."""
+    return digest_of(dict(tx_ids))
 
 
 def store_in_round(task: TaskState, round_id: int, transaction: Transaction) -> None:

@@ -21,11 +21,21 @@ from ..fields import (
 from ..identity import Identity
 from ..refusal import Refusal
 from ..state import TaskState
-from ..task_parts import CohortRule, Member, ModelSpec, ObjectiveRule, Parent, Payloads, Rule, StartFrom
+from ..task_parts import (
+    CohortRule,
+    Member,
+    ModelSpec,
+    ObjectiveRule,
+    Parent,
+    Payloads,
+    Rule,
+    SecureAggregation,
+    StartFrom,
+)
 from .base import Record, RecordType, Transaction
 
 # The fields that are copied to the small key `rules`, so that other transactions need not read the whole task.
-_RULE_FIELDS = {"max_samples", "min_clients", "rounds", "stop_at_accuracy"}
+_RULE_FIELDS = {"max_samples", "min_clients", "rounds", "stop_at_accuracy", "secure"}
 
 
 class Task(Record):
@@ -60,6 +70,7 @@ class Task(Record):
     start_from: StartFrom | None = optional()
     #: For each rule that runs models on data of the server's own, by its label, the digest of those samples.
     server_data_sha256: Annotated[dict[Text, Digest], Field(max_length=64)] = optional({})
+    secure: SecureAggregation | None = optional()
 
     @property
     def targets(self) -> Targets:
@@ -132,6 +143,8 @@ class TaskType(RecordType[Task]):
 def _require_repairable(parent: TaskState, round_id: int, record: Task) -> None:
     if Task.model_validate(parent.get("task")["fields"]).terms != record.terms:
         raise Refusal("wrong-base", "a repair keeps its parent's owner, model and rules")
+    if record.secure:
+        raise Refusal("wrong-base", "a secure round cannot be closed again: two sums would give away their difference")
     if parent.get("round", round_id + 1) is None:
         raise Refusal("future-round", f"round {round_id} of {parent.task_id} has not closed")
     parent.prefetch(*(("member", member.node_id) for member in record.members))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from fedwitness.chaincode.records import ModelRecord
+from fedwitness.chaincode.records import Masked, ModelRecord, Phase
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,14 +86,13 @@ class ModelEvent(Event):
     test_accuracy: float | None = None
 
 
-def model_fields(model: ModelRecord) -> dict[str, Any]:
+def model_fields(model: ModelRecord | Masked) -> dict[str, Any]:
     """Return the fields of a `ModelEvent` that come from the model's record: all but `node_id`."""
-    return {
-        "holder": model.node_id,
-        "round_id": model.round_id,
+    fields = {"holder": model.node_id, "round_id": model.round_id, "sha256": model.sha256, "size": model.size}
+    if isinstance(model, Masked):
+        return fields | {"role": "masked"}
+    return fields | {
         "role": model.role,
-        "sha256": model.sha256,
-        "size": model.size,
         "training_accuracy": model.training_accuracy,
         "test_accuracy": model.test_accuracy,
     }
@@ -159,6 +158,43 @@ class ClientDeclined(NodeEvent):
     """A client is about to decline the round."""
 
     kind = "roundDecline"
+    reason: str
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyPublished(NodeEvent):
+    """A client has trained, and is about to offer its update for a secure sum."""
+
+    kind = "maskKey"
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateClipped(NodeEvent):
+    """`secure_aggregation.clip` has cut this many values of a client's update."""
+
+    kind = "clipped"
+    values: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhasePublished(NodeEvent):
+    """A node is about to submit a request or a reply of secure aggregation."""
+
+    kind = "roundPhase"
+    phase: str
+    group: int
+
+    @classmethod
+    def of(cls, record: Phase) -> "PhasePublished":
+        return cls(node_id=record.node_id, round_id=record.round_id, phase=record.phase, group=record.group)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientWithdrew(NodeEvent):
+    """A client is about to refuse a request of secure aggregation."""
+
+    kind = "withdrew"
     reason: str
     detail: str
 

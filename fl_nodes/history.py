@@ -1,6 +1,6 @@
 """The one fold from a task's signed records to its rounds. The server, the debugger and the audit all use it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +20,14 @@ class Signed(Generic[Record]):
 
 
 @dataclass
+class PhaseStep:
+    """One step of secure aggregation: the server's request, and the replies by client."""
+
+    request: Signed[records.Request]
+    replies: dict[str, Signed[records.Reply]] = field(default_factory=dict)
+
+
+@dataclass
 class Round:
     """A global record, the answers of its cohort, and the next global record, which closes the round."""
 
@@ -29,6 +37,33 @@ class Round:
     models: dict[str, Signed[records.LocalModel]] = field(default_factory=dict)
     declines: dict[str, Signed[records.Decline]] = field(default_factory=dict)
     closing_record: Signed[records.GlobalModel] | None = None
+    #: Under secure aggregation there are no `models`, but the clients' keys, and each group's steps in order.
+    keys: dict[str, Signed[records.MaskKey]] = field(default_factory=dict)
+    steps: dict[int, list[PhaseStep]] = field(default_factory=dict)
+    #: Each client's place in the order of admission.
+    places: Mapping[str, int] = field(default_factory=dict)
+
+    def add(self, signed: Signed[Any]) -> None:
+        """Take in a client's answer, or a request or a reply. A reply must come after its request."""
+        record = signed.record
+        if isinstance(record, records.LocalModel):
+            self.models[record.node_id] = signed
+        elif isinstance(record, records.Decline):
+            self.declines[record.node_id] = signed
+        elif isinstance(record, records.MaskKey):
+            self.keys[record.node_id] = signed
+        elif isinstance(record, records.Request):
+            if record.step == len(steps := self.steps.setdefault(record.group, [])) + 1:
+                steps.append(PhaseStep(signed))
+        elif isinstance(record, records.Reply):
+            for step in self.steps.get(record.group, [])[record.step - 1 : record.step]:
+                if step.request.tx_id == record.request_tx_id:
+                    step.replies.setdefault(record.node_id, signed)
+
+    @property
+    def answers(self) -> dict[str, Signed[Any]]:
+        """Each client's model record, key or decline."""
+        return {**self.models, **self.keys, **self.declines}
 
     @property
     def number(self) -> int:
@@ -48,7 +83,8 @@ class Round:
         return self.closing_record.record.usable if self.closing_record else []
 
     def local_records(self, clients: Iterable[str]) -> list[records.LocalModel]:
-        return [self.models[client].record for client in clients]
+        """Return these clients' model records. A secure round has none."""
+        return [] if self.keys else [self.models[client].record for client in clients]
 
 
 class RoundFold:
@@ -76,14 +112,12 @@ class RoundFold:
             self._roster.change(record)
             self._members = None
         elif isinstance(record, records.GlobalModel):
-            self.open_round = Round(signed, self.members) if record.cohort else None
+            self.open_round = Round(signed, self.members, places=self._roster.places) if record.cohort else None
             if current:
                 current.closing_record = signed
             return current
-        elif current and isinstance(record, records.LocalModel):
-            current.models[record.node_id] = signed
-        elif current and isinstance(record, records.Decline):
-            current.declines[record.node_id] = signed
+        elif current:
+            current.add(signed)
         return None
 
 

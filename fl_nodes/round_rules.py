@@ -5,18 +5,28 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fedwitness.chaincode.records import MAX_NUMBER, FileRef, LocalModel, MetadataFault, ModelRecord, Task, Tensor
+from fedwitness.chaincode.records import (
+    MAX_NUMBER,
+    FileRef,
+    LocalModel,
+    MaskKey,
+    MetadataFault,
+    ModelRecord,
+    Task,
+    Tensor,
+)
 
+from .algorithms.secure.encoding import Layout
 from .weights import UnusableModel, size_limit
 
 AVERAGED_FIELDS = ("training_accuracy", "test_accuracy", "training_loss")
 
 
-def fault_in_metadata(record: LocalModel, task: Task) -> MetadataFault | None:
+def fault_in_metadata(record: LocalModel | MaskKey, task: Task) -> MetadataFault | None:
     """Return why the server does not even fetch this model, if it does not."""
     if record.num_samples < task.min_samples:
         return "too-few-samples"
-    return "too-large" if is_too_large(record, task) else None
+    return "too-large" if isinstance(record, LocalModel) and is_too_large(record, task) else None
 
 
 def is_too_large(record: ModelRecord, task: Task) -> bool:
@@ -26,6 +36,8 @@ def is_too_large(record: ModelRecord, task: Task) -> bool:
 
 def largest_file(task: Task) -> int:
     """Return the size that no usable file of a client exceeds."""
+    if task.secure:
+        return Layout(task).largest_vector
     return max(task.max_model_size, size_limit(payload_tensors(task, "local")))
 
 

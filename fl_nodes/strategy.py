@@ -1,7 +1,7 @@
 """All that a server decides in a round, with no socket or ledger. Resume, the debugger and the audit replay it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from .algorithms.fedavg import FedAvgAlgorithm
 from .algorithms.optimizers import ServerOptimizer, Sgd
 from .algorithms.payloads import as_payload, trained_tensors
 from .algorithms.schedules import Constant, Schedule
+from .algorithms.secure.sums import GroupSum, open_sums
 from .defenses.averages import FedAvg
 from .defenses.base import Aggregator, Defense, RuleFailed, Vector, blaming_rule
 from .defenses.contexts import ObserveContext
@@ -26,7 +27,7 @@ from .round_rules import payload_tensors
 from .selection.base import Selector
 from .selection.sampler import ClientSampler
 from .selection.uniform import Uniform
-from .weights import Weights, first_non_finite, is_float, unflatten
+from .weights import Weights, first_non_finite, flatten, is_float, unflatten
 
 
 @dataclass(frozen=True)
@@ -128,11 +129,28 @@ class Strategy:
 
     def client_weights(self, inputs: RoundInputs) -> Vector:
         """Return each candidate's weight in the aggregate."""
-        by_samples = self.task.weighting == "samples"
-        return np.array([c.num_samples if by_samples else 1 for c in inputs.candidates], np.float64)
+        if self.task.weighting == "samples":
+            return np.array([candidate.num_samples for candidate in inputs.candidates], np.float64)
+        # The plain mean of groups is the mean of their clients. Under a robust rule, each group has one vote.
+        counts = [1 if self.pipeline.is_robust else len(candidate.clients) or 1 for candidate in inputs.candidates]
+        return np.array(counts, np.float64)
 
     def aggregate(self, inputs: RoundInputs) -> Outcome:
         """Turn a round's local models into the next global one: algorithm, defences, aggregator, then optimiser."""
+        if not self.task.secure:
+            return self._aggregate(inputs)
+        groups, recorded = {group.node_id: group.clients for group in inputs.candidates}, inputs.recorded
+        faults = {group.node_id: f"filtered:{group.fault}" for group in inputs.candidates if group.fault}
+        if sound := [group for group in inputs.candidates if not group.fault]:
+            by_group = {name: recorded[clients[0]] for name, clients in groups.items() if clients[0] in recorded}
+            outcome = self._aggregate(replace(inputs, candidates=sound, recorded=by_group))
+        else:
+            outcome = Outcome(why_skipped=f"every sum was left out ({', '.join(sorted(set(faults.values())))})")
+        outcome.excluded = {c: why for name, why in (faults | outcome.excluded).items() for c in groups[name]}
+        outcome.seen = {label: [c for name in seen for c in groups[name]] for label, seen in outcome.seen.items()}
+        return outcome
+
+    def _aggregate(self, inputs: RoundInputs) -> Outcome:
         task, round_id, weights = self.task, inputs.round_id, self.client_weights(inputs)
         run = PipelineRun(self.pipeline, inputs, weights)
         try:
@@ -183,17 +201,33 @@ class Strategy:
             for r in local_records
         ]
 
-    def inputs_of(self, closed: Round, load: LoadFile, clients: Iterable[str] | None = None) -> RoundInputs:
-        """Return a round's inputs as the ledger has them: of its usable models, or else of those of `clients`."""
+    def group_candidates(self, sums: Iterable[GroupSum], base: Weights) -> list[Candidate]:
+        """Return the groups' means, which take the place of the clients' models under secure aggregation."""
+        tensors = self.task.model.tensors
+
+        def model(group: GroupSum) -> Weights:
+            with np.errstate(over="ignore"):
+                return base | unflatten(flatten(base, tensors) + group.update(), tensors) | group.buffers(base)
+
+        return [
+            Candidate(g.name, g.num_samples, partial(model, g), None, dict, g.clients, g.update, g.fault(base))
+            for g in sums
+        ]
+
+    def inputs_of(self, closed: Round, load: LoadFile, clients: Collection[str] | None = None) -> RoundInputs:
+        """Return a round's inputs as the ledger has them: of its usable models, or else of those of `clients`.
+
+        Under secure aggregation they are its open sums, or those that hold none but `clients`.
+        """
         record, closing, tensors = closed.global_record.record, closed.closing_record, self.task.model.tensors
-        return RoundInputs(
-            record,
-            closed.members,
-            load(record.sha256, record.node_id, tensors),
-            self.candidates(closed.local_records(closed.usable if clients is None else clients), load),
-            RecordedEvaluator(closing.record, tensors, load) if closing else None,
-            closed.excluded,
-        )
+        base = load(record.sha256, record.node_id, tensors)
+        if self.task.secure:
+            sums = [s for s in open_sums(self.task, closed, load) if clients is None or set(s.clients) <= set(clients)]
+            candidates = self.group_candidates(sums, base)
+        else:
+            candidates = self.candidates(closed.local_records(closed.usable if clients is None else clients), load)
+        evaluator = RecordedEvaluator(closing.record, tensors, load) if closing else None
+        return RoundInputs(record, closed.members, base, candidates, evaluator, closed.excluded)
 
     def replay(self, closed: Round, load: LoadFile) -> Outcome:
         """Compute a closed round again from its files, which also brings the rules' state past it.

@@ -32,6 +32,7 @@ from ..plugins.rules import AGGREGATOR, ALGORITHM, DEFENSE, OPTIMIZER, SCHEDULE,
 from ..runs.folder import RunFolder
 from ..scenarios.rule_checks import build_rules, weighting_of
 from ..scenarios.schema import Scenario
+from ..scenarios.secure_checks import secure_terms
 from ..settings.groups import PlugIn
 from .campaigns import campaign_of
 from .data import blamed_on, load_data, share_data
@@ -96,6 +97,7 @@ class Experiment:
         selector, seed = declaration(SELECTOR, server.selector), derive(scenario.seed, 0, SERVER, "cohort").hex()
         own = (n for n, entry in enumerate(scenario.defenses) if entry.name not in DEFENSE.built_in)
         drawn_by = next((n for n in own if has_step(self.rules.defenses[n], "draw_cohort")), None)
+        secure = secure_terms(scenario, self.rules)
         return records.Task(
             task_id=task_id,
             node_id=SERVER,
@@ -108,7 +110,7 @@ class Experiment:
             weighting=weighting_of(scenario, self.rules),
             defenses=[records.Rule(**declaration(DEFENSE, entry)) for entry in scenario.defenses],
             secret_sha256=self.secret and hashlib.sha256(self.secret.encode()).hexdigest(),
-            min_clients=server.min_clients,
+            min_clients=max(server.min_clients, secure.min_clients if secure else 1),
             min_samples=server.min_samples,
             max_samples=max([len(self.data.train), *(len(share.train) for share in self.shares.values())]),
             max_model_size=size_limit(model.tensors),
@@ -125,6 +127,7 @@ class Experiment:
             objective=declared_objective(scenario),
             start_from=self.learner.start_from,
             server_data_sha256={label: _digest(samples) for label, samples in self.rule_samples.items()},
+            secure=secure,
         )
 
     def defenses_with(self, step: str) -> list[Defense]:

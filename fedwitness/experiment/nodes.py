@@ -131,6 +131,6 @@ def _objection(
         and generator(scenario.seed, round_id, node_id, "availability").random() >= clients.availability
     ):
         return "unavailable"
-    accuracy = record.test_accuracy if task.rules_version == 1 else record.median_test_accuracy
+    accuracy = record.test_accuracy if task.rules_version == 1 or task.secure else record.median_test_accuracy
     rules = (rule for rule in clients.decline if rule.clients == ["all"] or node_id in rule.clients)
     return "by-choice" if any(rule.applies(round_id, accuracy) for rule in rules) else None

@@ -31,6 +31,7 @@ from ..plugins.kind import Kind
 from ..plugins.rules import AGGREGATOR, ALGORITHM, DEFENSE, OPTIMIZER, SCHEDULE, SELECTOR, declaration
 from ..settings.groups import PlugIn
 from .schema import Scenario
+from .secure_checks import check_secure_aggregation
 
 
 def build_rules(scenario: Scenario) -> Rules:
@@ -68,6 +69,7 @@ def check_rules(scenario: Scenario) -> None:
         with at(f"metrics.{n}"):
             METRIC.build(entry)
     rules = build_rules(scenario)
+    check_secure_aggregation(scenario, rules)
     with at("server.aggregator"):
         _check_rule(rules.aggregator, scenario.server.aggregator, scenario)
     for n, (entry, defense) in enumerate(zip(scenario.defenses, rules.defenses, strict=True)):

@@ -3,10 +3,10 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, StrictInt
+from pydantic import BeforeValidator, Field, PlainValidator, StrictInt, TypeAdapter, ValidationError, WrapSerializer
 
 from fedwitness.attacks.base import Links
-from fedwitness.chaincode.records import MAX_MEMBERS, MAX_NUMBER, MAX_ROUNDS, MAX_SAMPLES
+from fedwitness.chaincode.records import MAX_GROUPS, MAX_MEMBERS, MAX_NUMBER, MAX_ROUNDS, MAX_SAMPLES, MAX_SUMMED
 from fedwitness.fl_nodes.learning.engine import Optimizer
 from fedwitness.fl_nodes.randomness import generator
 from fedwitness.network.fabric.basics import MAX_ORDERERS, MAX_ORGANISATIONS
@@ -142,6 +142,33 @@ class Anchor(Group):
     keystore: FilePath | None = None
 
 
+class SecureAggregation(Group):
+    """The section `secure_aggregation`."""
+
+    groups: Annotated[int, Field(ge=1, le=MAX_GROUPS)] = 1
+    min_clients: Annotated[int, Field(ge=2, le=MAX_SUMMED)] = 2
+    clip: Annotated[float, Field(ge=2**-20, le=2**20)] | None = None
+    max_norm: Annotated[float, Field(gt=0, le=MAX_NUMBER)] | None = None
+    max_attempts: Annotated[int, Field(ge=1, le=100)] = 3
+
+
+def _on_or_off(value: Any) -> Any:
+    if isinstance(value, dict | SecureAggregation):
+        return value
+    try:
+        return {} if TypeAdapter(bool).validate_python(value) else None
+    except ValidationError:
+        raise ValueError(f"write true, false, or settings such as {{groups: 3}}, not {value!r:.60}") from None
+
+
+#: True stands for the defaults. False is read as None, and written back as false.
+Secure = Annotated[
+    SecureAggregation | None,
+    BeforeValidator(_on_or_off),
+    WrapSerializer(lambda value, dump: dump(value) if value else False),
+]
+
+
 def _rounds_kept(value: Any) -> Any:
     if value == "all" or (type(value) is int and 1 <= value <= MAX_ROUNDS):
         return value
@@ -154,7 +181,7 @@ def cores() -> int:
 
 
 _LATER_KEYS = {
-    "": ("algorithm", "objective", "stop_at", "start_from"),
+    "": ("algorithm", "objective", "stop_at", "start_from", "secure_aggregation"),
     "clients": ("weight_decay", "steps", "schedule", "augment", "availability"),
     "server": ("optimizer",),
 }
@@ -189,6 +216,7 @@ class Scenario(Group):
     objective: PlugIn = PlugIn(name="classification")
     stop_at: Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)] | None = None
     start_from: FilePath | None = None
+    secure_aggregation: Secure = None
 
     def for_digest(self, **options: Any) -> dict[str, Any]:
         """Dump it without the later keys that have their defaults, so that it has the digests of earlier releases."""

@@ -37,7 +37,7 @@ class Section(BaseModel):
     def _refuse_ambiguous_numbers(cls, given: Any, convert: ValidatorFunctionWrapHandler) -> Any:
         """Refuse `true` as a number, and a whole number with a point: `1.000` may be a thousand."""
         value = convert(given)
-        if isinstance(given, bool) and not isinstance(value, bool):
+        if isinstance(given, bool) and isinstance(value, int | float) and not isinstance(value, bool):
             raise ValueError(f"expected a number, not {str(given).lower()}")
         if type(value) is int and (isinstance(given, float) or "." in str(given)):
             raise ValueError(f"write a whole number in digits alone, with no point (this reads as {given})")

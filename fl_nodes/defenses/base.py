@@ -130,6 +130,8 @@ class Rule:
     remembers: ClassVar[bool] = False
     #: Whether it is meant to withstand attackers. By default, no client's claimed sample count then sets a weight.
     robust: ClassVar[bool] = False
+    #: Whether a group's mean is of no use to it, so that it cannot run under secure aggregation.
+    needs_single_updates: ClassVar[bool] = False
     #: How many training samples the server keeps from the clients, for `context.server_data`.
     root_samples: int = 0
 

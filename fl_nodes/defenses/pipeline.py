@@ -47,6 +47,10 @@ class Candidate:
     load: Callable[[], Weights]
     record: LocalModel | None = None
     load_payload: Callable[[], Weights] = dict
+    #: Under secure aggregation it is a group's mean: of these clients, with this update, unless it has a `fault`.
+    clients: Sequence[str] = ()
+    load_update: Callable[[], Vector] | None = None
+    fault: str | None = None
 
 
 @dataclass(frozen=True)
@@ -146,6 +150,8 @@ class PipelineRun:
         self.outcome = Outcome()
 
     def update_of(self, candidate: Candidate) -> Vector:
+        if candidate.load_update:
+            return candidate.load_update().astype(self.origin.dtype)
         with np.errstate(over="ignore"):
             update: Vector = flatten(candidate.load(), self._task.model.tensors) - self.origin
         return np.nan_to_num(update, copy=False) if self._may_overflow else update

@@ -44,7 +44,7 @@ class ServerDp(GaussianMechanism):
     Source: McMahan et al., "Learning Differentially Private Recurrent Language Models", 2018.
     """
 
-    needs_secret = True
+    needs_secret = needs_single_updates = True
     covers = (
         "The trained tensors of the global models, against replacing one client's updates by zeros, for the client "
         "included most often. The server, and whoever reads the local models in nodes/, sees the updates unprotected."

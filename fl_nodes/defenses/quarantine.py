@@ -26,7 +26,7 @@ class Quarantine(Defense):
     A claimed sample count may excuse a long update, but buys it no pull: that update is shortened.
     """
 
-    robust = remembers = True
+    robust = remembers = needs_single_updates = True
     rounds: Annotated[int, Field(ge=0, le=MAX_ROUNDS)] = 2
     filters = True
 

@@ -13,14 +13,28 @@ from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.ledger_gateway.client import GatewayUnreachable
 
+from ..algorithms.secure.client import Participant
+from ..algorithms.secure.encoding import Contribution, Layout
 from ..defenses.base import Defense
-from ..events import ClientDeclined, CostMeasured, GatewayLost, LocalModelPublished, ModelFound, model_fields
+from ..events import (
+    ClientDeclined,
+    CostMeasured,
+    GatewayLost,
+    KeyPublished,
+    LocalModelPublished,
+    ModelFound,
+    UpdateClipped,
+    model_fields,
+)
 from ..exchange.routes import Holder
+from ..history import Signed
 from ..round_rules import files_of, is_too_large
 from ..weights import UnusableModel, Weights, load_weights
 from .defense_routes import DefenseRoutes
+from .mask_memory import MaskMemory, RoundIsOver
 from .node import Node
 from .runtime import ClientRuntime
+from .secure_client import Masking
 from .state import StateFolder, StateStore
 from .task_view import TaskView
 from .trainer import Assignment, Draft, Trainer
@@ -33,7 +47,7 @@ _OBJECTIONS = {"by-choice": "it chose not to take part", "unavailable": "it is n
 
 
 class Client:
-    """A worker calls `join` once, and in each round `prepare`, `train`, `store` and `publish`."""
+    """A worker calls `join` once, and in each round `prepare`, `train`, `store` or `offer`, and `publish`."""
 
     def __init__(
         self,
@@ -50,6 +64,7 @@ class Client:
         self._objection = objection
         self._routes = DefenseRoutes(node, view, serving)
         self.state = StateStore(state_folder, node.node_id, trainer.parts)
+        self._state_folder = state_folder
 
     @property
     def holder(self) -> Holder:
@@ -69,8 +84,8 @@ class Client:
     def prepare(self, round_id: int, is_open: Callable[[], bool]) -> Assignment | None:
         """Read the round's global record and fetch its files. Returns None if it has declined or is cut off."""
         with self._unless_unreachable(round_id):
-            if record := self.view.await_global_record(self.node.gateway, round_id, is_open):
-                return self._accept(record, is_open)
+            if signed := self.view.await_global_record(self.node.gateway, round_id, is_open):
+                return self._accept(signed, is_open)
         return None
 
     def train(self, assignment: Assignment) -> Draft | Future[Draft]:
@@ -103,12 +118,53 @@ class Client:
             "base_sha256": global_record.sha256,
         } | ({"payload": store.save(payload).ref.model_dump()} if payload else {})
 
+    def offer(self, draft: Draft) -> Masking | None:
+        """Under secure aggregation, in place of `store`: make ready to mask. Returns None if it has declined."""
+        node, assignment, layout = self.node, draft.assignment, Layout(self.view.task)
+        record, model = assignment.global_record, draft.training.model(draft.update)
+        self.trainer.reply(draft, model)
+        self.state.keep(record.round_id)
+        assert self._state_folder
+        folder = self._state_folder.folder.with_name("masking") / self.view.task_tx_id / node.node_id
+        storage = MaskMemory(folder, record.round_id, node.store, layout)
+        try:
+            contribution = self.contribution(draft, model, layout)
+            memory = storage.recall(assignment.global_tx_id)
+        except (UnusableModel, RoundIsOver) as error:
+            self.decline(record.round_id, getattr(error, "reason", "unavailable"), str(error))
+            return None
+        if contribution.clipped:
+            node.emit(UpdateClipped(node_id=node.node_id, round_id=record.round_id, values=contribution.clipped))
+        places = self.view.roster.places
+        participant = Participant(node.node_id, layout, record.cohort, places, contribution, memory, storage)
+        return Masking(node, self.view, participant, storage, self.make_key(draft, participant))
+
+    def contribution(self, draft: Draft, model: Weights, layout: Layout) -> Contribution:
+        return layout.contribution(model, draft.assignment.base, draft.figures)
+
+    def make_key(self, draft: Draft, participant: Participant) -> dict[str, Any]:
+        return {
+            "task_id": self.view.task_id,
+            "round_id": draft.assignment.round_id,
+            "node_id": self.node.node_id,
+            "key": participant.public_key,
+            "task_tx_id": self.view.task_tx_id,
+            "global_tx_id": draft.assignment.global_tx_id,
+            "num_samples": draft.figures["num_samples"],
+            "hyperparameters": draft.figures["hyperparameters"],
+            "figures": list(participant.contribution.figures),
+        }
+
     def publish(self, fields: dict[str, Any], round_id: int) -> None:
         """Sign and submit the record. If the contract refuses it, decline, so that the server need not wait."""
         reported: dict[str, Any] = {name: fields.get(name) for name in _REPORTED}
         try:
-            self.node.emit(LocalModelPublished(**reported))
-            self._answer("metadataPublish", fields, round_id)
+            if self.view.task.secure:
+                self.node.emit(KeyPublished(node_id=self.node.node_id, round_id=round_id))
+                self._answer("maskKey", fields, round_id)
+            else:
+                self.node.emit(LocalModelPublished(**reported))
+                self._answer("metadataPublish", fields, round_id)
         except Refusal as refusal:
             self.decline(round_id, "record-refused", f"the contract refused its record: {refusal}")
 
@@ -118,8 +174,8 @@ class Client:
         decline = records.Decline(task_id=self.view.task_id, node_id=node_id, round_id=round_id, reason=reason)
         self._answer("roundDecline", decline.model_dump(), round_id)
 
-    def _accept(self, record: records.GlobalModel, is_open: Callable[[], bool]) -> Assignment | None:
-        node, task = self.node, self.view.task
+    def _accept(self, signed: Signed[records.GlobalModel], is_open: Callable[[], bool]) -> Assignment | None:
+        node, task, record = self.node, self.view.task, signed.record
         node.emit(ModelFound(node_id=node.node_id, **model_fields(record)))
         if reason := self._objection(record):
             self.decline(record.round_id, reason, _OBJECTIONS[reason])
@@ -139,7 +195,8 @@ class Client:
         self.state.recall(record.round_id)
         last = self.trainer.unconfirmed_round
         was_used = last is not None and last < record.round_id and self.view.was_included(node.gateway, last)
-        return Assignment(record, contents[0], contents[1] if record.payload else {}, last if was_used else None)
+        payload = contents[1] if record.payload else {}
+        return Assignment(record, contents[0], payload, last if was_used else None, signed.tx_id)
 
     def _answer(self, method: str, fields: dict[str, Any], round_id: int) -> None:
         self.node.runtime.before_answering(self.node.node_id, round_id)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from fedwitness.chaincode.envelope import Identity
-from fedwitness.chaincode.records import FileRef, ModelRecord
+from fedwitness.chaincode.records import FileRef, Masked, ModelRecord
 from fedwitness.chaincode.refusal import Refusal
 
 from ..defenses.base import Defense, blaming_rule, has_step
@@ -28,7 +28,7 @@ class DefenseRoutes:
     view: TaskView
     defenses: Sequence[Defense]
 
-    def fetch(self, record: ModelRecord, file: FileRef, address: str, into: Path) -> str | None:
+    def fetch(self, record: ModelRecord | Masked, file: FileRef, address: str, into: Path) -> str | None:
         """On the server: ask each defence for a file that did not arrive. Returns who brought it, if anyone did."""
         for defense in (defense for defense in self.defenses if has_step(defense, "on_fetch_failed")):
             context = FetchContext(

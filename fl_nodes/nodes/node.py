@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from fedwitness.chaincode.records import FileRef, ModelRecord
+from fedwitness.chaincode.records import FileRef, Masked, ModelRecord
 from fedwitness.ledger_gateway.client import GatewayClient
 
 from ..events import CostMeasured, Emit, FetchRerouted, FetchRetrying, FetchStarted, model_fields
@@ -21,7 +21,7 @@ _LONGEST_PAUSE = 2.0
 
 Process = TypeVar("Process", bound=Runtime, covariant=True)
 # (the record, its file, the holder's address, where to write) -> who brought the file instead, if anyone did
-Fallback = Callable[[ModelRecord, FileRef, str, Path], str | None]
+Fallback = Callable[[ModelRecord | Masked, FileRef, str, Path], str | None]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Node(Generic[Process]):
     def fetch(
         self,
         view: TaskView,
-        record: ModelRecord,
+        record: ModelRecord | Masked,
         file: FileRef,
         into: Path,
         has_time: Callable[[], bool],
@@ -68,7 +68,13 @@ class Node(Generic[Process]):
         return None
 
     def _fetch_once(
-        self, view: TaskView, record: ModelRecord, file: FileRef, into: Path, fallback: Fallback | None, is_retry: bool
+        self,
+        view: TaskView,
+        record: ModelRecord | Masked,
+        file: FileRef,
+        into: Path,
+        fallback: Fallback | None,
+        is_retry: bool,
     ) -> None:
         holder, round_id = record.node_id, record.round_id
         known = self._addresses.pop(holder, None)  # After a failure, the ledger is asked for it again.
@@ -84,7 +90,7 @@ class Node(Generic[Process]):
                 raise
             self.emit(FetchRerouted(node_id=holder, round_id=round_id, mirror=mirror))
         seconds = time.monotonic() - started
-        if record.role == "global":
+        if about["role"] == "global":
             self.emit(CostMeasured(round_id=round_id, seconds_download=seconds, bytes_download=file.size))
         else:
             self.emit(CostMeasured(round_id=round_id, seconds_upload=seconds, bytes_upload=file.size))

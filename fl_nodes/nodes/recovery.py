@@ -38,6 +38,8 @@ class Recovery:
         self._restore(now, itertools.chain(self.inherited[:-1], (one for one in own if one.closing_record)))
         if now == view.first_round:
             return repaired.local_records(record.included) if repaired else []
+        if view.task.secure:
+            return []
         last = view.records_of(gateway, now - 1)
         return [last[client].record for client in record.included]
 

@@ -12,6 +12,8 @@ from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
 
 from .. import events, history
+from ..algorithms.secure.server import Coordinator
+from ..algorithms.secure.sums import mean_figures
 from ..defenses.pipeline import Outcome, RoundInputs
 from ..defenses.server_data import scores_file
 from ..exchange.store import StoredModel
@@ -27,6 +29,7 @@ from .node import Node
 from .recovery import Recovery
 from .reporter import RoundReporter
 from .runtime import ServerRuntime
+from .secure_server import SecureCollector
 from .state import StateFolder, StateStore
 from .steps import Step
 from .task_view import TaskView
@@ -105,7 +108,9 @@ class Server:
         node, reporter = self.node, self._reporter
         fallback = DefenseRoutes(node, self.view, self._strategy.rules.defenses).fetch
         with closing(Transfers(node.exchange.most_open)) as transfers, closing(reporter):
-            collector = Collector(node, self.view, transfers, self._round_timeout, fallback)
+            plain = Collector(node, self.view, transfers, self._round_timeout, fallback)
+            secure = SecureCollector(node, self.view, plain, transfers, self.new_coordinator)
+            collector = secure if self.task.secure else plain
             current, measured = self._start(first_model, inherited), None
             started = time.monotonic()
             while current.record.cohort:
@@ -126,10 +131,14 @@ class Server:
             measured = measured or reporter.measure(current.weights, current.record.round_id - 1)
             return self._finish(current.record, measured.result())
 
+    def new_coordinator(self, *parts: Any) -> Coordinator:
+        """Return what decides a secure round's steps."""
+        return Coordinator(*parts)
+
     def close_round(self, current: OpenRound, results: RoundResults) -> NextModel:
         """Aggregate a round's usable models, and store the result."""
         node, record = self.node, current.record
-        account: dict[str, Any] = {"median_test_accuracy": median_accuracy(results.included, self.task)}
+        account: dict[str, Any] = {"median_test_accuracy": median_accuracy(results.local_models, self.task)}
         if len(results.included) < self.task.min_clients:
             outcome = Outcome(excluded=dict.fromkeys(results.samples, "too-few-clients"))
             account["skipped"] = "too-few-clients"
@@ -140,7 +149,7 @@ class Server:
             account["scores_sha256"] = node.store.save(scores_file(outcome.scores)).sha256 if outcome.scores else None
         weights, results = outcome.weights or current.weights, results.without(outcome.excluded)
         node.open_round(record.round_id + 1)
-        stored, included = node.store.save(weights), self._strategy.candidates(results.included, node.store.load)
+        stored, included = node.store.save(weights), self._strategy.candidates(results.local_models, node.store.load)
         self._strategy.observe(record.round_id, weights, included, results.excluded, self._evaluator)
         return NextModel(record.round_id + 1, weights, stored, record.sha256, results, account)
 
@@ -148,7 +157,7 @@ class Server:
         """Draw the cohort of the round that `model` opens, and store its payload."""
         strategy, round_id = self._strategy, model.round_id
         favoured = strategy.favour(round_id, members)
-        if not (cohort := strategy.sample_clients(round_id, members, model.results.included, favoured)):
+        if not (cohort := strategy.sample_clients(round_id, members, model.results.local_models, favoured)):
             return Invitation()
         payload = strategy.broadcast(round_id, members)
         return Invitation(cohort, favoured, self.node.store.save(payload).ref if payload else None)
@@ -159,7 +168,10 @@ class Server:
 
     def _aggregate(self, current: OpenRound, results: RoundResults) -> Outcome:
         emit, strategy, record, started = self.node.emit, self._strategy, current.record, time.monotonic()
-        candidates = strategy.candidates(results.included, self.node.store.load)
+        if self.task.secure:
+            candidates = strategy.group_candidates(results.sums, current.weights)
+        else:
+            candidates = strategy.candidates(results.local_models, self.node.store.load)
         outcome = strategy.aggregate(RoundInputs(record, current.members, current.weights, candidates, self._evaluator))
         self._emit_rules(record.round_id, outcome)
         emit(events.CostMeasured(round_id=record.round_id, seconds_aggregation=time.monotonic() - started))
@@ -185,7 +197,7 @@ class Server:
                     "round_id": model.round_id,
                     "node_id": node.node_id,
                     "role": "global",
-                    **summarise(results.included),
+                    **(mean_figures(results.sums) if task.secure else summarise(results.local_models)),
                     "hyperparameters": replace(self._hyperparameters, learning_rate=rate).published(),
                     **model.stored.fields,
                     "base_sha256": model.base_sha256,
@@ -195,6 +207,7 @@ class Server:
                     "included": list(results.samples),
                     "excluded": results.excluded,
                     "inputs_sha256": records.inputs_digest(results.tx_ids),
+                    "results_sha256": results.results_sha256,
                     "skipped": None,
                     **model.account,
                 }

@@ -1,7 +1,7 @@
 """One task as a node sees it through a gateway that it need not trust: every record is verified."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Transaction, open_envelope
@@ -15,6 +15,7 @@ from ..history import Signed
 POLL_SECONDS = 30.0
 
 Kind = TypeVar("Kind", bound=records.Record)
+Side = Literal["request", "reply"]
 
 
 class ForgedRecord(GatewayError):
@@ -87,10 +88,10 @@ class TaskView:
 
     def await_global_record(
         self, gateway: GatewayClient, round_id: int, is_wanted: Callable[[], bool] = lambda: True
-    ) -> records.GlobalModel | None:
+    ) -> Signed[records.GlobalModel] | None:
         """Wait for the round to open, for as long as that is wanted."""
         while is_wanted():
-            if found := self._global_record(gateway, round_id, min(POLL_SECONDS, gateway.timeout)):
+            if found := self._signed_global_record(gateway, round_id, min(POLL_SECONDS, gateway.timeout)):
                 return found
         return None
 
@@ -106,14 +107,34 @@ class TaskView:
 
     def records_of(self, gateway: GatewayClient, round_id: int) -> dict[str, Signed[Any]]:
         """Return all that a round has so far, by signer and in node order."""
-        found: dict[str, Signed[Any]] = {}
-        page: dict[str, Any] = {}
-        while True:
-            reply = gateway.call("metadataGet", task_id=self.task_id, round_id=round_id, **page)
-            found |= {signed.record.node_id: signed for signed in map(self._pinned, map(self._open, reply["records"]))}
-            if not reply["bookmark"]:
-                return {node_id: found[node_id] for node_id in records.in_node_order(found)}
-            page = {"bookmark": reply["bookmark"]}
+        found, _ = self._all(gateway, MetadataQuery(task_id=self.task_id, round_id=round_id))
+        by_signer = {signed.record.node_id: signed for signed in found}
+        return {node_id: by_signer[node_id] for node_id in records.in_node_order(by_signer)}
+
+    def phases(
+        self, gateway: GatewayClient, round_id: int, role: Side, group: int | None = None, step: int | None = None
+    ) -> tuple[list[Signed[Any]], int]:
+        """Return a secure round's requests or replies so far, in the order of their steps, and the block read up to."""
+        query = MetadataQuery(task_id=self.task_id, round_id=round_id, role=role, group=group, step=step)
+        return self._all(gateway, query)
+
+    def steps(self, gateway: GatewayClient, round_id: int) -> tuple[list[Signed[Any]], int]:
+        """Return a secure round's requests and then its replies, and the block read up to."""
+        requests, block = self.phases(gateway, round_id, "request")
+        return requests + (self.phases(gateway, round_id, "reply")[0] if requests else []), block
+
+    def new_phases(
+        self, gateway: GatewayClient, round_id: int, role: Side, after_block: int, seconds: float
+    ) -> tuple[list[Signed[Any]], int]:
+        """Wait for a secure round's requests or replies past `after_block`. Also returns the block to go on from."""
+        query = MetadataQuery(task_id=self.task_id, round_id=round_id, role=role)
+        found, after_block = self._search(gateway, query, wait=min(seconds, POLL_SECONDS), after_block=after_block)
+        return list(map(self._pinned, found)), after_block
+
+    def await_request(self, gateway: GatewayClient, reply: records.Reply) -> None:
+        """Wait, for up to one poll, until this gateway has the request that is answered."""
+        place = reply.model_dump(include={"task_id", "round_id", "group", "step"})
+        self._search(gateway, MetadataQuery(**place, role="request"), wait=min(POLL_SECONDS, gateway.timeout))
 
     def models(self, gateway: GatewayClient, round_id: int) -> list[records.ModelRecord]:
         found = (signed.record for signed in self.records_of(gateway, round_id).values())
@@ -128,6 +149,8 @@ class TaskView:
                 raise ForgedRecord(f"the gateway left out the global record of round {round_id}")
             yield from self._changes[changes : (changes := global_record.record.membership)]
             yield from (global_record, *found.values())
+            if self.task.secure:
+                yield from self.steps(gateway, round_id)[0]
 
     def was_included(self, gateway: GatewayClient, round_id: int) -> bool:
         """Whether the server used the caller's update of a closed round, which may be one that a repair inherited."""
@@ -137,8 +160,9 @@ class TaskView:
         return gateway.signer.node_id in self.global_record(gateway, round_id + 1).included
 
     def has_answered(self, gateway: GatewayClient, round_id: int) -> bool:
+        """Whether the caller has done its part in the round. One that has published only a key has not."""
         query = MetadataQuery(task_id=self.task_id, round_id=round_id, node_id=gateway.signer.node_id)
-        return bool(self._search(gateway, query)[0])
+        return any(not isinstance(found.record, records.MaskKey) for found in self._search(gateway, query)[0])
 
     def await_newest_global_record(self, gateway: GatewayClient, after_block: int) -> tuple[records.GlobalModel, int]:
         """Wait for a global record past `after_block`. Also returns the block to go on from."""
@@ -160,15 +184,21 @@ class TaskView:
         """Return the address of the holder of that round's model. Only the owner may leave the round out."""
         return str(gateway.call("dataGet", task_id=self.task_id, round_id=round_id, node_id=node_id)["address"])
 
-    def _global_record(self, gateway: GatewayClient, round_id: int, wait: float = 0) -> records.GlobalModel | None:
-        found, _ = self._search(
-            gateway, MetadataQuery(task_id=self.task_id, round_id=round_id, role="global"), wait=wait
-        )
-        return self._from_owner(found[0], records.GlobalModel) if found else None
+    def _global_record(self, gateway: GatewayClient, round_id: int) -> records.GlobalModel | None:
+        return found.record if (found := self._signed_global_record(gateway, round_id)) else None
+
+    def _signed_global_record(
+        self, gateway: GatewayClient, round_id: int, wait: float = 0
+    ) -> Signed[records.GlobalModel] | None:
+        query = MetadataQuery(task_id=self.task_id, round_id=round_id, role="global")
+        found, _ = self._search(gateway, query, wait=wait)
+        return Signed(self._from_owner(found[0], records.GlobalModel), 0, found[0].tx_id) if found else None
 
     def _pinned(self, transaction: Transaction) -> Signed[Any]:
         if transaction.signer.public_key != self.roster.pinned_keys.get(transaction.record.node_id):
             raise ForgedRecord(f"a record of {transaction.record.node_id} was not signed with its pinned key")
+        if isinstance(transaction.record, records.Request):
+            self._from_owner(transaction, records.Request)
         return Signed(transaction.record, 0, transaction.tx_id)
 
     def _await_task(self, gateway: GatewayClient) -> dict[str, Any]:
@@ -180,11 +210,25 @@ class TaskView:
                     raise
 
     def _search(self, gateway: GatewayClient, query: MetadataQuery, **poll: Any) -> tuple[list[Transaction], int]:
+        found, reply = self._page(gateway, query, **poll)
+        return found, reply["through_block"]
+
+    def _all(self, gateway: GatewayClient, query: MetadataQuery) -> tuple[list[Signed[Any]], int]:
+        found, reply = self._page(gateway, query)
+        block = reply["through_block"]
+        while reply["bookmark"]:
+            more, reply = self._page(gateway, query.model_copy(update={"bookmark": reply["bookmark"]}))
+            found += more
+        return list(map(self._pinned, found)), block
+
+    def _page(
+        self, gateway: GatewayClient, query: MetadataQuery, **poll: Any
+    ) -> tuple[list[Transaction], dict[str, Any]]:
         reply = gateway.call("metadataGet", **query.model_dump(exclude_none=True), **poll)
         found = [self._open(envelope) for envelope in reply["records"]]
         if not all(query.matches(transaction.envelope) for transaction in found):
             raise ForgedRecord("the gateway answered with a record that was not asked for")
-        return found, reply["through_block"]
+        return found, reply
 
     def _apply_changes(self, envelopes: list[Any]) -> None:
         for envelope in envelopes[self.roster.changes :]:

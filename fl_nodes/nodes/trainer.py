@@ -31,6 +31,7 @@ class Assignment:
     payload: Weights = field(default_factory=dict)
     #: The trainer's `unconfirmed_round`, if the server used the client's update of that round.
     confirmed_round: int | None = None
+    global_tx_id: str = ""
 
     @property
     def round_id(self) -> int:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
 from queue import Queue
+from typing import Any
 
 from fedwitness.chaincode.records import GlobalModel
 from fedwitness.ledger_gateway.client import GatewayClient
@@ -14,6 +15,7 @@ from fedwitness.ledger_gateway.client import GatewayClient
 from ..events import ExclusionNoticed
 from ..exchange.transfers import Transfers
 from .client import Client
+from .secure_client import RoundFollower
 from .steps import Abandoned, Step
 from .trainer import Assignment, Draft
 
@@ -48,6 +50,7 @@ class _Worker:
         self._clients = clients
         self._transfers = transfers
         self._open_round = 0
+        self._follower: RoundFollower | None = None
         # Work, a failure on another thread, or the final model.
         self._inbox: Queue[Callable[[], None] | BaseException | GlobalModel] = Queue(_READY_AHEAD)
 
@@ -78,11 +81,24 @@ class _Worker:
     def _publish(self, client: Client, round_id: int, draft: Callable[[], Draft]) -> None:
         try:
             with client.node.runtime.watch(Step("storing the model", round_id, client.node.node_id)):
-                fields = client.store(draft())
+                fields = self._offer(client, draft()) if client.view.task.secure else client.store(draft())
         except Abandoned as abandoned:
             self._give_up(client, abandoned.step)
             return
-        self._transfers.start(partial(client.publish, fields, round_id)).add_done_callback(self._pass_on_failure)
+        if fields is not None:
+            self._send(partial(client.publish, fields, round_id))
+
+    def _offer(self, client: Client, draft: Draft) -> dict[str, Any] | None:
+        if not (masking := client.offer(draft)):
+            return None
+        if (follower := self._follower) and follower.round_id == draft.assignment.round_id:
+            follower.add(masking)
+        else:
+            masking.memory.forget()
+        return masking.key
+
+    def _send(self, job: Callable[[], None]) -> None:
+        self._transfers.start(job).add_done_callback(self._pass_on_failure)
 
     def _give_up(self, client: Client, step: Step) -> None:
         client.state.keep(step.round_id)  # The plug-ins before that step have run.
@@ -96,6 +112,8 @@ class _Worker:
             if global_record.round_id < first_round:
                 continue
             self._open_round = global_record.round_id
+            if self._follower:
+                self._follower.close()
             anyone.node.open_round(global_record.round_id)
             if global_record.membership > anyone.view.roster.changes:
                 anyone.view.refresh_roster(self._gateway)
@@ -105,7 +123,10 @@ class _Worker:
             if not global_record.cohort:
                 self._inbox.put(global_record)
                 return
-            self._in_background(partial(self._download, self._assign(global_record.cohort), global_record))
+            if (drawn := self._assign(global_record.cohort)) and anyone.view.task.secure:
+                self._follower = RoundFollower(anyone.view, self._gateway, global_record, self._send)
+                self._in_background(self._follower.run)
+            self._in_background(partial(self._download, drawn, global_record))
 
     def _download(self, drawn: list[Client], global_record: GlobalModel) -> None:
         def is_open() -> bool:

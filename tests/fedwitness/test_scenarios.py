@@ -109,6 +109,7 @@ def test_every_key_has_its_documented_default(load):
         "network": {"tls": True, "interceptor": "relay", "pcap": False, "links": []},
         "device": "cpu",
         "keep_models": "all",
+        "secure_aggregation": False,
         "report": True,
         "extra": {},
     }

@@ -174,7 +174,7 @@ def test_a_gateway_cannot_forge_or_swap_a_record(history, line, ledger, foreigne
         TaskView(client, "task", foreigner.identity.public_key)
     view = TaskView(client, "task", history.task.public_key)
     (true,) = history.ask("server", "metadataGet", role="global")["records"]
-    assert view.await_global_record(client, 1) == records.GlobalModel(**true["fields"])
+    assert view.await_global_record(client, 1).record == records.GlobalModel(**true["fields"])
 
     edited = true | {"fields": true["fields"] | {"cohort": []}}
     by_a_client = history.seal("client-1", "metadataPublish", history.opening)

@@ -17,6 +17,7 @@ from fedwitness.fl_nodes.exchange.routes import Exchange, Holder, file_body
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.nodes.node import Node
 from fedwitness.fl_nodes.nodes.runtime import ClientRuntime, ServerRuntime
+from fedwitness.fl_nodes.nodes.secure_client import RoundFollower
 from fedwitness.fl_nodes.nodes.state import StateFolder
 from fedwitness.fl_nodes.nodes.task_view import TaskView
 from fedwitness.fl_nodes.weights import UnusableModel
@@ -112,8 +113,17 @@ def _take_part(clients, view, server, running):
     gateway = DirectGateway(server.node.gateway._ledger, server.node.gateway.signer)
     gateway.timeout = 0.05
     for round_id in range(1, view.task.rounds + 1):
-        if not (record := view.await_global_record(gateway, round_id, lambda: not running.done())):
+        if not (signed := view.await_global_record(gateway, round_id, lambda: not running.done())):
             return
-        for client in map(clients.get, record.cohort):
-            if assignment := client.prepare(round_id, lambda: True):
+        follower = RoundFollower(view, gateway, signed.record, lambda send: send())
+        for client in map(clients.get, signed.record.cohort):
+            if not (assignment := client.prepare(round_id, lambda: True)):
+                continue
+            if not view.task.secure:
                 client.publish(client.store(client.train(assignment)), round_id)
+            elif masking := client.offer(client.train(assignment)):
+                follower.add(masking)
+                client.publish(masking.key, round_id)
+        if view.task.secure and signed.record.cohort:
+            running.add_done_callback(lambda _, follower=follower: follower.close())
+            follower.run()

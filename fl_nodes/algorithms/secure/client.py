@@ -1,0 +1,212 @@
+"""A client's side of a secure round. It trusts neither the server nor the ledger, and checks each request itself."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+from fedwitness.chaincode import records
+
+from ...history import PhaseStep, Signed
+from .encoding import Contribution, Layout, TooCoarse
+from .escrow import PRIME, guardians_of, split
+from .primitives import KeyPair, Words, add_masks, derive, derive_below, encrypt, sha256
+from .steps import group_of, is_confirmed, keys_digest
+from .tags import challenge_of, tag_of
+
+
+class Memory(records.Strict):
+    """What a client has done in a round. Each change is stored before the reply that it allows is sent."""
+
+    format: Literal[1] = 1
+    #: All the round's keys and seeds follow from this.
+    secret: records.Digest
+    global_tx_id: records.Digest
+    #: The step of the latest roster that it has joined. It acts in no earlier attempt.
+    step: int = 0
+    roster_tx_id: records.Digest | None = None
+    #: The digest of what it masked. After a restart, it masks nothing else in this round.
+    contribution_sha256: records.Digest | None = None
+    vector: records.FileRef | None = None
+    sum_tx_id: records.Digest | None = None
+    #: Whether it has given out its seed, or a share of another's. If so, it joins no further attempt.
+    has_opened: bool = False
+
+
+class Storage(Protocol):
+    """Where a client keeps what must outlast a crash."""
+
+    def remember(self, memory: Memory) -> None: ...
+
+    def save_vector(self, words: Words) -> records.FileRef: ...
+
+    def load_vector(self, file: records.FileRef) -> Words: ...
+
+
+class Refused(Exception):
+    """The client will not do what a request asks."""
+
+    def __init__(self, reason: records.WithdrawReason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Participant:
+    """One client in one round. Asked the same twice, even across a restart, it gives the same reply."""
+
+    def __init__(
+        self,
+        node_id: str,
+        layout: Layout,
+        cohort: Sequence[str],
+        places: Mapping[str, int],
+        contribution: Contribution,
+        memory: Memory,
+        storage: Storage,
+    ) -> None:
+        self.node_id = node_id
+        self.layout = layout
+        self.group = group_of(node_id, places, layout.terms)
+        self.contribution = contribution
+        self._cohort = cohort
+        self._places = places
+        self._memory = memory
+        self._storage = storage
+        self._secret = bytes.fromhex(memory.secret)
+        self._keys = KeyPair(self._secret)
+        self.public_key = self._keys.public
+
+    def reply(self, steps: Sequence[PhaseStep], keys: Mapping[str, Signed[records.MaskKey]]) -> records.Reply:
+        """Answer the last of its group's steps, or raise `Refused`."""
+        request = steps[-1].request.record
+        if isinstance(request, records.RosterRequest):
+            return self._mask(steps[-1], keys)
+        roster = _step_named(self._memory.roster_tx_id, steps).request.record
+        if keys_digest(roster.clients, keys) != getattr(roster, "keys_sha256", None):
+            raise Refused("bad-request", "the ledger shows other keys than those of its roster")
+        points = {client: keys[client].record.key for client in roster.clients}
+        if isinstance(request, records.SumRequest):
+            return self._confirm(steps[-1], request, points)
+        confirmed = _step_named(self._memory.sum_tx_id, steps)
+        if not is_confirmed(confirmed):
+            raise Refused("unconfirmed", "not every client has confirmed the sum, or their tags do not add up to its")
+        self._remember(has_opened=True)
+        if isinstance(request, records.RecoverRequest):
+            return records.Shares(
+                **reply_fields(self.node_id, steps[-1]), shares=self._shares(request, confirmed, points)
+            )
+        return records.Open(**reply_fields(self.node_id, steps[-1]), seed=self._own_seed().hex())
+
+    def _mask(self, step: PhaseStep, keys: Mapping[str, Signed[records.MaskKey]]) -> records.Masked:
+        request, tx_id, memory, mine = step.request.record, step.request.tx_id, self._memory, self.contribution
+        if tx_id != memory.roster_tx_id:
+            if memory.has_opened or request.step <= memory.step:
+                raise Refused("out-of-turn", "it has opened its mask in this round, or has joined a later attempt")
+            digest = sha256(mine.update.tobytes() + mine.buffers.tobytes())
+            if memory.contribution_sha256 not in (None, digest):
+                raise Refused("restarted", "it has masked another update in this round, before it was restarted")
+            roster = self._checked_roster(request, keys)
+            try:
+                words = self.layout.quantise(mine, roster[self.node_id], list(roster.values()))
+            except TooCoarse:
+                advice = "Lower secure_aggregation.clip, or weigh the clients equally"
+                raise Refused("too-coarse", f"rounding would leave little of its update. {advice}") from None
+            place, masks = request.clients.index(self.node_id), [(self._own_seed(tx_id), True)]
+            masks += [
+                (self._pair_seed(c, key.key, tx_id), place < n)
+                for n, (c, key) in enumerate(roster.items())
+                if n != place
+            ]
+            add_masks(words, self.layout.wide, masks)
+            vector = self._storage.save_vector(words)
+            self._remember(
+                step=request.step, roster_tx_id=tx_id, contribution_sha256=digest, vector=vector, sum_tx_id=None
+            )
+        assert self._memory.vector
+        return records.Masked(**reply_fields(self.node_id, step), **self._memory.vector.model_dump())
+
+    def _checked_roster(
+        self, request: records.Request, keys: Mapping[str, Signed[records.MaskKey]]
+    ) -> dict[str, records.MaskKey]:
+        terms = self.layout.terms
+        self._require_among(request.clients, self._cohort)
+        if any(c not in self._places or group_of(c, self._places, terms) != self.group for c in request.clients):
+            raise Refused("bad-request", "the roster mixes groups")
+        if keys_digest(request.clients, keys) != getattr(request, "keys_sha256", None):
+            raise Refused("bad-request", "the ledger shows other keys than those of the roster")
+        roster = {client: keys[client].record for client in request.clients}
+        own = roster[self.node_id]
+        if (own.key, own.global_tx_id) != (self.public_key, self._memory.global_tx_id):
+            raise Refused("restarted", "it no longer has the key that the roster names")
+        if any((key.task_tx_id, key.global_tx_id) != (own.task_tx_id, own.global_tx_id) for key in roster.values()):
+            raise Refused("bad-request", "another client was given another task, model or settings")
+        return roster
+
+    def _confirm(self, step: PhaseStep, request: records.SumRequest, points: Mapping[str, str]) -> records.Confirm:
+        memory, tx_id, threshold = self._memory, step.request.tx_id, self.layout.terms.min_clients
+        if request.previous_tx_id != memory.roster_tx_id or memory.sum_tx_id not in (None, tx_id):
+            raise Refused("out-of-turn", "the sum is of another attempt, or it has confirmed another")
+        self._require_among(request.clients, list(points))
+        assert memory.vector and memory.roster_tx_id
+        seed, guardians = self._own_seed(), guardians_of(self.node_id, request.clients, threshold)
+        shares = split(seed, len(guardians), threshold, derive(self._secret, "polynomial", tx_id))
+        sealed = {
+            client: encrypt(self._pair_seed(client, points[client], memory.roster_tx_id), seed, "sealed", client).hex()
+            for client in points.keys() - set(request.clients)
+        }
+        escrow = {
+            guardian: records.EscrowShare(
+                encrypted=encrypt(
+                    share, self._keys.agree(points[guardian]), "share", tx_id, self.node_id, guardian
+                ).hex(),
+                sha256=sha256(share),
+            )
+            for guardian, share in zip(guardians, shares, strict=True)
+        }
+        tag = tag_of(self._storage.load_vector(memory.vector), challenge_of(request))
+        self._remember(sum_tx_id=tx_id)
+        fields = reply_fields(self.node_id, step)
+        return records.Confirm(**fields, tag=tag, seed_sha256=sha256(seed), sealed=sealed, escrow=escrow)
+
+    def _shares(
+        self, request: records.RecoverRequest, confirmed: PhaseStep, points: Mapping[str, str]
+    ) -> dict[str, str]:
+        shares, tx_id = {}, confirmed.request.tx_id
+        for dealer in set(request.missing).intersection(confirmed.request.record.clients):
+            if dealt := getattr(confirmed.replies[dealer].record, "escrow", {}).get(self.node_id):
+                agreed = self._keys.agree(points[dealer])
+                share = encrypt(bytes.fromhex(dealt.encrypted), agreed, "share", tx_id, dealer, self.node_id)
+                if sha256(share) == dealt.sha256:
+                    shares[dealer] = share.hex()
+        return shares
+
+    def _require_among(self, clients: list[str], allowed: Sequence[str]) -> None:
+        if clients != records.in_node_order(set(clients).intersection(allowed)) or self.node_id not in clients:
+            raise Refused("bad-request", "the request lists a client twice, out of order, or that it may not")
+        if len(clients) < (least := self.layout.terms.min_clients):
+            raise Refused("too-few", f"it is asked into a sum of {len(clients)}, and the least is {least}")
+
+    def _own_seed(self, roster_tx_id: str | None = None) -> bytes:
+        return derive_below(PRIME, self._secret, "seed", roster_tx_id or self._memory.roster_tx_id or "").to_bytes(32)
+
+    def _pair_seed(self, other: str, point: str, roster_tx_id: str) -> bytes:
+        try:
+            return derive(self._keys.agree(point), "pair", roster_tx_id, *sorted((self.node_id, other)))
+        except ValueError:
+            raise Refused("bad-request", f"the key of {other} is not a point of the curve") from None
+
+    def _remember(self, **changes: Any) -> None:
+        if (memory := self._memory.model_copy(update=changes)) != self._memory:
+            self._storage.remember(memory)
+            self._memory = memory
+
+
+def reply_fields(node_id: str, step: PhaseStep) -> dict[str, Any]:
+    """Return the fields that every reply to this step has."""
+    place = step.request.record.model_dump(include={"task_id", "round_id", "group", "step"})
+    return place | {"node_id": node_id, "request_tx_id": step.request.tx_id}
+
+
+def _step_named(tx_id: str | None, steps: Sequence[PhaseStep]) -> PhaseStep:
+    for step in steps:
+        if step.request.tx_id == tx_id:
+            return step
+    raise Refused("out-of-turn", "the request is not of the attempt that it has joined and confirmed")

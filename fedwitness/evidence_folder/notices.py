@@ -15,13 +15,17 @@ def notices(
 ) -> Iterator[str]:
     """Yield a few sentences on what the folder reveals, what it lacks, and what else the auditor needs."""
     tasks, held_kinds = list(selection.tasks.values()), {file.kind for file in held}
-    has_local_models = any(file.kind == "local-model" for file in selection.files.values())
     if held_kinds & {"local-model", "client-payload", "single-client-model"}:
         yield "It holds the clients' own models, from which their training data can be recovered."
     yield from _single_clients(selection, with_local_models)
+    if rounds := selection.rounds_with_further_sums:
+        yield (
+            "Some sums show more than the global models do: the mean of one group, or of a round that was skipped. "
+            f"They are those of {_some([f'round {number}' for number in rounds])}."
+        )
     if "server-model" in held_kinds:
         yield "It holds models that the server trained on its own samples, which they can reveal."
-    if has_local_models and not with_local_models:
+    if not (with_local_models or all(task.secure for task in tasks)):
         yield (
             "The task has no secure aggregation, so its averages cannot be recomputed without the clients' models, "
             "and an audit will say `incomplete`. --with-local-models adds them, but they can reveal the clients' data."

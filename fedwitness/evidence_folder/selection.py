@@ -1,10 +1,13 @@
 """Decides from a ledger's records alone which files an evidence folder holds."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, get_args
 
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.algorithms.secure.steps import is_confirmed, replies_of, result_of
+from fedwitness.fl_nodes.history import PhaseStep, Round, RoundFold, Signed
 
 from ..runs.evidence_manifest import FileKind
 
@@ -25,6 +28,8 @@ _LEAST_TO_MOST_REVEALING: tuple[FileKind, ...] = (
 _ALWAYS_HELD = ("global-model", "frozen-tensors", "sum", "disputed-vector")
 # Only a replay of the round reads these. They can reveal the server's data, or something of single clients.
 _FOR_REPLAY = ("server-payload", "server-model", "scores")
+# The exclusions that only the masked vectors can bear out.
+_FAULTS_OF_A_VECTOR = {*get_args(records.FileFault), "bad-confirmation"}
 
 
 @dataclass(slots=True)
@@ -49,21 +54,31 @@ class NamedFile:
 class Selection:
     """The tasks of a ledger, and the files that its records name, by digest."""
 
-    def __init__(self, accepted: Iterable[records.Record]) -> None:
+    def __init__(self, accepted: Iterable[Signed[Any]]) -> None:
         self.tasks: dict[str, records.Task] = {}
         self.files: dict[str, NamedFile] = {}
+        #: The rounds that opened a sum which is not the whole of what their global model averages.
+        self.rounds_with_further_sums: list[int] = []
+        self._folds: dict[str, RoundFold] = {}
         self._global_records: dict[str, tuple[str, int]] = {}
         self._signers: dict[str, set[str]] = defaultdict(set)
         # Round and base model -> the digest and the included clients of each global model made from them.
         self._closings: dict[tuple[int, str | None], list[tuple[str, set[str]]]] = defaultdict(list)
-        for record in accepted:
-            self._add(record)
+        for signed in accepted:
+            self._add(signed.record)
+            if (fold := self._folds.get(signed.record.task_id)) and (closed := fold.add(signed)):
+                self._add_secure_round(closed)
+        for fold in self._folds.values():
+            if fold.open_round:
+                self._add_secure_round(fold.open_round)
         for sha256 in self._global_records.keys() & self._signers.keys():
             self._mark_single_client(sha256, self._signers[sha256])
 
     def _add(self, record: records.Record) -> None:
         if isinstance(record, records.Task):
             self.tasks[record.task_id] = record
+            if record.secure:
+                self._folds[record.task_id] = RoundFold(record)
             if frozen := record.model.frozen:
                 self._name("frozen-tensors", frozen.sha256, record)
         elif isinstance(record, records.GlobalModel):
@@ -72,6 +87,18 @@ class Selection:
             self._name("local-model", record.sha256, record)
             self._name("client-payload", record.payload and record.payload.sha256, record)
             self._signers[record.sha256].add(record.node_id)
+        elif isinstance(record, records.SumRequest):
+            self._name("sum", record.sha256, record)
+        elif isinstance(record, records.Masked):
+            self._name("masked-vector", record.sha256, record)
+
+    def _add_secure_round(self, round: Round) -> None:
+        for steps in round.steps.values():
+            for vector in _disputed_vectors(steps):
+                self._name("disputed-vector", vector.sha256, vector)
+        results = filter(None, map(result_of, round.steps.values()))
+        if round.closing_record and any(result.seeds and result.clients != round.included for result in results):
+            self.rounds_with_further_sums.append(round.number)
 
     def _add_global(self, record: records.GlobalModel) -> None:
         self._name("global-model", record.sha256, record)
@@ -94,7 +121,7 @@ class Selection:
         if sha256 is None:
             return
         task, round_id = self.tasks[record.task_id], getattr(record, "round_id", None)
-        is_secure = bool(getattr(task, "secure", None))
+        is_secure = task.secure is not None
         file = self.files.setdefault(sha256, NamedFile(sha256, kind, record.node_id, round_id, [], is_secure))
         file.kind = max(file.kind, kind, key=_LEAST_TO_MOST_REVEALING.index)
         file.holders = list(dict.fromkeys([*file.holders, task.node_id, record.node_id]))
@@ -103,3 +130,21 @@ class Selection:
         file = self.files[sha256]
         file.kind, (file.node_id, file.round_id) = "single-client-model", self._global_records[sha256]
         file.clients |= clients
+
+
+def _disputed_vectors(steps: Sequence[PhaseStep]) -> Iterator[records.Masked]:
+    """Yield the vectors of each attempt whose tags do not add up, or that lost a client for its vector or its tag."""
+    for n, roster in enumerate(steps):
+        if not isinstance(roster.request.record, records.RosterRequest):
+            continue
+        # The next request answers the vectors. If it is a sum, the one after it answers the confirmations.
+        answers = steps[n + 1 : n + 3]
+        reasons = {why for step in answers for why in step.request.record.excluded.values()}
+        if reasons & _FAULTS_OF_A_VECTOR or any(map(_has_false_tags, answers[:1])):
+            yield from replies_of(roster, records.Masked).values()
+
+
+def _has_false_tags(step: PhaseStep) -> bool:
+    request = step.request.record
+    have_all_confirmed = bool(request.clients) and list(replies_of(step, records.Confirm)) == request.clients
+    return have_all_confirmed and not is_confirmed(step)

@@ -10,6 +10,7 @@ from typing import Any
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.exchange.store import models_folder
+from fedwitness.fl_nodes.history import Signed
 from fedwitness.ledger_gateway.ledger import BrokenChain
 
 from ..auditing.anchoring import CheckpointComparison, read_checkpoint
@@ -182,13 +183,13 @@ def _copy_ledger(source: RunFolder, target: RunFolder) -> Selection:
 
 
 def _read_selection(folder: RunFolder, *comparisons: CheckpointComparison) -> Selection:
-    def accepted() -> Iterator[records.Record]:
+    def accepted() -> Iterator[Signed[Any]]:
         blocks = compared_blocks(verified_blocks(folder), comparisons, AuditReport())
         for entry in replay(blocks, tasks_in_scope(folder)):
             if entry.refusal:
                 raise BrokenChain("refused-transaction", entry.block, str(entry.refusal))
             if not entry.invalid:
-                yield entry.transaction.record
+                yield entry.signed
 
     return Selection(accepted())
 

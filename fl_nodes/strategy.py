@@ -214,22 +214,26 @@ class Strategy:
             for g in sums
         ]
 
-    def inputs_of(self, closed: Round, load: LoadFile, clients: Collection[str] | None = None) -> RoundInputs:
+    def inputs_of(
+        self, closed: Round, load: LoadFile, clients: Collection[str] | None = None, sums: Sequence[GroupSum] = ()
+    ) -> RoundInputs:
         """Return a round's inputs as the ledger has them: of its usable models, or else of those of `clients`.
 
-        Under secure aggregation they are its open sums, or those that hold none but `clients`.
+        Under secure aggregation they are its open sums, or those that hold none but `clients`. A caller that has the
+        round's `open_sums` already passes them as `sums`, so that none is unmasked twice.
         """
         record, closing, tensors = closed.global_record.record, closed.closing_record, self.task.model.tensors
         base = load(record.sha256, record.node_id, tensors)
         if self.task.secure:
-            sums = [s for s in open_sums(self.task, closed, load) if clients is None or set(s.clients) <= set(clients)]
+            sums = sums or open_sums(self.task, closed, load)
+            sums = [s for s in sums if clients is None or set(s.clients) <= set(clients)]
             candidates = self.group_candidates(sums, base)
         else:
             candidates = self.candidates(closed.local_records(closed.usable if clients is None else clients), load)
         evaluator = RecordedEvaluator(closing.record, tensors, load) if closing else None
         return RoundInputs(record, closed.members, base, candidates, evaluator, closed.excluded)
 
-    def replay(self, closed: Round, load: LoadFile) -> Outcome:
+    def replay(self, closed: Round, load: LoadFile, sums: Sequence[GroupSum] = ()) -> Outcome:
         """Compute a closed round again from its files, which also brings the rules' state past it.
 
         Call it for each round in order. It needs none of the server's data. What `load` raises inside a rule arrives
@@ -238,7 +242,7 @@ class Strategy:
         self.broadcast(closed.number, closed.members)
         if len(closed.usable) < self.task.min_clients:
             return Outcome(why_skipped="too few usable models")
-        return self.aggregate(self.inputs_of(closed, load))
+        return self.aggregate(self.inputs_of(closed, load, sums=sums))
 
     def catch_up(self, closed_rounds: Iterable[Round], load: LoadFile, evaluator: Evaluator) -> None:
         """Bring all state to where a server had it after these rounds, which start at the first."""

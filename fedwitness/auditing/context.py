@@ -1,15 +1,17 @@
 """What a check may read beside the records."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedwitness.chaincode.records import Task
+from fedwitness.chaincode.records import Task, Tensor
+from fedwitness.fl_nodes.algorithms.secure.sums import GroupSum, open_sums
 from fedwitness.fl_nodes.history import Round
+from fedwitness.fl_nodes.weights import UnusableModel, Weights, load_weights
 
 from .files import Copy, ModelFiles
 from .findings import AuditReport, Finding
-from .replays import Replays
+from .replays import CannotReplay, Replays
 
 
 @dataclass
@@ -28,6 +30,7 @@ class AuditContext:
     parent: Task | None = None
     repaired: Round | None = None
     _copies: dict[tuple[str, str], list[Copy]] = field(default_factory=dict)
+    _sums: tuple[Round, list[GroupSum]] | None = None
 
     def copies(self, sha256: str, maker: str) -> list[Copy]:
         """Return the maker's and the server's copies of a file, whether or not they are intact."""
@@ -39,9 +42,27 @@ class AuditContext:
         """Return a copy that has this digest, if the folder has one."""
         return next((copy.path for copy in self.copies(sha256, maker) if copy.is_intact), None)
 
+    def sums(self, round: Round) -> list[GroupSum]:
+        """Return a secure round's open sums. All checks share them, so each is unmasked once.
+
+        Reading a value of one raises `CannotReplay` if its file is missing or unusable.
+        """
+        if not (self._sums and self._sums[0] is round):
+            self._sums = round, open_sums(self.task, round, self._load_sum) if self.task.secure else []
+        return self._sums[1]
+
+    def _load_sum(self, sha256: str, maker: str, tensors: Sequence[Tensor]) -> Weights:
+        if (file := self.file(sha256, maker)) is None:
+            raise CannotReplay("there is no intact copy of a sum")
+        try:
+            return load_weights(file, tensors)
+        except UnusableModel as fault:
+            raise CannotReplay(f"a sum is unusable ({fault})") from None
+
     def forget_files(self) -> None:
         """Drop the look-ups of the round that has closed."""
         self._copies.clear()
+        self._sums = None
 
     def is_inherited(self, round: Round) -> bool:
         """Whether the clients' part in this round was audited before, under the task that a repair goes back to."""

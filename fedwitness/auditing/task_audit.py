@@ -41,6 +41,8 @@ class TaskAudit:
 
     def end(self) -> None:
         """Report what only the whole history shows."""
+        if unclosed := self._fold.open_round:
+            self._run(lambda check: check.on_unclosed(unclosed, self.context))
         self._run(lambda check: check.on_end(self.context))
 
     def continue_as(

@@ -38,7 +38,10 @@ class AggregationCheck(Check):
             yield at.proof("wrong-aggregate", server, f"{server} included no model, yet changed the global one.")
         try:
             if clients := records.in_node_order([*closing.included, *_excluded_by_rules(closing)]):
-                _require_usable(round, clients, context)
+                if context.task.secure:
+                    _require_summed(round, context)
+                else:
+                    _require_usable(round, clients, context)
                 yield from _replay(round, context)
         except _WronglyIncluded as error:
             context.replays.aggregation.miss()
@@ -70,9 +73,16 @@ def _require_usable(round: Round, clients: list[str], context: AuditContext) -> 
         raise CannotReplay(f"there is no intact copy of the model of {', '.join(lacking[:_MOST_NAMES])}")
 
 
+def _require_summed(round: Round, context: AuditContext) -> None:
+    """Raise unless the closing record counts exactly the clients of the open sums. Another check proves that fault."""
+    if records.in_node_order(client for one in context.sums(round) for client in one.clients) != round.usable:
+        raise CannotReplay("its record names other clients than its sums hold")
+
+
 def _replay(round: Round, context: AuditContext) -> Iterator[Finding]:
     server, (closing, at), replay = context.task.node_id, closing_of(round), context.replays.aggregation
-    outcome = replay.run(lambda strategy: strategy.replay(round, partial(_load, round, context)), _fingerprint)
+    load = partial(_load, round, context)
+    outcome = replay.run(lambda strategy: strategy.replay(round, load, context.sums(round)), _fingerprint)
     if misreported := _misreported_client(outcome, closing):
         client, said, due = misreported
         message = f"{server} recorded {client} as {said}, where the declared rules make it {due}."

@@ -36,6 +36,10 @@ class Check:
         """Called with each global record, as the opening of the next round. `last` is the round that it closed."""
         return ()
 
+    def on_unclosed(self, round: Round, context: AuditContext) -> Iterable[Finding]:
+        """Called before `on_end` if the ledger ends in a round that no record closes."""
+        return ()
+
     def on_end(self, context: AuditContext) -> Iterable[Finding]:
         """Called after the ledger's last block, whether or not the task has finished."""
         return ()
@@ -53,5 +57,5 @@ def closing_of(round: Round) -> tuple[records.GlobalModel, Location]:
 
 
 def answer_of(round: Round, client: str) -> Signed[Any] | None:
-    """Return a client's model record or decline, if the round has one."""
-    return round.models.get(client) or round.declines.get(client)
+    """Return a client's model record, key or decline, if the round has one."""
+    return round.models.get(client) or round.keys.get(client) or round.declines.get(client)

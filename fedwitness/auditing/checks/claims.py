@@ -61,6 +61,8 @@ class ClaimsCheck(Check):
         return ()
 
     def on_end(self, context: AuditContext) -> Iterator[Finding]:
+        if context.task.secure:
+            return
         if (targets := context.task.targets) != "classes":
             message = f"The targets are {targets}, not classes, so no claimed loss or sample count was tested."
             yield Location().note("needs-classes", None, f"{message} Those tests need a count of right answers.")

@@ -18,7 +18,7 @@ class ClientSettingsCheck(Check):
     """
 
     codes = ("other-hyperparameters",)
-    covers = (records.LocalModel,)
+    covers = (records.LocalModel, records.MaskKey)
 
     def __init__(self) -> None:
         self._pattern = Pattern("other-hyperparameters")
@@ -27,7 +27,7 @@ class ClientSettingsCheck(Check):
         if context.is_inherited(round):
             return ()
         asked = round.global_record.record.hyperparameters
-        for client, signed in round.models.items():
+        for client, signed in (round.models or round.keys).items():
             differences = [
                 f"{name} {value!r} in place of {asked[name]!r}"
                 for name, value in signed.record.hyperparameters.items()

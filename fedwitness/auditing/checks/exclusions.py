@@ -22,7 +22,7 @@ class ExclusionsCheck(Check):
 
     def on_round(self, round: Round, context: AuditContext) -> Iterator[Finding]:
         server, (closing, at) = context.task.node_id, closing_of(round)
-        if overflowed := diverged(closing.excluded, len(round.models)):
+        if overflowed := [] if context.task.secure else diverged(closing.excluded, len(round.models)):
             message = f"{len(overflowed)} of the round's {len(round.models)} models hold NaN or infinity."
             yield at.note("diverged", None, f"{message} The global model or the learning rate is the likely cause.")
         for client, reason in round.excluded.items():
@@ -39,9 +39,11 @@ class ExclusionsCheck(Check):
                 yield at.suspicion(
                     "transfer-failed",
                     client,
-                    f"{client} published its model in block {answer.block}, and {server} says that "
-                    f"it did not arrive ({reason}). The network, the client or the server may be at fault.",
+                    f"{client} answered in block {answer.block}, and {server} says that "
+                    f"its file did not arrive ({reason}). The network, the client or the server may be at fault.",
                 )
+            elif context.task.secure:
+                continue  # The other reasons are checked with the round's steps.
             elif reason in get_args(records.MetadataFault):
                 yield from _check_metadata_fault(answer, reason, at, context.task)
             elif reason in get_args(records.FileFault):

@@ -13,16 +13,20 @@ from .base import Check, location_of
 
 
 class ModelFilesCheck(Check):
-    """Hashes the signer's and the server's copy of each model and payload, and the server's further files."""
+    """Hashes the signer's and the server's copy of each model, payload, sum and masked vector, and other files."""
 
     codes = ("model-missing", "wrong-size", *ModelFiles.codes)
-    covers = (records.GlobalModel, records.LocalModel)
+    covers = (records.GlobalModel, records.LocalModel, records.SumRequest, records.Masked)
 
     def on_record(self, signed: Signed[Any], context: AuditContext) -> Iterator[Finding]:
         record = signed.record
+        at, signer = location_of(signed), record.node_id
+        if isinstance(record, records.SumRequest):
+            yield from _check_file("sum", record.sha256, record.size, signer, at, context)
+        elif isinstance(record, records.Masked):  # It may be missing, unless there is a dispute.
+            yield from check_copies(record.sha256, record.size, signer, at, context)
         if context.is_rereading or not isinstance(record, records.ModelRecord):
             return
-        at, signer = location_of(signed), record.node_id
         yield from _check_file("model", record.sha256, record.size, signer, at, context)
         if record.payload:
             yield from _check_file("payload", record.payload.sha256, record.payload.size, signer, at, context)

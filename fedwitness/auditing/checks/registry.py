@@ -21,6 +21,7 @@ from .payload import PayloadCheck
 from .pruning import PruningCheck
 from .quorum import QuorumCheck
 from .repair import RepairCheck
+from .secure_steps import SecureStepsCheck
 from .server_data import ServerDataCheck
 from .updates import UpdatesCheck
 
@@ -33,6 +34,7 @@ CHECKS: tuple[type[Check], ...] = (
     FiguresCheck,
     FirstModelCheck,
     ExclusionsCheck,
+    SecureStepsCheck,
     QuorumCheck,
     RepairCheck,
     AggregationCheck,

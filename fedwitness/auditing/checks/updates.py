@@ -80,7 +80,7 @@ class UpdatesCheck(Check):
 
     def on_round(self, round: Round, context: AuditContext) -> Iterable[Finding]:
         # A repair's rounds are measured against its parent's first.
-        if context.is_inherited(round) and self._localiser.first:
+        if context.task.secure or (context.is_inherited(round) and self._localiser.first):
             return ()
         task, load, updates = context.task, partial(_load, context), []
         model = load(round.global_record.record)
@@ -106,7 +106,7 @@ class UpdatesCheck(Check):
         return ()
 
     def on_end(self, context: AuditContext) -> Iterator[Finding]:
-        if (targets := context.task.targets) != "classes":
+        if (targets := context.task.targets) != "classes" and not context.task.secure:
             message = (
                 f"The targets are {targets}, not classes, so updates were judged by their size and not their direction."
             )

@@ -11,7 +11,12 @@ _MOST_NAMED = 5
 
 
 def notices(
-    selection: Selection, held: Sequence[ListedFile], missing: Sequence[ListedFile], *, with_local_models: bool
+    selection: Selection,
+    held: Sequence[ListedFile],
+    missing: Sequence[ListedFile],
+    *,
+    with_local_models: bool,
+    source_has_files: bool,
 ) -> Iterator[str]:
     """Yield a few sentences on what the folder reveals, what it lacks, and what else the auditor needs."""
     tasks, held_kinds = list(selection.tasks.values()), {file.kind for file in held}
@@ -33,14 +38,15 @@ def notices(
     else:
         yield from _what_a_replay_needs(tasks)
     if missing:
-        yield _missing(missing, tasks, has_models=bool(held))
+        yield _missing(missing, tasks, source_has_files)
 
 
 def _single_clients(selection: Selection, with_local_models: bool) -> Iterator[str]:
     if files := [file for file in selection.files.values() if file.kind == "single-client-model"]:
         which = [f"round {file.round_id} ({_some(records.in_node_order(file.clients))})" for file in files]
         fate = "They are held." if with_local_models else "They are left out."
-        yield f"These global models are one client's own model, or give it away: {_some(which)}. {fate}"
+        what = "These global models are, or give away, what one client signed as its own model"
+        yield f"{what}: {_some(which)}. {fate}"
 
 
 def _what_a_replay_needs(tasks: list[records.Task]) -> Iterator[str]:
@@ -61,13 +67,14 @@ def _what_a_replay_needs(tasks: list[records.Task]) -> Iterator[str]:
     if any(task.secret_sha256 for task in tasks):
         yield (
             "It does not hold the server's noise.secret, without which an audit says `incomplete`. "
-            "Whoever has that secret can remove the privacy noise from every global model."
+            "Whoever has that secret can remove the privacy noise from every global model. "
+            "The clients' own models have none of that noise."
         )
 
 
-def _missing(missing: Sequence[ListedFile], tasks: list[records.Task], *, has_models: bool) -> str:
+def _missing(missing: Sequence[ListedFile], tasks: list[records.Task], source_has_files: bool) -> str:
     lack = f"The source lacks {len(missing)} of the files that belong in it."
-    if not has_models:
+    if not source_has_files:
         return f"{lack} A gateway has only the ledger: name the server's folder as RUN, and this one with --ledger."
     if (kept := tasks[-1].keep_models) != "all":
         return f"{lack} The task keeps only the models of its last {kept} rounds."

@@ -83,7 +83,7 @@ def evidence(
             tasks=list(selection.tasks),
             checkpoint=current_checkpoint(target),
             notices=[
-                *notices(selection, held, missing, with_local_models=with_local_models),
+                *notices(selection, held, missing, with_local_models=with_local_models, source_has_files=bool(found)),
                 *[_ON_FABRIC] * is_on_fabric,
             ],
             files=held,

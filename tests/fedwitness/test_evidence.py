@@ -240,6 +240,12 @@ def test_a_deployment_takes_the_gateways_ledger_and_the_servers_models(released,
     assert fedwitness.audit(out / "b", gateway / "checkpoint.json").verdict == "valid"
 
 
+def test_the_sender_is_told_what_else_a_replay_needs(history, tmp_path, out):
+    history.start(secret_sha256="ab" * 32, aggregator={"name": "own.py:Rule", "source_sha256": "cd" * 32})
+    code, secret = fedwitness.evidence(tmp_path, out, with_local_models=True).manifest.notices
+    assert "To replay own.py:Rule" in code and "noise.secret" in secret
+
+
 def test_payloads_are_left_out_and_the_report_needs_only_the_ledger(tmp_path, out):
     play(tmp_path, algorithm="scaffold", rounds=2)
     manifest = fedwitness.evidence(tmp_path, out).manifest

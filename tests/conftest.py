@@ -1,10 +1,12 @@
 import signal
-from contextlib import closing
+import sys
+from contextlib import ExitStack, closing, nullcontext
 
 import pytest
 from hypothesis import settings
 
 import fedwitness
+import fedwitness.sweeps.jobs
 from fedwitness.ledger_gateway.client import Gateway, GatewayClient
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.ledger_gateway.fabric.ledger import FabricLedger
@@ -13,6 +15,7 @@ from fedwitness.ledger_gateway.transport.calling import Connections
 from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
 from fedwitness.network.authority import Authority
 from fedwitness.network.consortium import open_consortium
+from tests.support import warm
 from tests.support.fabric import running_network
 from tests.support.history import History
 from tests.support.running import SMALL
@@ -21,6 +24,24 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and would hand that on to the runs that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+warm.use_for_children()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start each of the product's processes as a new interpreter")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cold: starts each of the product's processes as a new interpreter")
+    if not hasattr(config, "workerinput"):  # The workers of xdist share their controller's servers.
+        config.add_cleanup((stack := ExitStack()).close)
+        stack.enter_context(warm.cold() if config.getoption("--cold") or sys.platform != "linux" else warm.session())
+
+
+@pytest.fixture(autouse=True)
+def cold_if_marked(request):
+    with warm.cold() if request.node.get_closest_marker("cold") else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -89,4 +110,6 @@ def run(tmp_path):
 
 @pytest.fixture(scope="session")
 def clean_run(tmp_path_factory):
-    return fedwitness.run(SMALL, tmp_path_factory.mktemp("clean"))
+    """In a new interpreter, so a test that expects its model also shows that a forked one computes the same."""
+    with warm.cold():
+        return fedwitness.run(SMALL, tmp_path_factory.mktemp("clean"))

@@ -11,6 +11,8 @@ import fedwitness
 from tests.support.long_run import is_alive
 from tests.support.running import COMMAND, SMALL, wait_until, write
 
+pytestmark = pytest.mark.cold
+
 MODEL = """
     import json, multiprocessing, os, pathlib, sys, threading
     import numpy as np, torch

@@ -14,6 +14,8 @@ PLUG_INS = """
 
     if watchdog := sys.modules.get("fedwitness.simulation.watchdog"):
         watchdog.LEAST_LIMIT = 0
+        if pathlib.Path(__file__).with_name("short-trial").exists():
+            sys.modules["fedwitness.experiment.learner"].LEAST_LIMIT = 0
 
     def hang():
         if pathlib.Path(__file__).with_name("hanging").exists():
@@ -174,5 +176,6 @@ def test_any_other_hang_ends_the_run_with_nobody_blamed(tmp_path, code, clean_ru
 
 
 def test_a_model_that_hangs_in_its_trial_is_named(run, code):
-    with pytest.raises(fedwitness.InputError, match=r"own.py:endless_model was not built and tried within \d+ s"):
+    code.with_name("short-trial").touch()
+    with pytest.raises(fedwitness.InputError, match=r"own.py:endless_model was not built and tried within 5 s"):
         run(model=f"{code}:endless_model", server=ROUND_TIMEOUT)

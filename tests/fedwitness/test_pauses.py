@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 import time
 from contextlib import suppress
 
@@ -11,6 +10,7 @@ import psutil
 import pytest
 
 import fedwitness
+from tests.support import warm
 from tests.support.packets import needs_packets
 from tests.support.running import COMMAND, ROOT, SMALL, read_json, read_metrics, wait_until, write
 
@@ -32,21 +32,23 @@ def run_with_pauses(scenario, folder, *traps):
     (pauses := folder.with_name("pauses")).mkdir()
     file = write(folder.with_suffix(".yaml"), json.dumps(scenario))
     environment = os.environ | {"PAUSE_AT": json.dumps(traps), "PAUSES": str(pauses)}
-    runner = psutil.Popen([*COMMAND, "run", file, "--out", folder], env=environment, stdout=subprocess.DEVNULL)
+    runner = warm.popen([*COMMAND, "run", file, "--out", folder], env=environment)
 
     def stopped_launcher():
-        with suppress(psutil.NoSuchProcess):
-            return next((child for child in runner.children() if child.status() == psutil.STATUS_STOPPED), None)
+        for file in pauses.iterdir():
+            with suppress(psutil.NoSuchProcess, ValueError):  # That launcher has ended, or its file is still empty.
+                if (launcher := psutil.Process(int(file.read_text()))).status() == psutil.STATUS_STOPPED:
+                    return launcher
+        return None
 
     try:
         while (launcher := wait_until(lambda: runner.poll() is not None or stopped_launcher(), 300)) is not True:
-            runner.suspend()
+            runner.send_signal(signal.SIGSTOP)
             time.sleep(2 * TIMEOUT + 1)
             os.killpg(launcher.pid, signal.SIGCONT)
-            runner.resume()
+            runner.send_signal(signal.SIGCONT)
     finally:
-        with suppress(psutil.NoSuchProcess):
-            runner.kill()
+        runner.kill()
     assert (runner.wait(), len(list(pauses.iterdir()))) == (0, len(traps))
     return read_json(folder / "summary.json")
 

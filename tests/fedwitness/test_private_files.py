@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 from contextlib import closing
 
 import pytest
@@ -12,6 +11,7 @@ import pytest
 import fedwitness
 from fedwitness.ledger_gateway.world_state import KeyValues
 from fedwitness.runs.locks import write_lock
+from tests.support import warm
 from tests.support.running import COMMAND, ROOT, SMALL, cli, write
 
 COUNTING = """
@@ -59,7 +59,7 @@ def killed(tmp_path_factory, scenario):
     folder = tmp_path_factory.mktemp("killed") / "run"
     trap = ("fedwitness.experiment.metrics_table", "append_csv", "after", "'round': 2", 1)
     command = [*COMMAND, "run", write(folder.with_suffix(".yaml"), json.dumps(scenario)), "--out", folder]
-    done = subprocess.run(command, env=os.environ | {"KILL_AT": json.dumps(trap)}, start_new_session=True)
+    done = warm.run(command, env=os.environ | {"KILL_AT": json.dumps(trap)}, start_new_session=True)
     assert done.returncode == -signal.SIGKILL
     with write_lock(folder, 60), closing(KeyValues(folder / "private/addresses.sqlite")):
         return folder

@@ -11,6 +11,8 @@ import fedwitness
 from tests.support.long_run import LongRun, is_alive
 from tests.support.running import read_json, read_metrics, wait_until, write
 
+pytestmark = pytest.mark.cold
+
 
 @pytest.fixture
 def start(tmp_path):

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 import fedwitness
+from tests.support import warm
 from tests.support.fabric import programs_or_skip
 from tests.support.long_run import LongRun
 from tests.support.packets import has_user_namespaces, needs_packets
@@ -88,7 +89,7 @@ def trapped(scenario, folder, trap, only_itself=False):
     file = write(folder.with_suffix(".yaml"), json.dumps(scenario))
     command = ["resume", folder] if folder.exists() else ["run", file, "--out", folder]
     environment = os.environ | {"KILL_AT": json.dumps(trap), "KILL": "self" if only_itself else "all"}
-    return subprocess.run([*COMMAND, *command], env=environment, capture_output=True, text=True, start_new_session=True)
+    return warm.run([*COMMAND, *command], env=environment, start_new_session=True)
 
 
 def kill_at(scenario, folder, *traps):
@@ -185,7 +186,7 @@ def test_a_repair_goes_on_too(tmp_path):
     parent = fedwitness.run(SMALL | TRAP | {"rounds": 4, "defenses": ["adaptive-clip"]}, tmp_path / "parent")
     command = ["debug", parent, "--scenario", parent.folder / "scenario.yaml", "-c", "goto 2", "-c", "restart"]
     trap = {"KILL_AT": json.dumps((*BLOCK, "after", '"round_id":4,"node_id":"client', 1))}
-    done = subprocess.run([*COMMAND, *command], env=os.environ | trap, capture_output=True, start_new_session=True)
+    done = warm.run([*COMMAND, *command], env=os.environ | trap, start_new_session=True)
     assert done.returncode == -signal.SIGKILL
     repair = fedwitness.resume(tmp_path / "parent-repair-1")
     assert outcome(repair.folder) == outcome(parent.folder) and repair.summary["resumed_in"] == [4]

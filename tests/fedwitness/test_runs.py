@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 import fedwitness
 from fedwitness.fl_nodes.data.sets.mnist import SAMPLE_FOLDER, MnistSample
+from tests.support import warm
 from tests.support.history import sql
 from tests.support.running import (
     FASHION_MNIST,
@@ -86,7 +87,8 @@ def test_no_block_holds_an_address_a_weight_or_a_key(clean_run):
 def test_one_seed_gives_one_model_whatever_the_workers_and_tls(run, tmp_path):
     model = f"{write(tmp_path / 'model.py', NORMALISED)}:build"
     skewed = {"data": {"partition": "dirichlet"}, "clients": {"count": 7, "per_round": 4}, "model": model}
-    first = run(**skewed, workers=1)
+    with warm.cold():
+        first = run(**skewed, workers=1)
     assert run(**skewed, workers=3, network={"tls": False}).final_model == first.final_model
     assert (
         fedwitness.run(first.folder / "scenario.yaml", tmp_path / "again", {"workers": 3}).final_model

@@ -80,6 +80,7 @@ def test_a_changed_plug_in_is_never_answered_with_old_results(tmp_path):
         fedwitness.run(SMALL | {"sweep": {"rounds": [1]}}, tmp_path / "out")
 
 
+@pytest.mark.cold
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_stopping_a_sweep_ends_its_runs(tmp_path, number):
     command = [*COMMAND, "run", "demo", "--set=rounds=999", "--set=sweep.seed=[0,1,2]", "--out", tmp_path]

@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import signal
+import socket
 import sys
 
 
@@ -17,13 +18,21 @@ class Nothing:
         return {}
 
 
+def _runner_of_launcher():
+    """The process that made the socket on standard input. A launcher from `warm.py` is not that process's child."""
+    if sys.platform != "linux":
+        return os.getppid()
+    with socket.socket(fileno=os.dup(0)) as control:
+        return control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
+
+
 def _lay_trap(module, name, when, text, number):
     *path, last = name.split(".")
     holder = importlib.import_module(module)
     for part in path:
         holder = getattr(holder, part)
     original, calls = getattr(holder, last), itertools.count(1)
-    runner = os.getppid() if "fedwitness.simulation.launcher" in sys.modules else os.getpid()
+    runner = _runner_of_launcher() if "fedwitness.simulation.launcher" in sys.modules else os.getpid()
 
     def die():
         if os.environ.get("KILL") != "self":

@@ -1,7 +1,7 @@
 """A plug-in that measures nothing. Loading it in a launcher lays the traps that the environment asks for.
 
 PAUSE_AT is a JSON list of traps: a module, a function in it, and a text that its arguments must hold. The first such
-call stops every process of the run, and leaves a file in the folder PAUSES.
+call stops every process of the run, and leaves a file with the launcher's process id in the folder PAUSES.
 """
 
 import functools
@@ -26,7 +26,7 @@ def _lay_trap(sprung, module, name, text):
     @functools.wraps(original)
     def trapped(*arguments, **keys):
         if not sprung.exists() and text in repr((arguments, keys)):
-            sprung.touch()
+            sprung.write_text(str(os.getpgrp()))
             os.killpg(0, signal.SIGSTOP)
         return original(*arguments, **keys)
 

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import subprocess
 import sys
 import textwrap
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from fedwitness.scenarios.loading import load_plan
+from tests.support import warm
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [str(Path(sys.executable).with_name("fedwitness"))]
@@ -28,7 +28,7 @@ SMALL = {"rounds": 2, "data": {"samples_per_client": 200}, "clients": {"count": 
 
 
 def cli(*arguments, cwd=None, code=0):
-    done = subprocess.run([*COMMAND, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=300)
+    done = warm.run([*COMMAND, *map(str, arguments)], cwd=cwd, timeout=300)
     assert done.returncode == code, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done

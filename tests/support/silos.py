@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 from contextlib import suppress
 
 from fedwitness.deployment.admission import Enrolment
@@ -10,6 +9,7 @@ from fedwitness.deployment.config import CONFIGS, ServerConfig
 from fedwitness.deployment.owner import Owner
 from fedwitness.network.fabric.plan import free_port
 from fedwitness.network.namespaces import Namespace
+from tests.support import warm
 from tests.support.running import COMMAND, cli, read_metrics, wait_until, write
 
 
@@ -51,7 +51,7 @@ class Silo:
     def start(self):
         with (self.folder / "log").open("a") as log:
             command = [*COMMAND, "serve", self.role, self.config]
-            self.process = self.there(lambda: subprocess.Popen(command, stdout=log, stderr=log))
+            self.process = self.there(lambda: warm.popen(command, warm.SILO_MODULES, stdout=log, stderr=log))
         return self
 
     @property

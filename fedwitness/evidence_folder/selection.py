@@ -85,7 +85,7 @@ class Selection:
             self._add_global(record)
         elif isinstance(record, records.LocalModel):
             self._name("local-model", record.sha256, record)
-            self._name("client-payload", record.payload and record.payload.sha256, record)
+            self._name("client-payload", record.payload.sha256 if record.payload else None, record)
             self._signers[record.sha256].add(record.node_id)
         elif isinstance(record, records.SumRequest):
             self._name("sum", record.sha256, record)
@@ -102,7 +102,7 @@ class Selection:
 
     def _add_global(self, record: records.GlobalModel) -> None:
         self._name("global-model", record.sha256, record)
-        self._name("server-payload", record.payload and record.payload.sha256, record)
+        self._name("server-payload", record.payload.sha256 if record.payload else None, record)
         self._name("server-model", record.root_sha256, record)
         self._name("scores", record.scores_sha256, record)
         self._global_records.setdefault(record.sha256, (record.node_id, record.round_id))

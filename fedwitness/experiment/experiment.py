@@ -30,6 +30,7 @@ from ..plugins.files import public_name
 from ..plugins.kind import Kind
 from ..plugins.rules import AGGREGATOR, ALGORITHM, DEFENSE, OPTIMIZER, SCHEDULE, SELECTOR, declaration
 from ..runs.folder import RunFolder
+from ..scenarios.privacy_checks import declared_defense
 from ..scenarios.rule_checks import build_rules, weighting_of
 from ..scenarios.schema import Scenario
 from ..scenarios.secure_checks import secure_terms
@@ -108,7 +109,7 @@ class Experiment:
             aggregator=records.Rule(**declaration(AGGREGATOR, server.aggregator)),
             server_learning_rate=server.learning_rate,
             weighting=weighting_of(scenario, self.rules),
-            defenses=[records.Rule(**declaration(DEFENSE, entry)) for entry in scenario.defenses],
+            defenses=[declared_defense(entry, scenario.rounds) for entry in scenario.defenses],
             secret_sha256=self.secret and hashlib.sha256(self.secret.encode()).hexdigest(),
             min_clients=max(server.min_clients, secure.min_clients if secure else 1),
             min_samples=server.min_samples,

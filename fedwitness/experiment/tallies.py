@@ -2,17 +2,21 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 from fedwitness.attacks.base import CLIENT_HOOKS, Attack, overridden
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.defenses.accounting import epsilon_of
 from fedwitness.fl_nodes.defenses.base import Defense
-from fedwitness.fl_nodes.defenses.privacy import GaussianMechanism, ServerDp
+from fedwitness.fl_nodes.defenses.privacy import DpSgd, GaussianMechanism, ServerDp
 from fedwitness.fl_nodes.events import RuleApplied
 
 from ..plugins.experiments import ATTACK
 from ..plugins.rules import DEFENSE
 from ..scenarios.schema import Scenario
+from .training import hyperparameters_of
 
 ModelReader = Callable[[], Iterable[records.ModelRecord] | None]
 
@@ -68,36 +72,52 @@ class DetectionRates:
 
 
 class PrivacySpent:
-    """Works out ε from the model records on the ledger. `read_models` gives them, or None if they cannot be had."""
+    """Works out ε from the records on the ledger. `read_models` gives them, or None if they cannot be had."""
 
     def __init__(self, scenario: Scenario, read_models: ModelReader) -> None:
         built = ((entry.name, DEFENSE.build(entry, Defense)) for entry in scenario.defenses)
         self._mechanism = next(((name, d) for name, d in built if isinstance(d, GaussianMechanism)), None)
         self._read_models = read_models
+        self._rounds = scenario.rounds
+        self._settings = hyperparameters_of(scenario)
 
     def summary(self) -> dict[str, Any] | None:
-        """Return `privacy` of summary.json, or None if no defence adds noise."""
+        """Return `privacy` of summary.json, for the client that spent most, or None if no defence adds noise."""
         if self._mechanism is None:
             return None
         name, mechanism = self._mechanism
-        models = self._read_models()
-        releases = None if models is None else _most_releases(models, by_server=isinstance(mechanism, ServerDp))
-        return {
-            "defense": name,
-            "epsilon": None if releases is None else mechanism.epsilon(releases),
-            "delta": mechanism.delta,
-            "releases": releases,
-            "accountant": "dp-accounting, exact for a composed Gaussian mechanism, with no amplification by sampling",
-            "covers": mechanism.covers,
+        summary = {"defense": name, "epsilon": None, "delta": mechanism.delta, "releases": None}
+        summary["target_epsilon"] = mechanism.epsilon
+        if (models := self._read_models()) is not None:
+            releases = _releases(models, by_server=isinstance(mechanism, ServerDp))
+            spent = {client: self._spent(mechanism, releases[client]) for client in records.in_node_order(releases)}
+            nothing = {"epsilon": 0.0, "releases": 0}
+            summary |= max(spent.values(), key=itemgetter("epsilon", "releases"), default=nothing)
+            if isinstance(mechanism, DpSgd):
+                summary["clients"] = spent
+        return summary | {"accountant": mechanism.accountant, "covers": mechanism.covers}
+
+    def _spent(self, mechanism: GaussianMechanism, sample_counts: list[int]) -> dict[str, Any]:
+        """Return one client's figures. Only an attacker claims different sample counts in different rounds."""
+        rounds = Counter(mechanism.round_cost(self._rounds, self._settings, count) for count in sample_counts)
+        parts = [replace(cost, count=cost.count * times) for cost, times in rounds.items()]
+        spent = {
+            "epsilon": epsilon_of(*parts, delta=mechanism.delta),
+            "releases": len(sample_counts),
+            "noise_multiplier": min(part.noise_multiplier for part in parts),
         }
+        if isinstance(mechanism, DpSgd):
+            spent |= {"sample_rate": max(p.sample_rate for p in parts), "steps": sum(p.count for p in parts)}
+        return spent
 
 
-def _most_releases(models: Iterable[records.ModelRecord], *, by_server: bool) -> int:
-    """Return the most noisy models that any one client's updates went into."""
-    releases: Counter[str] = Counter()
+def _releases(models: Iterable[records.ModelRecord], *, by_server: bool) -> dict[str, list[int]]:
+    """Return, for each client, an entry for every noisy model that its update went into: its sample count, if known."""
+    releases = defaultdict(list)
     for model in models:
-        if by_server and isinstance(model, records.GlobalModel):
-            releases.update(model.included)
-        elif not by_server and isinstance(model, records.LocalModel):
-            releases[model.node_id] += 1
-    return max(releases.values(), default=0)
+        if isinstance(model, records.GlobalModel):
+            for client in model.included if by_server else ():
+                releases[client].append(0)
+        elif not by_server:
+            releases[model.node_id].append(model.num_samples)
+    return releases

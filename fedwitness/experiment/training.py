@@ -4,11 +4,12 @@ from typing import Any
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.base import Algorithm
-from fedwitness.fl_nodes.learning.engine import Engine, Hyperparameters
+from fedwitness.fl_nodes.learning.engine import Engine, Hyperparameters, PrivateEngine, UnfitModel
 from fedwitness.fl_nodes.objectives.base import Objective
 
 from ..plugins.experiments import AUGMENTATION, OBJECTIVE
 from ..plugins.rules import ALGORITHM, declaration
+from ..scenarios.privacy_checks import uses_dp_sgd
 from ..scenarios.schema import Scenario
 from ..scenarios.training_checks import augmentation_text
 
@@ -64,3 +65,7 @@ def require_training(engine: Engine, scenario: Scenario) -> None:
         corrects_gradients=algorithm.corrects_gradients,
         needs_settings=scenario.clients.schedule.name != "constant" or algorithm.counts_steps,
     )
+    if uses_dp_sgd(scenario):
+        if not isinstance(engine, PrivateEngine):
+            raise UnfitModel("dp-sgd needs a torch.nn.Module. For a Keras model or an own learner, use client-dp")
+        engine.require_private()

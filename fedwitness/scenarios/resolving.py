@@ -26,6 +26,7 @@ from ..plugins.kind import Kind
 from ..plugins.rules import OPTIMIZER
 from ..settings.groups import PlugIn
 from .own_code import KINDS
+from .privacy_checks import with_noise_or_target
 from .rule_checks import check_rules
 from .schema import AttackEntry, Data, Scenario
 from .training_checks import check_stop_at, check_training
@@ -65,6 +66,9 @@ def resolve(values: Any) -> Scenario:
             section[name] = [_filled(f"{key}.{n}", KINDS[key], entry) for n, entry in enumerate(entries)]
         else:
             section[name] = _filled(key, KINDS[key], entries)
+    for n, defense in enumerate(filled["defenses"]):
+        with at(f"defenses.{n}"):
+            filled["defenses"][n] = with_noise_or_target(defense)
     if "learning_rate" not in scenario.server.model_fields_set:
         filled["server"]["learning_rate"] = optimizer.default_learning_rate
     for n, entry in enumerate(scenario.attacks):

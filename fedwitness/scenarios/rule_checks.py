@@ -19,9 +19,7 @@ from fedwitness.fl_nodes.defenses.base import (
     require_majority,
 )
 from fedwitness.fl_nodes.defenses.contexts import TaskSize
-from fedwitness.fl_nodes.defenses.privacy import GaussianMechanism, ServerDp
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
-from fedwitness.fl_nodes.parts import is_built_in
 from fedwitness.fl_nodes.strategy import Rules
 
 from ..errors import BadSetting, at, suggestion
@@ -30,6 +28,7 @@ from ..plugins.files import guarded
 from ..plugins.kind import Kind
 from ..plugins.rules import AGGREGATOR, ALGORITHM, DEFENSE, OPTIMIZER, SCHEDULE, SELECTOR, declaration
 from ..settings.groups import PlugIn
+from .privacy_checks import check_privacy
 from .schema import Scenario
 from .secure_checks import check_secure_aggregation
 
@@ -78,7 +77,7 @@ def check_rules(scenario: Scenario) -> None:
             _check_rule(defense, entry, scenario)
     with at("algorithm"):
         _check_algorithm(scenario, rules)
-    _check_privacy(rules)
+    check_privacy(scenario, rules)
 
 
 def check_new_task(scenario: Scenario) -> None:
@@ -154,22 +153,3 @@ def _check_declarable(kind: Kind, entry: PlugIn) -> None:
         raise BadSetting(
             "", f"its parameters go on the ledger, so each is a number, a text or a short list: {refusal}"
         ) from None
-
-
-def _check_privacy(rules: Rules) -> None:
-    """Refuse whatever would make the reported ε untrue."""
-    mechanisms = [defense for defense in rules.defenses if isinstance(defense, GaussianMechanism)]
-    if not mechanisms:
-        return
-    if len(mechanisms) > 1:
-        raise BadSetting("defenses", "use one of server-dp and client-dp, once")
-    if type(rules.algorithm).client_payload is not Algorithm.client_payload:
-        raise BadSetting("algorithm", "its clients send a payload beside the model, which the ε would not cover")
-    if isinstance(mechanisms[0], ServerDp):
-        reading = [
-            d for d in rules.defenses if any(has_step(d, step) for step in ("before", "after", "on_round_closed"))
-        ]
-        if not (rules.aggregator.is_mean and is_built_in(rules.aggregator)) or len(reading) > 1:
-            raise BadSetting("defenses", "the ε of server-dp holds only with fedavg and no other defence on the server")
-        if not is_built_in(rules.algorithm):
-            raise BadSetting("algorithm", "it may read the updates before the noise, which the ε would not cover")

@@ -1,38 +1,59 @@
-"""Differential privacy at the level of a client."""
+"""The defences that give differential privacy: for each client, or for each of a client's records."""
 
-import math
-from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
 
+from ..learning.engine import Hyperparameters
+from .accounting import NoisySteps, noise_for
 from .base import Defense, RuleContext, Updates, Vector
 from .geometry import clip_rows, gaussian, norm, norms, shrinkage
 
+DEFAULT_NOISE = 1.0
+
+_FROM_THE_SEED = " In an experiment the noise follows from the seed, so the run repeats and is not itself private."
 _NOT_COVERED = (
     " It does not cover what the first model had learned already, buffers such as BatchNorm's statistics, or published "
-    "metadata: who took part, sample counts, accuracies, losses and digests. In an experiment the noise follows from "
-    "the seed, so the run repeats and is not itself private."
-)
+    "metadata: who took part, sample counts, accuracies, losses and digests."
+) + _FROM_THE_SEED
 
 
 @dataclass(frozen=True)
 class GaussianMechanism(Defense):
-    """The settings and the accounting that `server-dp` and `client-dp` share."""
+    """The settings that `server-dp`, `client-dp` and `dp-sgd` share.
+
+    A scenario gives `noise_multiplier` or a target `epsilon`. With neither, the noise multiplier is 1.
+    """
 
     max_norm: Annotated[float, Field(gt=0)] = 1.0
-    noise_multiplier: Annotated[float, Field(ge=1e-6)] = 1.0
+    noise_multiplier: Annotated[float, Field(ge=1e-6)] | None = None
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    epsilon: Annotated[float, Field(ge=1e-3, le=1000)] | None = None
+    #: What its ε protects, and from whom, for summary.json.
     covers: ClassVar[str]
+    accountant: ClassVar[str] = (
+        "dp-accounting, exact for a composed Gaussian mechanism, with no amplification by sampling"
+    )
 
-    def epsilon(self, releases: int) -> float:
-        """Return ε for a client whose update was used this often. Cohorts are public, so sampling amplifies nothing."""
-        from dp_accounting import get_epsilon_gaussian
+    def exposure(self, settings: Hyperparameters, num_samples: int) -> tuple[int, float]:
+        """Return how many noisy sums a client's round makes, and the chance of being in each.
 
-        if not releases:
-            return 0.0
-        return float(get_epsilon_gaussian(self.noise_multiplier / math.sqrt(releases), self.delta))
+        Cohorts are public, so their sampling hides nothing.
+        """
+        return 1, 1.0
+
+    def round_cost(self, rounds: int, settings: Hyperparameters, num_samples: int) -> NoisySteps:
+        """Return the noisy steps that a client takes in one of a task's `rounds`."""
+        count, sample_rate = self.exposure(settings, num_samples)
+        return NoisySteps(count, self.noise(rounds * count, sample_rate), sample_rate)
+
+    def noise(self, count: int, sample_rate: float = 1.0) -> float:
+        """Return the noise multiplier: the given one, or the least that meets the target over `count` noisy sums."""
+        if self.noise_multiplier or self.epsilon is None:
+            return self.noise_multiplier or DEFAULT_NOISE
+        return noise_for(self.epsilon, self.delta, count, sample_rate)
 
 
 @dataclass(frozen=True)
@@ -56,7 +77,7 @@ class ServerDp(GaussianMechanism):
 
     def after(self, update: Vector, context: RuleContext) -> Vector:
         assert context.secret_rng
-        std = self.noise_multiplier * self.max_norm / len(context.node_ids)
+        std = self.noise(context.task.rounds if context.task else 1) * self.max_norm / len(context.node_ids)
         return np.asarray(update + gaussian(context.secret_rng, std, len(update)))
 
 
@@ -74,6 +95,35 @@ class ClientDp(GaussianMechanism):
         "zeros, for the client that published most often."
     ) + _NOT_COVERED
 
+    def for_rounds(self, rounds: int) -> Self:
+        """Return the defence with its noise calibrated for a task of this many rounds."""
+        return replace(self, noise_multiplier=self.noise(rounds))
+
     def on_client(self, update: Vector, rng: np.random.Generator) -> Vector:
-        noise = gaussian(rng, self.noise_multiplier * self.max_norm, len(update))
+        noise = gaussian(rng, self.noise(1) * self.max_norm, len(update))
         return np.asarray(update * shrinkage(norm(update), self.max_norm) + noise)
+
+
+@dataclass(frozen=True)
+class DpSgd(GaussianMechanism):
+    """In each step of training, a client clips every record's gradient and adds Gaussian noise to their sum.
+
+    Batches are drawn by Poisson sampling. The noise has the deviation noise_multiplier * max_norm. The client
+    publishes no accuracy or loss.
+
+    Source: Abadi et al., "Deep Learning with Differential Privacy", 2016.
+    """
+
+    accountant = "dp-accounting, the privacy loss distribution of a Poisson-sampled Gaussian mechanism, an upper bound"
+    covers = (
+        "Each training record, in all of its client's models and also from the server, against leaving that record "
+        "out, for the client that spent most. It does not cover who took part, the clients' sample counts, the task's "
+        "scaling and encoding of the data, the server's own scores, or what the first model had learned already."
+    ) + _FROM_THE_SEED
+
+    def exposure(self, settings: Hyperparameters, num_samples: int) -> tuple[int, float]:
+        return settings.step_count(num_samples), settings.sample_rate(num_samples)
+
+    def on_client(self, update: Vector, rng: np.random.Generator) -> Vector:
+        """Send the update as it is, since the trainer has added the noise. Having this step makes a client run it."""
+        return update

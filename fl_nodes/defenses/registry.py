@@ -3,7 +3,7 @@
 from .averages import CenteredClipping, FedAvg, GeometricMedian, Median, TrimmedMean
 from .clipping import AdaptiveClip, NearestNeighbourMixing, NormClip
 from .krum import Bulyan, Krum
-from .privacy import ClientDp, ServerDp
+from .privacy import ClientDp, DpSgd, ServerDp
 from .quarantine import Quarantine
 from .reroute import Reroute
 from .similarity import Flame, FlTrust, FoolsGold
@@ -28,6 +28,7 @@ DEFENSES = {
     "quarantine": Quarantine,
     "server-dp": ServerDp,
     "client-dp": ClientDp,
+    "dp-sgd": DpSgd,
     "upsample": Upsample,
     "reroute": Reroute,
 }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from numbers import Integral, Real
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from ..data.samples import DataSet, Samples
 from ..objectives.base import Objective
 from ..weights import SAFETENSORS_DTYPES, Weights, is_float, values_digest
 from .augmentations import Augmentation, Augmenter
+from .secret_random import SecretRandom
 
 Optimizer = Literal["sgd", "adam"]
 
@@ -77,6 +78,10 @@ class Hyperparameters:
             if not (start := step % length * size):
                 order = rng.permutation(num_samples)
             yield order[start : start + size]
+
+    def sample_rate(self, num_samples: int) -> float:
+        """Return a sample's chance of being in a batch under Poisson sampling: once an epoch, as in Opacus."""
+        return 1 / max(1, self._epoch_length(num_samples))
 
     def first_scored_step(self, num_samples: int) -> int:
         """The step, from 0, at which the last epoch's worth of batches begins. The training score covers those."""
@@ -206,6 +211,34 @@ class Engine(Protocol):
 
     def gradients(self, samples: Samples, loss: Loss | None = None) -> Weights:
         """Return the gradient of the mean loss for each trained tensor, in evaluation mode. It changes nothing."""
+
+
+@dataclass(frozen=True)
+class GradientNoise:
+    """How DP-SGD hides each record. Its batches and its noise are drawn from `random`."""
+
+    max_norm: float
+    noise_multiplier: float
+    random: SecretRandom
+
+
+@runtime_checkable
+class PrivateEngine(Protocol):
+    """An engine that can also train by DP-SGD."""
+
+    def require_private(self) -> None:
+        """Raise `UnfitModel` if a record could affect training in any other way than through its own gradient."""
+
+    def train_privately(
+        self,
+        samples: Samples,
+        settings: Hyperparameters,
+        noise: GradientNoise,
+        *,
+        correction: Correction | None = None,
+        loss: Loss | None = None,
+    ) -> None:
+        """Train from the current weights by DP-SGD. It gives no score, since the noise would not cover one."""
 
 
 def describe_tensor(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from .activations import ActivationRecorder
 from .engine import (
     Correction,
     EngineSetup,
+    GradientNoise,
     Hyperparameters,
     Loss,
     Score,
@@ -38,8 +39,9 @@ from .engine import (
 from .outputs import Array, OutputFormat, detect_format, require_scores
 from .pooling import DeterministicPooling
 from .scoring import Scorer, Tally
+from .torch_dp import DpSgdTraining
 from .torch_state import TorchState
-from .torch_steps import stepper
+from .torch_steps import Stepper
 
 # On a CPU, small enough for the activations to stay in its cache.
 _EVALUATION_BATCH = {"cpu": 64, "cuda": 1000}
@@ -47,6 +49,8 @@ _EVALUATION_BATCH = {"cpu": 64, "cuda": 1000}
 _DENSE_LAYERS, _DENSE_BATCH = (torch.nn.Sequential, torch.nn.Flatten, torch.nn.Linear, torch.nn.ReLU), 512
 _JUDGED_AT_ONCE = 2**20
 _SAMPLES_IN_A_JOB = 512
+# A prime, so that few models have another axis of this length that could be taken for the batch.
+_PRIVATE_TRIAL_BATCH = 7
 _PLAIN_LOGITS = OutputFormat()
 
 
@@ -117,7 +121,7 @@ class TorchEngine:
         self._model.train()
         inputs, targets = self._data.inputs(samples), self._objective.encode(samples.y, self._data)
         all_x, all_y = self._tensor(inputs), torch.from_numpy(targets).to(self._device)
-        step = stepper(self.state.trained_parameters(), settings, correction)
+        stepper = Stepper(self.state.trained_parameters(), settings, correction)
         first_scored, tally = settings.first_scored_step(len(samples)), _BufferedTally(self._objective)
         for number, batch in enumerate(settings.batches(len(samples), rng)):
             try:
@@ -126,7 +130,7 @@ class TorchEngine:
                 x = self._tensor(augment(inputs[batch], rng)).clone() if settings.augment else all_x[places]
                 with self._training_pass(len(batch)):
                     value, outputs = self._loss(x, all_y[places], self._training_format, loss)
-                step(value)
+                stepper.descend(value)
             except Exception as error:
                 raise _failure(in_training(len(batch)), error) from error
             if number >= first_scored:
@@ -135,6 +139,46 @@ class TorchEngine:
                 if outputs is not None:
                     tally.add_tensor(outputs.detach(), targets[batch])
         return tally.score()
+
+    def require_private(self) -> None:
+        self._dp_sgd.require_separate_records()
+
+    def train_privately(
+        self,
+        samples: Samples,
+        settings: Hyperparameters,
+        noise: GradientNoise,
+        *,
+        correction: Correction | None = None,
+        loss: Loss | None = None,
+    ) -> None:
+        if not settings.step_count(len(samples)):
+            return
+        # Dropout and augmentations are secret too: which of their draws a record gets depends on the other records.
+        augment, rng = self._setup.augmenter(settings), noise.random.generator()
+        inputs, targets = self._data.inputs(samples), self._targets(samples)
+
+        def batch_at(places: NDArray[np.int64]) -> tuple[torch.Tensor, torch.Tensor]:
+            return self._tensor(augment(inputs[places], rng)).clone(), targets[torch.from_numpy(places)]
+
+        stepper = Stepper(self.state.trained_parameters(), settings, correction)
+        seed_libraries(rng)
+        try:
+            with self._pooling or nullcontext():
+                self._dp_sgd.train(self._model, stepper, batch_at, len(samples), settings, noise, loss)
+        except Exception as error:
+            raise _failure("in training with dp-sgd", error) from error
+
+    @cached_property
+    def _dp_sgd(self) -> DpSgdTraining:
+        def logits(model: torch.nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+            return self._logits(inputs, self._training_format, model)
+
+        trial = spread(self._data.train, _PRIVATE_TRIAL_BATCH)
+        return DpSgdTraining(self.state.as_built, logits, self._objective, (self._inputs(trial), self._targets(trial)))
+
+    def _targets(self, samples: Samples) -> torch.Tensor:
+        return torch.from_numpy(self._objective.encode(samples.y, self._data)).to(self._device)
 
     def module(self) -> torch.nn.Module:
         with blaming_the_model("to be copied"):
@@ -211,10 +255,10 @@ class TorchEngine:
         for module in paused:
             module.train()
 
-    def _logits(self, inputs: torch.Tensor, form: OutputFormat) -> torch.Tensor:
+    def _logits(self, inputs: torch.Tensor, form: OutputFormat, model: torch.nn.Module | None = None) -> torch.Tensor:
         recorder = ActivationRecorder() if form.is_recoverable else None
         with recorder or nullcontext():
-            scores = form.select(self._model(inputs))
+            scores = form.select((self._model if model is None else model)(inputs))
         require_scores(scores.shape, len(inputs), self._scorer.spec)
         recovered = recorder.logits_behind(scores) if recorder else None
         scores = scores if recovered is None else recovered

@@ -74,6 +74,10 @@ class TorchState:
             elif not self._frozen[name].is_shared_with(value):
                 value.data = self._frozen[name].share()
 
+    def as_built(self) -> torch.nn.Module:
+        """Return a copy of the module with the trained weights that it was built with."""
+        return _copied(self._template, self._frozen)
+
     def copy(self) -> torch.nn.Module:
         """Return a copy of `module` that may be changed freely. It shares frozen tensors until it writes to them."""
         state = self.module.state_dict(keep_vars=True)

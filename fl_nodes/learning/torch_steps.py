@@ -1,6 +1,6 @@
 """One step of a client's optimizer in PyTorch, with weight decay and an algorithm's correction."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -10,49 +10,51 @@ from .torch_state import as_tensor
 Parameters = Mapping[str, torch.Tensor]
 
 
-def stepper(
-    parameters: Parameters, settings: Hyperparameters, correction: Correction | None
-) -> Callable[[torch.Tensor], None]:
-    """Return a function that takes one step down a batch's loss."""
-    # bfloat16 would round small steps away, so they add up in float32 copies.
-    copies = {name: value.detach().float() for name, value in parameters.items() if value.dtype == torch.bfloat16}
-    stepped, rate = {**parameters, **copies}, settings.learning_rate
-    values, kept = list(parameters.values()), list(stepped.values())
-    adjust = _Adjustment(stepped, settings.weight_decay, correction) if correction or settings.weight_decay else None
+class Stepper:
+    """Takes the optimizer's steps on these parameters."""
 
-    def prepared(gradients: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
-        if copies:
-            gradients = [None if one is None else one.to(value) for one, value in zip(gradients, kept, strict=True)]
-        return [adjust(name, one) for name, one in zip(stepped, gradients, strict=True)] if adjust else gradients
+    def __init__(self, parameters: Parameters, settings: Hyperparameters, correction: Correction | None) -> None:
+        self._parameters = parameters
+        # bfloat16 would round small steps away, so they add up in float32 copies.
+        self._copies = {n: value.detach().float() for n, value in parameters.items() if value.dtype == torch.bfloat16}
+        self._stepped = {**parameters, **self._copies}
+        self._rate = settings.learning_rate
+        is_adjusted = correction or settings.weight_decay
+        self._adjust = _Adjustment(self._stepped, settings.weight_decay, correction) if is_adjusted else None
+        # Plain SGD is done by hand, since the first call into torch.optim costs each process a second of imports.
+        self._optimizer: torch.optim.Optimizer | None = None
+        if settings.optimizer == "adam":
+            self._optimizer = torch.optim.Adam(self._stepped.values(), self._rate)
+        elif settings.momentum:
+            self._optimizer = torch.optim.SGD(self._stepped.values(), self._rate, settings.momentum)
 
-    def copy_back() -> None:
-        for name, value in copies.items():
-            parameters[name].copy_(value)
-
-    def by_hand(loss: torch.Tensor) -> None:
-        gradients = torch.autograd.grad(loss, values, allow_unused=True)
-        with torch.no_grad():
-            for value, gradient in zip(kept, prepared(gradients), strict=True):
-                if gradient is not None:
-                    value.add_(gradient, alpha=-rate)
-            copy_back()
-
-    if settings.optimizer == "sgd" and not settings.momentum:
-        return by_hand  # The first call into torch.optim costs each process a second of imports.
-    is_adam = settings.optimizer == "adam"
-    optimizer = torch.optim.Adam(kept, rate) if is_adam else torch.optim.SGD(kept, rate, settings.momentum)
-
-    def by_optimizer(loss: torch.Tensor) -> None:
+    def descend(self, loss: torch.Tensor) -> None:
+        """Take one step down a batch's loss."""
+        values = list(self._parameters.values())
+        if self._optimizer is None:
+            self.apply(torch.autograd.grad(loss, values, allow_unused=True))
+            return
         for value in values:
             value.grad = None
         torch.autograd.backward(loss)
-        with torch.no_grad():
-            for value, gradient in zip(kept, prepared([value.grad for value in values]), strict=True):
-                value.grad = gradient
-            optimizer.step()
-            copy_back()
+        self.apply([value.grad for value in values])
 
-    return by_optimizer
+    def apply(self, gradients: Sequence[torch.Tensor | None]) -> None:
+        """Take one step against these gradients, which are in the order of the parameters."""
+        with torch.no_grad():
+            for (name, value), gradient in zip(self._stepped.items(), gradients, strict=True):
+                if gradient is not None and gradient.dtype != value.dtype:
+                    gradient = gradient.to(value)
+                if self._adjust:
+                    gradient = self._adjust(name, gradient)
+                if self._optimizer:
+                    value.grad = gradient
+                elif gradient is not None:
+                    value.add_(gradient, alpha=-self._rate)
+            if self._optimizer:
+                self._optimizer.step()
+            for name, value in self._copies.items():
+                self._parameters[name].copy_(value)
 
 
 class _Adjustment:

@@ -1,9 +1,10 @@
 """A client's local training in one round, with no socket or ledger."""
 
 import copy
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,10 +15,13 @@ from ..algorithms.fedavg import FedAvgAlgorithm
 from ..algorithms.payloads import as_payload, trained_tensors
 from ..data.samples import Samples
 from ..defenses.base import Defense, RuleFailed, blaming_rule
-from ..learning.engine import Correction, Engine, Hyperparameters, Loss, Score, UnfitModel
+from ..defenses.budget import PrivacyBudget
+from ..defenses.privacy import ClientDp, DpSgd
+from ..learning.engine import Correction, Engine, GradientNoise, Hyperparameters, Loss, PrivateEngine, Score, UnfitModel
+from ..learning.secret_random import SecretRandom
 from ..learning.validation import validated
 from ..parts import Parts, attributes_of, has_state, is_built_in
-from ..randomness import generator, seed_libraries
+from ..randomness import derive, generator, seed_libraries
 from ..round_rules import payload_tensors, publishable
 from ..weights import Weights, flatten, unflatten_update, update_of, with_update
 
@@ -39,7 +43,10 @@ class Assignment:
 
 
 class Training:
-    """Runs the algorithm's `client_step`, as often as it is called. `trained` and `score` are of the last call."""
+    """Runs the algorithm's `client_step`, as often as it is called. `trained` and `score` are of the last call.
+
+    With `noise`, it trains by DP-SGD, and the score stays empty.
+    """
 
     def __init__(
         self,
@@ -48,7 +55,9 @@ class Training:
         algorithm: Algorithm,
         base: Weights,
         context: ClientContext,
+        noise: GradientNoise | None = None,
     ) -> None:
+        self._noise = noise
         self._engine = engine
         self._tensors = tensors
         self._algorithm = algorithm
@@ -71,9 +80,12 @@ class Training:
         def train(*, correction: Correction | None = None, hyperparameters: Hyperparameters | None = None) -> Weights:
             engine, first = self._engine, self.base if start is None else self.model(start)
             engine.set_parameters(first)
-            self.score = engine.train(
-                samples, hyperparameters or settings, context.rng, correction=correction, loss=loss
-            )
+            chosen = hyperparameters or settings
+            if self._noise:
+                private = cast(PrivateEngine, engine)
+                private.train_privately(samples, chosen, self._noise, correction=correction, loss=loss)
+            else:
+                self.score = engine.train(samples, chosen, context.rng, correction=correction, loss=loss)
             self.trained = validated(engine.get_parameters(), first, self._tensors)
             return update_of(self.trained, self.base, self._tensors)
 
@@ -118,6 +130,8 @@ class Trainer:
     defenses: Sequence[Defense] = ()
     #: What its privacy noise is drawn from, if not from `seed`.
     secret: str | None = None
+    #: A silo's account of the privacy that it has spent. With one, each training draws new noise from the system.
+    budget: PrivacyBudget | None = None
     _algorithm_state: dict[Any, Any] = field(default_factory=dict)
     # The round that it last trained in, and the algorithm's state from before.
     _unconfirmed: dict[str, Any] = field(default_factory=dict)
@@ -155,12 +169,14 @@ class Trainer:
         samples, test_samples = self.load_data()
         asked = _asked_in(assignment.global_record)
         engine.set_parameters(assignment.base)
-        before = engine.evaluate(test_samples)
+        before = self._score(test_samples)
         try:
             training, update, count = self.train(assignment, samples, asked)
         except UnfitModel as error:
             raise UnfitModel(f"in round {round_id}, the model of {self.node_id}: {error}") from error
-        after = engine.evaluate(test_samples)
+        if self.budget:
+            self.budget.spend(assignment.global_record)
+        after = self._score(test_samples)
         figures = {
             "num_samples": count,
             "training_accuracy": training.score.accuracy,
@@ -189,7 +205,8 @@ class Trainer:
         context = ClientContext(
             self.node_id, round_id, model, assignment.payload, self._algorithm_state, settings, num_samples, rng
         )
-        return Training(self.engine, self.task.model.tensors, algorithm, assignment.base, context)
+        noise = self._gradient_noise(assignment, num_samples)
+        return Training(self.engine, self.task.model.tensors, algorithm, assignment.base, context, noise)
 
     def reply(self, draft: Draft, model: Weights) -> Weights:
         """Show the algorithm the update just as the server will see it. Returns the payload that goes beside it."""
@@ -207,11 +224,33 @@ class Trainer:
                 self.algorithm.reply(update, context), payload_tensors(self.task, "local"), must_be_finite=False
             )
 
+    @property
+    def _dp_sgd(self) -> DpSgd | None:
+        return next((defense for defense in self.defenses if isinstance(defense, DpSgd)), None)
+
+    def _score(self, test_samples: Samples) -> Score:
+        """Score the engine's model. Under DP-SGD there is no score, since no noise protects the test samples."""
+        return Score() if self._dp_sgd else self.engine.evaluate(test_samples)
+
+    def _noise_secret(self) -> str | int:
+        # If a silo is made to train one round twice, the same noise on two updates would reveal their difference.
+        return secrets.token_hex(32) if self.budget else self.secret or self.seed
+
+    def _gradient_noise(self, assignment: Assignment, num_samples: int) -> GradientNoise | None:
+        if (defense := self._dp_sgd) is None:
+            return None
+        cost = defense.round_cost(self.task.rounds, _asked_in(assignment.global_record), num_samples)
+        key = derive(self._noise_secret(), assignment.round_id, self.node_id, "dp-sgd")
+        return GradientNoise(defense.max_norm, cost.noise_multiplier, SecretRandom(key))
+
     def _defended(self, update: Weights, round_id: int) -> Weights:
-        tensors = self.task.model.tensors
+        """Apply each defence's `on_client` to the update."""
+        tensors, secret = self.task.model.tensors, self._noise_secret()
         for n, defense in enumerate(self.defenses):
-            rng = generator(self.secret or self.seed, round_id, self.node_id, f"secret/{n}")
-            seed_libraries(generator(self.secret or self.seed, round_id, self.node_id, f"libraries/{n}"))
+            if isinstance(defense, ClientDp):
+                defense = defense.for_rounds(self.task.rounds)
+            rng = generator(secret, round_id, self.node_id, f"secret/{n}")
+            seed_libraries(generator(secret, round_id, self.node_id, f"libraries/{n}"))
             with blaming_rule(type(defense).__name__, "on_client"), np.errstate(all="ignore"):
                 given = flatten(update, tensors)
                 update = unflatten_update(np.reshape(defense.on_client(given, rng), given.shape), tensors)

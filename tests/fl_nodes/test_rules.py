@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from fedwitness.chaincode.records import Task
+from fedwitness.fl_nodes.defenses.accounting import NoisySteps, epsilon_of
 from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, RuleContext
 from fedwitness.fl_nodes.defenses.pipeline import Candidate, RuleFailed
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
@@ -135,7 +136,7 @@ def test_the_noise_of_both_privacy_defences_has_its_stated_size():
 def test_epsilon_solves_the_gaussian_mechanisms_equation(multiplier, releases):
     """Balle and Wang, "Improving the Gaussian Mechanism for Differential Privacy", 2018, theorem 8."""
     epsilon, mu, phi = (
-        DEFENSES["server-dp"](1, multiplier).epsilon(releases),
+        epsilon_of(NoisySteps(releases, multiplier), delta=1e-5),
         math.sqrt(releases) / multiplier,
         NormalDist().cdf,
     )
@@ -205,7 +206,7 @@ def test_defences_run_in_order_before_and_after(pipeline):
     assert rules(1, model(0), candidates((50, 0, 1))).weights["w"][0, 0] == pytest.approx(20)
 
 
-@pytest.mark.parametrize("name", [*AGGREGATORS, *sorted(DEFENSES.keys() - {"client-dp"})])
+@pytest.mark.parametrize("name", [*AGGREGATORS, *sorted(DEFENSES.keys() - {"client-dp", "dp-sgd"})])
 @pytest.mark.slow
 def test_memory_for_a_hundred_updates_of_a_million_parameters(pipeline, name):
     tensors = [{"name": "w", "shape": [10**6], "dtype": "float32", "buffer": False}]

@@ -13,6 +13,7 @@ from fedwitness.chaincode import records
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
+from fedwitness.fl_nodes.defenses.budget import PrivacyBudget
 from fedwitness.fl_nodes.events import ignore
 from fedwitness.fl_nodes.exchange.routes import Exchange, Remote
 from fedwitness.fl_nodes.exchange.store import ModelStore, file_digest, remove_scratch_files, retention_of
@@ -175,7 +176,8 @@ def _client(
         raise RunFailed(f"the server's file of frozen tensors does not fit its own task: {error}") from None
     state = StateFolder(home.memory, bool(own_plug_ins(scenario)), rounds_kept=0, emit=emit)
     model = TaskModel(lambda: engine, data, task.model.tensors)
-    setup = ClientSetup(scenario, view, model, algorithm, defenses, state, secret=secrets.token_hex(32))
+    budget = PrivacyBudget(config.own_state / "privacy-budget.json", defenses, task.rounds, len(samples[0]), status.log)
+    setup = ClientSetup(scenario, view, model, algorithm, defenses, state, secret=secrets.token_hex(32), budget=budget)
     node = Node(gateway, exchange, config.address, store, emit, DeployedClient())
     return build_client(setup, node, lambda: samples), learner
 

@@ -121,9 +121,9 @@ def serve_server(config: ServerConfig, status: Status) -> None:
         time.sleep(_LOOK_SECONDS)
 
 
-def _model_records(view: TaskView, gateway: GatewayClient, last_round: int) -> Iterator[records.ModelRecord]:
+def _model_records(view: TaskView, gateway: GatewayClient, last_round: int) -> Iterator[records.Record]:
     for round_id in range(view.first_round, last_round + 1):
-        yield from view.models(gateway, round_id)
+        yield from (signed.record for signed in view.records_of(gateway, round_id).values())
 
 
 class _ServerExperiment(Experiment):

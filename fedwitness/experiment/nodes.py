@@ -18,6 +18,7 @@ from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.base import Algorithm
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
+from fedwitness.fl_nodes.defenses.budget import PrivacyBudget
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.nodes.client import Client
 from fedwitness.fl_nodes.nodes.evaluation import ServerEvaluator
@@ -102,6 +103,8 @@ class ClientSetup:
     collusion: Collusion | None = None
     #: What privacy noise is drawn from, if not from the scenario's seed.
     secret: str | None = None
+    #: What keeps a silo within its target ε.
+    budget: PrivacyBudget | None = None
 
 
 def build_client(
@@ -111,9 +114,9 @@ def build_client(
     node_id, task = node.node_id, setup.view.task
     defenses = copy.deepcopy([defense for defense in setup.defenses if has_step(defense, "on_client")])
     algorithm, seed = copy.deepcopy(setup.algorithm), setup.scenario.seed
-    training = node_id, task, setup.model.engine(), load_data, seed, algorithm, defenses, setup.secret
+    training = node_id, task, setup.model.engine(), load_data, seed, algorithm, defenses, setup.secret, setup.budget
     serving = [defense for defense in setup.defenses if has_step(defense, "on_peer_request")]
-    rest = partial(_objection, setup.scenario, task, node_id), serving, setup.state
+    rest = partial(_objection, setup, node_id), serving, setup.state
     campaigns = [campaign for campaign in setup.campaigns if node_id in campaign.targets]
     if campaigns or setup.collusion:
         attacks = NodeAttacks(node_id, campaigns, setup.model, node.emit)
@@ -122,9 +125,10 @@ def build_client(
     return Client(node, setup.view, Trainer(*training), *rest)
 
 
-def _objection(
-    scenario: Scenario, task: records.Task, node_id: str, record: records.GlobalModel
-) -> records.DeclineReason | None:
+def _objection(setup: ClientSetup, node_id: str, record: records.GlobalModel) -> records.DeclineReason | None:
+    if setup.budget and not setup.budget.allows(record):
+        return "by-choice"
+    scenario, task = setup.scenario, setup.view.task
     clients, round_id = scenario.clients, record.round_id
     if (
         clients.availability < 1

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any, get_args
 
-from fedwitness.chaincode.records import ModelRecord, TransferFault
+from fedwitness.chaincode.records import Record, TransferFault
 from fedwitness.fl_nodes import events
 from fedwitness.fl_nodes.events import Event
 
@@ -169,14 +169,14 @@ class Recorder:
         write_json(self._folder.summary, summary)
         return summary
 
-    def _stored_models(self) -> list[ModelRecord] | None:
+    def _stored_models(self) -> list[Record] | None:
         try:
             timeline = Timeline.read(self._folder)
         except (DamagedLedger, InputError):
             return None
         if timeline.closed < self.last_round:  # It was cut, and would understate what was spent.
             return None
-        return [entry.record for entry in timeline.entries if isinstance(entry.record, ModelRecord)]
+        return [entry.record for entry in timeline.entries]
 
     def _forget_from(self, round_id: int) -> None:
         """Drop what is known of a round that runs again, since it emits its events again."""

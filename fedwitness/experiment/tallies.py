@@ -18,7 +18,7 @@ from ..plugins.rules import DEFENSE
 from ..scenarios.schema import Scenario
 from .training import hyperparameters_of
 
-ModelReader = Callable[[], Iterable[records.ModelRecord] | None]
+ModelReader = Callable[[], Iterable[records.Record] | None]
 
 _RATES = {"true_positive_rate": True, "false_positive_rate": False}
 
@@ -86,7 +86,7 @@ class PrivacySpent:
         if self._mechanism is None:
             return None
         name, mechanism = self._mechanism
-        summary = {"defense": name, "epsilon": None, "delta": mechanism.delta, "releases": None}
+        summary: dict[str, Any] = {"defense": name, "epsilon": None, "delta": mechanism.delta, "releases": None}
         summary["target_epsilon"] = mechanism.epsilon
         if (models := self._read_models()) is not None:
             releases = _releases(models, by_server=isinstance(mechanism, ServerDp))
@@ -111,13 +111,17 @@ class PrivacySpent:
         return spent
 
 
-def _releases(models: Iterable[records.ModelRecord], *, by_server: bool) -> dict[str, list[int]]:
-    """Return, for each client, an entry for every noisy model that its update went into: its sample count, if known."""
-    releases = defaultdict(list)
-    for model in models:
-        if isinstance(model, records.GlobalModel):
-            for client in model.included if by_server else ():
+def _releases(stored: Iterable[records.Record], *, by_server: bool) -> dict[str, list[int]]:
+    """Return, for each client, an entry for every noisy result that its data went into: its sample count, if known."""
+    releases, judged = defaultdict(list), []
+    for record in stored:
+        if by_server:
+            for client in record.included if isinstance(record, records.GlobalModel) else ():
                 releases[client].append(0)
-        elif not by_server:
-            releases[model.node_id].append(model.num_samples)
+        elif isinstance(record, records.LocalModel | records.MaskKey):
+            releases[record.node_id].append(record.num_samples)
+        elif isinstance(record, records.Decline) and record.reason == "out-of-range":
+            judged.append(record.node_id)  # It trained, and this reason says something of the result.
+    for client in filter(releases.__contains__, judged):
+        releases[client].append(releases[client][0])
     return releases

@@ -20,7 +20,8 @@ def secure_terms(scenario: Scenario, rules: Rules) -> records.SecureAggregation 
     """Return what a task of this scenario declares. Unless `clip` is given, it leaves room for `client-dp`'s noise."""
     if not (settings := scenario.secure_aggregation):
         return None
-    noisy = [d.max_norm * (1 + _DEVIATIONS * d.noise_multiplier) for d in rules.defenses if isinstance(d, ClientDp)]
+    rounds = scenario.rounds
+    noisy = [d.max_norm * (1 + _DEVIATIONS * d.noise(rounds)) for d in rules.defenses if isinstance(d, ClientDp)]
     least = max(settings.min_clients, scenario.server.min_clients) if settings.groups == 1 else settings.min_clients
     return records.SecureAggregation(
         min_clients=least,

@@ -102,7 +102,7 @@ class DpSgdTraining:
     ) -> list[Tensor | None]:
         """Sum the clipped gradients by a pass for each record."""
         sums = [torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32)) for p in _trained(model)]
-        for x, y in zip(*(part.split(1) for part in batch), strict=True):
+        for x, y in zip(batch[0][:, None], batch[1][:, None], strict=True):
             loss = own_loss(model, x, y) if own_loss else self._objective.loss(self._logits(model, x), y)
             found = zip(sums, _gradients(loss, model), strict=True)
             pairs = [(total, gradient.to(total.dtype)) for total, gradient in found if gradient is not None]

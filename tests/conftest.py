@@ -1,3 +1,4 @@
+import gc
 import signal
 import sys
 from contextlib import ExitStack, closing, nullcontext
@@ -36,6 +37,10 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # The workers of xdist share their controller's servers.
         config.add_cleanup((stack := ExitStack()).close)
         stack.enter_context(warm.cold() if config.getoption("--cold") or sys.platform != "linux" else warm.session())
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection of garbage walks through PyTorch's modules and every test.
 
 
 @pytest.fixture(autouse=True)

@@ -24,12 +24,13 @@ from unittest import mock
 # The variable that names the folder of the servers' sockets. Without it, every process is a new interpreter.
 FOLDER = "WARM_SERVERS"
 SERVER = Path(__file__).with_name("warm_server.py")
+NETWORK = Path("/proc/thread-self/ns/net")
 
 RUNNER = ["fedwitness.simulation.runner", "fedwitness.reporting.run_page"]
 COMMAND_MODULES = ["fedwitness.terminal.cli", "fedwitness.sweeps.jobs", *RUNNER]
 ENGINE = ["fedwitness.fl_nodes.learning.torch_engine"]
 LAUNCHER_MODULES = ["fedwitness.simulation.launcher", *ENGINE]
-SILO_MODULES = ["fedwitness.terminal.cli", "fedwitness.deployment.roles", "dp_accounting", *ENGINE]
+SILO_MODULES = ["fedwitness.terminal.cli", "fedwitness.deployment.roles", "dp_accounting", "torch._dynamo", *ENGINE]
 
 # Variables that Python or a library reads as it starts. Each set of their values gets a server of its own.
 READ_AT_START = ("PYTHON", "TORCH", "THREADS", "LANG", "LC_", "LD_", "HOME", "TMPDIR", "TERM", "COLOR", "COLUMNS")
@@ -100,15 +101,18 @@ class Process:
         request = {"program": program, "cwd": os.path.abspath(cwd or "."), "env": env}
         streams = [stream if isinstance(stream, int) else stream.fileno() for stream in (stdin, stdout, stderr)]
         address = _server_for(flags, modules, env)
+        network = os.open(NETWORK, os.O_RDONLY)
         try:
             with socket.socket(socket.AF_UNIX) as server:
                 server.connect(str(address))
-                socket.send_fds(server, [b"."], [*streams, *pass_fds])
+                socket.send_fds(server, [b"."], [network, *streams, *pass_fds])
                 server.sendall(json.dumps(request | {"descriptors": [0, 1, 2, *pass_fds]}).encode() + b"\n")
                 self._replies = server.makefile("rb", buffering=0)
             self.pid = int(self._replies.readline())
         except (ConnectionError, ValueError) as error:
             raise RuntimeError(f"the server failed:\n{address.with_suffix('.log').read_text()}") from error
+        finally:
+            os.close(network)
 
     def poll(self):
         with suppress(subprocess.TimeoutExpired):
@@ -137,8 +141,8 @@ class Process:
 
 
 def _namespaces():
-    """The calling thread's. A server's processes would not be in any that were made after the session began."""
-    return " ".join(sorted(map(os.readlink, Path("/proc/thread-self/ns").glob("*"))))
+    """The calling thread's namespaces that a forked process does not join, which is all but the network's."""
+    return " ".join(sorted(os.readlink(link) for link in NETWORK.parent.iterdir() if link != NETWORK))
 
 
 def _server_for(flags, modules, env):

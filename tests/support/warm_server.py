@@ -3,6 +3,7 @@
 `warm.py` starts it with a listening socket, that socket's path, and the modules. It ends with the session.
 """
 
+import ctypes
 import fcntl
 import gc
 import importlib.util
@@ -52,6 +53,13 @@ def fork_and_report(client):
         client.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     finally:
         os._exit(0)
+
+
+def join_network(namespace):
+    is_another = not os.path.samestat(os.fstat(namespace), os.stat("/proc/self/ns/net"))
+    if is_another and ctypes.CDLL(None, use_errno=True).setns(namespace, 0):
+        raise OSError(ctypes.get_errno(), "cannot join the client's network namespace")
+    os.close(namespace)
 
 
 def become(request, descriptors):
@@ -104,7 +112,8 @@ def main():
     warm.use_for_children()
     gc.freeze()
     gc.enable()
-    request, descriptors = serve(socket.socket(fileno=int(listener)), os.path.dirname(address))
+    request, (network, *descriptors) = serve(socket.socket(fileno=int(listener)), os.path.dirname(address))
+    join_network(network)
     become(request, descriptors)
     run(request["program"])
 

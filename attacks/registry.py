@@ -28,6 +28,11 @@ from .model.poison_buffers import PoisonBuffers
 from .model.scale import Scale
 from .model.sign_flip import SignFlip
 from .model.write_frozen import WriteFrozen
+from .privacy.gradient_inversion import GradientInversion
+from .privacy.label_inference import LabelInference
+from .privacy.linear_recovery import LinearRecovery
+from .privacy.membership_inference import MembershipInference
+from .privacy.sum_difference import SumDifference
 from .server.censor import Censor
 from .server.equivocate import Equivocate
 from .server.replace_global import ReplaceGlobal
@@ -82,4 +87,9 @@ ATTACKS = {
     "scale-inputs": ScaleInputs,
     "claim-samples": ClaimSamples,
     "lone-attacker": LoneAttacker,
+    "linear-recovery": LinearRecovery,
+    "gradient-inversion": GradientInversion,
+    "label-inference": LabelInference,
+    "membership-inference": MembershipInference,
+    "sum-difference": SumDifference,
 }

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .anchors import anchor
     from .api import audit, demo, report, resume, run
     from .attacks.base import Attack, CollusionContext, Context, Knowledge, MeasureContext, NodeContext, TrainingContext
+    from .attacks.privacy.base import PrivacyAttack, PrivacyScore
     from .auditing.findings import AuditReport, Finding
     from .chaincode.records import Tensor
     from .debugger.session import Debugger, debug
@@ -49,6 +50,7 @@ _MODULES = {
         "NodeContext",
         "TrainingContext",
     ),
+    ".attacks.privacy.base": ("PrivacyAttack", "PrivacyScore"),
     ".auditing.findings": ("AuditReport", "Finding"),
     ".chaincode.records": ("Tensor",),
     ".debugger.session": ("Debugger", "debug"),
@@ -113,6 +115,8 @@ __all__ = [
     "Objective",
     "OutputSpec",
     "Predictions",
+    "PrivacyAttack",
+    "PrivacyScore",
     "Regression",
     "Reset",
     "RuleContext",

@@ -5,6 +5,7 @@ import asyncio
 from fedwitness.attacks.base import CLIENT_HOOKS, OPERATOR_HOOKS, PACKET_HOOKS, SERVER_HOOKS, Attack, overridden
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.attacks.on_traffic import Ends, TrafficAttack
+from fedwitness.attacks.privacy.base import PrivacyAttack
 from fedwitness.fl_nodes.events import AttackActed, Event
 from fedwitness.interceptor.preamble import Upstream
 from fedwitness.interceptor.relay import Relay
@@ -45,7 +46,8 @@ def _campaign(index: int, entry: AttackEntry, ends: Ends) -> Campaign:
     """Build one attack. Raises `BadSetting` if it needs more than a relay can see."""
     attack: Attack = ATTACK.build(entry, Attack)
     links = entry.direction or attack.usual_links or "upload"
-    if overridden(attack, _NEED_MORE_THAN_FLOWS) or attack.needs_plaintext or links == "ledger":
+    is_passive = isinstance(attack, PrivacyAttack)
+    if overridden(attack, _NEED_MORE_THAN_FLOWS) or attack.needs_plaintext or links == "ledger" or is_passive:
         raise BadSetting(
             "name", f"{entry.name} needs more than the encrypted flows between nodes. Use `fedwitness run`."
         )

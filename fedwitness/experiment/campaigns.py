@@ -1,12 +1,19 @@
-"""A scenario's attacks as objects."""
+"""Builds a scenario's attacks, each with its clients and rounds."""
 
 from fedwitness.attacks.base import Attack
 from fedwitness.attacks.campaign import Campaign
+from fedwitness.attacks.privacy.base import PrivacyAttack
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 
 from ..plugins.experiments import ATTACK
 from ..scenarios.schema import Scenario
 from .data import blamed_on
+
+
+def passive_attacks(scenario: Scenario) -> list[int]:
+    """Return the index of each attack on privacy. Those run after training, and change nothing."""
+    built = (ATTACK.build(entry, Attack) for entry in scenario.attacks)
+    return [index for index, attack in enumerate(built) if isinstance(attack, PrivacyAttack)]
 
 
 def campaign_of(scenario: Scenario, index: int, data: DataSet | None = None) -> Campaign:

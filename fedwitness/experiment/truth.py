@@ -8,6 +8,7 @@ from fedwitness.fl_nodes.events import AttackActed
 
 from ..runs.results import AttackTruth
 from ..scenarios.schema import Scenario
+from .campaigns import passive_attacks
 
 # Acts after which a client's model may well be missing.
 _BLOCKING_ACTIONS = ("drop", "reset", "delay", "modify", "serve-local", "serve-global", "showing")
@@ -18,6 +19,10 @@ class _Act(NamedTuple):
     node_id: str
     action: str
     detail: str
+
+
+def _has_acted(acts: Iterable[_Act]) -> bool:
+    return any(act.action not in IDLE_ACTIONS for act in acts)
 
 
 class GroundTruth:
@@ -42,8 +47,9 @@ class GroundTruth:
         self._acts = [{act for act in acts if act.round_id < round_id} for acts in self._acts]
 
     def idle_attacks(self) -> list[int]:
-        """Return the index of each attack that changed nothing."""
-        return [n for n, acts in enumerate(self._acts) if all(act.action in IDLE_ACTIONS for act in acts)]
+        """Return the index of each attack that was meant to change something, and did not."""
+        passive = passive_attacks(self._scenario)
+        return [n for n, acts in enumerate(self._acts) if n not in passive and not _has_acted(acts)]
 
     def blocked_transfers(self) -> set[tuple[int, str]]:
         """Return each (round, node) whose model an attack may have kept from arriving."""
@@ -51,12 +57,11 @@ class GroundTruth:
 
     def as_json(self) -> list[dict[str, Any]]:
         """Return the list `attacks` of truth.json."""
-        idle = self.idle_attacks()
         return [
             entry.model_dump(include={"name", "from_round", "to_round"})
             | {
                 "clients": self._scenario.named_clients(entry.clients),
-                "acted": n not in idle,
+                "acted": _has_acted(self._acts[n]),
                 "acts": [
                     {"round_id": round_id, "node_id": node_id, "action": action}
                     | ({"detail": detail} if detail else {})

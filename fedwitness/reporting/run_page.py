@@ -25,6 +25,7 @@ from .metric_names import CLASSIFIER_METRICS, is_classifier_metric, listed_setti
 from .pages import export_plots, write_page
 from .participation import LINK_COLUMNS, STATES, Cell, grid_cells, links
 from .plots import MAX_CURVES, Curve, Curves, Grid, Plot, Span
+from .privacy_section import privacy_section
 
 _MAX_SPANS = 8
 _MAX_PLOTS = 14
@@ -88,6 +89,7 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         left_out=figures.left_out,
         more_plots=max(0, len(plots) - _MAX_PLOTS),
         facts=_facts(timeline, summary),
+        privacy=privacy_section(folder, summary),
         data=data,
     )
 

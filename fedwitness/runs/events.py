@@ -72,6 +72,17 @@ class TrainingCompleted(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PrivacyAttackScored(Event):
+    """An attack on privacy has run, after training."""
+
+    kind = "privacy-attack"
+    name: str
+    observer: str
+    value: float | None
+    control: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class FolderClosed(Event):
     """The checkpoint and truth.json of a completed run are written."""
 

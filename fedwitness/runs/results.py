@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError, model_validator
 
 from ..errors import InputError
 from .folder import RunFolder
+from .privacy_results import AttackResult
 
 METRICS = (
     "round",
@@ -73,6 +74,7 @@ class Summary(BaseModel):
     ledger: str | None = None
     metrics: dict[str, float | None] = {}
     privacy: dict[str, Any] | None = None
+    privacy_attacks: list[AttackResult] = []
     data_notes: list[str] = []
     warnings: list[str] = []
     error: str | None = None

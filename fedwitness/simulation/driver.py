@@ -19,11 +19,12 @@ from ..auditing.anchoring import read_checkpoint
 from ..auditing.audit import audit
 from ..auditing.findings import AuditReport
 from ..errors import BadSetting, FedwitnessError, RunFailed
-from ..experiment.campaigns import campaign_of
+from ..experiment.campaigns import campaign_of, passive_attacks
 from ..experiment.recorder import Recorder
 from ..runs.events import (
     FolderClosed,
     FolderOpened,
+    PrivacyAttackScored,
     ProcessFailed,
     RunAnchored,
     RunStarted,
@@ -34,6 +35,7 @@ from ..runs.events import (
 from ..runs.folder import RunFolder, write_json
 from ..runs.journal import Journal, read_events
 from ..runs.locks import Stopped, is_live, stop
+from ..runs.privacy_results import PrivacyResults
 from ..runs.repair import Repair
 from ..runs.stored_ledger import current_checkpoint
 from ..runs.timeline import Timeline
@@ -104,6 +106,7 @@ class RunDriver:
             )
             if not recorder.is_closed:
                 self._train()
+            on_privacy = self._privacy_results()
             if self._anchors and not recorder.anchor:
                 self._emit(RunAnchored(receipt=self._anchor_at_the_end(self._anchors)))
             self._run_attacks_on_history()
@@ -118,9 +121,10 @@ class RunDriver:
         except BaseException as error:
             status = "interrupted" if isinstance(error, KeyboardInterrupt | SystemExit | Stopped) else "failed"
             with suppress(OSError):
-                self._write_summary("completed" if recorder.completed else status)
+                self._write_summary("completed" if recorder.completed and not self._lacks_privacy_results else status)
             raise
-        summary = self._write_summary("completed", verdict=report and report.verdict, anchor=recorder.anchor)
+        verdict = report and report.verdict
+        summary = self._write_summary("completed", verdict=verdict, anchor=recorder.anchor, **on_privacy)
         if report:
             from ..reporting.run_page import write_run_page
 
@@ -132,16 +136,32 @@ class RunDriver:
         path = self._folder.path
         return f"What the run did so far is in {path}. Go on with: fedwitness resume {shlex.quote(str(path))}"
 
+    @property
+    def _lacks_privacy_results(self) -> bool:
+        return bool(passive_attacks(self._scenario)) and not PrivacyResults.path(self._folder).exists()
+
+    def _privacy_results(self) -> dict[str, Any]:
+        """Return the key `privacy_attacks` of the summary, if the run has any, and warn of those with no result."""
+        if not (results := PrivacyResults.read(self._folder)):
+            return {}
+        self._recorder.more_warnings += [
+            f"attacks.{one.index} ({one.name}) has no result. {one.detail}"
+            for one in results.attacks
+            if one.value is None
+        ]
+        return {"privacy_attacks": [one.model_dump() for one in results.attacks]}
+
     def _train(self) -> None:
+        """Run the launcher, which trains and then runs the attacks on privacy, and close the folder."""
         failure = None
         try:
-            failure = None if self._recorder.completed else self._run_processes()
+            failure = None if self._recorder.completed and not self._lacks_privacy_results else self._run_processes()
         finally:
             if not isinstance(failure, SettingRefused):
                 self._close_folder()
         if isinstance(failure, SettingRefused):
             raise BadSetting(failure.key, failure.problem)
-        if not self._recorder.completed:
+        if not self._recorder.completed or self._lacks_privacy_results:
             raise _StepFailed(_explain_failure(self._folder, failure), can_resume=not failure or failure.can_resume)
         if self._folder.own_fabric.exists():
             from .on_fabric import discard_own_ledgers
@@ -167,7 +187,7 @@ class RunDriver:
 
     def _dispatch(self, event: Event) -> None:
         """Pass an event from the journal to the recorder, the anchors and the watcher."""
-        if isinstance(event, RunStarted):  # These files are from before the run was resumed.
+        if isinstance(event, RunStarted | PrivacyAttackScored):  # These files are from before the run was resumed.
             self._folder.summary.unlink(missing_ok=True)
             self._folder.error.unlink(missing_ok=True)
         self._recorder.record(event)

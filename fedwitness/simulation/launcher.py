@@ -1,9 +1,12 @@
 """The launcher, a run's first process: it loads the data, builds the model and the ledger, and forks the roles.
 
+Once they have ended, it runs any attacks on privacy.
+
 Forking shares torch and the data between the processes, and never runs the user's script again.
 The launcher has no other thread when it forks, since a child would inherit the locks that such a thread holds.
 """
 
+import gc
 import os
 import signal
 import socket
@@ -19,9 +22,11 @@ from ..errors import BadSetting
 from ..experiment.experiment import Experiment
 from ..experiment.positive_class import positive_class_of
 from ..plugins.object_store import open_objects
-from ..runs.events import RunStarted, SettingRefused
+from ..privacy.checks import check_privacy_attacks
+from ..privacy.entries import privacy_attacks
+from ..runs.events import RunStarted, SettingRefused, TrainingCompleted
 from ..runs.folder import RunFolder
-from ..runs.journal import EventWriter
+from ..runs.journal import EventWriter, read_events
 from ..runs.repair import Repair
 from ..runs.results import read_metrics
 from ..scenarios.schema import Scenario
@@ -55,6 +60,10 @@ def launch(folder: RunFolder, emit: Emit, fail: Emit) -> None:
         start = Start.of(scenario, experiment.data_sha256)
         if is_resumed := folder.ledger.exists():
             start.require_same(folder)
+        if is_resumed and _is_due_for_privacy_attacks(experiment, folder):
+            _attack_privacy(experiment, folder, emit, fail)
+            return
+        check_privacy_attacks(experiment)
         inheritance = inherit(repair, experiment, start.data_sha256) if repair else None
         needed = estimate(
             scenario,
@@ -80,6 +89,24 @@ def launch(folder: RunFolder, emit: Emit, fail: Emit) -> None:
     ledger = _make_ledger(scenario, folder, inheritance.task_ids if inheritance else [])
     emit(RunStarted(data_sha256=start.data_sha256, ledger=ledger.about, disk_estimate=needed, positive_class=positive))
     run_roles(Roles(experiment, ledger, network, folder, emit, inheritance), network, emit, fail)
+    if _is_due_for_privacy_attacks(experiment, folder):
+        _attack_privacy(experiment, folder, emit, fail)
+
+
+def _is_due_for_privacy_attacks(experiment: Experiment, folder: RunFolder) -> bool:
+    """Whether the run has attacks on privacy, and its training is complete."""
+    return bool(privacy_attacks(experiment) and read_events(folder.journal, TrainingCompleted))
+
+
+def _attack_privacy(experiment: Experiment, folder: RunFolder, emit: Emit, fail: Emit) -> None:
+    from ..privacy.evaluation import run_privacy_attacks
+
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # So that it ends with the runner.
+    gc.enable()
+    try:
+        run_privacy_attacks(experiment, folder, emit).write(folder)
+    except Exception as error:
+        fail(describe_failure("the attacks on privacy", error))
 
 
 def _make_network(scenario: Scenario, folder: RunFolder, emit: Emit) -> NodeNetwork:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..reporting.metric_names import CLASSIFIER_METRICS, is_classifier_metric, with_direction, with_positive
 from ..runs.html_tables import html_table
+from ..runs.privacy_results import privacy_columns
 from ..runs.results import met_stop_rule
 from ..runs.spreadsheets import write_csv
 from .tables import SEED_KEYS, Table, positive_classes, summarise
@@ -51,7 +52,7 @@ def read_row(folder: Path, run: str, choice: dict[str, Any], error: str | None) 
         own = {summary["metric"]: summary["score"]}
         facts = {name: summary.get(name) for name in (*_FACTS, *_LATER_FACTS)}
         facts["rounds_run"] = facts["rounds"]  # In a sweep over `rounds`, that column holds the limit.
-        figures = facts | own | summary.get("metrics", {}) | facts | own
+        figures = facts | own | summary.get("metrics", {}) | privacy_columns(summary) | facts | own
         if summary["privacy"]:
             figures["epsilon"] = summary["privacy"]["epsilon"]
     notes = {"warnings": " ".join(summary.get("warnings", [])), "error": error or summary.get("error")}

@@ -11,7 +11,7 @@ from fedwitness.fl_nodes import events
 from fedwitness.fl_nodes.events import Event
 
 from ..reporting.metric_names import CLASSIFIER_METRICS
-from ..runs.events import FolderOpened, RunStarted, WorkerReplaced
+from ..runs.events import FolderOpened, PrivacyAttackScored, RunStarted, WorkerReplaced
 from ..runs.results import format_number
 from ..scenarios.schema import Scenario
 from .output import counted, err, out, say, text
@@ -78,6 +78,9 @@ class RunDisplay:
                     say(f"ledger: {event.ledger}", console=err)
                 if event.positive_class is not None and self._metric in CLASSIFIER_METRICS:
                     say(f"positive class: {event.positive_class}", console=err)
+            case PrivacyAttackScored():
+                value, control = format_number(event.value), format_number(event.control)
+                say(f"{event.name}, by {event.observer}: {value}  control {control}", console=err)
             case WorkerReplaced():
                 say(f"{event.why}, and is replaced", console=err)
 

@@ -184,6 +184,12 @@ class TorchEngine:
         with blaming_the_model("to be copied"):
             return self.state.copy()
 
+    def logits(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Run the model in evaluation mode on scaled inputs. The result has gradients."""
+        with self._evaluating():
+            inputs = inputs.to(self._device, torch.bfloat16 if self._takes_bfloat16 else None)
+            return self._logits(inputs, self._evaluation_format)
+
     def gradients(self, samples: Samples, loss: Loss | None = None) -> Weights:
         parameters, size = self.state.trained_parameters(), self._setup.probe_size
         means = {name: np.zeros(parameter.shape, np.float32) for name, parameter in parameters.items()}

@@ -1,0 +1,1 @@
+"""Passive attacks that infer the clients' data from what one party holds after training."""

@@ -200,6 +200,14 @@ class ClientWithdrew(NodeEvent):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RefusalNoticed(NodeEvent):
+    """The server has read that a client declines the round or withdraws from its sum, with the client's reason."""
+
+    kind = "refusal"
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class ClientExcluded(NodeEvent):
     """The server leaves a client out of the round, as its model is missing or unusable."""
 

@@ -1,10 +1,9 @@
-"""`fedwitness serve client`: it trains its own operator's model on its own data, when the ledger asks."""
+"""Runs `fedwitness serve client`: it trains on its own data in each round that samples it."""
 
 import inspect
 import secrets
 import shutil
 import time
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -40,12 +39,13 @@ from ..scenarios.own_code import own_plug_ins
 from ..scenarios.schema import Scenario
 from .admission import Enrolment
 from .agreement import agree_with_task
+from .calls import NOT_SECURE, REMOVED, SUMS_TOO_FEW, TOO_LATE, ServerCalls
 from .config import ClientConfig
 from .connections import connect_to_gateway, exchange_of
 from .enrolment import Admission
-from .logging import log_event
+from .floor import floor_error, mismatch_on_ledger
+from .logging import describe_protection, log_event
 from .runtime import DeployedClient
-from .server import DONE, HERE, REMOVED, TOO_LATE
 from .status import Status, own_listener
 
 FINAL_MODEL = "final.safetensors"
@@ -65,18 +65,10 @@ def serve_client(config: ClientConfig, status: Status) -> None:
     signer, admission = application.await_admission(status)
     exchange = exchange_of(config, admission.roots, config.fetch_timeout)
     gateway = connect_to_gateway(config, signer, admission.roots, status)
-    call = partial(_call_server, exchange, signer, admission)
+    calls = ServerCalls(exchange, signer, _server_of(admission), config.floor)
     try:
-        while not _is_on_the_ledger(gateway, admission):
-            if (answer := call(HERE)) == REMOVED:
-                raise Refusal("not-a-member", "the server says so")
-            if answer == TOO_LATE:
-                raise Refusal("finished", "the task ended before this client called")
-            status.set_state(
-                "awaiting the task", "" if answer else f"The server at {admission.server_address} is away."
-            )
-            time.sleep(_CALL_SECONDS)
-        client, learner = _client(config, scenario, data, defenses, gateway, exchange, admission, status)
+        view = _await_task(config, gateway, calls, admission, status)
+        client, learner = _client(config, scenario, data, defenses, view, gateway, exchange, admission, status)
         exchange.server(listener, lambda _: (None, config.name), {config.name: client.holder}).start()
         final = run_clients(
             {config.name: client},
@@ -93,12 +85,12 @@ def serve_client(config: ClientConfig, status: Status) -> None:
             raise BadSetting("data", f"{refusal}. Set data.samples_per_client.") from None
         if refusal.reason not in ("not-a-member", "finished"):
             raise
-        call(DONE)
+        calls.done()
         status.set_state(
             "removed" if refusal.reason == "not-a-member" else "finished", f"It takes no more part: {refusal}."
         )
         return
-    call(DONE)
+    calls.done()
     status.set_state("finished", f"The final model is {config.home.path / FINAL_MODEL}.")
 
 
@@ -127,10 +119,26 @@ def _own_defenses(scenario: Scenario) -> list[Defense]:
     return defenses
 
 
-def _call_server(exchange: Exchange, signer: Signer, admission: Admission, path: str) -> bytes | None:
-    with suppress(UnusableModel):
-        return b"".join(exchange.download(signer, _server_of(admission), path, 1))
-    return None
+def _await_task(
+    config: ClientConfig, gateway: GatewayClient, calls: ServerCalls, admission: Admission, status: Status
+) -> TaskView:
+    """Call the server until this client is in the task. Raises `BadSetting` if the task protects it too little."""
+    while not _is_on_the_ledger(gateway, admission):
+        if (answer := calls.here()) == REMOVED:
+            raise Refusal("not-a-member", "the server says so")
+        if answer == TOO_LATE:
+            raise Refusal("finished", "the task ended before this client called")
+        if answer in (NOT_SECURE, SUMS_TOO_FEW):
+            raise floor_error(answer, config.floor)
+        status.set_state("awaiting the task", "" if answer else f"The server at {admission.server_address} is away.")
+        time.sleep(_CALL_SECONDS)
+    # The server's answer only saves waiting. What counts is the task that it signed.
+    view = TaskView(gateway, admission.task_id, admission.server_key)
+    if why := mismatch_on_ledger(config, view, gateway):
+        calls.here()  # So that the server logs it.
+        raise floor_error(why, config.floor)
+    status.log(describe_protection(view.task))
+    return view
 
 
 def _is_on_the_ledger(gateway: GatewayClient, admission: Admission) -> bool:
@@ -148,12 +156,13 @@ def _client(
     scenario: Scenario,
     data: DataSet,
     defenses: list[Defense],
+    view: TaskView,
     gateway: GatewayClient,
     exchange: Exchange,
     admission: Admission,
     status: Status,
 ) -> tuple[Client, Learner]:
-    view, home, name = TaskView(gateway, admission.task_id, admission.server_key), config.home, config.name
+    home, name = config.home, config.name
     task, number = view.task, config.share.number if config.share else 0
     scenario, algorithm, defenses = agree_with_task(scenario, task, defenses)
     share = share_data(scenario, data)[number] if config.share or scenario.data.samples_per_client else None

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field
 
-from fedwitness.chaincode.records import Name
+from fedwitness.chaincode.records import Name, Task
 from fedwitness.network.consortium import SERVER
 
 from ..errors import BadSetting, InputError
@@ -16,7 +16,17 @@ from ..runs.folder import PathLike, RunFolder
 from ..scenarios.file_parameters import with_anchored_files
 from ..scenarios.overrides import anchored
 from ..scenarios.resolving import resolve
-from ..scenarios.schema import AttackEntry, ClientCount, FilePath, Ledger, SampleCount, Scenario, Seconds
+from ..scenarios.schema import (
+    AttackEntry,
+    ClientCount,
+    FilePath,
+    Ledger,
+    SampleCount,
+    Scenario,
+    Seconds,
+    Secure,
+    SecureAggregation,
+)
 from ..scenarios.training_checks import check_deployed_training
 from ..settings.groups import Group
 from ..settings.section import host_and_port
@@ -125,8 +135,16 @@ class ClientConfig(NodeConfig, Applicant):
 
     share: Share | None = None
     fetch_timeout: Seconds = 10.0
+    secure_aggregation: Secure = SecureAggregation()
+
+    @property
+    def floor(self) -> int:
+        """The fewest clients that it agrees to be summed among, or 0 if it also accepts a plain task."""
+        return self.secure_aggregation.min_clients if self.secure_aggregation else 0
 
     def scenario(self) -> Scenario:
+        if self.secure_aggregation and (keys := self.secure_aggregation.model_fields_set - {"min_clients"}):
+            raise BadSetting(f"secure_aggregation.{min(keys)}", "only the server sets this. A client has min_clients.")
         if self.share and self.share.number >= self.share.of:
             raise BadSetting("share.number", f"the shares of {self.share.of} are numbered 0 to {self.share.of - 1}")
         if not self.share and isinstance(self.data, dict) and "partition" in self.data:
@@ -149,8 +167,10 @@ class ServerConfig(NodeConfig):
     server: Any = None
     metrics: Any = None
     keep_models: Any = None
+    secure_aggregation: Any = None
 
-    def scenario(self) -> Scenario:
+    def scenario(self, begun: Task | None = None) -> Scenario:
+        """Return the task's scenario. Secure aggregation is on by default, unless the task has `begun` without it."""
         for section, key in (
             ("clients", "decline"),
             ("clients", "availability"),
@@ -158,12 +178,13 @@ class ServerConfig(NodeConfig):
             ("data", "samples_per_client"),
         ):
             if isinstance(given := getattr(self, section), dict) and key in given:
-                raise BadSetting(f"{section}.{key}", "each silo has its own data and its own will. Remove this key.")
-        check_deployed_training(scenario := resolve(self._given()))
+                raise BadSetting(f"{section}.{key}", "each silo decides this for itself. Remove this key.")
+        default = {"secure_aggregation": not begun or bool(begun.secure)}
+        check_deployed_training(scenario := resolve(default | self._given()))
         return scenario
 
     @property
-    def draws_everyone(self) -> bool:
+    def samples_everyone(self) -> bool:
         return not (self.clients or {}).get("per_round")
 
 

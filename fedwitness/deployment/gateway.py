@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fedwitness.chaincode.envelope import Envelope, open_envelope
-from fedwitness.chaincode.records import Task
+from fedwitness.chaincode.records import Phase, Task
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
@@ -116,7 +116,8 @@ class _SingleTaskLedger:
         transaction, admission = open_envelope(envelope, self.ledger_id), self._admission
         record = transaction.record
         round_id = getattr(record, "round_id", 0)
-        what = f"{envelope['method']} of {record.node_id}{f' in round {round_id}' if round_id else ''}"
+        phase = f" ({record.phase})" if isinstance(record, Phase) else ""
+        what = f"{envelope['method']}{phase} of {record.node_id}{f' in round {round_id}' if round_id else ''}"
         try:
             if record.task_id != admission.task_id:
                 raise Refusal("no-task", f"this gateway serves only {admission.task_id}")

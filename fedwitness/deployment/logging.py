@@ -1,10 +1,35 @@
 """Writes a deployed node's events to its log."""
 
+from fedwitness.chaincode import records
 from fedwitness.fl_nodes import events
 from fedwitness.fl_nodes.events import Event
 
 from ..runs.results import format_number
 from .status import Status
+
+_PHASES = {
+    "roster": "asks for the masked updates",
+    "masked": "publishes its masked update",
+    "sum": "publishes the masked sum",
+    "confirm": "confirms the sum",
+    "unmask": "asks the clients to unmask the sum",
+    "open": "unmasks the sum",
+    "recover": "asks for shares of the missing seeds",
+    "shares": "gives its shares of the missing seeds",
+}
+_NEEDS_NEW_TASK = "If that goes on, start a new task with"
+_REFUSAL_ADVICE = {
+    "out-of-range": f". Its update is too large for a sum. {_NEEDS_NEW_TASK} a higher secure_aggregation.clip",
+    "too-coarse": f". Rounding would erase its update. {_NEEDS_NEW_TASK} a lower secure_aggregation.clip",
+}
+
+
+def describe_protection(task: records.Task) -> str:
+    """Say what the task's server gets from each client."""
+    if not (terms := task.secure):
+        return "the task has no secure aggregation: the server gets each client's own model, and the ledger its figures"
+    groups = f", in {terms.groups} groups" if terms.groups > 1 else ""
+    return f"the task has secure aggregation: only sums of at least {terms.min_clients} clients are opened{groups}"
 
 
 def log_event(event: Event, status: Status, metric: str) -> None:
@@ -17,6 +42,7 @@ def log_event(event: Event, status: Status, metric: str) -> None:
                 status.log(f"data: {note}")
         case events.RoundScored():
             outcome = f"closed with {len(event.included)} models" if event.round else "the model that it starts from"
+            outcome += ", too few to change the model" if event.skipped == "too-few-clients" else ""
             score = event.score(metric)
             status.log(f"round {event.round}: {outcome}{'' if score is None else f', {metric} {format_number(score)}'}")
     if message := _message(event):
@@ -40,6 +66,16 @@ def _message(event: Event) -> str | None:
             return f"leaves out {event.node_id} as {event.reason}: {event.detail}"
         case events.ClientDeclined():
             return f"declines, as {event.detail}"
+        case events.KeyPublished():
+            return "has trained, and publishes its key"
+        case events.PhasePublished() if event.phase in _PHASES:
+            return _PHASES[event.phase] + (f" (group {event.group})" if event.group else "")
+        case events.UpdateClipped():
+            return f"secure_aggregation.clip has cut {event.values} values of its update"
+        case events.ClientWithdrew():
+            return f"withdraws from the sum as {event.reason}: {event.detail}"
+        case events.RefusalNoticed():
+            return f"{event.node_id} refuses as {event.reason}{_REFUSAL_ADVICE.get(event.reason, '')}"
         case events.FetchRerouted():
             return f"got the model of {event.node_id} through {event.mirror}"
         case events.StateNotSaved():

@@ -26,6 +26,7 @@ class Status:
     def __init__(self, config: RoleConfig) -> None:
         self._config = config
         self._last_logged = "", ""
+        self._last_lines: dict[str, str | None] = {}
         self.state, self.round_id = "starting", 0
         #: What keeps it from its work, if anything does.
         self.trouble: str | None = None
@@ -33,6 +34,12 @@ class Status:
     def log(self, line: str) -> None:
         """Write a line to the log, under the role's name."""
         _log.info("%s: %s", self._config.name, line)
+
+    def log_change(self, subject: str, line: str | None) -> None:
+        """Log the line unless it was the last on this subject. None says that there is nothing to tell."""
+        is_new, self._last_lines[subject] = line != self._last_lines.get(subject), line
+        if line and is_new:
+            self.log(line)
 
     def set_state(self, state: str, detail: str = "") -> None:
         """Set the state, and log it if it or its detail has changed."""

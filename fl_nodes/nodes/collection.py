@@ -10,7 +10,7 @@ from typing import Any
 from fedwitness.chaincode import records
 
 from ..algorithms.secure.sums import GroupSum
-from ..events import ClientExcluded, ModelFound, model_fields
+from ..events import ClientExcluded, ModelFound, RefusalNoticed, model_fields
 from ..exchange.transfers import Transfers
 from ..history import Round, Signed
 from ..round_rules import fault_in_metadata, files_of
@@ -138,6 +138,7 @@ class Collector:
     def _select(self, record: Offer | records.Decline) -> records.Exclusion | None:
         """Return why there is nothing to fetch for this answer, if so."""
         if isinstance(record, records.Decline):
+            self._node.emit(RefusalNoticed(node_id=record.node_id, round_id=record.round_id, reason=record.reason))
             return "declined"
         if isinstance(record, records.LocalModel):
             self._node.emit(ModelFound(node_id=self._node.node_id, **model_fields(record)))

@@ -13,7 +13,7 @@ from ..algorithms.secure.encoding import Layout
 from ..algorithms.secure.server import Coordinator
 from ..algorithms.secure.steps import exclusions, group_of, replies_of, result_of
 from ..algorithms.secure.sums import open_sums
-from ..events import ClientExcluded, CostMeasured, PhasePublished
+from ..events import ClientExcluded, CostMeasured, PhasePublished, RefusalNoticed
 from ..exchange.transfers import Transfers
 from ..history import PhaseStep, Round, Signed
 from .collection import Collector, RoundResults
@@ -102,6 +102,8 @@ class SecureCollector:
             known, wait.for_answers({c for c, s in asked.items() if c not in s.replies}, poll)
         ):
             round.add(reply)
+            if isinstance(left := reply.record, records.Withdraw):
+                self.node.emit(RefusalNoticed(node_id=left.node_id, round_id=round.number, reason=left.reason))
             if isinstance(masked := reply.record, records.Masked) and masked.size <= layout.largest_vector:
                 files = [(masked.file, layout.masked_tensors)]
                 fetches[masked.node_id] = self.transfers.start(partial(self.collector.fetch, masked, files, wait))

@@ -71,6 +71,14 @@ class TaskView:
         wait = min(max(0.0, seconds), POLL_SECONDS)
         return bool(gateway.call("nodeGet", task_id=self.task_id, node_id=node_id, wait=wait)["join"])
 
+    def has_own_join(self, gateway: GatewayClient) -> bool:
+        """Whether the ledger holds a join of this very task that the caller signed. A gateway cannot forge that."""
+        if not (envelope := gateway.call("nodeGet", task_id=self.task_id, node_id=gateway.signer.node_id)["join"]):
+            return False
+        found = self._open(envelope)
+        is_own = found.signer.public_key == gateway.signer.identity.public_key
+        return is_own and isinstance(found.record, records.Join) and found.record.task_tx_id == self.task_tx_id
+
     def last_global_record(self, gateway: GatewayClient) -> records.GlobalModel | None:
         """Return the newest global record, found by doubling and halving."""
         last, step, is_growing = None, 1, True

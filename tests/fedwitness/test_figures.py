@@ -32,7 +32,7 @@ def spent(summary):
 
 @pytest.fixture
 def silos(tmp_path):
-    with closing(Consortium(tmp_path)) as consortium:
+    with closing(Consortium(tmp_path, secure_aggregation=False)) as consortium:
         consortium.gateway.configure()
         yield consortium
 

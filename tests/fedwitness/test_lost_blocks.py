@@ -24,6 +24,7 @@ SHARE = {"name": "mnist-sample", "samples_per_client": 64}
 
 
 def train_and_kill_the_gateway(consortium, **gateway_keys):
+    consortium.node_keys["secure_aggregation"] = False
     gateway, server = consortium.gateway.configure(**gateway_keys), consortium.serving(rounds=2, clients={"count": 1})
     consortium.start_with(consortium.client("one", data=SHARE))
     server.ends()

@@ -41,7 +41,7 @@ def table(path, seed):
 def test_scaffold_trains_a_regression_on_a_backbone_that_travels_once_through_restarts(tmp_path):
     shared = {"objective": "regression", "model": f"{write(tmp_path / 'net.py', MODEL)}:build"}
     clients = {"count": 2, "steps": 5, "learning_rate": 0.01, "weight_decay": 1e-4, "schedule": "cosine"}
-    with closing(Consortium(tmp_path)) as consortium:
+    with closing(Consortium(tmp_path, secure_aggregation=False)) as consortium:
         consortium.gateway.configure()
         task = {"rounds": 60, "algorithm": "scaffold", "clients": clients, "server": {"optimizer": "momentum"}}
         server = consortium.serving(**shared, **task, data=table(tmp_path / "server.csv", 0))

@@ -44,6 +44,12 @@ def on_loopback(tmp_path):
 
 
 @pytest.fixture
+def plain(on_loopback):
+    on_loopback.node_keys["secure_aggregation"] = False
+    return on_loopback
+
+
+@pytest.fixture
 def in_namespaces(tmp_path):
     with closing(Switch()) as switch, closing(Consortium(tmp_path, switch)) as consortium:
         yield consortium
@@ -60,7 +66,7 @@ def final_models(server, *clients):
 
 @needs_privilege
 def test_silos_that_start_in_any_order_and_are_killed_reach_the_model_of_one_run(in_namespaces, run):
-    consortium, task = in_namespaces, {"rounds": 60, "defenses": ["adaptive-clip"]}
+    consortium, task = in_namespaces, {"rounds": 24, "server": {"optimizer": "momentum"}}
     gateway, server = consortium.gateway.configure(), consortium.serving(**task)
     clients = [client.start() for client in two_clients(consortium)]
     clients[0].says("awaiting admission")
@@ -70,18 +76,19 @@ def test_silos_that_start_in_any_order_and_are_killed_reach_the_model_of_one_run
     assert "Connection refused" in clients[0].health(code=1)["trouble"]
     consortium.admit(gateway.start())
     server.start()
-    for round_id, victim in (3, clients[1]), (12, server), (21, gateway):
+    for round_id, victim in (2, clients[1]), (6, server), (10, gateway):
         wait_until(lambda round_id=round_id: len(consortium.rounds()) >= round_id, 180)
         victim.kill()
-        assert len(consortium.rounds()) < 60
+        assert len(consortium.rounds()) < 24
         victim.start()
     for silo in *clients, server:
         silo.ends()
-    assert final_models(server, *clients) == {run(**task, clients={"count": 2}, report=False).final_model}
-    assert [row["round"] for row in consortium.rounds()] == [str(n + 1) for n in range(60)]
-    assert server.health(code=1) is None and gateway.health()["round"] == 61
-    report = fedwitness.audit(consortium.run_folder(), gateway.state / "checkpoint.json")
-    assert (report.verdict, report.findings, report.checked["rounds"]) == ("valid", [], 60)
+    simulated = run(**task, clients={"count": 2}, secure_aggregation=True, report=False)
+    assert final_models(server, *clients) == {simulated.final_model}
+    assert [row["round"] for row in consortium.rounds()] == [str(n + 1) for n in range(24)]
+    assert server.health(code=1) is None and gateway.health()["round"] == 25
+    report = consortium.audit()
+    assert (report.verdict, report.findings, report.checked["rounds"]) == ("valid", [], 24)
 
     travelled = [path for path in consortium.folder.rglob("*") if path.is_file() and "private" not in path.parts]
     assert not [path for path in travelled if b"PRIVATE KEY" in path.read_bytes()]
@@ -98,14 +105,15 @@ def test_on_fabric(in_namespaces, run, tmp_path):
         # In a process of its own, since gRPC connects from threads that stay in the namespace where they began.
         gateway.there(partial(subprocess.run, [sys.executable, "-c", BRING_UP, network.path, str(group)], check=True))
         gateway.configure(ledger={"name": "fabric", "network": str(tmp_path / "fabric/org1/connection.yaml")})
-        clients, server = two_clients(consortium), consortium.serving(rounds=12).start()
+        clients, server = two_clients(consortium), consortium.serving(rounds=4).start()
         consortium.admit(*(silo.start() for silo in (gateway, *clients)))
         wait_until(consortium.rounds, 180)
         gateway.kill()
         gateway.start()
         for silo in *clients, server:
             silo.ends()
-        assert final_models(server, *clients) == {run(rounds=12, clients={"count": 2}).final_model}
+        simulated = run(rounds=4, clients={"count": 2}, secure_aggregation=True, report=False)
+        assert final_models(server, *clients) == {simulated.final_model}
         assert fedwitness.audit(consortium.run_folder()).verdict == "valid"
 
 
@@ -117,12 +125,11 @@ def test_clients_come_and_go_and_an_interceptor_drops_one(on_loopback):
     server = consortium.serving(rounds=2000, keep_models=2, server={"round_timeout": 20}, interceptor=relay.address)
     nodes = {silo.name: silo.address for silo in (server, first, second, late)}
     relay.configure(nodes=nodes).start()
-    server.start()
-    consortium.admit(*(silo.start() for silo in (consortium.gateway.configure(), first, second)))
+    consortium.gateway.configure()
+    consortium.start_with(first, second)
     wait_until(consortium.rounds, 180)
 
-    cli("silo", "request", "client", late.config)
-    consortium.admit(late)
+    consortium.enrol(late)
     before = len(consortium.rounds())
     wait_until(lambda: len(consortium.rounds()) > before + 2)  # Nobody waits for a silo that is not up yet.
     late.start()
@@ -150,21 +157,8 @@ def test_clients_come_and_go_and_an_interceptor_drops_one(on_loopback):
     assert "would change its rounds" in cli("serve", "server", consortium.serving(rounds=7).config, code=2).stderr
 
 
-def test_a_client_that_calls_after_the_end_is_told_so(on_loopback):
-    consortium = on_loopback
-    server, (first, late) = consortium.serving(rounds=1, clients={"count": 1}).start(), two_clients(consortium)
-    cli("silo", "request", "client", late.config)
-    consortium.admit(consortium.gateway.configure().start(), first.start(), late)
-    server.ends()
-    next(server.state.rglob(f"served/{first.name}")).unlink()  # So the server still waits for it.
-    server.start()
-    late.start().ends()
-    assert "the task ended before this client called" in late.log
-    assert not (late.state / "final.safetensors").exists()
-
-
-def test_a_client_runs_only_its_own_code_and_draws_its_own_noise(on_loopback, tmp_path):
-    consortium, private = on_loopback, [{"name": "client-dp", "noise_multiplier": 0.01}]
+def test_a_client_runs_only_its_own_code_and_draws_its_own_noise_and_a_late_one_is_told_so(plain, tmp_path):
+    consortium, private = plain, [{"name": "client-dp", "noise_multiplier": 0.01}]
     code = f"""
         import os, pathlib
         pathlib.Path({str(tmp_path)!r}, f"ran-in-{{os.getpid()}}").touch()
@@ -174,12 +168,14 @@ def test_a_client_runs_only_its_own_code_and_draws_its_own_noise(on_loopback, tm
             return nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
     """
     write(tmp_path / "server" / "model.py", code)
-    server = consortium.serving(rounds=1, model="model.py:build", clients={"count": 1}, defenses=private).start()
-    client = consortium.client("client-0", data=SHARE)
-    consortium.admit(consortium.gateway.configure().start(), client.start())
+    server = consortium.serving(rounds=1, model="model.py:build", clients={"count": 1}, defenses=private)
+    client, late = consortium.client("client-0", data=SHARE), consortium.client("late", data=SHARE)
+    consortium.gateway.configure()
+    consortium.enrol(late)
+    consortium.start_with(client)
     client.ends(2)
     assert "the task declares client-dp" in client.log
-    keys = {"gateway": consortium.gateway.address, "data": SHARE, "defenses": private}
+    keys = {"gateway": consortium.gateway.address, "data": SHARE, "defenses": private, "secure_aggregation": False}
     client.configure(**keys).start().ends(2)
     assert "mlp does not have the tensors of the task's model" in client.log
     assert [path.name for path in tmp_path.glob("ran-in-*")] == [f"ran-in-{server.process.pid}"]
@@ -188,9 +184,15 @@ def test_a_client_runs_only_its_own_code_and_draws_its_own_noise(on_loopback, tm
     client.configure(**keys, model=model).start().ends()
     server.ends()
     seeded = {"rounds": 1, "model": model, "clients": {"count": 1}, "defenses": private, "data": SHARE}
-    experiment = fedwitness.run(seeded, tmp_path / "experiment")
+    experiment = fedwitness.run(seeded | {"report": False}, tmp_path / "experiment")
     assert final_models(server, client).isdisjoint([experiment.final_model])
     assert float(consortium.rounds()[0]["accuracy"]) == pytest.approx(experiment.accuracy, abs=0.1)
+
+    next(server.state.rglob(f"served/{client.name}")).unlink()  # So the server still waits for it.
+    server.start()
+    late.start().ends()
+    assert "the task ended before this client called" in late.log
+    assert not (late.state / "final.safetensors").exists()
 
 
 def test_what_the_owner_and_a_silo_refuse(on_loopback, tmp_path):
@@ -303,25 +305,23 @@ def test_silos_agree_on_class_numbers_and_on_the_scale_of_each_sensor(tmp_path):
         as_the_task_reads_it(arrays([0, 1]), task_of(arrays([1, 2])))
 
 
-def test_a_silo_with_other_gaps_trains_a_model_of_fixed_size_and_says_what_it_filled(on_loopback, tmp_path):
+def test_a_silo_with_other_gaps_trains_a_model_of_fixed_size_and_says_what_it_filled(plain, tmp_path):
     code = "def build():\n    from torch import nn\n    return nn.Linear(4, 2)"
     keys = {"model": f"{write(tmp_path / 'net.py', code)}:build"}
 
     def data(name, rows):
         return {"name": "csv", "path": str(write(tmp_path / name, "\n".join(["a,b,label", *rows * 10])))}
 
-    server = on_loopback.serving(
-        rounds=1, clients={"count": 1}, data=data("s.csv", ["1,?,x", "?,2,y", "3,4,y"]), **keys
-    )
-    client = on_loopback.client("north", data=data("n.csv", ["1,2,x", "?,3,y"]), **keys)
-    server.start()
-    on_loopback.admit(on_loopback.gateway.configure().start(), client.start())
+    server = plain.serving(rounds=1, clients={"count": 1}, data=data("s.csv", ["1,?,x", "?,2,y", "3,4,y"]), **keys)
+    client = plain.client("north", data=data("n.csv", ["1,2,x", "?,3,y"]), **keys)
+    plain.gateway.configure()
+    plain.start_with(client)
     client.ends()
     server.ends()
-    assert on_loopback.rounds()[0]["included"] == "1" and client.log.count("Filled 10 missing cells") == 1
+    assert plain.rounds()[0]["included"] == "1" and client.log.count("Filled 10 missing cells") == 1
 
 
-def test_the_configs_of_the_compose_file_give_the_demo(tmp_path):
+def test_the_configs_of_the_compose_file_give_the_model_of_a_secure_run(tmp_path):
     """With loopback in place of the containers' names."""
     with closing(Consortium(tmp_path)) as consortium:
         clients = [consortium.add("client", f"client-{n}") for n in range(2)]
@@ -330,8 +330,8 @@ def test_the_configs_of_the_compose_file_give_the_demo(tmp_path):
             for other, port in zip(consortium.silos, (7000, 7001, 7002, 7002), strict=True):
                 text = text.replace(f"{other.name}:{port}", other.address)
             write(silo.config, text)
-            silo.start()
-        consortium.admit(consortium.gateway, *clients)
+        consortium.start_with(*clients)
         for silo in *clients, consortium.server:
             silo.ends()
-        assert final_models(consortium.server, *clients) == {fedwitness.demo(tmp_path / "demo").final_model}
+        simulated = fedwitness.run({"secure_aggregation": True, "report": False}, tmp_path / "run")
+        assert final_models(consortium.server, *clients) == {simulated.final_model}

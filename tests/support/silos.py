@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import suppress
 
+import fedwitness
 from fedwitness.deployment.admission import Enrolment
 from fedwitness.deployment.config import CONFIGS, ServerConfig
 from fedwitness.deployment.owner import Owner
@@ -76,8 +77,11 @@ class Silo:
 
 
 class Consortium:
-    def __init__(self, folder, switch=None):
+    """`node_keys` go into the config of the server and of each client."""
+
+    def __init__(self, folder, switch=None, **node_keys):
         self.folder, self._switch, self.silos = folder, switch, []
+        self.node_keys = {"data": "mnist-sample"} | node_keys
         self.gateway, self.server = self.add("gateway", "gateway"), self.add("server", "server")
 
     def add(self, role, name):
@@ -86,10 +90,10 @@ class Consortium:
         return silo
 
     def serving(self, **keys):
-        return self.server.configure(**{"gateway": self.gateway.address, "data": "mnist-sample"} | keys)
+        return self.server.configure(**{"gateway": self.gateway.address} | self.node_keys | keys)
 
     def client(self, name, **keys):
-        return self.add("client", name).configure(**{"gateway": self.gateway.address, "data": "mnist-sample"} | keys)
+        return self.add("client", name).configure(**{"gateway": self.gateway.address} | self.node_keys | keys)
 
     def admit(self, *silos):
         """By post: one file goes to the owner, and one comes back."""
@@ -104,12 +108,14 @@ class Consortium:
         for silo in silos:
             shutil.copy(self.server.folder / f"{silo.name}.admission", silo.folder)
 
-    def start_with(self, *clients):
-        """Admits all before any starts, which is quicker than by post."""
-        applicants = self.gateway, *clients
-        requests = [Enrolment(CONFIGS[silo.role].read(silo.config)).request_file for silo in applicants]
+    def enrol(self, *silos):
+        """Admits in this process, which is quicker than by post."""
+        requests = [Enrolment(CONFIGS[silo.role].read(silo.config)).request_file for silo in silos]
         Owner(ServerConfig.read(self.server.config)).admit(requests)
-        for silo in self.server, *applicants:
+
+    def start_with(self, *clients):
+        self.enrol(self.gateway, *clients)
+        for silo in self.server, self.gateway, *clients:
             silo.start()
 
     def rounds(self):
@@ -118,11 +124,17 @@ class Consortium:
         return []
 
     def run_folder(self):
-        """As the docs say to make one."""
+        """Stops the gateway, and gives the server's folder the ledger."""
         self.gateway.process.terminate()
         self.gateway.ends()
         shutil.copytree(self.gateway.state / "ledger", self.server.state / "ledger")
         return self.server.state
+
+    def audit(self, **options):
+        """As the docs say to do it. The options are those of `evidence`."""
+        out = self.folder / "evidence"
+        fedwitness.evidence(self.server.state, out, ledger=self.gateway.state, **options)
+        return fedwitness.audit(out, self.gateway.state / "checkpoint.json")
 
     def close(self):
         for silo in self.silos:

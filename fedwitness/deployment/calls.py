@@ -1,0 +1,36 @@
+"""The two calls that a client makes to the server outside the ledger, and the server's one-byte answers."""
+
+from contextlib import suppress
+
+from fedwitness.fl_nodes.exchange.routes import Exchange, Remote
+from fedwitness.fl_nodes.weights import UnusableModel
+from fedwitness.ledger_gateway.identity import Signer
+
+#: `/here/N` asks to take part, in sums of at least N clients. With 0, the client also accepts a plain task.
+#: Releases before 0.3.0 know only the bare `/here`.
+HERE = "/here"
+#: The client needs nothing more from the server.
+DONE = "/done"
+
+REMOVED, WANTED, TOO_LATE, NOT_SECURE, SUMS_TOO_FEW = b"0", b"1", b"2", b"3", b"4"
+
+
+class ServerCalls:
+    """Makes a client's calls. An answer is None if the server cannot be reached."""
+
+    def __init__(self, exchange: Exchange, signer: Signer, server: Remote, floor: int) -> None:
+        self._exchange = exchange
+        self._signer = signer
+        self._server = server
+        self._floor = floor
+
+    def here(self) -> bytes | None:
+        return self._call(f"{HERE}/{self._floor}") or self._call(HERE)
+
+    def done(self) -> None:
+        self._call(DONE)
+
+    def _call(self, path: str) -> bytes | None:
+        with suppress(UnusableModel):
+            return b"".join(self._exchange.download(self._signer, self._server, path, 1))
+        return None

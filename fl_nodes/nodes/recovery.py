@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from fedwitness.chaincode import records
 
 from .. import history
+from ..algorithms.secure.steps import are_as_signed
 from ..defenses.server_data import Evaluator
 from ..strategy import Strategy
 from .collection import RoundResults
 from .node import Node
 from .runtime import ServerRuntime
 from .state import StateStore
-from .task_view import TaskView
+from .task_view import ForgedRecord, TaskView
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Recovery:
         gateway, view, now = self.node.gateway, self.view, record.round_id
         repaired = self.inherited[-1] if self.inherited else None
         own = history.rounds(view.task, view.history(gateway, now), repaired)
-        self._restore(now, itertools.chain(self.inherited[:-1], (one for one in own if one.closing_record)))
+        self._restore(now, itertools.chain(self.inherited[:-1], (_verified(one) for one in own if one.closing_record)))
         if now == view.first_round:
             return repaired.local_records(record.included) if repaired else []
         if view.task.secure:
@@ -55,3 +56,15 @@ class Recovery:
     def _restore(self, round_id: int, earlier: Iterable[history.Round]) -> None:
         if not self.state.recall(round_id):
             self.strategy.catch_up(earlier, self.node.store.load, self.evaluator)
+
+
+def _verified(closed: history.Round) -> history.Round:
+    """Require the very records that the server read in a round. Others would give its rules another state."""
+    assert closed.closing_record
+    record, groups = closed.closing_record.record, [closed.steps[group] for group in sorted(closed.steps)]
+    read = {c: answer.tx_id for c, answer in closed.answers.items() if record.excluded.get(c) not in records.UNREAD}
+    results = records.results_digest([steps[-1].request.tx_id for steps in groups]) if groups else None
+    is_same = (records.inputs_digest(read), results) == (record.inputs_sha256, record.results_sha256)
+    if not (is_same and all(are_as_signed(steps, closed.keys) for steps in groups)):
+        raise ForgedRecord(f"the gateway shows other records of round {closed.number} than the server read before")
+    return closed

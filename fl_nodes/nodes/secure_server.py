@@ -11,7 +11,7 @@ from fedwitness.chaincode import records
 
 from ..algorithms.secure.encoding import Layout
 from ..algorithms.secure.server import Coordinator
-from ..algorithms.secure.steps import exclusions, group_of, replies_of, result_of
+from ..algorithms.secure.steps import are_as_signed, exclusions, group_of, replies_of, result_of
 from ..algorithms.secure.sums import open_sums
 from ..events import ClientExcluded, CostMeasured, PhasePublished, RefusalNoticed
 from ..exchange.transfers import Transfers
@@ -20,7 +20,7 @@ from .collection import Collector, RoundResults
 from .mask_memory import load_vector
 from .node import Node
 from .runtime import ServerRuntime
-from .task_view import TaskView
+from .task_view import ForgedRecord, TaskView
 
 _DETAILS = {
     "dropped-out": "it did not reply in time",
@@ -81,6 +81,9 @@ class SecureCollector:
         begun = {client for steps in round.steps.values() for client in steps[0].request.record.clients}
         settled = {c for c in record.cohort if group_of(c, places, layout.terms) in round.steps}
         results = self.collector.collect(record, block, round.add, settled - round.answers.keys())
+        # Going on from other records than it read before, it would sign a proof against itself.
+        if not (begun <= results.samples.keys() and all(are_as_signed(s, round.keys) for s in round.steps.values())):
+            raise ForgedRecord(f"the gateway shows other records of round {round.number} than the server read before")
         return round, results.without(dict.fromkeys(settled.intersection(results.samples) - begun, "absent")), through
 
     def _gather_replies(

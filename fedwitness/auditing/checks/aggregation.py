@@ -17,9 +17,7 @@ from ..context import AuditContext
 from ..findings import Finding
 from ..replays import CannotReplay
 from ..rounding import as_doubles, difference, digest_of_weights, has_many_coarse_differences
-from .base import Check, closing_of
-
-_MOST_NAMES = 5
+from .base import Check, closing_of, some_names
 
 
 class _WronglyIncluded(BaseException):
@@ -70,7 +68,7 @@ def _require_usable(round: Round, clients: list[str], context: AuditContext) -> 
         for payload, tensors in files[1:]:  # The replay reads every model, but an algorithm may ignore a payload.
             _load(round, context, payload.sha256, record.node_id, tensors)
     if lacking:
-        raise CannotReplay(f"there is no intact copy of the model of {', '.join(lacking[:_MOST_NAMES])}")
+        raise CannotReplay(f"there is no intact copy of the model of {some_names(lacking)}")
 
 
 def _require_summed(round: Round, context: AuditContext) -> None:
@@ -93,8 +91,9 @@ def _replay(round: Round, context: AuditContext) -> Iterator[Finding]:
     elif outcome.weights is None or (digest := digest_of_weights(outcome.weights)) == closing.sha256:
         return
     elif evidence := _difference_from_signed(outcome.weights, round, context):
-        rule, count = context.task.aggregator.name, len(closing.included)
-        claim = f"the global model of round {closing.round_id}, as the {rule} of {count} models"
+        rule, inputs = context.task.aggregator.name, f"{len(closing.included)} models"
+        claim = f"the global model of round {closing.round_id}, as the {rule} of {inputs}"
+        claim += " in secure sums" if context.task.secure else ""
         message = f"{server} signed {closing.sha256[:12]}, {claim}. They give {digest[:12]}: {evidence}."
         finding = at.proof("wrong-aggregate", server, message)
     else:

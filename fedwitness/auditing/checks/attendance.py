@@ -11,6 +11,7 @@ import numpy as np
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.history import Round
 
+from ..attempts import left_early
 from ..context import AuditContext
 from ..findings import Finding, Location
 from .base import Check, answer_of, closing_of, location_of
@@ -67,9 +68,9 @@ class AttendanceCheck(Check):
     def on_round(self, round: Round, context: AuditContext) -> Iterable[Finding]:
         if context.is_inherited(round):
             return ()
-        closing, at = closing_of(round)
+        (closing, at), gone = closing_of(round), left_early(round)
         for client in round.global_record.record.cohort:
-            is_silent, decline = answer_of(round, client) is None, round.declines.get(client)
+            is_silent, decline = client in gone or not answer_of(round, client), round.declines.get(client)
             self._absences.count(client, is_silent)
             if is_silent:
                 self._first_absence.setdefault(client, at)
@@ -84,12 +85,13 @@ class AttendanceCheck(Check):
     def on_end(self, context: AuditContext) -> Iterator[Finding]:
         absent, unreachable = self._absences.standing_out(), self._losses.standing_out()
         for client, at in self._first_absence.items():
+            missed = f"{client} gave no answer{', or left before the round was over,' if context.task.secure else ''}"
             if client in absent:
                 why = "It was down, or was cut off from the ledger."
-                yield at.suspicion("often-absent", client, f"{client} gave no answer {absent[client]}. {why}")
+                yield at.suspicion("often-absent", client, f"{missed} {absent[client]}. {why}")
             else:
                 times = f"{self._absences.misses[client]} of {self._absences.tries[client]} times"
-                yield at.note("absent", client, f"{client} gave no answer {times}, which chance can explain.")
+                yield at.note("absent", client, f"{missed} {times}, which chance can explain.")
         first = {client: at for (client, _), at in reversed(self._lost.items())}
         for client in records.in_node_order(unreachable):
             message = f"A transfer of {client} failed {unreachable[client]}."

@@ -9,6 +9,8 @@ from fedwitness.fl_nodes.history import Round, Signed
 from ..context import AuditContext
 from ..findings import Finding, Location
 
+_MOST_NAMES = 5
+
 
 class Check:
     """Looks at one aspect of a task's history, and yields findings. Override the hooks that you need.
@@ -54,6 +56,12 @@ def closing_of(round: Round) -> tuple[records.GlobalModel, Location]:
     """Return the record that closed a round, and where findings about that close belong."""
     assert round.closing_record
     return round.closing_record.record, Location(round.number, round.closing_record.block)
+
+
+def some_names(clients: Iterable[str]) -> str:
+    """Name the first few of these clients, for a message."""
+    names = records.in_node_order(clients)
+    return ", ".join(names[:_MOST_NAMES]) + (" and others" if len(names) > _MOST_NAMES else "") or "nobody"
 
 
 def answer_of(round: Round, client: str) -> Signed[Any] | None:

@@ -8,9 +8,7 @@ from fedwitness.fl_nodes.history import Round, Signed
 from ..context import AuditContext
 from ..findings import Finding
 from ..replays import CannotReplay
-from .base import Check, location_of
-
-_MOST_NAMES = 5
+from .base import Check, location_of, some_names
 
 
 class CohortCheck(Check):
@@ -34,17 +32,13 @@ class CohortCheck(Check):
             )
             if drawn != record.cohort:
                 replay.require_certain(repr(drawn))
+                added, left_out = set(record.cohort).difference(drawn), set(drawn).difference(record.cohort)
                 yield at.proof(
                     "wrong-cohort",
                     task.node_id,
                     f"{task.node_id} signed a cohort that the task's rule and seed do not draw: "
-                    f"it added {_names(record.cohort, drawn)} and left out {_names(drawn, record.cohort)}.",
+                    f"it added {some_names(added)} and left out {some_names(left_out)}.",
                 )
         except CannotReplay as error:
             replay.miss()
             yield at.unchecked("cohort", None, f"The cohort cannot be drawn again: {error}.")
-
-
-def _names(these: list[str], but_not: list[str]) -> str:
-    names = records.in_node_order(set(these).difference(but_not))
-    return ", ".join(names[:_MOST_NAMES]) + (" and others" if len(names) > _MOST_NAMES else "") or "nobody"

@@ -39,6 +39,8 @@ class FinishCheck(Check):
                 message += (
                     f" The median of the clients' own last scores is {statistics.median(self._client_scores):.4g}."
                 )
+            elif task.secure:
+                message += " Secure aggregation hides the clients' own scores, so nothing bears that out."
             yield location_of(signed).note("stopped-on-score", task.node_id, message)
 
     def on_end(self, context: AuditContext) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from ..context import AuditContext
 from ..findings import Finding, Location
 from .base import Check
 
-_FOR_LACK_OF_A_FILE = ("model-missing", "aggregate", "exclusion", "payload")
+_FOR_LACK_OF_A_FILE = ("model-missing", "aggregate", "exclusion", "payload", "vector-missing")
 
 
 class PruningCheck(Check):

@@ -21,7 +21,10 @@ from .payload import PayloadCheck
 from .pruning import PruningCheck
 from .quorum import QuorumCheck
 from .repair import RepairCheck
+from .secure_closing import SecureClosingCheck
+from .secure_replies import SecureRepliesCheck
 from .secure_steps import SecureStepsCheck
+from .secure_sums import SecureSumsCheck
 from .server_data import ServerDataCheck
 from .updates import UpdatesCheck
 
@@ -35,6 +38,9 @@ CHECKS: tuple[type[Check], ...] = (
     FirstModelCheck,
     ExclusionsCheck,
     SecureStepsCheck,
+    SecureSumsCheck,
+    SecureRepliesCheck,
+    SecureClosingCheck,
     QuorumCheck,
     RepairCheck,
     AggregationCheck,

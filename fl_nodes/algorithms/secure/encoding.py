@@ -95,12 +95,16 @@ class Layout:
         given = {name: figures[name] for name in FIGURES if figures.get(name) is not None}
         return Contribution(update, buffers, {n: v for n, v in given.items() if abs(v) <= WIDE_LIMIT}, clipped)
 
+    def has_coarse_steps(self, own: MaskKey, roster: Sequence[MaskKey]) -> bool:
+        """Whether this client's update is rounded so coarsely that it may refuse to send it."""
+        return self.terms.clip * self.weight(roster) / self.weight([own]) > _HARMLESS_STEP * SCALE
+
     def quantise(self, mine: Contribution, own: MaskKey, roster: Sequence[MaskKey]) -> Words:
         """Weight a contribution by its client's share of the roster, and round it. Raises `TooCoarse`."""
         share, words = self.weight([own]) / self.weight(roster), np.zeros(self.words, "<u4")
-        exact = np.multiply(mine.update, factor := share * SCALE / self.terms.clip, dtype=np.float64)
+        exact = np.multiply(mine.update, share * SCALE / self.terms.clip, dtype=np.float64)
         words[2 * self.wide :].view("<i4")[:] = rounded = np.rint(exact)
-        if 1 / factor > _HARMLESS_STEP and _length(rounded - exact) > _MOST_ROUNDED * _length(exact):
+        if self.has_coarse_steps(own, roster) and _length(rounded - exact) > _MOST_ROUNDED * _length(exact):
             raise TooCoarse
         wide = words[: 2 * self.wide].view("<i8")
         wide[len(FIGURES) :] = np.rint(mine.buffers * (share * SCALE))

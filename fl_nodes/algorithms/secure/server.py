@@ -12,9 +12,8 @@ from fedwitness.chaincode import records
 from ...history import PhaseStep, Signed
 from ...weights import Weights
 from .encoding import Layout
-from .escrow import guardians_of
 from .primitives import Words
-from .steps import fault_in_reply, is_confirmed, keys_digest, known_seeds, last_step, replies_of
+from .steps import fault_in_reply, is_confirmed, keys_digest, known_seeds, must_give_up, replies_of
 from .tags import challenge, challenge_of, tag_of
 
 Exclusions = Mapping[str, records.Exclusion]
@@ -33,7 +32,8 @@ class Coordinator:
     def first_request(self, group: int, clients: list[str]) -> records.Request:
         """Start a group's steps, with those of its clients whose keys are usable."""
         fields = self._fields(group, 1, None, clients, {}, [], keys_digest(clients, self.keys))
-        return self._roster(fields) if self._are_enough(clients) else records.Result(**fields, seeds={})
+        is_over = must_give_up([], clients, self.layout.terms)
+        return records.Result(**fields, seeds={}) if is_over else self._roster(fields)
 
     def next_request(self, steps: Sequence[PhaseStep], faults: Exclusions) -> records.Request:
         """Go on from the replies to the last step. `faults` are those of the vectors that could not be fetched."""
@@ -42,13 +42,11 @@ class Coordinator:
         if isinstance(request, records.UnmaskRequest | records.RecoverRequest):
             return self._after_opening(steps)
         fields = self.following(step, self.faults(steps, faults))
-        if not self._are_enough(fields["clients"]):
+        if must_give_up(steps, fields["clients"], terms):
             return records.Result(**fields, seeds={})
         if isinstance(request, records.RosterRequest):
             return self.sum_request(fields, replies_of(step, records.Masked))
-        if not fields["excluded"]:
-            return records.UnmaskRequest(**fields)
-        return self._roster(fields) if request.step < 2 * terms.max_attempts else records.Result(**fields, seeds={})
+        return self._roster(fields) if fields["excluded"] else records.UnmaskRequest(**fields)
 
     def faults(self, steps: Sequence[PhaseStep], in_transfers: Exclusions) -> Exclusions:
         """Return whom the replies to a roster or a sum exclude."""
@@ -89,14 +87,9 @@ class Coordinator:
         clients, (seeds, _) = fields["clients"], known_seeds(steps, threshold)
         if not (missing := [client for client in clients if client not in seeds]):
             return records.Result(**fields, seeds=seeds)
-        present = replies_of(steps[-1], records.Open).keys()
-        can_recover = all(len(present & guardians_of(c, clients, threshold)) >= threshold for c in missing)
-        if can_recover and not last_step(steps, records.RecoverRequest):
-            return records.RecoverRequest(**fields, missing=missing)
-        return records.Result(**fields, seeds={})
-
-    def _are_enough(self, clients: Sequence[str]) -> bool:
-        return len(clients) >= self.layout.terms.min_clients
+        if must_give_up(steps, clients, self.layout.terms):
+            return records.Result(**fields, seeds={})
+        return records.RecoverRequest(**fields, missing=missing)
 
     def _roster(self, fields: dict[str, Any]) -> records.RosterRequest:
         return records.RosterRequest(**fields, keys_sha256=keys_digest(fields["clients"], self.keys))

@@ -1,6 +1,7 @@
 """Reads a group's steps. The clients, the server and the audit all judge them by these functions."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 from fedwitness.chaincode import records
@@ -35,6 +36,25 @@ def replies_of(step: PhaseStep, kind: type[Kind]) -> dict[str, Kind]:
 
 def last_step(steps: Sequence[PhaseStep], kind: type[records.Request]) -> PhaseStep | None:
     return next((step for step in reversed(steps) if isinstance(step.request.record, kind)), None)
+
+
+def as_read(steps: Sequence[PhaseStep]) -> list[PhaseStep]:
+    """Return the steps without the replies that the server says it did not read. It answers only for the others."""
+    read = []
+    for step, following in pairwise(steps):
+        heard = set(step.request.record.clients).difference(following.request.record.silent)
+        read.append(PhaseStep(step.request, {c: reply for c, reply in step.replies.items() if c in heard}))
+    return [*read, *steps[-1:]]
+
+
+def are_as_signed(steps: Sequence[PhaseStep], keys: Mapping[str, Signed[records.MaskKey]]) -> bool:
+    """Whether these are the keys and the replies that the requests name. A gateway could show others."""
+    named: list[tuple[str | None, str]] = [(None, keys_digest(steps[0].request.record.clients, keys))]
+    named += [
+        (step.request.tx_id, records.inputs_digest({client: reply.tx_id for client, reply in step.replies.items()}))
+        for step in as_read(steps)[:-1]
+    ]
+    return named == [(step.request.record.previous_tx_id, step.request.record.inputs_sha256) for step in steps]
 
 
 def is_confirmed(step: PhaseStep) -> bool:
@@ -79,6 +99,20 @@ def known_seeds(steps: Sequence[PhaseStep], threshold: int) -> tuple[dict[str, s
         elif seed is not None:
             false_dealers.append(client)
     return seeds, false_dealers
+
+
+def must_give_up(steps: Sequence[PhaseStep], staying: Sequence[str], terms: records.SecureAggregation) -> bool:
+    """Whether no sum can be opened any more, if `staying` are the clients that the last step's replies leave."""
+    request, floor = steps[-1].request.record if steps else None, terms.min_clients
+    if len(staying) < floor:
+        return True
+    if isinstance(request, records.SumRequest):
+        return len(staying) < len(request.clients) and request.step >= 2 * terms.max_attempts
+    if not isinstance(request, records.UnmaskRequest | records.RecoverRequest):
+        return False
+    missing, present = set(staying).difference(known_seeds(steps, floor)[0]), replies_of(steps[-1], records.Open).keys()
+    # Nobody opens in reply to a request to recover, so there is no second one.
+    return any(len(present & guardians_of(client, staying, floor)) < floor for client in missing)
 
 
 def result_of(steps: Sequence[PhaseStep]) -> records.Result | None:

@@ -1,14 +1,15 @@
 """Decides from a ledger's records alone which files an evidence folder holds."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any
 
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.algorithms.secure.steps import is_confirmed, replies_of, result_of
-from fedwitness.fl_nodes.history import PhaseStep, Round, RoundFold, Signed
+from fedwitness.fl_nodes.algorithms.secure.steps import result_of
+from fedwitness.fl_nodes.history import Round, RoundFold, Signed
 
+from ..auditing.attempts import attempts_of
 from ..runs.evidence_manifest import FileKind
 
 # A file that records name in several roles counts as the last of them here, which is the most revealing.
@@ -28,8 +29,6 @@ _LEAST_TO_MOST_REVEALING: tuple[FileKind, ...] = (
 _ALWAYS_HELD = ("global-model", "frozen-tensors", "sum", "disputed-vector")
 # Only a replay of the round reads these. They can reveal the server's data, or something of single clients.
 _FOR_REPLAY = ("server-payload", "server-model", "scores")
-# The exclusions that only the masked vectors can bear out.
-_FAULTS_OF_A_VECTOR = {*get_args(records.FileFault), "bad-confirmation"}
 
 
 @dataclass(slots=True)
@@ -93,8 +92,8 @@ class Selection:
             self._name("masked-vector", record.sha256, record)
 
     def _add_secure_round(self, round: Round) -> None:
-        for steps in round.steps.values():
-            for vector in _disputed_vectors(steps):
+        for attempt in attempts_of(round):
+            for vector in attempt.vectors.values() if attempt.disputed else ():
                 self._name("disputed-vector", vector.sha256, vector)
         results = filter(None, map(result_of, round.steps.values()))
         if round.closing_record and any(result.seeds and result.clients != round.included for result in results):
@@ -130,21 +129,3 @@ class Selection:
         file = self.files[sha256]
         file.kind, (file.node_id, file.round_id) = "single-client-model", self._global_records[sha256]
         file.clients |= clients
-
-
-def _disputed_vectors(steps: Sequence[PhaseStep]) -> Iterator[records.Masked]:
-    """Yield the vectors of each attempt whose tags do not add up, or that lost a client for its vector or its tag."""
-    for n, roster in enumerate(steps):
-        if not isinstance(roster.request.record, records.RosterRequest):
-            continue
-        # The next request answers the vectors. If it is a sum, the one after it answers the confirmations.
-        answers = steps[n + 1 : n + 3]
-        reasons = {why for step in answers for why in step.request.record.excluded.values()}
-        if reasons & _FAULTS_OF_A_VECTOR or any(map(_has_false_tags, answers[:1])):
-            yield from replies_of(roster, records.Masked).values()
-
-
-def _has_false_tags(step: PhaseStep) -> bool:
-    request = step.request.record
-    have_all_confirmed = bool(request.clients) and list(replies_of(step, records.Confirm)) == request.clients
-    return have_all_confirmed and not is_confirmed(step)

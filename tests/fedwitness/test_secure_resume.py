@@ -13,7 +13,6 @@ SECURE = TRAP | {
     "clients": {"count": 7},
     "secure_aggregation": {"groups": 2},
     "attacks": [{"name": "tamper", "clients": ["client-2"], "direction": "upload", "from_round": 2}],
-    "report": False,
 }
 REMEMBER = ("fedwitness.fl_nodes.nodes.mask_memory", "MaskMemory.remember")
 PHASES = ["roster", "masked", "sum", "confirm", "unmask", "open", "result"]

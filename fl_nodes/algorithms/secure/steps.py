@@ -1,6 +1,7 @@
 """Reads a group's steps. The clients, the server and the audit all judge them by these functions."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import TypeVar
 
@@ -25,7 +26,12 @@ def group_name(group: int) -> str:
 
 
 def keys_digest(clients: Iterable[str], keys: Mapping[str, Signed[records.MaskKey]]) -> str:
-    return records.inputs_digest({client: keys[client].tx_id if client in keys else "" for client in clients})
+    return _inputs_digest(tuple((client, keys[client].tx_id if client in keys else "") for client in clients))
+
+
+@lru_cache(16)  # Each client asks in each step, and canonical JSON is slow.
+def _inputs_digest(tx_ids: tuple[tuple[str, str], ...]) -> str:
+    return records.inputs_digest(dict(tx_ids))
 
 
 def replies_of(step: PhaseStep, kind: type[Kind]) -> dict[str, Kind]:

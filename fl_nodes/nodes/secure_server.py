@@ -1,6 +1,7 @@
 """The server's side of a secure round: it publishes each group's requests, and gathers the replies and the vectors."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -21,6 +22,7 @@ from .mask_memory import load_vector
 from .node import Node
 from .runtime import ServerRuntime
 from .task_view import ForgedRecord, TaskView
+from .waiting import Wait
 
 _DETAILS = {
     "dropped-out": "it did not reply in time",
@@ -46,6 +48,7 @@ class SecureCollector:
         """Gather the keys, and take each group to its result."""
         layout, store = Layout(self.view.task), self.node.store
         round, results, block = self._gather_keys(global_record, block, layout)
+        self._fetch_again(round, layout)
         coordinator = self.new_coordinator(
             layout,
             round.number,
@@ -86,6 +89,19 @@ class SecureCollector:
             raise ForgedRecord(f"the gateway shows other records of round {round.number} than the server read before")
         return round, results.without(dict.fromkeys(settled.intersection(results.samples) - begun, "absent")), through
 
+    def _fetch_again(self, round: Round, layout: Layout) -> None:
+        """After a restart, try each past transfer once more, as a plain round does, so that its costs are counted."""
+        no_retries = Wait(self.node, round.number, 0, -math.inf)
+        jobs = (
+            partial(self.collector.fetch, masked, [(masked.file, layout.masked_tensors)], no_retries)
+            for steps in round.steps.values()
+            for step, after in itertools.pairwise(steps)
+            for client, masked in replies_of(step, records.Masked).items()
+            if client not in after.request.record.silent and masked.size <= layout.largest_vector
+        )
+        for _ in self.transfers.as_done(jobs):
+            pass  # The request that followed has settled who is in the sum.
+
     def _gather_replies(
         self, round: Round, running: Sequence[Sequence[PhaseStep]], block: int, layout: Layout
     ) -> tuple[Mapping[str, records.Exclusion], int]:
@@ -95,15 +111,12 @@ class SecureCollector:
 
         def poll(block: int, seconds: float) -> tuple[list[Signed[records.Reply]], int]:
             found, block = self.view.new_phases(self.node.gateway, round.number, "reply", block, seconds)
-            step_of = {
-                s.record.node_id: asked[s.record.node_id].request.tx_id for s in found if s.record.node_id in asked
-            }
-            return [s for s in found if s.record.request_tx_id == step_of.get(s.record.node_id)], block
+            due = (s for s in found if s.record.node_id in asked)
+            return [s for s in due if s.record.request_tx_id == asked[s.record.node_id].request.tx_id], block
 
         known = [step.replies[client] for client, step in asked.items() if client in step.replies]
-        for reply in itertools.chain(
-            known, wait.for_answers({c for c, s in asked.items() if c not in s.replies}, poll)
-        ):
+        awaited = {client for client, step in asked.items() if client not in step.replies}
+        for reply in itertools.chain(known, wait.for_answers(awaited, poll)):
             round.add(reply)
             if isinstance(left := reply.record, records.Withdraw):
                 self.node.emit(RefusalNoticed(node_id=left.node_id, round_id=round.number, reason=left.reason))

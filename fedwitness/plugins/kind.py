@@ -85,7 +85,8 @@ class Kind:
         defaults = [(name, type(value), value) for name, value in self.defaults(factory).items()]
         given = {n: v for n, v in entry.parameters.items() if (n, type(v), v) not in defaults}
         due = [p for name, p in parameters.items() if name in given or p.default is p.empty]
-        checked = guarded("reading its parameters", partial(_shape_of, factory, due)).check(given)
+        # Making the pydantic model is most of the cost of checking a scenario.
+        checked = guarded("reading its parameters", partial(_shape_of, factory, due)).check(given) if due else None
         wanted = {n: v for n, v in supplied.items() if n in inspect.signature(factory).parameters}
         return partial(factory, **{name: getattr(checked, name) for name in given}, **wanted)
 

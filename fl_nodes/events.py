@@ -53,6 +53,8 @@ class TaskCreated(Event):
     node_id: str
     clients: int
     rounds: int
+    #: The task's terms of secure aggregation, if it has any.
+    secure: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,6 +190,16 @@ class PhasePublished(NodeEvent):
     @classmethod
     def of(cls, record: Phase) -> "PhasePublished":
         return cls(node_id=record.node_id, round_id=record.round_id, phase=record.phase, group=record.group)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SumOpened(NodeEvent):
+    """The server has the seeds that unmask a group's sum of this many `clients`."""
+
+    kind = "sum"
+    group: str
+    clients: int
+    rounding_error: float
 
 
 @dataclass(frozen=True, kw_only=True)

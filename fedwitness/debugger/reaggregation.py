@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedwitness.chaincode.records import Tensor
+from fedwitness.chaincode.records import Tensor, in_node_order
 from fedwitness.fl_nodes.defenses.pipeline import Outcome, RuleFailed
 from fedwitness.fl_nodes.events import ignore
 from fedwitness.fl_nodes.exchange.store import read_file
@@ -30,6 +30,7 @@ from ..scenarios.own_code import own_plug_ins
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_yaml_file
 from ..simulation.repair import require_same_experiment
+from .secure_groups import open_groups
 
 
 def stored_scenario(folder: RunFolder) -> Scenario:
@@ -74,10 +75,12 @@ class Reaggregator:
     def evaluate(self, one: Round, clients: list[str], mean: bool) -> dict[str, Any]:
         """Aggregate these clients' models by the task's rules, or as their plain `mean`, and score the result."""
         task = self._timeline.task
-        if lacking := [client for client in clients if client not in one.models]:
-            raise InputError(f"{lacking[0]} published no model in round {one.number}")
+        groups = open_groups(self._timeline, one)
+        if lacking := in_node_order(set(clients).difference(one.models, *groups.values())):
+            lack = "is in no open sum of" if task.secure else "published no model in"
+            raise InputError(f"{lacking[0]} {lack} round {one.number}")
         if not clients:
-            raise InputError(f"no model of round {one.number} is left to aggregate")
+            raise InputError(f"no {'open sum' if task.secure else 'model'} of round {one.number} is left to aggregate")
         try:
             outcome = self._aggregate(one, clients, mean)
             if outcome.weights is None:
@@ -86,9 +89,11 @@ class Reaggregator:
         except RuleFailed as error:
             raise error.__cause__ if isinstance(error.__cause__, InputError) else RunFailed(str(error)) from None
         rules = (task.algorithm, *task.defenses, task.aggregator, task.server_optimizer)
+        included = [client for client in clients if client not in outcome.excluded]
         return {
             "rule": "mean" if mean else ", ".join(rule.name for rule in rules if rule),
-            "included": [client for client in clients if client not in outcome.excluded],
+            "included": included,
+            "groups": [name for name, summed in groups.items() if summed[0] in included],
             "excluded": outcome.excluded,
             "sha256": hashlib.sha256(weights_to_bytes(outcome.weights)).hexdigest(),
             "accuracy": measured.score.accuracy,
@@ -111,7 +116,8 @@ class Reaggregator:
     def _aggregate(self, one: Round, clients: list[str], mean: bool) -> Outcome:
         task = self._timeline.task
         if mean:
-            plain = {"defenses": [], "server_learning_rate": 1.0}
+            secure = task.secure and task.secure.model_copy(update={"max_norm": None})
+            plain = {"defenses": [], "server_learning_rate": 1.0, "secure": secure}
             strategy = Strategy(task.model_copy(update=plain), Rules())
         elif len(clients) < task.min_clients:
             return Outcome(why_skipped=f"the task needs {task.min_clients} models")

@@ -14,16 +14,18 @@ from fedwitness.fl_nodes.history import Signed
 from ..auditing.audit import audit
 from ..auditing.findings import Finding
 from ..errors import InputError, suggestion
-from ..forensics.localize import Localisation, localize_round
+from ..forensics.localize import Localisation, localize_round, require_single_updates
 from ..runs import locks as steering
 from ..runs.folder import PathLike
 from ..runs.results import COSTS, Metrics, read_metrics
+from ..runs.secure_rounds import exclusion_reasons, group_rounds
 from ..runs.timeline import Reader, Timeline
 from ..scenarios.loading import Source
 from ..scenarios.schema import Scenario
 from ..simulation.run_result import RunResult
 from .reaggregation import Reaggregator, read_scenario
 from .restarting import restart
+from .secure_groups import NO_RESTART, group_members, open_groups, require_whole
 from .stops import Breakpoint, Condition, Stop
 
 POLL_SECONDS = 0.25
@@ -89,6 +91,8 @@ class Debugger:
             condition = Condition.parse(condition)
             if condition.name == "accuracy" and (task := self._await_task().task).targets == "numbers":
                 raise InputError(f"this task predicts numbers, and so has no accuracy. Its metric is {task.metric}.")
+            if condition.name == "accused":
+                require_single_updates(self._await_task())
             if self.rounds:
                 condition.require_known(self._at(self.rounds).metrics)
         self._numbers += 1
@@ -159,28 +163,35 @@ class Debugger:
         """Aggregate some of the round's models under the task's rules, or by their plain `mean`, and score that.
 
         By default: all that were usable, but for the removed and the barred. Inside a round: the mean of those so far.
+        Under secure aggregation it takes whole sums, which can be named as `group-0`.
         """
-        stop, left_out = self.here, set(self._known(without))
+        stop = self.here
         one = self.timeline.round(stop.round_id)
+        left_out, groups = set(self._known(without, group_members(self.timeline))), open_groups(self.timeline, one)
         if clients is not None:
-            chosen = self._known(clients)
-        elif stop.client:
+            clients = [clients] if isinstance(clients, str) else list(clients)
+            if unopened := [name for name in group_members(self.timeline) if name in clients and name not in groups]:
+                raise InputError(f"{unopened[0]} has no open sum in round {one.number}")
+            chosen = self._known(clients, groups)
+        elif stop.client and not self.timeline.task.secure:
             chosen, mean = in_node_order({*one.usable} & {*stop.cohort[: stop.cohort.index(stop.client) + 1]}), True
         else:
             chosen = one.usable
         left_out.update([*self.removed, *self.timeline.barred] if clients is None else ())
-        return self._reaggregator.evaluate(one, [client for client in chosen if client not in left_out], mean)
+        chosen = [client for client in chosen if client not in left_out]
+        require_whole(groups, set(chosen))
+        return self._reaggregator.evaluate(one, chosen, mean)
 
     def localize(self, method: str = "default", faults: int | None = None) -> Localisation:
         model = self._scenario.model if self._given_scenario else None
         return localize_round(self.timeline, self.here.round_id, method, faults, model)
 
     def remove(self, *clients: str) -> None:
-        """Leave these clients out of `evaluate` and `restart`. The run is not touched."""
-        self.removed = in_node_order({*self.removed, *self._known(clients)})
+        """Leave these clients, or these groups of a secure run, out of `evaluate` and `restart`. The run stays as is."""
+        self.removed = in_node_order({*self.removed, *self._whole_groups(clients)})
 
     def restore(self, *clients: str) -> None:
-        self.removed = in_node_order({*self.removed} - {*self._known(clients or self.removed)})
+        self.removed = in_node_order({*self.removed} - {*self._whole_groups(clients or self.removed)})
 
     def restart(
         self, reason: str = "", out: PathLike | None = None, *, once: bool = False, watch: Emit = ignore
@@ -190,6 +201,8 @@ class Debugger:
         With `once`, they take part in later rounds.
         """
         self.refresh()
+        if self._await_task().task.secure:
+            raise InputError(NO_RESTART)
         one, reaggregator = self.timeline.round(self.here.round_id), self._reaggregator
         return restart(self.timeline, one, reaggregator, self.removed, once, reason, out, watch)
 
@@ -220,9 +233,10 @@ class Debugger:
             before = {name: value for name, value in figures.items() if value is not None} | before
             if all(name in before for name, value in metrics.items() if value is not None):
                 break
-        answers = {client: _fields(answer) for client, answer in (one.models | one.declines).items()}
+        answers = {client: _fields(answer) for client, answer in one.answers.items()}
         findings, accused = partial(self._findings_of, number), partial(self._accused_in, number)
-        return Stop(number, None, _fields(one.global_record), closing, answers, metrics, before, findings, accused)
+        opening, reasons, groups = _fields(one.global_record), exclusion_reasons(one), group_rounds(self.timeline.task, one)
+        return Stop(number, None, opening, closing, answers, metrics, before, reasons, groups, findings, accused)
 
     def _starting_figures(self) -> dict[str, float | None]:
         """Return the scores of the model that the task started from. Only `start_from` gives any."""
@@ -284,12 +298,19 @@ class Debugger:
         self._pause.close()
         self.is_paused = False
 
-    def _known(self, clients: Iterable[str]) -> list[str]:
+    def _known(self, clients: Iterable[str], groups: Mapping[str, list[str]] | None = None) -> list[str]:
+        """Check the names, and put in its clients for the name of each of `groups`."""
         self._await_task()
-        given, known = {clients} if isinstance(clients, str) else set(clients), self.timeline.clients
-        if strangers := given.difference(known):
-            raise InputError(f"there is no client {min(strangers)!r:.80}. {suggestion(min(strangers), known[:50])}")
-        return in_node_order(given)
+        given, known, groups = {clients} if isinstance(clients, str) else set(clients), self.timeline.clients, groups or {}
+        if strangers := given.difference(known, groups):
+            advice = suggestion(min(strangers), [*groups, *known][:50])
+            raise InputError(f"there is no client{' or group' if groups else ''} {min(strangers)!r:.80}. {advice}")
+        return in_node_order(given.intersection(known).union(*(groups[name] for name in given.difference(known))))
+
+    def _whole_groups(self, names: Iterable[str]) -> list[str]:
+        clients = self._known(names, groups := group_members(self._await_task()))
+        require_whole(groups, set(clients))
+        return clients
 
 
 def _fields(signed: Signed[Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..auditing.findings import Finding
 from ..errors import InputError, suggestion
+from ..runs.secure_rounds import GroupRound
 
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq}
 _CONDITION = re.compile(r"(?P<name>.+?)\s*(?P<test><=|>=|==|<|>|\sfalls(?: by)?|\srises(?: by)?)\s*(?P<number>\S*)")
@@ -20,6 +21,7 @@ class Stop:
     """A closed round or, with `client`, one member of its cohort.
 
     `metrics` is its row of metrics.csv, with the ledger's own figures. `before` has the last earlier value of each.
+    `reasons` is `excluded` with what the clients' own records add. Only a secure round has `groups`.
     """
 
     round_id: int
@@ -29,6 +31,8 @@ class Stop:
     records: dict[str, dict[str, Any]] = field(repr=False)
     metrics: dict[str, float | None] = field(repr=False)
     before: dict[str, float] = field(repr=False)
+    reasons: dict[str, str] = field(repr=False)
+    groups: list[GroupRound] = field(repr=False)
     _findings: Callable[[], list[Finding]] = field(repr=False)
     _accused: Callable[[], list[str]] = field(repr=False)
     breakpoint: "Breakpoint | None" = None

@@ -15,11 +15,12 @@ from ..errors import DamagedLedger, InputError
 from ..runs import events as run_events
 from ..runs.folder import RunFolder, write_json
 from ..runs.repair import Repair
-from ..runs.results import COSTS, read_metrics, read_truth
+from ..runs.results import COSTS, first_few, read_metrics, read_truth
 from ..runs.timeline import Timeline
 from ..scenarios.schema import Scenario
 from ..version import __version__
 from .metrics_table import MetricsTable, Row
+from .secure_tally import SecureTally
 from .tallies import DetectionRates, ModelReader, PrivacySpent
 from .training import objective_of
 from .truth import GroundTruth
@@ -28,8 +29,7 @@ FORMAT = 1
 
 # Only the clients can measure these.
 _CLIENTS_COSTS = ("bytes_download", "seconds_download", "seconds_training")
-_LOST_TRANSFER_REASONS = ("absent", *get_args(TransferFault))
-_SHOWN = 5
+_LOST_TRANSFER_REASONS = ("absent", "dropped-out", *get_args(TransferFault))
 
 
 class Recorder:
@@ -62,6 +62,7 @@ class Recorder:
         self._unknown_costs = dict.fromkeys(_CLIENTS_COSTS if deployed else ())
         self._privacy = PrivacySpent(scenario, deployed or self._stored_models)
         self._privacy_at_close: dict[str, Any] | None = None
+        self._secure = SecureTally(sees_clients=not deployed)
 
     @property
     def metrics(self) -> list[Row]:
@@ -96,7 +97,7 @@ class Recorder:
     def record(self, event: Event) -> None:
         """Take in one event."""
         match event:
-            case events.ModelEvent():
+            case events.ModelEvent() | events.PhasePublished():
                 pass  # Most events are these, so they skip the other cases.
             case events.CostMeasured():
                 costs, spent = self._costs[event.round_id], vars(event)
@@ -114,6 +115,10 @@ class Recorder:
                 self._rerouted[event.round_id] += 1
             case events.ClientExcluded() | events.ClientDeclined() if event.reason in _LOST_TRANSFER_REASONS:
                 self._lost_transfers.append((event.round_id, event.node_id, event.reason))
+            case events.SumOpened() | events.UpdateClipped() | events.ClientWithdrew() | events.ClientDeclined():
+                self._secure.add(event)
+            case events.TaskCreated() if event.secure:
+                self._secure.terms = dict(event.secure)
             case events.DataRead():
                 self._facts["data_notes"] = event.notes
             case events.Resumed():
@@ -159,6 +164,7 @@ class Recorder:
             "metrics": {name: _finite(value) for name, value in table.last_measured.items()} | self._detection.rates(),
             "costs": {name: _total([row[name] for row in rows]) for name in COSTS} | self._unknown_costs,
             "privacy": self._privacy_at_close or self._privacy.summary(),
+            "secure_aggregation": self._secure.summary(),
             **self._facts,
             "seconds": round(self._earlier_seconds + seconds, 3),
             **more,
@@ -206,7 +212,8 @@ class Recorder:
         self._table.add(row, event.metrics, event.scores)
         if event.round == self.last_round:
             self._facts["final_model"] = event.sha256
-        if event.skipped:
+        self._secure.close_round(event)
+        if event.skipped and event.round not in self._secure.without_sum:
             self._skipped.setdefault(event.round, "too few usable models")
 
     def _record_packets(self, event: run_events.PacketsCounted) -> None:
@@ -231,13 +238,13 @@ class Recorder:
         if lost:
             cause = "" if self._is_deployed else " that no attack caused"
             warnings.append(
-                f"Timeouts or failed transfers{cause}: {_first_few(lost)}. "
+                f"Timeouts or failed transfers{cause}: {first_few(lost)}. "
                 "The same seed may give another model. Raise server.round_timeout or server.fetch_timeout."
             )
         if self._skipped:
-            rounds = _first_few([f"{number} ({why})" for number, why in self._skipped.items()])
+            rounds = first_few([f"{number} ({why})" for number, why in self._skipped.items()])
             warnings.append(f"Rounds that left the model unchanged: {rounds}.")
-        return warnings + self.more_warnings
+        return warnings + self._secure.warnings() + self.more_warnings
 
 
 def _finite(value: float | None) -> float | None:
@@ -246,8 +253,3 @@ def _finite(value: float | None) -> float | None:
 
 def _total(values: list[float | None]) -> float | None:
     return None if None in values else round(sum(filter(None, values)), 4)
-
-
-def _first_few(items: list[str]) -> str:
-    more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
-    return ", ".join(items[:_SHOWN]) + more

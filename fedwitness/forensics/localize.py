@@ -53,6 +53,7 @@ def localize(
     if method == "default" and (model or input_shape):
         raise InputError("the default method reads only the weights, so it takes no --model or --input-shape")
     timeline = Timeline.read(RunFolder.existing(run))
+    require_single_updates(timeline)
     numbers = range(1, timeline.closed + 1) if round is None else [round]
     localiser = None if round else default.Localiser()
     return [localize_round(timeline, number, method, faults, model, input_shape, localiser) for number in numbers]
@@ -69,7 +70,10 @@ def localize_round(
 ) -> Localisation:
     """Localise one round. `localiser` has seen the rounds before; without it, they are read as far as needed."""
     _check_options(method, faults)
+    require_single_updates(timeline)
     one, targets = timeline.round(number), timeline.task.targets
+    if one.models and all(model.record.sha256 in timeline.left_out for model in one.models.values()):
+        raise timeline.left_out_error()
     note = f"The targets are {targets}, not classes, so updates were judged by their size and not their direction."
     notes = [note] if targets != "classes" else []
     if faults is None and default.has_variates(timeline.task):
@@ -81,6 +85,15 @@ def localize_round(
         _by_feddebug(timeline, one, found, faults, model, input_shape)
     found.accused[:] = in_node_order(found.accused)
     return found
+
+
+def require_single_updates(timeline: Timeline) -> None:
+    """Raise `InputError` if the task hides the updates that both methods compare."""
+    if timeline.tasks and timeline.task.secure:
+        raise InputError(
+            "finding a faulty client needs its own update, which secure aggregation hides. With "
+            "`secure_aggregation: {groups: N}`, the debugger's `evaluate` can compare the groups."
+        )
 
 
 def _check_options(method: str, faults: int | None) -> None:

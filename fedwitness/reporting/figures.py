@@ -44,6 +44,12 @@ def backed_figures(timeline: Timeline, summary: Summary | None, metrics: Metrics
     return Figures(rows, round_id, last, privacy, left_out if unbacked else "")
 
 
+def signed_result(timeline: Timeline) -> dict[str, float | None]:
+    """Return the final model's figures as the server signed them, if the task is finished."""
+    finish = _finish(timeline, timeline.closed) if timeline.tasks else None
+    return own_metric_first(timeline.task.metric, _signed_result(timeline, finish)) if finish else {}
+
+
 def _backs_row(timeline: Timeline, number: int, row: dict[str, float | None]) -> bool:
     """Whether a row agrees with the record that closed its round. That tells it from another history's."""
     if number == 0:  # The score of the model that the task started from.

@@ -3,12 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import get_args
 
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.algorithms.secure.steps import replies_of
 from fedwitness.fl_nodes.history import Round
 
 from ..auditing.findings import AuditReport
+from ..runs.secure_rounds import exclusion_reasons
 from ..runs.timeline import Timeline
 
 _TRANSFER_FAULTS = get_args(records.TransferFault)
@@ -20,8 +23,11 @@ STATES = {
     "round still open": "#e4e4e4",
     "declined": "#999999",
     "too few clients": "#f0e442",
+    "sum not opened": "#56b4e9",
     "filtered by a rule": "#009e73",
     "absent": "#333333",
+    "dropped out": "#6b4c9a",
+    "withdrew": "#8c510a",
     "transfer failed": "#e69f00",
     "unusable": "#cc79a7",
     "removed": "#0072b2",
@@ -59,11 +65,10 @@ def grid_cells(timeline: Timeline, audit: AuditReport) -> Iterator[Cell]:
             about[finding.task_id, finding.round_id, finding.node_id].append(finding.code)
     suspects = {(task_id, node_id) for task_id, _, node_id in about}
     for one in timeline.rounds:
-        excluded, task_id = one.excluded, one.global_record.record.task_id
+        excluded, reasons, task_id = one.excluded, exclusion_reasons(one), one.global_record.record.task_id
         accused = audit.accused.get((task_id, one.number), {})
         for client in one.global_record.record.cohort:
-            reason = excluded.get(client, "")
-            why = f"declined: {one.declines[client].record.reason}" if reason == "declined" else reason
+            reason, why = excluded.get(client, ""), reasons.get(client, "")
             doubts = [*about.get((task_id, one.number, client), ())]
             if client in accused and (task_id, client) in suspects:
                 doubts.append(accused[client])
@@ -87,6 +92,10 @@ def links(timeline: Timeline) -> list[dict[str, object]]:
                 counts[client].update(failed_uploads=1)
             elif one.closing_record and reason not in ("absent", *get_args(records.MetadataFault)):
                 counts[client].update(uploads=1, bytes_upload=_size(model.record))
+        for client in one.keys:
+            counts[client].update(download)
+        for client, upload in _masked_uploads(one):
+            counts[client].update(upload)
         for client, decline in one.declines.items():
             if decline.record.reason in _TRANSFER_FAULTS:
                 counts[client].update(failed_downloads=1)
@@ -96,6 +105,17 @@ def links(timeline: Timeline) -> list[dict[str, object]]:
         {"client": client} | {name: counts[client][name] for name in LINK_COLUMNS[1:]}
         for client in records.in_node_order(counts)
     ]
+
+
+def _masked_uploads(one: Round) -> Iterator[tuple[str, dict[str, int]]]:
+    """Yield what each masked vector adds to its client's counts. Each attempt has vectors of its own."""
+    for steps in one.steps.values():
+        for step, following in pairwise(steps):
+            for client, masked in replies_of(step, records.Masked).items():
+                if (reason := following.request.record.excluded.get(client)) in _TRANSFER_FAULTS:
+                    yield client, {"failed_uploads": 1}
+                elif reason not in ("dropped-out", "too-large"):
+                    yield client, {"uploads": 1, "bytes_upload": masked.size}
 
 
 def _size(record: records.ModelRecord) -> int:
@@ -109,4 +129,6 @@ def _state(reason: str, one: Round) -> str:
         return "filtered by a rule"
     if reason in _TRANSFER_FAULTS:
         return "transfer failed"
+    if reason in ("too-few-to-sum", "not-unmasked"):
+        return "sum not opened"
     return name if (name := reason.replace("-", " ")) in STATES else "unusable"

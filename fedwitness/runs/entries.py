@@ -7,7 +7,7 @@ from typing import Any
 
 from fedwitness.chaincode import contract
 from fedwitness.chaincode.envelope import Transaction
-from fedwitness.chaincode.records import ModelRecord
+from fedwitness.chaincode.records import Decline, MaskKey, ModelRecord, Phase, Request, Task
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.history import Signed
 from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
@@ -77,17 +77,40 @@ def _apply(state: KeyValues, block: int, transaction: Transaction) -> Entry:
     return Entry(block, transaction)
 
 
-def ledger(run: PathLike, round: int | None = None, node: str | None = None) -> list[dict[str, Any]]:
-    """Return a run's model records in ledger order, each with its `block` and `tx_id`."""
+def read_task(run: PathLike, task_id: str | None = None) -> Task | None:
+    """Return a run's task of that id, or its first. It reads the ledger no further."""
+    folder = RunFolder.existing(run)
+    with closing(verified_blocks(folder)) as blocks:
+        found = (entry.transaction.record for entry in sound(replay(blocks, tasks_in_scope(folder)), folder))
+        return next((task for task in found if isinstance(task, Task) and task_id in (None, task.task_id)), None)
+
+
+def ledger(
+    run: PathLike, round: int | None = None, node: str | None = None, *, phases: bool = False
+) -> list[dict[str, Any]]:
+    """Return a run's model records in ledger order, each with its `block` and `tx_id`.
+
+    Under secure aggregation only the server has such records. `phases` adds the rounds' other records, with the `role`
+    `key`, `decline`, `request` or `reply`.
+    """
     folder = RunFolder.existing(run)
     found, nodes = [], set()
     for entry in sound(replay(verified_blocks(folder), tasks_in_scope(folder)), folder):
         record = entry.transaction.record
         nodes.add(record.node_id)
-        if isinstance(record, ModelRecord) and round in (None, record.round_id) and node in (None, record.node_id):
-            found.append(record.model_dump() | {"block": entry.block, "tx_id": entry.transaction.tx_id})
+        if not isinstance(record, ModelRecord | MaskKey | Decline | Phase):
+            continue
+        role = record.role if isinstance(record, ModelRecord) else phases and _role_in_phases(record)
+        if role and round in (None, record.round_id) and node in (None, record.node_id):
+            found.append(record.model_dump() | {"role": role, "block": entry.block, "tx_id": entry.transaction.tx_id})
     if node is not None and node not in nodes:
         raise InputError(
             f"no node {node!r} has signed anything in {folder.path}. {suggestion(node, sorted(nodes)[:50])}"
         )
     return found
+
+
+def _role_in_phases(record: MaskKey | Decline | Phase) -> str:
+    if isinstance(record, Phase):
+        return "request" if isinstance(record, Request) else "reply"
+    return "key" if isinstance(record, MaskKey) else "decline"

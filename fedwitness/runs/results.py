@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -92,6 +93,11 @@ def format_number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e7 else f"{value:.3e}"
+
+
+def first_few(items: Sequence[str], shown: int = 5) -> str:
+    """Join the first items of a list, and count the rest."""
+    return ", ".join(items[:shown]) + (f" and {len(items) - shown} more" if len(items) > shown else "")
 
 
 def met_stop_rule(stop_reason: str | None) -> bool:

@@ -1,6 +1,7 @@
 """A run's ledger as a list of rounds. A repair has its parent's rounds up to the repaired one, then its own."""
 
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from fedwitness.ledger_gateway.world_state import KeyValues
 
 from ..errors import DamagedLedger, InputError
 from .entries import Entry, replay_on, sound
+from .evidence_manifest import Manifest
 from .folder import RunFolder
 from .stored_ledger import block_reader, tasks_in_scope
 
@@ -59,6 +61,16 @@ class Timeline:
         rounds = self.rounds
         return len(rounds) - bool(rounds and rounds[-1].closing_record is None)
 
+    @cached_property
+    def left_out(self) -> set[str]:
+        """The digests of the files that an evidence folder lacks on purpose."""
+        manifest = Manifest.of(self.folder)
+        return {file.sha256 for file in manifest.left_out} if manifest else set()
+
+    def left_out_error(self) -> InputError:
+        advice = "Use the run's folder, or evidence that was written with --with-local-models."
+        return InputError(f"this needs a client's own model, which the evidence {self.folder.path} leaves out. {advice}")
+
     def round(self, number: int) -> Round:
         if type(number) is not int or not 1 <= number <= self.closed:
             have = f"The closed rounds are 1 to {self.closed}." if self.closed else "No round has closed."
@@ -84,6 +96,8 @@ class Timeline:
         name = records.weights_file(sha256)
         copies = [models_folder(self.folder.nodes, holder) / name for holder in (self.task.node_id, maker)]
         if not (present := [path for path in copies if path.is_file()]):
+            if sha256 in self.left_out:
+                raise self.left_out_error()
             raise InputError(f"{maker}'s model {name} is not in {self.folder.nodes}")
         if intact := next((path for path in present if file_digest(path) == sha256), None):
             return intact

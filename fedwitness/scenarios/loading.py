@@ -15,7 +15,7 @@ from ..settings.yaml_text import plain_copy, read_yaml, read_yaml_file
 from . import fado
 from .file_parameters import with_anchored_files
 from .objects import with_named_objects
-from .overrides import anchored, overridden
+from .overrides import anchored, is_switched_off, overridden
 from .resolving import resolve
 from .rule_checks import check_new_task
 from .schema import Scenario
@@ -81,10 +81,10 @@ def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Pla
             # From the outside in, so that `attacks` does not undo `attacks.0.rate`.
             swept = [] if config else sorted(choice.items(), key=lambda item: item[0].count("."))
             for key, value in swept:
-                one = overridden(one, key, plain_copy(value))
+                one = one if is_switched_off(key, choice) else overridden(one, key, plain_copy(value))
             as_labelled = repr(one)
             for key, value in changes.items():
-                one = overridden(one, key, plain_copy(value))
+                one = one if is_switched_off(key, choice) else overridden(one, key, plain_copy(value))
                 if meant.setdefault(f"{key} {one!r}", as_labelled) != as_labelled or _is_chosen(key, choice):
                     raise BadSetting(key, "the sweep varies this, so its labels would be wrong. Set the swept key.")
             if axes and isinstance(one, dict):

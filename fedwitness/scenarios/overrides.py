@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from ..errors import BadSetting
 from ..plugins.files import split_file_reference
 from .own_code import KINDS
@@ -54,4 +56,19 @@ def overridden(values: Any, key: str, value: Any) -> Any:
         holder = holder or {}
         return holder | {first: change(holder.get(first), rest)}
 
+    if key.startswith("secure_aggregation.") and isinstance(values, dict) and _switch(values) is not None:
+        values = values | {"secure_aggregation": {}}  # One of its settings turns it on.
     return change(values, key.split("."))
+
+
+def is_switched_off(key: str, choice: dict[str, Any]) -> bool:
+    """Whether `key` is a setting of secure aggregation, in a sweep's run that is labelled as having none."""
+    return key.startswith("secure_aggregation.") and _switch(choice) is False
+
+
+def _switch(values: dict[str, Any]) -> bool | None:
+    """Return `secure_aggregation` if it is written as on or off, and else None."""
+    try:
+        return TypeAdapter(bool).validate_python(values["secure_aggregation"])
+    except (KeyError, ValidationError):
+        return None

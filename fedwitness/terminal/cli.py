@@ -110,14 +110,15 @@ def ledger(
     run: Run,
     round_id: Round = None,
     node: Annotated[str | None, typer.Option(metavar="ID", help="Only this node.")] = None,
+    phases: Annotated[bool, typer.Option("--phases", help="Add declines, and the steps of secure aggregation.")] = False,
     as_json: Json = False,
 ) -> None:
     """List a run's model records."""
-    records = fedwitness.ledger(run, round_id, node)
+    records = fedwitness.ledger(run, round_id, node, phases=phases)
     if as_json:
         print_json(records)
     else:
-        reports.print_records(records, run)
+        reports.print_records(records, run, phases=phases)
 
 
 @app.command()

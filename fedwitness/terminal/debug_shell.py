@@ -11,6 +11,7 @@ from typing import Any
 
 from fedwitness.fl_nodes.data.download import cache_folder
 
+from ..debugger.secure_groups import group_members
 from ..debugger.session import Debugger
 from ..errors import FedwitnessError, InputError, suggestion
 from . import debug_views as views
@@ -100,6 +101,8 @@ class Shell(cmd.Cmd):
     def completedefault(self, *typed: Any) -> list[str]:
         start, command = typed[0], _ALIASES.get(first := typed[1].split()[0], first)
         words = [*_WORDS.get(command, ()), *(self.debugger.timeline.clients if command in _TAKE_CLIENTS else ())]
+        if command in ("evaluate", "remove", "restore") and self.debugger.timeline.tasks:
+            words += group_members(self.debugger.timeline)
         if command == "break":
             timeline = self.debugger.timeline
             words += dict.fromkeys([timeline.task.metric if timeline.tasks else "accuracy", "loss", "excluded"])
@@ -190,7 +193,7 @@ class Shell(cmd.Cmd):
 
     def do_ls(self, words: list[str]) -> None:
         """ls: list the round's clients with their records"""
-        views.print_clients(self.debugger.here, self.debugger.timeline.task)
+        views.print_clients(self.debugger.here, self.debugger.timeline)
 
     def do_where(self, words: list[str]) -> None:
         """where: show the run, and the place in it"""
@@ -202,7 +205,8 @@ class Shell(cmd.Cmd):
     def do_evaluate(self, words: list[str]) -> None:
         """evaluate [CLIENT]... [without CLIENT...] [--mean]: aggregate some of the round's models, and score that
         It uses the task's rules as they stood, or with --mean the weighted mean alone. With no client named, it takes
-        all usable models but for those that you removed. Inside a round, it takes the mean of those up to here."""
+        all usable models but for those that you removed. Inside a round, it takes the mean of those up to here.
+        Under secure aggregation it takes only whole sums: evaluate without group-1"""
         names = _names([word for word in words if word != "--mean"])
         cut = names.index("without") if "without" in names else len(names)
         result = self.debugger.evaluate(names[:cut] or None, names[cut + 1 :], mean="--mean" in words)
@@ -217,11 +221,13 @@ class Shell(cmd.Cmd):
         reports.print_localisation([found], in_full=True)
 
     def do_remove(self, words: list[str]) -> None:
-        """remove CLIENT... | accused: leave these out of evaluate and restart"""
+        """remove CLIENT... | accused: leave these out of evaluate and restart
+        Under secure aggregation it takes only whole groups: remove group-1"""
         if not words:
             raise InputError("name the clients to remove, or write `remove accused`")
         self.debugger.remove(*(self.debugger.here.accused if words == ["accused"] else _names(words)))
-        say(f"Removed: {views.some(self.debugger.removed)}. The run changes only with restart.")
+        effect = "Only evaluate leaves them out" if self.debugger.timeline.task.secure else "The run changes only with restart"
+        say(f"Removed: {views.some(self.debugger.removed)}. {effect}.")
 
     def do_restore(self, words: list[str]) -> None:
         """restore [CLIENT]...: undo remove, for these or for all"""

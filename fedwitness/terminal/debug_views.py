@@ -5,10 +5,13 @@ from typing import Any
 
 from fedwitness.chaincode.records import Task
 
+from ..debugger.secure_groups import group_members
 from ..debugger.session import Debugger
 from ..debugger.stops import Stop
 from ..reporting.metric_names import is_classifier_metric, listed_settings, own_metric_first
-from ..runs.results import COSTS, METRICS
+from ..runs.results import COSTS, METRICS, first_few
+from ..runs.secure_rounds import GroupRound, describe_terms
+from ..runs.timeline import Timeline
 from .output import counted, figure, print_table, say, text
 from .reports import print_finding, score_columns
 
@@ -25,6 +28,8 @@ def print_where(debugger: Debugger) -> None:
     state = "finished" if task.task_id in timeline.finished else state
     clients = counted(len(task.members), "client")
     say(f"{debugger.folder.path}: {task.task_id}, {state}, {debugger.rounds} of {task.rounds} rounds, {clients}")
+    if task.secure:
+        say(f"Secure aggregation: {describe_terms(task.secure.model_dump())}")
     if parent := task.repairs:
         say(f"It repairs round {parent.round_id} of {parent.task_id}: {parent.reason}")
     if timeline.barred:
@@ -61,10 +66,14 @@ def print_stop(debugger: Debugger) -> None:
         say(f"  reported  {_reported(stop.closing)}")
         say(f"  included  {len(stop.included)} of {len(stop.cohort)}: {some(stop.included)}")
         offline = [client for client in stop.excluded if _is_unavailable(stop, client)]
-        excluded = [f"{client} ({why})" for client, why in stop.excluded.items() if client not in offline]
+        excluded = [f"{client} ({stop.reasons[client]})" for client in stop.excluded if client not in offline]
         say(f"  excluded  {some(excluded)}")
         if offline:
             say(f"  offline   {some(offline)}")
+        for group in stop.groups[:_NAMED]:
+            _print_group(group)
+        if len(stop.groups) > _NAMED:
+            say(f"  ... and {len(stop.groups) - _NAMED} more groups. Step in to a client for its own.")
     for finding in stop.findings[:_NAMED]:
         print_finding(finding)
     if len(stop.findings) > _NAMED:
@@ -73,7 +82,10 @@ def print_stop(debugger: Debugger) -> None:
         say("  audit     no finding")
 
 
-def print_clients(stop: Stop, task: Task) -> None:
+def print_clients(stop: Stop, timeline: Timeline) -> None:
+    if (task := timeline.task).secure:
+        _print_secure_clients(stop, timeline)
+        return
     before = {"test before": "base_accuracy"} if task.metric == "accuracy" else {}
     scores = before | score_columns(task) | {"loss": "training_loss"}
 
@@ -91,8 +103,10 @@ def print_evaluation(result: dict[str, Any], task: Task) -> None:
     figures = own_metric_first(
         task.metric, {"accuracy": result["accuracy"], "loss": result["loss"], **result["metrics"]}
     )
+    inputs = counted(len(result["included"]), "update" if task.secure else "model")
+    sums = f" in {some(result['groups'])}" if task.secure else ""
     say(
-        f"{result['rule']} of {counted(len(result['included']), 'model')}: ",
+        f"{result['rule']} of {inputs}{sums}: ",
         text("  ".join(f"{name} {figure(value)}" for name, value in figures.items()), "bold"),
         f"  model {result['sha256'][:8]}",
     )
@@ -101,14 +115,33 @@ def print_evaluation(result: dict[str, Any], task: Task) -> None:
 
 
 def some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more or "nobody"
+    return first_few(names, _NAMED) or "nobody"
+
+
+def _print_secure_clients(stop: Stop, timeline: Timeline) -> None:
+    groups = {client: name for name, members in group_members(timeline).items() for client in members}
+
+    def row(client: str) -> tuple[object, ...]:
+        record = stop.records.get(client, {})
+        return client, record.get("block", "-"), record.get("num_samples", "-"), groups[client], _outcome(stop, client)
+
+    print_table(("client", "block", "samples", "group", "outcome"), map(row, stop.cohort), numeric=(1, 2))
+
+
+def _print_group(group: GroupRound) -> None:
+    say(f"  {group.group:<9} {group.outcome}", f" ({', '.join(group.phases)})" if group.phases else "")
 
 
 def _print_client(stop: Stop, client: str, task: Task) -> None:
     place = f"{stop.cohort.index(client) + 1} of {len(stop.cohort)}"
     say(text(f"round {stop.round_id}, {client} ({place}): {_outcome(stop, client)}", "bold"))
-    if "sha256" in (record := stop.records.get(client, {})):
+    if "key" in (record := stop.records.get(client, {})):
+        say(f"  key       {record['key'][:8]} (block {record['block']}), for an update from {record['num_samples']} samples")
+        say(f"  training  {listed_settings(record['hyperparameters'])}")
+        for group in stop.groups:
+            if client in group.clients:
+                _print_group(group)
+    elif "sha256" in record:
         say(f"  model     {record['sha256'][:8]} (block {record['block']}), from {record['num_samples']} samples")
         say(f"  training  {listed_settings(record['hyperparameters'])}")
         if task.metric == "accuracy":
@@ -120,7 +153,7 @@ def _print_client(stop: Stop, client: str, task: Task) -> None:
 
 def _outcome(stop: Stop, client: str) -> str:
     if (why := stop.closing["excluded"].get(client)) != "declined":
-        return f"excluded ({why})" if why else "included"
+        return f"excluded ({stop.reasons[client]})" if why else "included"
     return "unavailable" if _is_unavailable(stop, client) else f"declined ({stop.records[client]['reason']})"
 
 

@@ -8,15 +8,29 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from fedwitness.fl_nodes import events
+from fedwitness.fl_nodes.algorithms.secure.steps import group_name
 from fedwitness.fl_nodes.events import Event
 
 from ..reporting.metric_names import CLASSIFIER_METRICS
 from ..runs.events import FolderOpened, PrivacyAttackScored, RunStarted, WorkerReplaced
 from ..runs.results import format_number
+from ..runs.secure_rounds import describe_terms
 from ..scenarios.schema import Scenario
 from .output import counted, err, out, say, text
 
 _NAMED = 3
+_SETBACKS = (events.ClientExcluded, events.ClientDeclined, events.ClientWithdrew, events.UpdateClipped)
+_PHASES = {
+    "roster": "names the clients that mask their updates together",
+    "masked": "publishes the digest of its masked update",
+    "sum": "publishes the digest of the masked updates' sum",
+    "confirm": "publishes a tag that checks the sum",
+    "unmask": "asks for the seeds of the clients' own masks",
+    "open": "publishes its seed",
+    "recover": "asks for the shares of the missing seeds",
+    "shares": "publishes its shares",
+    "result": "ends the group's steps",
+}
 
 
 class RunDisplay:
@@ -31,7 +45,8 @@ class RunDisplay:
         self._task = self._bar.add_task("starting", total=None, start=False)
         self._downloads: dict[str, TaskID] = {}
         self._has_shown_data_notes = False
-        self._unavailable: dict[int, set[str]] = {}
+        # round -> client -> the reason that it gave. The server's is only `declined` or `withdrew`.
+        self._own_reasons: dict[int, dict[str, str]] = {}
 
     def __enter__(self) -> "RunDisplay":
         self._bar.start()
@@ -44,18 +59,20 @@ class RunDisplay:
         match event:
             case events.GlobalModelPublished():
                 self._show_opening(event.round_id)
-            case events.LocalModelPublished():
+            case events.LocalModelPublished() | events.KeyPublished():
                 self._bar.advance(self._task)
-            case events.ModelEvent() | events.CostMeasured():
+            case events.ModelEvent() | events.CostMeasured() | events.PhasePublished():
                 pass  # Most events are these, so they skip the other cases.
             case events.RoundScored():
                 self._show_result(event)
             case events.ClientDeclined():
                 self._bar.advance(self._task)
-                if event.reason == "unavailable":
-                    self._unavailable.setdefault(event.round_id, set()).add(event.node_id)
+                if event.reason in ("unavailable", "out-of-range"):
+                    self._own_reasons.setdefault(event.round_id, {})[event.node_id] = event.reason
                 elif event.reason == "record-refused":
                     say(f"round {event.round_id}: {event.node_id}: {event.detail}", console=err)
+            case events.ClientWithdrew():
+                self._own_reasons.setdefault(event.round_id, {})[event.node_id] = event.reason
             case events.GatewayLost():
                 say(f"round {event.round_id}: {event.node_id}: {event.detail}", console=err)
             case events.Resumed():
@@ -89,8 +106,8 @@ class RunDisplay:
             self._seconds, self._timed_rounds = self._seconds + event.seconds, self._timed_rounds + 1
         left = timedelta(seconds=round(self._seconds / (self._timed_rounds or 1) * (self._rounds - event.round)))
         time_left = "" if err.is_terminal or event.round == 0 else f"  [{left} left]"
-        away = self._unavailable.pop(event.round, set())  # The server's reason for these is only `declined`.
-        excluded = {node: "unavailable" if node in away else why for node, why in event.excluded.items()}
+        own = self._own_reasons.pop(event.round, {})
+        excluded = {n: own.get(n, why) if why in ("declined", "withdrew") else why for n, why in event.excluded.items()}
         say(_describe_round(replace(event, excluded=excluded), self._rounds, self._metric), time_left, console=err)
 
     def _show_opening(self, round_id: int) -> None:
@@ -178,7 +195,7 @@ def _print_step(event: Event) -> None:
         if isinstance(event, events.GlobalModelPublished):
             out.print()
             say(text(f"Round {event.round_id}" if event.cohort else "The final model", "bold"))
-        colour = "yellow" if isinstance(event, events.ClientExcluded | events.ClientDeclined) else "cyan"
+        colour = "yellow" if isinstance(event, _SETBACKS) else "cyan"
         say(f"  {vars(event)['node_id']:<9} ", text(f"{event.kind:<16}", colour), step)
 
 
@@ -186,7 +203,8 @@ def _describe_step(event: Event) -> str | None:
     """Describe what a node did, if the event is a step of the protocol."""
     match event:
         case events.TaskCreated():
-            return f"{counted(event.clients, 'client')}, {counted(event.rounds, 'round')}"
+            secure = f", secure aggregation: {describe_terms(event.secure)}" if event.secure else ""
+            return f"{counted(event.clients, 'client')}, {counted(event.rounds, 'round')}{secure}"
         case events.GlobalModelPublished() | events.LocalModelPublished():
             if event.training_accuracy is None:
                 return _name_model(event)
@@ -196,8 +214,17 @@ def _describe_step(event: Event) -> str | None:
             return f"finds {_name_model(event)} of {event.holder}"
         case events.FetchStarted():
             cached = " (address cached)" if event.is_cached else ""
-            return f"fetches {event.size / 1000:.0f} kB from {event.holder}{cached}"
-        case events.ClientExcluded() | events.ClientDeclined():
+            masked = ", masked," if event.role == "masked" else ""
+            return f"fetches {event.size / 1000:.0f} kB{masked} from {event.holder}{cached}"
+        case events.KeyPublished():
+            return "has trained, and publishes its key for this round"
+        case events.PhasePublished() if event.phase in _PHASES:
+            return f"{group_name(event.group)} {event.phase}: {_PHASES[event.phase]}"
+        case events.SumOpened():
+            return f"{event.group}: unmasks the sum of {event.clients} updates"
+        case events.UpdateClipped():
+            return f"secure_aggregation.clip cuts {counted(event.values, 'value')} of its update"
+        case events.ClientExcluded() | events.ClientDeclined() | events.ClientWithdrew():
             return f"{event.reason}: {event.detail}"
         case events.TaskFinished():
             return f"stopped on {event.reason}"

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder or an evidence folder.")]
 Out = Annotated[
     Path | None, typer.Option("--out", metavar="DIR", help="A new or empty folder. Default: runs/NAME-TIME.")
 ]

@@ -15,7 +15,6 @@ from fedwitness.chaincode.records import Task
 
 from ..auditing.findings import AuditReport, Finding
 from ..reporting.metric_names import own_metric_first
-from ..runs.folder import RunFolder
 from .output import counted, err, figure, out, print_table, say, text
 
 if TYPE_CHECKING:
@@ -65,46 +64,57 @@ def print_finding(finding: Finding, names_task: bool = False) -> None:
         say(f"  {finding.message}")
 
 
-def print_records(records: list[dict[str, Any]], run: Path) -> None:
-    """Print some of a run's model records, as `fedwitness.ledger` returns them."""
-    if not records:
-        say("No model record matches.")
-        return
-    tasks = {}
-    if any(
-        "test_score" in record or record["training_accuracy"] is None for record in records if record["role"] == "local"
-    ):
-        from ..runs.timeline import Timeline
+def print_records(records: list[dict[str, Any]], run: Path, *, phases: bool = False) -> None:
+    """Print some of a run's records, as `fedwitness.ledger` returns them."""
+    from ..runs.entries import read_task
 
-        tasks = Timeline.read(RunFolder.existing(run)).tasks  # Only the task says what the score is.
+    task = None if records else read_task(run)
+    if not records:
+        say(f"No {'' if phases else 'model '}record matches.")
     for task_id, group in groupby(records, lambda record: record["task_id"]):
         if records[0]["task_id"] != records[-1]["task_id"]:
             say(text(task_id, "bold"))
-        _print_task_records(list(group), tasks.get(task_id))
+        task = read_task(run, task_id)
+        _print_task_records(list(group), task, phases)
+    if task and task.secure and not phases:
+        say("Under secure aggregation no client publishes a model. --phases lists their keys and each step.")
 
 
 def score_columns(task: Task | None) -> dict[str, str]:
     """Return the headers and the records' fields of the scores that a task's clients report."""
     if task is None or task.metric == "accuracy":
         return {"train": "training_accuracy", "test": "test_accuracy"}
+    if task.secure:  # Only the loss and the accuracies are summed.
+        return {"loss": "training_loss"}
     return {f"{task.metric} before": "base_score", f"{task.metric} after": "test_score"}
 
 
-def _print_task_records(records: list[dict[str, Any]], task: Task | None) -> None:
+def _print_task_records(records: list[dict[str, Any]], task: Task | None, phases: bool) -> None:
     scores = score_columns(task)
     print_table(
-        ("block", "round", "node", "role", "samples", *scores, "model", "excluded"),
+        ("block", "round", "node", "role", "samples", *scores, "model", "detail" if phases else "excluded"),
         (
             (
-                *(record[name] for name in ("block", "round_id", "node_id", "role", "num_samples")),
+                *(record[name] for name in ("block", "round_id", "node_id")),
+                record.get("phase", record["role"]),
+                record.get("num_samples", "-"),
                 *(figure(record.get(name)) for name in scores.values()),
-                record["sha256"][:8],
-                ", ".join(f"{node} ({why})" for node, why in record.get("excluded", {}).items()),
+                record.get("sha256", "-")[:8],
+                _detail(record),
             )
             for record in records
         ),
-        numeric=(0, 1, 4, 5, 6),
+        numeric=(0, 1, *range(4, 5 + len(scores))),
     )
+
+
+def _detail(record: dict[str, Any]) -> str:
+    if "phase" in record:
+        from ..runs.secure_rounds import describe_phase
+
+        return describe_phase(record)
+    excluded = ", ".join(f"{node} ({why})" for node, why in record.get("excluded", {}).items())
+    return str(record.get("reason", excluded))
 
 
 def print_localisation(rounds: "list[Localisation]", *, in_full: bool) -> None:
@@ -143,6 +153,12 @@ def print_result(result: "RunResult") -> None:
         say(", ".join(f"{name} {figure(value)}" for name, value in measured.items()))
     if (positive := summary.get("positive_class")) is not None:
         say(f"Positive class: {positive}")
+    if secure := summary.get("secure_aggregation"):
+        from ..runs.secure_rounds import describe_terms
+
+        error = secure["rounding_error"]
+        rounding = "No sum was opened." if error is None else f"Rounding moved no value of a mean by over {error:.2g}."
+        say(f"Secure aggregation: {describe_terms(secure)}. {rounding}")
     if privacy := summary["privacy"]:
         epsilon = "unknown" if privacy["epsilon"] is None else f"{privacy['epsilon']:.3g}"
         say(f"Privacy: ε = {epsilon} at δ = {privacy['delta']:g}. It covers: {privacy['covers']}")
@@ -177,6 +193,7 @@ def print_next_steps(folder: Path) -> None:
     for command in (
         f"ledger {run} --round 2",
         f"audit {run} --checkpoint {checkpoint}",
+        f"evidence {run} --out {shlex.quote(f'{folder}-evidence')}",
         f"debug {run}",
         "run drop",
         "run cheating-server",

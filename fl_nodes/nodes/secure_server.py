@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from fedwitness.chaincode import records
 
@@ -14,7 +15,7 @@ from ..algorithms.secure.encoding import Layout
 from ..algorithms.secure.server import Coordinator
 from ..algorithms.secure.steps import are_as_signed, exclusions, group_of, replies_of, result_of
 from ..algorithms.secure.sums import open_sums
-from ..events import ClientExcluded, CostMeasured, PhasePublished, RefusalNoticed
+from ..events import ClientExcluded, CostMeasured, PhasePublished, RefusalNoticed, SumOpened
 from ..exchange.transfers import Transfers
 from ..history import PhaseStep, Round, Signed
 from .collection import Collector, RoundResults
@@ -71,7 +72,14 @@ class SecureCollector:
             why = excluded[client]
             self.node.emit(ClientExcluded(node_id=client, round_id=round.number, reason=why, detail=_DETAILS[why]))
         digest = records.results_digest([round.steps[group][-1].request.tx_id for group in members])
-        return results.without(excluded).with_sums(open_sums(layout.task, round, store.load), digest)
+        for one in (sums := open_sums(layout.task, round, store.load)):
+            about: dict[str, Any] = {
+                "group": one.name,
+                "clients": len(one.clients),
+                "rounding_error": one.rounding_error,
+            }
+            self.node.emit(SumOpened(node_id=self.node.node_id, round_id=round.number, **about))
+        return results.without(excluded).with_sums(sums, digest)
 
     def _gather_keys(self, record: records.GlobalModel, block: int, layout: Layout) -> tuple[Round, RoundResults, int]:
         gateway, places = self.node.gateway, self.view.roster.places

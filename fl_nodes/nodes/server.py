@@ -93,7 +93,8 @@ class Server:
         self._state = StateStore(state_folder, node.node_id, {} if strategy.is_replayable else strategy.parts)
         # Its store also holds the clients' files, and those it serves to nobody.
         self._public = {task.model.frozen.sha256} if task.model.frozen else set()
-        node.emit(events.TaskCreated(node_id=node.node_id, clients=len(task.members), rounds=task.rounds))
+        terms = task.secure.model_dump() if task.secure else None
+        node.emit(events.TaskCreated(node_id=node.node_id, clients=len(task.members), rounds=task.rounds, secure=terms))
         node.gateway.submit("taskCreate", task)
         self.view = TaskView(node.gateway, task.task_id, task.public_key)
         self.view.join(node.gateway, 0, node.address)

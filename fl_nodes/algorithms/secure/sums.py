@@ -44,6 +44,8 @@ class GroupSum:
         self.num_samples = sum(key.num_samples for key in summed_keys)
         # The clients scaled by their share of the roster, of which some may have dropped out.
         self._rescale = layout.weight(self._roster) / layout.weight(summed_keys)
+        #: The most by which rounding can have moved one value of `update()`.
+        self.rounding_error = len(self.clients) * layout.terms.clip / (2 * SCALE) * self._rescale
 
     @cached_property
     def integers(self) -> Words:

@@ -1,0 +1,42 @@
+"""What the debugger may do with a secure run: it works on whole groups, and never takes a sum apart."""
+
+from fedwitness.chaincode.roster import Roster
+from fedwitness.fl_nodes.algorithms.secure.steps import group_name, group_of
+from fedwitness.fl_nodes.history import Round
+
+from ..errors import InputError
+from ..runs.secure_rounds import group_rounds
+from ..runs.timeline import Timeline
+
+NO_RESTART = (
+    "a run under secure aggregation cannot be restarted. Summing the same updates again, with a client removed or just "
+    "dropping out, gives two sums whose difference is that client's update. Start a new run, with `start_from` to keep "
+    "a model and `clients.decline` to leave a client out."
+)
+
+
+def group_members(timeline: Timeline) -> dict[str, list[str]]:
+    """Return each group's clients by its name. A task without secure aggregation has no groups."""
+    if not (terms := timeline.task.secure):
+        return {}
+    places = timeline.rounds[-1].places if timeline.rounds else Roster(timeline.task).places
+    members = {group_name(group): list[str]() for group in range(terms.groups)}
+    for client in filter(places.__contains__, timeline.clients):
+        members[group_name(group_of(client, places, terms))].append(client)
+    return members
+
+
+def open_groups(timeline: Timeline, one: Round) -> dict[str, list[str]]:
+    """Return the clients of each sum that the round opened, by the name of its group."""
+    return {group.group: group.summed for group in group_rounds(timeline.task, one) if group.summed}
+
+
+def require_whole(groups: dict[str, list[str]], clients: set[str]) -> None:
+    """Raise `InputError` if `clients` are only a part of one of the groups."""
+    for name, members in groups.items():
+        if 0 < len(clients.intersection(members)) < len(members):
+            advice = f"Name whole groups, such as {name}." if len(groups) > 1 else "There is no other group to compare."
+            raise InputError(
+                f"secure aggregation keeps only the sum of {name}, so its clients cannot be taken apart: "
+                f"two sums would give away their difference. {advice}"
+            )

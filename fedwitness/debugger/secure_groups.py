@@ -1,7 +1,5 @@
 """What the debugger may do with a secure run: it works on whole groups, and never takes a sum apart."""
 
-from fedwitness.chaincode.roster import Roster
-from fedwitness.fl_nodes.algorithms.secure.steps import group_name, group_of
 from fedwitness.fl_nodes.history import Round
 
 from ..errors import InputError
@@ -13,17 +11,6 @@ NO_RESTART = (
     "dropping out, gives two sums whose difference is that client's update. Start a new run, with `start_from` to keep "
     "a model and `clients.decline` to leave a client out."
 )
-
-
-def group_members(timeline: Timeline) -> dict[str, list[str]]:
-    """Return each group's clients by its name. A task without secure aggregation has no groups."""
-    if not (terms := timeline.task.secure):
-        return {}
-    places = timeline.rounds[-1].places if timeline.rounds else Roster(timeline.task).places
-    members = {group_name(group): list[str]() for group in range(terms.groups)}
-    for client in filter(places.__contains__, timeline.clients):
-        members[group_name(group_of(client, places, terms))].append(client)
-    return members
 
 
 def open_groups(timeline: Timeline, one: Round) -> dict[str, list[str]]:

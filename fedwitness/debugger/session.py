@@ -18,14 +18,14 @@ from ..forensics.localize import Localisation, localize_round, require_single_up
 from ..runs import locks as steering
 from ..runs.folder import PathLike
 from ..runs.results import COSTS, Metrics, read_metrics
-from ..runs.secure_rounds import exclusion_reasons, group_rounds
+from ..runs.secure_rounds import exclusion_reasons, group_members, group_rounds
 from ..runs.timeline import Reader, Timeline
 from ..scenarios.loading import Source
 from ..scenarios.schema import Scenario
 from ..simulation.run_result import RunResult
 from .reaggregation import Reaggregator, read_scenario
 from .restarting import restart
-from .secure_groups import NO_RESTART, group_members, open_groups, require_whole
+from .secure_groups import NO_RESTART, open_groups, require_whole
 from .stops import Breakpoint, Condition, Stop
 
 POLL_SECONDS = 0.25
@@ -187,7 +187,7 @@ class Debugger:
         return localize_round(self.timeline, self.here.round_id, method, faults, model)
 
     def remove(self, *clients: str) -> None:
-        """Leave these clients, or these groups of a secure run, out of `evaluate` and `restart`. The run stays as is."""
+        """Leave these clients, or groups of a secure run, out of `evaluate` and `restart`. The run is not touched."""
         self.removed = in_node_order({*self.removed, *self._whole_groups(clients)})
 
     def restore(self, *clients: str) -> None:
@@ -235,7 +235,11 @@ class Debugger:
                 break
         answers = {client: _fields(answer) for client, answer in one.answers.items()}
         findings, accused = partial(self._findings_of, number), partial(self._accused_in, number)
-        opening, reasons, groups = _fields(one.global_record), exclusion_reasons(one), group_rounds(self.timeline.task, one)
+        opening, reasons, groups = (
+            _fields(one.global_record),
+            exclusion_reasons(one),
+            group_rounds(self.timeline.task, one),
+        )
         return Stop(number, None, opening, closing, answers, metrics, before, reasons, groups, findings, accused)
 
     def _starting_figures(self) -> dict[str, float | None]:
@@ -301,7 +305,11 @@ class Debugger:
     def _known(self, clients: Iterable[str], groups: Mapping[str, list[str]] | None = None) -> list[str]:
         """Check the names, and put in its clients for the name of each of `groups`."""
         self._await_task()
-        given, known, groups = {clients} if isinstance(clients, str) else set(clients), self.timeline.clients, groups or {}
+        given, known, groups = (
+            {clients} if isinstance(clients, str) else set(clients),
+            self.timeline.clients,
+            groups or {},
+        )
         if strangers := given.difference(known, groups):
             advice = suggestion(min(strangers), [*groups, *known][:50])
             raise InputError(f"there is no client{' or group' if groups else ''} {min(strangers)!r:.80}. {advice}")

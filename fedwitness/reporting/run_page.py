@@ -17,10 +17,19 @@ from ..auditing.findings import AuditReport
 from ..errors import FedwitnessError
 from ..plugins.files import public_name
 from ..runs.results import COSTS, METRICS, Metrics, Summary, format_number, read_metrics, read_summary, read_truth
+from ..runs.secure_rounds import (
+    GroupRound,
+    describe_phase,
+    describe_rounding,
+    describe_terms,
+    group_members,
+    group_rounds,
+    rounding_error,
+)
 from ..runs.spreadsheets import write_csv
 from ..runs.timeline import Timeline
 from ..settings.yaml_text import read_yaml_file
-from .figures import Figures, backed_figures
+from .figures import Figures, backed_figures, signed_result
 from .metric_names import CLASSIFIER_METRICS, is_classifier_metric, listed_settings, with_direction, with_positive
 from .pages import export_plots, write_page
 from .participation import LINK_COLUMNS, STATES, Cell, grid_cells, links
@@ -29,6 +38,7 @@ from .privacy_section import privacy_section
 
 _MAX_SPANS = 8
 _MAX_PLOTS = 14
+_WITH_FILE = (records.ModelRecord, records.Masked, records.SumRequest)
 
 
 def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = None, export: Path | None = None) -> Path:
@@ -39,6 +49,11 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
     plots = _plots(timeline, figures.metrics, positive)
     cells, traffic = list(grid_cells(timeline, audit)), links(timeline)
     (main, further, classes), metric = _head(timeline, figures), _own_metric(timeline)
+    is_evidence, terms = folder.evidence_manifest.is_file(), timeline.task.secure if timeline.tasks else None
+    if is_evidence and not main:
+        main = {f"{name}, as the server signed": format_number(v) for name, v in signed_result(timeline).items()}
+    groups = [_group_row(group) for one in timeline.rounds for group in group_rounds(timeline.task, one)]
+    by_accuracy = metric == "accuracy" or terms is not None  # No other score is summed.
     encoding = timeline.task.model.encoding if timeline.tasks else None
     is_binary = bool(encoding and encoding.classes == 2 and timeline.task.targets == "classes")
     if further and is_binary:
@@ -52,6 +67,8 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         export_plots([*plots, *grid], export)
         write_csv(export / "grid.csv", [column.name for column in fields(Cell)], map(asdict, cells))
         write_csv(export / "traffic.csv", LINK_COLUMNS, traffic)
+        if groups:
+            write_csv(export / "sums.csv", list(groups[0]), groups)
     findings = sorted([*audit.findings, *audit.unchecked, *audit.notes], key=lambda finding: finding.kind != "proof")
     data = {
         "clients": clients,
@@ -64,8 +81,12 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
             for s in cells
         ],
         "findings": list(map(asdict, findings)),
-        "records": [_row(signed, metric == "accuracy") for signed in timeline.entries],
+        "records": [_row(signed, by_accuracy) for signed in timeline.entries],
         "digests": _digests(timeline),
+        "sums": [list(group.values()) for group in groups],
+        "groups": {client: name for name, members in group_members(timeline).items() for client in members}
+        if terms and terms.groups > 1
+        else {},
         "links": [list(link.values()) for link in traffic],
     }
     # Averages over many classes say little more than the accuracy's curve, and a plot takes time to draw.
@@ -83,7 +104,9 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         figures=[*main.items(), *_counts(timeline, audit, cells).items()],
         further=further,
         classes=classes,
-        score_columns=["train", "test"] if metric == "accuracy" else [f"{metric} before", f"{metric} after"],
+        score_columns=["train", "test"] if by_accuracy else [f"{metric} before", f"{metric} after"],
+        is_evidence=is_evidence,
+        is_secure=terms is not None,
         has_frozen=bool(timeline.tasks and timeline.task.model.frozen),
         has_unavailable=any(cell.state == "unavailable" for cell in cells),
         left_out=figures.left_out,
@@ -177,9 +200,10 @@ def _counts(timeline: Timeline, audit: AuditReport, cells: list[Cell]) -> dict[s
     suspects = {finding.node_id for finding in audit.findings if finding.kind == "suspicion"}
     # The ledger and metrics.csv count an unavailable client as excluded.
     unavailable = sum(cell.state == "unavailable" for cell in cells)
+    sent = "updates" if timeline.tasks and timeline.task.secure else "models"
     return {
         "rounds": f"{timeline.closed:,}",
-        "models included": f"{sum(cell.state == 'included' for cell in cells):,}",
+        f"{sent} included": f"{sum(cell.state == 'included' for cell in cells):,}",
         "excluded": f"{sum(bool(cell.reason) for cell in cells) + unavailable:,}",
         **({"of which unavailable": f"{unavailable:,}"} if unavailable else {}),
         "clients suspected": f"{len(suspects.intersection(timeline.clients)):,}",
@@ -221,6 +245,8 @@ def _facts(timeline: Timeline, summary: Summary | None) -> dict[str, str]:
         "Clients": f"{len(task.members):,}, of which {min(task.cohort_rule.size, len(task.members)):,} in a round",
         "Availability": _availability(timeline),
         "Rules": ", ".join(rule.name for rule in (*task.defenses, task.aggregator)),
+        "Secure aggregation": task.secure and describe_terms(task.secure.model_dump()),
+        "Rounding error": (error := rounding_error(timeline)) and describe_rounding(error),
         "Training" + " in the last round" * bool(task.schedule): last and listed_settings(last.record.hyperparameters),
         "Last model": last and last.record.sha256,
         "Ledger": summary and summary.ledger,
@@ -243,12 +269,24 @@ def _described(rule: records.Rule | None, default: str) -> str:
 
 
 def _digests(timeline: Timeline) -> str:
-    """Pack each record's transaction id and its model's digest, if any. In hex, they would be most of a large page."""
+    """Pack each record's transaction id and its file's digest, if any. In hex, they would be most of a large page."""
     digests = (
-        signed.tx_id + (signed.record.sha256 if isinstance(signed.record, records.ModelRecord) else "")
+        signed.tx_id + (signed.record.sha256 if isinstance(signed.record, _WITH_FILE) else "")
         for signed in timeline.entries
     )
     return base64.b64encode(bytes.fromhex("".join(digests))).decode()
+
+
+def _group_row(group: GroupRound) -> dict[str, object]:
+    return {
+        "round": group.round,
+        "group": group.group,
+        "offered": len(group.clients),
+        "summed": len(group.summed),
+        "attempts": group.attempts,
+        "phases": ", ".join(group.phases),
+        "outcome": group.outcome,
+    }
 
 
 def _row(signed: Signed[records.Record], by_accuracy: bool) -> list[Any]:
@@ -266,6 +304,11 @@ def _row(signed: Signed[records.Record], by_accuracy: bool) -> list[Any]:
         detail = f"continues round {record.parent.round_id} of {record.parent.task_id}: {record.parent.reason}"
     elif isinstance(record, records.Join):
         model = [record.num_samples]
+    elif isinstance(record, records.MaskKey):
+        kind, model = "key", [record.num_samples]
+    elif isinstance(record, records.Phase):
+        kind, detail = record.phase, describe_phase(vars(record))
+        model = [None] * 4 * isinstance(record, _WITH_FILE)  # The script gives a digest to each row of full length.
     elif isinstance(record, records.Admission | records.Removal):
         detail = record.member_id if isinstance(record, records.Removal) else record.member.node_id
     round_id = getattr(record, "round_id", None)

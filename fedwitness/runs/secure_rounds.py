@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 from itertools import pairwise
 from typing import Any
 
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.algorithms.secure.steps import exclusions, group_name, replies_of, result_of
+from fedwitness.chaincode.roster import Roster
+from fedwitness.fl_nodes.algorithms.secure.steps import exclusions, group_name, group_of, replies_of, result_of
+from fedwitness.fl_nodes.algorithms.secure.sums import open_sums
 from fedwitness.fl_nodes.history import PhaseStep, Round
 
 from .results import first_few
+from .timeline import Timeline
 
 _SHOWN_NAMES = 8
 
@@ -50,6 +54,28 @@ def group_rounds(task: records.Task, one: Round) -> list[GroupRound]:
     return found
 
 
+def group_members(timeline: Timeline) -> dict[str, list[str]]:
+    """Return each group's clients by its name. A task without secure aggregation has no groups."""
+    if not (terms := timeline.task.secure):
+        return {}
+    places = timeline.rounds[-1].places if timeline.rounds else Roster(timeline.task).places
+    members = {group_name(group): list[str]() for group in range(terms.groups)}
+    for client in filter(places.__contains__, timeline.clients):
+        members[group_name(group_of(client, places, terms))].append(client)
+    return members
+
+
+def rounding_error(timeline: Timeline) -> float | None:
+    """Return the most by which rounding can have moved one value of an open sum's mean, or None if there is none."""
+    errors = (
+        opened.rounding_error
+        for one in timeline.rounds
+        if one.steps
+        for opened in open_sums(timeline.task, one, lambda *_: {})  # No file is read for this.
+    )
+    return max(errors, default=None)
+
+
 def exclusion_reasons(one: Round) -> dict[str, str]:
     """Return why each client was excluded, with its own reason if it gave one, or the request that it missed."""
     reasons: dict[str, str] = dict(one.excluded)
@@ -72,6 +98,11 @@ def describe_terms(terms: Mapping[str, Any]) -> str:
     groups = f"{terms['groups']} groups, " if terms["groups"] > 1 else ""
     max_norm = f", max_norm {terms['max_norm']:g}" if terms["max_norm"] else ""
     return f"{groups}sums of at least {terms['min_clients']} clients, clip {terms['clip']:g}{max_norm}"
+
+
+def describe_rounding(error: float) -> str:
+    """Return a bound on the rounding error as a phrase. It is rounded up, so that it stays a bound."""
+    return f"at most {float(Context(2, ROUND_CEILING).create_decimal(error)):.2g} in each value of a mean update"
 
 
 def describe_phase(fields: Mapping[str, Any]) -> str:

@@ -69,7 +69,9 @@ class Timeline:
 
     def left_out_error(self) -> InputError:
         advice = "Use the run's folder, or evidence that was written with --with-local-models."
-        return InputError(f"this needs a client's own model, which the evidence {self.folder.path} leaves out. {advice}")
+        return InputError(
+            f"this needs a client's own model, which the evidence {self.folder.path} leaves out. {advice}"
+        )
 
     def round(self, number: int) -> Round:
         if type(number) is not int or not 1 <= number <= self.closed:

@@ -84,6 +84,8 @@ def report_sweep(folder: Path, out: Path | None, export: Path | None) -> Path:
 
 def _labelled(axes: dict[str, list[Any]]) -> tuple[dict[str, list[Any]], list[dict[str, Any]]]:
     """Return each key's labels, and each run's choice of them."""
+    if "secure_aggregation" in axes:  # With no settings it is on, and would have an empty label.
+        axes = axes | {"secure_aggregation": [option == {} or option for option in axes["secure_aggregation"]]}
     labels = {key: labels_of(options) for key, options in axes.items()}
     return labels, [dict(zip(labels, choice, strict=True)) for choice in itertools.product(*labels.values())]
 

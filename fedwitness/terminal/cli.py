@@ -110,7 +110,9 @@ def ledger(
     run: Run,
     round_id: Round = None,
     node: Annotated[str | None, typer.Option(metavar="ID", help="Only this node.")] = None,
-    phases: Annotated[bool, typer.Option("--phases", help="Add declines, and the steps of secure aggregation.")] = False,
+    phases: Annotated[
+        bool, typer.Option("--phases", help="Add declines, and the steps of secure aggregation.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """List a run's model records."""

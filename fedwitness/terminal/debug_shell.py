@@ -11,9 +11,9 @@ from typing import Any
 
 from fedwitness.fl_nodes.data.download import cache_folder
 
-from ..debugger.secure_groups import group_members
 from ..debugger.session import Debugger
 from ..errors import FedwitnessError, InputError, suggestion
+from ..runs.secure_rounds import group_members
 from . import debug_views as views
 from . import reports
 from .live import RunDisplay
@@ -226,7 +226,11 @@ class Shell(cmd.Cmd):
         if not words:
             raise InputError("name the clients to remove, or write `remove accused`")
         self.debugger.remove(*(self.debugger.here.accused if words == ["accused"] else _names(words)))
-        effect = "Only evaluate leaves them out" if self.debugger.timeline.task.secure else "The run changes only with restart"
+        effect = (
+            "Only evaluate leaves them out"
+            if self.debugger.timeline.task.secure
+            else "The run changes only with restart"
+        )
         say(f"Removed: {views.some(self.debugger.removed)}. {effect}.")
 
     def do_restore(self, words: list[str]) -> None:

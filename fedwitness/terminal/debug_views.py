@@ -5,12 +5,11 @@ from typing import Any
 
 from fedwitness.chaincode.records import Task
 
-from ..debugger.secure_groups import group_members
 from ..debugger.session import Debugger
 from ..debugger.stops import Stop
 from ..reporting.metric_names import is_classifier_metric, listed_settings, own_metric_first
 from ..runs.results import COSTS, METRICS, first_few
-from ..runs.secure_rounds import GroupRound, describe_terms
+from ..runs.secure_rounds import GroupRound, describe_terms, group_members
 from ..runs.timeline import Timeline
 from .output import counted, figure, print_table, say, text
 from .reports import print_finding, score_columns
@@ -136,7 +135,7 @@ def _print_client(stop: Stop, client: str, task: Task) -> None:
     place = f"{stop.cohort.index(client) + 1} of {len(stop.cohort)}"
     say(text(f"round {stop.round_id}, {client} ({place}): {_outcome(stop, client)}", "bold"))
     if "key" in (record := stop.records.get(client, {})):
-        say(f"  key       {record['key'][:8]} (block {record['block']}), for an update from {record['num_samples']} samples")
+        say(f"  key       {record['key'][:8]} (block {record['block']}), for {record['num_samples']} samples")
         say(f"  training  {listed_settings(record['hyperparameters'])}")
         for group in stop.groups:
             if client in group.clients:

@@ -84,13 +84,14 @@ def score_columns(task: Task | None) -> dict[str, str]:
     """Return the headers and the records' fields of the scores that a task's clients report."""
     if task is None or task.metric == "accuracy":
         return {"train": "training_accuracy", "test": "test_accuracy"}
-    if task.secure:  # Only the loss and the accuracies are summed.
-        return {"loss": "training_loss"}
     return {f"{task.metric} before": "base_score", f"{task.metric} after": "test_score"}
 
 
 def _print_task_records(records: list[dict[str, Any]], task: Task | None, phases: bool) -> None:
-    scores = score_columns(task)
+    # A global record has the clients' mean accuracies and loss, and no other score.
+    scores = score_columns(task if any(record["role"] == "local" for record in records) else None)
+    if task and task.secure:
+        scores = (scores if task.targets != "numbers" else {}) | {"loss": "training_loss"}
     print_table(
         ("block", "round", "node", "role", "samples", *scores, "model", "detail" if phases else "excluded"),
         (
@@ -154,10 +155,10 @@ def print_result(result: "RunResult") -> None:
     if (positive := summary.get("positive_class")) is not None:
         say(f"Positive class: {positive}")
     if secure := summary.get("secure_aggregation"):
-        from ..runs.secure_rounds import describe_terms
+        from ..runs.secure_rounds import describe_rounding, describe_terms
 
         error = secure["rounding_error"]
-        rounding = "No sum was opened." if error is None else f"Rounding moved no value of a mean by over {error:.2g}."
+        rounding = "No sum was opened." if error is None else f"Rounding error: {describe_rounding(error)}."
         say(f"Secure aggregation: {describe_terms(secure)}. {rounding}")
     if privacy := summary["privacy"]:
         epsilon = "unknown" if privacy["epsilon"] is None else f"{privacy['epsilon']:.3g}"

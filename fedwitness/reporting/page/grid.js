@@ -66,7 +66,8 @@ canvas.onmousemove = (event) => {
   const [round, client, state, reason, doubt] = cellUnder(event) ?? [];
   if (!round) return;
   const fate = reason ? `excluded, ${reason}` : data.states[state][0];
-  document.getElementById("cell").textContent = `${data.clients[client]}, round ${round}: ${fate}.${doubt ? ` Suspected: ${doubt}.` : ""}`;
+  const name = data.clients[client], group = Object.hasOwn(data.groups, name) ? ` of ${data.groups[name]}` : "";
+  document.getElementById("cell").textContent = `${name}${group}, round ${round}: ${fate}.${doubt ? ` Suspected: ${doubt}.` : ""}`;
 };
 
 canvas.onclick = (event) => {

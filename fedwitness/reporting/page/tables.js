@@ -3,7 +3,8 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const PAGE_ROWS = 25, SHOWN_DIGITS = 16, DIGEST_BYTES = 32;
 const [BLOCK, TASK, ROUND, NODE, KIND, DETAIL, SAMPLES, TRAIN, TEST, LOSS, TX, MODEL] = Array(12).keys();
 const FIELDS = new Map([["block", BLOCK], ["task", TASK], ["round", ROUND], ["node", NODE], ["kind", KIND]]);
-const search = document.getElementById("search");
+const search = document.getElementById("search"), phases = document.getElementById("phases");
+const GROUP = /^group-(\d+), step/;
 
 // Gives each record its transaction id in hex, and each model its digest.
 function unpackDigests() {
@@ -56,6 +57,7 @@ function behind(finding) {
 function testFor(word) {
   const [, key, value] = word.match(/^(\w+):(.+)$/) ?? [];
   if (key === "finding") return behind(data.findings[value - 1]);
+  if (key === "group") return (row) => row[DETAIL].match(GROUP)?.[1] === value.replace(/^group-/, "");
   if (FIELDS.has(key)) return (row) => String(row[FIELDS.get(key)]).toLowerCase() === value;
   const digest = word.replace(/^([0-9a-f]{64})\.safetensors$/, "$1");
   return (row) =>
@@ -75,6 +77,7 @@ const showRecords = pagedTable("records", (row) => [
 
 search.oninput = () => {
   const tests = search.value.toLowerCase().split(/\s+/).filter(Boolean).map(testFor);
+  if (phases && !phases.checked && !tests.length) tests.push((row) => row[KIND] !== "key" && !GROUP.test(row[DETAIL]));
   showRecords(data.records.filter((row) => tests.every((test) => test(row))));
 };
 
@@ -84,12 +87,16 @@ function lookUp(query) {
   document.getElementById("ledger").scrollIntoView();
 }
 
-function linkToRecords(finding) {
-  if ((finding.block ?? finding.round_id ?? finding.node_id) === null) return "";
+function linkTo(query) {
   const link = element("a", "records");
   link.href = "#ledger";
-  link.onclick = () => lookUp(`finding:${data.findings.indexOf(finding) + 1}`);
+  link.onclick = () => lookUp(query);
   return link;
+}
+
+function linkToRecords(finding) {
+  if ((finding.block ?? finding.round_id ?? finding.node_id) === null) return "";
+  return linkTo(`finding:${data.findings.indexOf(finding) + 1}`);
 }
 
 const megabytes = (bytes) => (bytes / 1e6).toFixed(3);
@@ -97,4 +104,8 @@ const placeOf = (finding) => [finding.round_id, data.tasks.length > 1 && finding
 unpackDigests();
 search.oninput();
 pagedTable("findings", (f) => [f.kind, f.code, f.node_id, placeOf(f), f.message, linkToRecords(f)])(data.findings);
+if (phases) {
+  phases.onchange = search.oninput;
+  pagedTable("sums", (sum) => [...sum, linkTo(`round:${sum[0]} group:${sum[1]}`)])(data.sums);
+}
 pagedTable("links", (l) => [l[0], l[1], megabytes(l[2]), l[3], megabytes(l[4]), l[5], l[6]])(data.links);

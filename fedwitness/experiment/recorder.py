@@ -243,7 +243,8 @@ class Recorder:
             )
         if self._skipped:
             rounds = first_few([f"{number} ({why})" for number, why in self._skipped.items()])
-            warnings.append(f"Rounds that left the model unchanged: {rounds}.")
+            groups = " Under secure aggregation, a rule counts each group as one update." if self._secure.terms else ""
+            warnings.append(f"Rounds that left the model unchanged: {rounds}.{groups}")
         return warnings + self._secure.warnings() + self.more_warnings
 
 

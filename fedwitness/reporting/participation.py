@@ -23,7 +23,7 @@ STATES = {
     "round still open": "#e4e4e4",
     "declined": "#999999",
     "too few clients": "#f0e442",
-    "sum not opened": "#56b4e9",
+    "sum not opened": "#b3a21a",
     "filtered by a rule": "#009e73",
     "absent": "#333333",
     "dropped out": "#6b4c9a",

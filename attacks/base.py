@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, Protocol, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedwitness.chaincode.records import Tensor
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
@@ -20,11 +21,23 @@ from .model_access import ModelAccess
 # Acts that change nothing.
 IDLE_ACTIONS = ("read", "pick")
 UPDATE_HOOKS = ("attack_data", "attack_hyperparameters", "attack_training", "attack_after_training", "attack_together")
-CLIENT_HOOKS = ("attack_join", *UPDATE_HOOKS, "attack_serve_local", "attack_record")
-SERVER_HOOKS = ("attack_exclusions", "attack_weights", "attack_aggregate", "attack_cohort", "attack_serve_global")
+CLIENT_PHASE_HOOKS = ("attack_vector", "attack_phase_reply")
+SERVER_PHASE_HOOKS = ("attack_phase_request", "attack_sum")
+CLIENT_HOOKS = ("attack_join", *UPDATE_HOOKS, "attack_serve_local", "attack_record", *CLIENT_PHASE_HOOKS)
+SERVER_HOOKS = (
+    "attack_exclusions",
+    *SERVER_PHASE_HOOKS,
+    "attack_weights",
+    "attack_aggregate",
+    "attack_cohort",
+    "attack_serve_global",
+)
 PACKET_HOOKS = ("process_packet_client_to_server", "process_packet_server_to_client")
 TRAFFIC_HOOKS = ("attack_round", "attack_request", "attack_reply", *PACKET_HOOKS)
-OPERATOR_HOOKS = ("attack_showing", "attack_history")
+GATEWAY_HOOKS = ("attack_showing", "attack_shown_settings")
+OPERATOR_HOOKS = (*GATEWAY_HOOKS, "attack_history")
+# These exist only under secure aggregation.
+SECURE_HOOKS = (*CLIENT_PHASE_HOOKS, *SERVER_PHASE_HOOKS, "attack_shown_settings")
 
 # The links of its victims that an attack on traffic is on.
 Links = Literal["upload", "download", "both", "all", "ledger"]
@@ -105,6 +118,22 @@ class CollusionContext(NodeContext):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PhaseContext(Context):
+    """The context in a step of secure aggregation. It has no model, since other clients may be training on that."""
+
+    #: The fields of the group's requests so far in this round.
+    requests: tuple[dict[str, Any], ...]
+    #: The clients that this step is about.
+    asked: tuple[str, ...]
+    #: Where the trained values are in a vector. The figures and the buffers come before.
+    trained: slice
+    #: How much 1 in that part of a sum changes the mean update. 2³⁰ times this is `secure_aggregation.clip`.
+    unit: float
+    #: Only in `attack_sum`: returns the masked vector of one of `asked`.
+    vector_of: Callable[[str], NDArray[np.uint32]] = field(default=cast(Any, None))
+
+
+@dataclass(frozen=True, kw_only=True)
 class MeasureContext(MetricContext):
     """A metric's context, with what the attack has learned so far."""
 
@@ -132,6 +161,10 @@ class Attack:
     needs_plaintext: Any = False
     #: It makes sense only for a classifier, so any other objective is refused.
     needs_classes: Any = False
+    #: Whether it can act under secure aggregation. With None, that follows from its hooks and capabilities.
+    works_on_sums: Any = None
+    #: The server's and the gateway's hooks for one victim fire for every client.
+    reaches_all: Any = False
     #: Its links, unless the scenario gives a `direction`.
     usual_links: ClassVar[Links | None] = None
 
@@ -178,9 +211,25 @@ class Attack:
         """On a client: the metadata that it is about to sign and publish."""
         return fields
 
+    def attack_vector(self, vector: NDArray[np.uint32], context: PhaseContext) -> NDArray[np.uint32]:
+        """On a client, under secure aggregation: its weighted and rounded update, which it is about to mask."""
+        return vector
+
+    def attack_phase_reply(self, reply: dict[str, Any], context: PhaseContext) -> dict[str, Any] | None:
+        """On a client, under secure aggregation: what it is about to send. None silences it for the round."""
+        return reply
+
     def attack_exclusions(self, excluded: dict[str, str], context: NodeContext) -> dict[str, str]:
         """On the server: those of `context.included` to leave out, each with the reason to sign."""
         return excluded
+
+    def attack_phase_request(self, plan: dict[str, Any], context: PhaseContext) -> dict[str, Any]:
+        """On the server, under secure aggregation: the `phase`, `excluded` and `missing` of its next request."""
+        return plan
+
+    def attack_sum(self, sums: dict[str, NDArray[np.uint64]], context: PhaseContext) -> dict[str, NDArray[np.uint64]]:
+        """On the server, under secure aggregation: the sum that is `published`, and the sum that is `tagged`."""
+        return sums
 
     def attack_weights(self, factors: dict[str, float], context: NodeContext) -> dict[str, float]:
         """On the server: a factor on each model's weight in the aggregate."""
@@ -201,6 +250,10 @@ class Attack:
     def attack_showing(self, record: dict[str, Any], context: Context) -> bool:
         """On the gateway: whether a victim is shown a global record, or the server a victim's answer."""
         return True
+
+    def attack_shown_settings(self, settings: Hyperparameters, context: Context) -> Hyperparameters:
+        """On the gateway, under secure aggregation: what a victim is shown, in a second record of the server's."""
+        return settings
 
     def attack_history(self, records: list[dict[str, Any]], context: Context) -> list[dict[str, Any]]:
         """On the embedded ledger, after the run: the signed records that its operator keeps, in order."""

@@ -46,6 +46,10 @@ class Campaign:
     def is_active(self, round_id: int) -> bool:
         return self.from_round <= round_id <= self.to_round
 
+    def reaches(self, client: str) -> bool:
+        """Whether a hook that fires for each victim fires for this client."""
+        return client in self.targets or bool(self.attack.reaches_all)
+
     def rng(self, round_id: int, node_id: str, purpose: str) -> np.random.Generator:
         return generator(self.seed, round_id, node_id, f"attack/{self.index}/{purpose}")
 

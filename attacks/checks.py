@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedwitness.chaincode.records import Exclusion, FileFault, MetadataFault, TransferFault, in_node_order
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
@@ -54,6 +55,14 @@ def as_same_model(given: Weights, result: object) -> Weights:
 
 def as_fields(result: object) -> dict[str, Any]:
     return {k: v.item() if isinstance(v, np.generic) else v for k, v in require(dict, result).items()}
+
+
+def as_integers(given: NDArray[Any], result: object) -> NDArray[Any]:
+    """Cast to the type of `given`. A negative number wraps around, as it does in a masked vector."""
+    vector = np.asarray(result)
+    if vector.shape != given.shape or vector.dtype.kind not in "iu":
+        raise ValueError(f"it must return {len(given)} integers, not {vector.dtype} of the shape {vector.shape}")
+    return vector.astype(given.dtype)
 
 
 def as_count(result: object) -> int:

@@ -1,4 +1,4 @@
-"""A compromised client: an honest one, with the attacks' hooks wrapped round its steps."""
+"""A compromised client: an honest one that calls the attacks' hooks in its steps."""
 
 import copy
 from concurrent.futures import Future
@@ -9,17 +9,21 @@ from typing import Any
 
 from fedwitness.chaincode.records import GlobalModel
 from fedwitness.chaincode.refusal import Refusal
+from fedwitness.fl_nodes.algorithms.secure.client import Participant
+from fedwitness.fl_nodes.algorithms.secure.encoding import FIGURES, Contribution, Layout
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.learning.engine import Hyperparameters, Loss
 from fedwitness.fl_nodes.nodes.client import Client
+from fedwitness.fl_nodes.nodes.secure_client import Masking
 from fedwitness.fl_nodes.nodes.trainer import Assignment, Draft, Trainer, Training
 from fedwitness.fl_nodes.parts import Parts
-from fedwitness.fl_nodes.weights import Weights
+from fedwitness.fl_nodes.weights import UnusableModel, Weights
 
-from .base import TrainingContext
+from .base import CLIENT_HOOKS, UPDATE_HOOKS, TrainingContext
 from .checks import as_fields, as_samples, as_served, as_update, require
 from .collusion import Collusion
 from .on_nodes import NodeAttacks
+from .on_secure_client import AttackedMasking, as_key_fields, forced_into_range
 
 
 @dataclass(kw_only=True)
@@ -111,16 +115,47 @@ class AttackedClient(Client):
             self._collusion.meet(self.node.node_id, global_record, None)
 
     def make_record(self, draft: Draft, model: Weights) -> dict[str, Any]:
-        fields, store, base = super().make_record(draft, model), self.node.store, draft.assignment.base
+        fields, base = super().make_record(draft, model), draft.assignment.base
         run = partial(self._attacks.run, round_id=draft.assignment.round_id, base=base)
-        if (served := run("attack_serve_local", model, partial(as_served, base))) is model:
-            self._served_instead.pop(fields["sha256"], None)
-        else:
-            self._served_instead[fields["sha256"]] = store.path(store.save(served).sha256) if served else None
+        self._serve(fields["sha256"], model, run("attack_serve_local", model, partial(as_served, base)))
         return dict(run("attack_record", fields, as_fields))
+
+    def offer(self, draft: Draft) -> Masking | None:
+        masking, round_id = super().offer(draft), draft.assignment.round_id
+        if not (masking and self._attacks.has_any(CLIENT_HOOKS, round_id)):
+            return masking
+        attacked = AttackedMasking(masking, round_id, self._attacks, self._serve, self.state)
+        return attacked if attacked.sends_key() else None
+
+    def contribution(self, draft: Draft, model: Weights, layout: Layout) -> Contribution:
+        """An attacker cuts its update down to what a sum can hold, where an honest client would decline."""
+        try:
+            return super().contribution(draft, model, layout)
+        except UnusableModel as error:
+            if error.reason == "wrong-shape" or not self._attacks.has_any(UPDATE_HOOKS, draft.assignment.round_id):
+                raise
+            return forced_into_range(layout, model, draft.assignment.base, draft.figures)
+
+    def make_key(self, draft: Draft, participant: Participant) -> dict[str, Any]:
+        """`attack_record` gets the key's fields together with the figures, which are masked and not signed."""
+        assignment, honest = draft.assignment, participant.contribution
+        fields = super().make_key(draft, participant) | {name: honest.figures.get(name) for name in FIGURES}
+        del fields["figures"]
+        fields = dict(self._attacks.run("attack_record", fields, as_key_fields, assignment.round_id, assignment.base))
+        figures = {name: value for name in FIGURES if (value := fields.pop(name, None)) is not None}
+        participant.contribution = replace(honest, figures=figures)
+        return fields | {"figures": list(figures)}
 
     def publish(self, fields: dict[str, Any], round_id: int) -> None:
         super().publish(fields, round_id)
         # An old record passes as a retry, and would leave the server waiting for this round's.
         if (fields.get("task_id"), fields.get("round_id")) != (self.view.task_id, round_id):
             self.decline(round_id, "record-refused", f"its record was not for round {round_id}")
+
+    def _serve(self, sha256: str, signed: Weights, served: Weights | None) -> None:
+        """From now on, answer a request for the signed file with `served`."""
+        store = self.node.store
+        if served is signed:
+            self._served_instead.pop(sha256, None)
+        else:
+            self._served_instead[sha256] = store.path(store.save(served).sha256) if served else None

@@ -1,55 +1,87 @@
-"""Puts attacks in the hands of the ledger's operator: what its gateway shows, and what its file keeps."""
+"""Runs the attacks by the ledger's operator: on what its gateway shows, and on what its file keeps."""
 
 import copy
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from fedwitness.chaincode.envelope import Envelope
+from fedwitness.chaincode.records import Parameters
 from fedwitness.fl_nodes.events import Emit
+from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.ledger_gateway.embedded.rewriting import rewrite_ledger
 from fedwitness.ledger_gateway.identity import Signer
 
+from .base import Context, overridden
 from .campaign import AttackFailed, Campaign
 from .checks import require
 
 
 class GatewayAttacks:
-    """Runs `attack_showing` on the gateway's threads. An error would reach only one caller, so it goes to `fail`."""
+    """Runs the gateway's hooks on its threads. An error would reach only one caller, so it goes to `fail`."""
 
     def __init__(
-        self, campaigns: Sequence[Campaign], server_id: str, emit: Emit, fail: Callable[[Exception], None]
+        self, campaigns: Sequence[Campaign], server: Signer, emit: Emit, fail: Callable[[Exception], None]
     ) -> None:
         self._campaigns: list[tuple[Campaign, dict[Any, Any]]] = [(campaign, {}) for campaign in campaigns]
-        self._server_id = server_id
+        self._server = server
         self._emit = emit
         self._fail = fail
         self._lock = threading.Lock()
 
-    def shows(self, reader: str, envelope: Envelope) -> bool:
+    def show(self, reader: str, envelope: Envelope) -> Envelope | None:
+        """Return what the reader gets in place of this record, if anything."""
+        fields, server_id = envelope["fields"], self._server.node_id
+        ends = {reader, fields["node_id"]}
+        # A worker reads a secure round's requests once for all its clients, so none can be hidden from just one.
+        is_request = fields["node_id"] == server_id and "phase" in fields
+        if not self._campaigns or len(ends) != 2 or server_id not in ends or is_request:
+            return envelope
+        (victim,) = ends - {server_id}
+        try:
+            with self._lock:
+                if not self._is_shown(victim, fields):
+                    return None
+                return self._with_other_settings(victim, envelope) if victim in fields.get("cohort", ()) else envelope
+        except AttackFailed as error:
+            self._fail(error)
+            return None
+
+    def _with_other_settings(self, victim: str, envelope: Envelope) -> Envelope:
+        """Run `attack_shown_settings`. The server colludes with the operator, and signs the second record."""
         fields = envelope["fields"]
-        ends, round_id = {reader, fields["node_id"]}, fields["round_id"]
-        if len(ends) != 2 or self._server_id not in ends:
-            return True
-        (victim,) = ends - {self._server_id}
-        for campaign, state in self._campaigns:
-            if victim in campaign.targets and campaign.is_active(round_id):
-                context = campaign.context(round_id, victim, "attack_showing", state, self._emit)
-                try:
-                    with self._lock:
-                        is_shown = campaign.call(
-                            "attack_showing", copy.deepcopy(fields), context, partial(require, bool)
-                        )
-                except AttackFailed as error:
-                    self._fail(error)
-                    return False
-                if not is_shown:
-                    campaign.report_act(self._emit, round_id, victim, "showing")
-                    return False
+        shown = settings = Hyperparameters.read(fields["hyperparameters"])
+        for campaign, context in self._turns("attack_shown_settings", victim, fields["round_id"]):
+            before, shown = shown, campaign.call("attack_shown_settings", shown, context, _as_settings)
+            if shown != before:
+                campaign.report_act(self._emit, context.round_id, victim, "shown-settings")
+        if shown == settings:
+            return envelope
+        second = fields | {"hyperparameters": shown.published()}
+        return self._server.seal(envelope["ledger_id"], envelope["method"], second)
+
+    def _is_shown(self, victim: str, fields: dict[str, Any]) -> bool:
+        for campaign, context in self._turns("attack_showing", victim, fields["round_id"]):
+            if not campaign.call("attack_showing", copy.deepcopy(fields), context, partial(require, bool)):
+                campaign.report_act(self._emit, context.round_id, victim, "showing")
+                return False
         return True
+
+    def _turns(self, hook: str, victim: str, round_id: int) -> Iterator[tuple[Campaign, Context]]:
+        for campaign, state in self._campaigns:
+            if campaign.reaches(victim) and campaign.is_active(round_id) and overridden(campaign.attack, (hook,)):
+                yield campaign, campaign.context(round_id, victim, hook, state, self._emit)
+
+
+def _as_settings(result: object) -> Hyperparameters:
+    settings = require(Hyperparameters, result)
+    TypeAdapter(Parameters).validate_python(settings.published())
+    return settings
 
 
 def rewrite_history(campaigns: Sequence[Campaign], ledger: Path, writer: Signer, emit: Emit) -> None:

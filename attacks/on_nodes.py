@@ -1,15 +1,17 @@
 """Calls the hooks of the attacks on one node, and reports each time that one changes something."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
+from fedwitness.fl_nodes.algorithms.secure.encoding import SCALE, Layout
 from fedwitness.fl_nodes.events import Emit
+from fedwitness.fl_nodes.history import PhaseStep
 from fedwitness.fl_nodes.parts import Parts
 from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.fl_nodes.weights import Weights
 
-from .base import Context, NodeContext, overridden
+from .base import Context, NodeContext, PhaseContext, overridden
 from .campaign import Campaign
 from .checks import as_count, is_same
 from .model_access import ModelAccess, TaskModel
@@ -25,6 +27,7 @@ class NodeAttacks:
         self._campaigns: list[tuple[Campaign, dict[Any, Any]]] = [(c.for_one_node(), {}) for c in campaigns]
         self.model = model
         self._emit = emit
+        self._last_to_change: dict[str, Campaign] = {}
 
     @property
     def parts(self) -> Parts:
@@ -51,30 +54,67 @@ class NodeAttacks:
         **known: Any,
     ) -> Value:
         """Pass `value` through a hook. Returns `value` itself if no attack changed it. `known` joins the context."""
-        for campaign, fields in self.turns(hook, round_id, base, victim):
-            context = NodeContext(**fields, **copy.deepcopy(known))
-            if not is_same(result := campaign.call(hook, copy.deepcopy(value), context, check), value):
-                self.report_act(campaign, hook, context)
-                value = result
-            if value is None:
-                break
-        return cast(Value, value)
+        turns = self.turns(hook, round_id, base, victim)
+        contexts = ((campaign, NodeContext(**fields, **copy.deepcopy(known))) for campaign, fields in turns)
+        return self._pass_through(hook, value, check, contexts)
+
+    def run_in_phase(
+        self, hook: str, value: Any, check: Callable[[Any], Value], round_id: int, known: Callable[[], dict[str, Any]]
+    ) -> Value:
+        """Like `run`, in a step of secure aggregation. It leaves the global generators to whoever is training."""
+        contexts = (
+            (c, PhaseContext(**vars(c.context(round_id, self._node_id, hook, state, self._emit)), **known()))
+            for c, state in self._campaigns_with((hook,), round_id)
+        )
+        return self._pass_through(hook, value, check, contexts)
+
+    def has_any(self, hooks: tuple[str, ...], round_id: int) -> bool:
+        """Whether an attack with one of these hooks is active in this round."""
+        return bool(self._campaigns_with(hooks, round_id))
+
+    def report_refusal(self, hook: str, round_id: int, why: str) -> None:
+        """Report that the contract refused the last change that this hook made."""
+        self._last_to_change[hook].report_act(self._emit, round_id, self._node_id, "refused", why)
 
     def turns(
         self, hook: str, round_id: int, base: Weights, victim: str | None = None
     ) -> Iterator[tuple[Campaign, dict[str, Any]]]:
         """Yield each campaign that has this hook now, with the fields of its context."""
-        for campaign, state in self._campaigns:
-            is_aimed = victim is None or victim in campaign.targets
-            if is_aimed and campaign.is_active(round_id) and overridden(campaign.attack, (hook,)):
+        for campaign, state in self._campaigns_with((hook,), round_id):
+            if victim is None or campaign.reaches(victim):
                 node_id = victim or self._node_id
                 seed_libraries(campaign.rng(round_id, node_id, f"{hook}/libraries"))
                 context = campaign.context(round_id, node_id, hook, state, self._emit)
                 yield campaign, vars(context) | model_fields(self.model, base)
 
     def report_act(self, campaign: Campaign, hook: str, context: Context) -> None:
-        action = hook.removeprefix("attack_").replace("_", "-")
-        campaign.report_act(self._emit, context.round_id, context.node_id, action)
+        campaign.report_act(self._emit, context.round_id, context.node_id, _action(hook))
+
+    def _campaigns_with(self, hooks: tuple[str, ...], round_id: int) -> list[tuple[Campaign, dict[Any, Any]]]:
+        return [(c, state) for c, state in self._campaigns if c.is_active(round_id) and overridden(c.attack, hooks)]
+
+    def _pass_through(
+        self, hook: str, value: Any, check: Callable[[Any], Value], contexts: Iterable[tuple[Campaign, Context]]
+    ) -> Value:
+        for campaign, context in contexts:
+            if not is_same(result := campaign.call(hook, copy.deepcopy(value), context, check), value):
+                campaign.report_act(self._emit, context.round_id, context.node_id, *_act(hook, value, result))
+                value, self._last_to_change[hook] = result, campaign
+            if value is None:
+                break
+        return cast(Value, value)
+
+
+def _action(hook: str) -> str:
+    """Return what truth.json calls a change that this hook made."""
+    return hook.removeprefix("attack_").replace("_", "-")
+
+
+def _act(hook: str, before: Any, after: Any) -> tuple[str, str | None]:
+    """Return the action and its detail, which is the phase for a request or a reply."""
+    if hook not in ("attack_phase_reply", "attack_phase_request"):
+        return _action(hook), None
+    return ("silence", before["phase"]) if after is None else (_action(hook), after["phase"])
 
 
 def model_fields(model: TaskModel, base: Weights) -> dict[str, Any]:
@@ -85,4 +125,14 @@ def model_fields(model: TaskModel, base: Weights) -> dict[str, Any]:
         "model": ModelAccess(model, base),
         "tensors": tuple(model.tensors),
         "frozen": tuple(model.frozen),
+    }
+
+
+def phase_fields(layout: Layout, steps: Sequence[PhaseStep], asked: Sequence[str]) -> dict[str, Any]:
+    """Return the fields that a `PhaseContext` adds to a `Context`."""
+    return {
+        "requests": tuple(step.request.record.model_dump() for step in steps),
+        "asked": tuple(asked),
+        "trained": slice(2 * layout.wide, layout.words),
+        "unit": layout.terms.clip / SCALE,
     }

@@ -1,28 +1,34 @@
-"""A compromised server: an honest one, with the attacks' hooks wrapped round its steps."""
+"""A compromised server: an honest one that calls the attacks' hooks in its steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedwitness.chaincode.envelope import Identity
-from fedwitness.chaincode.records import Task
+from fedwitness.chaincode.records import Exclusion, Task
+from fedwitness.fl_nodes.algorithms.secure.server import Coordinator
 from fedwitness.fl_nodes.defenses.base import Vector
 from fedwitness.fl_nodes.defenses.pipeline import Outcome, RoundInputs
 from fedwitness.fl_nodes.nodes.collection import RoundResults
 from fedwitness.fl_nodes.nodes.server import Invitation, NextModel, OpenRound, Server
 from fedwitness.fl_nodes.parts import Parts
+from fedwitness.fl_nodes.round_rules import fault_in_metadata
 from fedwitness.fl_nodes.strategy import Rules, Strategy
+from fedwitness.fl_nodes.weights import Weights
 
 from .checks import as_cohort, as_exclusions, as_factors, as_same_model, as_served
 from .on_nodes import NodeAttacks
+from .on_secure_server import AttackedCoordinator
 
 
 class AttackedStrategy(Strategy):
     def __init__(self, task: Task, rules: Rules, attacks: NodeAttacks) -> None:
         super().__init__(task, rules)
         self._attacks = attacks
+        #: The samples of each usable client of the round. Under secure aggregation, the candidates are groups.
+        self.samples: Mapping[str, int] = {}
 
     @property
     def parts(self) -> Parts:
@@ -47,7 +53,8 @@ class AttackedStrategy(Strategy):
         outcome = super().aggregate(inputs)
         if model := outcome.weights:
             trained = {tensor.name: model[tensor.name] for tensor in self.task.model.tensors if not tensor.buffer}
-            included = {c.node_id: c.num_samples for c in inputs.candidates if c.node_id not in outcome.excluded}
+            usable = self.samples if self.task.secure else {c.node_id: c.num_samples for c in inputs.candidates}
+            included = {client: samples for client, samples in usable.items() if client not in outcome.excluded}
             check = partial(as_same_model, trained)
             outcome.weights = model | self._attacks.run(
                 "attack_aggregate", trained, check, inputs.round_id, inputs.base, included=included
@@ -56,6 +63,9 @@ class AttackedStrategy(Strategy):
 
 
 class AttackedServer(Server):
+    _strategy: AttackedStrategy
+    _coordinator: AttackedCoordinator
+
     def __init__(self, *args: Any, attacks: NodeAttacks, **options: Any) -> None:
         super().__init__(*args, **options)
         self._attacks = attacks
@@ -65,10 +75,23 @@ class AttackedServer(Server):
         honest = super().file_for(sha256, caller)
         return honest and self._served_instead.get((sha256, caller.node_id), honest)
 
+    def new_coordinator(self, *parts: Any) -> Coordinator:
+        """A client cannot be taken out of a sum, so `attack_exclusions` runs here, once the keys are in."""
+        self._coordinator = coordinator = AttackedCoordinator(*parts, attacks=self._attacks, gateway=self.node.gateway)
+        if self._attacks.has_any(("attack_exclusions",), round_id := coordinator.round_id):
+            self._reporter.wait()
+            record = self.view.global_record(self.node.gateway, round_id)
+            keys = (coordinator.keys[client].record for client in record.cohort if client in coordinator.keys)
+            usable = {key.node_id: key.num_samples for key in keys if not fault_in_metadata(key, self.task)}
+            coordinator.censor(self._censored(round_id, self._load(record), usable))
+        return coordinator
+
     def close_round(self, current: OpenRound, results: RoundResults) -> NextModel:
-        usable, round_id = results.samples, current.record.round_id
-        check = partial(as_exclusions, usable)
-        censored = self._attacks.run("attack_exclusions", {}, check, round_id, current.weights, included=usable)
+        if self.task.secure:
+            results = results.without(self._coordinator.never_asked)
+            self._strategy.samples = results.samples
+            return super().close_round(current, results)
+        censored = self._censored(current.record.round_id, current.weights, results.samples)
         # A repair's results come from the ledger, and lack those already.
         return super().close_round(current, current.results or results.without(censored))
 
@@ -85,3 +108,8 @@ class AttackedServer(Server):
             else:
                 self._served_instead[key] = store.path(store.save(served).sha256) if served else None
         return replace(invitation, cohort=cohort)
+
+    def _censored(self, round_id: int, base: Weights, usable: Mapping[str, int]) -> dict[str, Exclusion]:
+        return self._attacks.run(
+            "attack_exclusions", {}, partial(as_exclusions, usable), round_id, base, included=usable
+        )

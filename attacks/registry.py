@@ -33,6 +33,12 @@ from .privacy.label_inference import LabelInference
 from .privacy.linear_recovery import LinearRecovery
 from .privacy.membership_inference import MembershipInference
 from .privacy.sum_difference import SumDifference
+from .secure.bad_shares import BadShares
+from .secure.drop_out import DropOut
+from .secure.false_sum import FalseSum
+from .secure.inconsistent_models import InconsistentModels
+from .secure.isolate_client import IsolateClient
+from .secure.junk_vector import JunkVector
 from .server.censor import Censor
 from .server.equivocate import Equivocate
 from .server.replace_global import ReplaceGlobal
@@ -92,4 +98,10 @@ ATTACKS = {
     "label-inference": LabelInference,
     "membership-inference": MembershipInference,
     "sum-difference": SumDifference,
+    "false-sum": FalseSum,
+    "isolate-client": IsolateClient,
+    "inconsistent-models": InconsistentModels,
+    "bad-shares": BadShares,
+    "junk-vector": JunkVector,
+    "drop-out": DropOut,
 }

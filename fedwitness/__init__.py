@@ -8,7 +8,16 @@ from .version import __version__ as __version__
 if TYPE_CHECKING:
     from .anchors import anchor
     from .api import audit, demo, report, resume, run
-    from .attacks.base import Attack, CollusionContext, Context, Knowledge, MeasureContext, NodeContext, TrainingContext
+    from .attacks.base import (
+        Attack,
+        CollusionContext,
+        Context,
+        Knowledge,
+        MeasureContext,
+        NodeContext,
+        PhaseContext,
+        TrainingContext,
+    )
     from .attacks.privacy.base import PrivacyAttack, PrivacyScore
     from .auditing.findings import AuditReport, Finding
     from .chaincode.records import Tensor
@@ -48,6 +57,7 @@ _MODULES = {
         "Knowledge",
         "MeasureContext",
         "NodeContext",
+        "PhaseContext",
         "TrainingContext",
     ),
     ".attacks.privacy.base": ("PrivacyAttack", "PrivacyScore"),
@@ -114,6 +124,7 @@ __all__ = [
     "NodeContext",
     "Objective",
     "OutputSpec",
+    "PhaseContext",
     "Predictions",
     "PrivacyAttack",
     "PrivacyScore",

@@ -31,8 +31,8 @@ _TOO_LARGE = "413 Content Too Large"  # The one status after which the body is n
 # For each query that can wait, the part of its answer that it waits for.
 _AWAITED = {"taskGet": "task", "nodeGet": "join", "metadataGet": "records"}
 
-# (the reader's node id, a record of the round that it asked about) -> whether the operator lets it see that
-RecordFilter = Callable[[str, Envelope], bool]
+# (the reader's node id, a record of the round that it asked about) -> what the operator shows it, if anything
+RecordFilter = Callable[[str, Envelope], Envelope | None]
 
 
 class _Submission(Strict):
@@ -46,7 +46,7 @@ class _Poll(Strict):
 
 
 def gateway_server(
-    listener: socket.socket, ledger: Ledger, me: Signer, roots: TrustRoots, is_visible: RecordFilter = lambda *_: True
+    listener: socket.socket, ledger: Ledger, me: Signer, roots: TrustRoots, show: RecordFilter | None = None
 ) -> HttpServer:
     """Build the gateway's HTTP server on `listener`. The caller starts it."""
 
@@ -69,7 +69,7 @@ def gateway_server(
                 return _TOO_LARGE, b""
             if (environ["REQUEST_METHOD"], environ["PATH_INFO"]) != ("POST", "/"):
                 return "405 Method Not Allowed" if environ["PATH_INFO"] == "/" else "404 Not Found", b""
-            reply = jsonrpc.answer(body, _Session(ledger, caller, is_visible).dispatch)
+            reply = jsonrpc.answer(body, _Session(ledger, caller, show).dispatch)
             return ("200 OK", reply) if reply else ("204 No Content", b"")
         finally:
             if is_large:
@@ -89,10 +89,10 @@ class _Session:
     Waits count from its start, so a batch of polls is no slower than one.
     """
 
-    def __init__(self, ledger: Ledger, caller: Identity, is_visible: RecordFilter) -> None:
+    def __init__(self, ledger: Ledger, caller: Identity, show: RecordFilter | None = None) -> None:
         self._ledger = ledger
         self._caller = caller
-        self._is_visible = is_visible
+        self._show = show
         self._started = time.monotonic()
 
     def dispatch(self, method: str, params: dict[str, Any] | list[Any]) -> dict[str, Any]:
@@ -157,9 +157,9 @@ class _Session:
         return {"records": found, "bookmark": None, "through_block": after}
 
     def _visible(self, envelopes: list[Envelope], round_id: int | None) -> list[Envelope]:
-        return [
-            envelope for envelope in envelopes if round_id is None or self._is_visible(self._caller.node_id, envelope)
-        ]
+        if round_id is None or self._show is None:
+            return envelopes
+        return [shown for envelope in envelopes if (shown := self._show(self._caller.node_id, envelope))]
 
     def _left(self, wait: float) -> float:
         return max(0.0, self._started + wait - time.monotonic())

@@ -45,7 +45,7 @@ _SETTINGS = {"eclipse": _SHORT_ROUNDS, "stale-gateway": _SHORT_ROUNDS}
 SIDE_DOORS = list(side_doors.DOORS)
 _OTHERS = {name: attack.__module__.split(".")[2] for name, attack in ATTACKS.items() if name not in SIDE_DOORS}
 POISONING = [name for name, folder in _OTHERS.items() if folder in ("data", "model")]
-ON_THE_EXCHANGE = [name for name in _OTHERS if name not in POISONING and _OTHERS[name] != "privacy"]
+ON_THE_EXCHANGE = [name for name, folder in _OTHERS.items() if folder in ("traffic", "ledger", "server")]
 CLEAN_SPLITS = [
     {"partition": "iid"},
     {"partition": {"name": "dirichlet", "alpha": 0.5}},

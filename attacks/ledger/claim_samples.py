@@ -13,6 +13,7 @@ class ClaimSamples(Attack):
     It is `inflate-samples` without the slip that the audit finds. List it beside the attack that is to weigh more.
     """
 
+    works_on_sums = True
     factor: Annotated[float, Field(gt=1, le=1e9)] = 8.0
 
     def attack_join(self, num_samples: int, context: Context) -> int:

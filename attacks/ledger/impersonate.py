@@ -8,6 +8,7 @@ from ..base import Attack, NodeContext
 class Impersonate(Attack):
     """A client signs its record in the name of `victim`: by default client-0, or for client-0 itself client-1."""
 
+    works_on_sums = True
     victim: str | None = None
 
     def attack_record(self, fields: dict[str, Any], context: NodeContext) -> dict[str, Any]:

@@ -14,6 +14,7 @@ class InflateSamples(Attack):
     join, and a join that claims more than the task allows.
     """
 
+    works_on_sums = True
     factor: Annotated[float, Field(gt=1, le=1e9)] = 4.0
     at_join: bool = True
 

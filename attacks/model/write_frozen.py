@@ -11,6 +11,7 @@ from ..base import Attack, NodeContext
 class WriteFrozen(Attack):
     """A client sends every frozen tensor with its model, filled with `shift`. No rule on updates would read them."""
 
+    works_on_sums = False  # A masked vector has no place for them.
     shift: float = -100.0
 
     def attack_after_training(self, update: Weights, context: NodeContext) -> Weights:

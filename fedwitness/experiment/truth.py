@@ -11,7 +11,9 @@ from ..scenarios.schema import Scenario
 from .campaigns import passive_attacks
 
 # Acts after which a client's model may well be missing.
-_BLOCKING_ACTIONS = ("drop", "reset", "delay", "modify", "serve-local", "serve-global", "showing")
+_BLOCKING_ACTIONS = ("drop", "reset", "delay", "modify", "serve-local", "serve-global", "showing", "silence")
+# Acts in the steps of a secure round, which a resumed run does not play again.
+_STEP_ACTIONS = ("vector", "serve-local", "phase-reply", "silence", "phase-request", "refused", "sum")
 
 
 class _Act(NamedTuple):
@@ -43,8 +45,9 @@ class GroundTruth:
             )
 
     def forget_from(self, round_id: int) -> None:
-        """Drop the acts of that round and of all later ones."""
-        self._acts = [{act for act in acts if act.round_id < round_id} for acts in self._acts]
+        """Drop the acts of that round and of all later ones, but for those in that round's secure steps."""
+        kept = _STEP_ACTIONS if self._scenario.secure_aggregation else ()
+        self._acts = [{act for act in acts if act.round_id < round_id + (act.action in kept)} for acts in self._acts]
 
     def idle_attacks(self) -> list[int]:
         """Return the index of each attack that was meant to change something, and did not."""

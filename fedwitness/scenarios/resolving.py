@@ -15,6 +15,7 @@ from fedwitness.attacks.base import (
 )
 from fedwitness.attacks.ledger.stale_gateway import StaleGateway
 from fedwitness.attacks.model.fang import Fang, variant_for
+from fedwitness.attacks.secure_checks import why_unfit
 from fedwitness.attacks.traffic.eclipse import Eclipse
 from fedwitness.fl_nodes.algorithms.optimizers import ServerOptimizer
 from fedwitness.fl_nodes.objectives.base import Objective
@@ -209,6 +210,8 @@ def _filled_attack(entry: AttackEntry, scenario: Scenario) -> dict[str, Any]:
     for name in dir(type(attack)):
         if name.startswith(("attack_", "process_packet")) and name not in _HOOKS and callable(getattr(attack, name)):
             raise BadSetting("name", f"{entry.name} defines {name}, which is no hook. {suggestion(name, _HOOKS)}")
+    if why := why_unfit(attack, is_secure=bool(scenario.secure_aggregation)):
+        raise BadSetting("name", f"{entry.name} {why}")
     on_traffic = bool(overridden(attack, TRAFFIC_HOOKS))
     if entry.direction and not on_traffic:
         raise BadSetting("direction", f"{entry.name} does not act on traffic. Remove this key.")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
-from fedwitness.attacks.base import CLIENT_HOOKS, TRAFFIC_HOOKS
+from fedwitness.attacks.base import CLIENT_HOOKS, GATEWAY_HOOKS, TRAFFIC_HOOKS
 from fedwitness.attacks.collusion import Collusion
 from fedwitness.attacks.on_ledger import GatewayAttacks
 from fedwitness.attacks.on_traffic import Ends
@@ -119,7 +119,11 @@ class Roles:
         self.heartbeats = Heartbeats(len(self.all), self._longest_harmless_pause())
         self.watchdog.expect([role.side for role in self.all])
         rendezvous = Rendezvous(scenario.client_ids, count)
-        self._supervisor = Supervisor(self.heartbeats, self.watchdog, rendezvous, scenario.server.round_timeout)
+        timeout, expects_silence = (
+            scenario.server.round_timeout,
+            bool(experiment.campaigns_with(("attack_phase_reply",))),
+        )
+        self._supervisor = Supervisor(self.heartbeats, self.watchdog, rendezvous, timeout, expects_silence)
         self._connector = Connector(scenario, ledger, network, self.heartbeats, count, emit)
 
     def _load_balancer(self, members: list[str], workers: int) -> LoadBalancer:
@@ -143,12 +147,12 @@ class Roles:
 
     def _run_gateway(self) -> None:
         consortium, failures = self._consortium, list[Exception]()
-        campaigns = self._experiment.campaigns_with(("attack_showing",))
-        shows = GatewayAttacks(campaigns, SERVER, self._emit, failures.append).shows
+        campaigns = self._experiment.campaigns_with(GATEWAY_HOOKS)
+        show = GatewayAttacks(campaigns, consortium.server, self._emit, failures.append).show
         signal.signal(signal.SIGTERM, _stop_once)
         with suppress(_Stop), self._ledger.open() as ledgers, ExitStack() as servers:
             for listener, ledger, signer in zip(self.gateway.listeners, ledgers, consortium.gateways, strict=False):
-                servers.enter_context(gateway_server(listener, ledger, signer, consortium.roots, shows))
+                servers.enter_context(gateway_server(listener, ledger, signer, consortium.roots, show))
             while not failures:
                 time.sleep(0.1)  # A signal that reaches another thread would not end a longer wait.
             raise failures[0]

@@ -20,6 +20,8 @@ from .interception import Interception
 from .rendezvous import Rendezvous
 from .watchdog import Watchdog
 
+_RECHECK_SECONDS = 0.2
+
 
 @dataclass(frozen=True)
 class Supervisor:
@@ -29,6 +31,8 @@ class Supervisor:
     watchdog: Watchdog
     rendezvous: Rendezvous
     round_timeout: float
+    #: Whether an attack can make a client fall silent.
+    expects_silence: bool = False
 
 
 class _Supervised(Runtime):
@@ -59,6 +63,8 @@ class SupervisedServer(_Supervised, ServerRuntime):
         self._folder = folder
         self._interception = interception
         self._round_id = 0
+        if supervisor.expects_silence:
+            self.recheck_seconds = _RECHECK_SECONDS
 
     def clients_last_busy(self) -> float:
         return self._watchdog.clients_last_busy()
@@ -108,4 +114,7 @@ class SupervisedClients(_Supervised, ClientRuntime):
         round_id, detail = step.round_id, f"{step.hook} did not return"
         self._emit(AttackActed(attack=step.attack, action="delay", detail=detail, round_id=round_id, node_id=client))
         self._emit(StepAbandoned(what=step.what, round_id=round_id, node_id=client))
+        self.fell_silent(client, round_id)
+
+    def fell_silent(self, client: str, round_id: int) -> None:
         self._rendezvous.give_up(client, round_id)

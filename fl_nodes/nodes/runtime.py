@@ -31,6 +31,8 @@ class ServerRuntime(Runtime):
 
     #: The last round whose score is on record.
     scored = 0
+    #: How soon a wait asks `is_worth_awaiting` again, if the ledger has nothing new.
+    recheck_seconds = math.inf
 
     def before_opening(self, round_id: int, sha256: str) -> None:
         """Called just before the round's global model is published."""
@@ -64,3 +66,6 @@ class ClientRuntime(Runtime):
 
     def gave_up(self, client: str, step: Step) -> None:
         """Called when the client will not answer in this round, since `step` was abandoned."""
+
+    def fell_silent(self, client: str, round_id: int) -> None:
+        """Called when the client has chosen to send nothing more in this round."""

@@ -9,6 +9,7 @@ from ..events import AwaitingClients
 from ..history import Signed
 from .node import Node
 from .runtime import ServerRuntime
+from .task_view import POLL_SECONDS
 
 # (the last block that was read, seconds to wait) -> the answers since, and the block to go on from
 Poll = Callable[[int, float], tuple[list[Signed[Any]], int]]
@@ -35,7 +36,7 @@ class Wait:
                 self._started = self._started if runtime.is_timeout_final(self._started) else node.gateway.clock()
                 left = self._time_left()
             left = left if any(map(runtime.is_worth_awaiting, awaited)) else 0.0
-            found, self.block = poll(self.block, left)
+            found = self._poll(poll, awaited, min(left, POLL_SECONDS))
             answers = {answer.record.node_id: answer for answer in reversed(found) if answer.record.node_id in awaited}
             if not found:
                 if not (left and (worth := list(filter(runtime.is_worth_awaiting, awaited)))):
@@ -43,6 +44,15 @@ class Wait:
                 node.emit(AwaitingClients(round_id=self._round_id, clients=in_node_order(worth)[:10]))
             awaited.difference_update(answers)
             yield from reversed(answers.values())
+
+    def _poll(self, poll: Poll, awaited: set[str], seconds: float) -> list[Signed[Any]]:
+        """Poll for that long, or until nobody is worth awaiting."""
+        runtime = self._node.runtime
+        while True:
+            found, self.block = poll(self.block, min(seconds, runtime.recheck_seconds))
+            seconds -= runtime.recheck_seconds
+            if found or seconds <= 0 or not any(map(runtime.is_worth_awaiting, awaited)):
+                return found
 
     def _time_left(self) -> float:
         node = self._node

@@ -24,7 +24,7 @@ def targets(history, folder):
     unsent = history.seal("client-1", "metadataPublish", history.local_fields("client-1"))
 
     def rpc(body):
-        session = _Session(ledger, history.signers["client-1"].identity, lambda *_: True)
+        session = _Session(ledger, history.signers["client-1"].identity)
         session._left = lambda wait: 0
         reply = jsonrpc.answer(body, session.dispatch)
         replies = json.loads(reply) if reply else []

@@ -36,7 +36,7 @@ class DirectGateway(GatewayClient):
         self._ledger = ledger
 
     def _post(self, request, seconds):
-        session = service._Session(self._ledger, self.signer.identity, lambda *_: True)
+        session = service._Session(self._ledger, self.signer.identity)
         return json.loads(jsonrpc.answer(request, session.dispatch))
 
 

@@ -1,0 +1,1 @@
+"""Attacks on secure aggregation, by the server or by a client."""

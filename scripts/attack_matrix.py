@@ -1,13 +1,14 @@
-"""Every attack against the default settings, and 20 clean runs: python -m scripts.attack_matrix OUT
+"""Every attack against the default settings, and 20 clean runs: python -m scripts.attack_matrix OUT [--secure]
 
 Each outcome is read from a run's public files and its truth.json. It goes on where it stopped, and exits with 1 if
 an attack on the protocol or on traffic is harmful and unseen, an honest node gets a proof, or two clean runs get a
-suspicion.
+suspicion. Under secure aggregation no single update can be checked, so an unseen attack is listed and is no failure.
 """
 
 import argparse
 import csv
 import json
+import re
 import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -18,6 +19,7 @@ from typing import Any, get_args
 import fedwitness
 from fedwitness.attacks.base import CLIENT_HOOKS, SERVER_HOOKS, overridden
 from fedwitness.attacks.registry import ATTACKS
+from fedwitness.attacks.secure_checks import why_unfit
 from fedwitness.chaincode import records
 from fedwitness.runs.entries import replay
 from fedwitness.runs.folder import RunFolder
@@ -62,7 +64,7 @@ def attacked(name: str, entry: Scenario | None = None, **settings: Any) -> Scena
 
 
 def through_door(name: str | None) -> Scenario:
-    """On a model and with clients that leave each door open."""
+    """Return a scenario whose model and clients leave each side door open."""
     scenario = side_doors.scenario("fedavg", name)
     return scenario | {"metrics": BASE["metrics"], "attacks": scenario["attacks"][:1]}
 
@@ -76,6 +78,32 @@ VARIANTS = {
     "`copy-update`, `noise` 0.1": attacked("copy-update", {"noise": 0.1}),
     "`rewrite-history`, `cut` from round 4": attacked("rewrite-history", {"cut": True, "from_round": 4}),
 }
+
+SECURE: Scenario = {"secure_aggregation": True}
+ON_SECURE_AGGREGATION = {
+    f"`{name}`" + "".join(f", `{key}: {value}`" for key, value in entry.items()): attacked(
+        name, {"clients": 1} | entry, **SECURE
+    )
+    for name, entries in {
+        "false-sum": [{}, {"how": "omit"}, {"how": "double"}, {"tag": "false-sum"}],
+        "isolate-client": [{}, {"how": "roster"}, {"how": "recover"}, {"how": "retry"}],
+        "inconsistent-models": [{}, {"how": "settings"}],
+        "bad-shares": [{}, {"how": "unreadable"}, {"how": "tag"}, {"how": "seed"}],
+        "junk-vector": [{}, {"spread": 0.01}],
+        "drop-out": [{}, {"at": "open"}],
+    }.items()
+    for entry in entries
+}
+
+
+def under_secure_aggregation() -> dict[str, Scenario]:
+    """Return the other attacks that secure aggregation does not refuse. Colluders know only their own updates."""
+    rows = {}
+    for name in (*ON_THE_EXCHANGE, *POISONING, *SIDE_DOORS):
+        entry = {"knowledge": "partial"} if ATTACKS[name]().sees_honest else {}
+        if not why_unfit(ATTACKS[name](**entry), is_secure=True):
+            rows[f"`{name}`"] = (through_door(name) if name in SIDE_DOORS else attacked(name, entry)) | SECURE
+    return rows | {"`eavesdrop`, without TLS": VARIANTS["`eavesdrop`, without TLS"] | SECURE}
 
 
 @dataclass(frozen=True)
@@ -99,16 +127,16 @@ def run(scenario: Scenario, folder: Path) -> Path:
 
 def judge(folder: Path, clean: Path) -> Result:
     (truth,) = json.loads((folder / "truth.json").read_text())["attacks"]
-    acts = [act for act in truth["acts"] if act["action"] not in ("read", "pick", "join")]
+    acts = [act for act in truth["acts"] if act["action"] not in ("read", "read-masked", "pick", "join")]
     if not (truth["acts"] if truth["name"] == "eavesdrop" else acts):
         raise ValueError(f"in {folder}, {truth['name']} never had its turn")
     attack = ATTACKS[truth["name"]]()
     guilty: set[str | None] = set(truth["clients"]) if overridden(attack, CLIENT_HOOKS) else set()
     guilty |= {"server"} if overridden(attack, SERVER_HOOKS) else set()
     guilty |= {None} if overridden(attack, ("attack_history",)) else set()
-    touched = (
-        {act["node_id"] for act in acts} if len(truth["clients"]) == BASE["clients"]["count"] else set(truth["clients"])
-    )
+    chooses = attack.reaches_all or len(truth["clients"]) == BASE["clients"]["count"]
+    touched = {act["node_id"] for act in acts} if chooses else set(truth["clients"])
+    refused = {act["round_id"] for act in acts if act["action"] == "refused"}
 
     findings = fedwitness.audit(folder, folder / "checkpoint.json").findings
     proved = {finding.node_id for finding in findings if finding.kind == "proof"}
@@ -116,7 +144,7 @@ def judge(folder: Path, clean: Path) -> Result:
     fates = _fates(folder)
     if proved & guilty:
         outcome = "proved"
-    elif all(_was_defeated(act, fates) for act in acts):
+    elif all(act["round_id"] in refused or _was_defeated(act, fates) for act in acts):
         outcome = "stopped"
     else:
         outcome = "suspected" if suspected & touched else "unseen"
@@ -125,7 +153,7 @@ def judge(folder: Path, clean: Path) -> Result:
 
 
 def _fates(folder: Path) -> dict[tuple[int, str], str]:
-    """What became of each client in each round."""
+    """Return what became of each client in each round."""
     fates: dict[tuple[int, str], str] = {}
     for entry in replay(verified_blocks(RunFolder(folder)), None):
         match entry.transaction.record:
@@ -138,7 +166,7 @@ def _fates(folder: Path) -> dict[tuple[int, str], str]:
 
 
 def _was_defeated(act: dict[str, Any], fates: dict[tuple[int, str], str]) -> bool:
-    """What it forged was refused, or what it blocked arrived."""
+    """Whether what it forged was refused, or what it blocked arrived."""
     fate = fates.get((act["round_id"], act["node_id"]))
     return fate == "included" if act["action"] in ("drop", "reset") else fate in _REJECTIONS
 
@@ -170,21 +198,31 @@ def _final_model(folder: Path) -> str:
     return str(json.loads((folder / "summary.json").read_text())["final_model"])
 
 
-def main(out: Path) -> int:
-    tables = {
+def _tables(is_secure: bool) -> dict[str, dict[str, Scenario]]:
+    if is_secure:
+        return {
+            "On secure aggregation": ON_SECURE_AGGREGATION,
+            "The other attacks under secure aggregation": under_secure_aggregation(),
+        }
+    return {
         "On the exchange and the protocol": {f"`{name}`": attacked(name) for name in ON_THE_EXCHANGE},
         "On data and updates": {f"`{name}`": attacked(name) for name in POISONING},
         "Through side doors": {f"`{name}`": through_door(name) for name in SIDE_DOORS},
         "With other settings": VARIANTS,
     }
+
+
+def main(out: Path, is_secure: bool) -> bool:
+    """Print the tables for plain tasks, or those for secure ones. Returns whether they meet the aims."""
+    tables, settings = _tables(is_secure), SECURE if is_secure else {}
+    scenarios = {"no attack": BASE | settings, "no door": through_door(None) | settings}
     cleans = {
         f"clean {seed}": BASE
         | {"seed": seed, "rounds": 10, "clients": {"count": 10}, "data": CLEAN_SPLITS[seed % len(CLEAN_SPLITS)]}
-        for seed in range(20)
+        for seed in range(0 if is_secure else 20)
     }
-    scenarios = {"no attack": BASE, "no door": through_door(None)} | cleans
-    scenarios |= {label: scenario for table in tables.values() for label, scenario in table.items()}
-    paths = [out / "-".join(label.replace("`", "").replace(",", "").split()) for label in scenarios]
+    scenarios |= cleans | {label: scenario for table in tables.values() for label, scenario in table.items()}
+    paths = [out / "-".join(re.sub("[`,:]", "", label).split()) for label in scenarios]
     with ProcessPoolExecutor(cores()) as pool:
         folders = dict(zip(scenarios, pool.map(run, scenarios.values(), paths), strict=True))
 
@@ -201,18 +239,22 @@ def main(out: Path) -> int:
             codes, harms = ", ".join(f"`{code}`" for code in results[label].codes), ", ".join(results[label].harms)
             print(f"| {label} | {results[label].outcome} | {codes} | {harms or 'none'} |")
 
-    clean_findings = [fedwitness.audit(folders[label]).findings for label in cleans]
-    missed = [name for name in ON_THE_EXCHANGE if (result := results[f"`{name}`"]).outcome == "unseen" and result.harms]
+    clean_findings = [fedwitness.audit(folders[label]).findings for label in cleans or ("no attack", "no door")]
+    unseen = {label for label, result in results.items() if result.outcome == "unseen" and result.harms}
+    missed = [name for name in ON_THE_EXCHANGE if f"`{name}`" in unseen]
     framed = sum(bool(result.framed) for result in results.values())
     framed += sum(any(finding.kind == "proof" for finding in findings) for findings in clean_findings)
     noisy = sum(map(bool, clean_findings))
     print(f"\nHarmful and unseen, on the exchange and the protocol: {', '.join(missed) or 'none'}.")
-    print(f"Runs with a proof against an honest node: {framed}. Clean runs with a suspicion: {noisy} of {len(cleans)}.")
-    print(f"Suspicions of bystanders: {', '.join(label for label in results if results[label].bystanders) or 'none'}.")
-    return 1 if missed or framed or noisy > 1 else 0
+    print(f"Runs with a proof against an honest node: {framed}.")
+    print(f"Clean runs with a suspicion: {noisy} of {len(clean_findings)}.")
+    print(f"Suspicions of bystanders: {'; '.join(label for label in results if results[label].bystanders) or 'none'}.")
+    return not (framed or noisy > 1 or (missed and not is_secure))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    sys.exit(main(parser.parse_args().out))
+    parser.add_argument("--secure", action="store_true", help="make the tables for secure aggregation")
+    options = parser.parse_args()
+    sys.exit(not main(options.out / "secure" if options.secure else options.out, options.secure))

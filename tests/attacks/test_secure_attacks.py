@@ -9,6 +9,9 @@ from fedwitness.attacks.registry import ATTACKS
 from fedwitness.experiment.truth import GroundTruth
 from fedwitness.fl_nodes.events import AttackActed, UpdateClipped
 from fedwitness.fl_nodes.nodes.runtime import ClientRuntime, ServerRuntime
+from fedwitness.runs.entries import replay
+from fedwitness.runs.folder import RunFolder
+from fedwitness.runs.stored_ledger import verified_blocks
 from tests.support.in_process import play
 from tests.support.running import first_scenario, read_json, write
 
@@ -48,6 +51,11 @@ def check_rounds(folder, *cases, beside=()):
     return played
 
 
+def phases(played, phase):
+    found = (entry.transaction.record for entry in replay(verified_blocks(RunFolder(played.folder)), None))
+    return [record for record in found if getattr(record, "phase", None) == phase]
+
+
 def weights(played, round_id):
     path = played.folder / f"nodes/server/models/{played.rounds[round_id - 1].sha256}.safetensors"
     return np.concatenate([values.ravel() for _, values in sorted(load_file(path).items())])
@@ -78,9 +86,8 @@ def test_no_way_of_isolating_a_client_opens_its_seed(tmp_path):
         ({"name": "inconsistent-models"}, declined, []),
         ({"name": "isolate-client", "how": "retry"}, {}, []),
     )
-    ledger = fedwitness.ledger(played.folder)
-    assert [r["round_id"] for r in ledger if r.get("phase") == "open" and r["node_id"] == "client-1"] == [5]
-    assert [r["shares"] for r in ledger if r.get("phase") == "shares"] == [{}] * 3
+    assert [reply.round_id for reply in phases(played, "open") if reply.node_id == "client-1"] == [5]
+    assert [reply.shares for reply in phases(played, "shares")] == [{}] * 3
     assert [e.round_id for e in played.events if isinstance(e, AttackActed) and e.action == "refused"] == [5]
 
 
@@ -110,8 +117,7 @@ def test_the_earlier_attacks_on_the_protocol_act(tmp_path):
         ({"name": "replace-global"}, {}, [("server", "wrong-aggregate")]),
         ({"name": "lie-accuracy", "accuracy": 1, "clients": "all"}, {}, []),
     )
-    sums = [record["clients"] for record in fedwitness.ledger(played.folder) if record.get("phase") == "sum"]
-    assert sums[:4] == [OTHERS] * 4
+    assert [request.clients for request in phases(played, "sum")[:4]] == [OTHERS] * 4
     assert (played.rounds[-1].reported_test_accuracy, played.rounds[-1].reported_training_accuracy) == (1, 1)
 
 

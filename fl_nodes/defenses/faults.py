@@ -161,7 +161,8 @@ class Judge:
         """Judge at least `LEAST_CLIENTS` updates, of which most must be sound. `first` is None in the first round."""
         now, samples = Scale.of(traces), np.maximum([claim.samples for claim in claims], 1.0)
         sizes, verdicts = samples / np.median(samples), []
-        comparable = _comparable(claims) if _usually_moved(traces) >= LEAST_MOVED else [False] * len(traces)
+        has_directions = _usually_moved(traces) >= LEAST_MOVED and not has_gradient_noise(self.task)
+        comparable = _comparable(claims) if has_directions else [False] * len(traces)
         traces = [
             t if ok else replace(t, separation=None, heading=None) for t, ok in zip(traces, comparable, strict=True)
         ]
@@ -246,6 +247,8 @@ class Judge:
             for size in set(sizes)
         }
         errors, noises = np.log(self._relative_errors(claims)), np.log(_noise_of_few(claims))
+        if has_gradient_noise(self.task):  # Poisson sampling leaves no short last batch.
+            noises, batch_size = np.log(_noise_of_dp_sgd(claims)), None
         for trace, claim, length, size, error, noise, is_comparable in zip(
             traces, claims, lengths, sizes, errors, noises, comparable, strict=True
         ):
@@ -365,6 +368,11 @@ def has_variates(task: Task) -> bool:
     return task.algorithm is not None and task.algorithm.name == "scaffold"
 
 
+def has_gradient_noise(task: Task | None) -> bool:
+    """Whether the clients train by DP-SGD. An update is then mostly noise, and its direction is not judged."""
+    return task is not None and any(rule.name == "dp-sgd" for rule in task.defenses)
+
+
 def with_stale_variates(task: Task, round: Round) -> set[str]:
     """Return the clients that published in this round, and whose control variate the round before did not renew."""
     if round.number == 1 or not has_variates(task):
@@ -438,6 +446,20 @@ def _noise_of_few(claims: Sequence[Claim]) -> Vector:
         return np.ones(len(claims))
     seen = np.clip([claim.samples for claim in claims], 1.0, steps * batch_size)
     return np.asarray(np.sqrt(np.maximum(np.median(seen) / seen, 1)))
+
+
+def _noise_of_dp_sgd(claims: Sequence[Claim]) -> Vector:
+    """Return the factor by which each update may be longer than the median one under DP-SGD, for its sample count.
+
+    The gradients grow with the steps. A given noise grows with their root over the expected batch, and a noise that is
+    calibrated to a target ε with the steps over the samples.
+    """
+    samples = np.maximum([claim.samples for claim in claims], 1.0)
+    batches = np.ceil(samples / (_median([claim.batch_size for claim in claims]) or 1))
+    steps = np.ones(len(claims)) if _median([claim.steps for claim in claims]) else batches
+    growth = np.stack([steps, np.sqrt(steps) * batches / samples, steps / samples])
+    most = (growth / np.median(growth, axis=1, keepdims=True)).max(axis=0)
+    return np.asarray(np.maximum(most / np.maximum(samples / np.median(samples), 1), 1))
 
 
 def _log_lengths(traces: Sequence[Trace]) -> Vector:

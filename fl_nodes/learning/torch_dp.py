@@ -21,7 +21,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..objectives.base import Objective
 from ..objectives.registry import OBJECTIVES
-from .engine import GradientNoise, Hyperparameters, Loss, UnfitModel
+from ..randomness import seed_libraries
+from .engine import GradientNoise, Hyperparameters, Loss, UnfitModel, blaming_the_model, in_training
+from .secret_random import SecretRandom
 from .torch_steps import Stepper
 
 # (inputs, targets)
@@ -49,16 +51,19 @@ class DpSgdTraining:
 
     def require_separate_records(self) -> None:
         """Raise `UnfitModel` if a record affects anything but its own loss. Runs no backward pass."""
-        with self._trial_model() as model, torch.no_grad():
-            for name, layer in model.named_modules():
-                if isinstance(layer, _BatchNorm) and layer.training:
-                    raise UnfitModel(
-                        f"its layer {name!r} is a BatchNorm, which mixes the records of a batch, so dp-sgd cannot "
-                        "protect them. Use GroupNorm or LayerNorm, or keep the layer in evaluation mode"
-                    )
+        _import_opacus()  # Once, for all the workers that fork from here.
+        model = self._trial_model()
+        for name, layer in model.named_modules():
+            if isinstance(layer, _BatchNorm) and layer.training:
+                raise UnfitModel(
+                    f"its layer {name!r} is a BatchNorm, which mixes the records of a batch, so dp-sgd cannot protect "
+                    "them. Use GroupNorm or LayerNorm, or keep the layer in evaluation mode"
+                )
+        with torch.no_grad():
             outputs = self._outputs_with_state_kept(model)
             self._require_no_mixing(model, outputs)
             self._require_mean_loss(outputs)
+            self._seeded_outputs(model, self._trial[0][:1])
 
     def train(
         self,
@@ -72,21 +77,20 @@ class DpSgdTraining:
     ) -> None:
         """Take the steps that `settings` ask for. `batch_at` gives the samples at some places."""
         rate, std = settings.sample_rate(num_samples), noise.noise_multiplier * noise.max_norm
-        parameters = _trained(model.train())
-        with _opacus_hooks(model) if own_loss is None and self._suits_opacus else nullcontext() as hooks:
+        parameters, uses_opacus = _trained(model.train()), own_loss is None and self._suits_opacus
+        # Dropout is secret too, since which of its draws a record gets depends on the other records.
+        seed_libraries(noise.random.generator())
+        with _opacus_hooks(model) if uses_opacus else nullcontext() as hooks:
             for _ in range(settings.step_count(num_samples)):
-                sums: Sequence[Tensor | None] | None = [None] * len(parameters)
-                if len(places := np.flatnonzero(noise.random.uniform(num_samples) < rate)):
+                places = np.flatnonzero(noise.random.uniform(num_samples) < rate)
+                totals = [_gaussian(noise.random, parameter).mul_(std) for parameter in parameters]
+                if len(places):
                     batch = batch_at(places)
                     sums = self._clipped_at_once(model, hooks, batch, noise.max_norm) if hooks else None
                     sums = sums or self._clipped_one_by_one(model, batch, noise.max_norm, own_loss)
-                gradients = []
-                for parameter, total in zip(parameters, sums or (), strict=True):
-                    uniform = torch.from_numpy(noise.random.uniform(parameter.numel())).to(parameter.device)
-                    noisy = uniform.mul_(2).sub_(1).erfinv_().mul_(std * 2**0.5).view(parameter.shape)
-                    # Divided by the expected size of the batch, since its real size depends on the records.
-                    gradients.append((noisy if total is None else noisy.add_(total)).div_(rate * num_samples))
-                stepper.apply(gradients)
+                    totals = [total if one is None else total.add_(one) for total, one in zip(totals, sums, strict=True)]
+                # Divided by the expected size of the batch, since its real size depends on the records.
+                stepper.apply([total.div_(rate * num_samples) for total in totals])
 
     def _clipped_at_once(self, model: Module, hooks: Any, batch: Batch, max_norm: float) -> list[Tensor | None] | None:
         """Sum the clipped gradients by two backward passes, or return None if any record's is not finite."""
@@ -138,32 +142,32 @@ class DpSgdTraining:
     @cached_property
     def _suits_opacus(self) -> bool:
         """Whether Opacus gives the same lengths as autograd does, for each record of the trial and each parameter."""
-        _import_opacus()
-        with self._trial_model() as model:
-            if any(p.is_floating_point() and p.element_size() < 4 for p in model.parameters()):
-                return False  # In 16 bits, the second pass would round the clipped gradients beyond their bound.
-            try:
-                with _opacus_hooks(model) as hooks:
-                    outputs, slopes, norms = self._measure(model, hooks, self._trial)
-                    found = [_gradients(outputs[n], model, slopes[n], keep=True) for n in range(len(outputs))]
-            except Exception:  # Such as an LSTM, tied weights, or an activation that works in place.
-                return False
-        true = torch.tensor([[0 if one is None else float(one.norm()) for one in record] for record in found]).T
-        return _are_close(norms.cpu(), true, each=True)
+        _import_opacus()  # Outside the `try`, so that a broken install is not taken for an unusual model.
+        model = self._trial_model()
+        if any(isinstance(layer, torch.nn.RNNBase) for layer in model.modules()):
+            return False  # Opacus is several times slower on these.
+        if any(p.is_floating_point() and p.element_size() < 4 for p in model.parameters()):
+            return False  # In 16 bits, the second pass would round the clipped gradients beyond their bound.
+        try:
+            with _opacus_hooks(model) as hooks:
+                outputs, slopes, norms = self._measure(model, hooks, self._trial)
+                true = [_lengths(_gradients(outputs[n], model, slopes[n], keep=True)) for n in range(len(outputs))]
+        except Exception:  # Such as tied weights, or an activation that works in place.
+            return False
+        return _are_close(norms.cpu(), torch.tensor(true).T, each=True)
 
-    @contextmanager
-    def _trial_model(self) -> Iterator[Module]:
-        """Yield the same model in every process, with no weight left at 0. PyTorch's generators are put back."""
+    def _trial_model(self) -> Module:
+        """Return the same model in every process, with no weight left at 0, where it would hide others' gradients."""
         model = self._build().train()
-        with torch.random.fork_rng([torch.cuda.current_device()] if self._trial[0].is_cuda else []):
-            torch.manual_seed(0)
-            for parameter in _trained(model):
-                parameter.detach().add_(0.01 * torch.randn_like(parameter))
-            yield model
+        seed_libraries(np.random.default_rng(0))
+        for parameter in _trained(model):
+            parameter.detach().add_(0.01 * torch.randn_like(parameter))
+        return model
 
     def _seeded_outputs(self, model: Module, inputs: Tensor) -> Tensor:
-        torch.manual_seed(0)  # The same dropout each time.
-        return self._logits(model, inputs.clone())
+        seed_libraries(np.random.default_rng(0))  # The same dropout each time.
+        with blaming_the_model(f"{in_training(len(inputs))}, which dp-sgd may draw"):
+            return self._logits(model, inputs.clone())
 
     def _outputs_with_state_kept(self, model: Module) -> Tensor:
         """Run the trial, and raise `UnfitModel` if that alone changes a buffer or a trained weight."""
@@ -206,6 +210,16 @@ def _gradients(value: Tensor, model: Module, slopes: Tensor | None = None, keep:
     return [None if gradient is None else gradient.to_dense() for gradient in found]
 
 
+def _lengths(gradients: Sequence[Tensor | None]) -> list[float]:
+    return [0.0 if gradient is None else float(gradient.norm()) for gradient in gradients]
+
+
+def _gaussian(random: SecretRandom, like: Tensor) -> Tensor:
+    """Draw standard normal numbers in float64, by inverting the distribution function."""
+    uniform = torch.from_numpy(random.uniform(like.numel())).to(like.device)
+    return uniform.mul_(2).sub_(1).erfinv_().mul_(2**0.5).view(like.shape)
+
+
 def _are_close(found: Tensor, true: Tensor, each: bool = False) -> bool:
     """Compare within a share of the largest value or, with `each`, mostly within a share of each value."""
     found, true = found.double(), true.double()
@@ -227,11 +241,18 @@ def _opacus_hooks(model: Module) -> Iterator[Any]:
 
 @cache
 def _import_opacus() -> Any:
-    """Import Opacus, which takes seconds, and undo its setting up of the root logger."""
+    """Return Opacus's class of hooks. Importing it takes seconds, and sets up the root logger, which is undone."""
     root = logging.getLogger()
     handlers, level = root.handlers[:], root.level
     from opacus.grad_sample.grad_sample_module_fast_gradient_clipping import GradSampleHooksFastGradientClipping
 
     root.handlers[:] = handlers
     root.setLevel(level)
-    return GradSampleHooksFastGradientClipping
+
+    class Hooks(GradSampleHooksFastGradientClipping):  # type: ignore[misc]
+        def rearrange_grad_samples(self, **arguments: Any) -> tuple[list[Tensor], Tensor]:
+            # Opacus misreads a convolution's input if its channels are stored last.
+            activations, backprops = super().rearrange_grad_samples(**arguments)
+            return [one.contiguous() for one in activations], backprops
+
+    return Hooks

@@ -154,7 +154,6 @@ class TorchEngine:
     ) -> None:
         if not settings.step_count(len(samples)):
             return
-        # Dropout and augmentations are secret too: which of their draws a record gets depends on the other records.
         augment, rng = self._setup.augmenter(settings), noise.random.generator()
         inputs, targets = self._data.inputs(samples), self._targets(samples)
 
@@ -162,7 +161,6 @@ class TorchEngine:
             return self._tensor(augment(inputs[places], rng)).clone(), targets[torch.from_numpy(places)]
 
         stepper = Stepper(self.state.trained_parameters(), settings, correction)
-        seed_libraries(rng)
         try:
             with self._pooling or nullcontext():
                 self._dp_sgd.train(self._model, stepper, batch_at, len(samples), settings, noise, loss)
@@ -175,6 +173,8 @@ class TorchEngine:
             return self._logits(inputs, self._training_format, model)
 
         trial = spread(self._data.train, _PRIVATE_TRIAL_BATCH)
+        if self._objective.targets == "classes":  # So that a loss's weight on a rare class shows.
+            trial = Samples(trial.x, np.arange(len(trial)) % self._data.classes)
         return DpSgdTraining(self.state.as_built, logits, self._objective, (self._inputs(trial), self._targets(trial)))
 
     def _targets(self, samples: Samples) -> torch.Tensor:

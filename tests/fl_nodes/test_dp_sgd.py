@@ -88,7 +88,8 @@ def test_training_equals_plain_opacus_on_the_same_batches_and_noise(optimizer, m
     from opacus.optimizers import optimizer as opacus
 
     engine = started(lambda: models.cnn((1, 8, 8), 3), IMAGES)
-    model, before, random = engine.module().train(), flat(engine), SecretRandom(KEY)
+    model = engine.module().train().to(memory_format=torch.contiguous_format)  # Opacus knows no other.
+    before, random = flat(engine), SecretRandom(KEY)
     settings = Hyperparameters(2, 7, 0.01, optimizer, momentum, weight_decay=0.1)
     found = update(engine, IMAGES.train, settings, max_norm=1.2, noise=0.05)
 
@@ -99,7 +100,8 @@ def test_training_equals_plain_opacus_on_the_same_batches_and_noise(optimizer, m
     kind, more = (torch.optim.Adam, {}) if optimizer == "adam" else (torch.optim.SGD, {"momentum": momentum})
     plain = kind(model.parameters(), 0.01, weight_decay=0.1, **more)
     private = opacus.DPOptimizer(plain, noise_multiplier=0.05, max_grad_norm=1.2, expected_batch_size=6)
-    wrapped, _ = GradSampleModule(model), random.generator()
+    wrapped = GradSampleModule(model)
+    random.generator(), random.generator()  # For the augmentations and for dropout.
     for _ in range(8):
         batch = IMAGES.train[np.flatnonzero(random.uniform(24) < 1 / 4)]
         private.zero_grad()
@@ -116,6 +118,7 @@ def test_training_equals_plain_opacus_on_the_same_batches_and_noise(optimizer, m
         (True, Net, ROWS, WeightedByRecord()),
         (True, Net, data_of(X, X[:, :3] + 1, targets="numbers"), Regression()),
         (True, Net, data_of(X, (X[:, :3] > 0).astype(np.float32), targets="labels"), MultiLabel()),
+        (True, lambda: models.cnn((1, 8, 8), 3), IMAGES, None),
         (True, FrozenBackbone, ROWS, None),
         (True, lambda: Net(spare=nn.Linear(2, 2)), ROWS, None),
         (True, lambda: nn.Sequential(Net(), nn.Softmax(1)), ROWS, None),
@@ -189,6 +192,7 @@ def test_a_correction_is_added_after_clipping():
             None,
             "its forward pass changes 'more.n.running_mean'",
         ),
+        (lambda: Net(lambda self, h: h.squeeze()), None, "on a batch of one sample, which dp-sgd may draw"),
         (Net, Weighted(), "this loss is not the mean of those"),
     ],
 )

@@ -88,7 +88,9 @@ class DpSgdTraining:
                     batch = batch_at(places)
                     sums = self._clipped_at_once(model, hooks, batch, noise.max_norm) if hooks else None
                     sums = sums or self._clipped_one_by_one(model, batch, noise.max_norm, own_loss)
-                    totals = [total if one is None else total.add_(one) for total, one in zip(totals, sums, strict=True)]
+                    totals = [
+                        total if one is None else total.add_(one) for total, one in zip(totals, sums, strict=True)
+                    ]
                 # Divided by the expected size of the batch, since its real size depends on the records.
                 stepper.apply([total.div_(rate * num_samples) for total in totals])
 

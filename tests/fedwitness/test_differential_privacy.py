@@ -17,6 +17,7 @@ from fedwitness.fl_nodes.defenses.budget import PrivacyBudget
 from fedwitness.fl_nodes.defenses.privacy import ClientDp, DpSgd
 from fedwitness.fl_nodes.events import ignore
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
+from fedwitness.fl_nodes.nodes.trainer import Assignment, Trainer
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.timeline import Timeline
 from fedwitness.scenarios.resolving import as_written, resolve
@@ -44,7 +45,7 @@ OWN = """
             return (inputs + inputs[::-1]) / 2
 
     class Uneven:
-        def __call__(self, samples, clients, rng):
+        def __call__(self, *given):
             return np.split(np.arange(400), [8, 41, 73, 200])
 """
 
@@ -77,7 +78,9 @@ def first_update(played, client=None):
 
     models = [record for record in records_of(played) if hasattr(record, "weights_file")]
     later = next(record for record in models[1:] if record.node_id == (client or "server"))
-    before, after = (load_file(played.folder / "nodes" / r.node_id / "models" / r.weights_file) for r in (models[0], later))
+    before, after = (
+        load_file(played.folder / "nodes" / r.node_id / "models" / r.weights_file) for r in (models[0], later)
+    )
     return np.concatenate([(after[name] - before[name]).ravel() for name in before])
 
 
@@ -88,7 +91,9 @@ def test_epsilon_agrees_with_the_accountant_of_opacus(noise, sample_rate, steps)
     assert found == pytest.approx(by_opacus(noise, sample_rate, steps), rel=0.01)
 
 
-@pytest.mark.parametrize(("target", "steps", "sample_rate"), [(1, 10, 1.0), (1000, 1, 1.0), (3, 500, 0.02), (0.1, 9, 0.5)])
+@pytest.mark.parametrize(
+    ("target", "steps", "sample_rate"), [(1, 10, 1.0), (1000, 1, 1.0), (3, 500, 0.02), (0.1, 9, 0.5)]
+)
 def test_the_calibrated_noise_is_the_least_that_meets_the_target(target, steps, sample_rate):
     noise = noise_for(target, 1e-5, steps, sample_rate)
     met, missed = (epsilon_of(NoisySteps(steps, one, sample_rate), delta=1e-5) for one in (noise, 0.998 * noise))
@@ -99,7 +104,12 @@ def test_unequal_clients_each_add_the_noise_of_the_target_and_are_not_suspected(
     played = play(
         tmp_path / "run",
         data={"partition": f"{own}:Uneven"},
-        clients={"count": 5, "learning_rate": 0.1, "augment": ["flip"], "decline": [{"clients": ["client-1"], "rounds": [2]}]},
+        clients={
+            "count": 5,
+            "learning_rate": 0.1,
+            "augment": ["flip"],
+            "decline": [{"clients": ["client-1"], "rounds": [2]}],
+        },
         defenses=[{"name": "dp-sgd", "epsilon": 2, "max_norm": 0.5}],
     )
     privacy, local = spent(played), [r for r in records_of(played) if getattr(r, "role", "") == "local"]
@@ -194,7 +204,19 @@ def test_a_silo_trains_only_as_often_as_planned_across_restarts(tmp_path, defens
         restarted().allows(asking())
 
 
-def test_silos_draw_their_own_noise_and_one_declines_once_its_budget_is_spent(tmp_path):
+@pytest.mark.parametrize("defense", [DpSgd(), ClientDp()])
+def test_a_silo_never_adds_the_same_noise_twice_and_a_simulation_always_does(tmp_path, defense):
+    experiment = Experiment(resolve(TINY), ignore)
+    task, data = SimpleNamespace(model=experiment.learner.spec, rounds=1, metric="accuracy"), experiment.data
+    assignment = Assignment(asking(), experiment.learner.first_model(task.model))
+    for budget in None, PrivacyBudget(tmp_path / "budget.json", [defense], 1, 10, print):
+        trainer = Trainer("one", task, experiment.learner.engine, lambda: (data.train[:10], data.test[:10]), 0)
+        trainer.defenses, trainer.budget = [defense], budget
+        one, other = (trainer.fit(assignment).update["3.bias"] for _ in range(2))
+        assert np.array_equal(one, other) == (budget is None)
+
+
+def test_a_deployed_client_declines_once_its_budget_is_spent(tmp_path):
     keys = {"defenses": [{"name": "dp-sgd", "epsilon": 2}], "secure_aggregation": False}
     with closing(Consortium(tmp_path)) as silos:
         silos.gateway.configure()

@@ -93,7 +93,7 @@ class Selection:
 
     def _add_secure_round(self, round: Round) -> None:
         for attempt in attempts_of(round):
-            for vector in attempt.vectors.values() if attempt.disputed else ():
+            for vector in () if attempt.is_settled else attempt.vectors.values():
                 self._name("disputed-vector", vector.sha256, vector)
         results = filter(None, map(result_of, round.steps.values()))
         if round.closing_record and any(result.seeds and result.clients != round.included for result in results):

@@ -19,7 +19,7 @@ _NAMES: dict[FileKind, tuple[str, str]] = {
     "server-payload": ("payload", " of the server"),
     "server-model": ("model", " trained on the server's samples"),
     "scores": ("file", " of scores on the server's samples"),
-    "disputed-vector": ("masked vector", " of attempts in dispute"),
+    "disputed-vector": ("masked vector", " of disputed or unconfirmed attempts"),
     "masked-vector": ("masked vector", ""),
     "single-client-model": ("global model", " revealing one client's own"),
     "local-model": ("local model", ""),

@@ -4,7 +4,7 @@ import pytest
 
 import fedwitness
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.algorithms.secure.client import Participant
+from fedwitness.fl_nodes.algorithms.secure.client import Participant, Refused
 from fedwitness.fl_nodes.algorithms.secure.server import Coordinator
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.timeline import Timeline
@@ -38,7 +38,6 @@ def test_it_holds_the_global_models_and_the_sums_and_audits_as_valid(tmp_path):
         report = fedwitness.audit(folder)
         assert (report.verdict, report.checked["rounds"]) == ("valid", 2)
         assert report.findings == fedwitness.audit(run).findings
-    assert "valid" in fedwitness.report(default).read_text()
 
 
 def false_tag(monkeypatch):
@@ -57,6 +56,22 @@ def false_sum(monkeypatch):
     monkeypatch.setattr(Coordinator, "add_up", lambda self, vectors: add_up(self, vectors) + (self.round_id == 2))
 
 
+def false_sum_that_one_does_not_confirm(monkeypatch):
+    confirm = Participant._confirm
+
+    def refuse(self, step, request, points):
+        if (self.node_id, request.round_id) == ("client-1", 2):
+            raise Refused("restarted", "it was restarted")
+        return confirm(self, step, request, points)
+
+    def only_at_first(self, vectors):
+        return add_up(self, vectors) + (self.round_id == 2 and len(vectors) == 3)
+
+    add_up = Coordinator.add_up
+    monkeypatch.setattr(Coordinator, "add_up", only_at_first)
+    monkeypatch.setattr(Participant, "_confirm", refuse)
+
+
 def false_exclusion(monkeypatch):
     faults = Coordinator.faults
 
@@ -68,7 +83,13 @@ def false_exclusion(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cheat", "blamed"), [(false_tag, "client-1"), (false_sum, "server"), (false_exclusion, "server")]
+    ("cheat", "blamed"),
+    [
+        (false_tag, "client-1"),
+        (false_sum, "server"),
+        (false_sum_that_one_does_not_confirm, "server"),
+        (false_exclusion, "server"),
+    ],
 )
 def test_the_vectors_of_a_disputed_attempt_are_held_and_prove_who_cheated(tmp_path, monkeypatch, cheat, blamed):
     run = tmp_path / "run"

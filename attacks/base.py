@@ -1,4 +1,4 @@
-"""What an attack is. Built-in attacks and users' own are written against this alone."""
+"""The class `Attack` and its hooks' contexts. Built-in attacks and users' own are written against this alone."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ MODEL_OFFSET = 2048
 
 @dataclass(frozen=True)
 class Context:
-    """All that a hook is told. `node_id` is the compromised node or, for traffic, the client on the link."""
+    """What every hook is given. `node_id` is the compromised node or, for traffic, the client on the link."""
 
     round_id: int
     node_id: str

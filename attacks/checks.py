@@ -1,4 +1,4 @@
-"""What a hook may return, and whether it changed anything."""
+"""Checks what a hook returned, and whether it changed anything."""
 
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, get_args

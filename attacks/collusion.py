@@ -1,7 +1,7 @@
-"""Where compromised clients meet, once a round, between training and publishing.
+"""Runs `attack_together` on the colluders' updates, once a round, between training and publishing.
 
-They are in different processes, so one more process is the adversary. Its channel to them is its own: it is not
-on the network that the interceptor sees, nor on the ledger.
+The colluders are in different processes, so the hook runs in one more: the adversary's. It talks to them through
+queues, which neither the interceptor nor the ledger sees.
 """
 
 import copy
@@ -32,7 +32,7 @@ COLLUDERS = "colluders"
 
 
 @dataclass(frozen=True)
-class _Deposit:
+class _Submission:
     round_id: int
     cohort: list[str]
     node_id: str
@@ -49,34 +49,36 @@ class Collusion:
         self._campaigns = [c for c in campaigns if overridden(c.attack, ("attack_together",))]
         self._emit = emit
         fork = multiprocessing.get_context("fork")
-        self._deposits = fork.SimpleQueue()
-        self._verdicts = [fork.SimpleQueue() for _ in range(workers)]
+        self._submissions = fork.SimpleQueue()
+        self._results = [fork.SimpleQueue() for _ in range(workers)]
         self._waiting: dict[tuple[int, str], tuple[Draft, Future[Draft]]] = {}
 
     def listen(self, worker: int) -> None:
-        """Start to take in the agreed updates, in a worker's process."""
+        """Start to receive the crafted updates, in a worker's process."""
         self._worker = worker
 
         def deliver() -> None:
             while True:
-                round_id, node_id, verdict = self._verdicts[worker].get()
+                round_id, node_id, result = self._results[worker].get()
                 draft, agreed = self._waiting.pop((round_id, node_id))
-                if isinstance(verdict, Abandoned):
-                    agreed.set_exception(verdict)
+                if isinstance(result, Abandoned):
+                    agreed.set_exception(result)
                 else:
-                    agreed.set_result(replace(draft, update=verdict))
+                    agreed.set_result(replace(draft, update=result))
 
         threading.Thread(target=deliver, daemon=True).start()
 
-    def meet(self, node_id: str, global_record: GlobalModel, draft: Draft | None) -> Future[Draft] | None:
-        """Hand in a client's draft, or None if it has none. For a colluder, returns the draft that is agreed on."""
+    def submit(self, node_id: str, global_record: GlobalModel, draft: Draft | None) -> Future[Draft] | None:
+        """Send the adversary a client's draft, or None if it has none. For a colluder, returns the crafted draft."""
         round_id, cohort, agreed, base = global_record.round_id, global_record.cohort, None, None
-        colluders, awaited = self._parties(round_id, cohort)
+        colluders, awaited = self._participants(round_id, cohort)
         if node_id in colluders and draft:
             agreed, base = Future[Draft](), draft.assignment.base
             self._waiting[round_id, node_id] = draft, agreed
         if node_id in awaited:
-            self._deposits.put(_Deposit(round_id, cohort, node_id, self._worker, draft.update if draft else None, base))
+            self._submissions.put(
+                _Submission(round_id, cohort, node_id, self._worker, draft.update if draft else None, base)
+            )
         return agreed
 
     def serve(self, state_folder: StateFolder, model: TaskModel) -> None:
@@ -85,27 +87,29 @@ class Collusion:
         pairs = zip(self._campaigns, states, strict=True)
         parts = {name: part for campaign, state in pairs for name, part in campaign.parts(state).items()}
         self._state_store = StateStore(state_folder, COLLUDERS, parts)
-        round_id, deposits = 0, dict[str, _Deposit]()
+        round_id, submissions = 0, dict[str, _Submission]()
         while True:
-            deposit: _Deposit = self._deposits.get()
-            if deposit.round_id > round_id:
-                round_id, deposits = deposit.round_id, {}
-            if deposit.round_id == round_id:
-                deposits[deposit.node_id] = deposit
-                if len(deposits) == len(self._parties(round_id, deposit.cohort)[1]):
-                    self._decide([deposits[node] for node in deposit.cohort if node in deposits], states)
+            submission: _Submission = self._submissions.get()
+            if submission.round_id > round_id:
+                round_id, submissions = submission.round_id, {}
+            if submission.round_id == round_id:
+                submissions[submission.node_id] = submission
+                if len(submissions) == len(self._participants(round_id, submission.cohort)[1]):
+                    self._craft_updates(
+                        [submissions[node] for node in submission.cohort if node in submissions], states
+                    )
 
-    def _parties(self, round_id: int, cohort: list[str]) -> tuple[set[str], set[str]]:
+    def _participants(self, round_id: int, cohort: list[str]) -> tuple[set[str], set[str]]:
         """Return the round's colluders, and all whose updates the adversary waits for."""
         present = [c for c in self._campaigns if c.is_active(round_id) and not c.targets.isdisjoint(cohort)]
         colluders = {node_id for campaign in present for node_id in campaign.targets.intersection(cohort)}
         return colluders, set(cohort) if any(campaign.attack.sees_honest for campaign in present) else colluders
 
-    def _decide(self, deposits: list[_Deposit], states: list[dict[Any, Any]]) -> None:
-        round_id, cohort = deposits[0].round_id, deposits[0].cohort
+    def _craft_updates(self, submissions: list[_Submission], states: list[dict[Any, Any]]) -> None:
+        round_id, cohort = submissions[0].round_id, submissions[0].cohort
         self._state_store.recall(round_id)
-        updates = {deposit.node_id: deposit.update for deposit in deposits if deposit.update is not None}
-        waiting = {deposit.node_id: deposit for deposit in deposits if deposit.base is not None}
+        updates = {submission.node_id: submission.update for submission in submissions if submission.update is not None}
+        waiting = {submission.node_id: submission for submission in submissions if submission.base is not None}
         attacked = {node_id for c in self._on_clients if c.is_active(round_id) for node_id in c.targets}
         honest = {node_id: update for node_id, update in updates.items() if node_id not in attacked}
         abandoned: dict[str, Abandoned] = {}
@@ -127,7 +131,7 @@ class Collusion:
                 honest=copy.deepcopy(honest) if campaign.attack.sees_honest else {},
             )
             try:
-                crafted = campaign.call("attack_together", copy.deepcopy(own), context, partial(_for_each, own, base))
+                crafted = campaign.call("attack_together", copy.deepcopy(own), context, partial(_as_updates, own, base))
             except Abandoned as error:
                 abandoned |= dict.fromkeys(own, error)
                 continue
@@ -135,11 +139,11 @@ class Collusion:
                 campaign.report_act(self._emit, round_id, node_id, "together")
             updates |= crafted
         self._state_store.keep(round_id)
-        for node_id, deposit in waiting.items():
-            self._verdicts[deposit.worker].put((round_id, node_id, abandoned.get(node_id, updates[node_id])))
+        for node_id, submission in waiting.items():
+            self._results[submission.worker].put((round_id, node_id, abandoned.get(node_id, updates[node_id])))
 
 
-def _for_each(own: dict[str, Weights], base: Weights, result: object) -> dict[str, Weights]:
+def _as_updates(own: dict[str, Weights], base: Weights, result: object) -> dict[str, Weights]:
     crafted = require(dict, result)
     if crafted.keys() != own.keys():
         raise ValueError("it must return an update for each colluder, by node id")

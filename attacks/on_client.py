@@ -28,6 +28,8 @@ from .on_secure_client import AttackedMasking, as_key_fields, forced_into_range
 
 @dataclass(kw_only=True)
 class AttackedTrainer(Trainer):
+    """Calls the hooks on a client's data, training and update."""
+
     attacks: NodeAttacks
 
     @property
@@ -35,7 +37,7 @@ class AttackedTrainer(Trainer):
         return self.attacks.parts | super().parts
 
     def fit(self, assignment: Assignment) -> Draft:
-        """Its figures are those of the trained model: an attacker does not report its own damage."""
+        """Train, and then run `attack_after_training`. The figures are from before it, as an attacker would claim."""
         draft, base = super().fit(assignment), assignment.base
         check = partial(as_update, base)
         return replace(
@@ -73,7 +75,7 @@ class AttackedTrainer(Trainer):
         def check(result: object) -> Weights | None:
             return None if result is None else as_update(assignment.base, result)
 
-        for campaign, fields in self.attacks.turns("attack_training", assignment.round_id, assignment.base):
+        for campaign, fields in self.attacks.context_fields("attack_training", assignment.round_id, assignment.base):
             context = TrainingContext(**fields, train=train, hyperparameters=training.context.hyperparameters)
             if (update := campaign.call("attack_training", copy.deepcopy(samples), context, check)) is not None:
                 self.attacks.report_act(campaign, "attack_training", context)
@@ -84,7 +86,10 @@ class AttackedTrainer(Trainer):
 
 
 class AttackedClient(Client):
-    """With `collusion` and no attack of its own, it is an honest client whose updates the colluders are shown."""
+    """Calls the hooks on what a client signs and serves.
+
+    With `collusion` and no attack of its own, it is an honest client whose updates the colluders are shown.
+    """
 
     def __init__(self, *args: Any, attacks: NodeAttacks, collusion: Collusion | None, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -101,18 +106,18 @@ class AttackedClient(Client):
             try:
                 return self.view.join(self.node.gateway, claimed, self.node.address)
             except Refusal:
-                pass  # A liar that is refused does not give up its place.
+                pass  # It then joins with its true count.
         return super().join()
 
     def train(self, assignment: Assignment) -> Draft | Future[Draft]:
         draft = super().train(assignment)
         if not (self._collusion and isinstance(draft, Draft)):
             return draft
-        return self._collusion.meet(self.node.node_id, assignment.global_record, draft) or draft
+        return self._collusion.submit(self.node.node_id, assignment.global_record, draft) or draft
 
     def sit_out(self, global_record: GlobalModel) -> None:
         if self._collusion:
-            self._collusion.meet(self.node.node_id, global_record, None)
+            self._collusion.submit(self.node.node_id, global_record, None)
 
     def make_record(self, draft: Draft, model: Weights) -> dict[str, Any]:
         fields, base = super().make_record(draft, model), draft.assignment.base
@@ -128,7 +133,7 @@ class AttackedClient(Client):
         return attacked if attacked.sends_key() else None
 
     def contribution(self, draft: Draft, model: Weights, layout: Layout) -> Contribution:
-        """An attacker cuts its update down to what a sum can hold, where an honest client would decline."""
+        """Clip an attacker's update to what a sum can hold, where an honest client would decline."""
         try:
             return super().contribution(draft, model, layout)
         except UnusableModel as error:
@@ -137,7 +142,7 @@ class AttackedClient(Client):
             return forced_into_range(layout, model, draft.assignment.base, draft.figures)
 
     def make_key(self, draft: Draft, participant: Participant) -> dict[str, Any]:
-        """`attack_record` gets the key's fields together with the figures, which are masked and not signed."""
+        """Run `attack_record` on the key's fields and on the figures, which are masked and not signed."""
         assignment, honest = draft.assignment, participant.contribution
         fields = super().make_key(draft, participant) | {name: honest.figures.get(name) for name in FIGURES}
         del fields["figures"]

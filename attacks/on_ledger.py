@@ -56,7 +56,7 @@ class GatewayAttacks:
         """Run `attack_shown_settings`. The server colludes with the operator, and signs the second record."""
         fields = envelope["fields"]
         shown = settings = Hyperparameters.read(fields["hyperparameters"])
-        for campaign, context in self._turns("attack_shown_settings", victim, fields["round_id"]):
+        for campaign, context in self._contexts("attack_shown_settings", victim, fields["round_id"]):
             before, shown = shown, campaign.call("attack_shown_settings", shown, context, _as_settings)
             if shown != before:
                 campaign.report_act(self._emit, context.round_id, victim, "shown-settings")
@@ -66,13 +66,13 @@ class GatewayAttacks:
         return self._server.seal(envelope["ledger_id"], envelope["method"], second)
 
     def _is_shown(self, victim: str, fields: dict[str, Any]) -> bool:
-        for campaign, context in self._turns("attack_showing", victim, fields["round_id"]):
+        for campaign, context in self._contexts("attack_showing", victim, fields["round_id"]):
             if not campaign.call("attack_showing", copy.deepcopy(fields), context, partial(require, bool)):
                 campaign.report_act(self._emit, context.round_id, victim, "showing")
                 return False
         return True
 
-    def _turns(self, hook: str, victim: str, round_id: int) -> Iterator[tuple[Campaign, Context]]:
+    def _contexts(self, hook: str, victim: str, round_id: int) -> Iterator[tuple[Campaign, Context]]:
         for campaign, state in self._campaigns:
             if campaign.reaches(victim) and campaign.is_active(round_id) and overridden(campaign.attack, (hook,)):
                 yield campaign, campaign.context(round_id, victim, hook, state, self._emit)

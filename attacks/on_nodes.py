@@ -54,14 +54,14 @@ class NodeAttacks:
         **known: Any,
     ) -> Value:
         """Pass `value` through a hook. Returns `value` itself if no attack changed it. `known` joins the context."""
-        turns = self.turns(hook, round_id, base, victim)
-        contexts = ((campaign, NodeContext(**fields, **copy.deepcopy(known))) for campaign, fields in turns)
+        found = self.context_fields(hook, round_id, base, victim)
+        contexts = ((campaign, NodeContext(**fields, **copy.deepcopy(known))) for campaign, fields in found)
         return self._pass_through(hook, value, check, contexts)
 
     def run_in_phase(
         self, hook: str, value: Any, check: Callable[[Any], Value], round_id: int, known: Callable[[], dict[str, Any]]
     ) -> Value:
-        """Like `run`, in a step of secure aggregation. It leaves the global generators to whoever is training."""
+        """Like `run`, in a step of secure aggregation. It seeds no global generator, as a client may be training."""
         contexts = (
             (c, PhaseContext(**vars(c.context(round_id, self._node_id, hook, state, self._emit)), **known()))
             for c, state in self._campaigns_with((hook,), round_id)
@@ -76,7 +76,7 @@ class NodeAttacks:
         """Report that the contract refused the last change that this hook made."""
         self._last_to_change[hook].report_act(self._emit, round_id, self._node_id, "refused", why)
 
-    def turns(
+    def context_fields(
         self, hook: str, round_id: int, base: Weights, victim: str | None = None
     ) -> Iterator[tuple[Campaign, dict[str, Any]]]:
         """Yield each campaign that has this hook now, with the fields of its context."""
@@ -118,7 +118,7 @@ def _act(hook: str, before: Any, after: Any) -> tuple[str, str | None]:
 
 
 def model_fields(model: TaskModel, base: Weights) -> dict[str, Any]:
-    """Return the fields of a `NodeContext` that tell of the model."""
+    """Return the fields of a `NodeContext` that describe the model."""
     return {
         "classes": model.data.classes,
         "global_model": copy.deepcopy(base),

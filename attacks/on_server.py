@@ -24,6 +24,8 @@ from .on_secure_server import AttackedCoordinator
 
 
 class AttackedStrategy(Strategy):
+    """Calls the hooks on the aggregation."""
+
     def __init__(self, task: Task, rules: Rules, attacks: NodeAttacks) -> None:
         super().__init__(task, rules)
         self._attacks = attacks
@@ -63,6 +65,8 @@ class AttackedStrategy(Strategy):
 
 
 class AttackedServer(Server):
+    """Calls the hooks on whom the server excludes and samples, and on what it serves."""
+
     _strategy: AttackedStrategy
     _coordinator: AttackedCoordinator
 
@@ -76,7 +80,7 @@ class AttackedServer(Server):
         return honest and self._served_instead.get((sha256, caller.node_id), honest)
 
     def new_coordinator(self, *parts: Any) -> Coordinator:
-        """A client cannot be taken out of a sum, so `attack_exclusions` runs here, once the keys are in."""
+        """Run `attack_exclusions` once the keys are in, since a client cannot be taken out of a sum later."""
         self._coordinator = coordinator = AttackedCoordinator(*parts, attacks=self._attacks, gateway=self.node.gateway)
         if self._attacks.has_any(("attack_exclusions",), round_id := coordinator.round_id):
             self._reporter.wait()

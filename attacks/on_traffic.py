@@ -20,7 +20,7 @@ SMALLEST_PACKET_SHOWN = 501
 
 @dataclass(frozen=True)
 class Ends:
-    """The names that flows have."""
+    """The names of the nodes, as the two ends of a flow give them."""
 
     server: str
     clients: Set[str]

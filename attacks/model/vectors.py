@@ -1,4 +1,4 @@
-"""Updates as vectors, for attacks that reckon with all layers at once."""
+"""Updates as vectors, for attacks that work on all layers at once."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

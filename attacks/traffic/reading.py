@@ -14,7 +14,7 @@ _END_OF_HEAD = b"\r\n\r\n"
 
 
 class Listener:
-    """Puts replies together in `heard`. One that breaks off is forgotten once `MAX_OPEN` newer ones have begun."""
+    """Reassembles HTTP replies in `heard`. One that breaks off is forgotten once `MAX_OPEN` newer ones have begun."""
 
     def __init__(self, heard: dict[int, bytearray]) -> None:
         self._heard = heard

@@ -1,4 +1,4 @@
-"""What the attacks share that choose their own victims."""
+"""The base class of the attacks that choose their own victims."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The interceptor's process: its attacks, the experiment's clock, and what each attack has declared that it knows."""
+"""Runs the attacks on traffic in the interceptor's process, and gives each the knowledge that it has declared."""
 
 import copy
 import multiprocessing
@@ -40,7 +40,7 @@ class Interception:
             TrafficAttack(campaign, ends, lambda: int(self._round_id.value), emit)
             for campaign in experiment.campaigns_with(TRAFFIC_HOOKS)
         ]
-        self._briefed = [attack for attack in attacks if overridden(attack.campaign.attack, ("attack_round",))]
+        self._with_round_hook = [attack for attack in attacks if overridden(attack.campaign.attack, ("attack_round",))]
         self._at_server, self._at_interceptor = multiprocessing.Pipe()
         self._intercept = network.interceptor(
             [tap for attack in attacks for tap in attack.taps],
@@ -67,16 +67,16 @@ class Interception:
             except Exception as error:
                 failures.put(error)
 
-        for job in self._intercept, partial(self._brief, read_round):
+        for job in self._intercept, partial(self._follow_rounds, read_round):
             threading.Thread(target=guarded, args=(job,), daemon=True).start()
         raise failures.get()
 
-    def _brief(self, read_round: ReadRound) -> None:
+    def _follow_rounds(self, read_round: ReadRound) -> None:
         while True:
             round_id, sha256 = self._at_interceptor.recv()
             for attack in self._attacks:
                 attack.close_round(round_id - 1)
-            for attack in (attack for attack in self._briefed if attack.campaign.is_active(round_id)):
+            for attack in (attack for attack in self._with_round_hook if attack.campaign.is_active(round_id)):
                 attack.open_round(round_id, self._knowledge(attack.campaign, sha256, round_id - 1, read_round))
             self._at_interceptor.send(None)
 

@@ -72,9 +72,9 @@ class NodeAttacks:
         """Whether an attack with one of these hooks is active in this round."""
         return bool(self._campaigns_with(hooks, round_id))
 
-    def report_refusal(self, hook: str, round_id: int, why: str) -> None:
-        """Report that the contract refused the last change that this hook made."""
-        self._last_to_change[hook].report_act(self._emit, round_id, self._node_id, "refused", why)
+    def report_effect(self, hook: str, round_id: int, node_id: str, action: str, detail: str) -> None:
+        """Report what came of the last change that this hook made."""
+        self._last_to_change[hook].report_act(self._emit, round_id, node_id, action, detail)
 
     def context_fields(
         self, hook: str, round_id: int, base: Weights, victim: str | None = None

@@ -48,7 +48,7 @@ class AttackedCoordinator(Coordinator):
             return honest
         clients = [client for client in clients if client not in plan["excluded"]]
         fields = self._fields(group, 1, None, clients, {}, [], keys_digest(clients, self.keys))
-        if not self._is_accepted(forged := self._request(plan, fields, ())):
+        if not self._submit(forged := self._request(plan, fields, ()), plan, honest):
             return honest
         self.never_asked |= plan["excluded"]
         return forged
@@ -59,7 +59,7 @@ class AttackedCoordinator(Coordinator):
             # It denies having read the reply of a client that it calls dropped.
             read = {c: reply for c, reply in step.replies.items() if plan["excluded"].get(c) != "dropped-out"}
             forged = self._request(plan, self.following(replace(step, replies=read), plan["excluded"]), steps)
-            if self._is_accepted(forged):
+            if self._submit(forged, plan, honest):
                 return forged
         if isinstance(honest, records.SumRequest) and self.attacks.has_any(("attack_sum",), self.round_id):
             return self._attacked_sum(self.following(step, honest.excluded), steps)
@@ -100,13 +100,19 @@ class AttackedCoordinator(Coordinator):
         seed = challenge(fields["previous_tx_id"], clients, fields["inputs_sha256"], file.sha256)
         return records.SumRequest(**fields, **file.model_dump(), tag=tag_of(sums["tagged"], seed))
 
-    def _is_accepted(self, request: records.Request) -> bool:
-        """Submit a request ahead of the collector, for which a refusal would end the run. A repeat changes nothing."""
+    def _submit(self, forged: records.Request, plan: dict[str, Any], honest: records.Request) -> bool:
+        """Submit a forged request, and return whether the contract took it.
+
+        The collector submits it again, which changes nothing. A refusal there would end the run.
+        """
+        report = partial(self.attacks.report_effect, "attack_phase_request", self.round_id)
         try:
-            self.gateway.submit("roundPhase", request)
+            self.gateway.submit("roundPhase", forged)
         except Refusal as refusal:
-            self.attacks.report_refusal("attack_phase_request", self.round_id, str(refusal))
+            report(forged.node_id, "refused", str(refusal))
             return False
+        for client, why in plan["excluded"].items() - honest.excluded.items():
+            report(client, "exclude", why)
         return True
 
     def _run(

@@ -136,6 +136,7 @@ def judge(folder: Path, clean: Path) -> Result:
     guilty |= {None} if overridden(attack, ("attack_history",)) else set()
     chooses = attack.reaches_all or len(truth["clients"]) == BASE["clients"]["count"]
     touched = {act["node_id"] for act in acts} if chooses else set(truth["clients"])
+    touched |= {act["node_id"] for act in acts if act["action"] == "exclude"}
     refused = {act["round_id"] for act in acts if act["action"] == "refused"}
 
     findings = fedwitness.audit(folder, folder / "checkpoint.json").findings

@@ -11,9 +11,20 @@ from ..scenarios.schema import Scenario
 from .campaigns import passive_attacks
 
 # Acts after which a client's model may well be missing.
-_BLOCKING_ACTIONS = ("drop", "reset", "delay", "modify", "serve-local", "serve-global", "showing", "silence")
+_BLOCKING_ACTIONS = (
+    "drop",
+    "reset",
+    "delay",
+    "modify",
+    "serve-local",
+    "serve-global",
+    "showing",
+    "silence",
+    "phase-reply",
+    "exclude",
+)
 # Acts in the steps of a secure round, which a resumed run does not play again.
-_STEP_ACTIONS = ("vector", "serve-local", "phase-reply", "silence", "phase-request", "refused", "sum")
+_STEP_ACTIONS = ("vector", "serve-local", "phase-reply", "silence", "phase-request", "exclude", "refused", "sum")
 
 
 class _Act(NamedTuple):

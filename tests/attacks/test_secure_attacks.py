@@ -88,7 +88,9 @@ def test_no_way_of_isolating_a_client_opens_its_seed(tmp_path):
     )
     assert [reply.round_id for reply in phases(played, "open") if reply.node_id == "client-1"] == [5]
     assert [reply.shares for reply in phases(played, "shares")] == [{}] * 3
-    assert [e.round_id for e in played.events if isinstance(e, AttackActed) and e.action == "refused"] == [5]
+    acts = [event for event in played.events if isinstance(event, AttackActed)]
+    assert [act.round_id for act in acts if act.action == "refused"] == [5]
+    assert sorted(act.node_id for act in acts if (act.round_id, act.action) == (2, "exclude")) == OTHERS
 
 
 def test_bad_shares_blame_no_one_else(tmp_path):

@@ -10,8 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, 
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
-from flwr.simulation import run_simulation
-from workloads import PER_ROUND, WORKLOADS, count_right, first_weights, train
+from workloads import PER_ROUND, WORKLOADS, count_right, first_weights, simulate_flower, train
 
 NAME, DATA, FIRST_MODEL, RESULT = sys.argv[1:]
 WORK = WORKLOADS[NAME]
@@ -50,6 +49,4 @@ def serve(grid: Grid, context: Context) -> None:
 
 
 if __name__ == "__main__":
-    ray = {"num_cpus": 2, "include_dashboard": False, "log_to_driver": False}
-    backend = {"client_resources": {"num_cpus": 1, "num_gpus": 0}, "init_args": ray}
-    run_simulation(server_app, client_app, WORK.clients, backend_config=backend)
+    simulate_flower(server_app, client_app, WORK.clients)

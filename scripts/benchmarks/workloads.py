@@ -36,6 +36,15 @@ def scenario(name: str, data: str) -> dict[str, Any]:
     }
 
 
+def simulate_flower(server_app: Any, client_app: Any, clients: int) -> None:
+    """Run Flower's simulation on two Ray actors."""
+    from flwr.simulation import run_simulation
+
+    ray = {"num_cpus": 2, "include_dashboard": False, "log_to_driver": False}
+    backend = {"client_resources": {"num_cpus": 1, "num_gpus": 0}, "init_args": ray}
+    run_simulation(server_app, client_app, clients, backend_config=backend)
+
+
 @cache
 def split(folder: str, name: str) -> tuple[Any, Any]:
     images, labels = (

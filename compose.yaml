@@ -1,4 +1,4 @@
-# The demo, with each role in its own container: docker compose up --build
+# The demo under secure aggregation, with each role in its own container: docker compose up --build
 # Each keeps its key in its own volume. Only requests and admissions pass through `mailbox`.
 name: fedwitness
 
@@ -58,15 +58,23 @@ services:
       client-0: {condition: service_healthy}
       client-1: {condition: service_healthy}
 
-  # Once the task has ended and the gateway is stopped: docker compose run --rm audit
+  # Once the task has ended and the gateway is stopped: docker compose run --rm evidence, and then audit
+  evidence:
+    <<: *role
+    profiles: [audit]
+    restart: "no"
+    command: [evidence, /server, --ledger, /gateway, --out, state/evidence]
+    volumes:
+      - {type: volume, source: gateway, target: /gateway/ledger, read_only: true, volume: {subpath: ledger}}
+      - {type: volume, source: server, target: /server/nodes, read_only: true, volume: {subpath: nodes}}
+      - evidence:/silo/state
+
   audit:
     <<: *role
     profiles: [audit]
     restart: "no"
-    command: [audit, /run-folder]
-    volumes:
-      - {type: volume, source: gateway, target: /run-folder/ledger, read_only: true, volume: {subpath: ledger}}
-      - {type: volume, source: server, target: /run-folder/nodes, read_only: true, volume: {subpath: nodes}}
+    command: [audit, state/evidence]
+    volumes: [evidence:/silo/state]
 
 volumes:
   gateway:
@@ -74,3 +82,4 @@ volumes:
   client-0:
   client-1:
   mailbox:
+  evidence:

@@ -1,4 +1,4 @@
-"""Brings a client's own config into line with its task. A client never runs code that only the ledger names."""
+"""Checks a client's config against its task. A client never runs code that only the ledger names."""
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.base import Algorithm

@@ -44,7 +44,7 @@ from .config import ClientConfig
 from .connections import connect_to_gateway, exchange_of
 from .enrolment import Admission
 from .floor import floor_error, mismatch_on_ledger
-from .logging import describe_protection, log_event
+from .logging import describe_members, describe_protection, log_event
 from .runtime import DeployedClient
 from .status import Status, own_listener
 
@@ -100,7 +100,7 @@ def _log_notes(data: DataSet, status: Status) -> None:
 
 
 def _check_model(scenario: Scenario, data: DataSet, status: Status) -> None:
-    """Try the model now, as a broken one must show before the task counts on this client."""
+    """Build the model now, so that a broken one fails before the task waits for this client."""
     try:
         Learner(scenario, data, will_fork=False)
     except BadSetting as error:
@@ -138,6 +138,7 @@ def _await_task(
         calls.here()  # So that the server logs it.
         raise floor_error(why, config.floor)
     status.log(describe_protection(view.task))
+    status.log(describe_members(view.members()))
     return view
 
 

@@ -1,5 +1,7 @@
 """Writes a deployed node's events to its log."""
 
+from collections.abc import Sequence
+
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes import events
 from fedwitness.fl_nodes.events import Event
@@ -7,6 +9,7 @@ from fedwitness.fl_nodes.events import Event
 from ..runs.results import format_number
 from .status import Status
 
+_MOST_NAMED = 50
 _PHASES = {
     "roster": "asks for the masked updates",
     "masked": "publishes its masked update",
@@ -30,6 +33,11 @@ def describe_protection(task: records.Task) -> str:
         return "the task has no secure aggregation: the server gets each client's own model, and the ledger its figures"
     groups = f", in {terms.groups} groups" if terms.groups > 1 else ""
     return f"the task has secure aggregation: only sums of at least {terms.min_clients} clients are opened{groups}"
+
+
+def describe_members(clients: Sequence[str]) -> str:
+    more = f" and {len(clients) - _MOST_NAMED} more" if len(clients) > _MOST_NAMED else ""
+    return f"the task's clients are {', '.join(clients[:_MOST_NAMED])}{more}"
 
 
 def log_event(event: Event, status: Status, metric: str) -> None:

@@ -29,8 +29,8 @@ def own_rounds(settings: dict[str, Any], steady: int, repeats: int, scratch: Pat
     costs: dict[bool, list[Cost]] = {False: [], True: []}
     out, accuracies = scratch / "run", []
     for is_secure in [False, True] * repeats:
-        # The first round warms up, and the last ones overlap with no next round.
-        command = run_command(settings | {"rounds": steady + 3, "secure_aggregation": is_secure}, out)
+        # The first round warms up, and the last is scored with no next round under way.
+        command = run_command(settings | {"rounds": steady + 2, "secure_aggregation": is_secure}, out)
         costs[is_secure].append(mean(round_costs(command, out / "metrics.csv", header_lines=1)[:steady]))
         rows = list(read_metrics(RunFolder(out)).values())
         if any(row["excluded"] for row in rows):
@@ -60,8 +60,8 @@ def flower_rounds(options: argparse.Namespace, clients: int, rounds: dict[int, i
 
 def against_flower(options: argparse.Namespace, clients: int, scratch: Path) -> Table:
     settings, is_large = scenario("mlp", options.data) | {"clients": {"count": clients}}, clients > FEW_SHARES
-    plain, secure = own_rounds(settings, options.rounds or (4 if is_large else 15), options.repeats, scratch)
-    rounds = {0: 4, FEW_SHARES: 2, clients: 1} if is_large else {0: 15, clients: 8}
+    plain, secure = own_rounds(settings, options.rounds or (2 if is_large else 12), options.repeats, scratch)
+    rounds = {0: 3, FEW_SHARES: 2, clients: 1} if is_large else {0: 12, clients: 8}
     flower = flower_rounds(options, clients, {s: min(n, options.rounds or n) for s, n in rounds.items()}, scratch)
     name, flower_plain = f"`mlp`, {clients} clients", flower.pop(0)
     figures = [
@@ -80,7 +80,7 @@ def against_flower(options: argparse.Namespace, clients: int, scratch: Path) -> 
 
 
 def against_plain(options: argparse.Namespace, scratch: Path) -> Table:
-    plain, secure = own_rounds(scenario("cnn", options.data), options.rounds or 6, options.repeats, scratch)
+    plain, secure = own_rounds(scenario("cnn", options.data), options.rounds or 5, options.repeats, scratch)
     pairs = list(zip(plain, secure, strict=True))
     return [row("`cnn`", "fedwitness, plain", plain), row("`cnn`", "fedwitness, secure", secure)], [
         ratio("`cnn`, a secure round's time ÷ a plain one's", [s.wall / p.wall for p, s in pairs], OF_A_PLAIN_ROUND),
@@ -118,7 +118,7 @@ def main() -> None:
     parser.add_argument("--part", type=part, action="append", help="cnn, or a number of clients (10, 100 and cnn)")
     parser.add_argument("--repeats", type=int, default=3, help="pairs of a plain and a secure run of fedwitness (3)")
     parser.add_argument("--rounds", type=int, help="measure only this many rounds of each kind")
-    parser.add_argument("--patience", type=float, default=90, help="seconds after which a round of Flower is cut (90)")
+    parser.add_argument("--patience", type=float, default=45, help="seconds after which a round of Flower is cut (45)")
     options = parser.parse_args()
     for name in options.part or (10, 100, "cnn"):
         with tempfile.TemporaryDirectory() as folder:

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedwitness.attacks.privacy.base import GroundTruth
 from fedwitness.attacks.privacy.observation import Records
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.secure.steps import result_of
-from fedwitness.fl_nodes.data.samples import Samples
+from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.weights import Weights
 
@@ -56,18 +58,23 @@ def ground_truth(
     candidates = Records.joined([members, held_out])[order]
     have, want = Counter(kinds := strata(held_out)), Counter(strata(trained))
     groups = {kind: number for number, kind in enumerate(have)}
-    mean_sample = data.train.x.mean(axis=0, keepdims=True, dtype=np.float64)
     truth = GroundTruth(
         trained=trained,
         held_out=held_out,
         held_out_weights=np.array([want[kind] / have[kind] for kind in kinds]),
-        mean_input=data.inputs(Samples(mean_sample, data.train.y[:1]))[0].astype(np.float64),
+        mean_input=_mean_input(data),
         was_trained_on=order < len(members),
         candidate_groups=np.array([groups[kind] for kind in strata(candidates)]),
         sums={one.number: [client_weights(task, one, group) for group in _averaged(one)] for one in rounds},
         update=real_update,
     )
     return truth, candidates
+
+
+@lru_cache(1)
+def _mean_input(data: DataSet) -> NDArray[np.float64]:
+    mean = data.train.x.mean(axis=0, keepdims=True, dtype=np.float64)
+    return np.asarray(data.inputs(Samples(mean, data.train.y[:1]))[0], np.float64)
 
 
 def _averaged(one: Round) -> list[list[str]]:

@@ -47,6 +47,7 @@ SETTINGS: dict[str, Keys] = {"default": {}, "small": {"data.samples_per_client":
 _DP: Keys = {"defenses": [{"name": "dp-sgd", "epsilon": 8}], "clients.learning_rate": 0.5}
 _SECURE: Keys = {"secure_aggregation": True}
 PROTECTIONS: dict[str, Keys] = {"none": {}, "secure": _SECURE, "DP-SGD": _DP, "both": _SECURE | _DP}
+_COLUMNS = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num"
 
 
 def data_sets(heart: Path, fashion: Path) -> dict[str, Keys]:
@@ -55,7 +56,7 @@ def data_sets(heart: Path, fashion: Path) -> dict[str, Keys]:
         "hospitals": {
             "name": "csv",
             "path": [str(heart / f"processed.{name}.data") for name in hospitals],
-            "columns": ["age", "sex", "cp", "trestbps", "chol", "fbs", "restecg", "thalach", "exang", "oldpeak", "slope", "ca", "thal", "num"],
+            "columns": _COLUMNS.split(),
             "label": "num",
             "relabel": {"2": "1", "3": "1", "4": "1"},
             "categorical": ["cp", "restecg", "slope", "thal"],

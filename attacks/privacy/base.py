@@ -16,7 +16,7 @@ from .observation import Observation, Observer, Records
 
 
 @dataclass(frozen=True)
-class GroundTruth:
+class RealData:
     """The victims' real data. Only `score` is given it."""
 
     #: What the victims trained on.
@@ -73,7 +73,7 @@ class PrivacyAttack(Attack):
         """Run the attack, and return its guess in any form that `score` reads."""
         raise NotImplementedError
 
-    def score(self, guess: Any, truth: GroundTruth) -> PrivacyScore:
+    def score(self, guess: Any, truth: RealData) -> PrivacyScore:
         """Compare the guess with the truth."""
         raise NotImplementedError
 

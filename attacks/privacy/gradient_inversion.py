@@ -9,7 +9,7 @@ from pydantic import Field
 from fedwitness.fl_nodes.data.samples import DataSet
 from fedwitness.fl_nodes.weights import Weights
 
-from .base import GroundTruth, PrivacyAttack, PrivacyScore, require_continuous_inputs
+from .base import PrivacyAttack, PrivacyScore, RealData, require_continuous_inputs
 from .matching import EXAMPLES, as_rows, nearest, unit_rows
 from .model import ObservedModel
 from .observation import Observation
@@ -69,7 +69,7 @@ class GradientInversion(PrivacyAttack):
             optimizer.step()
         return x.detach().numpy()
 
-    def score(self, guess: NDArray[Any], truth: GroundTruth) -> PrivacyScore:
+    def score(self, guess: NDArray[Any], truth: RealData) -> PrivacyScore:
         guesses = as_rows(guess)
         if not len(guesses := guesses[np.isfinite(guesses).all(axis=1)]):
             return PrivacyScore(0.0, 0.0, "It has no reconstruction.")

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import GroundTruth, PrivacyAttack, PrivacyScore
+from .base import PrivacyAttack, PrivacyScore, RealData
 from .model import ObservedModel
 from .observation import Observation, ObservedRound, Update
 
@@ -52,7 +52,7 @@ class LabelInference(PrivacyAttack):
                 mixes |= dict.fromkeys(clients, mix / mix.sum())
         return mixes
 
-    def score(self, guess: dict[str, NDArray[np.float64]], truth: GroundTruth) -> PrivacyScore:
+    def score(self, guess: dict[str, NDArray[np.float64]], truth: RealData) -> PrivacyScore:
         overlaps = []
         for client in np.unique(truth.trained.clients):
             mix, labels = guess[client], truth.trained.y[truth.trained.clients == client]

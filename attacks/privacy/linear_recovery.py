@@ -9,7 +9,7 @@ from pydantic import Field
 
 from fedwitness.fl_nodes.data.samples import DataSet
 
-from .base import GroundTruth, PrivacyAttack, PrivacyScore, require_continuous_inputs
+from .base import PrivacyAttack, PrivacyScore, RealData, require_continuous_inputs
 from .matching import EXAMPLES, as_rows, nearest
 from .model import ObservedModel
 from .observation import Observation
@@ -44,14 +44,14 @@ class LinearRecovery(PrivacyAttack):
         """Yield arrays of guessed inputs, one for each update."""
         if not observation.rounds:
             return
-        (weight, bias, units_last), victims = _input_layer(observation.model), set(observation.victims)
+        (weight, bias), victims = _input_layer(observation.model), set(observation.victims)
         for one in observation.rounds:
             for update in one.updates:
                 if not update.weights or victims.intersection(update.weights):
                     change = update.change()
-                    yield _quotients(change[weight], change[bias], units_last)
+                    yield _quotients(change[weight], change[bias])
 
-    def score(self, guess: Iterable[NDArray[Any]], truth: GroundTruth) -> PrivacyScore:
+    def score(self, guess: Iterable[NDArray[Any]], truth: RealData) -> PrivacyScore:
         trained, held_out = _Closest(truth.trained.inputs), _Closest(truth.held_out.inputs)
         for guesses in map(as_rows, guess):
             for records in trained, held_out:
@@ -66,27 +66,24 @@ class LinearRecovery(PrivacyAttack):
         )
 
 
-def _quotients(weight: NDArray[Any], bias: NDArray[Any], units_last: bool) -> NDArray[Any]:
+def _quotients(weight: NDArray[Any], bias: NDArray[Any]) -> NDArray[Any]:
     moved = bias != 0
-    return np.asarray((weight.T if units_last else weight)[moved] / bias[moved, None])
+    return np.asarray(weight[moved] / bias[moved, None])
 
 
-def _input_layer(model: ObservedModel) -> tuple[str, str, bool]:
-    """Find the weight and the bias whose gradients for one input, divided, give that input.
-
-    The flag says that the weight has its units last, as in Keras.
-    """
+def _input_layer(model: ObservedModel) -> tuple[str, str]:
+    """Find the weight and the bias whose gradients for one input, divided, give that input."""
     rng = np.random.default_rng(0)
     for _ in range(_PROBES):
         probe = model.random_inputs(1, rng)
         gradients = model.gradients(probe, model.random_targets(1, rng))
         matrices = {name: values for name, values in gradients.items() if values.ndim == 2}
         vectors = {name: values for name, values in gradients.items() if values.ndim == 1 and values.any()}
-        for weight, bias, units_last in product(matrices, vectors, (False, True)):
-            if matrices[weight].shape[:: -1 if units_last else 1] == (len(vectors[bias]), probe.size):
-                errors = np.abs(_quotients(matrices[weight], vectors[bias], units_last) - probe.ravel())
+        for weight, bias in product(matrices, vectors):
+            if matrices[weight].shape == (len(vectors[bias]), probe.size):
+                errors = np.abs(_quotients(matrices[weight], vectors[bias]) - probe.ravel())
                 if np.median(errors.max(axis=1)) < _PROBE_TOLERANCE:
-                    return weight, bias, units_last
+                    return weight, bias
     raise ValueError("it needs a model whose input goes straight into a trained linear layer with a bias, such as mlp")
 
 

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from fedwitness.fl_nodes.data.sharing import rows_by_group
 
-from .base import GroundTruth, PrivacyAttack, PrivacyScore
+from .base import PrivacyAttack, PrivacyScore, RealData
 from .model import ObservedModel
 from .observation import Observation
 
@@ -42,7 +42,7 @@ class MembershipInference(PrivacyAttack):
                         drops[rows] += sign * model.losses(records.inputs, records.y)
         return drops
 
-    def score(self, guess: NDArray[np.float64], truth: GroundTruth) -> PrivacyScore:
+    def score(self, guess: NDArray[np.float64], truth: RealData) -> PrivacyScore:
         is_member, guess = truth.was_trained_on, np.nan_to_num(guess, nan=-np.inf)
         if guess.shape != is_member.shape:
             raise ValueError(f"the guess must hold one number for each of the {len(is_member)} candidates")

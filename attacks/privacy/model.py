@@ -26,7 +26,7 @@ def unscaled(data: DataSet, inputs: NDArray[Any]) -> NDArray[Any]:
 class ObservedModel:
     """The task's model in evaluation mode. Inputs are scaled as the model takes them.
 
-    It starts with the first global model that the observer holds, or else with zeros.
+    It starts with the first global model that the observer holds, or else with zeros. Only a PyTorch model runs.
     """
 
     def __init__(self, engine: Engine, objective: Objective, data: DataSet) -> None:
@@ -60,8 +60,6 @@ class ObservedModel:
         """Return the gradient of the mean loss for each trained tensor."""
         gradients: Weights = self._engine.gradients(Samples(self._unscale(inputs), y))
         return gradients
-
-    # The rest needs a PyTorch model.
 
     @cached_property
     def _torch_engine(self) -> Any:

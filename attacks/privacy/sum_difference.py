@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fedwitness.fl_nodes.weights import Weights
 
-from .base import GroundTruth, PrivacyAttack, PrivacyScore
+from .base import PrivacyAttack, PrivacyScore, RealData
 from .matching import unit_rows
 from .observation import Observation
 
@@ -33,7 +33,7 @@ class SumDifference(PrivacyAttack):
         """Return a function that estimates a client's update in a round."""
         return partial(_estimate, observation)
 
-    def score(self, guess: Estimator, truth: GroundTruth) -> PrivacyScore:
+    def score(self, guess: Estimator, truth: RealData) -> PrivacyScore:
         cosines = []
         for client, number, weights in _exposed(truth):
             real = truth.update(client, number)
@@ -61,7 +61,7 @@ def _estimate(observation: Observation, client: str, number: int) -> Weights | N
     return {name: (total * change[name] - scale * delta) / weight for name, delta in without.change().items()}
 
 
-def _exposed(truth: GroundTruth) -> Iterator[tuple[str, int, dict[str, float]]]:
+def _exposed(truth: RealData) -> Iterator[tuple[str, int, dict[str, float]]]:
     """For each sum and each victim that it lacks, yield the nearest round with the same clients and that victim."""
     rounds: dict[frozenset[str], dict[int, dict[str, float]]] = {}
     for number, sums in truth.sums.items():

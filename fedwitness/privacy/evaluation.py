@@ -11,7 +11,7 @@ import numpy as np
 
 from fedwitness.attacks.campaign import AttackFailed, Campaign
 from fedwitness.attacks.checks import require
-from fedwitness.attacks.privacy.base import GroundTruth, PrivacyAttack, PrivacyScore
+from fedwitness.attacks.privacy.base import PrivacyAttack, PrivacyScore, RealData
 from fedwitness.attacks.privacy.model import ObservedModel
 from fedwitness.attacks.privacy.observation import Observation
 from fedwitness.fl_nodes.events import Emit
@@ -44,6 +44,7 @@ def run_privacy_attacks(experiment: Experiment, folder: RunFolder, emit: Emit) -
         for (campaign, attack), column in zip(attacks, column_names(attacks), strict=True):
             name, observer = public_name(campaign.name), observer_name(attack)
             score, prepared = PrivacyScore(None, None, _NO_VICTIM), run.prepare(campaign, attack)
+            is_blind = bool(prepared and not any(one.updates for one in prepared[0].rounds))
             with _blaming(name, "infer"):
                 guess = prepared and attack.infer(prepared[0])
             with _blaming(name, "score"):
@@ -60,7 +61,7 @@ def run_privacy_attacks(experiment: Experiment, folder: RunFolder, emit: Emit) -
                     control=_finite(score.control),
                     value_is=attack.metric,
                     control_is=attack.control,
-                    detail=score.detail + _NO_UPDATE * bool(prepared and not _holds_an_update(prepared[0])),
+                    detail=(score.detail + _NO_UPDATE * is_blind).strip(),
                 )
             results.attacks.append(result)
             emit(PrivacyAttackScored(name=name, observer=observer, value=result.value, control=result.control))
@@ -77,7 +78,7 @@ class FinishedRun:
         self._model = ObservedModel(engine, objective_of(experiment.scenario), experiment.data)
         self._real_updates = RealUpdates(experiment, timeline, engine, scratch)
 
-    def prepare(self, campaign: Campaign, attack: PrivacyAttack) -> tuple[Observation, GroundTruth] | None:
+    def prepare(self, campaign: Campaign, attack: PrivacyAttack) -> tuple[Observation, RealData] | None:
         """Return what the attack is given and what it is scored against, or None if there is nothing to score."""
         experiment, timeline, member = self._experiment, self._timeline, member_of(attack)
         # Not by the entry's place, so that observers with the same holdings get the same result.
@@ -135,10 +136,6 @@ def _blaming(name: str, method: str) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         raise AttackFailed(f"attack {name} failed in {method}: {type(error).__name__}: {error}") from error
-
-
-def _holds_an_update(observation: Observation) -> bool:
-    return any(one.updates for one in observation.rounds)
 
 
 def _finite(value: float | None) -> float | None:

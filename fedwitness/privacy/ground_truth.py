@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from fedwitness.attacks.privacy.base import GroundTruth
+from fedwitness.attacks.privacy.base import RealData
 from fedwitness.attacks.privacy.observation import Records
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.secure.steps import result_of
@@ -36,7 +36,7 @@ def ground_truth(
     rounds: Sequence[Round],
     real_update: Callable[[str, int], Weights],
     rng: np.random.Generator,
-) -> tuple[GroundTruth, Records] | None:
+) -> tuple[RealData, Records] | None:
     """Return the truth and the shuffled candidates, or None if no held-out record is like a training record."""
     data = experiment.data
     trained, held_out = (records_of(experiment, victims, part) for part in ("train", "test"))
@@ -58,7 +58,7 @@ def ground_truth(
     candidates = Records.joined([members, held_out])[order]
     have, want = Counter(kinds := strata(held_out)), Counter(strata(trained))
     groups = {kind: number for number, kind in enumerate(have)}
-    truth = GroundTruth(
+    truth = RealData(
         trained=trained,
         held_out=held_out,
         held_out_weights=np.array([want[kind] / have[kind] for kind in kinds]),

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from fedwitness.attacks.base import UPDATE_HOOKS
 from fedwitness.attacks.campaign import Campaign
 from fedwitness.attacks.privacy.base import PrivacyAttack
 from fedwitness.attacks.privacy.model import ObservedModel
@@ -17,6 +16,7 @@ from ..experiment.experiment import Experiment
 from ..experiment.training import objective_of
 from ..plugins.files import public_name
 from .entries import member_of, privacy_attacks, victims_of
+from .real_updates import ALTERING_HOOKS
 
 # A fork inherits the job, which cannot be pickled.
 _jobs: list[Callable[[], None]] = []
@@ -62,7 +62,7 @@ def _check_settings(experiment: Experiment, campaign: Campaign, attack: PrivacyA
         raise BadSetting("clients", "the victims have no test samples, which the attack's control needs")
     if scenario.secure_aggregation:
         replayed = set(scenario.client_ids) if attack.needs_real_updates else {member}
-        for other in experiment.campaigns_with(UPDATE_HOOKS):
+        for other in experiment.campaigns_with(ALTERING_HOOKS):
             if changed := other.targets & replayed:
                 problem = f"it needs the real update of {min(changed)}, which secure aggregation does not store"
                 raise BadSetting("", f"{problem}, and which cannot be trained again under {public_name(other.name)}")

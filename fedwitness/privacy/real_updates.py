@@ -17,6 +17,9 @@ from ..experiment.experiment import Experiment
 from ..runs.timeline import Timeline
 from .observing import difference
 
+#: Under these hooks, what a client added to a sum is not what honest training gives again.
+ALTERING_HOOKS = (*UPDATE_HOOKS, "attack_vector", "attack_shown_settings")
+
 
 class RealUpdates:
     """Reads a client's model or, as secure aggregation stores none, trains it again. `scratch` keeps the results."""
@@ -35,7 +38,7 @@ class RealUpdates:
             return difference(model, self._start_of(one), self._timeline.task)
         if client not in one.keys:
             raise ValueError(f"{client} made no update in round {number}")
-        if any(client in campaign.targets for campaign in self._experiment.campaigns_with(UPDATE_HOOKS)):
+        if any(client in campaign.targets for campaign in self._experiment.campaigns_with(ALTERING_HOOKS)):
             raise ValueError(f"{client} is under attack, so its update cannot be trained again")
         trainer = self._trainers.get(client) or self._trainers.setdefault(client, self._new_trainer(client))
         remembers = any(map(has_state, (trainer.algorithm, *trainer.defenses)))

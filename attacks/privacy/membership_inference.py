@@ -9,12 +9,15 @@ from .base import PrivacyAttack, PrivacyScore, RealData
 from .model import ObservedModel
 from .observation import Observation
 
+_LEAST_LOSS = 1e-12
+
 
 @dataclass(frozen=True)
 class MembershipInference(PrivacyAttack):
     """Tells whether a victim trained on a given record, by how far its updates lower the record's loss.
 
-    The drops of all rounds are added up. With the global models alone, that is the first loss less the last.
+    It adds up the drops of the loss's logarithm, since the loss itself has little left to drop once it is low. With the
+    global models alone, that is the first loss over the last.
 
     Source: Yeom et al., "Privacy Risk in Machine Learning: Analyzing the Connection to Overfitting", 2018.
     """
@@ -39,7 +42,7 @@ class MembershipInference(PrivacyAttack):
                 if len(records := candidates[rows]):
                     for sign, change in (1, None), (-1, update.change()):
                         model.load(start, change)
-                        drops[rows] += sign * model.losses(records.inputs, records.y)
+                        drops[rows] += sign * np.log(np.maximum(model.losses(records.inputs, records.y), _LEAST_LOSS))
         return drops
 
     def score(self, guess: NDArray[np.float64], truth: RealData) -> PrivacyScore:

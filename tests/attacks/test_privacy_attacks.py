@@ -2,11 +2,13 @@
 
 import json
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 
 import fedwitness
+from fedwitness.attacks.campaign import AttackFailed
 from fedwitness.attacks.privacy.membership_inference import MembershipInference
 from fedwitness.attacks.registry import ATTACKS
 from fedwitness.errors import BadSetting
@@ -17,8 +19,9 @@ from fedwitness.privacy.entries import privacy_attacks
 from fedwitness.privacy.evaluation import finished_run, run_privacy_attacks
 from fedwitness.runs.folder import RunFolder
 from fedwitness.sweeps.results import read_row
+from scripts.privacy_table import PROTECTIONS, SETTINGS, table
 from tests.support.in_process import TINY, play
-from tests.support.running import first_scenario, write
+from tests.support.running import ROOT, first_scenario, write
 
 NAMES = [name for name, attack in ATTACKS.items() if issubclass(attack, fedwitness.PrivacyAttack)]
 OBSERVERS = {
@@ -144,6 +147,28 @@ def test_rounds_that_repeat_give_away_the_missing_clients_update(tmp_path):
     keys = FAVOURABLE | {"secure_aggregation": True, "server": {"learning_rate": 1e-4}}
     (result,) = attack(play(tmp_path, **keys), [{"name": "sum-difference", "observer": "auditor"}], keys).attacks
     assert result.value > 0.9999 and result.control < 0.8
+
+
+def test_updates_that_do_not_repeat_give_an_error_and_no_score(secure):
+    other_draws = FAVOURABLE | {"secure_aggregation": True, "seed": 1}
+    with pytest.raises(AttackFailed, match="gave other updates when it was trained again"):
+        attack(secure, [{"name": "linear-recovery", "observer": "member"}], other_draws)
+
+
+def test_the_example_of_an_own_attack_beats_its_control(plain):
+    (result,) = attack(plain, [{"name": f"{ROOT}/examples/my_privacy_attack.py:MeanInput"}]).attacks
+    assert result.value > result.control + 0.1
+
+
+def test_the_table_has_a_line_for_each_observer_that_differs():
+    rows = [
+        {"setting": setting, "protection": protection, "accuracy": 0.5, "attack": name, "observer": observer}
+        | {"value": value + seed, "control": 0.25}
+        for setting, protection, name, seed in product(SETTINGS, PROTECTIONS, NAMES, (0, 0.1))
+        for observer, value in (("a", 0.5), ("b", 0.2), ("c", 0.5))
+    ]
+    expected = [["`linear-recovery`", "a, c", "0.550"], ["", "b", "0.250"], ["", "*control*", "0.250"]]
+    assert [line[:3] for line in table(rows)[3:6]] == expected
 
 
 def test_the_auc_counts_ties_half_and_compares_only_within_a_client_and_class(plain):

@@ -283,6 +283,8 @@ class CostMeasured(Event):
     seconds_training: float = 0
     seconds_upload: float = 0
     seconds_aggregation: float = 0
+    #: The digest of the masked vector that this upload was. A resumed round fetches only some of them again.
+    masked_sha256: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

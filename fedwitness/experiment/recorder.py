@@ -56,9 +56,11 @@ class Recorder:
         self._detection = DetectionRates(scenario, knows_attackers=not deployed)
         self._table = MetricsTable(folder.metrics, self.metric, self._detection.rates)
         self._rerouted: Counter[int] | None = Counter() if any(d.name == "reroute" for d in scenario.defenses) else None
-        self._lost_transfers: list[tuple[int, str, str]] = []
+        self._lost_transfers: set[tuple[int, str, str]] = set()
         self._skipped: dict[int, str] = {}
         self._costs: dict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(COSTS, 0))
+        self._masked_uploads: dict[int, dict[str, events.CostMeasured]] = defaultdict(dict)
+        self._costs_before_resume: dict[int, Counter[str]] = defaultdict(Counter)
         self._unknown_costs = dict.fromkeys(_CLIENTS_COSTS if deployed else ())
         self._privacy = PrivacySpent(scenario, deployed or self._stored_models)
         self._privacy_at_close: dict[str, Any] | None = None
@@ -99,10 +101,10 @@ class Recorder:
         match event:
             case events.ModelEvent() | events.PhasePublished():
                 pass  # Most events are these, so they skip the other cases.
+            case events.CostMeasured(masked_sha256=str(sha256)):
+                self._masked_uploads[event.round_id][sha256] = event
             case events.CostMeasured():
-                costs, spent = self._costs[event.round_id], vars(event)
-                for name in spent.keys() & costs.keys():
-                    costs[name] += spent[name]
+                self._add_costs(event)
             case events.AttackActed():
                 self._truth.add(event)
             case events.RoundScored() if event.round not in self._table:  # A resume in round 1 scores round 0 again.
@@ -114,8 +116,8 @@ class Recorder:
             case events.FetchRerouted() if self._rerouted is not None:
                 self._rerouted[event.round_id] += 1
             case events.ClientExcluded() | events.ClientDeclined() if event.reason in _LOST_TRANSFER_REASONS:
-                self._lost_transfers.append((event.round_id, event.node_id, event.reason))
-            case events.SumOpened() | events.UpdateClipped() | events.ClientWithdrew() | events.ClientDeclined():
+                self._lost_transfers.add((event.round_id, event.node_id, event.reason))
+            case events.SumOpened() | events.UpdateClipped() | events.ClientDeclined() | events.RefusalNoticed():
                 self._secure.add(event)
             case events.TaskCreated() if event.secure:
                 self._secure.terms = dict(event.secure)
@@ -184,16 +186,35 @@ class Recorder:
             return None
         return [entry.record for entry in timeline.entries]
 
+    def _add_costs(self, event: events.CostMeasured) -> None:
+        costs, spent = self._costs[event.round_id], vars(event)
+        for name in spent.keys() & costs.keys():
+            costs[name] += spent[name]
+
     def _forget_from(self, round_id: int) -> None:
-        """Drop what is known of a round that runs again, since it emits its events again."""
+        """Drop what is known of a round that runs again, since it emits its events again.
+
+        A secure round goes on from its last step, so what became of its uploads is kept.
+        """
         self._facts["resumed_in"] = [*self._facts.get("resumed_in", []), min(round_id, self._scenario.rounds)]
-        self._truth.forget_from(round_id)
-        self._lost_transfers = [lost for lost in self._lost_transfers if lost[0] < round_id]
+        if self._secure.terms:  # It may close before its clients have fetched and trained again.
+            self._costs_before_resume[round_id] |= Counter(self._costs[round_id])
+        else:
+            self._truth.forget_from(round_id)
+            self._lost_transfers = {lost for lost in self._lost_transfers if lost[0] < round_id}
         self._detection.forget_from(round_id)
         for by_round in self._costs, self._skipped, self._rerouted or {}:
             by_round.pop(round_id, None)
 
     def _record_round(self, event: events.RoundScored) -> None:
+        for name, value in self._costs_before_resume.pop(event.round, Counter()).items():
+            self._costs[event.round][name] = max(value, self._costs[event.round][name])
+        for upload in self._masked_uploads.pop(event.round, {}).values():
+            self._add_costs(upload)
+        if self._secure.terms:  # After a resume, a transfer that had failed may have worked.
+            self._lost_transfers -= {t for t in self._lost_transfers if t[0] == event.round and t[1] in event.included}
+        if bounded := self._secure.max_norm_applied(event):
+            self._detection.add(bounded)
         costs = self._costs.pop(event.round, None) or dict.fromkeys(COSTS, 0)
         costs["seconds_evaluation"] = event.seconds_evaluation
         row: Row = {

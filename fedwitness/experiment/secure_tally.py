@@ -4,23 +4,21 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedwitness.chaincode.records import RULE_REASONS
 from fedwitness.fl_nodes import events
+from fedwitness.fl_nodes.algorithms.secure.sums import TOO_LONG
 
 from ..runs.results import first_few
 
-_FIXES = {
-    "too-few-to-sum": "Ask more clients in a round, or lower secure_aggregation.groups or .min_clients.",
-    "not-unmasked": "If clients dropped out, raise server.round_timeout or secure_aggregation.max_attempts. "
-    "The audit shows whether a node cheated.",
-}
-SecureEvent = events.SumOpened | events.UpdateClipped | events.ClientWithdrew | events.ClientDeclined
+_RAISE_CLIP = "Raise secure_aggregation.clip, or lower clients.learning_rate."
+SecureEvent = events.SumOpened | events.UpdateClipped | events.ClientDeclined | events.RefusalNoticed
 
 
 @dataclass
 class _RoundTally:
     rounding_errors: dict[str, float] = field(default_factory=dict)
     clipped: dict[str, int] = field(default_factory=dict)
-    #: What each client that declined as `out-of-range` said.
+    #: What each client that declined as `out-of-range` said. A deployed server does not hear that.
     out_of_range: dict[str, str] = field(default_factory=dict)
     too_coarse: set[str] = field(default_factory=set)
 
@@ -48,7 +46,9 @@ class SecureTally:
                 self._rounds[event.round_id].clipped[event.node_id] = event.values
             case events.ClientDeclined(reason="out-of-range") if self.terms:
                 self._rounds[event.round_id].out_of_range[event.node_id] = event.detail
-            case events.ClientWithdrew(reason="too-coarse"):
+            case events.RefusalNoticed(reason="out-of-range") if self.terms:
+                self._rounds[event.round_id].out_of_range.setdefault(event.node_id, "")
+            case events.RefusalNoticed(reason="too-coarse"):
                 self._rounds[event.round_id].too_coarse.add(event.node_id)
 
     def close_round(self, event: events.RoundScored) -> None:
@@ -56,6 +56,15 @@ class SecureTally:
             self._exclusions[event.round] = Counter(event.excluded.values())
             if event.skipped and not self._rounds[event.round].rounding_errors:
                 self.without_sum.append(event.round)
+
+    def max_norm_applied(self, event: events.RoundScored) -> events.RuleApplied | None:
+        """Return what `max_norm` decided in a round, as any filter's event would say it."""
+        if not (self.terms and self.terms["max_norm"] and event.round):
+            return None
+        ruled_out = [client for client, why in event.excluded.items() if why.startswith(RULE_REASONS)]
+        rejected = [client for client in ruled_out if event.excluded[client] == f"filtered:{TOO_LONG}"]
+        seen = [*event.included, *ruled_out]
+        return events.RuleApplied(round_id=event.round, label=TOO_LONG, seen=seen, rejected=rejected, filters=True)
 
     def summary(self) -> dict[str, Any] | None:
         """Return `secure_aggregation` of summary.json."""
@@ -83,12 +92,13 @@ class SecureTally:
         if clipped := sum(sum(one.clipped.values()) for one in rounds.values()):
             warnings.append(
                 f"Secure aggregation clipped {clipped:,} of the updates' values to ±{clip:g}: {cases('clipped')}. "
-                "Raise secure_aggregation.clip, or lower clients.learning_rate."
+                + _RAISE_CLIP
             )
         if said := [one.out_of_range[node] for one in rounds.values() for node in sorted(one.out_of_range)]:
+            fix = f"In the first case, {said[0]}." if said[0] else _RAISE_CLIP
             warnings.append(
                 f"Clients declined as out-of-range, since a sum could not hold their updates: {cases('out_of_range')}. "
-                f"In the first case, {said[0]}."
+                + fix
             )
         if coarse := cases("too_coarse"):
             warnings.append(
@@ -101,10 +111,20 @@ class SecureTally:
                 f"Rounds that left the model unchanged, since no sum could be opened: {skipped}. "
                 f"A sum needs {self.terms['min_clients']} clients that stay to its end."
             )
-        for reason, fix in _FIXES.items():
+        for reason, fix in _fixes(self.terms).items():
             if lost := [f"{counts[reason]} in round {n}" for n in rounds if (counts := self._exclusions[n])[reason]]:
                 warnings.append(f"Updates that were trained but lost as {reason}: {first_few(lost)}. {fix}")
         return warnings
+
+
+def _fixes(terms: dict[str, Any]) -> dict[str, str]:
+    """Return what helps against each reason for which a group's sum stays closed."""
+    lowered = [f"secure_aggregation.{key}" for key, least in (("groups", 1), ("min_clients", 2)) if terms[key] > least]
+    return {
+        "too-few-to-sum": f"Have more clients take part in a round{''.join(f', or lower {key}' for key in lowered)}.",
+        "not-unmasked": "If clients dropped out, raise server.round_timeout or secure_aggregation.max_attempts. "
+        "The audit shows whether a node cheated.",
+    }
 
 
 def _counts(reasons: Counter[str]) -> str:

@@ -93,4 +93,7 @@ class Node(Generic[Process]):
         if about["role"] == "global":
             self.emit(CostMeasured(round_id=round_id, seconds_download=seconds, bytes_download=file.size))
         else:
-            self.emit(CostMeasured(round_id=round_id, seconds_upload=seconds, bytes_upload=file.size))
+            masked = file.sha256 if isinstance(record, Masked) else None
+            self.emit(
+                CostMeasured(round_id=round_id, seconds_upload=seconds, bytes_upload=file.size, masked_sha256=masked)
+            )

@@ -93,8 +93,19 @@ def test_a_round_that_runs_again_counts_once(played, tmp_path):
     clipped = events.UpdateClipped(node_id="client-0", round_id=4, values=7)
     *earlier, last = (event for event in played.events if isinstance(event, events.RoundScored | events.TaskCreated))
     recorder = Recorder(RunFolder(tmp_path), played.scenario)
-    recorder.catch_up([*earlier, clipped, events.Resumed(round_id=4), clipped, last])
-    assert recorder.write_summary("completed", 1.0)["secure_aggregation"]["clipped_values"] == 7
+    once, twice = (events.CostMeasured(round_id=4, bytes_upload=10, masked_sha256=digest) for digest in "ab")
+    download = events.CostMeasured(round_id=4, bytes_download=5)
+    recorder.catch_up([*earlier, download, clipped, once, twice, events.Resumed(round_id=4), clipped, twice, last])
+    summary = recorder.write_summary("completed", 1.0)
+    assert summary["secure_aggregation"]["clipped_values"] == 7
+    assert (summary["costs"]["bytes_download"], summary["costs"]["bytes_upload"]) == (5, 20)
+
+
+def test_a_filter_of_groups_has_the_honest_members_as_false_positives(tmp_path):
+    attacks = [{"name": "scale", "clients": ["client-0"], "factor": 20}]
+    keys = KEYS | {"rounds": 1, "attacks": attacks, "secure_aggregation": {"groups": 2, "max_norm": 1}}
+    (row,) = recorded(play(tmp_path, **keys)).metrics
+    assert (row["max-norm_true_positive_rate"], row["max-norm_false_positive_rate"]) == (1, 2 / 5)
 
 
 def test_the_rounding_error_is_a_bound_and_clipping_is_told(tmp_path):

@@ -1,4 +1,4 @@
-"""What the debugger may do with a secure run: it works on whole groups, and never takes a sum apart."""
+"""Keeps the debugger to whole groups in a secure run."""
 
 from fedwitness.fl_nodes.history import Round
 

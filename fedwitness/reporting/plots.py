@@ -53,6 +53,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Plot:
+    """Base of the plots. `name` is that of its file."""
+
     name: str
     title: str
 

@@ -49,6 +49,8 @@ def read_script(path: Path) -> list[tuple[str, str]]:
 
 
 class Shell(cmd.Cmd):
+    """Runs the commands. The docstring of each `do_` method is its help."""
+
     prompt = "(fedwitness) "
 
     def __init__(self, debugger: Debugger, scenario: Path | None) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from ..learning.engine import Hyperparameters
-from .accounting import NoisySteps, noise_for
+from .accounting import NoisySteps, epsilon_of, noise_for
 from .base import Defense, RuleContext, Updates, Vector
 from .geometry import clip_rows, gaussian, norm, norms, shrinkage
 
@@ -50,9 +50,16 @@ class GaussianMechanism(Defense):
         return NoisySteps(count, self.noise(rounds * count, sample_rate), sample_rate)
 
     def noise(self, count: int, sample_rate: float = 1.0) -> float:
-        """Return the noise multiplier: the given one, or the least that meets the target over `count` noisy sums."""
-        if self.noise_multiplier or self.epsilon is None:
+        """Return the noise multiplier: the given one, or the least that meets the target over `count` noisy sums.
+
+        A task may declare both. Its noise then counts only if it meets its target, so an audit's replay checks that.
+        """
+        if self.epsilon is None:
             return self.noise_multiplier or DEFAULT_NOISE
+        if given := self.noise_multiplier:
+            spent = epsilon_of(NoisySteps(count, given, sample_rate), delta=self.delta)
+            if spent <= self.epsilon * (1 + 1e-6):
+                return given
         return noise_for(self.epsilon, self.delta, count, sample_rate)
 
 

@@ -14,7 +14,7 @@ from fedwitness.experiment.tallies import PrivacySpent
 from fedwitness.fl_nodes.defenses.accounting import NoisySteps, epsilon_of, noise_for
 from fedwitness.fl_nodes.defenses.base import RuleFailed
 from fedwitness.fl_nodes.defenses.budget import PrivacyBudget
-from fedwitness.fl_nodes.defenses.privacy import ClientDp, DpSgd
+from fedwitness.fl_nodes.defenses.privacy import ClientDp, DpSgd, ServerDp
 from fedwitness.fl_nodes.events import ignore
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.nodes.trainer import Assignment, Trainer
@@ -150,6 +150,11 @@ def test_server_dp_declares_its_calibrated_noise_and_allows_post_processing(tmp_
     assert first_update(played).std() == pytest.approx(noise / 3 / 2, rel=0.01)
     secret = write(tmp_path / "secret", Experiment(played.scenario, ignore).secret)
     assert fedwitness.audit(played.folder, rules=played.scenario.rules, secret=secret).verdict == "valid"
+
+
+def test_a_declared_noise_that_misses_the_declared_target_is_not_what_an_audit_replays():
+    needed = noise_for(1, 1e-5, 10)
+    assert [ServerDp(noise_multiplier=given, epsilon=1).noise(10) for given in (0.1, 2 * needed)] == [needed, 2 * needed]
 
 
 def test_a_resolved_scenario_holds_the_noise_as_earlier_releases_did_or_else_the_target():

@@ -154,7 +154,10 @@ def test_server_dp_declares_its_calibrated_noise_and_allows_post_processing(tmp_
 
 def test_a_declared_noise_that_misses_the_declared_target_is_not_what_an_audit_replays():
     needed = noise_for(1, 1e-5, 10)
-    assert [ServerDp(noise_multiplier=given, epsilon=1).noise(10) for given in (0.1, 2 * needed)] == [needed, 2 * needed]
+    assert [ServerDp(noise_multiplier=given, epsilon=1).noise(10) for given in (0.1, 2 * needed)] == [
+        needed,
+        2 * needed,
+    ]
 
 
 def test_a_resolved_scenario_holds_the_noise_as_earlier_releases_did_or_else_the_target():

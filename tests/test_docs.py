@@ -53,7 +53,7 @@ def test_a_documented_scenario_runs(page, number, tmp_path):
     assert (result.audit.verdict, result.summary["warnings"]) == ("valid", [])
 
 
-@pytest.mark.parametrize("page", ["attacks", "plug-ins", "scenarios", "sweeps", "tutorial-attack"])
+@pytest.mark.parametrize("page", ["attacks", "plug-ins", "scenarios", "secure-attacks", "sweeps", "tutorial-attack"])
 def test_a_pages_first_scenario_is_accepted(page, tmp_path):
     save_named_examples(f"docs/{page}.md", tmp_path)
     scenario = write(tmp_path / "s.yaml", examples(f"docs/{page}.md", "yaml")[0])

@@ -213,4 +213,4 @@ def test_a_whole_run_with_silences_the_gateway_and_an_eavesdropper(run):
     assert [(act["node_id"], act["action"]) for act in acts[4]] == [(client, "shown-settings") for client in OTHERS]
     assert [act["action"] for act in acts[5]] == ["read", "read-masked"]
     assert result.audit.verdict == "valid"
-    assert all("left the model unchanged" in warning for warning in result.summary["warnings"])
+    assert [warning for warning in result.summary["warnings"] if "no attack caused" in warning] == []

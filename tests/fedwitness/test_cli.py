@@ -108,7 +108,8 @@ def test_what_a_plug_in_prints_stays_out_of_the_json(tmp_path):
 def test_list_gives_the_paper_of_each_rule_and_attack_on_learning():
     listed = json.loads(cli("list", "--json").stdout)
     without = {e["name"] for kind in ("attacks", "aggregators", "defenses") for e in listed[kind] if not e["paper"]}
-    assert without == {*ON_THE_EXCHANGE, *SIDE_DOORS, "reroute", "quarantine"} - {"nlafl"}
+    on_sums = "false-sum", "isolate-client", "bad-shares", "junk-vector", "drop-out"
+    assert without == {*ON_THE_EXCHANGE, *SIDE_DOORS, *on_sums, "reroute", "quarantine"} - {"nlafl"}
 
 
 def test_list_names_the_attacks_with_their_parameters():

@@ -79,6 +79,8 @@ def _require_summed(round: Round, context: AuditContext) -> None:
 
 def _replay(round: Round, context: AuditContext) -> Iterator[Finding]:
     server, (closing, at), replay = context.task.node_id, closing_of(round), context.replays.aggregation
+    if all(tensor.buffer for tensor in context.task.model.tensors):
+        raise CannotReplay("the task's model has no tensor that is trained")
     load = partial(_load, round, context)
     outcome = replay.run(lambda strategy: strategy.replay(round, load, context.sums(round)), _fingerprint)
     if misreported := _misreported_client(outcome, closing):

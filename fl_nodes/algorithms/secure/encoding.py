@@ -13,7 +13,7 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from fedwitness.chaincode.records import Figure, MaskKey, SecureAggregation, Task, Tensor
+from fedwitness.chaincode.records import Dtype, Figure, MaskKey, SecureAggregation, Task, Tensor
 
 from ...weights import UnusableModel, Weights, first_non_finite, flatten, size_limit
 from .primitives import Words
@@ -56,12 +56,16 @@ class Layout:
     @cached_property
     def masked_tensors(self) -> list[Tensor]:
         """What the file of a masked vector holds. Its integers are to be read as unsigned."""
-        return [Tensor(name="masked", shape=[self.words], dtype="int32", buffer=False)]
+        return self._vector("masked", "int32")
 
     @cached_property
     def sum_tensors(self) -> list[Tensor]:
         """What the file of a sum holds. Its integers are to be read as unsigned."""
-        return [Tensor(name="sum", shape=[self.words], dtype="int64", buffer=False)]
+        return self._vector("sum", "int64")
+
+    def _vector(self, name: str, dtype: Dtype) -> list[Tensor]:
+        # Not validated: a hostile task may declare more values than any file can hold, and an audit must go on.
+        return [Tensor.model_construct(name=name, shape=[self.words], dtype=dtype, buffer=False)]
 
     @cached_property
     def largest_vector(self) -> int:

@@ -17,15 +17,15 @@ def check_all(tmp_path, consortium, seeds):
     return seen
 
 
-def test_cheats_are_proved_and_no_honest_node_or_small_sum_is(tmp_path, consortium):
-    seen = check_all(tmp_path, consortium, range(80))
+def test_only_cheats_are_proved_and_no_small_sum_is_opened(tmp_path, consortium):
+    seen = check_all(tmp_path, consortium, range(70))
     assert min(seen[what] for what in ("exact sums", "forks", "tampered", "valid", "invalid")) >= 10
     assert seen["wrong-sum"] >= 3
 
 
 @pytest.mark.slow
 def test_many_more_schedules(tmp_path, consortium):
-    assert check_all(tmp_path, consortium, range(80, 600))["wrong-sum"] >= 30
+    assert check_all(tmp_path, consortium, range(70, 600))["wrong-sum"] >= 30
 
 
 def test_the_judge_finds_the_sum_of_a_client_that_keeps_no_floor(tmp_path, consortium, monkeypatch):

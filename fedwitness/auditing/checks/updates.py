@@ -18,6 +18,7 @@ from fedwitness.fl_nodes.defenses.faults import (
     Claim,
     Localiser,
     Verdict,
+    has_gradient_noise,
     with_stale_variates,
 )
 from fedwitness.fl_nodes.defenses.traces import rounding_error, values_moved
@@ -61,6 +62,7 @@ class UpdatesCheck(Check):
         "stale-update",
         "needs-classes",
         "stale-variates",
+        "gradient-noise",
     )
     covers = (records.LocalModel,)
 
@@ -111,6 +113,9 @@ class UpdatesCheck(Check):
                 f"The targets are {targets}, not classes, so updates were judged by their size and not their direction."
             )
             yield Location().note("needs-classes", None, message)
+        if has_gradient_noise(context.task) and not context.task.secure:
+            message = "Under dp-sgd an update is mostly noise, so updates were judged only for being long or empty."
+            yield Location().note("gradient-noise", None, message)
         if rounds := self._rounds_with_stale_variates:
             yield Location().note("stale-variates", None, f"{STALE_VARIATES} This concerns {rounds} of the rounds.")
         empty, long, faulty = (pattern.suspicions() for pattern in self._by_signal.values())

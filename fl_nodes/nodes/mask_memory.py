@@ -52,7 +52,10 @@ class MaskMemory:
     def remember(self, memory: Memory) -> None:
         with open(self._file, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(memory.model_dump_json().encode() + b"\n")
-            file.flush()
+
+    def sync(self) -> None:
+        """Wait until all that was remembered is on the disk. No reply may be sent before that."""
+        with self._file.open("rb") as file:
             os.fsync(file.fileno())
 
     def forget(self) -> None:

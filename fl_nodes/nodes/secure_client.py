@@ -46,6 +46,10 @@ class Masking:
 
     def send(self, reply: records.Reply) -> None:
         node = self.node
+        try:
+            self.memory.sync()  # Here, so that the clients of a process wait for the disk side by side.
+        except FileNotFoundError:
+            return  # It has gone on to a later round.
         node.emit(PhasePublished.of(reply))
         try:
             try:

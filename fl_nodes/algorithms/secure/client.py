@@ -32,7 +32,7 @@ class Memory(records.Strict):
 
 
 class Storage(Protocol):
-    """Where a client keeps what must outlast a crash."""
+    """Where a client keeps what must outlast a crash. Its owner syncs it before it sends a reply."""
 
     def remember(self, memory: Memory) -> None: ...
 

@@ -82,7 +82,7 @@ def test_no_way_of_isolating_a_client_opens_its_seed(tmp_path):
         tmp_path,
         ({"name": "isolate-client", "how": "roster"}, alone("absent"), [quorum]),
         ({"name": "isolate-client", "how": "sum"}, alone("dropped-out"), [quorum]),
-        ({"name": "isolate-client", "how": "recover"}, {"client-1": "dropped-out"}, []),
+        ({"name": "isolate-client", "how": "recover"}, {"client-1": "dropped-out"}, [("server", "wrong-recovery")]),
         ({"name": "inconsistent-models"}, declined, []),
         ({"name": "isolate-client", "how": "retry"}, {}, []),
     )

@@ -63,6 +63,7 @@ def test_a_clean_task_needs_no_vector_and_unmasks_each_sum_once(new_task, monkey
         ({"server roster": [None, "give-up"], "client-0 sum": "silent"}, "abandoned-sum"),
         ({"server recover": "give-up", "client-0 unmask": "silent"}, "abandoned-sum"),
         ({"server recover": "ask-nobody", "client-0 unmask": "silent"}, "abandoned-sum"),
+        ({"server recover": "ask-outsider", "client-0 unmask": "silent"}, "wrong-recovery"),
         ({"server result": "give-up"}, "abandoned-sum"),
         ({"server result": "false-seed"}, "wrong-aggregate"),
         ({"server close": "other-model"}, "wrong-aggregate"),

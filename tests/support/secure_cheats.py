@@ -29,6 +29,7 @@ OF_THE_SERVER = dict.fromkeys((*FALSE_SUMS, "overflow"), "wrong-sum") | {
     "retry": "abandoned-sum",
     "give-up": "abandoned-sum",
     "ask-nobody": "abandoned-sum",
+    "ask-outsider": "wrong-recovery",
     "false-seed": "wrong-aggregate",
     "babble": None,
     "fork": None,
@@ -148,6 +149,8 @@ def by_server(task, act, due, steps):
             return records.Result(**fields, seeds={})
         case "ask-nobody", "recover":
             return records.RecoverRequest(**fields, missing=[])
+        case "ask-outsider", "recover":
+            return records.RecoverRequest(**fields, missing=[*due.missing, "nobody"])
         case "false-seed", "result" if due.seeds:
             return due.model_copy(update={"seeds": due.seeds | {due.clients[0]: JUNK}})
         case "babble", _:

@@ -41,6 +41,7 @@ class SecureStepsCheck(Check):
         "false-exclusion",
         "unconfirmed-sum",
         "abandoned-sum",
+        "wrong-recovery",
         "wrong-aggregate",
         "absent-with-record",
     )
@@ -115,6 +116,9 @@ def _check_decision(signed: Signed[records.Request], before: Sequence[PhaseStep]
     elif isinstance(request, records.RosterRequest) and before and not request.excluded:
         yield at.proof("abandoned-sum", server, f"{server} dropped a sum and began again, yet excluded nobody.")
     elif isinstance(request, records.RecoverRequest):
+        if outsiders := set(request.missing).difference(request.clients):
+            message = f"{server} asked for shares of the seed of {some_names(outsiders)}, who is not in the sum."
+            yield at.proof("wrong-recovery", server, message)
         if unasked := set(request.clients).difference(known_seeds(before, terms.min_clients)[0], request.missing):
             message = f"{server} lacked the seed of {some_names(unasked)}, and did not ask for its shares."
             yield at.proof("abandoned-sum", server, message)

@@ -1,7 +1,8 @@
 """The contract's read-only methods. Only a task's members may call them."""
 
+import json
 from collections.abc import Callable
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field
@@ -12,6 +13,8 @@ from .refusal import Refusal, parse
 from .state import Parts, State, TaskState, membership_keys
 
 PAGE_SIZE = 1000
+# A confirmation grows with the floor, so that a thousand of them may not fit in one reply.
+PAGE_BYTES = 8 * 2**20
 
 
 class TaskQuery(records.Strict):
@@ -83,10 +86,13 @@ def _metadata_get(task: TaskState, query: MetadataQuery, caller: str) -> dict[st
     else:
         place = takewhile(lambda part: part is not None, (query.round_id, query.group, query.step))
         prefix = "phase" if is_phase else "record", *cast(Parts, place)
-        page = list(islice(task.scan(*prefix, after=query.bookmark or ""), PAGE_SIZE))
-        found = [stored for _, stored in page]
-        if len(page) == PAGE_SIZE:
-            bookmark = page[-1][0]
+        found, size = [], 0
+        for key, stored in task.scan(*prefix, after=query.bookmark or ""):
+            found.append(stored)
+            size += len(json.dumps(stored)) if is_phase else 0
+            if len(found) == PAGE_SIZE or size >= PAGE_BYTES:
+                bookmark = key
+                break
     envelopes = [stored["envelope"] for stored in found if stored]
     return {"records": list(filter(query.matches, envelopes)), "bookmark": bookmark}
 

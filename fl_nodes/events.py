@@ -237,6 +237,14 @@ class ExclusionNoticed(NodeEvent):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AdmissionNoticed(NodeEvent):
+    """A client has read on the ledger that the server admitted `node_id`."""
+
+    kind = "admitted"
+    public_key: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class GatewayLost(NodeEvent):
     """A client could not reach the ledger's gateway, and gives up the round."""
 

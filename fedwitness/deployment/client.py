@@ -138,7 +138,7 @@ def _await_task(
         calls.here()  # So that the server logs it.
         raise floor_error(why, config.floor)
     status.log(describe_protection(view.task))
-    status.log(describe_members(view.members()))
+    status.log(describe_members(view.roster.clients))
     return view
 
 
@@ -188,7 +188,7 @@ def _client(
     model = TaskModel(lambda: engine, data, task.model.tensors)
     budget = PrivacyBudget(config.own_state / "privacy-budget.json", defenses, task.rounds, len(samples[0]), status.log)
     setup = ClientSetup(scenario, view, model, algorithm, defenses, state, secret=secrets.token_hex(32), budget=budget)
-    node = Node(gateway, exchange, config.address, store, emit, DeployedClient())
+    node = Node(gateway, exchange, config.address, store, emit, DeployedClient(config.peers))
     return build_client(setup, node, lambda: samples), learner
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedwitness.chaincode.records import Name, Task
 from fedwitness.network.consortium import SERVER
@@ -29,10 +29,11 @@ from ..scenarios.schema import (
 )
 from ..scenarios.training_checks import check_deployed_training
 from ..settings.groups import Group
-from ..settings.section import host_and_port
+from ..settings.section import host_and_port, listed
 from ..settings.yaml_text import read_yaml_file
 
 Address = Annotated[str, Field(max_length=256), AfterValidator(host_and_port)]
+Fingerprint = Annotated[str, Field(pattern=r"^[0-9a-f]{4}(-[0-9a-f]{4}){7}$")]
 
 
 class RoleConfig(Group):
@@ -95,7 +96,7 @@ class Applicant(RoleConfig):
     """A role that the task's owner must admit."""
 
     mailbox: FilePath = "."
-    owner: Annotated[str, Field(pattern=r"^[0-9a-f]{4}(-[0-9a-f]{4}){7}$")] | None = None
+    owner: Fingerprint | None = None
 
 
 class GatewayConfig(Applicant):
@@ -136,6 +137,7 @@ class ClientConfig(NodeConfig, Applicant):
     share: Share | None = None
     fetch_timeout: Seconds = 10.0
     secure_aggregation: Secure = SecureAggregation()
+    peers: Annotated[list[Fingerprint], BeforeValidator(listed), Field(min_length=1)] | None = None
 
     @property
     def floor(self) -> int:
@@ -145,6 +147,10 @@ class ClientConfig(NodeConfig, Applicant):
     def scenario(self) -> Scenario:
         if self.secure_aggregation and (keys := self.secure_aggregation.model_fields_set - {"min_clients"}):
             raise BadSetting(f"secure_aggregation.{min(keys)}", "only the server sets this. A client has min_clients.")
+        if self.peers and not self.secure_aggregation:
+            raise BadSetting(
+                "peers", "these are the silos that it shares a secure sum with, and it has turned that off"
+            )
         if self.share and self.share.number >= self.share.of:
             raise BadSetting("share.number", f"the shares of {self.share.of} are numbered 0 to {self.share.of - 1}")
         if not self.share and isinstance(self.data, dict) and "partition" in self.data:

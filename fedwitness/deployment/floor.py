@@ -22,7 +22,7 @@ def mismatch(floor: int, terms: records.SecureAggregation | None) -> bytes | Non
 def mismatch_on_ledger(config: ClientConfig, view: TaskView, gateway: GatewayClient) -> bytes | None:
     """Judge the task as its owner signed it. If the config is silent, a task that the client has joined goes on."""
     found = mismatch(config.floor, view.task.secure)
-    is_silent = "secure_aggregation" not in config.model_fields_set
+    is_silent = config.model_fields_set.isdisjoint(("secure_aggregation", "peers"))
     return None if found and is_silent and view.has_own_join(gateway) else found
 
 

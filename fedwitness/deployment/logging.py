@@ -1,12 +1,13 @@
 """Writes a deployed node's events to its log."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes import events
 from fedwitness.fl_nodes.events import Event
 
 from ..runs.results import format_number
+from .enrolment import fingerprint
 from .status import Status
 
 _MOST_NAMED = 50
@@ -35,9 +36,10 @@ def describe_protection(task: records.Task) -> str:
     return f"the task has secure aggregation: only sums of at least {terms.min_clients} clients are opened{groups}"
 
 
-def describe_members(clients: Sequence[str]) -> str:
-    more = f" and {len(clients) - _MOST_NAMED} more" if len(clients) > _MOST_NAMED else ""
-    return f"the task's clients are {', '.join(clients[:_MOST_NAMED])}{more}"
+def describe_members(keys: Mapping[str, str]) -> str:
+    named = [f"{client} ({fingerprint(keys[client])})" for client in records.in_node_order(keys)[:_MOST_NAMED]]
+    more = f" and {len(keys) - _MOST_NAMED} more" if len(keys) > _MOST_NAMED else ""
+    return f"the task's clients are {', '.join(named)}{more}"
 
 
 def log_event(event: Event, status: Status, metric: str) -> None:
@@ -74,6 +76,8 @@ def _message(event: Event) -> str | None:
             return f"leaves out {event.node_id} as {event.reason}: {event.detail}"
         case events.ClientDeclined():
             return f"declines, as {event.detail}"
+        case events.AdmissionNoticed():
+            return f"the server has admitted {event.node_id} ({fingerprint(event.public_key)})"
         case events.KeyPublished():
             return "has trained, and publishes its key"
         case events.PhasePublished() if event.phase in _PHASES:

@@ -1,6 +1,10 @@
 """The runtime of a deployed node, whose peers may be restarting."""
 
+from collections.abc import Collection
+
 from fedwitness.fl_nodes.nodes.runtime import ClientRuntime, Runtime
+
+from .enrolment import fingerprint
 
 
 class Deployed(Runtime):
@@ -9,4 +13,10 @@ class Deployed(Runtime):
 
 
 class DeployedClient(Deployed, ClientRuntime):
-    pass
+    """`peers` are the fingerprints of the only silos that it shares a sum with. None accepts every member."""
+
+    def __init__(self, peers: Collection[str] | None = None) -> None:
+        self._peers = peers
+
+    def accepts_peer(self, public_key: str) -> bool:
+        return self._peers is None or fingerprint(public_key) in self._peers

@@ -14,10 +14,10 @@ from ..runs.evidence_manifest import FileKind
 
 # A file that records name in several roles counts as the last of them here, which is the most revealing.
 _LEAST_TO_MOST_REVEALING: tuple[FileKind, ...] = (
+    "masked-vector",  # First, or a client could hide a file of the server's by naming it as its vector.
     "server-payload",
     "server-model",
     "scores",
-    "masked-vector",
     "disputed-vector",
     "sum",
     "frozen-tensors",

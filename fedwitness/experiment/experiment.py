@@ -33,7 +33,7 @@ from ..runs.folder import RunFolder
 from ..scenarios.privacy_checks import declared_defense
 from ..scenarios.rule_checks import build_rules, weighting_of
 from ..scenarios.schema import Scenario
-from ..scenarios.secure_checks import secure_terms
+from ..scenarios.secure_checks import check_model_size, secure_terms
 from ..settings.groups import PlugIn
 from .campaigns import campaign_of
 from .data import blamed_on, load_data, share_data
@@ -88,6 +88,7 @@ class Experiment:
         self.metrics = self._checked_metrics()
         sizes = [len(share.train) for share in self.shares.values()] + ([len(self.root)] if self.root else [])
         self.learner = Learner(scenario, self.data, will_fork=self.will_fork, client_sizes=sizes, source=source)
+        check_model_size(scenario, self.learner.spec.tensors)
         with blamed_on("algorithm"):
             self.payloads = declared_payloads(rules.algorithm, self.learner.spec.tensors)
 

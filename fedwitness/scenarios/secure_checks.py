@@ -1,5 +1,8 @@
 """Refuses before training what cannot run under secure aggregation, and gives a task its terms."""
 
+import math
+from collections.abc import Sequence
+
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.base import Algorithm
 from fedwitness.fl_nodes.defenses.base import Rule, has_step, require_majority
@@ -10,6 +13,8 @@ from fedwitness.fl_nodes.strategy import Rules
 from ..errors import BadSetting
 from .schema import Scenario
 
+# At 8 bytes each, they fit in the largest file.
+_MOST_WORDS = 500_000_000
 _DEFAULT_CLIP = 8.0
 # Gaussian noise passes this many deviations once in 10¹⁵ values.
 _DEVIATIONS = 8
@@ -30,6 +35,14 @@ def secure_terms(scenario: Scenario, rules: Rules) -> records.SecureAggregation 
         max_norm=settings.max_norm,
         max_attempts=settings.max_attempts,
     )
+
+
+def check_model_size(scenario: Scenario, tensors: Sequence[records.Tensor]) -> None:
+    """Refuse a model whose sum would be too large a file. A buffer's value takes two words."""
+    words = sum(math.prod(tensor.shape) * (1 + tensor.buffer) for tensor in tensors)
+    if scenario.secure_aggregation and words > _MOST_WORDS:
+        problem = f"a sum holds at most {_MOST_WORDS:,} values, and this model needs {words:,}"
+        raise BadSetting("secure_aggregation", f"{problem}. Freeze some of its tensors, or {_TURN_OFF}.")
 
 
 def check_secure_aggregation(scenario: Scenario, rules: Rules) -> None:

@@ -31,7 +31,7 @@ from ..history import Signed
 from ..round_rules import files_of, is_too_large
 from ..weights import UnusableModel, Weights, load_weights
 from .defense_routes import DefenseRoutes
-from .mask_memory import MaskMemory, RoundIsOver
+from .mask_memory import MaskMemory, RoundIsOver, forget_before
 from .node import Node
 from .runtime import ClientRuntime
 from .secure_client import Masking
@@ -124,23 +124,34 @@ class Client:
         record, model = assignment.global_record, draft.training.model(draft.update)
         self.trainer.reply(draft, model)
         self.state.keep(record.round_id)
-        assert self._state_folder
-        folder = self._state_folder.folder.with_name("masking") / self.view.task_tx_id / node.node_id
-        storage = MaskMemory(folder, record.round_id, node.store, layout)
+        storage = MaskMemory(self._masking_folder, record.round_id, node.store, layout)
         try:
-            contribution = self.contribution(draft, model, layout)
+            # First, or a forked ledger could learn from its declines how it fares on any number of models.
             memory = storage.recall(assignment.global_tx_id)
+            contribution = self.contribution(draft, model, layout)
         except (UnusableModel, RoundIsOver) as error:
             self.decline(record.round_id, getattr(error, "reason", "unavailable"), str(error))
             return None
         if contribution.clipped:
             node.emit(UpdateClipped(node_id=node.node_id, round_id=record.round_id, values=contribution.clipped))
-        places = self.view.roster.places
+        keys, places = self.view.roster.pinned_keys, self.view.roster.places
+        peers = (c for c in record.cohort if c in places and (c == node.node_id or node.runtime.accepts_peer(keys[c])))
+        places = {client: places[client] for client in peers}
         participant = Participant(node.node_id, layout, record.cohort, places, contribution, memory, storage)
         return Masking(node, self.view, participant, storage, self.make_key(draft, participant))
 
     def contribution(self, draft: Draft, model: Weights, layout: Layout) -> Contribution:
-        return layout.contribution(model, draft.assignment.base, draft.figures)
+        figures = draft.figures | {"training_loss": draft.training.score.loss}  # Also if it has diverged.
+        return layout.contribution(model, draft.assignment.base, figures)
+
+    def forget_secrets(self, round_id: int) -> None:
+        """Erase the secrets of earlier rounds, which a crash may have left."""
+        forget_before(self._masking_folder, round_id)
+
+    @property
+    def _masking_folder(self) -> Path:
+        assert self._state_folder
+        return self._state_folder.folder.with_name("masking") / self.view.task_tx_id / self.node.node_id
 
     def make_key(self, draft: Draft, participant: Participant) -> dict[str, Any]:
         return {

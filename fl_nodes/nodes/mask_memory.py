@@ -18,6 +18,8 @@ from ..algorithms.secure.encoding import Layout
 from ..algorithms.secure.primitives import Words
 from ..exchange.store import ModelStore
 
+_ANY_ROUND = "[0-9]" * 8
+
 
 class RoundIsOver(Exception):
     """The client has left this round behind, or took part in another version of it."""
@@ -34,7 +36,7 @@ class MaskMemory:
     def recall(self, global_tx_id: str) -> Memory:
         """Return what the client has done in the round. The first call draws the secret."""
         (folder := self._file.parent).mkdir(mode=0o700, parents=True, exist_ok=True)
-        files = list(folder.glob("[0-9]" * 8))
+        files = list(folder.glob(_ANY_ROUND))
         if any(file > self._file for file in files):
             raise RoundIsOver("it has taken part in a later round")
         if self._file not in files:
@@ -68,6 +70,14 @@ class MaskMemory:
 
     def load_vector(self, file: FileRef) -> Words:
         return load_vector(self._store, file.sha256, self._layout)
+
+
+def forget_before(folder: Path, round_id: int) -> None:
+    """Erase a client's secrets of the rounds before this one."""
+    for file in folder.glob(_ANY_ROUND):
+        if int(file.name) < round_id:
+            with suppress(FileNotFoundError):
+                os.truncate(file, 0)
 
 
 def load_vector(store: ModelStore, sha256: str, layout: Layout) -> Words:

@@ -61,6 +61,10 @@ class ClientRuntime(Runtime):
     #: A client that takes longer to get the global model sits the round out, however long that stays open.
     download_seconds = math.inf
 
+    def accepts_peer(self, public_key: str) -> bool:
+        """Whether its clients may share a secure sum with the holder of this key."""
+        return True
+
     def before_answering(self, client: str, round_id: int) -> None:
         """Called just before the client publishes its model, or declines."""
 

@@ -243,6 +243,8 @@ class TaskView:
             change = self._from_owner(transaction := self._open(envelope), records.MembershipChange)
             if change.sequence != self.roster.changes + 1:
                 raise ForgedRecord("the gateway left out a change of membership")
+            if isinstance(change, records.Admission) and change.member.node_id in self.roster.pinned_keys:
+                raise ForgedRecord(f"the server admitted a second key under the name {change.member.node_id}")
             self._changes.append(Signed(change, 0, transaction.tx_id))
             self.roster.change(change)
 

@@ -12,11 +12,12 @@ from typing import Any
 from fedwitness.chaincode.records import GlobalModel
 from fedwitness.ledger_gateway.client import GatewayClient
 
-from ..events import ExclusionNoticed
+from ..events import AdmissionNoticed, ExclusionNoticed
 from ..exchange.transfers import Transfers
 from .client import Client
 from .secure_client import RoundFollower
 from .steps import Abandoned, Step
+from .task_view import ForgedRecord
 from .trainer import Assignment, Draft
 
 # Downloads run at most this far ahead of training, since each holds a model in memory.
@@ -109,14 +110,23 @@ class _Worker:
         anyone = next(iter(self._clients.values()))
         while True:
             global_record, block = anyone.view.await_newest_global_record(self._gateway, block)
-            if global_record.round_id < first_round:
+            # A dishonest gateway could show a round again, or one past the last.
+            if global_record.round_id < max(first_round, self._open_round + 1):
                 continue
+            if global_record.cohort and global_record.round_id > anyone.view.task.rounds:
+                raise ForgedRecord(f"round {global_record.round_id} is past the task's last")
+            if anyone.view.task.secure and not self._open_round:
+                for own in self._clients.values():
+                    own.forget_secrets(global_record.round_id)
             self._open_round = global_record.round_id
             if self._follower:
                 self._follower.close()
             anyone.node.open_round(global_record.round_id)
             if global_record.membership > anyone.view.roster.changes:
+                known = len(anyone.view.roster.pinned_keys)
                 anyone.view.refresh_roster(self._gateway)
+                for name, key in list(anyone.view.roster.pinned_keys.items())[known:]:
+                    anyone.node.emit(AdmissionNoticed(node_id=name, round_id=global_record.round_id, public_key=key))
             for client in global_record.excluded.keys() & self._clients.keys():
                 reason = global_record.excluded[client]
                 anyone.node.emit(ExclusionNoticed(node_id=client, round_id=global_record.round_id - 1, reason=reason))

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from fedwitness.chaincode import records
+from fedwitness.chaincode import queries, records
 from fedwitness.chaincode.refusal import Refusal
 from tests.support.history import SAMPLES, History
 
@@ -116,6 +116,16 @@ def test_a_reply_answers_the_request_that_is_on_the_ledger_once(steps):
         role: steps.ask("client-1", "metadataGet", round_id=1, role=role)["records"] for role in ("local", "reply")
     }
     assert [[envelope["method"] for envelope in of] for of in found.values()] == [["maskKey"] * 3, ["roundPhase"]]
+
+
+def test_a_page_of_replies_ends_at_a_size(ledger, consortium, tmp_path, monkeypatch):
+    monkeypatch.setattr(queries, "PAGE_BYTES", 1)
+    (steps := Steps(ledger, consortium, tmp_path).begin()).request("roster")
+    for client in CLIENTS:
+        steps.reply(client)
+    first = steps.ask("server", "metadataGet", round_id=1, role="reply")
+    second = steps.ask("server", "metadataGet", round_id=1, role="reply", bookmark=first["bookmark"])
+    assert [one["fields"]["node_id"] for page in (first, second) for one in page["records"]] == CLIENTS[:2]
 
 
 def test_a_round_closes_only_on_its_results_and_is_never_repaired(steps):

@@ -5,6 +5,13 @@ import pytest
 from safetensors.numpy import load_file
 
 import fedwitness
+from fedwitness.chaincode.records import Tensor
+from fedwitness.deployment.enrolment import fingerprint
+from fedwitness.deployment.runtime import DeployedClient
+from fedwitness.errors import BadSetting
+from fedwitness.fl_nodes.nodes.runtime import ClientRuntime
+from fedwitness.network.consortium import open_consortium
+from fedwitness.scenarios.secure_checks import check_model_size
 from tests.support.in_process import play
 from tests.support.running import first_scenario, write
 
@@ -84,6 +91,20 @@ def test_a_round_is_skipped_rather_than_give_one_clients_model(tmp_path):
         "client-2": "too-few-to-sum",
     }
     assert len({one.sha256 for one in played.rounds}) == 1 and played.rounds[0].skipped == "too-few-clients"
+
+
+def test_a_client_shares_no_sum_with_a_key_that_is_not_its_peer(tmp_path, monkeypatch):
+    keys = open_consortium(tmp_path / "keys", ["client-0", "client-1", "client-2"]).clients
+    silo = DeployedClient([fingerprint(keys[name].identity.public_key) for name in ("client-0", "client-1")])
+    monkeypatch.setattr(ClientRuntime, "accepts_peer", lambda _, key: silo.accepts_peer(key))
+    (played,) = play(tmp_path, rounds=1, secure_aggregation=True).rounds
+    assert played.excluded == {"client-0": "withdrew", "client-1": "withdrew", "client-2": "too-few-to-sum"}
+
+
+def test_a_model_whose_sum_would_not_fit_in_a_file_is_refused():
+    tensor = Tensor(name="w", shape=[500_000_001], dtype="float32", buffer=False)
+    with pytest.raises(BadSetting, match="at most 500,000,000"):
+        check_model_size(first_scenario({"secure_aggregation": True}), [tensor])
 
 
 @pytest.mark.parametrize(

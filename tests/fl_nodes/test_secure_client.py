@@ -14,7 +14,7 @@ from fedwitness.fl_nodes.algorithms.secure.sums import GroupSum, mean_figures
 from fedwitness.fl_nodes.algorithms.secure.tags import add_tags, is_in_range, tag_of
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.history import PhaseStep, Signed
-from fedwitness.fl_nodes.nodes.mask_memory import MaskMemory, RoundIsOver, load_vector
+from fedwitness.fl_nodes.nodes.mask_memory import MaskMemory, RoundIsOver, forget_before, load_vector
 from fedwitness.fl_nodes.weights import UnusableModel
 
 TENSORS = [
@@ -233,6 +233,18 @@ def test_a_client_refuses_terms_that_would_saturate_or_erase_its_update(tmp_path
     assert layout_of(clip=0.03).contribution(trained(0), BASE, {}).clipped == (abs(trained(0)["w"]) > 0.03).sum() > 0
     with refuses("too-coarse"):
         Scene(tmp_path, samples=(10, 10, 10, 10, 10**9)).roster(who=[A])
+
+
+def test_which_figures_a_client_has_does_not_depend_on_their_values():
+    for loss in 1e30, float("inf"), float("nan"):
+        assert layout_of().contribution(BASE, BASE, {"training_loss": loss}).figures == {"training_loss": 2**32}
+
+
+def test_a_crash_leaves_no_secret_of_a_closed_round(scene):
+    forget_before(scene.folder / A, 1)
+    assert (scene.folder / A / "00000001").stat().st_size
+    forget_before(scene.folder / A, 2)
+    assert not (scene.folder / A / "00000001").stat().st_size
 
 
 def test_a_converged_client_stays_in(scene):

@@ -167,6 +167,16 @@ def test_the_server_follows_a_change_of_members(stage, history, tmp_path):
     assert fedwitness.audit(tmp_path).verdict == "valid"
 
 
+def test_a_server_and_a_gateway_cannot_give_a_members_name_to_another_key(history, line, ledger, monkeypatch):
+    history.start()
+    view = TaskView(client := line("client-0"), "task", history.task.public_key)
+    other = {"node_id": "client-1", "public_key": history.signers["client-9"].identity.public_key}
+    admission = history.seal("server", "nodeAdmit", {"sequence": 1, "member": other})
+    monkeypatch.setattr(ledger, "evaluate", lambda *_: {"task": True, "changes": [admission]})
+    with pytest.raises(ForgedRecord, match="a second key"):
+        view.refresh_roster(client)
+
+
 def test_a_gateway_cannot_forge_or_swap_a_record(history, line, ledger, foreigner, monkeypatch):
     history.start().all_publish()
     client = line("client-0")

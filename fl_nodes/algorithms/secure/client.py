@@ -129,7 +129,7 @@ class Participant:
         terms = self.layout.terms
         self._require_among(request.clients, self._cohort)
         if any(c not in self._places or group_of(c, self._places, terms) != self.group for c in request.clients):
-            raise Refused("bad-request", "the roster mixes groups")
+            raise Refused("bad-request", "the roster has a client of another group, or one that is not among its peers")
         if keys_digest(request.clients, keys) != getattr(request, "keys_sha256", None):
             raise Refused("bad-request", "the ledger shows other keys than those of the roster")
         roster = {client: keys[client].record for client in request.clients}

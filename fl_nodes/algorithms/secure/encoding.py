@@ -96,8 +96,10 @@ class Layout:
                 problem = f"a value changed by {largest:.3g}, and secure_aggregation.clip is {clip:g}"
                 raise UnusableModel("out-of-range", f"{problem}. Raise that, or lower the learning rate")
             clipped = int(np.count_nonzero(whole != update))
+        # Capped and never left out, since which figures a client has is public, and must not depend on their values.
         given = {name: figures[name] for name in FIGURES if figures.get(name) is not None}
-        return Contribution(update, buffers, {n: v for n, v in given.items() if abs(v) <= WIDE_LIMIT}, clipped)
+        capped = np.clip(np.nan_to_num(list(given.values()), nan=WIDE_LIMIT), -WIDE_LIMIT, WIDE_LIMIT)
+        return Contribution(update, buffers, dict(zip(given, capped.tolist(), strict=True)), clipped)
 
     def has_coarse_steps(self, own: MaskKey, roster: Sequence[MaskKey]) -> bool:
         """Whether this client's update is rounded so coarsely that it may refuse to send it."""

@@ -24,6 +24,7 @@ from .transport import tls
 from .transport.serving import HttpServer
 
 MAX_WAIT_SECONDS = 60
+MAX_BATCH = 16
 LARGE_BYTES = 64 * 1024
 
 _CALLER = "fedwitness.caller"
@@ -43,6 +44,7 @@ class _Submission(Strict):
 class _Poll(Strict):
     wait: Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)] = 0
     after_block: Annotated[Whole, Field(ge=0)] | None = None
+    at_least: Annotated[int, Field(ge=1, le=MAX_BATCH)] = 1
 
 
 def gateway_server(
@@ -130,7 +132,7 @@ class _Session:
         if poll.after_block is not None:
             if method != "metadataGet":
                 raise Refusal("malformed", "only metadataGet takes after_block")
-            return self._follow(parse(MetadataQuery, params), poll.after_block, poll.wait)
+            return self._follow(parse(MetadataQuery, params), poll.after_block, poll)
         while True:
             seen = self._ledger.last_block
             try:
@@ -144,14 +146,15 @@ class _Session:
                     raise
             self._ledger.wait_for_block(seen, self._left(poll.wait))
 
-    def _follow(self, query: MetadataQuery, after: int, wait: float) -> dict[str, Any]:
+    def _follow(self, query: MetadataQuery, after: int, poll: _Poll) -> dict[str, Any]:
         """Return the records committed since block `after`, so that following a round reads each only once."""
+        found: list[Envelope] = []
         while True:
             envelopes, after = self._ledger.committed_after(after)
-            found = self._visible(list(filter(query.matches, envelopes)), query.round_id)
-            if found or not self._left(wait):
+            found += self._visible(list(filter(query.matches, envelopes)), query.round_id)
+            if len(found) >= poll.at_least or not self._left(poll.wait):
                 break
-            self._ledger.wait_for_block(after, self._left(wait))
+            self._ledger.wait_for_block(after, self._left(poll.wait))
         # Reading blocks checks no rights, so make a query that the contract refuses to a non-member.
         self._ledger.evaluate("nodeGet", {"task_id": query.task_id, "node_id": "none"}, self._caller)
         return {"records": found, "bookmark": None, "through_block": after}

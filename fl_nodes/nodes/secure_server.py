@@ -116,14 +116,17 @@ class SecureCollector:
         """Wait for the replies to each group's last step. Returns the faults of the vectors that they name."""
         asked = {client: steps[-1] for steps in running for client in _expected(steps)}
         wait, fetches = self.collector.wait(round.number, block), dict[str, Future[records.Exclusion | None]]()
+        awaited = {client for client, step in asked.items() if client not in step.replies}
+        # A vector is fetched as soon as it is named. Other replies are of use only together.
+        has_vectors = any(isinstance(steps[-1].request.record, records.RosterRequest) for steps in running)
 
         def poll(block: int, seconds: float) -> tuple[list[Signed[records.Reply]], int]:
-            found, block = self.view.new_phases(self.node.gateway, round.number, "reply", block, seconds)
+            wanted = 1 if has_vectors else len(awaited)
+            found, block = self.view.new_phases(self.node.gateway, round.number, "reply", block, seconds, wanted)
             due = (s for s in found if s.record.node_id in asked)
             return [s for s in due if s.record.request_tx_id == asked[s.record.node_id].request.tx_id], block
 
         known = [step.replies[client] for client, step in asked.items() if client in step.replies]
-        awaited = {client for client, step in asked.items() if client not in step.replies}
         for reply in itertools.chain(known, wait.for_answers(awaited, poll)):
             round.add(reply)
             if isinstance(left := reply.record, records.Withdraw):

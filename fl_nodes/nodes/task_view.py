@@ -13,6 +13,7 @@ from fedwitness.ledger_gateway.client import GatewayClient, GatewayError
 from ..history import Signed
 
 POLL_SECONDS = 30.0
+_MOST_WANTED = 16
 
 Kind = TypeVar("Kind", bound=records.Record)
 Side = Literal["request", "reply"]
@@ -132,11 +133,15 @@ class TaskView:
         return requests + (self.phases(gateway, round_id, "reply")[0] if requests else []), block
 
     def new_phases(
-        self, gateway: GatewayClient, round_id: int, role: Side, after_block: int, seconds: float
+        self, gateway: GatewayClient, round_id: int, role: Side, after_block: int, seconds: float, wanted: int = 1
     ) -> tuple[list[Signed[Any]], int]:
-        """Wait for a secure round's requests or replies past `after_block`. Also returns the block to go on from."""
+        """Wait for a secure round's requests or replies past `after_block`. Also returns the block to go on from.
+
+        The gateway holds them back until it has as many as are `wanted`, which saves a call for each.
+        """
         query = MetadataQuery(task_id=self.task_id, round_id=round_id, role=role)
-        found, after_block = self._search(gateway, query, wait=min(seconds, POLL_SECONDS), after_block=after_block)
+        poll = {"wait": min(seconds, POLL_SECONDS), "after_block": after_block, "at_least": min(wanted, _MOST_WANTED)}
+        found, after_block = self._search(gateway, query, **poll)
         return list(map(self._pinned, found)), after_block
 
     def await_request(self, gateway: GatewayClient, reply: records.Reply) -> None:

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -17,6 +18,9 @@ from ..ledger import PAGE_BYTES, CannotOpenLedger, LedgerUnavailable, OutcomeUnk
 from ..world_state import Draft, KeyValues
 from .blocks import ChainVerifier, genesis_block, seal_block
 from .storage import BlockFile, verified_blocks
+
+# The newest blocks, as long as each is small enough for all to fit in one page.
+_KEPT_IN_MEMORY = 32
 
 
 def create_ledger(folder: Path, writer: Signer, roots: TrustRoots) -> str:
@@ -50,7 +54,7 @@ class EmbeddedLedger:
         self._roots = chain.roots
         self._private = KeyValues(private_file)
         self._blocks = BlockFile(folder)
-        self._newest: list[Envelope] = []
+        self._newest: deque[Envelope] = deque(maxlen=_KEPT_IN_MEMORY)
         self._changed = threading.Condition()
         self._is_closed = False
 
@@ -72,7 +76,11 @@ class EmbeddedLedger:
                 raise OutcomeUnknown(f"the ledger could not be written: {error}") from None
             receipt = Receipt(transaction.tx_id, block.number)
             self._commit_state(draft, receipt)
-            self.last_block, self._head, self._newest = block.number, block.hash, [envelope]
+            self.last_block, self._head = block.number, block.hash
+            if len(block.body) > PAGE_BYTES // _KEPT_IN_MEMORY:
+                self._newest.clear()
+            else:
+                self._newest.append(envelope)
             self._changed.notify_all()
             return receipt
 
@@ -89,8 +97,8 @@ class EmbeddedLedger:
         with self._while_open():
             if block >= self.last_block:
                 return [], block
-            if self._newest and block == self.last_block - 1:  # What every follower asks as a block is added.
-                return list(self._newest), self.last_block
+            if (count := self.last_block - block) <= len(self._newest):  # What every follower asks for.
+                return list(self._newest)[-count:], self.last_block
             for through, body in self._blocks.bodies_after(block):  # noqa: B007
                 bodies.append(body)
                 size += len(body)

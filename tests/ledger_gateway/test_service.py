@@ -138,6 +138,18 @@ def test_a_hundred_long_polls_all_wake_with_the_record(history, line):
         assert [len(poll.result()["records"]) for poll in polls] == [1] * 100
 
 
+def test_a_poll_can_wait_for_several_records(history, line, ledger):
+    history.start()
+    search = {"task_id": "task", "role": "local", "after_block": ledger.last_block, "at_least": 2}
+    history.publish_local("client-2")
+    assert len(line("server").call("metadataGet", **search, wait=0.05)["records"]) == 1
+    with ThreadPoolExecutor(1) as pool:
+        poll = pool.submit(line("server").call, "metadataGet", **search, wait=60)
+        assert line("client-1").call("ledgerInfo")["last_block"] and not poll.done()
+        history.decline("client-0")
+        assert len(poll.result()["records"]) == 2
+
+
 def test_following_gives_each_answer_once(history, line, ledger):
     history.start()
     search = {"task_id": "task", "role": "local", "wait": 30}

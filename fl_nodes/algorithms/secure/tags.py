@@ -32,7 +32,7 @@ def tag_of(vector: NDArray[Any], seed: bytes) -> str:
     for start in range(0, len(vector), size):
         piece = vector[start : start + size].astype(np.uint64, copy=False)
         stream.fill(raw := buffer[: _PROJECTIONS * piece.nbytes])
-        tag += raw.view("<u8").reshape(_PROJECTIONS, -1) @ piece
+        tag += np.einsum("ij,j->i", raw.view("<u8").reshape(_PROJECTIONS, -1), piece)
     return tag.tobytes().hex()
 
 

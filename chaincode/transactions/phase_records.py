@@ -13,7 +13,9 @@ Secret = Digest
 Secrets = Annotated[dict[Name, Secret], Field(max_length=MAX_SUMMED)]
 #: Eight projections of a vector, as little-endian 64-bit integers in hex.
 Tag = Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")]
-WithdrawReason = Literal["too-few", "bad-request", "unconfirmed", "too-coarse", "out-of-turn", "restarted"]
+WithdrawReason = Literal[
+    "too-few", "not-a-peer", "bad-request", "unconfirmed", "too-coarse", "out-of-turn", "restarted"
+]
 
 
 class Phase(Record):

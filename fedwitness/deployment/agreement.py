@@ -1,5 +1,7 @@
 """Checks a client's config against its task. A client never runs code that only the ledger names."""
 
+import json
+
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.base import Algorithm
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
@@ -55,7 +57,17 @@ def _serving_defenses(scenario: Scenario, task: records.Task) -> list[Defense]:
         with at("defenses"):
             defense = DEFENSE.build(PlugIn.check(rule.parameters | {"name": rule.name}), Defense)
         if has_step(defense, "on_client"):  # Or the server would report a privacy that this client does not give.
-            raise BadSetting("defenses", f"the task declares {rule.name} with {rule.parameters}. Add just that here.")
+            raise BadSetting("defenses", _difference(rule, own))
         if has_step(defense, "on_peer_request"):
             serving.append(defense)
     return serving
+
+
+def _difference(declared: records.Rule, own: list[records.Rule]) -> str:
+    """Tell a client's operator how its defences differ from one that the task declares."""
+    theirs, mine = declared.parameters, next((rule.parameters for rule in own if rule.name == declared.name), None)
+    if mine is None:
+        return f"the task declares {declared.name}. Add {json.dumps({'name': declared.name} | theirs)} here."
+    keys = [key for key in theirs | mine if theirs.get(key) != mine.get(key)]
+    there, here = (", ".join(f"{key}: {json.dumps(given.get(key))}" for key in keys) for given in (theirs, mine))
+    return f"the task declares {declared.name} with {there}, and this config has {here}. They must be the same."

@@ -1,4 +1,4 @@
-"""The two calls that a client makes to the server outside the ledger, and the server's one-byte answers."""
+"""The calls that a client makes to the server outside the ledger, and the server's one-byte answers."""
 
 from contextlib import suppress
 
@@ -9,6 +9,8 @@ from fedwitness.ledger_gateway.identity import Signer
 #: `/here/N` asks to take part, in sums of at least N clients. With 0, the client also accepts a plain task.
 #: Releases before 0.3.0 know only the bare `/here`.
 HERE = "/here"
+#: The client stops, since its config does not fit the task.
+LEAVING = "/leaving"
 #: The client needs nothing more from the server.
 DONE = "/done"
 
@@ -26,6 +28,9 @@ class ServerCalls:
 
     def here(self) -> bytes | None:
         return self._call(f"{HERE}/{self._floor}") or self._call(HERE)
+
+    def leaving(self) -> None:
+        self._call(LEAVING)
 
     def done(self) -> None:
         self._call(DONE)

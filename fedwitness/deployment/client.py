@@ -68,7 +68,12 @@ def serve_client(config: ClientConfig, status: Status) -> None:
     calls = ServerCalls(exchange, signer, _server_of(admission), config.floor)
     try:
         view = _await_task(config, gateway, calls, admission, status)
-        client, learner = _client(config, scenario, data, defenses, view, gateway, exchange, admission, status)
+        try:
+            client, learner = _client(config, scenario, data, defenses, view, gateway, exchange, admission, status)
+        except BadSetting:
+            calls.leaving()
+            raise
+        calls.here()  # It may have left before.
         exchange.server(listener, lambda _: (None, config.name), {config.name: client.holder}).start()
         final = run_clients(
             {config.name: client},
@@ -77,6 +82,8 @@ def serve_client(config: ClientConfig, status: Status) -> None:
             lambda cohort: [client] if config.name in cohort else [],
         )
         _fetch_final(client, learner, final, config)
+        if final.sha256 == view.global_record(gateway, view.first_round).sha256:
+            status.log("warning: no round changed the model, so the final model is the one that the task started from")
     except Refusal as refusal:
         if refusal.reason == "conflict":
             problem = "its address and its number of samples cannot change once it has joined. Undo that"

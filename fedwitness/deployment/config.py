@@ -1,6 +1,7 @@
 """The config file of each role."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +34,23 @@ from ..settings.section import host_and_port, listed
 from ..settings.yaml_text import read_yaml_file
 
 Address = Annotated[str, Field(max_length=256), AfterValidator(host_and_port)]
-Fingerprint = Annotated[str, Field(pattern=r"^[0-9a-f]{4}(-[0-9a-f]{4}){7}$")]
+
+
+def _fingerprint(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{4}(-[0-9a-f]{4}){7}", fingerprint := text.strip().lower()):
+        raise ValueError(
+            f"give a fingerprint as `silo request` prints it, eight groups of four characters, not {text!r:.60}"
+        )
+    return fingerprint
+
+
+def _some_peers(value: Any) -> Any:
+    if not value:
+        raise ValueError("list the other silos' fingerprints, or remove this key to accept every member")
+    return listed(value)
+
+
+Fingerprint = Annotated[str, AfterValidator(_fingerprint)]
 
 
 class RoleConfig(Group):
@@ -137,7 +154,7 @@ class ClientConfig(NodeConfig, Applicant):
     share: Share | None = None
     fetch_timeout: Seconds = 10.0
     secure_aggregation: Secure = SecureAggregation()
-    peers: Annotated[list[Fingerprint], BeforeValidator(listed), Field(min_length=1)] | None = None
+    peers: Annotated[list[Fingerprint] | None, BeforeValidator(_some_peers)] = None
 
     @property
     def floor(self) -> int:
@@ -150,6 +167,10 @@ class ClientConfig(NodeConfig, Applicant):
         if self.peers and not self.secure_aggregation:
             raise BadSetting(
                 "peers", "these are the silos that it shares a secure sum with, and it has turned that off"
+            )
+        if self.peers and len(set(self.peers)) + 1 < self.floor:
+            raise BadSetting(
+                "peers", f"a sum needs {self.floor} clients, so list at least {self.floor - 1} other silos"
             )
         if self.share and self.share.number >= self.share.of:
             raise BadSetting("share.number", f"the shares of {self.share.of} are numbered 0 to {self.share.of - 1}")

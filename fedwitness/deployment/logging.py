@@ -23,6 +23,7 @@ _PHASES = {
 }
 _NEEDS_NEW_TASK = "If that goes on, start a new task with"
 _REFUSAL_ADVICE = {
+    "not-a-peer": ". The roster has a member that its `peers` do not list, and its log says which",
     "out-of-range": f". Its update is too large for a sum. {_NEEDS_NEW_TASK} a higher secure_aggregation.clip",
     "too-coarse": f". Rounding would erase its update. {_NEEDS_NEW_TASK} a lower secure_aggregation.clip",
 }

@@ -18,7 +18,7 @@ from fedwitness.fl_nodes.nodes.task_view import TaskView
 from fedwitness.ledger_gateway.client import GatewayClient
 from fedwitness.network.consortium import SERVER
 
-from .calls import DONE, HERE, REMOVED, TOO_LATE, WANTED
+from .calls import DONE, HERE, LEAVING, REMOVED, TOO_LATE, WANTED
 from .floor import advice_for_server, mismatch
 from .owner import Owner
 from .runtime import Deployed
@@ -40,6 +40,8 @@ class Registry:
         self._status = status
         self._terms = terms
         self._callers: dict[str, str] = {}
+        #: Members that have said that they cannot take part, until they call again.
+        self.away: set[str] = set()
         self._served = served
         served.mkdir(exist_ok=True)
         self.server: Server | None = None
@@ -52,6 +54,9 @@ class Registry:
             return None
         if path == DONE:
             return 1, self._done(caller.node_id)
+        if path == LEAVING:
+            self._set_aside(caller.node_id, "its config does not fit the task, and its own log says why")
+            return 1, iter([WANTED])
         if found := _HERE.fullmatch(path):
             return 1, iter([self._here(caller, None if found[1] is None else int(found[1]))])
         return None
@@ -63,7 +68,10 @@ class Registry:
         return [records.Member(node_id=n, public_key=callers[n]) for n in names if not self._owner.is_removed(n)]
 
     def has_served(self, clients: Collection[str]) -> bool:
-        return all((self._served / client).exists() or self._owner.is_removed(client) for client in clients)
+        return all((self._served / client).exists() or self.is_gone(client) for client in clients)
+
+    def is_gone(self, client: str) -> bool:
+        return client in self.away or self._owner.is_removed(client)
 
     def _here(self, caller: Identity, floor: int | None) -> bytes:
         client = caller.node_id
@@ -78,12 +86,18 @@ class Registry:
             answer, why = refused, advice_for_server(floor, self._terms)
         else:
             self._callers[client] = caller.public_key
+            self.away.discard(client)
             self._status.log_change(client, f"{client} has called")
             return WANTED
-        self._callers.pop(client, None)
-        outcome = "Rounds wait for it until it returns or you `silo remove` it" if is_member else "It is not counted"
-        self._status.log_change(client, f"{client} cannot take part: {why}. {outcome}.")
+        self._set_aside(client, why)
         return answer
+
+    def _set_aside(self, client: str, why: str) -> None:
+        self._callers.pop(client, None)
+        self.away.add(client)
+        self._status.log_change(
+            client, f"{client} cannot take part: {why}. It is not counted or awaited until it returns."
+        )
 
     def _done(self, client: str) -> Iterator[bytes]:
         yield WANTED
@@ -93,6 +107,8 @@ class Registry:
 class DeployedServer(Deployed, ServerRuntime):
     """Admits and removes clients between the rounds, as the owner's register says."""
 
+    recheck_seconds = 1.0
+
     def __init__(self, owner: Owner, registry: Registry, gateway: GatewayClient, status: Status, scored: int) -> None:
         self.scored = scored
         self._owner = owner
@@ -101,7 +117,7 @@ class DeployedServer(Deployed, ServerRuntime):
         self._status = status
 
     def is_worth_awaiting(self, client: str) -> bool:
-        return not self._owner.is_removed(client)
+        return not self._registry.is_gone(client)
 
     def before_closing(self, view: TaskView) -> None:
         """Write the changes of members, and wait until the next round can have enough clients.
@@ -121,10 +137,14 @@ class DeployedServer(Deployed, ServerRuntime):
             stranded = stranded_clients(task, roster)
             if task.secure and task.secure.groups > 1:
                 status.log_change("stranded clients", _describe_stranded(stranded, task.secure, roster))
-            if (usable := len(roster.clients) - len(stranded)) >= task.min_clients or status.round_id >= task.rounds:
+            if (
+                usable := len(roster.clients.keys() - stranded - self._registry.away)
+            ) >= task.min_clients or status.round_id >= task.rounds:
                 status.set_state("training")
                 return
-            count = usable if task.secure and task.secure.groups > 1 else len(roster.clients)
+            count = (
+                usable if task.secure and task.secure.groups > 1 else len(roster.clients.keys() - self._registry.away)
+            )
             status.set_state("awaiting clients", f"It has {count} of {task.min_clients}. Admit another to go on.")
             time.sleep(LOOK_SECONDS)
 

@@ -105,7 +105,9 @@ def serve_server(config: ServerConfig, status: Status) -> None:
         registry.server = server
         status.set_state("training")
         finish = server.run(partial(experiment.learner.first_model, task.model))
-        recorder.write_summary("completed", time.monotonic() - started, verdict=None, anchor=None)
+        summary = recorder.write_summary("completed", time.monotonic() - started, verdict=None, anchor=None)
+    for warning in summary["warnings"]:
+        status.log(f"warning: {warning}")
     status.set_state(
         "finished", f"The final model is {store.path(finish.sha256)}. It waits for the clients to fetch it."
     )

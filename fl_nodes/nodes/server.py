@@ -32,7 +32,7 @@ from .runtime import ServerRuntime
 from .secure_server import SecureCollector
 from .state import StateFolder, StateStore
 from .steps import Step
-from .task_view import TaskView
+from .task_view import POLL_SECONDS, TaskView
 
 
 class TrainingFailed(Exception):
@@ -263,11 +263,13 @@ class Server:
         """Wait until all have joined, or one has not for a round's time."""
         gateway, runtime = self.node.gateway, self.node.runtime
         for client in (member.node_id for member in self.task.members):
-            deadline = gateway.clock() + self._round_timeout
+            deadline, told = gateway.clock() + self._round_timeout, gateway.clock()
             while runtime.is_worth_awaiting(client):
-                if self.view.has_joined(gateway, client, deadline - gateway.clock()):
+                if self.view.has_joined(gateway, client, min(deadline - gateway.clock(), runtime.recheck_seconds)):
                     break
-                self.node.emit(events.AwaitingClients(round_id=1, clients=[client]))
+                if gateway.clock() >= min(deadline, told + POLL_SECONDS):
+                    self.node.emit(events.AwaitingClients(round_id=1, clients=[client]))
+                    told = gateway.clock()
                 if gateway.clock() >= deadline:
                     return
 

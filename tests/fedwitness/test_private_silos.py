@@ -16,7 +16,7 @@ from fedwitness.fl_nodes.nodes.task_view import ForgedRecord, TaskView
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.network.consortium import open_consortium
 from tests.support.in_process import DirectGateway
-from tests.support.running import write
+from tests.support.running import wait_until, write
 from tests.support.silos import Consortium
 
 SHARE = {"name": "mnist-sample", "samples_per_client": 60}
@@ -52,6 +52,20 @@ def test_a_config_is_refused_with_its_fix(config, role, keys, said):
     with pytest.raises(BadSetting, match=said):
         config(role, **keys).scenario()
     config(role, **keys | {"secure_aggregation": False}).scenario()
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"peers": None}, "list the other silos' fingerprints"),
+        ({"peers": ["north"]}, "give a fingerprint"),
+        ({"peers": "-".join(["ABCD"] * 8), "secure_aggregation": {"min_clients": 3}}, "at least 2 other silos"),
+        ({"peers": "-".join(["abcd"] * 8), "secure_aggregation": False}, "turned that off"),
+    ],
+)
+def test_peers_that_could_protect_nothing_are_refused(config, keys, said):
+    with pytest.raises(BadSetting, match=said):
+        config("client", **keys).scenario()
 
 
 @pytest.fixture
@@ -130,3 +144,21 @@ def test_a_plain_server_gets_nothing_from_a_default_client_and_does_not_wait_for
     assert server.log.count("private cannot take part: it requires secure aggregation") == 1
     assert "private" not in consortium.gateway.log and not list(private.state.glob("nodes/**/*.safetensors"))
     assert [(row["included"], row["excluded"]) for row in consortium.rounds()] == [("1", "0")]
+
+
+def test_a_silo_whose_config_does_not_fit_is_not_awaited_and_can_return(tmp_path):
+    def noise(multiplier):
+        return [{"name": "client-dp", "noise_multiplier": multiplier}]
+
+    with closing(Consortium(tmp_path, data=SHARE, defenses=noise(0.01))) as consortium:
+        consortium.gateway.configure()
+        server = consortium.serving(rounds=2, clients={"count": 2}, data="mnist-sample")
+        right, wrong = consortium.client("right"), consortium.client("wrong", defenses=noise(0.02))
+        consortium.start_with(right, wrong)
+        wrong.ends(2)
+        assert "with noise_multiplier: 0.01, and this config has noise_multiplier: 0.02" in wrong.log
+        wait_until(lambda: "It has 1 of 2" in server.log)
+        assert "wrong cannot take part: its config does not fit" in server.log
+        wrong.configure(gateway=consortium.gateway.address, data=SHARE, defenses=noise(0.01)).start().ends()
+        server.ends()
+    assert [row["included"] for row in consortium.rounds()] == ["0", "2"]

@@ -93,12 +93,22 @@ def test_a_round_is_skipped_rather_than_give_one_clients_model(tmp_path):
     assert len({one.sha256 for one in played.rounds}) == 1 and played.rounds[0].skipped == "too-few-clients"
 
 
+def test_a_blocked_vector_is_fetched_through_a_mirror(tmp_path):
+    def is_blocked(caller, holder, path):
+        return (caller, holder) == ("server", "client-0")
+
+    played = play(tmp_path, is_blocked, rounds=1, secure_aggregation=True, defenses=["reroute"])
+    assert len(played.rounds[0].included) == 3 and played.audit().verdict == "valid"
+
+
 def test_a_client_shares_no_sum_with_a_key_that_is_not_its_peer(tmp_path, monkeypatch):
     keys = open_consortium(tmp_path / "keys", ["client-0", "client-1", "client-2"]).clients
     silo = DeployedClient([fingerprint(keys[name].identity.public_key) for name in ("client-0", "client-1")])
     monkeypatch.setattr(ClientRuntime, "accepts_peer", lambda _, key: silo.accepts_peer(key))
-    (played,) = play(tmp_path, rounds=1, secure_aggregation=True).rounds
-    assert played.excluded == {"client-0": "withdrew", "client-1": "withdrew", "client-2": "too-few-to-sum"}
+    played = play(tmp_path, rounds=1, secure_aggregation=True)
+    assert played.rounds[0].excluded == {"client-0": "withdrew", "client-1": "withdrew", "client-2": "too-few-to-sum"}
+    report = played.audit()
+    assert report.findings == [] and {"not-a-peer", "nothing-trained"} <= {note.code for note in report.notes}
 
 
 def test_a_model_whose_sum_would_not_fit_in_a_file_is_refused():

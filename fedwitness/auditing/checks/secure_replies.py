@@ -18,15 +18,26 @@ from fedwitness.fl_nodes.history import PhaseStep, Round
 
 from ..attempts import LOST_ITS_PLACE
 from ..context import AuditContext
-from ..findings import Finding
+from ..findings import Finding, Location
 from .base import Check, location_of, some_names
 
 
 class SecureRepliesCheck(Check):
     """A proof rests on the client's own records and the requests that they name. Nobody else can bring one about."""
 
-    codes = ("wrong-vector", "wrong-confirmation", "wrong-seed", "bad-escrow", "bad-share", "unjustified-withdrawal")
+    codes = (
+        "wrong-vector",
+        "wrong-confirmation",
+        "wrong-seed",
+        "bad-escrow",
+        "bad-share",
+        "unjustified-withdrawal",
+        "not-a-peer",
+    )
     covers = (records.Masked, records.Confirm, records.Open, records.Shares, records.Withdraw)
+
+    def __init__(self) -> None:
+        self._wary: set[str] = set()
 
     def on_round(self, round: Round, context: AuditContext) -> Iterator[Finding]:
         for steps in round.steps.values():
@@ -34,7 +45,9 @@ class SecureRepliesCheck(Check):
             for n, step in enumerate(steps):
                 yield from _check_form(step, layout)
                 for client, withdrawal in replies_of(step, records.Withdraw).items():
-                    if withdrawal.reason not in LOST_ITS_PLACE and not _has_cause(
+                    if withdrawal.reason == "not-a-peer" and isinstance(step.request.record, records.RosterRequest):
+                        self._wary.add(client)
+                    elif withdrawal.reason not in LOST_ITS_PLACE and not _has_cause(
                         withdrawal, read[: n + 1], round, layout
                     ):
                         yield location_of(step.replies[client]).suspicion(
@@ -48,6 +61,13 @@ class SecureRepliesCheck(Check):
                 yield from _check_shares(steps, summed)
 
     on_unclosed = on_round
+
+    def on_end(self, context: AuditContext) -> Iterator[Finding]:
+        if self._wary:
+            names = some_names(records.in_node_order(self._wary))
+            yield Location().note(
+                "not-a-peer", None, f"{names} refused to share a sum with a member not listed as a peer."
+            )
 
 
 def _check_form(step: PhaseStep, layout: Layout) -> Iterator[Finding]:

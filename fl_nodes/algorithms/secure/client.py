@@ -50,7 +50,10 @@ class Refused(Exception):
 
 
 class Participant:
-    """One client in one round. Asked the same twice, even across a restart, it gives the same reply."""
+    """One client in one round. Asked the same twice, even across a restart, it gives the same reply.
+
+    `places` has the clients that it would share a sum with, each with its place in the order of admission.
+    """
 
     def __init__(
         self,
@@ -128,8 +131,10 @@ class Participant:
     ) -> dict[str, records.MaskKey]:
         terms = self.layout.terms
         self._require_among(request.clients, self._cohort)
-        if any(c not in self._places or group_of(c, self._places, terms) != self.group for c in request.clients):
-            raise Refused("bad-request", "the roster has a client of another group, or one that is not among its peers")
+        if strangers := [client for client in request.clients if client not in self._places]:
+            raise Refused("not-a-peer", f"the roster has {', '.join(strangers[:5])}, whom its `peers` do not list")
+        if any(group_of(client, self._places, terms) != self.group for client in request.clients):
+            raise Refused("bad-request", "the roster mixes groups")
         if keys_digest(request.clients, keys) != getattr(request, "keys_sha256", None):
             raise Refused("bad-request", "the ledger shows other keys than those of the roster")
         roster = {client: keys[client].record for client in request.clients}

@@ -111,7 +111,7 @@ def test_updates_that_round_to_almost_nothing_are_neither_empty_nor_copies(tmp_p
 
 def accused(rounds, **terms):
     """Whether the last client of the last round is accused. A round is its lengths and its claims."""
-    task = SimpleNamespace(**{"targets": "classes", "schedule": None, "start_from": None} | terms)
+    task = SimpleNamespace(**{"targets": "classes", "schedule": None, "start_from": None, "defenses": []} | terms)
     judge, localiser = Judge(WEIGHT, np.ones(100), task), Localiser()
     return [localiser.see(judge, list(map(Trace, lengths)), claims) for lengths, claims in rounds][-1][-1].is_faulty
 

@@ -34,6 +34,8 @@ class RealData:
     sums: Mapping[int, Sequence[Mapping[str, float]]]
     #: (client, round) -> the update that the client made
     update: Callable[[str, int], Weights]
+    #: The same as it entered the mean, which under `server-dp` is after clipping.
+    averaged_update: Callable[[str, int], Weights]
 
 
 @dataclass(frozen=True)

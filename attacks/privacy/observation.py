@@ -74,6 +74,8 @@ class Observation:
     observer: Observer
     #: The clients whose data the attack is after.
     victims: tuple[str, ...]
+    #: How many clients the server asks in a round, which counts as a training setting.
+    clients_per_round: int
     #: The rounds from `from_round` to `to_round`.
     rounds: Sequence[ObservedRound]
     model: ObservedModel

@@ -77,7 +77,7 @@ def serve_server(config: ServerConfig, status: Status) -> None:
     gateway = connect_to_gateway(config, owner.signer, owner.roots, status)
     remove_scratch_files(home.nodes, SERVER)
     with closing(Journal(home.journal)) as journal:
-        recorder = Recorder(home, scenario, deployed=lambda: _model_records(server.view, gateway, finish.round_id))
+        recorder = Recorder(home, scenario, deployed=lambda: _task_records(server.view, gateway, finish.round_id))
         recorder.catch_up(journal.news())
         if notes:
             recorder.record(DataRead(notes=notes))
@@ -116,7 +116,9 @@ def serve_server(config: ServerConfig, status: Status) -> None:
         time.sleep(LOOK_SECONDS)
 
 
-def _model_records(view: TaskView, gateway: GatewayClient, last_round: int) -> Iterator[records.Record]:
+def _task_records(view: TaskView, gateway: GatewayClient, last_round: int) -> Iterator[records.Record]:
+    """Yield the members' joins, and each round's global record and answers."""
+    yield from view.joins(gateway)
     for round_id in range(view.first_round, last_round + 1):
         yield from (signed.record for signed in view.records_of(gateway, round_id).values())
 

@@ -39,7 +39,7 @@ from .campaigns import campaign_of
 from .data import blamed_on, load_data, share_data
 from .learner import Learner, is_fork_safe
 from .start_from import read_source
-from .training import declared_objective, objective_of
+from .training import check_noisy_steps, declared_objective, objective_of
 
 
 class Experiment:
@@ -83,6 +83,7 @@ class Experiment:
         on_server: list[Rule] = [*rules.defenses, rules.aggregator]
         root_size = max(rule.root_samples for rule in on_server)
         self.shares, self.root = self._share_out(root_size)
+        check_noisy_steps(scenario, rules.defenses, max([1, *(len(share.train) for share in self.shares.values())]))
         self.rule_samples = self._samples_by_rule(on_server)
         self.campaigns = [self._campaign(index) for index in range(len(scenario.attacks))]
         self.metrics = self._checked_metrics()

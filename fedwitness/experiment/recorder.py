@@ -21,7 +21,7 @@ from ..scenarios.schema import Scenario
 from ..version import __version__
 from .metrics_table import MetricsTable, Row
 from .secure_tally import SecureTally
-from .tallies import DetectionRates, ModelReader, PrivacySpent
+from .tallies import DetectionRates, PrivacySpent, RecordReader
 from .training import objective_of
 from .truth import GroundTruth
 
@@ -35,10 +35,10 @@ _LOST_TRANSFER_REASONS = ("absent", "dropped-out", *get_args(TransferFault))
 class Recorder:
     """Keeps a run's results: it writes metrics.csv as events arrive, and the other two files on request.
 
-    A deployed server sees only its own events. It passes `deployed`, which reads the model records from the ledger.
+    A deployed server sees only its own events. It passes `deployed`, which reads the records from the ledger.
     """
 
-    def __init__(self, folder: RunFolder, scenario: Scenario, deployed: ModelReader | None = None) -> None:
+    def __init__(self, folder: RunFolder, scenario: Scenario, deployed: RecordReader | None = None) -> None:
         self._is_deployed = deployed is not None
         self._folder = folder
         self._scenario = scenario
@@ -62,7 +62,7 @@ class Recorder:
         self._masked_uploads: dict[int, dict[str, events.CostMeasured]] = defaultdict(dict)
         self._costs_before_resume: dict[int, Counter[str]] = defaultdict(Counter)
         self._unknown_costs = dict.fromkeys(_CLIENTS_COSTS if deployed else ())
-        self._privacy = PrivacySpent(scenario, deployed or self._stored_models)
+        self._privacy = PrivacySpent(scenario, deployed or self._stored_records)
         self._privacy_at_close: dict[str, Any] | None = None
         self._secure = SecureTally(sees_clients=not deployed)
 
@@ -177,7 +177,7 @@ class Recorder:
         write_json(self._folder.summary, summary)
         return summary
 
-    def _stored_models(self) -> list[Record] | None:
+    def _stored_records(self) -> list[Record] | None:
         try:
             timeline = Timeline.read(self._folder)
         except (DamagedLedger, InputError):

@@ -1,12 +1,16 @@
 """How a scenario's clients train: the objective, the hyperparameters, and what an engine is started with."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.base import Algorithm
+from fedwitness.fl_nodes.defenses.base import Defense
+from fedwitness.fl_nodes.defenses.privacy import GaussianMechanism
 from fedwitness.fl_nodes.learning.engine import Engine, Hyperparameters, PrivateEngine, UnfitModel
 from fedwitness.fl_nodes.objectives.base import Objective
 
+from ..errors import BadSetting
 from ..plugins.experiments import AUGMENTATION, OBJECTIVE
 from ..plugins.rules import ALGORITHM, declaration
 from ..scenarios.privacy_checks import uses_dp_sgd
@@ -46,6 +50,16 @@ def hyperparameters_of(scenario: Scenario) -> Hyperparameters:
         steps=clients.steps,
         augment=tuple(map(augmentation_text, clients.augment)),
     )
+
+
+def check_noisy_steps(scenario: Scenario, defenses: Sequence[Defense], most_samples: int) -> None:
+    """Raise `BadSetting` if a client with this many samples would take more steps than the accountant can handle."""
+    for n, defense in enumerate(defenses):
+        if isinstance(defense, GaussianMechanism):
+            try:
+                defense.require_few_steps(scenario.rounds, hyperparameters_of(scenario), most_samples)
+            except ValueError as error:
+                raise BadSetting(f"defenses.{n}", str(error)) from None
 
 
 def engine_options(scenario: Scenario) -> dict[str, Any]:

@@ -97,6 +97,7 @@ class FinishedRun:
         observation = Observation(
             observer=attack.observer,
             victims=tuple(victims),
+            clients_per_round=experiment.scenario.cohort_size,
             rounds=list(filter(None, map(observer.observe, rounds))),
             model=self._model,
             ledger=[signed.record.model_dump() for signed in timeline.entries] if holdings.reads_ledger else [],

@@ -16,7 +16,7 @@ from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.weights import Weights
 
 from ..experiment.experiment import Experiment
-from .observing import client_weights
+from .observing import as_averaged, client_weights
 
 #: The most records in a control, and on each side of the candidates.
 MOST_RECORDS = 2000
@@ -67,6 +67,7 @@ def ground_truth(
         candidate_groups=np.array([groups[kind] for kind in strata(candidates)]),
         sums={one.number: [client_weights(task, one, group) for group in _averaged(one)] for one in rounds},
         update=real_update,
+        averaged_update=lambda client, number: as_averaged(task, real_update(client, number)),
     )
     return truth, candidates
 

@@ -41,9 +41,9 @@ def holdings_of(attack: PrivacyAttack, timeline: Timeline, *, tls: bool) -> Hold
             return Holdings(global_models | payloads, reads_ledger=True)
         case "global-models":
             return Holdings(global_models)
-        case "eavesdropper" if not tls:  # The gateway always uses TLS, and nobody fetches the final model.
+        case "eavesdropper" if not tls:  # The gateway always uses TLS. Under `serve`, clients fetch the final model.
             local = {signed.record.sha256 for one in timeline.rounds for signed in one.models.values()}
             uploaded = stored & (local | {sha256 for sha256, file in named.items() if file.kind in _SENT_BY_CLIENTS})
-            return Holdings(uploaded | frozen | payloads | {record.sha256 for record in opening}, sees_senders=True)
+            return Holdings(uploaded | global_models | payloads, sees_senders=True)
         case _:
             return Holdings(frozenset())

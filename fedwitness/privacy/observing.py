@@ -10,10 +10,12 @@ import numpy as np
 from fedwitness.attacks.privacy.observation import ObservedRound, Update
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.secure.sums import GroupSum, open_sums
+from fedwitness.fl_nodes.defenses.geometry import norm, shrinkage
+from fedwitness.fl_nodes.defenses.privacy import ServerDp
 from fedwitness.fl_nodes.exchange.store import read_file
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
-from fedwitness.fl_nodes.weights import Weights
+from fedwitness.fl_nodes.weights import Weights, flatten
 
 from ..evidence_folder.selection import Selection
 from ..runs.timeline import Timeline
@@ -100,7 +102,8 @@ class RoundObserver:
     def _without_member(self, update: Update, number: int) -> Update:
         def change() -> Weights:
             assert self._member and self._own_update
-            share, own = update.weights[self._member] / sum(update.weights.values()), self._own_update(number)
+            share = update.weights[self._member] / sum(update.weights.values())
+            own = as_averaged(self._task, self._own_update(number))
             return {name: (mean - share * own[name]) / (1 - share) for name, mean in update.change().items()}
 
         others = [client for client in update.weights if client != self._member]
@@ -125,9 +128,21 @@ def difference(end: Weights, start: Weights, task: records.Task) -> Weights:
 
 
 def client_weights(task: records.Task, one: Round, clients: Sequence[str]) -> dict[str, float]:
-    """Return each client's weight in a plain mean of their updates."""
-    answers, by_samples = one.answers, task.weighting == "samples"
+    """Return each client's weight in the mean of their updates. Under `server-dp` they are equal."""
+    answers, by_samples = one.answers, task.weighting == "samples" and not _server_dp(task)
     return {client: float(answers[client].record.num_samples if by_samples else 1) for client in clients}
+
+
+def as_averaged(task: records.Task, update: Weights) -> Weights:
+    """Return a client's update as it enters the mean: clipped under `server-dp`, and otherwise as it is."""
+    if not (rule := _server_dp(task)):
+        return update
+    factor = shrinkage(norm(flatten(update, task.model.tensors)), ServerDp(**rule.parameters).max_norm)
+    return {name: delta * factor for name, delta in update.items()}
+
+
+def _server_dp(task: records.Task) -> records.Rule | None:
+    return next((rule for rule in task.defenses if rule.name == "server-dp"), None)
 
 
 def _senders(one: Round) -> list[str]:

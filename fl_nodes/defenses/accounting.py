@@ -6,6 +6,10 @@ from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, Context
 from functools import cache
 
+#: With sampling, the accountant cuts off tails of 1e-15 and counts them in δ, so δ must be well above that.
+LEAST_SAMPLED_DELTA = 1e-12
+#: The most noisy steps of one client in a task. The time to calibrate the noise grows with them.
+MOST_STEPS = 1_000_000
 # Below this noise, the privacy loss distribution grows too large to compute, and ε is in the hundreds anyway.
 _LEAST_SAMPLED_NOISE = 0.1
 # A calibrated noise multiplier is rounded up to four digits, so that it is the same on any CPU.
@@ -36,6 +40,8 @@ def epsilon_of(*parts: NoisySteps, delta: float) -> float:
     unsampled = float(dp_accounting.get_epsilon_gaussian(together, delta))
     if all(p.sample_rate == 1 for p in parts) or any(p.noise_multiplier < _LEAST_SAMPLED_NOISE for p in parts):
         return unsampled
+    if delta < LEAST_SAMPLED_DELTA:
+        raise ValueError(f"with sampling, delta must be at least {LEAST_SAMPLED_DELTA:g}, not {delta:g}")
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=min(map(_grid_width, parts)))
     for part in parts:
         gaussian = dp_accounting.GaussianDpEvent(part.noise_multiplier)

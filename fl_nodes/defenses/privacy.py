@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from ..learning.engine import Hyperparameters
-from .accounting import NoisySteps, epsilon_of, noise_for
+from .accounting import LEAST_SAMPLED_DELTA, MOST_STEPS, NoisySteps, epsilon_of, noise_for
 from .base import Defense, RuleContext, Updates, Vector
 from .geometry import clip_rows, gaussian, norm, norms, shrinkage
 
@@ -44,8 +44,17 @@ class GaussianMechanism(Defense):
         """
         return 1, 1.0
 
+    def require_few_steps(self, rounds: int, settings: Hyperparameters, num_samples: int) -> None:
+        """Raise `ValueError` if a client would take more steps in all `rounds` than can be accounted for."""
+        if (steps := rounds * self.exposure(settings, num_samples)[0]) > MOST_STEPS:
+            raise ValueError(
+                f"a client would take {steps:,} noisy steps in all rounds, and the limit is {MOST_STEPS:,}. "
+                "Use a larger batch_size, or fewer epochs, steps or rounds"
+            )
+
     def round_cost(self, rounds: int, settings: Hyperparameters, num_samples: int) -> NoisySteps:
-        """Return the noisy steps that a client takes in one of a task's `rounds`."""
+        """Return the noisy steps that a client takes in one of a task's `rounds`. Raises `ValueError` if too many."""
+        self.require_few_steps(rounds, settings, num_samples)
         count, sample_rate = self.exposure(settings, num_samples)
         return NoisySteps(count, self.noise(rounds * count, sample_rate), sample_rate)
 
@@ -108,7 +117,10 @@ class ClientDp(GaussianMechanism):
 
     def on_client(self, update: Vector, rng: np.random.Generator) -> Vector:
         noise = gaussian(rng, self.noise(1) * self.max_norm, len(update))
-        return np.asarray(update * shrinkage(norm(update), self.max_norm) + noise)
+        # An update that cannot be clipped counts as zeros. The server's weights decide whether training diverges.
+        if not np.isfinite(length := norm(update)):
+            return noise
+        return np.asarray(update * shrinkage(length, self.max_norm) + noise)
 
 
 @dataclass(frozen=True)
@@ -121,11 +133,13 @@ class DpSgd(GaussianMechanism):
     Source: Abadi et al., "Deep Learning with Differential Privacy", 2016.
     """
 
+    delta: Annotated[float, Field(ge=LEAST_SAMPLED_DELTA, lt=1)] = 1e-5
     accountant = "dp-accounting, the privacy loss distribution of a Poisson-sampled Gaussian mechanism, an upper bound"
     covers = (
-        "Each training record, in all of its client's models and also from the server, against leaving that record "
-        "out, for the client that spent most. It does not cover who took part, the clients' sample counts, the task's "
-        "scaling and encoding of the data, the server's own scores, or what the first model had learned already."
+        "Each training record, in all of its client's models and also from the server, against replacing its "
+        "gradients by zeros, for the client that spent most. It does not cover who took part, the clients' sample "
+        "counts, the task's scaling and encoding of the data, the server's own scores, or what the first model had "
+        "learned already."
     ) + _FROM_THE_SEED
 
     def exposure(self, settings: Hyperparameters, num_samples: int) -> tuple[int, float]:

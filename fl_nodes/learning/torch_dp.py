@@ -1,15 +1,13 @@
 """Trains a PyTorch model by DP-SGD: Poisson-sampled batches, a clipped gradient for each record, and Gaussian noise.
 
-Opacus finds the length of each record's gradient from one pass over the batch. It knows only some layers, and gives
-wrong lengths for a model that uses them in unusual ways. So it is first checked against autograd, and a model that
-fails the check is run on one record at a time. That gives the same sums, more slowly.
+Opacus finds each record's gradient from one pass over the batch. It knows only some layers, and gives wrong gradients
+for a model that uses them in unusual ways. So it is first checked against autograd, and a model that fails the check
+is run on one record at a time. That gives the same sums, more slowly.
 """
 
-import logging
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cache, cached_property
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,12 +21,19 @@ from ..objectives.base import Objective
 from ..objectives.registry import OBJECTIVES
 from ..randomness import seed_libraries
 from .engine import GradientNoise, Hyperparameters, Loss, UnfitModel, blaming_the_model, in_training
+from .record_gradients import RecordGradients, collecting, import_opacus
 from .secret_random import SecretRandom
 from .torch_steps import Stepper
 
 # (inputs, targets)
 Batch = tuple[Tensor, Tensor]
+# By parameter, as `collecting` fills it.
+Collected = dict[Tensor, RecordGradients]
 
+# A longer gradient counts as not finite, since float32 could not hold the factor that clips it.
+_LONGEST = 1e19
+# A batch is run in parts, so that its records' gradients take at most this many numbers.
+_STORED_AT_ONCE = 2**24
 # The relative difference up to which two computations count as the same.
 _TOLERANCE = 1e-3
 
@@ -51,7 +56,7 @@ class DpSgdTraining:
 
     def require_separate_records(self) -> None:
         """Raise `UnfitModel` if a record affects anything but its own loss. Runs no backward pass."""
-        _import_opacus()  # Once, for all the workers that fork from here.
+        import_opacus()  # Once, for all the workers that fork from here.
         model = self._trial_model()
         for name, layer in model.named_modules():
             if isinstance(layer, _BatchNorm) and layer.training:
@@ -77,61 +82,41 @@ class DpSgdTraining:
     ) -> None:
         """Take the steps that `settings` ask for. `batch_at` gives the samples at some places."""
         rate, std = settings.sample_rate(num_samples), noise.noise_multiplier * noise.max_norm
-        parameters, uses_opacus = _trained(model.train()), own_loss is None and self._suits_opacus
+        parameters, at_once = _trained(model.train()), 0 if own_loss else self._records_at_once
         # Dropout is secret too, since which of its draws a record gets depends on the other records.
         seed_libraries(noise.random.generator())
-        with _opacus_hooks(model) if uses_opacus else nullcontext() as hooks:
+        with collecting(model) if at_once else nullcontext() as found:
             for _ in range(settings.step_count(num_samples)):
                 places = np.flatnonzero(noise.random.uniform(num_samples) < rate)
-                totals = [_gaussian(noise.random, parameter).mul_(std) for parameter in parameters]
+                totals = {parameter: _gaussian(noise.random, parameter).mul_(std) for parameter in parameters}
                 if len(places):
-                    batch = batch_at(places)
-                    sums = self._clipped_at_once(model, hooks, batch, noise.max_norm) if hooks else None
-                    sums = sums or self._clipped_one_by_one(model, batch, noise.max_norm, own_loss)
-                    totals = [
-                        total if one is None else total.add_(one) for total, one in zip(totals, sums, strict=True)
-                    ]
+                    inputs, targets = batch = batch_at(places)
+                    if found is None:
+                        self._add_one_by_one(totals, model, batch, noise.max_norm, own_loss)
+                    else:
+                        for part in zip(inputs.split(at_once), targets.split(at_once), strict=True):
+                            self._collect(model, found, part)
+                            _add_clipped(totals, found, noise.max_norm)
                 # Divided by the expected size of the batch, since its real size depends on the records.
-                stepper.apply([total.div_(rate * num_samples) for total in totals])
+                stepper.apply([total.div_(rate * num_samples) for total in totals.values()])
 
-    def _clipped_at_once(self, model: Module, hooks: Any, batch: Batch, max_norm: float) -> list[Tensor | None] | None:
-        """Sum the clipped gradients by two backward passes, or return None if any record's is not finite."""
-        outputs, slopes, norms = self._measure(model, hooks, batch)
-        lengths = norms.norm(dim=0)
-        if not lengths.isfinite().all():
-            return None
-        factors = (max_norm / lengths).clamp(max=1).view(-1, *[1] * (slopes.ndim - 1))
-        return _gradients(outputs, model, slopes * factors)
-
-    def _clipped_one_by_one(
-        self, model: Module, batch: Batch, max_norm: float, own_loss: Loss | None
-    ) -> list[Tensor | None]:
-        """Sum the clipped gradients by a pass for each record."""
-        sums = [torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32)) for p in _trained(model)]
+    def _add_one_by_one(
+        self, totals: dict[Any, Tensor], model: Module, batch: Batch, max_norm: float, own_loss: Loss | None
+    ) -> None:
+        """Add the clipped gradients to `totals`, by a pass for each record."""
         for x, y in zip(batch[0][:, None], batch[1][:, None], strict=True):
             loss = own_loss(model, x, y) if own_loss else self._objective.loss(self._logits(model, x), y)
-            found = zip(sums, _gradients(loss, model), strict=True)
-            pairs = [(total, gradient.to(total.dtype)) for total, gradient in found if gradient is not None]
+            # In float64, as the totals are.
+            pairs = [(totals[parameter], gradient.double()) for parameter, gradient in _gradients(loss, model)]
             length = float(torch.stack([gradient.norm() for _, gradient in pairs]).norm())
-            # A record with no finite gradient counts as absent. A NaN in the update would show that it was there.
-            for total, gradient in pairs if 0 < length < np.inf else ():
+            for total, gradient in pairs if 0 < length < _LONGEST else ():
                 total.add_(gradient, alpha=min(1.0, max_norm / length))
-        return list(sums)
 
-    def _measure(self, model: Module, hooks: Any, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the outputs, each record's loss's gradient by them, and Opacus's lengths by parameter and record."""
-        parameters = _trained(model)
-        for parameter in parameters:
-            parameter._norm_sample = None  # type: ignore[attr-defined]
-        hooks.enable_hooks()
-        outputs = self._logits(model, batch[0])
-        leaf = outputs.detach().requires_grad_()
-        (slopes,) = torch.autograd.grad(self._summed_loss(leaf.clone(), batch[1]), leaf)
-        torch.autograd.grad(outputs, parameters, slopes, retain_graph=True, allow_unused=True)
-        hooks.disable_hooks()
-        unused = slopes.new_zeros(len(slopes))
-        norms = [parameter._norm_sample for parameter in parameters]  # type: ignore[attr-defined]
-        return outputs, slopes, torch.stack([unused if norm is None else norm for norm in norms])
+    def _collect(self, model: Module, found: Collected, batch: Batch) -> None:
+        """Run the batch forward and backward, which leaves its records' gradients in `found`."""
+        found.clear()
+        loss = self._summed_loss(self._logits(model, batch[0].clone()).clone(), batch[1])
+        torch.autograd.grad(loss, _trained(model), allow_unused=True)
 
     def _summed_loss(self, outputs: Tensor, targets: Tensor) -> Any:
         if self._has_own_loss or self._objective.targets == "tokens":  # A mean over tokens is none over records.
@@ -142,21 +127,39 @@ class DpSgdTraining:
         return torch.stack([self._objective.loss(outputs[n : n + 1], targets[n : n + 1]) for n in range(len(outputs))])
 
     @cached_property
-    def _suits_opacus(self) -> bool:
-        """Whether Opacus gives the same lengths as autograd does, for each record of the trial and each parameter."""
-        _import_opacus()  # Outside the `try`, so that a broken install is not taken for an unusual model.
+    def _records_at_once(self) -> int:
+        """How many records Opacus takes in one pass. It is 0 if its gradients on the trial are not autograd's."""
+        import_opacus()  # Outside the `try`, so that a broken install is not taken for an unusual model.
         model = self._trial_model()
         if any(isinstance(layer, torch.nn.RNNBase) for layer in model.modules()):
-            return False  # Opacus is several times slower on these.
+            return 0  # Opacus is several times slower on these.
         if any(p.is_floating_point() and p.element_size() < 4 for p in model.parameters()):
-            return False  # In 16 bits, the second pass would round the clipped gradients beyond their bound.
+            return 0  # In 16 bits, the sum would round the clipped gradients beyond their bound.
         try:
-            with _opacus_hooks(model) as hooks:
-                outputs, slopes, norms = self._measure(model, hooks, self._trial)
-                true = [_lengths(_gradients(outputs[n], model, slopes[n], keep=True)) for n in range(len(outputs))]
-        except Exception:  # Such as tied weights, or an activation that works in place.
+            seed_libraries(np.random.default_rng(0))  # The same dropout as in `_seeded_outputs`.
+            with collecting(model) as found:
+                self._collect(model, found, self._trial)
+            if not self._agrees_with_autograd(model, found):
+                return 0
+        except Exception:  # Such as an activation that works in place.
+            return 0
+        return max(1, _STORED_AT_ONCE // sum(gradients.size for gradients in found.values()))
+
+    def _agrees_with_autograd(self, model: Module, found: Collected) -> bool:
+        """Whether `found` has the right gradient for each record of the trial and each parameter."""
+        inputs, targets = self._trial
+        if any(len(gradients.values) != len(inputs) for gradients in found.values()):
             return False
-        return _are_close(norms.cpu(), torch.tensor(true).T, each=True)
+        outputs = self._seeded_outputs(model, inputs)
+        for n in range(len(inputs)):
+            loss = self._objective.loss(outputs[n : n + 1].clone(), targets[n : n + 1])
+            true = dict(_gradients(loss, model, keep=True))
+            whole = torch.stack([gradient.norm() for gradient in true.values()]).norm()
+            for parameter, gradient in true.items():
+                error = gradient - found[parameter][n : n + 1].dense()[0]
+                if not error.norm() <= _TOLERANCE * (gradient.norm() + _TOLERANCE * whole):
+                    return False
+        return True
 
     def _trial_model(self) -> Module:
         """Return the same model in every process, with no weight left at 0, where it would hide others' gradients."""
@@ -207,13 +210,21 @@ def _trained(model: Module) -> list[torch.nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def _gradients(value: Tensor, model: Module, slopes: Tensor | None = None, keep: bool = False) -> list[Tensor | None]:
-    found = torch.autograd.grad(value, _trained(model), slopes, retain_graph=keep, allow_unused=True)
-    return [None if gradient is None else gradient.to_dense() for gradient in found]
+def _gradients(loss: Tensor, model: Module, keep: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each trained parameter that the loss depends on, with its gradient."""
+    parameters = _trained(model)
+    found = torch.autograd.grad(loss, parameters, retain_graph=keep, allow_unused=True)
+    return ((p, gradient.to_dense()) for p, gradient in zip(parameters, found, strict=True) if gradient is not None)
 
 
-def _lengths(gradients: Sequence[Tensor | None]) -> list[float]:
-    return [0.0 if gradient is None else float(gradient.norm()) for gradient in gradients]
+def _add_clipped(totals: dict[Any, Tensor], found: Collected, max_norm: float) -> None:
+    """Clip each record's gradient, and add it to `totals`."""
+    lengths = torch.stack([gradients.lengths() for gradients in found.values()]).norm(dim=0)
+    # A record with no finite gradient counts as absent. A NaN in the update would show that it was there.
+    rows = slice(None) if (is_finite := lengths < _LONGEST).all() else is_finite
+    factors = (max_norm / lengths[rows]).clamp(max=1)
+    for parameter, gradients in found.items():
+        totals[parameter].add_(gradients[rows].weighted_sum(factors))
 
 
 def _gaussian(random: SecretRandom, like: Tensor) -> Tensor:
@@ -222,39 +233,8 @@ def _gaussian(random: SecretRandom, like: Tensor) -> Tensor:
     return uniform.mul_(2).sub_(1).erfinv_().mul_(2**0.5).view(like.shape)
 
 
-def _are_close(found: Tensor, true: Tensor, each: bool = False) -> bool:
-    """Compare within a share of the largest value or, with `each`, mostly within a share of each value."""
+def _are_close(found: Tensor, true: Tensor) -> bool:
+    """Compare within a share of the largest value."""
     found, true = found.double(), true.double()
-    margin = _TOLERANCE * float(true.nan_to_num(0, 0, 0).abs().max()) * (_TOLERANCE if each else 1)
-    return found.shape == true.shape and torch.allclose(found, true, _TOLERANCE, margin, equal_nan=not each)
-
-
-@contextmanager
-def _opacus_hooks(model: Module) -> Iterator[Any]:
-    """Attach Opacus's hooks for ghost clipping, which finds a gradient's length without storing the gradient."""
-    hooks = _import_opacus()(model, loss_reduction="sum", strict=False)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Full backward hook is firing")
-            yield hooks
-    finally:
-        hooks.cleanup()
-
-
-@cache
-def _import_opacus() -> Any:
-    """Return Opacus's class of hooks. Importing it takes seconds, and sets up the root logger, which is undone."""
-    root = logging.getLogger()
-    handlers, level = root.handlers[:], root.level
-    from opacus.grad_sample.grad_sample_module_fast_gradient_clipping import GradSampleHooksFastGradientClipping
-
-    root.handlers[:] = handlers
-    root.setLevel(level)
-
-    class Hooks(GradSampleHooksFastGradientClipping):  # type: ignore[misc]
-        def rearrange_grad_samples(self, **arguments: Any) -> tuple[list[Tensor], Tensor]:
-            # Opacus misreads a convolution's input if its channels are stored last.
-            activations, backprops = super().rearrange_grad_samples(**arguments)
-            return [one.contiguous() for one in activations], backprops
-
-    return Hooks
+    margin = _TOLERANCE * float(true.nan_to_num(0, 0, 0).abs().max())
+    return found.shape == true.shape and torch.allclose(found, true, _TOLERANCE, margin, equal_nan=True)

@@ -72,6 +72,11 @@ class TaskView:
         wait = min(max(0.0, seconds), POLL_SECONDS)
         return bool(gateway.call("nodeGet", task_id=self.task_id, node_id=node_id, wait=wait)["join"])
 
+    def joins(self, gateway: GatewayClient) -> list[records.Record]:
+        """Return the join of each node that is or was a member, and has joined."""
+        found = (gateway.call("nodeGet", task_id=self.task_id, node_id=one)["join"] for one in self.roster.pinned_keys)
+        return [self._pinned(self._open(envelope)).record for envelope in found if envelope]
+
     def has_own_join(self, gateway: GatewayClient) -> bool:
         """Whether the ledger holds a join of this very task that the caller signed. A gateway cannot forge that."""
         if not (envelope := gateway.call("nodeGet", task_id=self.task_id, node_id=gateway.signer.node_id)["join"]):

@@ -239,7 +239,11 @@ class Trainer:
     def _gradient_noise(self, assignment: Assignment, num_samples: int) -> GradientNoise | None:
         if (defense := self._dp_sgd) is None:
             return None
-        cost = defense.round_cost(self.task.rounds, _asked_in(assignment.global_record), num_samples)
+        asked = _asked_in(assignment.global_record)
+        try:
+            cost = defense.round_cost(self.task.rounds, asked, num_samples)
+        except ValueError as error:
+            raise UnfitModel(f"it cannot be trained with dp-sgd: {error}") from None
         key = derive(self._noise_secret(), assignment.round_id, self.node_id, "dp-sgd")
         return GradientNoise(defense.max_norm, cost.noise_multiplier, SecretRandom(key))
 

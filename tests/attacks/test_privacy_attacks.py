@@ -10,6 +10,7 @@ import pytest
 import fedwitness
 from fedwitness.attacks.campaign import AttackFailed
 from fedwitness.attacks.privacy.membership_inference import MembershipInference
+from fedwitness.attacks.privacy.sum_difference import SumDifference
 from fedwitness.attacks.registry import ATTACKS
 from fedwitness.errors import BadSetting
 from fedwitness.experiment.experiment import Experiment
@@ -90,7 +91,7 @@ def test_each_observer_holds_the_files_that_the_party_has(seen, tmp_path):
     )
     assert held["member"] == held["global-models"] == set(global_models)
     sent = {digest for n in range(3) for digest in digests(played.folder / "nodes" / f"client-{n}")}
-    assert held["eavesdropper"] == sent | set(global_models[:-1])
+    assert held["eavesdropper"] == sent | set(global_models)
     assert [name for name, (one, _) in prepared.items() if not one.ledger] == ["eavesdropper", "global-models"]
     assert [name for name, (one, _) in prepared.items() if one.own_records] == ["member"]
     assert all(one.candidates is None for one, _ in prepared.values())
@@ -109,6 +110,23 @@ def test_every_update_that_an_observer_computes_is_the_mean_of_the_real_ones(see
     assert alone.pop("member") == {(2, "client-2")}  # It subtracts itself from a round of two.
     holders = [] if played.scenario.secure_aggregation else ["server", "old recipe", "eavesdropper"]
     assert {name: len(found) for name, found in alone.items() if found} == dict.fromkeys(holders, 8)
+
+
+def test_under_server_dp_the_mean_is_of_clipped_updates_with_equal_weights(tmp_path):
+    defense = {"name": "server-dp", "max_norm": 0.01, "noise_multiplier": 1e-6}
+    data = {"samples_per_client": None, "partition": {"name": "dirichlet", "alpha": 0.5}}
+    keys = FAVOURABLE | {"data": data, "defenses": [defense], "rounds": 2}
+    for prepared in observations(play(tmp_path, **keys), keys):
+        observation, truth = prepared["member"]
+        first, second = observation.rounds
+        assert len(set(first.updates[0].num_samples.values())) == 3 and set(truth.sums[1][0].values()) == {1}
+        real = truth.update("client-2", 2)
+        length = np.sqrt(sum(np.square(delta).sum() for delta in real.values()))
+        found = second.closest_update("client-2").change()["1.weight"]
+        assert length > 0.1 and found == pytest.approx(real["1.weight"] * 0.01 / length, abs=1e-7)
+        mean = first.updates[0].change()
+        score = SumDifference().score(lambda client, number, mean=mean: mean, truth)
+        assert score.control == pytest.approx(score.value, abs=1e-4)
 
 
 def test_under_tls_an_eavesdropper_holds_nothing_and_scores_no_more_than_the_controls(plain):
@@ -147,6 +165,15 @@ def test_rounds_that_repeat_give_away_the_missing_clients_update(tmp_path):
     keys = FAVOURABLE | {"secure_aggregation": True, "server": {"learning_rate": 1e-4}}
     (result,) = attack(play(tmp_path, **keys), [{"name": "sum-difference", "observer": "auditor"}], keys).attacks
     assert result.value > 0.9999 and result.control < 0.8
+
+
+@pytest.mark.parametrize("observer", ["global-models", "eavesdropper"])
+@pytest.mark.parametrize("missed", [1, 3])
+def test_the_global_models_give_away_a_missing_client_without_the_ledger(tmp_path, observer, missed):
+    clients = FAVOURABLE["clients"] | {"decline": [{"clients": "client-1", "rounds": missed}]}
+    keys = FAVOURABLE | {"secure_aggregation": True, "server": {"learning_rate": 1e-3}, "clients": clients}
+    (result,) = attack(play(tmp_path, **keys), [{"name": "sum-difference", "observer": observer}], keys).attacks
+    assert result.value > 0.999 and result.control < 0.8
 
 
 def test_updates_that_do_not_repeat_give_an_error_and_no_score(secure):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fedwitness
+from fedwitness.chaincode import records
 from fedwitness.errors import BadSetting
 from fedwitness.experiment.experiment import Experiment
 from fedwitness.experiment.tallies import PrivacySpent
@@ -126,6 +127,46 @@ def test_unequal_clients_each_add_the_noise_of_the_target_and_are_not_suspected(
     assert (report.verdict, report.findings) == ("valid", [])
 
 
+def dp_sgd_spent(*stored):
+    return PrivacySpent(resolve({"rounds": 5, "defenses": ["dp-sgd"]}), lambda: stored).summary()
+
+
+@pytest.mark.parametrize("kind", [records.LocalModel, records.MaskKey])
+def test_each_round_is_costed_by_the_settings_in_its_own_record(kind):
+    def answer(epochs, batch_size=32):
+        settings = asking(epochs, batch_size).hyperparameters
+        return kind.model_construct(node_id="a", num_samples=300, hyperparameters=settings)
+
+    privacy = dp_sgd_spent(answer(10), answer(10), answer(1, 150))
+    assert privacy["epsilon"] == epsilon_of(NoisySteps(200, 1.0, 0.1), NoisySteps(2, 1.0, 0.5), delta=1e-5)
+    assert dp_sgd_spent(answer(1), answer(10**9))["epsilon"] is None
+
+
+@pytest.mark.parametrize(("reason", "steps"), [("out-of-range", 30), ("non-finite", 30), ("by-choice", 0)])
+def test_a_client_that_only_declines_spends_what_its_reasons_tell(reason, steps):
+    privacy = dp_sgd_spent(
+        records.Join.model_construct(node_id="a", num_samples=300),
+        *(
+            records.GlobalModel.model_construct(round_id=n, hyperparameters=asking(n, 32).hyperparameters)
+            for n in (1, 2)
+        ),
+        *(records.Decline.model_construct(node_id="a", round_id=n, reason=reason) for n in (1, 2)),
+    )
+    assert privacy["epsilon"] == pytest.approx(epsilon_of(NoisySteps(steps, 1.0, 0.1), delta=1e-5))
+
+
+def test_the_accountant_refuses_a_delta_for_which_it_could_not_credit_sampling():
+    with pytest.raises(ValueError, match="delta must be at least"):
+        epsilon_of(NoisySteps(10, 1.0, 0.1), delta=1e-15)
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, 1e200])
+def test_client_dp_sends_only_noise_for_an_update_that_it_cannot_clip(odd):
+    with np.errstate(all="ignore"):
+        sent, noise = (ClientDp().on_client(np.array(u), np.random.default_rng(0)) for u in ([odd, 1e6], [0.0, 0]))
+    assert sent.tolist() == noise.tolist()
+
+
 def test_under_dp_sgd_the_audit_still_finds_a_long_update(tmp_path):
     attack = {"name": "scale", "clients": ["client-1"], "factor": 5}
     report = play(tmp_path, defenses=["dp-sgd"], clients={"count": 4}, attacks=[attack]).audit()
@@ -172,6 +213,8 @@ def test_a_resolved_scenario_holds_the_noise_as_earlier_releases_did_or_else_the
     [
         ({"defenses": [{"name": "dp-sgd", "epsilon": 1, "noise_multiplier": 1}]}, r"defenses.0.epsilon.*Give one"),
         ({"defenses": [{"name": "dp-sgd", "epsilon": 0}]}, "defenses.0.epsilon"),
+        ({"defenses": [{"name": "dp-sgd", "delta": 1e-15}]}, "defenses.0.delta"),
+        ({"clients": {"count": 3, "steps": 400_000}}, "defenses.0.*1,200,000 noisy steps.*the limit is"),
         ({"defenses": ["dp-sgd", "client-dp"]}, "use one of"),
         ({"defenses": ["OWN:Halve", "server-dp"]}, "before its noise"),
         ({"defenses": ["server-dp", "OWN:Watch"]}, "as .*Watch does"),

@@ -123,7 +123,11 @@ def test_training_equals_plain_opacus_on_the_same_batches_and_noise(optimizer, m
         (True, lambda: Net(spare=nn.Linear(2, 2)), ROWS, None),
         (True, lambda: nn.Sequential(Net(), nn.Softmax(1)), ROWS, None),
         (True, lambda: Net(lambda self, h: self.more.norm(h), norm=nn.GroupNorm(2, 6)), ROWS, None),
-        (False, lambda: Net(lambda self, h: self.first(h.tanh())), ROWS, None),
+        (True, lambda: Net(lambda self, h: self.first(h.tanh())), ROWS, None),
+        (True, lambda: Net(lambda s, h: s.more.each(h.view(-1, 2, 3)).flatten(1), each=nn.Linear(3, 3)), ROWS, None),
+        (True, lambda: nn.Sequential(nn.Embedding(5, 1, padding_idx=0), nn.Flatten(), Net()), TEXTS, None),
+        (True, lambda: Net(lambda s, h: s.more.slope(h), slope=nn.PReLU()), ROWS, None),
+        (False, lambda: Net(lambda s, h: s.more.each(h.view(-1, 3)).view(-1, 6), each=nn.Linear(3, 3)), ROWS, None),
         (False, lambda: Net(lambda self, h: h.relu_()), ROWS, None),
         # Opacus raises no error for this one, and misses the weight's second use.
         (False, lambda: Net(lambda self, h: h.tanh() @ self.first.weight), ROWS, None),
@@ -144,7 +148,7 @@ def test_a_step_is_the_mean_of_each_records_clipped_gradient(is_fast, build, dat
     bound = float(np.median(lengths))
     expected = -(gradients * np.minimum(1, bound / lengths)).mean(axis=0)
     assert update(engine, data.train, max_norm=bound) == pytest.approx(expected, abs=1e-6)
-    assert engine._dp_sgd._suits_opacus == is_fast
+    assert bool(engine._dp_sgd._records_at_once) == is_fast
 
 
 def test_a_record_whose_gradient_is_not_finite_counts_as_absent():
@@ -152,6 +156,40 @@ def test_a_record_whose_gradient_is_not_finite_counts_as_absent():
     x[0] = np.inf
     without = update(engine, ROWS.train[1:]) * 23 / 24
     assert update(engine, Samples(x, ROWS.train.y)) == pytest.approx(without, abs=1e-6)
+
+
+def test_a_batch_that_is_run_in_parts_gives_the_same_step():
+    engine = started()
+    whole = update(engine, ROWS.train)
+    engine._dp_sgd._records_at_once = 5
+    assert update(engine, ROWS.train) == pytest.approx(whole, abs=1e-6)
+
+
+class TwoPlaces(nn.Module):
+    """Runs `each`, a linear layer or a convolution, on both halves of a record."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.first, self.last = nn.Linear(3, 8), nn.Linear(16, 3)
+        self.each = nn.Linear(8, 8) if kind == "linear" else nn.Conv1d(8, 8, 1)
+
+    def forward(self, x):
+        hidden = self.first(x.view(-1, 2, 3))
+        return self.last((self.each(hidden) if type(self.each) is nn.Linear else self.each(hidden.mT).mT).flatten(1))
+
+
+@pytest.mark.parametrize("kind", ["linear", "convolution"])
+@pytest.mark.parametrize("offset", [1e6, 1e9, 1e10])
+def test_a_record_stays_within_the_bound_under_weights_that_make_its_gradient_cancel(kind, offset):
+    engine = started(lambda: TwoPlaces(kind))
+    weights = engine.get_parameters()
+    weights["first.weight"] *= 100
+    weights["first.bias"][:] = offset
+    weights["each.weight"][:] = weights["each.bias"][:] = 0
+    weights["last.weight"][:, 8:] = -weights["last.weight"][:, :8]
+    engine.set_parameters(weights)
+    lengths = [np.linalg.norm(update(engine, ROWS.train[n : n + 1], max_norm=1)) for n in range(24)]
+    assert engine._dp_sgd._records_at_once and 0.5 < max(lengths) < 1.0001
 
 
 def test_the_noise_is_gaussian_on_every_weight_and_follows_the_key():
@@ -203,4 +241,5 @@ def test_a_model_through_which_a_record_could_leak_is_refused(build, objective, 
 
 def test_dropout_is_not_taken_for_mixing():
     engine = started(lambda: Net(lambda self, h: self.more.drop(h), drop=nn.Dropout(0.5)))
-    assert update(engine, ROWS.train).tolist() == update(engine, ROWS.train).tolist() and engine._dp_sgd._suits_opacus
+    assert update(engine, ROWS.train).tolist() == update(engine, ROWS.train).tolist()
+    assert engine._dp_sgd._records_at_once

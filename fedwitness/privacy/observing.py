@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from fedwitness.attacks.privacy.observation import ObservedRound, Update
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.secure.sums import GroupSum, open_sums
 from fedwitness.fl_nodes.defenses.geometry import norm, shrinkage
-from fedwitness.fl_nodes.defenses.privacy import ServerDp
 from fedwitness.fl_nodes.exchange.store import read_file
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
@@ -137,7 +137,7 @@ def as_averaged(task: records.Task, update: Weights) -> Weights:
     """Return a client's update as it enters the mean: clipped under `server-dp`, and otherwise as it is."""
     if not (rule := _server_dp(task)):
         return update
-    factor = shrinkage(norm(flatten(update, task.model.tensors)), ServerDp(**rule.parameters).max_norm)
+    factor = shrinkage(norm(flatten(update, task.model.tensors)), cast(float, rule.parameters["max_norm"]))
     return {name: delta * factor for name, delta in update.items()}
 
 

@@ -9,7 +9,7 @@ from functools import cache
 #: With sampling, the accountant cuts off tails of 1e-15 and counts them in δ, so δ must be well above that.
 LEAST_SAMPLED_DELTA = 1e-12
 #: The most noisy steps of one client in a task. The time to calibrate the noise grows with them.
-MOST_STEPS = 1_000_000
+MOST_STEPS = 200_000
 # Below this noise, the privacy loss distribution grows too large to compute, and ε is in the hundreds anyway.
 _LEAST_SAMPLED_NOISE = 0.1
 # A calibrated noise multiplier is rounded up to four digits, so that it is the same on any CPU.

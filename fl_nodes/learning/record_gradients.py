@@ -54,7 +54,7 @@ class RecordGradients:
         factors = factors.to(self.values.dtype)
         if self.inputs is None:
             return torch.tensordot(factors, self.values, 1)
-        return (self.values.T * factors) @ self.inputs
+        return torch.mm(self.values.T * factors, self.inputs)
 
 
 @contextmanager

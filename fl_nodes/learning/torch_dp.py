@@ -94,7 +94,7 @@ class DpSgdTraining:
                     if found is None:
                         self._add_one_by_one(totals, model, batch, noise.max_norm, own_loss)
                     else:
-                        for part in zip(inputs.split(at_once), targets.split(at_once), strict=True):
+                        for part in zip(torch.split(inputs, at_once), torch.split(targets, at_once), strict=True):
                             self._collect(model, found, part)
                             _add_clipped(totals, found, noise.max_norm)
                 # Divided by the expected size of the batch, since its real size depends on the records.

@@ -214,7 +214,7 @@ def test_a_resolved_scenario_holds_the_noise_as_earlier_releases_did_or_else_the
         ({"defenses": [{"name": "dp-sgd", "epsilon": 1, "noise_multiplier": 1}]}, r"defenses.0.epsilon.*Give one"),
         ({"defenses": [{"name": "dp-sgd", "epsilon": 0}]}, "defenses.0.epsilon"),
         ({"defenses": [{"name": "dp-sgd", "delta": 1e-15}]}, "defenses.0.delta"),
-        ({"clients": {"count": 3, "steps": 400_000}}, "defenses.0.*1,200,000 noisy steps.*the limit is"),
+        ({"clients": {"count": 3, "steps": 70_000}}, "defenses.0.*210,000 noisy steps.*the limit is"),
         ({"defenses": ["dp-sgd", "client-dp"]}, "use one of"),
         ({"defenses": ["OWN:Halve", "server-dp"]}, "before its noise"),
         ({"defenses": ["server-dp", "OWN:Watch"]}, "as .*Watch does"),

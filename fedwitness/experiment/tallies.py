@@ -22,7 +22,7 @@ RecordReader = Callable[[], Iterable[records.Record] | None]
 
 _RATES = {"true_positive_rate": True, "false_positive_rate": False}
 # A client may give these reasons after it has trained, and they then say something of the result.
-_AFTER_TRAINING = "out-of-range", "non-finite", "record-refused"
+_AFTER_TRAINING = "out-of-range", "non-finite"
 
 
 class _Release(NamedTuple):

@@ -53,7 +53,7 @@ class RecordGradients:
     def weighted_sum(self, factors: Tensor) -> Tensor:
         factors = factors.to(self.values.dtype)
         if self.inputs is None:
-            return torch.tensordot(factors, self.values, 1)
+            return torch.einsum("n,n...->...", factors, self.values)
         return torch.mm(self.values.T * factors, self.inputs)
 
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from fedwitness.chaincode import records
 
 from ..runs.evidence_manifest import ListedFile
+from ..runs.results import first_few
 from .selection import Selection
-
-_MOST_NAMED = 5
 
 
 def notices(
@@ -26,8 +25,9 @@ def notices(
     if rounds := selection.rounds_with_further_sums:
         yield (
             "Some sums show more than the global models do: the mean of one group, or of a round that was skipped. "
-            f"They are those of {_some([f'round {number}' for number in rounds])}."
+            f"They are those of {first_few([f'round {number}' for number in rounds])}."
         )
+    yield from _revealing_sums(selection)
     if "server-model" in held_kinds:
         yield "It holds models that the server trained on its own samples, which they can reveal."
     if not (with_local_models or all(task.secure for task in tasks)):
@@ -43,10 +43,24 @@ def notices(
 
 def _single_clients(selection: Selection, with_local_models: bool) -> Iterator[str]:
     if files := [file for file in selection.files.values() if file.kind == "single-client-model"]:
-        which = [f"round {file.round_id} ({_some(records.in_node_order(file.clients))})" for file in files]
+        which = [f"round {file.round_id} ({first_few(records.in_node_order(file.clients))})" for file in files]
         fate = "They are held." if with_local_models else "They are left out."
         what = "These global models are, or give away, what one client signed as its own model"
-        yield f"{what}: {_some(which)}. {fate}"
+        yield f"{what}: {first_few(which)}. {fate}"
+
+
+def _revealing_sums(selection: Selection) -> Iterator[str]:
+    # The fewer clients differ, the more the difference tells of each, so those come first.
+    if changes := sorted(selection.changed_sums, key=lambda change: len(change[2])):
+        which = [f"rounds {a} and {b} ({first_few(records.in_node_order(clients), 3)})" for a, b, clients in changes]
+        yield f"Sums whose clients differ can give away an update by subtraction: {first_few(which, 3)}."
+    if dominated := selection.dominated_sums:
+        which = [f"{client} ({_rounds(dominated[client])})" for client in records.in_node_order(dominated)]
+        yield f"A sum is nearly the update of a client that has over nine tenths of its weight: {first_few(which, 3)}."
+
+
+def _rounds(numbers: list[int]) -> str:
+    return f"round{'s' * (len(numbers) > 1)} {first_few(list(map(str, numbers)))}"
 
 
 def _what_a_replay_needs(tasks: list[records.Task]) -> Iterator[str]:
@@ -63,7 +77,7 @@ def _what_a_replay_needs(tasks: list[records.Task]) -> Iterator[str]:
         )
     )
     if own := list(dict.fromkeys(rule.name for rule in declared if rule and rule.source_sha256)):
-        yield f"It holds no code. To replay {_some(own)}, the auditor needs your files, for --rule."
+        yield f"It holds no code. To replay {first_few(own)}, the auditor needs your files, for --rule."
     if any(task.secret_sha256 for task in tasks):
         yield (
             "It does not hold the server's noise.secret, without which an audit says `incomplete`. "
@@ -79,8 +93,3 @@ def _missing(missing: Sequence[ListedFile], tasks: list[records.Task], source_ha
     if (kept := tasks[-1].keep_models) != "all":
         return f"{lack} The task keeps only the models of its last {kept} rounds."
     return lack
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more

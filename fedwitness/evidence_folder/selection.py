@@ -11,6 +11,7 @@ from fedwitness.fl_nodes.history import Round, RoundFold, Signed
 
 from ..auditing.attempts import attempts_of
 from ..runs.evidence_manifest import FileKind
+from .declared_privacy import privacy_rules
 
 # A file that records name in several roles counts as the last of them here, which is the most revealing.
 _LEAST_TO_MOST_REVEALING: tuple[FileKind, ...] = (
@@ -58,6 +59,13 @@ class Selection:
         self.files: dict[str, NamedFile] = {}
         #: The rounds that opened a sum which is not the whole of what their global model averages.
         self.rounds_with_further_sums: list[int] = []
+        #: For each change in the clients of a group's open sum: the two rounds, and the clients that are in only one.
+        self.changed_sums: list[tuple[int, int, set[str]]] = []
+        #: For each client that has over nine tenths of an open sum's weight: the rounds in which it does.
+        self.dominated_sums: dict[str, list[int]] = defaultdict(list)
+        #: The records that ε is computed from. They are kept only under differential privacy.
+        self.privacy_records: list[records.Record] = []
+        self._last_sums: dict[int, tuple[int, set[str]]] = {}
         self._folds: dict[str, RoundFold] = {}
         self._global_records: dict[str, tuple[str, int]] = {}
         self._signers: dict[str, set[str]] = defaultdict(set)
@@ -65,6 +73,8 @@ class Selection:
         self._closings: dict[tuple[int, str | None], list[tuple[str, set[str]]]] = defaultdict(list)
         for signed in accepted:
             self._add(signed.record)
+            if privacy_rules(self.tasks[signed.record.task_id]) and not isinstance(signed.record, records.Phase):
+                self.privacy_records.append(signed.record)
             if (fold := self._folds.get(signed.record.task_id)) and (closed := fold.add(signed)):
                 self._add_secure_round(closed)
         for fold in self._folds.values():
@@ -95,9 +105,22 @@ class Selection:
         for attempt in attempts_of(round):
             for vector in () if attempt.is_settled else attempt.vectors.values():
                 self._name("disputed-vector", vector.sha256, vector)
-        results = filter(None, map(result_of, round.steps.values()))
-        if round.closing_record and any(result.seeds and result.clients != round.included for result in results):
+        opened = [result for result in map(result_of, round.steps.values()) if result and result.seeds]
+        if round.closing_record and any(result.clients != round.included for result in opened):
             self.rounds_with_further_sums.append(round.number)
+        for result in opened:
+            self._add_open_sum(round, result)
+
+    def _add_open_sum(self, round: Round, result: records.Result) -> None:
+        clients = set(result.clients)
+        if (last := self._last_sums.get(result.group)) and (differing := last[1] ^ clients):
+            self.changed_sums.append((last[0], round.number, differing))
+        self._last_sums[result.group] = round.number, clients
+        if self.tasks[result.task_id].weighting == "samples":
+            samples = {client: round.keys[client].record.num_samples for client in clients & round.keys.keys()}
+            total = sum(samples.values())
+            for client in (client for client, count in samples.items() if 10 * count > 9 * total):
+                self.dominated_sums[client].append(round.number)
 
     def _add_global(self, record: records.GlobalModel) -> None:
         self._name("global-model", record.sha256, record)

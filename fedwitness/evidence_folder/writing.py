@@ -23,8 +23,10 @@ from ..runs.evidence_manifest import ListedFile, Manifest
 from ..runs.folder import PathLike, RunFolder, write_json
 from ..runs.stored_ledger import copy_blocks, current_checkpoint, tasks_in_scope, verified_blocks
 from ..version import __version__
+from .declared_privacy import declared_privacy
 from .notices import notices
 from .selection import NamedFile, Selection
+from .sources import require_servers_folder, source_folders
 
 _ON_FABRIC = "The ledger is the whole Fabric channel, with its configuration and every other transaction on it."
 
@@ -58,7 +60,7 @@ def evidence(
 
     Raises `InputError` for bad input, and `DamagedLedger` if a block or a file was changed. Nothing is written then.
     """
-    source, ledger_source = _sources(run, ledger)
+    source, ledger_source = source_folders(run, ledger)
     folder = Path(out).expanduser()
     _require_usable_out(folder, source, ledger_source)
     if with_local_models and (earlier := Manifest.of(source)) and not earlier.with_local_models:
@@ -66,8 +68,8 @@ def evidence(
     with _new_folder(folder) as target:
         selection = _copy_ledger(ledger_source, target)
         found = _intact_copies(selection, source)
-        if ledger is not None and selection.files and not found:
-            raise InputError(f"{source.path} has no file that the ledger in {ledger_source.path} names")
+        if ledger is not None:
+            require_servers_folder(source, ledger_source, selection, found.keys())
         held, left_out, missing = [], [], []
         for file in selection.files.values():
             if not (with_local_models or file.is_held_by_default):
@@ -82,6 +84,7 @@ def evidence(
             with_local_models=with_local_models,
             tasks=list(selection.tasks),
             checkpoint=current_checkpoint(target),
+            privacy=declared_privacy(list(selection.tasks.values()), selection.privacy_records),
             notices=[
                 *notices(selection, held, missing, with_local_models=with_local_models, source_has_files=bool(found)),
                 *[_ON_FABRIC] * is_on_fabric,
@@ -110,21 +113,6 @@ def default_files(run: PathLike) -> dict[str, Path]:
         for holder in reversed(file.holders)
         if (path := models_folder(folder.nodes, holder) / records.weights_file(file.sha256)).is_file()
     }
-
-
-def _sources(run: PathLike, ledger: PathLike | None) -> tuple[RunFolder, RunFolder]:
-    """Return the folder with the models, and the one with the ledger."""
-    source = RunFolder(Path(run).expanduser())
-    if ledger is None:
-        if source.nodes.is_dir() and not source.ledger.is_dir():
-            raise InputError(f"{source.path} holds no ledger/. Name the gateway's folder with --ledger.")
-        return source, RunFolder.existing(run)
-    if not source.nodes.is_dir():
-        raise InputError(f"{source.path} holds no nodes/. With --ledger, RUN is the server's folder.")
-    ledger_source = RunFolder(Path(ledger).expanduser())
-    if not ledger_source.ledger.is_dir():
-        raise InputError(f"--ledger: {ledger_source.path} holds no ledger/. Name the gateway's folder.")
-    return source, ledger_source
 
 
 def _require_usable_out(out: Path, *sources: RunFolder) -> None:

@@ -14,6 +14,7 @@ from fedwitness.fl_nodes.events import Event
 from ..errors import DamagedLedger, InputError
 from ..runs import events as run_events
 from ..runs.folder import RunFolder, write_json
+from ..runs.privacy_spent import RecordReader
 from ..runs.repair import Repair
 from ..runs.results import COSTS, first_few, read_metrics, read_truth
 from ..runs.timeline import Timeline
@@ -21,7 +22,7 @@ from ..scenarios.schema import Scenario
 from ..version import __version__
 from .metrics_table import MetricsTable, Row
 from .secure_tally import SecureTally
-from .tallies import DetectionRates, PrivacySpent, RecordReader
+from .tallies import DetectionRates, privacy_spent
 from .training import objective_of
 from .truth import GroundTruth
 
@@ -62,7 +63,7 @@ class Recorder:
         self._masked_uploads: dict[int, dict[str, events.CostMeasured]] = defaultdict(dict)
         self._costs_before_resume: dict[int, Counter[str]] = defaultdict(Counter)
         self._unknown_costs = dict.fromkeys(_CLIENTS_COSTS if deployed else ())
-        self._privacy = PrivacySpent(scenario, deployed or self._stored_records)
+        self._privacy = privacy_spent(scenario, deployed or self._stored_records)
         self._privacy_at_close: dict[str, Any] | None = None
         self._secure = SecureTally(sees_clients=not deployed)
 

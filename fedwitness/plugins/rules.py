@@ -20,13 +20,18 @@ _FEDOPT = {"fedavgm": "momentum", "fedadam": "adam", "fedyogi": "yogi", "fedadag
 _FEDOPT["fedopt"] = f"one of {', '.join(_FEDOPT.values())}"
 _OPTIMIZER_HINTS = {name: f"For this method, set server.optimizer to {ours}." for name, ours in _FEDOPT.items()}
 _ALGORITHM_HINTS = {name: f"For this method, set algorithm to {name}." for name in ALGORITHMS}
+_SECURE_HINTS = dict.fromkeys(
+    ("secure-aggregation", "secure_aggregation", "secagg"), "For this, set `secure_aggregation: true` at the top level."
+)
 _RATE_HINTS = {
     **dict.fromkeys(("eta", "lr", "learning_rate", "server_learning_rate"), "Set server.learning_rate instead."),
     "eta_l": "Set clients.learning_rate instead.",
 }
 
-AGGREGATOR = Kind("aggregator", AGGREGATORS, "fedwitness.aggregators", name_hints=_OPTIMIZER_HINTS | _ALGORITHM_HINTS)
-DEFENSE = Kind("defence", DEFENSES, "fedwitness.defenses")
+AGGREGATOR = Kind(
+    "aggregator", AGGREGATORS, "fedwitness.aggregators", name_hints=_OPTIMIZER_HINTS | _ALGORITHM_HINTS | _SECURE_HINTS
+)
+DEFENSE = Kind("defence", DEFENSES, "fedwitness.defenses", name_hints=_SECURE_HINTS)
 SELECTOR = Kind("selector", SELECTORS, "fedwitness.selectors")
 ALGORITHM = Kind("algorithm", ALGORITHMS, "fedwitness.algorithms", name_hints=_OPTIMIZER_HINTS)
 OPTIMIZER = Kind(

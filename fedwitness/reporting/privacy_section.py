@@ -1,10 +1,12 @@
-"""The part of a run's report on its attacks on privacy."""
+"""The parts of a run's report on privacy: the attacks on it, and the ε that an evidence folder declares."""
 
 from dataclasses import dataclass
 
+from ..evidence_folder.declared_privacy import declared_privacy, describe_privacy
 from ..runs.folder import RunFolder
 from ..runs.privacy_results import AttackResult, Examples, PrivacyResults
 from ..runs.results import Summary, format_number
+from ..runs.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,32 @@ class ShownAttack:
     control: str
     examples: Examples | None
     rows: list[tuple[list[tuple[str, bool]], list[str]]]
+
+
+@dataclass(frozen=True)
+class ShownBudget:
+    """The declared ε as text. Each row has a client, its ε, its rounds, its noise, its sample rate and its steps."""
+
+    epsilon: str
+    sentences: list[str]
+    covers: str | None
+    rows: list[list[str]]
+
+
+def budget_section(timeline: Timeline) -> ShownBudget | None:
+    """Return the ε that the ledger's records declare, or None if the task adds no privacy noise."""
+    privacy = declared_privacy(list(timeline.tasks.values()), (entry.record for entry in timeline.entries))
+    if not privacy:
+        return None
+    sentences = describe_privacy(privacy)
+    if timeline.task.task_id not in timeline.finished:
+        sentences.append("The task is not finished on this ledger, so more may have been spent since.")
+    keys = "releases", "noise_multiplier", "sample_rate", "steps"
+    rows = [
+        [client, format_number(spent["epsilon"]), *(_cell(spent[key]) if key in spent else "-" for key in keys)]
+        for client, spent in privacy.get("clients", {}).items()
+    ]
+    return ShownBudget(format_number(privacy["epsilon"]), sentences, privacy.get("covers"), rows)
 
 
 def privacy_section(folder: RunFolder, summary: Summary | None) -> list[ShownAttack]:

@@ -34,7 +34,7 @@ from .metric_names import CLASSIFIER_METRICS, is_classifier_metric, listed_setti
 from .pages import export_plots, write_page
 from .participation import LINK_COLUMNS, STATES, Cell, grid_cells, links
 from .plots import MAX_CURVES, Curve, Curves, Grid, Plot, Span
-from .privacy_section import privacy_section
+from .privacy_section import budget_section, privacy_section
 
 _MAX_SPANS = 8
 _MAX_PLOTS = 14
@@ -52,6 +52,8 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
     is_evidence, terms = folder.evidence_manifest.is_file(), timeline.task.secure if timeline.tasks else None
     if is_evidence and not main:
         main = {f"{name}, as the server signed": format_number(v) for name, v in signed_result(timeline).items()}
+    if budget := budget_section(timeline) if is_evidence else None:
+        main["ε, as declared"] = budget.epsilon
     groups = [_group_row(group) for one in timeline.rounds for group in group_rounds(timeline.task, one)]
     by_accuracy = metric == "accuracy" or terms is not None  # No other score is summed.
     encoding = timeline.task.model.encoding if timeline.tasks else None
@@ -107,11 +109,13 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         score_columns=["train", "test"] if by_accuracy else [f"{metric} before", f"{metric} after"],
         is_evidence=is_evidence,
         is_secure=terms is not None,
+        has_reported_figures=_has_reported_figures(timeline),
         has_frozen=bool(timeline.tasks and timeline.task.model.frozen),
         has_unavailable=any(cell.state == "unavailable" for cell in cells),
         left_out=figures.left_out,
         more_plots=max(0, len(plots) - _MAX_PLOTS),
         facts=_facts(timeline, summary),
+        budget=budget,
         privacy=privacy_section(folder, summary),
         data=data,
     )
@@ -119,6 +123,12 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
 
 def _own_metric(timeline: Timeline) -> str:
     return timeline.task.metric if timeline.tasks else "accuracy"
+
+
+def _has_reported_figures(timeline: Timeline) -> bool:
+    """Whether any round has the clients' mean accuracy or loss. Under `dp-sgd` they publish none."""
+    closings = (one.closing_record.record for one in timeline.rounds if one.closing_record)
+    return any(record.test_accuracy is not None or record.training_loss is not None for record in closings)
 
 
 def _plots(timeline: Timeline, metrics: Metrics, positive: str | None) -> list[Plot]:

@@ -1,6 +1,6 @@
 """The manifest of an evidence folder, evidence.json. Nobody signs it, so it can never make an audit pass."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -51,6 +51,8 @@ class Manifest(Strict):
     with_local_models: bool
     tasks: list[Name]
     checkpoint: Checkpoint
+    #: What the ledger declares was spent under differential privacy, as in summary.json.
+    privacy: dict[str, Any] | None = None
     #: What the sender should know before handing the folder over.
     notices: list[str]
     files: list[ListedFile]

@@ -70,6 +70,11 @@ class RunFolder:
         return self.private / "journal.jsonl"
 
     @property
+    def deployed_task(self) -> Path:
+        """The task, as a deployed server stores it before sending it."""
+        return self.private / "task.json"
+
+    @property
     def start(self) -> Path:
         return self.private / "start.json"
 

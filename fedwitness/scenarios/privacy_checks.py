@@ -15,9 +15,19 @@ from ..plugins.rules import DEFENSE, declaration
 from ..settings.groups import PlugIn
 from .schema import Scenario
 
+_MOST_DELTA = 0.01
+
 
 def uses_dp_sgd(scenario: Scenario) -> bool:
     return any(_is_a(DpSgd, entry.name) for entry in scenario.defenses)
+
+
+def refuse_blank_noise(entry: PlugIn) -> None:
+    """Refuse a key for the noise that has no value. It must be called before the defaults are filled in."""
+    if _is_a(GaussianMechanism, entry.name):
+        for key in "epsilon", "noise_multiplier":
+            if entry.parameters.get(key, 0) is None:
+                raise BadSetting(key, "it has no value. Give a number, or remove this key.")
 
 
 def with_noise_or_target(defense: dict[str, Any]) -> dict[str, Any]:
@@ -56,6 +66,11 @@ def check_privacy(scenario: Scenario, rules: Rules) -> None:
     if isinstance(mechanism := rules.defenses[places[0]], ServerDp):
         _check_server_dp(scenario, rules, places[0])
     elif isinstance(mechanism, DpSgd):
+        if mechanism.delta > _MOST_DELTA:
+            problem = f"at {mechanism.delta:g}, ε means nothing. Give at most {_MOST_DELTA:g}"
+            raise BadSetting(
+                f"defenses.{places[0]}.delta", f"{problem}, and well below one over the number of records."
+            )
         _check_dp_sgd(scenario, rules)
 
 

@@ -27,7 +27,7 @@ from ..plugins.kind import Kind
 from ..plugins.rules import OPTIMIZER
 from ..settings.groups import PlugIn
 from .own_code import KINDS
-from .privacy_checks import with_noise_or_target
+from .privacy_checks import refuse_blank_noise, with_noise_or_target
 from .rule_checks import check_rules
 from .schema import AttackEntry, Data, Scenario
 from .training_checks import check_stop_at, check_training
@@ -69,6 +69,7 @@ def resolve(values: Any) -> Scenario:
             section[name] = _filled(key, KINDS[key], entries)
     for n, defense in enumerate(filled["defenses"]):
         with at(f"defenses.{n}"):
+            refuse_blank_noise(scenario.defenses[n])
             filled["defenses"][n] = with_noise_or_target(defense)
     if "learning_rate" not in scenario.server.model_fields_set:
         filled["server"]["learning_rate"] = optimizer.default_learning_rate

@@ -145,6 +145,8 @@ class Anchor(Group):
 class SecureAggregation(Group):
     """The section `secure_aggregation`."""
 
+    key_synonyms = dict.fromkeys(("floor", "threshold"), "min_clients")
+
     groups: Annotated[int, Field(ge=1, le=MAX_GROUPS)] = 1
     min_clients: Annotated[int, Field(ge=2, le=MAX_SUMMED)] = 2
     clip: Annotated[float, Field(ge=2**-20, le=2**20)] | None = None

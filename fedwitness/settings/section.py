@@ -1,7 +1,7 @@
 """Validates a section of settings, and words its problems for the user."""
 
 import re
-from typing import Any, Self, get_args
+from typing import Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
@@ -31,6 +31,8 @@ class Section(BaseModel):
         arbitrary_types_allowed=True,
         protected_namespaces=(),
     )
+    #: For a key that other tools or papers use: the key of this section to suggest.
+    key_synonyms: ClassVar[dict[str, str]] = {}
 
     @field_validator("*", mode="wrap")
     @classmethod
@@ -77,6 +79,8 @@ def _unknown_key(root: type[BaseModel], place: tuple[int | str, ...]) -> str:
         if isinstance(name, str) and (inner := _section_in(section.model_fields[name].annotation)):
             section = inner
     key = str(place[-1])
+    if issubclass(section, Section) and key in section.key_synonyms:
+        return f"unknown key. Did you mean {section.key_synonyms[key]!r}?"
     elsewhere = [f"{name}.{key}" for name, field in root.model_fields.items() if key in _keys_in(field.annotation)]
     if section is not root and key in root.model_fields:
         return "unknown key here. It belongs at the top level, with no indent."

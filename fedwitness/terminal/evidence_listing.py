@@ -7,6 +7,7 @@ from typing import get_args
 
 from rich.filesize import decimal
 
+from ..evidence_folder.declared_privacy import describe_privacy
 from ..evidence_folder.writing import Evidence
 from ..runs.evidence_manifest import FileKind, ListedFile
 from .output import counted, out, say, text
@@ -40,6 +41,10 @@ def print_evidence(evidence: Evidence) -> None:
     if manifest.missing:
         say(text("Missing from the source", "bold yellow"))
         _print_kinds(manifest.missing)
+    if manifest.privacy:
+        say(text("Differential privacy", "bold"))
+        for sentence in describe_privacy(manifest.privacy):
+            say(f"  {sentence}")
     out.print()
     for notice in manifest.notices:
         say(text("Note: ", "bold yellow"), notice)

@@ -11,7 +11,7 @@ import fedwitness
 from fedwitness.chaincode import records
 from fedwitness.errors import BadSetting
 from fedwitness.experiment.experiment import Experiment
-from fedwitness.experiment.tallies import PrivacySpent
+from fedwitness.experiment.tallies import privacy_spent
 from fedwitness.fl_nodes.defenses.accounting import NoisySteps, epsilon_of, noise_for
 from fedwitness.fl_nodes.defenses.base import RuleFailed
 from fedwitness.fl_nodes.defenses.budget import PrivacyBudget
@@ -70,7 +70,7 @@ def records_of(played):
 
 
 def spent(played):
-    return PrivacySpent(played.scenario, lambda: records_of(played)).summary()
+    return privacy_spent(played.scenario, lambda: records_of(played)).summary()
 
 
 def first_update(played, client=None):
@@ -128,7 +128,7 @@ def test_unequal_clients_each_add_the_noise_of_the_target_and_are_not_suspected(
 
 
 def dp_sgd_spent(*stored):
-    return PrivacySpent(resolve({"rounds": 5, "defenses": ["dp-sgd"]}), lambda: stored).summary()
+    return privacy_spent(resolve({"rounds": 5, "defenses": ["dp-sgd"]}), lambda: stored).summary()
 
 
 @pytest.mark.parametrize("kind", [records.LocalModel, records.MaskKey])

@@ -227,7 +227,7 @@ def test_a_deployment_takes_the_gateways_ledger_and_the_servers_models(released,
     server, gateway = (released / "deployed" / role / "state" for role in ("server", "gateway"))
     with pytest.raises(fedwitness.InputError, match="with --ledger"):
         fedwitness.evidence(server, out)
-    with pytest.raises(fedwitness.InputError, match="has no file that the ledger"):
+    with pytest.raises(fedwitness.InputError, match="belongs to the task"):
         fedwitness.evidence(server, out, ledger=ROOT / "tests/fixtures/fabric-1")
     snapshot = fedwitness.evidence(gateway, out / "ledger-only")
     assert "A gateway has only the ledger" in snapshot.manifest.notices[-1]
@@ -238,6 +238,24 @@ def test_a_deployment_takes_the_gateways_ledger_and_the_servers_models(released,
     printed = json.loads(CliRunner().invoke(app, [*arguments, str(out / "b"), "--with-local-models", "--json"]).output)
     assert printed == json.loads((out / "b/evidence.json").read_text()) | {"folder": str(out / "b")}
     assert fedwitness.audit(out / "b", gateway / "checkpoint.json").verdict == "valid"
+
+
+def test_another_folder_than_the_servers_is_refused_and_a_pruned_one_is_not(released, tmp_path, out):
+    server, gateway = (released / "deployed" / role / "state" for role in ("server", "gateway"))
+    first, *_, last = (record["sha256"] for record in fedwitness.ledger(gateway) if record["role"] == "global")
+
+    def only(node, sha256):
+        (models := tmp_path / node / "nodes" / node / "models").mkdir(parents=True, exist_ok=True)
+        shutil.copy(server / f"nodes/server/models/{sha256}.safetensors", models)
+        return tmp_path / node
+
+    with pytest.raises(fedwitness.InputError, match="is not the server's folder"):
+        fedwitness.evidence(only("client-0", last), out, ledger=gateway)
+    with pytest.raises(fedwitness.InputError, match="has none of the trained models"):
+        fedwitness.evidence(only("server", first), out, ledger=gateway)  # Another task with the same seed has that too.
+    assert_nothing_written(out)
+    manifest = fedwitness.evidence(only("server", last), out, ledger=gateway).manifest
+    assert {file.sha256 for file in manifest.files} == {first, last} and manifest.missing
 
 
 def test_the_sender_is_told_what_else_a_replay_needs(history, tmp_path, out):

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 from pydantic import TypeAdapter
 
@@ -139,19 +138,15 @@ class _ServerExperiment(Experiment):
         return {}, self.data.train[rows] if root_size else None
 
     def _draw_secret(self) -> str:
-        if not (self._home.secret.exists() or _task_file(self._home).exists()):
+        if not (self._home.secret.exists() or self._home.deployed_task.exists()):
             with replacing(self._home.secret) as draft:
                 draft.write_text(secrets.token_hex(32) + "\n", encoding="ascii")
         with reading(self._home.secret) as file:
             return TypeAdapter(records.Digest).validate_python(file.read_text("ascii").strip())
 
 
-def _task_file(home: RunFolder) -> Path:
-    return home.private / "task.json"
-
-
 def _stored_task(home: RunFolder) -> records.Task | None:
-    with reading(_task_file(home)) as file:
+    with reading(home.deployed_task) as file:
         return records.Task.model_validate_json(file.read_bytes()) if file.exists() else None
 
 
@@ -177,7 +172,7 @@ def _task(
     )
     if not stored:
         task = task.model_copy(update={"members": first_members(task)})
-        write_json(_task_file(config.home), task.model_dump())
+        write_json(config.home.deployed_task, task.model_dump())
         return task
     if changed := changed_terms(stored, task, scenario.server.weighting, experiment.learner.fits(stored.model)):
         term = "secure_aggregation" if "secure" in changed else changed[0]

@@ -29,6 +29,10 @@ class ServerCalls:
     def here(self) -> bytes | None:
         return self._call(f"{HERE}/{self._floor}") or self._call(HERE)
 
+    def accepting(self) -> None:
+        """Say that it takes part in the task as it is, which may be a plain one that it had joined before."""
+        self._call(f"{HERE}/0")
+
     def leaving(self) -> None:
         self._call(LEAVING)
 

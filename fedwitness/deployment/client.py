@@ -73,7 +73,7 @@ def serve_client(config: ClientConfig, status: Status) -> None:
         except BadSetting:
             calls.leaving()
             raise
-        calls.here()  # It may have left before.
+        calls.accepting()  # It may have left before.
         exchange.server(listener, lambda _: (None, config.name), {config.name: client.holder}).start()
         final = run_clients(
             {config.name: client},

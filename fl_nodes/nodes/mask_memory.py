@@ -40,7 +40,10 @@ class MaskMemory:
         if any(file > self._file for file in files):
             raise RoundIsOver("it has taken part in a later round")
         if self._file not in files:
-            self.remember(Memory(secret=secrets.token_hex(32), global_tx_id=global_tx_id))
+            # Named only once it has its line, since an empty file stands for a closed round.
+            (draft := self._file.with_suffix(".part")).unlink(missing_ok=True)
+            _append(draft, Memory(secret=secrets.token_hex(32), global_tx_id=global_tx_id))
+            draft.replace(self._file)
         for file in set(files) - {self._file}:
             file.unlink(missing_ok=True)
         try:
@@ -52,8 +55,7 @@ class MaskMemory:
         return memory
 
     def remember(self, memory: Memory) -> None:
-        with open(self._file, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(memory.model_dump_json().encode() + b"\n")
+        _append(self._file, memory)
 
     def sync(self) -> None:
         """Wait until all that was remembered is on the disk. No reply may be sent before that."""
@@ -70,6 +72,11 @@ class MaskMemory:
 
     def load_vector(self, file: FileRef) -> Words:
         return load_vector(self._store, file.sha256, self._layout)
+
+
+def _append(path: Path, memory: Memory) -> None:
+    with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(memory.model_dump_json().encode() + b"\n")
 
 
 def forget_before(folder: Path, round_id: int) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.algorithms.secure.client import Participant, Refused
+from fedwitness.fl_nodes.algorithms.secure.client import Memory, Participant, Refused
 from fedwitness.fl_nodes.algorithms.secure.encoding import Layout
 from fedwitness.fl_nodes.algorithms.secure.escrow import PRIME, guardians_of, recover, split
 from fedwitness.fl_nodes.algorithms.secure.primitives import add_masks, sha256
@@ -238,6 +238,14 @@ def test_a_client_refuses_terms_that_would_saturate_or_erase_its_update(tmp_path
 def test_which_figures_a_client_has_does_not_depend_on_their_values():
     for loss in 1e30, float("inf"), float("nan"):
         assert layout_of().contribution(BASE, BASE, {"training_loss": loss}).figures == {"training_loss": 2**32}
+
+
+def test_a_crash_before_the_secret_is_written_does_not_cost_the_round(scene, monkeypatch):
+    memory = MaskMemory(scene.folder / A, 2, scene.store, scene.layout)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Memory, "model_dump_json", lambda _: 1 / 0)
+        memory.recall(GLOBAL)
+    assert memory.recall(GLOBAL).global_tx_id == GLOBAL
 
 
 def test_a_crash_leaves_no_secret_of_a_closed_round(scene):

@@ -32,18 +32,16 @@ from fedwitness.network.consortium import SERVER
 
 from ..experiment.experiment import Experiment
 from ..experiment.nodes import ClientSetup, build_client, build_server, task_model
-from ..plugins.experiments import MODEL
 from ..runs.events import StepHung
 from ..runs.folder import RunFolder
 from ..runs.journal import read_events
 from ..scenarios.own_code import own_plug_ins
-from ..scenarios.schema import cores
 from .connections import LEAST_GATEWAY_TIMEOUT, Connector, gateway_names
 from .gpus import usable_gpus, use_gpu
 from .heartbeats import Heartbeats
 from .interception import Interception
 from .ledgers import RunLedger
-from .load_balancing import LoadBalancer
+from .load_balancing import LoadBalancer, scoring_threads
 from .node_network import NodeNetwork
 from .rendezvous import Rendezvous
 from .repair import Inheritance
@@ -53,8 +51,6 @@ from .watchdog import Side, Watchdog
 
 # Where traffic is slowed on purpose, a transfer may have little of its timeout to spare for a pause.
 _PAUSE_IN_SLOWED_TRAFFIC = 1.0
-# More would only wait for each other's turn in Python.
-_MOST_SCORING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -181,7 +177,7 @@ class Roles:
         signer, nodes, task = self._consortium.server, self._folder.nodes, self._task()
         store = SharedStore(nodes, SERVER, retention_of(task, nodes, [SERVER]))
         node = self._connector.node(signer, store, SupervisedServer(self._supervisor, self._folder, self._interception))
-        server = build_server(self._experiment, task, node, nodes, self._state, self._scoring_threads())
+        server = build_server(self._experiment, task, node, nodes, self._state, scoring_threads(self._experiment))
         self._connector.serve(listener, {SERVER: Holder(signer, server.file_for)})
         first_model = partial(self._experiment.learner.first_model, task.model)
         server.run(first_model, self._inheritance.rounds if self._inheritance else [])
@@ -199,16 +195,6 @@ class Roles:
             return self._inheritance.task(task_id)
         members = [Member(node_id=n, public_key=signer.identity.public_key) for n, signer in consortium.clients.items()]
         return self._experiment.task(task_id, consortium.server.identity.public_key, members)
-
-    def _scoring_threads(self) -> int:
-        """Where training fills the cores, taking turns at them costs less than sharing them."""
-        experiment, scenario = self._experiment, self._scenario
-        has_metrics = experiment.metrics or experiment.campaigns_with(("measure",))
-        is_known_safe = scenario.model.name in MODEL.built_in and scenario.device == "cpu" and not has_metrics
-        # A model that uses each weight once for a sample trains so quickly that its rounds leave gaps for the score.
-        reuses_weights = experiment.data.vocabulary or any(len(t.shape) > 2 for t in experiment.learner.spec.tensors)
-        fills_cores = cores() <= min(scenario.workers, scenario.cohort_size, _MOST_SCORING_THREADS)
-        return cores() if is_known_safe and reuses_weights and fills_cores else 1
 
     def _run_clients(self, number: int, node_ids: list[str], listener: socket.socket) -> None:
         self._network.enter("clients")

@@ -213,9 +213,7 @@ def _fetch_frozen(
     while not store.path(file.sha256).exists():
         status.set_state("awaiting the task", f"It fetches the model's frozen tensors, {file.size} bytes.")
         try:
-            with store.scratch() as path:
-                exchange.fetch(signer, _server_of(admission), file, path)
-                store.keep_fetched(path, file.sha256, SERVER)
+            store.receive(file, SERVER, exchange.download_file(signer, _server_of(admission), file))
         except UnusableModel as error:
             status.log(f"the frozen tensors did not arrive: {error}. It keeps trying.")
             time.sleep(_RETRY_SECONDS)
@@ -245,9 +243,8 @@ def _fetch_final(client: Client, learner: Learner, final: records.GlobalModel, c
     deadline, wanted = time.monotonic() + _FINAL_FETCH_SECONDS, records.FileRef(sha256=final.sha256, size=final.size)
     try:
         if not store.path(final.sha256).exists():
-            with store.scratch() as path:
-                client.node.fetch(client.view, final, wanted, path, lambda: time.monotonic() < deadline)
-                store.keep_fetched(path, final.sha256, SERVER)
+            keep = partial(store.receive, wanted, SERVER)
+            client.node.fetch(client.view, final, wanted, keep, lambda: time.monotonic() < deadline)
         with replacing(file) as draft:
             if task.model.frozen or task.model.tied:
                 weights = store.load(final.sha256, SERVER, task.model.tensors)

@@ -1,7 +1,6 @@
 """Models move between nodes here: GET /models/SHA256, streamed from disk to disk."""
 
 import errno
-import hashlib
 import http.client
 import re
 import socket
@@ -82,9 +81,9 @@ class Exchange:
 
         return HttpServer(listener, _serve, greet, max_body=1)
 
-    def fetch(self, me: Signer, holder: Remote, file: FileRef, into: Path) -> None:
-        """Write the holder's file to `into`, or raise `UnusableModel`."""
-        save_checked(self.download(me, holder, f"/models/{file.sha256}", file.size), file.sha256, into)
+    def download_file(self, me: Signer, holder: Remote, file: FileRef) -> Iterator[bytes]:
+        """Yield what the holder offers as this file. Whoever takes it in checks its digest."""
+        return self.download(me, holder, f"/models/{file.sha256}", file.size)
 
     def download(self, me: Signer, holder: Remote, path: str, size: int) -> Iterator[bytes]:
         """Yield exactly `size` bytes, or raise `UnusableModel`."""
@@ -124,17 +123,6 @@ class Exchange:
             if error.errno not in _NO_ROUTE:
                 raise
             raise UnusableModel("unreachable", f"the connection failed: {error}") from None
-
-
-def save_checked(pieces: Iterator[bytes], sha256: str, into: Path) -> None:
-    digest = hashlib.sha256()
-    with into.open("wb") as file:
-        # The pieces come from a generator, so a full disk here is never taken for a failed transfer.
-        for piece in pieces:
-            digest.update(piece)
-            file.write(piece)
-    if (found := digest.hexdigest()) != sha256:
-        raise UnusableModel("wrong-digest", f"the bytes received hash to {found}, not {sha256}")
 
 
 def file_body(path: Path | None) -> Body | None:

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 from fedwitness.chaincode.records import FileRef, Task, Tensor, weights_file
 
 from ..weights import UnusableModel, Weights, load_weights
+from .receiving import verified
 from .retention import Retention
 
 
@@ -90,6 +91,14 @@ class ModelStore:
             if not self._is_held(stored.sha256):
                 self._commit(path, stored.sha256)
         return stored
+
+    def receive(self, file: FileRef, holder: str, pieces: Iterator[bytes]) -> None:
+        """Keep a file that arrives from `holder`. Raises `UnusableModel` if it has another digest."""
+        with self.scratch() as path:
+            with path.open("wb") as scratch:
+                # The pieces come from a generator, so a full disk here is never taken for a failed transfer.
+                scratch.writelines(verified(pieces, file.sha256))
+            self.keep_fetched(path, file.sha256, holder)
 
     def keep_fetched(self, fetched: Path, sha256: str, holder: str) -> None:
         """Keep a scratch file that came from `holder`, and whose digest has been checked."""

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
@@ -26,6 +28,7 @@ from ..events import (
     UpdateClipped,
     model_fields,
 )
+from ..exchange.receiving import receive_into
 from ..exchange.routes import Holder
 from ..history import Signed
 from ..round_rules import files_of, is_too_large
@@ -198,7 +201,9 @@ class Client:
             contents = []
             for file, tensors in files_of(record, task):
                 with node.store.scratch() as path:
-                    node.fetch(self.view, record, file, path, is_open)
+                    content = np.empty(file.size, np.uint8)
+                    node.fetch(self.view, record, file, partial(receive_into, content, file), is_open)
+                    content.tofile(path)
                     contents.append(load_weights(path, tensors))
         except UnusableModel as error:
             self.decline(record.round_id, error.reason, str(error))

@@ -125,10 +125,9 @@ class Collector:
         store, has_time = self._node.store, partial(wait.has_time, record.node_id)
         try:
             for file, tensors in files:
-                with store.scratch() as path:
-                    self._node.fetch(self._view, record, file, path, has_time, self._fallback)
-                    # Kept before it is judged: a bad file is the evidence for its own exclusion.
-                    store.keep_fetched(path, file.sha256, record.node_id)
+                # Kept before it is judged: a bad file is the evidence for its own exclusion.
+                keep = partial(store.receive, file, record.node_id)
+                self._node.fetch(self._view, record, file, keep, has_time, self._fallback)
                 with self._one_model_in_memory:
                     load_weights(store.path(file.sha256), tensors)
         except UnusableModel as error:

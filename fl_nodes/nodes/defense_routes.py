@@ -3,7 +3,6 @@
 import errno
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from fedwitness.chaincode.envelope import Identity
@@ -12,8 +11,8 @@ from fedwitness.chaincode.refusal import Refusal
 
 from ..defenses.base import Defense, blaming_rule, has_step
 from ..defenses.contexts import Body, FetchContext, ServeContext
-from ..exchange.routes import Remote, file_body, save_checked
-from ..exchange.store import file_digest
+from ..exchange.receiving import Receive
+from ..exchange.routes import Remote, file_body
 from ..weights import UnusableModel
 from .node import Node
 from .runtime import Runtime
@@ -28,8 +27,15 @@ class DefenseRoutes:
     view: TaskView
     defenses: Sequence[Defense]
 
-    def fetch(self, record: ModelRecord | Masked, file: FileRef, address: str, into: Path) -> str | None:
+    def fetch(self, record: ModelRecord | Masked, file: FileRef, address: str, receive: Receive) -> str | None:
         """On the server: ask each defence for a file that did not arrive. Returns who brought it, if anyone did."""
+        is_saved = False
+
+        def save(pieces: Iterator[bytes]) -> None:
+            nonlocal is_saved
+            receive(pieces)
+            is_saved = True
+
         for defense in (defense for defense in self.defenses if has_step(defense, "on_fetch_failed")):
             context = FetchContext(
                 task=self.view.task,
@@ -41,14 +47,14 @@ class DefenseRoutes:
                 members=self.view.members(),
                 key=self.node.gateway.signer.key,
                 download=self._download,
-                save=partial(save_checked, sha256=file.sha256, into=into),
+                save=save,
             )
             with blaming_rule(type(defense).__name__, "on_fetch_failed"):
                 try:
                     bringer = defense.on_fetch_failed(context)
                 except UnusableModel:
                     continue
-                if bringer and not (into.exists() and file_digest(into) == file.sha256):
+                if bringer and not is_saved:
                     raise ValueError("it named who brought the file, but did not save it")
             if bringer:
                 return str(bringer)

@@ -4,13 +4,13 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from fedwitness.chaincode.records import FileRef, Masked, ModelRecord
 from fedwitness.ledger_gateway.client import GatewayClient
 
 from ..events import CostMeasured, Emit, FetchRerouted, FetchRetrying, FetchStarted, model_fields
+from ..exchange.receiving import Receive
 from ..exchange.routes import Exchange, Remote
 from ..exchange.store import ModelStore
 from ..weights import UnusableModel
@@ -20,8 +20,8 @@ from .task_view import TaskView
 _LONGEST_PAUSE = 2.0
 
 Process = TypeVar("Process", bound=Runtime, covariant=True)
-# (the record, its file, the holder's address, where to write) -> who brought the file instead, if anyone did
-Fallback = Callable[[ModelRecord | Masked, FileRef, str, Path], str | None]
+# (the record, its file, the holder's address, what takes it in) -> who brought the file instead, if anyone did
+Fallback = Callable[[ModelRecord | Masked, FileRef, str, Receive], str | None]
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,15 @@ class Node(Generic[Process]):
         view: TaskView,
         record: ModelRecord | Masked,
         file: FileRef,
-        into: Path,
+        receive: Receive,
         has_time: Callable[[], bool],
         fallback: Fallback | None = None,
     ) -> None:
-        """Write a file of the record's signer to `into`, or raise `UnusableModel`."""
+        """Hand a file of the record's signer to `receive`, or raise `UnusableModel`."""
         for tries in itertools.count():
             started = time.monotonic()
             try:
-                return self._fetch_once(view, record, file, into, fallback, is_retry=tries > 0)
+                return self._fetch_once(view, record, file, receive, fallback, is_retry=tries > 0)
             except UnusableModel as error:
                 if not self.runtime.should_retry(error.reason, started, has_time()):
                     raise
@@ -72,7 +72,7 @@ class Node(Generic[Process]):
         view: TaskView,
         record: ModelRecord | Masked,
         file: FileRef,
-        into: Path,
+        receive: Receive,
         fallback: Fallback | None,
         is_retry: bool,
     ) -> None:
@@ -83,10 +83,10 @@ class Node(Generic[Process]):
         started, address = time.monotonic(), known or view.address(self.gateway, holder, round_id)
         try:
             remote = Remote(holder, view.roster.pinned_keys[holder], address)
-            self.exchange.fetch(self.gateway.signer, remote, file, into)
+            receive(self.exchange.download_file(self.gateway.signer, remote, file))
             self._addresses[holder] = address
         except UnusableModel:
-            if not (mirror := fallback and fallback(record, file, address, into)):
+            if not (mirror := fallback and fallback(record, file, address, receive)):
                 raise
             self.emit(FetchRerouted(node_id=holder, round_id=round_id, mirror=mirror))
         seconds = time.monotonic() - started

@@ -10,6 +10,7 @@ import pytest
 
 from fedwitness.attacks.base import MODEL_OFFSET
 from fedwitness.fl_nodes.exchange import routes
+from fedwitness.fl_nodes.exchange.receiving import verified
 from fedwitness.fl_nodes.exchange.routes import Exchange, Holder, Remote
 from fedwitness.fl_nodes.exchange.store import file_digest
 from fedwitness.fl_nodes.weights import UnusableModel
@@ -38,7 +39,10 @@ def link(request, consortium, connections, tmp_path):
     def fetch(me=consortium.server, key=holder.identity.public_key, settings=None, **claims):
         honest = {"node_id": "client-0", "sha256": file_digest(link.file), "size": link.file.stat().st_size}
         record = SimpleNamespace(**honest | claims)
-        replace(exchange, **settings or {}).fetch(me, Remote(record.node_id, key, link.dial.address), record, link.copy)
+        remote = Remote(record.node_id, key, link.dial.address)
+        with link.copy.open("wb") as copy:
+            pieces = replace(exchange, **settings or {}).download_file(me, remote, record)
+            copy.writelines(verified(pieces, record.sha256))
 
     with ExitStack() as stack:
         doors = dict.fromkeys(["server", "client-0", "client-1"], door)

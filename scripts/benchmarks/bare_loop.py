@@ -1,31 +1,115 @@
-"""FedAvg on two forked workers, with no ledger and no network: bare_loop.py WORKLOAD DATA FIRST_MODEL RESULT"""
+"""A plan's arithmetic and nothing else, in shared memory with a process for each core: bare_loop.py PLAN RESULTS"""
 
 import gc
-import json
+import mmap
 import multiprocessing
+import os
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from multiprocessing.connection import wait
 from pathlib import Path
 
-import numpy as np
-from workloads import PER_ROUND, WORKLOADS, count_right, first_weights, model_of, split, train
+import torch
+from peer_training import Learner
+from plan import Plan, Results, Turn
+
+WORKERS = len(os.sched_getaffinity(0))
+FORK = multiprocessing.get_context("fork")
 
 
-def main(name: str, data: str, first_model: str, result: str) -> None:
-    with ThreadPoolExecutor(1) as background:
-        background.map(split, [data, data], ["train", "t10k"])
-        model_of(name)
-    work, weights, rng, seconds = WORKLOADS[name], first_weights(first_model), np.random.default_rng(0), []
+class Loop:
+    """The workers take jobs from one queue: a round's clients, and then pieces of the score of its global model."""
+
+    def __init__(self, plan: Plan, results: Results) -> None:
+        self._plan, self._results, self._learner = plan, results, Learner(plan)
+        size, self._is_median = sum(values.numel() for values in self._learner.weights), plan.aggregator == "median"
+        # A row is one client's model under the median, and else the weighted sum of one worker's models.
+        self._rows = _shared(len(plan.rounds[0]) if self._is_median else WORKERS, size)
+        self._model, self._scores = _shared(1, size)[0], _shared(WORKERS, 2)
+        self._global, self._row_tensors = self._tensors(self._model), list(map(self._tensors, self._rows))
+        torch._foreach_copy_(self._global, self._learner.weights)
+        self._next_job, self._barrier = FORK.Value("i", 0), FORK.Barrier(WORKERS)
+
+    def work(self, worker: int) -> None:
+        # One more pass scores the last model.
+        for round_id, turns in enumerate([*self._plan.rounds, []], 1):
+            self._do_jobs(worker, round_id, turns)
+            self._barrier.wait()
+            if worker == 0:
+                self._next_job.value = 0
+            if round_id > 1:
+                self._report(worker, round_id - 1)
+            if turns:
+                self._aggregate(worker)
+            self._barrier.wait()
+
+    def _do_jobs(self, worker: int, round_id: int, turns: list[Turn]) -> None:
+        learner, total, scores = self._learner, sum(turn.samples for turn in turns), []
+        step, is_loaded = learner.scoring_batch, False
+        pieces = [slice(start, start + step) for start in range(0, learner.test_size, step)] if round_id > 1 else []
+        self._scores[worker] = 0
+        if not self._is_median:
+            self._rows[worker] = 0
+        for job in self._jobs(len(turns) + len(pieces)):
+            if not is_loaded:
+                learner.load(self._global)
+            if is_loaded := job >= len(turns):
+                self._scores[worker] += learner.score(pieces[job - len(turns)])
+                continue
+            scores.append(learner.take_turn(round_id, turn := turns[job]))
+            if self._is_median:
+                torch._foreach_copy_(self._row_tensors[job], learner.weights)
+            else:
+                torch._foreach_add_(self._row_tensors[worker], learner.weights, alpha=turn.samples / total)
+        self._results.add_clients(scores)
+
+    def _jobs(self, count: int) -> Iterator[int]:
+        while True:
+            with self._next_job.get_lock():
+                job = self._next_job.value
+                self._next_job.value = job + 1
+            if job >= count:
+                return
+            yield job
+
+    def _report(self, worker: int, round_id: int) -> None:
+        if worker == 0:
+            self._results.add_round(round_id, self._global, *self._scores.sum(0).tolist())
+        if round_id in self._results.kept_rounds:  # The model must stay as it is until it has been stored.
+            self._barrier.wait()
+
+    def _aggregate(self, worker: int) -> None:
+        rows, model = self._rows.tensor_split(WORKERS, 1)[worker], self._model.tensor_split(WORKERS)[worker]
+        if self._is_median:
+            torch.quantile(rows, 0.5, 0, out=model)
+        else:
+            torch.sum(rows, 0, out=model)
+
+    def _tensors(self, vector: torch.Tensor) -> list[torch.Tensor]:
+        """View a vector as the model's tensors, each in the memory layout of the module's own."""
+        own = self._learner.weights
+        parts = vector.split([values.numel() for values in own])
+        return [part.as_strided(values.shape, values.stride()) for part, values in zip(parts, own, strict=True)]
+
+
+def _shared(rows: int, columns: int) -> torch.Tensor:
+    return torch.frombuffer(mmap.mmap(-1, 4 * rows * columns), dtype=torch.float32).view(rows, columns)
+
+
+def main(plan_folder: str, results_folder: str) -> None:
+    plan = Plan.read(plan_folder)
+    loop = Loop(plan, Results(Path(results_folder), len(plan.rounds)))
     gc.freeze()
-    with multiprocessing.get_context("fork").Pool(2) as pool:
-        for round_id in range(work.rounds):
-            started, cohort = time.monotonic(), rng.choice(work.clients, PER_ROUND, replace=False)
-            models = pool.starmap(train, [(name, data, weights, int(client), round_id) for client in cohort], 1)
-            weights = [np.mean(tensors, axis=0) for tensors in zip(*models, strict=True)]
-            right = pool.starmap(count_right, [(name, data, weights, first, first + 5000) for first in (0, 5000)])
-            seconds.append(time.monotonic() - started)
-    Path(result).write_text(json.dumps({"accuracy": sum(right) / 10_000, "rounds": seconds}))
+    running = [FORK.Process(target=loop.work, args=(worker,), daemon=True) for worker in range(WORKERS)]
+    for process in running:
+        process.start()
+    while running:
+        ended = wait([process.sentinel for process in running])
+        for process in [process for process in running if process.sentinel in ended]:
+            process.join()
+            running.remove(process)
+            if process.exitcode:  # The others would wait for it for ever.
+                raise SystemExit(f"a worker failed with {process.exitcode}")
 
 
 if __name__ == "__main__":

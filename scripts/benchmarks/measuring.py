@@ -1,5 +1,6 @@
 """Runs a command, and takes its time or its memory."""
 
+import csv
 import itertools
 import json
 import math
@@ -8,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +19,10 @@ from typing import Any, NamedTuple
 import psutil
 
 FEDWITNESS = [sys.executable, "-m", "fedwitness"]
+
+_POLL_SECONDS, _LONGEST_COMMAND, _SHOWN_BYTES = 0.005, 600, 3000
+
+Command = Sequence[object]
 
 
 def run_command(scenario: dict[str, Any], out: Path) -> list[str]:
@@ -32,66 +38,139 @@ class Cost(NamedTuple):
     is_cut_short: bool = False
 
 
-def seconds_of(
-    command: Sequence[str], watch: Callable[[float], None] | None = None, codes: Sequence[int] = (0,)
-) -> float:
-    """Time a command. `watch` gets the MiB of all its processes ten times a second, which slows it down."""
+class Timing(NamedTuple):
+    """The seconds of a whole command, and the mean cost of its steady rounds."""
+
+    whole: float
+    round: Cost
+
+
+class Failed(SystemExit):
+    """A measurement cannot be made, or would be wrong."""
+
+
+def seconds_of(command: Command, watch: Callable[[float], None] | None = None, pause: float = 0.1) -> float:
+    """Time a command. `watch` gets the MiB of all its processes after each `pause`, which slows it down."""
     started = time.monotonic()
-    with _running(command, codes) as process:
+    with _running(command) as process:
         while watch and process.poll() is None:
             watch(_proportional_set_size() / 2**20)
-            time.sleep(0.1)
+            time.sleep(pause)
     return time.monotonic() - started
 
 
-def round_costs(command: Sequence[str], file: Path, header_lines: int = 0, patience: float = math.inf) -> list[Cost]:
+def peak_memory(command: Command, pause: float = 0.1) -> float:
+    samples: list[float] = []
+    seconds_of(command, samples.append, pause)
+    return max(samples)
+
+
+def time_rounds(command: Command, file: Path, rounds: int, header_lines: int = 0) -> Timing:
+    """Time a command that adds a line to `file` as each round's model has been scored.
+
+    The steady rounds are those between the first line and the last but one. The first round warms up, and the last is
+    scored with no next round under way.
+    """
+    started, ends = time.monotonic(), []
+    with _running(command) as process:
+        for round_id in 1, rounds - 1:
+            while (lines := _count_lines(file) - header_lines) < round_id and process.poll() is None:
+                if time.monotonic() - started > _LONGEST_COMMAND:
+                    raise Failed(f"{command} had not ended round {round_id} after {_LONGEST_COMMAND} s")
+                time.sleep(_POLL_SECONDS)
+            ends.append((lines, time.monotonic(), _cpu_seconds()))
+    whole, (count, wall, cpu) = time.monotonic() - started, (last - first for first, last in zip(*ends, strict=True))
+    if (ended := _count_lines(file) - header_lines) != rounds:
+        raise Failed(f"{command} ended {max(0, ended)} of its {rounds} rounds")
+    if ends[-1][0] != rounds - 1 or not count:
+        raise Failed(f"the rounds of {command} ended too close together to be timed")
+    return Timing(whole, Cost(wall / count, cpu / count))
+
+
+def time_run(scenario: dict[str, Any], out: Path, before: Command = ()) -> Timing:
+    """Time a run of fedwitness, and check that each round used all its clients. `before` starts the command line."""
+    timing = time_rounds([*before, *run_command(scenario, out)], out / "metrics.csv", scenario["rounds"], 1)
+    require_no_exclusions(out)
+    return timing
+
+
+def require_no_exclusions(run: Path) -> None:
+    with (run / "metrics.csv").open() as file:
+        if short := [row["round"] for row in csv.DictReader(file) if float(row["excluded"])]:
+            raise Failed(f"fedwitness left clients out of round {short[0]}")
+
+
+def round_costs(command: Command, file: Path, header_lines: int = 0, patience: float = math.inf) -> list[Cost]:
     """Return the cost of each round but the first, for a command that adds a line to `file` as a round ends.
 
     A round that lasts `patience` seconds ends the command. The last round's CPU time is wrong if processes have exited.
     """
     ends: list[tuple[float, float]] = []
     is_cut_short = False
-    with _running(command, (0,), lambda: is_cut_short) as process:
+    with _running(command, lambda: is_cut_short) as process:
         while process.poll() is None and not is_cut_short:
-            time.sleep(0.005)
-            lines = file.read_bytes().count(b"\n") - header_lines if file.exists() else 0
+            time.sleep(_POLL_SECONDS)
+            lines = _count_lines(file) - header_lines
             is_cut_short = bool(ends) and lines == len(ends) and time.monotonic() - ends[-1][0] > patience
             if new := max(0, lines - len(ends)) + is_cut_short:
                 ends += [(time.monotonic(), _cpu_seconds())] * new
-        if is_cut_short:
-            for child in psutil.Process().children(recursive=True):
-                with suppress(psutil.Error):
-                    child.kill()
     costs = [Cost(end[0] - start[0], end[1] - start[1]) for start, end in itertools.pairwise(ends)]
     return [*costs[:-1], costs[-1]._replace(is_cut_short=True)] if is_cut_short else costs
 
 
 @contextmanager
-def _running(
-    command: Sequence[str], codes: Sequence[int], was_killed: Callable[[], bool] = lambda: False
-) -> Iterator[subprocess.Popen[bytes]]:
-    """Start a command, and wait for it when the block ends. If it fails, exit with its output."""
-    # So that Flower's workers find the workloads.
-    paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
-    with tempfile.TemporaryFile() as log:
-        yield (process := subprocess.Popen(command, stdout=log, stderr=log, env=environment))
-        if process.wait() not in codes and not was_killed():
-            log.seek(0)
-            raise SystemExit(f"{command} failed:\n{log.read()[-3000:].decode(errors='replace')}")
+def in_background(command: Command) -> Iterator[tuple[subprocess.Popen[bytes], Callable[[], str]]]:
+    """Run a command until the block ends. Gives its process, and a function that reads the end of its output."""
+
+    def output() -> str:
+        size = os.fstat(log.fileno()).st_size
+        return os.pread(log.fileno(), _SHOWN_BYTES, max(0, size - _SHOWN_BYTES)).decode(errors="replace")
+
+    # In an empty folder, since `python -m` would import whatever fedwitness the current one holds.
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment, cwd=folder)
+        try:
+            yield process, output
+        finally:
+            if process.poll() is None:
+                for member in [root := psutil.Process(process.pid), *root.children(recursive=True)]:
+                    with suppress(psutil.Error):
+                        member.kill()
+            process.wait()
 
 
-def peak_memory(command: Sequence[str], codes: Sequence[int] = (0,)) -> float:
-    samples: list[float] = []
-    seconds_of(command, samples.append, codes)
-    return max(samples)
+@contextmanager
+def _running(command: Command, is_cut_short: Callable[[], bool] = lambda: False) -> Iterator[subprocess.Popen[bytes]]:
+    """Start a command, and wait for it when the block ends. If it fails, raise `Failed` with its output."""
+    with in_background(command) as (process, output):
+        yield process
+        if is_cut_short():
+            return
+        # `wait` with a timeout would sleep for up to 50 ms too long.
+        (timer := threading.Timer(_LONGEST_COMMAND, process.kill)).start()
+        try:
+            if process.wait():
+                raise Failed(f"{' '.join(map(str, command))} failed with {process.returncode}:\n{output()}")
+        finally:
+            timer.cancel()
+
+
+def _count_lines(file: Path) -> int:
+    return file.read_bytes().count(b"\n") if file.exists() else 0
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:
+    """Show the median, and the range if there are several values."""
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f}"
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def against(name: str, ratios: Sequence[float], bar: float, digits: int = 2) -> str:
+def against(name: str, ratios: Sequence[float], bar: float | None, digits: int = 2) -> str:
+    """Return a table's row for a ratio, which says whether its median meets the bar."""
+    if bar is None:
+        return f"| {name} | {spread(ratios, digits)} | | |"
     verdict = "met" if statistics.median(ratios) <= bar else "**missed**"
     return f"| {name} | {spread(ratios, digits)} | {bar:g} | {verdict} |"
 

@@ -1,4 +1,4 @@
-"""Runs `mlp` in Flower's simulation, plain or with SecAgg+: on_flower_secure.py DATA CLIENTS RESULT SHARES...
+"""Repeats a plan's round 1 in Flower's simulation, plain or with SecAgg+: on_flower_secure.py PLAN RESULT SHARES...
 
 There is a round for each of SHARES, and 0 stands for a plain one. Each round adds a line with its accuracy to RESULT.
 """
@@ -6,6 +6,7 @@ There is a round for each of SHARES, and 0 stands for a plain one. Each round ad
 import sys
 from typing import Any
 
+import torch
 from flwr.app import Context, Message
 from flwr.client import Client, NumPyClient
 from flwr.client.mod import secaggplus_mod
@@ -17,11 +18,24 @@ from flwr.server.strategy import FedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.server.workflow.default_workflows import default_fit_workflow
 from flwr.serverapp import Grid, ServerApp
-from workloads import WORKLOADS, Arrays, count_right, simulate_flower, train, weights_of
+from on_flower import simulate
+from peer_training import Learner, learner_of
 
-DATA, CLIENTS, RESULT, SHARES = sys.argv[1], int(sys.argv[2]), sys.argv[3], list(map(int, sys.argv[4:]))
+PLAN, RESULT, SHARES = sys.argv[1], sys.argv[2], list(map(int, sys.argv[3:]))
+CLIENTS = learner_of(PLAN).plan.clients
 # The default of fedwitness, and the cheapest for Flower.
 THRESHOLD = 2
+
+Arrays = list[Any]
+
+
+def loaded(weights: Arrays) -> Learner:
+    (learner := learner_of(PLAN)).load(map(torch.from_numpy, weights))
+    return learner
+
+
+def arrays_of(learner: Learner) -> Arrays:
+    return [values.numpy() for values in learner.weights]
 
 
 class Trainer(NumPyClient):
@@ -29,7 +43,9 @@ class Trainer(NumPyClient):
         self.number = number
 
     def fit(self, parameters: Arrays, config: dict[str, Any]) -> tuple[Arrays, int, dict[str, Any]]:
-        return train("mlp", DATA, parameters, self.number, config["round"]), WORKLOADS["mlp"].samples, {}
+        learner = loaded(parameters)
+        learner.take_turn(1, turn := learner.plan.rounds[0][self.number])
+        return arrays_of(learner), turn.samples, {}
 
 
 def client_of(context: Context) -> Client:
@@ -47,8 +63,6 @@ client_app, server_app = ClientApp(client_of, [secure_if_asked]), ServerApp()
 
 @server_app.main()
 def serve(grid: Grid, context: Context) -> None:
-    import torch
-
     torch.set_num_threads(2)  # The clients are idle while it scores a model.
     grid.pull_interval = 0.01  # By default it looks for replies only every 0.1 s.
     schedule, summed = iter(SHARES), []
@@ -61,15 +75,14 @@ def serve(grid: Grid, context: Context) -> None:
         if summed != [CLIENTS] * round_id:
             raise RuntimeError(f"round {round_id} did not sum every client: {summed}")
         if round_id:
-            accuracy = count_right("mlp", DATA, weights) / 10_000
+            accuracy, _ = loaded(weights).score().tolist()
             with open(RESULT, "a") as file:
                 print(accuracy, file=file)
 
     strategy = FedAvg(
         min_fit_clients=CLIENTS,
         min_available_clients=CLIENTS,
-        initial_parameters=ndarrays_to_parameters(weights_of("mlp")),
-        on_fit_config_fn=lambda round_id: {"round": round_id},
+        initial_parameters=ndarrays_to_parameters(arrays_of(learner_of(PLAN))),
         fit_metrics_aggregation_fn=lambda results: summed.append(len(results)) or {},
         evaluate_fn=evaluate,
     )
@@ -78,4 +91,4 @@ def serve(grid: Grid, context: Context) -> None:
 
 
 if __name__ == "__main__":
-    simulate_flower(server_app, client_app, CLIENTS)
+    simulate(server_app, client_app, CLIENTS)

@@ -16,11 +16,10 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
-from measuring import FEDWITNESS, peak_memory, run_command, seconds_of
-from workloads import scenario
+from measuring import FEDWITNESS, peak_memory, run_command, seconds_of, time_rounds
+from workloads import mlp_with, scenario
 
 import fedwitness
 from fedwitness.runs.folder import RunFolder
@@ -41,24 +40,19 @@ STATEFUL = {
 }
 
 
-def crowd(data: str, count: int, per_round: int, samples: int) -> dict[str, Any]:
-    settings = scenario("mlp", data) | {"rounds": 5, "clients": {"count": count, "per_round": per_round}}
-    return settings | {"data": settings["data"] | {"samples_per_client": samples}}
-
-
 def clients(data: str, scratch: Path) -> None:
     print("| Enrolled | A round | Whole run, s | A round, s | Memory, MiB | Updates lost | Disk, MB | Estimate, MB |")
     print("|---|---|---|---|---|---|---|---|")
     for count, per_round, samples in (100, 100, 60), (1000, 1000, 60), (10_000, 100, 6):
-        command = run_command(crowd(data, count, per_round, samples), out := scratch / "run")
+        settings = mlp_with(data, rounds=5, count=count, per_round=per_round, samples=samples)
+        command = run_command(settings, out := scratch / "run")
         memory = peak_memory(command)
         shutil.rmtree(out)
-        whole, rows = seconds_of(command), list(read_metrics(RunFolder(out)).values())
-        lost = sum(per_round - row["included"] for row in rows)
+        whole, a_round = time_rounds(command, out / "metrics.csv", settings["rounds"], header_lines=1)
+        lost = sum(per_round - row["included"] for row in read_metrics(RunFolder(out)).values())
         disk = sum({(status := path.stat()).st_ino: 512 * status.st_blocks for path in out.rglob("*")}.values())
         estimate = json.loads((out / "summary.json").read_text())["disk_estimate"]
-        a_round = statistics.median(row["seconds"] for row in rows[1:])
-        figures = f"{whole:.1f} | {a_round:.2f} | {memory:.0f} | {lost} | {disk / 1e6:.0f} | {estimate / 1e6:.0f}"
+        figures = f"{whole:.1f} | {a_round.wall:.2f} | {memory:.0f} | {lost} | {disk / 1e6:.0f} | {estimate / 1e6:.0f}"
         print(f"| {count:,} | {per_round:,} | {figures} |", flush=True)
         shutil.rmtree(out)
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from measuring import Cost, against, round_costs, run_command, spread
-from workloads import scenario
+from measuring import Cost, against, round_costs, run_command, seconds_of, spread, time_run
+from peers import Peers, export_plan
+from workloads import HERE, scenario
 
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.results import read_metrics
 
-HERE = Path(__file__).parent
 OF_FLOWERS_COST, OF_A_PLAIN_ROUND = 0.5, 1.25
 # With more clients than this, a round with all shares takes Flower minutes.
 FEW_SHARES = 11
@@ -29,27 +29,24 @@ def own_rounds(settings: dict[str, Any], steady: int, repeats: int, scratch: Pat
     costs: dict[bool, list[Cost]] = {False: [], True: []}
     out, accuracies = scratch / "run", []
     for is_secure in [False, True] * repeats:
-        # The first round warms up, and the last is scored with no next round under way.
-        command = run_command(settings | {"rounds": steady + 2, "secure_aggregation": is_secure}, out)
-        costs[is_secure].append(mean(round_costs(command, out / "metrics.csv", header_lines=1)[:steady]))
-        rows = list(read_metrics(RunFolder(out)).values())
-        if any(row["excluded"] for row in rows):
-            raise SystemExit("a round of fedwitness left clients out")
-        accuracies.append(rows[-1]["accuracy"])
+        costs[is_secure].append(time_run(settings | {"rounds": steady + 2, "secure_aggregation": is_secure}, out).round)
+        accuracies.append(read_metrics(RunFolder(out))[steady + 2]["accuracy"])
         shutil.rmtree(out)
     if max(accuracies) - min(accuracies) > SAME_ACCURACY:
         raise SystemExit(f"the plain and the secure runs did not reach the same accuracy: {accuracies}")
     return costs[False], costs[True]
 
 
-def flower_rounds(options: argparse.Namespace, clients: int, rounds: dict[int, int], scratch: Path) -> dict[int, Cost]:
+def flower_rounds(options: argparse.Namespace, plan: Path, rounds: dict[int, int], scratch: Path) -> dict[int, Cost]:
     """Return the mean cost of a round by its number of shares, given how many `rounds` to run with each."""
     # Two rounds warm up Ray and SecAgg+. The one at the end keeps the processes alive until they are measured.
     warm_up = [0, 3]
     schedule = [shares for shares, count in rounds.items() for _ in range(count)]
     (result := scratch / "flower").unlink(missing_ok=True)
-    command = [options.flower, HERE / "on_flower_secure.py", options.data, clients, result, *warm_up, *schedule, 0]
-    costs = round_costs(list(map(str, command)), result, patience=options.patience)[len(warm_up) - 1 :]
+    script = *Peers(options.environment).program("python"), HERE / "on_flower_secure.py"
+    costs = round_costs([*script, plan, result, *warm_up, *schedule, 0], result, patience=options.patience)[
+        len(warm_up) - 1 :
+    ]
     accuracies = list(map(float, result.read_text().split()))
     if min(accuracies) < accuracies[0] - SAME_ACCURACY:
         raise SystemExit(f"Flower's model got worse: {accuracies}")
@@ -62,7 +59,9 @@ def against_flower(options: argparse.Namespace, clients: int, scratch: Path) -> 
     settings, is_large = scenario("mlp", options.data) | {"clients": {"count": clients}}, clients > FEW_SHARES
     plain, secure = own_rounds(settings, options.rounds or (2 if is_large else 12), options.repeats, scratch)
     rounds = {0: 3, FEW_SHARES: 2, clients: 1} if is_large else {0: 12, clients: 8}
-    flower = flower_rounds(options, clients, {s: min(n, options.rounds or n) for s, n in rounds.items()}, scratch)
+    seconds_of(run_command(settings | {"rounds": 1}, scratch / "run"))
+    plan = export_plan(scratch / "run", scratch / "plan").folder
+    flower = flower_rounds(options, plan, {s: min(n, options.rounds or n) for s, n in rounds.items()}, scratch)
     name, flower_plain = f"`mlp`, {clients} clients", flower.pop(0)
     figures = [
         row(name, "fedwitness, plain", plain),
@@ -95,12 +94,12 @@ def mean(costs: Sequence[Cost]) -> Cost:
 
 def row(workload: str, who: str, costs: Sequence[Cost]) -> str:
     wall, cpu, is_cut_short = zip(*costs, strict=True)
-    cells = (spread(values, 3) if len(values) > 1 else f"{values[0]:.3f}" for values in (wall, cpu))
+    cells = (spread(values, 3) for values in (wall, cpu))
     return f"| {workload} | {who} | {' | '.join('over ' * any(is_cut_short) + cell for cell in cells)} |"
 
 
 def ratio(name: str, values: Sequence[float], bar: float | None) -> str:
-    return against(name, values, bar, 3) if bar else f"| {name} | {spread(values, 3)} | | |"
+    return against(name, values, bar, 3)
 
 
 def part(text: str) -> str | int:
@@ -111,7 +110,7 @@ def part(text: str) -> str | int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark --secure")
-    parser.add_argument("flower", help=argparse.SUPPRESS)
+    parser.add_argument("--environment", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument(
         "data", type=lambda path: str(Path(path).absolute()), help="a folder with the files of Fashion-MNIST"
     )

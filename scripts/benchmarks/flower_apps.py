@@ -1,0 +1,85 @@
+"""A ServerApp and a ClientApp that follow a plan, for Flower's simulation and for its deployment runtime.
+
+`BENCHMARK_PLAN` and `BENCHMARK_RESULTS` name the two folders.
+"""
+
+import os
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import FedAvg, FedMedian
+from peer_training import Learner, learner_of
+from plan import ClientScores, Plan, Results
+
+client_app, server_app = ClientApp(), ServerApp()
+
+
+@client_app.train()
+def train(message: Message, context: Context) -> Message:
+    learner, config = learner_of(os.environ["BENCHMARK_PLAN"]), message.content["config"]
+    turn = learner.plan.rounds[config["round"] - 1][config["place"]]
+    learner.load(map(torch.from_numpy, message.content["arrays"].to_numpy_ndarrays()))
+    scores = learner.take_turn(config["round"], turn)._asdict() | {"num-examples": turn.samples}
+    return Message(RecordDict({"arrays": _arrays(learner), "metrics": MetricRecord(scores)}), reply_to=message)
+
+
+class PlannedCohorts:
+    """Makes one of Flower's strategies sample the plan's cohorts."""
+
+    def __init__(self, plan: Plan, results: Results, nodes: list[int]) -> None:
+        super().__init__(fraction_evaluate=0, train_metrics_aggr_fn=self._keep_scores)
+        self._plan, self._results, self._nodes = plan, results, nodes
+
+    def configure_train(self, server_round: int, arrays: ArrayRecord, *_: Any) -> Iterable[Message]:
+        for place, turn in enumerate(self._plan.rounds[server_round - 1]):
+            content = RecordDict({"arrays": arrays, "config": ConfigRecord({"round": server_round, "place": place})})
+            yield Message(content, dst_node_id=self._nodes[turn.client], message_type=MessageType.TRAIN)
+
+    def _keep_scores(self, replies: list[RecordDict], weighted_by: str) -> MetricRecord:
+        fields = ClientScores._fields
+        self._results.add_clients(ClientScores(*(reply["metrics"][name] for name in fields)) for reply in replies)
+        return MetricRecord()
+
+
+class PlannedAverage(PlannedCohorts, FedAvg):
+    pass
+
+
+class PlannedMedian(PlannedCohorts, FedMedian):
+    pass
+
+
+@server_app.main()
+def serve(grid: Grid, context: Context) -> None:
+    learner = Learner(plan := Plan.read(os.environ["BENCHMARK_PLAN"]))
+    results = Results(Path(os.environ["BENCHMARK_RESULTS"]), len(plan.rounds))
+    grid.pull_interval = 0.01  # By default the simulation looks for replies only every 0.1 s.
+    while len(nodes := sorted(grid.get_node_ids())) < plan.clients:
+        time.sleep(0.05)
+    scoring: list[Future[None]] = []
+
+    def score(round_id: int, arrays: ArrayRecord) -> None:
+        learner.load(map(torch.from_numpy, arrays.to_numpy_ndarrays()))
+        results.add_round(round_id, learner.weights, *learner.score().tolist())
+
+    def score_beside_next_round(round_id: int, arrays: ArrayRecord) -> None:
+        if scoring:
+            scoring.pop().result()
+        if round_id:
+            scoring.append(background.submit(score, round_id, arrays))
+
+    strategy = {"fedavg": PlannedAverage, "median": PlannedMedian}[plan.aggregator](plan, results, nodes)
+    with ThreadPoolExecutor(1) as background:
+        strategy.start(grid, _arrays(learner), len(plan.rounds), evaluate_fn=score_beside_next_round)
+        scoring.pop().result()
+
+
+def _arrays(learner: Learner) -> ArrayRecord:
+    return ArrayRecord([values.numpy() for values in learner.weights])

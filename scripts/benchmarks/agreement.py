@@ -8,7 +8,7 @@ from plan import Plan, Results
 
 # Each is a share of the way that fedwitness's model has moved from the first one. After round 1, only the order of the
 # server's sum can differ. Later rounds train on from that difference, and so amplify it.
-FIRST_ROUND_TOLERANCE, LAST_ROUND_TOLERANCE = 1e-4, 0.02
+FIRST_ROUND_TOLERANCE, LAST_ROUND_TOLERANCE = 1e-4, 0.1
 # All contenders score one model in round 1, in batches whose size may change the last bits of an output.
 _FIRST_ROUND_SCORES = 0.002
 

@@ -34,23 +34,27 @@ def run(
     run that fails raises `RunFailed`; a sweep's failures are in its result.
     """
     from .scenarios.loading import load_new_plan
+    from .simulation.kept_server import reused_imports
     from .simulation.runner import run_scenario
     from .sweeps.sweep import run_sweep
 
     plan = runnable(load_new_plan(scenario, overrides), ray)
     if plan.axes:
         return run_sweep(plan, out, ray)
-    return run_scenario(plan.runs[0][1], plan.origin, out, watch=lambda event: None)
+    with reused_imports():
+        return run_scenario(plan.runs[0][1], plan.origin, out, watch=lambda event: None)
 
 
 def resume(folder: PathLike, *, ray: str | None = None) -> Any:
     """Continue a run or a sweep, however it was stopped. Returns a `RunResult` or a `SweepResult`."""
+    from .simulation.kept_server import reused_imports
     from .simulation.runner import resume_run
     from .sweeps.sweep import run_sweep, stored_plan
 
     if is_sweep(folder, ray):
         return run_sweep(stored_plan(folder), folder, ray)
-    return resume_run(folder, watch=lambda event: None)
+    with reused_imports():
+        return resume_run(folder, watch=lambda event: None)
 
 
 def audit(

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import settings
 
 import fedwitness
-import fedwitness.sweeps.jobs
 from fedwitness.ledger_gateway.client import Gateway, GatewayClient
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.ledger_gateway.fabric.ledger import FabricLedger

@@ -58,6 +58,12 @@ def load_data(settings: Data, emit: Emit, targets: Targets = "classes") -> DataS
     return data
 
 
+def load_with_digest(settings: Data, emit: Emit, targets: Targets) -> tuple[DataSet, str]:
+    """Do `load_data`, and hash the samples."""
+    data = load_data(settings, emit, targets)
+    return data, data.digest()
+
+
 def share_data(scenario: Scenario, data: DataSet) -> list[Share]:
     """Choose each client's training and test samples."""
     partition, rng = (

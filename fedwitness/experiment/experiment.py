@@ -2,6 +2,7 @@
 
 import hashlib
 import statistics
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import import_module
@@ -32,14 +33,16 @@ from ..plugins.rules import AGGREGATOR, ALGORITHM, DEFENSE, OPTIMIZER, SCHEDULE,
 from ..runs.folder import RunFolder
 from ..scenarios.privacy_checks import declared_defense
 from ..scenarios.rule_checks import build_rules, weighting_of
-from ..scenarios.schema import Scenario
+from ..scenarios.schema import Data, Scenario
 from ..scenarios.secure_checks import check_model_size, secure_terms
 from ..settings.groups import PlugIn
 from .campaigns import campaign_of
-from .data import blamed_on, load_data, share_data
+from .data import blamed_on, load_with_digest, share_data
 from .learner import Learner, is_fork_safe
 from .start_from import read_source
 from .training import check_noisy_steps, declared_objective, objective_of
+
+DataLoader = Callable[[Data, Emit, records.Targets], tuple[DataSet, str]]
 
 
 class Experiment:
@@ -50,17 +53,19 @@ class Experiment:
 
     will_fork = True
 
-    def __init__(self, scenario: Scenario, emit: Emit, begun: RunFolder | None = None) -> None:
+    def __init__(
+        self, scenario: Scenario, emit: Emit, begun: RunFolder | None = None, load: DataLoader = load_with_digest
+    ) -> None:
         self.scenario = scenario
         is_built_in = scenario.data.name in DATA.built_in and not (scenario.data.shaper or scenario.data.downloader)
         targets = objective_of(scenario).targets  # Not in the background, since a user's file may import torch too.
         with ThreadPoolExecutor(1) as background:
             # Importing torch is as slow as unpacking the data, so they go side by side.
-            loading = background.submit(self._load, emit, targets) if is_built_in else None
+            loading = background.submit(load, scenario.data, emit, targets) if is_built_in else None
             if is_fork_safe(scenario):
                 import_module("fedwitness.fl_nodes.learning.torch_engine")
             self._seed("data")
-            self.data, self.data_sha256 = loading.result() if loading else self._load(emit, targets)
+            self.data, self.data_sha256 = loading.result() if loading else load(scenario.data, emit, targets)
         if source := read_source(scenario, begun):
             self.data = source.aligned(self.data)
         self._seed("rules")
@@ -138,10 +143,6 @@ class Experiment:
 
     def campaigns_with(self, hooks: tuple[str, ...]) -> list[Campaign]:
         return [campaign for campaign in self.campaigns if overridden(campaign.attack, hooks)]
-
-    def _load(self, emit: Emit, targets: records.Targets) -> tuple[DataSet, str]:
-        data = load_data(self.scenario.data, emit, targets)
-        return data, data.digest()
 
     def _share_out(self, root_size: int) -> tuple[dict[str, Share], Samples | None]:
         """Return each client's share, and what the server trains on, whose first `root_size` samples are distinct."""

@@ -5,10 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
 from ..errors import BadSetting
 from ..plugins.files import split_file_reference
+from ..settings.section import as_switch
 from .own_code import KINDS
 
 _PATH = re.compile(r"data\.path(\.\d+)?|ledger\.(network|programs)|anchor\.keystore|model\.glove|start_from")
@@ -68,7 +67,4 @@ def is_switched_off(key: str, choice: dict[str, Any]) -> bool:
 
 def _switch(values: dict[str, Any]) -> bool | None:
     """Return `secure_aggregation` if it is written as on or off, and else None."""
-    try:
-        return TypeAdapter(bool).validate_python(values["secure_aggregation"])
-    except (KeyError, ValidationError):
-        return None
+    return as_switch(values.get("secure_aggregation"))

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, StrictInt, TypeAdapter, ValidationError, WrapSerializer
+from pydantic import BeforeValidator, Field, PlainValidator, StrictInt, WrapSerializer
 
 from fedwitness.attacks.base import Links
 from fedwitness.chaincode.records import MAX_GROUPS, MAX_MEMBERS, MAX_NUMBER, MAX_ROUNDS, MAX_SAMPLES, MAX_SUMMED
@@ -12,7 +12,7 @@ from fedwitness.fl_nodes.randomness import generator
 from fedwitness.network.fabric.basics import MAX_ORDERERS, MAX_ORGANISATIONS
 
 from ..settings.groups import Group, PlugIn
-from ..settings.section import listed
+from ..settings.section import as_switch, listed
 
 MAX_WORKERS = 256
 
@@ -157,10 +157,9 @@ class SecureAggregation(Group):
 def _on_or_off(value: Any) -> Any:
     if isinstance(value, dict | SecureAggregation):
         return value
-    try:
-        return {} if TypeAdapter(bool).validate_python(value) else None
-    except ValidationError:
-        raise ValueError(f"write true, false, or settings such as {{groups: 3}}, not {value!r:.60}") from None
+    if (is_on := as_switch(value)) is None:
+        raise ValueError(f"write true, false, or settings such as {{groups: 3}}, not {value!r:.60}")
+    return {} if is_on else None
 
 
 #: True stands for the defaults. False is read as None, and written back as false.

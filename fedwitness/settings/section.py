@@ -3,9 +3,19 @@
 import re
 from typing import Any, ClassVar, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWrapHandler, field_validator
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from ..errors import BadSetting, suggestion
+
+_SWITCH = TypeAdapter(bool)
+
+
+def as_switch(value: Any) -> bool | None:
+    """Return a value that is written as on or off, and else None."""
+    try:
+        return _SWITCH.validate_python(value)
+    except ValidationError:
+        return None
 
 
 def listed(value: Any) -> Any:

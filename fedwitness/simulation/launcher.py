@@ -7,10 +7,13 @@ The launcher has no other thread when it forks, since a child would inherit the 
 """
 
 import gc
+import json
 import os
 import signal
 import socket
 import sys
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from fedwitness.fl_nodes.events import Emit
@@ -19,6 +22,7 @@ from fedwitness.ledger_gateway.transport.open_files import raise_file_limit
 from fedwitness.network.namespaces import NamespaceError, gain_namespace_rights
 
 from ..errors import BadSetting
+from ..experiment.data import load_with_digest
 from ..experiment.experiment import Experiment
 from ..experiment.positive_class import positive_class_of
 from ..plugins.object_store import open_objects
@@ -32,6 +36,7 @@ from ..runs.results import read_metrics
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_own_yaml
 from .disk import estimate, require_room
+from .fork_server import serve
 from .forking import describe_failure, run_roles
 from .gpus import require_cuda_unstarted
 from .ledgers import RunLedger, embedded_ledger
@@ -40,10 +45,14 @@ from .parent_watch import end_with_runner
 from .repair import fill_folder, inherit
 from .resuming import Start, clear_false_start
 from .roles import Roles
+from .shared_data import load_shared, sharing_key
 
 
-def launch(folder: RunFolder, emit: Emit, fail: Emit) -> None:
-    """Prepare the run in `folder`, and run its roles. `emit` writes to the journal, and `fail` to the runner."""
+def launch(folder: RunFolder, emit: Emit, fail: Emit, shared_data: int | None = None) -> None:
+    """Prepare the run in `folder`, and run its roles. `emit` writes to the journal, and `fail` to the runner.
+
+    `shared_data` is the file through which a sweep's runs share their data.
+    """
     raise_file_limit()
     try:
         open_objects(folder.path)
@@ -51,9 +60,10 @@ def launch(folder: RunFolder, emit: Emit, fail: Emit) -> None:
         network = _make_network(scenario, folder, emit)  # It needs a process with one thread.
         end_with_runner(sys.stdin.fileno())
         repair = Repair.of(folder)
+        load = partial(load_shared, shared_data) if shared_data and sharing_key(scenario) else load_with_digest
         try:
             begun = repair.folder if repair and not folder.ledger.exists() else folder
-            experiment = Experiment(scenario, emit, begun)
+            experiment = Experiment(scenario, emit, begun, load)
         finally:  # Also in place of the error that the trial of the model then gives.
             if scenario.device == "cuda":
                 require_cuda_unstarted()
@@ -130,14 +140,26 @@ def _make_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> R
     return fabric_ledger(scenario, folder, follows)
 
 
+def _serve(requests: int, modules: list[str]) -> None:
+    """Be a fork server. Each fork runs the `main` of the module that it was asked for."""
+    for module in "fedwitness.fl_nodes.learning.torch_engine", *modules:
+        import_module(module)
+    if asked := serve(socket.socket(fileno=requests)):
+        import_module(asked).main()
+
+
 def main() -> None:
-    """Wait for the runner to send a run's folder and journal on standard input, and launch that run."""
+    """Wait for the runner to send a job on standard input: to launch a run, or to be a fork server."""
     fail = EventWriter(int(sys.argv[1]))  # A pipe, which takes a failure on a full disk too.
     try:
         with socket.socket(fileno=os.dup(sys.stdin.fileno())) as runner:
-            path, descriptors, _, _ = socket.recv_fds(runner, 2**16, 2)
-        if path:
-            launch(RunFolder(Path(os.fsdecode(path))), EventWriter(descriptors[0]), fail)
+            message, descriptors, _, _ = socket.recv_fds(runner, 2**16, 3)
+        match json.loads(message or "{}"):
+            case {"folder": folder}:
+                journal, _lock, *shared_data = descriptors
+                launch(RunFolder(Path(folder)), EventWriter(journal), fail, *shared_data)
+            case {"modules": modules}:
+                _serve(descriptors[0], modules)
     except Exception as error:
         fail(describe_failure("starting the run", error))
     finally:

@@ -3,17 +3,22 @@
 This module imports next to nothing, since a run's start waits for it.
 """
 
+import json
 import os
-import select
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
+from ..errors import RunFailed
+from .fork_server import ForkedProcess, ForkServer, is_readable
+
+_MODULE = "fedwitness.simulation.launcher"
 # Imports make next to no garbage, so the launcher looks for none until it forks.
-_PROGRAM = "import gc; gc.disable(); from fedwitness.simulation.launcher import main; main()"
+_PROGRAM = f"import gc; gc.disable(); from {_MODULE} import main; main()"
 _POLL_SECONDS = 0.05
 _SHUTDOWN_SECONDS = 5.0
 _THREAD_SETTINGS = (
@@ -34,9 +39,12 @@ _FORK_SETTINGS = {
 
 
 class LauncherProcess:
-    """The launcher's process. It starts at once, imports what every run needs, and then waits for its folder."""
+    """The launcher's process. It starts at once, imports what every run needs, and then waits to be told its job.
 
-    def __init__(self) -> None:
+    With a `server`, it is a fork of that one, and else a new interpreter.
+    """
+
+    def __init__(self, server: ForkServer | None = None) -> None:
         # Every process inherits `held`, so `exit_pipe` reads as closed when the last of them ends.
         (self.exit_pipe, held), (failures, failing) = os.pipe(), os.pipe()
         self.control, launchers_end = socket.socketpair()
@@ -45,22 +53,35 @@ class LauncherProcess:
         self._failures = open(failures, "rb")  # noqa: SIM115
         environment = {k: v for k, v in python_environment().items() if not k.startswith("FEDWITNESS_EVM_")}
         with open(held, "wb"), open(failing, "wb"), launchers_end:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _PROGRAM, str(failing)],
-                stdin=launchers_end.fileno(),
-                stdout=2,  # What a plug-in prints must not land in the JSON on standard output.
-                pass_fds=(held, failing),
-                env=environment | _FORK_SETTINGS,
-                start_new_session=True,  # Ctrl-C reaches the runner alone, which then ends the others in order.
-            )
+            # What a plug-in prints must not land in the JSON on standard output.
+            streams = launchers_end.fileno(), 2, 2
+            self.process = _start(server, streams, (failing, held), environment | _FORK_SETTINGS)
+
+    def launch(self, folder: str, journal: int, lock: int) -> None:
+        """Have it launch the run in `folder`."""
+        shared_data = _shared_data.get()
+        self._tell({"folder": folder}, [journal, lock] + ([] if shared_data is None else [shared_data]))
+
+    @contextmanager
+    def serving(self, modules: Sequence[str] = ()) -> Iterator[ForkServer]:
+        """Make it a fork server for the block, once it has imported torch and `modules`."""
+        ours, theirs = socket.socketpair()
+        try:
+            with ours:
+                with theirs:
+                    self._tell({"modules": modules}, [theirs.fileno()])
+                yield ForkServer(ours)
+        finally:
+            for failure in filter(bytes.strip, self.end(0)):
+                raise RunFailed(json.loads(failure)["message"])
 
     def end(self, timeout: float = _SHUTDOWN_SECONDS) -> list[bytes]:
         """End the process group, by force after `timeout` seconds. Returns the lines that report failures."""
         self.control.close()
-        _is_closed(self.exit_pipe, timeout)
+        is_readable(self.exit_pipe, timeout)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        _is_closed(self.exit_pipe, _SHUTDOWN_SECONDS)
+        is_readable(self.exit_pipe, _SHUTDOWN_SECONDS)
         self.process.wait()
         os.close(self.exit_pipe)
         with self._failures:
@@ -68,10 +89,27 @@ class LauncherProcess:
 
     def has_ended(self) -> bool:
         """Whether it has ended, after waiting a moment for that."""
-        return self.process.poll() is not None or _is_closed(self.exit_pipe, _POLL_SECONDS)
+        return self.process.poll() is not None or is_readable(self.exit_pipe, _POLL_SECONDS)
+
+    def _tell(self, job: Mapping[str, object], descriptors: Sequence[int]) -> None:
+        with suppress(BrokenPipeError):
+            socket.send_fds(self.control, [json.dumps(job).encode()], descriptors)
 
 
 _started_early: list[LauncherProcess] = []
+_server: ContextVar[ForkServer | None] = ContextVar("server", default=None)
+_shared_data: ContextVar[int | None] = ContextVar("shared_data", default=None)
+
+
+@contextmanager
+def launchers_from(server: ForkServer, shared_data: int | None = None) -> Iterator[None]:
+    """Have `server` fork the launchers of this block. `shared_data` is the file that `load_shared` takes."""
+    tokens = _server.set(server), _shared_data.set(shared_data)
+    try:
+        yield
+    finally:
+        _server.reset(tokens[0])
+        _shared_data.reset(tokens[1])
 
 
 @contextmanager
@@ -81,18 +119,13 @@ def early_launcher() -> Iterator[None]:
     try:
         yield
     finally:
-        end_early_launcher()
-
-
-def end_early_launcher() -> None:
-    """End a launcher that was started early and has not been given a run."""
-    while _started_early:
-        _started_early.pop().end(0)
+        while _started_early:
+            _started_early.pop().end(0)
 
 
 def take_launcher() -> LauncherProcess:
     """Return the launcher that was started early, or else a new one."""
-    return _started_early.pop() if _started_early else LauncherProcess()
+    return _started_early.pop() if _started_early else LauncherProcess(_server.get())
 
 
 def python_environment() -> dict[str, str]:
@@ -108,7 +141,13 @@ def _import_path() -> list[str]:
     return [first, *rest] if sys.flags.safe_path else [*rest, first]
 
 
-def _is_closed(pipe: int, seconds: float) -> bool:
-    poll = select.poll()
-    poll.register(pipe, select.POLLIN)
-    return bool(poll.poll(1000 * seconds))
+def _start(
+    server: ForkServer | None, streams: Sequence[int], descriptors: Sequence[int], environment: Mapping[str, str]
+) -> subprocess.Popen[bytes] | ForkedProcess:
+    """Start a launcher in a session of its own, so that Ctrl-C reaches the runner alone."""
+    if server:
+        return server.start(_MODULE, streams, descriptors, environment)
+    command = [sys.executable, "-P", "-u", "-c", _PROGRAM, *map(str, descriptors)]
+    return subprocess.Popen(
+        command, stdin=streams[0], stdout=streams[1], pass_fds=descriptors, env=environment, start_new_session=True
+    )

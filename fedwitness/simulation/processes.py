@@ -1,8 +1,5 @@
 """Runs a launcher on a run folder, and passes on the events of its processes."""
 
-import socket
-from contextlib import suppress
-
 from fedwitness.fl_nodes.events import Emit
 
 from ..runs.events import ProcessFailed, SettingRefused
@@ -22,8 +19,7 @@ def run_processes(folder: RunFolder, lock: int, journal: Journal, on_event: Emit
     """
     launcher = take_launcher()
     try:
-        with suppress(BrokenPipeError):
-            socket.send_fds(launcher.control, [bytes(folder.path.absolute())], [journal.write.descriptor, lock])
+        launcher.launch(str(folder.path.absolute()), journal.write.descriptor, lock)
         while not launcher.has_ended():
             for event in journal.news():
                 on_event(event)

@@ -15,6 +15,7 @@ from ..scenarios.own_code import imported_files, own_files, own_plug_ins, parame
 from ..scenarios.resolving import as_written, resolve
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_yaml_file
+from ..simulation.shared_data import sharing_key
 from .jobs import Job
 
 # The last release that changed what a scenario gives. Raising it makes every stored sweep repeat its runs.
@@ -51,7 +52,7 @@ class JobNamer:
                     name = run.name
         if scenario.anchor:
             values["anchor"]["rpc"] = scenario.anchor.rpc
-        return Job(name, values, code, [*inputs, *start])
+        return Job(name, values, code, [*inputs, *start], sharing_key(scenario))
 
 
 def _start_digest(path: Path) -> str:

@@ -20,7 +20,7 @@ from ..plugins.object_store import SUFFIX, open_object
 from ..runs.folder import write_json
 from ..settings.yaml_text import write_yaml
 from ..version import __version__
-from .jobs import Job, run_job
+from .jobs import Job, JobProcess, job_server
 
 _PIECE_BYTES = 2**23
 # A file's name, its mode, and some of its bytes or the name of the file that it is a link to.
@@ -138,8 +138,9 @@ class _Runner:
         run = Path(self._scratch.name, "run")
         self._pieces = _pieces_of(run)
         lifeline, held = os.pipe()
-        with open(lifeline, "rb"), open(held, "wb"):
-            return run_job(_relocated(scenario, moved), run, lifeline), ray.get_runtime_context().get_node_id()
+        with job_server(with_report=False) as server, open(lifeline, "rb"), open(held, "wb"):
+            error = JobProcess(server, _relocated(scenario, moved), run, lifeline).wait()
+        return error, ray.get_runtime_context().get_node_id()
 
     def next_pieces(self) -> list[_Piece]:
         """Return about `_PIECE_BYTES` more of the folder. At its end, return nothing and remove the folder."""

@@ -17,7 +17,6 @@ import fedwitness
 
 from .. import api
 from ..errors import FedwitnessError, InputError
-from ..simulation.launcher_process import end_early_launcher
 from . import debug_cli, network_cli, reports, serve_cli
 from .audit_process import INCOMPLETE, ProofFound
 from .options import Checkpoint, Json, Out, Ray, Round, Rpc, Rules, Run, Secret, Settings
@@ -82,7 +81,6 @@ def run(
         _print_plan(plan, as_json)
         return
     if api.runnable(plan, ray).axes:
-        end_early_launcher()
         _sweep(plan, folder, ray, as_json)
     else:
         _print_run(_run(plan, folder, narrate=False), as_json)

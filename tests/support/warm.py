@@ -7,29 +7,27 @@ its caller's child, and does not have its caller's limits. A test of those, or o
 
 import fcntl
 import hashlib
-import json
 import os
-import select
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
+
+from fedwitness.simulation.fork_server import ForkServer, is_readable
 
 # The variable that names the folder of the servers' sockets. Without it, every process is a new interpreter.
 FOLDER = "WARM_SERVERS"
 SERVER = Path(__file__).with_name("warm_server.py")
 NETWORK = Path("/proc/thread-self/ns/net")
 
-RUNNER = ["fedwitness.simulation.runner", "fedwitness.reporting.run_page"]
-COMMAND_MODULES = ["fedwitness.terminal.cli", "fedwitness.sweeps.jobs", *RUNNER]
+COMMAND_MODULES = ["fedwitness.terminal.cli", "fedwitness.sweeps.jobs", "fedwitness.reporting.run_page"]
 ENGINE = ["fedwitness.fl_nodes.learning.torch_engine"]
-LAUNCHER_MODULES = ["fedwitness.simulation.launcher", *ENGINE]
+LAUNCHER = "fedwitness.simulation.launcher"
 SILO_MODULES = ["fedwitness.terminal.cli", "fedwitness.deployment.roles", "dp_accounting", "torch._dynamo", *ENGINE]
 
 # Variables that Python or a library reads as it starts. Each set of their values gets a server of its own.
@@ -52,8 +50,8 @@ def cold():
 
 
 def popen(command, modules=COMMAND_MODULES, **options):
-    """As `subprocess.Popen`, without pipes. `command` is a Python script, or the interpreter, with its arguments."""
-    if not (folder := os.environ.get(FOLDER)) or Path(folder, "session").read_text() != _namespaces():
+    """As `subprocess.Popen`, without pipes. `command` is a Python script, with its arguments."""
+    if not _is_on():
         return subprocess.Popen(command, **options)
     return Process([os.fspath(part) for part in command], modules, **options)
 
@@ -73,60 +71,36 @@ def run(command, modules=COMMAND_MODULES, timeout=None, **options):
 
 
 def use_for_children():
-    """Makes the product, as far as it is imported, start its launchers and the runs of its sweeps in this way."""
+    """Makes the product start its launchers in this way, and keep no server of its own between two tests' runs."""
+    from fedwitness.simulation import kept_server, launcher_process
 
-    def start_launcher(command, **options):
-        return popen(command, LAUNCHER_MODULES, **options)
+    start = launcher_process._start
 
-    def run_job(command, stdout, text, **options):
-        return run(command, RUNNER, stderr=2, **options)
+    def start_launcher(server, streams, descriptors, environment):
+        if server or not _is_on():
+            return start(server, streams, descriptors, environment)
+        return _fork([LAUNCHER], ["-u"], [LAUNCHER, *ENGINE], streams, descriptors, environment)
 
-    if launcher_process := sys.modules.get("fedwitness.simulation.launcher_process"):
-        launcher_process.subprocess = SimpleNamespace(Popen=start_launcher)
-    if jobs := sys.modules.get("fedwitness.sweeps.jobs"):
-        jobs.subprocess = SimpleNamespace(run=run_job, PIPE=subprocess.PIPE)
+    launcher_process._start, kept_server.reused_imports = start_launcher, nullcontext
 
 
 class Process:
-    """A process that a server forked, with the methods of `subprocess.Popen`. It always leads a new session."""
+    """A command that a server forked, with the methods of `subprocess.Popen`. It always leads a new session."""
 
-    def __init__(
-        self, command, modules, *, stdin=0, stdout=1, stderr=2, pass_fds=(), cwd=None, env=None, start_new_session=True
-    ):
-        self.args, self.returncode = command, None
-        program, flags = command[1:] if command[0] == sys.executable else command, []
-        while program[0] in ("-P", "-u"):
-            flags, program = [*flags, program[0]], program[1:]
-        env = dict(os.environ if env is None else env)
-        request = {"program": program, "cwd": os.path.abspath(cwd or "."), "env": env}
+    def __init__(self, command, modules, *, stdin=0, stdout=1, stderr=2, cwd=None, env=None, start_new_session=True):
+        self.args = command
         streams = [stream if isinstance(stream, int) else stream.fileno() for stream in (stdin, stdout, stderr)]
-        address = _server_for(flags, modules, env)
-        network = os.open(NETWORK, os.O_RDONLY)
-        try:
-            with socket.socket(socket.AF_UNIX) as server:
-                server.connect(str(address))
-                socket.send_fds(server, [b"."], [network, *streams, *pass_fds])
-                server.sendall(json.dumps(request | {"descriptors": [0, 1, 2, *pass_fds]}).encode() + b"\n")
-                self._replies = server.makefile("rb", buffering=0)
-            self.pid = int(self._replies.readline())
-        except (ConnectionError, ValueError) as error:
-            raise RuntimeError(f"the server failed:\n{address.with_suffix('.log').read_text()}") from error
-        finally:
-            os.close(network)
+        self._process = _fork(command, [], modules, streams, [], os.environ if env is None else env, cwd or ".")
+        self.pid, self.poll = self._process.pid, self._process.poll
 
-    def poll(self):
-        with suppress(subprocess.TimeoutExpired):
-            return self.wait(0)
+    @property
+    def returncode(self):
+        return self._process.returncode
 
     def wait(self, timeout=None):
-        if self.returncode is None:
-            replies = select.poll()
-            replies.register(self._replies, select.POLLIN)
-            if not replies.poll(timeout and 1000 * timeout):
-                raise subprocess.TimeoutExpired(self.args, timeout)
-            with self._replies:
-                self.returncode = int(self._replies.readline())
-        return self.returncode
+        if timeout is not None and self.returncode is None and not is_readable(self._process.fileno(), timeout):
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self._process.wait()
 
     def send_signal(self, number):
         if self.poll() is None:
@@ -138,6 +112,23 @@ class Process:
 
     def kill(self):
         self.send_signal(signal.SIGKILL)
+
+
+def _is_on():
+    return (folder := os.environ.get(FOLDER)) and Path(folder, "session").read_text() == _namespaces()
+
+
+def _fork(command, flags, modules, streams, descriptors, env, cwd="."):
+    address = _server_for(flags, modules, env)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
+        network = os.open(NETWORK, os.O_RDONLY)
+        try:
+            requests.connect(str(address))
+            return ForkServer(requests).start(command[0], streams, [network, *descriptors], env, command[1:], cwd)
+        except Exception as error:
+            raise RuntimeError(f"the server failed:\n{address.with_suffix('.log').read_text()}") from error
+        finally:
+            os.close(network)
 
 
 def _namespaces():
@@ -158,9 +149,8 @@ def _server_for(flags, modules, env):
 
 
 def _start_server(address, flags, modules, env):
-    with socket.socket(socket.AF_UNIX) as listener:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
         listener.bind(str(address))
-        listener.listen()
         command = [sys.executable, "-P", *flags, SERVER, str(listener.fileno()), address, *modules]
         # On pipes, since Python decides only once, as it starts, whether its standard streams can seek.
         streams = {"input": b"", "capture_output": True}

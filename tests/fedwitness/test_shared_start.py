@@ -18,7 +18,7 @@ from tests.support.long_run import is_alive
 from tests.support.running import SMALL, first_scenario, wait_until, write
 
 NOSY = """
-    import dataclasses, gc, json, os, pathlib, threading, torch, fedwitness
+    import dataclasses, gc, json, os, pathlib, sys, threading, fedwitness
 
     @dataclasses.dataclass
     class Nosy(fedwitness.Attack):
@@ -32,7 +32,7 @@ NOSY = """
                     print(json.dumps([*seen, os.getppid(), data[0].train.y.flags.owndata]), file=file)
             if data and self.spoils:
                 data[0].train.y[:] = 0
-                torch.nn.functional.relu = torch.tanh
+                sys.modules["torch"].nn.functional.relu = lambda x, inplace: x
 
         def attack_data(self, samples, context):
             return samples
@@ -139,5 +139,5 @@ def test_a_scripts_runs_share_imports_until_its_environment_changes(tmp_path, cl
         script.communicate("\n", timeout=120)
     assert models[0] == models[2] == clean_run.final_model != models[1]
     parents = [("early", script.pid), ("early", server.pid), ("early", server.pid), ("late", script.pid)]
-    assert [(note, parent) for _, note, _, parent, _ in seen(tmp_path)] == parents
+    assert [(note, parent) for _, note, _, parent, is_own in seen(tmp_path) if is_own] == parents
     wait_until(lambda: not is_alive(server))

@@ -68,6 +68,7 @@ def engine_options(scenario: Scenario) -> dict[str, Any]:
     return {
         "objective": objective_of(scenario),
         "own_augmentations": {augmentation_text(entry): AUGMENTATION.build(entry) for entry in own},
+        "may_train_privately": uses_dp_sgd(scenario),
     }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal, Protocol, runtime_checkable
 
@@ -89,7 +89,7 @@ class Hyperparameters:
 
     def published(self) -> dict[str, Any]:
         """The settings as a record holds them: `epochs` or `steps`, and the optional ones only if they are in use."""
-        values = asdict(self) | {"augment": list(self.augment)}
+        values = vars(self) | {"augment": list(self.augment)}
         del values["epochs" if self.steps and self.epochs else "steps"]
         return {name: value for name, value in values.items() if value or name not in ("weight_decay", "augment")}
 
@@ -156,6 +156,8 @@ class EngineSetup:
     probe_size: int
     #: Users' own augmentations, by the texts that name them in `Hyperparameters.augment`.
     own_augmentations: Mapping[str, Augmentation]
+    #: Whether DP-SGD may be asked for. Its trial needs a further copy of the first weights.
+    may_train_privately: bool
 
     def augmenter(self, settings: Hyperparameters) -> Augmenter:
         """Build the augmentations that `settings` name, and try them on two samples. Raises `UnfitModel`."""
@@ -176,6 +178,9 @@ class Engine(Protocol):
 
     def get_parameters(self) -> Weights:
         """A copy of the weights and buffers."""
+
+    def view_parameters(self) -> Weights:
+        """The same, only to be read. They may be the model's own memory, which the engine's next use overwrites."""
 
     def set_parameters(self, weights: Weights) -> None:
         """Start afresh from these weights: nothing else of the last use may remain."""

@@ -12,6 +12,7 @@ from ..data.samples import DataSet
 from ..objectives.base import Objective
 from ..objectives.classification import Classification
 from ..randomness import seed_libraries
+from .allocator import keep_freed_memory
 from .augmentations import Augmentation
 from .engine import LARGEST_TRIAL_BATCH, Engine, EngineSetup, UnfitModel
 from .own_engine import METHODS, OwnEngine
@@ -26,6 +27,7 @@ def start_engine(
     *,
     objective: Objective | None = None,
     own_augmentations: Mapping[str, Augmentation] | None = None,
+    may_train_privately: bool = True,
 ) -> tuple[Engine, list[Tensor]]:
     """Build the model and check it. `batch_size` is that of training: a model may need it, or fit no larger one."""
 
@@ -33,13 +35,16 @@ def start_engine(
         seed_libraries(np.random.default_rng(seed))
         return build()
 
+    keep_freed_memory()
     libraries = sys.modules.keys() & {"torch", "keras"}
     model = seeded_build()
     if sys.modules.keys() & {"torch", "keras"} != libraries:  # It imported one only now, too late for the seed.
         model = seeded_build()
     probe_size = max(2, min(batch_size, LARGEST_TRIAL_BATCH))
-    setup = EngineSetup(seeded_build, data, objective or Classification(), device, probe_size, own_augmentations or {})
+    objective = objective or Classification()
+    setup = EngineSetup(seeded_build, data, objective, device, probe_size, own_augmentations or {}, may_train_privately)
     engine = _engine_for(model, setup)
+    del model  # So that an engine that goes on with a copy frees it.
     tensors = engine.initialize()
     if all(tensor.buffer for tensor in tensors):
         raise UnfitModel("it has no parameter to train")

@@ -66,6 +66,9 @@ class KerasEngine:
     def get_parameters(self) -> Weights:
         return {name: np.array(weight.numpy()) for name, weight in self._weights.items()}
 
+    def view_parameters(self) -> Weights:
+        return self.get_parameters()
+
     def set_parameters(self, weights: Weights) -> None:
         for name, weight in self._weights.items():
             weight.assign(weights[name])

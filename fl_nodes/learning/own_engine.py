@@ -61,6 +61,9 @@ class OwnEngine:
     def get_parameters(self) -> Weights:
         return {name: values.copy() for name, values in self._arrays().items()}
 
+    def view_parameters(self) -> Weights:
+        return self.get_parameters()
+
     def set_parameters(self, weights: Weights) -> None:
         self._learner = self._build()
         getattr(self._learner, "initialize", lambda: None)()

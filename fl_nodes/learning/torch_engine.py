@@ -80,7 +80,7 @@ class TorchEngine:
         self._model.to(self._device)
         if any(map(is_lazy, self._model.state_dict(keep_vars=True).values())):
             self._materialize()
-        self.state, self._built = TorchState(self._model), None
+        self.state, self._built = TorchState(self._model, self._setup.may_train_privately), None
         is_dense = all(type(module) in _DENSE_LAYERS for module in self._model.modules())
         usual = max(_EVALUATION_BATCH[self._device], _DENSE_BATCH * is_dense)
         self._evaluation_batch = self._scorer.batch_size(usual)
@@ -98,6 +98,9 @@ class TorchEngine:
 
     def get_parameters(self) -> Weights:
         return self.state.get_parameters()
+
+    def view_parameters(self) -> Weights:
+        return self.state.view_parameters()
 
     def set_parameters(self, weights: Weights) -> None:
         self.state.set_parameters(weights)

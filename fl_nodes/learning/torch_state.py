@@ -1,6 +1,8 @@
 """Reads and sets a PyTorch module's weights as named arrays, and gives each client a fresh copy of the module."""
 
 import copy
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,16 +19,20 @@ from .validation import have_same_bytes
 class TorchState:
     """Holds `module`, the copy of a model that is in use. `set_parameters` may replace it.
 
-    All copies share the memory of the frozen parameters, so a client costs only as much as the other tensors do.
+    Each fresh copy takes over the memory of the last one's parameters, so a process holds the weights once.
+    `keeps_built` keeps the first weights too, for `as_built`.
     """
 
-    def __init__(self, pristine: torch.nn.Module) -> None:
+    def __init__(self, pristine: torch.nn.Module, keeps_built: bool) -> None:
         state = pristine.state_dict(keep_vars=True)
         shared = {id(value): _Frozen.replacing(value) for value in _distinct(state) if _is_frozen(value)}
         self._frozen = {name: shared[id(value)] for name, value in state.items() if id(value) in shared}
         try:
+            self._built = _copied(pristine, self._frozen) if keeps_built else None
             self._template = _copied(pristine, self._frozen)
-            self.module = _copied(self._template, self._frozen)
+            self._template_state = self._template.state_dict(keep_vars=True)
+            self._template_empties = _empty_containers(self._template)
+            self.module = self._fresh_copy()
         except Exception as error:
             raise UnfitModel(f"each client needs its own copy of it, and copy.deepcopy fails: {error}") from None
         self._is_all_weights = _is_all_weights(self.module)
@@ -46,18 +52,11 @@ class TorchState:
 
     def get_parameters(self) -> Weights:
         """Copy the tensors, but give an unchanged frozen one as a read-only view. Tied names get the same array."""
-        weights: Weights = {}
-        parameters: dict[int, NDArray[Any]] = {}
-        for name, value in self.module.state_dict(keep_vars=True).items():
-            if name in self._frozen and self._frozen[name].is_held_by(value):
-                weights[name] = self._frozen[name].values
-            elif id(value) in parameters:
-                weights[name] = parameters[id(value)]
-            else:
-                weights[name] = as_array(value).copy(order="C")
-                if isinstance(value, torch.nn.Parameter):
-                    parameters[id(value)] = weights[name]
-        return weights
+        return self._arrays(lambda values: values.copy(order="C"))
+
+    def view_parameters(self) -> Weights:
+        """As `get_parameters`, but all are read-only, and only those that are not in C order on the CPU are copies."""
+        return self._arrays(lambda values: _read_only(np.asarray(values, order="C")))
 
     def set_parameters(self, weights: Weights) -> None:
         """Start afresh from these weights. A frozen tensor costs nothing if it is the array from `get_parameters`."""
@@ -67,21 +66,48 @@ class TorchState:
                 self._template.get_parameter(name).data = frozen.share()
         # A fresh copy, or what a module keeps outside its weights would pass from client to client.
         if not self._is_all_weights:
-            self.module = _copied(self._template, self._frozen)
+            self.module = self._fresh_copy()
         for name, value in self.module.state_dict(keep_vars=True).items():
             if name not in self._frozen:
-                value.detach().copy_(as_tensor(weights[name]))
+                _assign(value, weights[name])
             elif not self._frozen[name].is_shared_with(value):
                 value.data = self._frozen[name].share()
 
     def as_built(self) -> torch.nn.Module:
         """Return a copy of the module with the trained weights that it was built with."""
-        return _copied(self._template, self._frozen)
+        if self._built is None:
+            raise RuntimeError("the engine was started without may_train_privately")
+        return _copied(self._built, self._frozen)
 
     def copy(self) -> torch.nn.Module:
         """Return a copy of `module` that may be changed freely. It shares frozen tensors until it writes to them."""
         state = self.module.state_dict(keep_vars=True)
         return _copied(self.module, {name: f for name, f in self._frozen.items() if f.is_shared_with(state[name])})
+
+    def _fresh_copy(self) -> torch.nn.Module:
+        """Copy the template, but for the values of its parameters, which `set_parameters` overwrites."""
+        # `deepcopy` would spend most of its time on rebuilding each layer's empty tables of hooks.
+        known: dict[int, Any] = {id(empty): type(empty)() for empty in self._template_empties}
+        for name, value in self._template_state.items():
+            if name in self._frozen:
+                known[id(value)] = torch.nn.Parameter(self._frozen[name].share(), False)
+            elif type(value) is torch.nn.Parameter:
+                known[id(value)] = torch.nn.Parameter(value.data, value.requires_grad)
+        return copy.deepcopy(self._template, known)
+
+    def _arrays(self, take: Callable[[NDArray[Any]], NDArray[Any]]) -> Weights:
+        weights: Weights = {}
+        parameters: dict[int, NDArray[Any]] = {}
+        for name, value in self.module.state_dict(keep_vars=True).items():
+            if name in self._frozen and self._frozen[name].is_held_by(value):
+                weights[name] = self._frozen[name].values
+            elif id(value) in parameters:
+                weights[name] = parameters[id(value)]
+            else:
+                weights[name] = take(as_array(value))
+                if isinstance(value, torch.nn.Parameter):
+                    parameters[id(value)] = weights[name]
+        return weights
 
 
 class _Frozen:
@@ -102,7 +128,8 @@ class _Frozen:
         return frozen
 
     def assign(self, values: NDArray[Any]) -> None:
-        self._keep(torch.empty_like(self._tensor).copy_(as_tensor(values)))
+        _assign(tensor := torch.empty_like(self._tensor), values)
+        self._keep(tensor)
 
     def share(self) -> torch.Tensor:
         return torch._lazy_clone(self._tensor)
@@ -116,14 +143,31 @@ class _Frozen:
 
     def _keep(self, tensor: torch.Tensor) -> None:
         # The view must be taken before the first `share`. Later, it would count as a write.
-        self._tensor, self.values = tensor, as_array(tensor)
-        self.values.flags.writeable = False
+        self._tensor, self.values = tensor, _read_only(as_array(tensor))
 
 
 def _copied(module: torch.nn.Module, frozen: dict[str, _Frozen]) -> torch.nn.Module:
     state = module.state_dict(keep_vars=True) if frozen else {}
     shared = {id(state[name]): torch.nn.Parameter(values.share(), False) for name, values in frozen.items()}
     return copy.deepcopy(module, shared)
+
+
+def _empty_containers(model: torch.nn.Module) -> list[Any]:
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    return [value for value in attributes if type(value) in (OrderedDict, dict, set) and not value]
+
+
+def _assign(tensor: torch.Tensor, values: NDArray[Any]) -> None:
+    """Copy an array into a tensor. NumPy does it where it can, since `as_tensor` first copies a read-only array."""
+    if tensor.is_cpu and (own := as_array(tensor)).dtype == np.asarray(values).dtype:
+        np.copyto(own, values)
+    else:
+        tensor.detach().copy_(as_tensor(values))
+
+
+def _read_only(values: NDArray[Any]) -> NDArray[Any]:
+    values.flags.writeable = False
+    return values
 
 
 def as_tensor(values: np.typing.ArrayLike) -> torch.Tensor:

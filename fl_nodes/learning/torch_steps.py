@@ -1,13 +1,17 @@
 """One step of a client's optimizer in PyTorch, with weight decay and an algorithm's correction."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from .engine import Correction, Hyperparameters
 from .torch_state import as_tensor
 
 Parameters = Mapping[str, torch.Tensor]
+# Takes a step on each parameter for which it is given a gradient, by name.
+Optimizer = Callable[[Parameters], None]
 
 
 class Stepper:
@@ -21,12 +25,14 @@ class Stepper:
         self._rate = settings.learning_rate
         is_adjusted = correction or settings.weight_decay
         self._adjust = _Adjustment(self._stepped, settings.weight_decay, correction) if is_adjusted else None
-        # Plain SGD is done by hand, since the first call into torch.optim costs each process a second of imports.
-        self._optimizer: torch.optim.Optimizer | None = None
+        # By torch.optim's functions, since the first of its classes costs each process a second of imports.
+        self._optimizer: Optimizer | None = None
         if settings.optimizer == "adam":
-            self._optimizer = torch.optim.Adam(self._stepped.values(), self._rate)
+            self._optimizer = _Adam(self._stepped, settings)
         elif settings.momentum:
-            self._optimizer = torch.optim.SGD(self._stepped.values(), self._rate, settings.momentum)
+            self._optimizer = _Momentum(self._stepped, settings)
+        if self._optimizer and not (settings.learning_rate >= 0 and settings.momentum >= 0):
+            raise ValueError("with adam or momentum, neither learning_rate nor momentum may be negative")
 
     def descend(self, loss: torch.Tensor) -> None:
         """Take one step down a batch's loss."""
@@ -38,23 +44,84 @@ class Stepper:
             value.grad = None
         torch.autograd.backward(loss)
         self.apply([value.grad for value in values])
+        for value in values:
+            value.grad = None  # Or the module would hold them until its next client.
 
     def apply(self, gradients: Sequence[torch.Tensor | None]) -> None:
         """Take one step against these gradients, which are in the order of the parameters."""
         with torch.no_grad():
+            named = {}
             for (name, value), gradient in zip(self._stepped.items(), gradients, strict=True):
                 if gradient is not None and gradient.dtype != value.dtype:
                     gradient = gradient.to(value)
                 if self._adjust:
                     gradient = self._adjust(name, gradient)
-                if self._optimizer:
-                    value.grad = gradient
-                elif gradient is not None:
+                if gradient is not None and self._optimizer is None:
                     value.add_(gradient, alpha=-self._rate)
-            if self._optimizer:
-                self._optimizer.step()
+                elif gradient is not None:
+                    named[name] = gradient
+            if self._optimizer and named:
+                self._optimizer(named)
             for name, value in self._copies.items():
                 self._parameters[name].copy_(value)
+
+
+class _Momentum:
+    """The steps of `torch.optim.SGD`."""
+
+    def __init__(self, parameters: Parameters, settings: Hyperparameters) -> None:
+        self._parameters = parameters
+        self._settings = settings
+        self._velocities: dict[str, torch.Tensor | None] = {}
+
+    def __call__(self, gradients: Parameters) -> None:
+        velocities = [self._velocities.get(name) for name in gradients]
+        sgd(
+            [self._parameters[name] for name in gradients],
+            list(gradients.values()),
+            velocities,
+            has_sparse_grad=any(gradient.is_sparse for gradient in gradients.values()),
+            lr=self._settings.learning_rate,
+            momentum=self._settings.momentum,
+            weight_decay=0,
+            dampening=0,
+            nesterov=False,
+            maximize=False,
+        )
+        self._velocities.update(zip(gradients, velocities, strict=True))
+
+
+class _Adam:
+    """The steps of `torch.optim.Adam`, with its defaults."""
+
+    def __init__(self, parameters: Parameters, settings: Hyperparameters) -> None:
+        self._parameters = parameters
+        self._rate = settings.learning_rate
+        # The means of the gradient and of its square, and the number of steps.
+        self._states: dict[str, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
+
+    def __call__(self, gradients: Parameters) -> None:
+        if any(gradient.is_sparse for gradient in gradients.values()):
+            raise RuntimeError("Adam does not support sparse gradients")
+        for name in gradients.keys() - self._states.keys():
+            value = self._parameters[name]
+            self._states[name] = torch.zeros_like(value), torch.zeros_like(value), torch.tensor(0.0, device="cpu")
+        means, squares, steps = map(list, zip(*(self._states[name] for name in gradients), strict=True))
+        adam(
+            [self._parameters[name] for name in gradients],
+            list(gradients.values()),
+            means,
+            squares,
+            [],
+            steps,
+            lr=self._rate,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            weight_decay=0,
+            amsgrad=False,
+            maximize=False,
+        )
 
 
 class _Adjustment:

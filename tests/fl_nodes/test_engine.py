@@ -135,6 +135,18 @@ def test_nothing_passes_from_one_client_to_the_next(data):
     assert (first == trained()).all() and (first != base["layer.weight"]).any()
 
 
+@pytest.mark.parametrize("build", [Counting, partial(models.cnn, (1, 28, 28), 10)])
+def test_weights_go_in_from_read_only_arrays_and_come_out_as_copies_or_views(data, build):
+    engine = start_engine(build, data, "cpu", 0, may_train_privately=False)[0]
+    first = engine.get_parameters()
+    given = {name: np.broadcast_to(values + 1, values.shape) for name, values in first.items()}
+    engine.set_parameters(given)
+    for name, values in engine.view_parameters().items():
+        assert (values == first[name] + 1).all() and values.flags.c_contiguous and not values.flags.writeable
+    engine.train(data.train[:8], Hyperparameters(1, 8, 0.05), np.random.default_rng(0))
+    assert all((given[name] == values + 1).all() for name, values in first.items())
+
+
 def test_batch_norm_trains_on_a_client_with_one_sample(data):
     engine = engine_for(lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.BatchNorm1d(10)), data)
     base = engine.get_parameters()

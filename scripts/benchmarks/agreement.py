@@ -8,12 +8,12 @@ from plan import Plan, Results
 
 # Each is a share of the way that fedwitness's model has moved from the first one. After round 1, only the order of the
 # server's sum can differ. Later rounds train on from that difference, and so amplify it.
-FIRST_ROUND_TOLERANCE, LAST_ROUND_TOLERANCE = 1e-4, 0.1
+FIRST_ROUND_TOLERANCE, LAST_ROUND_TOLERANCE, CHAOTIC_TOLERANCE = 1e-4, 0.01, 0.1
 # All contenders score one model in round 1, in batches whose size may change the last bits of an output.
 _FIRST_ROUND_SCORES = 0.002
 
 
-def check(plan: Plan, results: Results) -> list[float]:
+def check(plan: Plan, results: Results, *, is_chaotic: bool = False) -> list[float]:
     """Return the model's distance from fedwitness's after the first round and the last, or raise `Failed`."""
     expected = plan.expected
     ours, theirs = ([(scores.round, scores.client) for scores in each.clients()] for each in (expected, results))
@@ -21,7 +21,7 @@ def check(plan: Plan, results: Results) -> list[float]:
         round_id, client = min(set(ours) ^ set(theirs) or {turn for turn in theirs if theirs.count(turn) > 1})
         raise Failed(f"the cohorts of round {round_id} differ in client {client}")
     distances = [distance(expected, results, round_id) for round_id in expected.kept_rounds]
-    tolerances = FIRST_ROUND_TOLERANCE, LAST_ROUND_TOLERANCE
+    tolerances = FIRST_ROUND_TOLERANCE, CHAOTIC_TOLERANCE if is_chaotic else LAST_ROUND_TOLERANCE
     for round_id, found, tolerance in zip(expected.kept_rounds, distances, tolerances, strict=True):
         if not found <= tolerance:
             raise Failed(

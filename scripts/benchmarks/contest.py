@@ -7,11 +7,11 @@ from functools import cache
 from pathlib import Path
 
 import agreement
-from measuring import FEDWITNESS, Timing, peak_memory, run_command, seconds_of, spread, time_run
+from measuring import FEDWITNESS, Timing, emptied, peak_memory, run_command, seconds_of, spread, time_run
 from peers import NAMES, Peers, Runner, export_plan
 from plan import Plan, Results
 from tables import Tables
-from workloads import Settings
+from workloads import CHAOTIC, Settings
 
 OURS = "fedwitness"
 # The most that ours may take of a peer's time, by workload and peer.
@@ -30,8 +30,8 @@ OF_FLOWERS_MEMORY, AUDIT_OF_CNN = 0.6, 0.2
 class Contest:
     """Collects the timings of one workload. A peer's timing counts only if it has reached fedwitness's model."""
 
-    def __init__(self, name: str, tables: Tables, scratch: Path) -> None:
-        self.name, self._tables, self._scratch = name, tables, scratch
+    def __init__(self, name: str, tables: Tables, scratch: Path, times_whole_run: bool = True) -> None:
+        self.name, self._tables, self._scratch, self._times_whole_run = name, tables, scratch, times_whole_run
         self._timings: dict[str, list[Timing]] = {OURS: []}
         self._distances: dict[str, list[list[float]]] = {}
 
@@ -46,15 +46,14 @@ class Contest:
                     if len(self._timings.get(peer, ())) == repeat < most:
                         with self._tables.attempt(f"`{self.name}` on {NAMES[peer]}"):
                             timing = runner(plan(), results := self.new_results(plan()))
-                            self._distances.setdefault(peer, []).append(agreement.check(plan(), results))
+                            distances = agreement.check(plan(), results, is_chaotic=self.name in CHAOTIC)
+                            self._distances.setdefault(peer, []).append(distances)
                             self._add(peer, timing)
         finally:
             self._report()
 
     def new_results(self, plan: Plan) -> Results:
-        shutil.rmtree(folder := self._scratch / "results", ignore_errors=True)
-        folder.mkdir()
-        return Results(folder, len(plan.rounds))
+        return Results(emptied(self._scratch / "results"), len(plan.rounds))
 
     def _add(self, who: str, timing: Timing) -> None:
         self._timings.setdefault(who, []).append(timing)
@@ -70,20 +69,19 @@ class Contest:
                     "": NAMES.get(who, who),
                     "A round, s": spread([timing.round.wall for timing in timings], 3),
                     "Its CPU time, s": spread([timing.round.cpu for timing in timings], 2),
-                    "Whole run, s": spread([timing.whole for timing in timings], 1),
+                    "Whole run, s": spread([timing.whole for timing in timings], 1) * self._times_whole_run,
                     "Distance, first and last round": ", ".join(f"{distance:.0e}" for distance in distances),
                 }
             )
-        for what, bars, seconds in (
-            ("a round", ROUND_BARS, lambda timing: timing.round.wall),
-            ("whole run", WHOLE_RUN_BARS, lambda timing: timing.whole),
-        ):
-            for peer in filter(self._timings.get, NAMES):
-                pairs = zip(self._timings[OURS], self._timings[peer], strict=False)
-                ratios = [seconds(ours) / seconds(theirs) for ours, theirs in pairs]
-                self._tables.add_ratio(
-                    f"`{self.name}`, {what} ÷ {NAMES[peer]}", ratios, bars.get(self.name, {}).get(peer)
-                )
+        self._compare("a round", ROUND_BARS, lambda timing: timing.round.wall)
+        if self._times_whole_run:
+            self._compare("whole run", WHOLE_RUN_BARS, lambda timing: timing.whole)
+
+    def _compare(self, what: str, bars: dict[str, dict[str, float]], seconds: Callable[[Timing], float]) -> None:
+        for peer in filter(self._timings.get, NAMES):
+            pairs = zip(self._timings[OURS], self._timings[peer], strict=False)
+            ratios = [seconds(ours) / seconds(theirs) for ours, theirs in pairs]
+            self._tables.add_ratio(f"`{self.name}`, {what} ÷ {NAMES[peer]}", ratios, bars.get(self.name, {}).get(peer))
 
 
 def simulated(

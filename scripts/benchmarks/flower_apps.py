@@ -1,12 +1,14 @@
 """A ServerApp and a ClientApp that follow a plan, for Flower's simulation and for its deployment runtime.
 
-`BENCHMARK_PLAN` and `BENCHMARK_RESULTS` name the two folders.
+`BENCHMARK_PLAN` and `BENCHMARK_RESULTS` name the two folders. `BENCHMARK_POLL_SECONDS` is the pause between looks for
+replies.
 """
 
 import os
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,9 @@ from flwr.serverapp.strategy import FedAvg, FedMedian
 from peer_training import Learner, learner_of
 from plan import ClientScores, Plan, Results
 
-client_app, server_app = ClientApp(), ServerApp()
+# On lines of their own, where `flwr run` looks for them.
+client_app = ClientApp()
+server_app = ServerApp()
 
 
 @client_app.train()
@@ -60,7 +64,7 @@ class PlannedMedian(PlannedCohorts, FedMedian):
 def serve(grid: Grid, context: Context) -> None:
     learner = Learner(plan := Plan.read(os.environ["BENCHMARK_PLAN"]))
     results = Results(Path(os.environ["BENCHMARK_RESULTS"]), len(plan.rounds))
-    grid.pull_interval = 0.01  # By default the simulation looks for replies only every 0.1 s.
+    grid.send_and_receive = partial(_send_and_receive, grid)
     while len(nodes := sorted(grid.get_node_ids())) < plan.clients:
         time.sleep(0.05)
     scoring: list[Future[None]] = []
@@ -79,6 +83,18 @@ def serve(grid: Grid, context: Context) -> None:
     with ThreadPoolExecutor(1) as background:
         strategy.start(grid, _arrays(learner), len(plan.rounds), evaluate_fn=score_beside_next_round)
         scoring.pop().result()
+
+
+def _send_and_receive(grid: Grid, messages: Iterable[Message], timeout: float) -> list[Message]:
+    """Stand in for the grid's own method, which looks for replies only every 0.1 s, or every 3 s when deployed."""
+    awaited, replies = set(grid.push_messages(list(messages))), []
+    while awaited:
+        time.sleep(float(os.environ["BENCHMARK_POLL_SECONDS"]))
+        replies += grid.pull_messages(awaited)
+        awaited -= {reply.metadata.reply_to_message_id for reply in replies}
+    if failed := next((reply for reply in replies if reply.has_error()), None):
+        raise RuntimeError(f"a client failed: {failed.error.reason}")
+    return replies
 
 
 def _arrays(learner: Learner) -> ArrayRecord:

@@ -5,16 +5,18 @@ import itertools
 import json
 import math
 import os
+import shlex
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import psutil
 
@@ -28,6 +30,12 @@ Command = Sequence[object]
 def run_command(scenario: dict[str, Any], out: Path) -> list[str]:
     out.with_suffix(".yaml").write_text(json.dumps(scenario))
     return [*FEDWITNESS, "run", str(out.with_suffix(".yaml")), "--out", str(out)]
+
+
+def emptied(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    return folder
 
 
 class Cost(NamedTuple):
@@ -49,14 +57,59 @@ class Failed(SystemExit):
     """A measurement cannot be made, or would be wrong."""
 
 
+class Job:
+    """A command that runs until it ends by itself, or until its `with` block does."""
+
+    def __init__(self, command: Command) -> None:
+        self._command, self._resources = list(map(str, command)), ExitStack()
+
+    def __enter__(self) -> Self:
+        self._log = log = self._resources.enter_context(tempfile.TemporaryFile())
+        # In an empty folder, since `python -m` would import whatever fedwitness the current one holds.
+        folder = self._resources.enter_context(tempfile.TemporaryDirectory())
+        environment, self._started = os.environ | {"OMP_NUM_THREADS": "1"}, time.monotonic()
+        self._process = subprocess.Popen(self._command, stdout=log, stderr=log, env=environment, cwd=folder)
+        (timer := threading.Timer(_LONGEST_COMMAND, self._kill)).start()
+        self._resources.callback(timer.cancel)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._resources:
+            self._kill()
+            self._process.wait()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def wait(self) -> float:
+        """Return the seconds from its start to its end. Raises `Failed` if it fails."""
+        code, seconds = self._process.wait(), time.monotonic() - self._started
+        if code:
+            raise self.failure(f"failed with {code} after {seconds:.0f} s")
+        return seconds
+
+    def failure(self, what: str) -> Failed:
+        """Word an error, with the end of the command's output."""
+        log = self._log.fileno()
+        output = os.pread(log, _SHOWN_BYTES, max(0, os.fstat(log).st_size - _SHOWN_BYTES))
+        return Failed(f"{shlex.join(self._command)} {what}:\n{output.decode(errors='replace')}")
+
+    def _kill(self) -> None:
+        with suppress(psutil.Error):
+            if self._process.returncode is None:
+                for process in [own := psutil.Process(self._process.pid), *own.children(recursive=True)]:
+                    with suppress(psutil.Error):
+                        process.kill()
+
+
 def seconds_of(command: Command, watch: Callable[[float], None] | None = None, pause: float = 0.1) -> float:
     """Time a command. `watch` gets the MiB of all its processes after each `pause`, which slows it down."""
-    started = time.monotonic()
-    with _running(command) as process:
-        while watch and process.poll() is None:
+    with Job(command) as job:
+        while watch and job.is_running:
             watch(_proportional_set_size() / 2**20)
             time.sleep(pause)
-    return time.monotonic() - started
+        return job.wait()
 
 
 def peak_memory(command: Command, pause: float = 0.1) -> float:
@@ -71,19 +124,17 @@ def time_rounds(command: Command, file: Path, rounds: int, header_lines: int = 0
     The steady rounds are those between the first line and the last but one. The first round warms up, and the last is
     scored with no next round under way.
     """
-    started, ends = time.monotonic(), []
-    with _running(command) as process:
+    ends = []
+    with Job(command) as job:
         for round_id in 1, rounds - 1:
-            while (lines := _count_lines(file) - header_lines) < round_id and process.poll() is None:
-                if time.monotonic() - started > _LONGEST_COMMAND:
-                    raise Failed(f"{command} had not ended round {round_id} after {_LONGEST_COMMAND} s")
+            while (lines := _count_lines(file) - header_lines) < round_id and job.is_running:
                 time.sleep(_POLL_SECONDS)
             ends.append((lines, time.monotonic(), _cpu_seconds()))
-    whole, (count, wall, cpu) = time.monotonic() - started, (last - first for first, last in zip(*ends, strict=True))
-    if (ended := _count_lines(file) - header_lines) != rounds:
-        raise Failed(f"{command} ended {max(0, ended)} of its {rounds} rounds")
-    if ends[-1][0] != rounds - 1 or not count:
-        raise Failed(f"the rounds of {command} ended too close together to be timed")
+        whole, (count, wall, cpu) = job.wait(), (last - first for first, last in zip(*ends, strict=True))
+        if (ended := _count_lines(file) - header_lines) != rounds:
+            raise job.failure(f"ended {max(0, ended)} of its {rounds} rounds")
+        if not count:
+            raise job.failure("ended its rounds too close together to be timed")
     return Timing(whole, Cost(wall / count, cpu / count))
 
 
@@ -107,53 +158,17 @@ def round_costs(command: Command, file: Path, header_lines: int = 0, patience: f
     """
     ends: list[tuple[float, float]] = []
     is_cut_short = False
-    with _running(command, lambda: is_cut_short) as process:
-        while process.poll() is None and not is_cut_short:
+    with Job(command) as job:
+        while job.is_running and not is_cut_short:
             time.sleep(_POLL_SECONDS)
             lines = _count_lines(file) - header_lines
             is_cut_short = bool(ends) and lines == len(ends) and time.monotonic() - ends[-1][0] > patience
             if new := max(0, lines - len(ends)) + is_cut_short:
                 ends += [(time.monotonic(), _cpu_seconds())] * new
+        if not is_cut_short:
+            job.wait()
     costs = [Cost(end[0] - start[0], end[1] - start[1]) for start, end in itertools.pairwise(ends)]
     return [*costs[:-1], costs[-1]._replace(is_cut_short=True)] if is_cut_short else costs
-
-
-@contextmanager
-def in_background(command: Command) -> Iterator[tuple[subprocess.Popen[bytes], Callable[[], str]]]:
-    """Run a command until the block ends. Gives its process, and a function that reads the end of its output."""
-
-    def output() -> str:
-        size = os.fstat(log.fileno()).st_size
-        return os.pread(log.fileno(), _SHOWN_BYTES, max(0, size - _SHOWN_BYTES)).decode(errors="replace")
-
-    # In an empty folder, since `python -m` would import whatever fedwitness the current one holds.
-    with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment, cwd=folder)
-        try:
-            yield process, output
-        finally:
-            if process.poll() is None:
-                for member in [root := psutil.Process(process.pid), *root.children(recursive=True)]:
-                    with suppress(psutil.Error):
-                        member.kill()
-            process.wait()
-
-
-@contextmanager
-def _running(command: Command, is_cut_short: Callable[[], bool] = lambda: False) -> Iterator[subprocess.Popen[bytes]]:
-    """Start a command, and wait for it when the block ends. If it fails, raise `Failed` with its output."""
-    with in_background(command) as (process, output):
-        yield process
-        if is_cut_short():
-            return
-        # `wait` with a timeout would sleep for up to 50 ms too long.
-        (timer := threading.Timer(_LONGEST_COMMAND, process.kill)).start()
-        try:
-            if process.wait():
-                raise Failed(f"{' '.join(map(str, command))} failed with {process.returncode}:\n{output()}")
-        finally:
-            timer.cancel()
 
 
 def _count_lines(file: Path) -> int:

@@ -17,7 +17,7 @@ def simulate(server_app: ServerApp, client_app: ClientApp, clients: int) -> None
 
 
 if __name__ == "__main__":
-    os.environ["BENCHMARK_PLAN"], os.environ["BENCHMARK_RESULTS"] = sys.argv[1:]
+    os.environ.update(BENCHMARK_PLAN=sys.argv[1], BENCHMARK_RESULTS=sys.argv[2], BENCHMARK_POLL_SECONDS="0.01")
     # Not defined in this file, or Ray would pickle their code anew for each message.
     from flower_apps import client_app, server_app
 

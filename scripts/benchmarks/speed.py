@@ -4,35 +4,46 @@ import argparse
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import growth
 from contest import OURS, simulated
 from peers import NAMES, Peers
+from silos import deployed
 from tables import Tables
 from workloads import DATA_SETS, scenario
 
 #: Each part, with the data set that it needs.
-PARTS = DATA_SETS | dict.fromkeys(["clients", "clients-more-files"], "fashion-mnist")
+PARTS = DATA_SETS | dict.fromkeys(["deployed", "clients", "clients-more-files"], "fashion-mnist")
 PARTS |= dict.fromkeys(["sweep", "memory"])
 
 
 def run_part(part: str, options: argparse.Namespace, tables: Tables, scratch: Path) -> None:
     peers, data = Peers(options.environment), PARTS[part] and getattr(options, PARTS[part])
     repeats = 1 if part in options.once else options.repeats
-    if PARTS[part] and not data:
-        tables.note(f"Skipped `{part}`: give --{PARTS[part]}.")
-    elif part in DATA_SETS:
-        counts = {OURS: repeats}
-        for peer in options.peer or NAMES:
+
+    def repeats_of(candidates: Iterable[str]) -> dict[str, int]:
+        """Return how often each of these peers runs, if it was asked for and can."""
+        found = {}
+        for peer in (peer for peer in candidates if peer in (options.peer or NAMES) and not options.alone):
             if why := peers.why_not(peer, part):
                 tables.note(f"Skipped `{part}` on {NAMES[peer]}: {why}.")
             else:
-                counts[peer] = 1 if peer in options.once else repeats
+                found[peer] = 1 if peer in options.once else repeats
+        return found
+
+    if PARTS[part] and not data:
+        tables.note(f"Skipped `{part}`: give --{PARTS[part]}.")
+    elif part in DATA_SETS:
         settings = scenario(part, data) | ({"rounds": options.rounds} if options.rounds else {})
-        simulated(part, settings, peers, {OURS: repeats} if options.alone else counts, options.memory, tables, scratch)
-    elif part in ("sweep", "memory"):
-        getattr(growth, part)(repeats, tables, scratch)
+        simulated(part, settings, peers, {OURS: repeats} | repeats_of(NAMES), options.memory, tables, scratch)
+    elif part == "deployed":
+        deployed(data, peers, repeats, repeats_of(["flower"]).get("flower", 0), tables, scratch)
+    elif part == "sweep":
+        growth.sweep(repeats, tables, scratch)
+    elif part == "memory":
+        growth.memory(repeats, tables, scratch)
     else:
         growth.clients(data, repeats, tables, scratch, may_raise_limit=part == "clients-more-files")
 

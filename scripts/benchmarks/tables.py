@@ -38,7 +38,7 @@ class Tables:
         except (Failed, Exception) as error:
             self.has_failed = True
             print(error if isinstance(error, Failed) else format_exc(), flush=True)
-            self.note(f"FAILED: {what}: {str(error).partition(chr(10))[0][:200]}")
+            self.note(f"FAILED: {what}. The cause is above.")
 
     def print(self) -> None:
         for columns, rows in self._rows.items():

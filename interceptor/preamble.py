@@ -1,19 +1,23 @@
-"""The first bytes of a relayed connection, which name its two ends.
+"""The first bytes of a connection between a run's nodes, which name its two ends.
 
-A caller sends them to the relay. The relay forwards them with the callee's secret, and the callee accepts
-no connection without it, so no node can bypass the relay.
+A flow that a tap selects goes to the relay, which passes the preamble on with the callee's secret. The callee accepts
+no such flow without that secret, so no node can bypass a tap. Any other flow goes straight to its callee.
 """
 
+import asyncio
 import hmac
 import secrets
 import socket
-import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 SIZE = 192
 SECONDS = 30.0
 _VERSION = "FW1"
+
+# (caller, callee) -> whether their flows must pass the relay
+IsTapped = Callable[[str, str], bool]
 
 
 class BadPreamble(ConnectionError):
@@ -40,29 +44,32 @@ class Upstream:
     address: tuple[str, int]
     secret: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)
 
-    def admit(self, sock: socket.socket) -> tuple[str, str]:
-        """Read a new connection's preamble, check its secret, and return the caller and the callee."""
-        preamble, deadline = b"", time.monotonic() + SECONDS
-        while len(preamble) < SIZE and time.monotonic() < deadline and (more := sock.recv(SIZE - len(preamble))):
+    async def admit(self, sock: socket.socket, is_tapped: IsTapped = lambda caller, callee: True) -> tuple[str, str]:
+        """Read a new connection's preamble, check its secret if it needs one, and return the caller and the callee."""
+        preamble, loop = b"", asyncio.get_running_loop()
+        while len(preamble) < SIZE and (more := await loop.sock_recv(sock, SIZE - len(preamble))):
             preamble += more
         caller, callee, secret = decode(preamble)
-        if not hmac.compare_digest(secret, self.secret):
+        if is_tapped(caller, callee) and not hmac.compare_digest(secret, self.secret):
             raise BadPreamble("the connection did not come through the relay")
         return caller, callee
 
 
 @dataclass(frozen=True)
 class Dialer:
-    """Reaches other nodes through the relay, and refuses any other address that a node may publish."""
+    """Reaches the nodes in `upstreams`, and refuses any other address that a node may publish."""
 
     relay: tuple[str, int]
+    upstreams: Mapping[str, Upstream] = field(default_factory=dict, compare=False)
+    is_tapped: IsTapped = lambda caller, callee: True
     #: What a node behind the relay publishes. It holds no port, since a run that goes on gets another.
     address: ClassVar[str] = "relay"
 
     def __call__(self, caller: str, callee: str, address: str, timeout: float) -> socket.socket:
         if address != self.address:
             raise ConnectionRefusedError(f"{callee} published an address that is not behind the relay")
-        sock = socket.create_connection(self.relay, timeout)
+        is_direct = callee in self.upstreams and not self.is_tapped(caller, callee)
+        sock = socket.create_connection(self.upstreams[callee].address if is_direct else self.relay, timeout)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.sendall(encode(caller, callee))
         return sock

@@ -15,7 +15,8 @@ from . import jsonrpc
 from .identity import Signer, TrustRoots
 from .ledger import Receipt
 from .transport import tls
-from .transport.calling import Connections, open_socket
+from .transport.addresses import open_socket
+from .transport.calling import Connections
 
 REPLY_SECONDS = 120.0
 _RETRY_PAUSES = (0.05, 0.25, 1.0)

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import pydantic_core
@@ -23,7 +23,7 @@ MAX_MESSAGE_BYTES = 32 * 2**20
 MAX_BATCH_REPLY_BYTES = 16 * 2**20
 MAX_VALUES = 2**20
 
-Dispatch = Callable[[str, dict[str, Any] | list[Any]], Any]
+Dispatch = Callable[[str, dict[str, Any] | list[Any]], Awaitable[Any]]
 
 _log = logging.getLogger(__name__)
 
@@ -47,20 +47,20 @@ def read_json(body: bytes) -> Any:
     return pydantic_core.from_json(body, allow_inf_nan=False)  # Also bounds the nesting.
 
 
-def answer(body: bytes, dispatch: Dispatch) -> bytes | None:
+async def answer(body: bytes, dispatch: Dispatch) -> bytes | None:
     """Return the reply to a request or a batch, or None if it held only notifications."""
     try:
         message = read_json(body)
     except ValueError as error:
         return _encode(_failure(None, RpcError(PARSE_ERROR, f"Parse error: {error}")))
     if not isinstance(message, list):
-        return _encode(_answer_one(message, dispatch)) or None
+        return _encode(await _answer_one(message, dispatch)) or None
     if not 1 <= len(message) <= MAX_BATCH:
         return _encode(_failure(None, RpcError(INVALID_REQUEST, f"A batch holds 1 to {MAX_BATCH} requests")))
     replies: list[bytes] = []
     for request in message:
         has_room = sum(map(len, replies)) < MAX_BATCH_REPLY_BYTES
-        replies.append(_encode(_answer_one(request, dispatch if has_room else _refuse_for_size)))
+        replies.append(_encode(await _answer_one(request, dispatch if has_room else _refuse_for_size)))
     return b"[%s]" % b",".join(filter(None, replies)) if any(replies) else None
 
 
@@ -68,18 +68,18 @@ def _encode(reply: dict[str, Any] | None) -> bytes:
     return json.dumps(reply, separators=(",", ":")).encode() if reply else b""
 
 
-def _refuse_for_size(method: str, params: object) -> None:
+async def _refuse_for_size(method: str, params: object) -> None:
     raise RpcError(INVALID_REQUEST, f"Not carried out: the batch's replies are past {MAX_BATCH_REPLY_BYTES} bytes")
 
 
-def _answer_one(request: Any, dispatch: Dispatch) -> dict[str, Any] | None:
+async def _answer_one(request: Any, dispatch: Dispatch) -> dict[str, Any] | None:
     if not isinstance(request, dict) or not _is_id(request.get("id")):
         return _failure(None, RpcError(INVALID_REQUEST, "Invalid Request"))
     request_id, method, params = request.get("id"), request.get("method"), request.get("params", {})
     if request.get("jsonrpc") != "2.0" or not isinstance(method, str) or not isinstance(params, dict | list):
         return _failure(request_id, RpcError(INVALID_REQUEST, "Invalid Request"))
     try:
-        reply = {"jsonrpc": "2.0", "result": dispatch(method, params), "id": request_id}
+        reply = {"jsonrpc": "2.0", "result": await dispatch(method, params), "id": request_id}
     except RpcError as error:
         reply = _failure(request_id, error)
     except Exception as error:

@@ -82,6 +82,9 @@ def create_atomically(folder: Path) -> Iterator[Path]:
 class Ledger(Protocol):
     """Runs the contract on a ledger. Its methods raise `Refusal`, or one of this module's errors."""
 
+    #: Whether its methods wait for other hosts. If not, a gateway calls them from its event loop.
+    is_remote: bool
+
     @property
     def ledger_id(self) -> str: ...
 
@@ -94,8 +97,8 @@ class Ledger(Protocol):
     def evaluate(self, method: str, params: Any, caller: Identity) -> dict[str, Any]:
         """Answer a query for `caller`. It writes nothing."""
 
-    def wait_for_block(self, after: int, seconds: float) -> None:
-        """Return when there is a block past number `after`, or when the time is up."""
+    async def wait_for_block(self, after: int, seconds: float) -> None:
+        """Return when there is a block past number `after`, or when the time is up. It may return sooner."""
 
     def committed_after(self, block: int) -> tuple[list[Envelope], int]:
         """Return the next page of transactions after `block`, and the number of the last block that it covers."""

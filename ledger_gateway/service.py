@@ -2,13 +2,11 @@
 
 import socket
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
-from wsgiref.types import StartResponse
+from typing import Annotated, Any, TypeVar
 
-from cheroot.errors import MaxSizeExceeded
+from aiohttp import web
 from pydantic import Field
 
 from fedwitness.chaincode.envelope import TRANSACTIONS, Envelope, Identity, to_base64
@@ -20,18 +18,16 @@ from . import jsonrpc
 from .identity import Signer, TrustRoots
 from .jsonrpc import RpcError
 from .ledger import Ledger, LedgerUnavailable, OrdererRefused, OutcomeUnknown
-from .transport import tls
-from .transport.serving import HttpServer
+from .transport.serving import Endpoint, HttpServer, Reply, in_thread, read_body
 
 MAX_WAIT_SECONDS = 60
 MAX_BATCH = 16
 LARGE_BYTES = 64 * 1024
 
-_CALLER = "fedwitness.caller"
-_TOO_LARGE = "413 Content Too Large"  # The one status after which the body is not read.
 # For each query that can wait, the part of its answer that it waits for.
 _AWAITED = {"taskGet": "task", "nodeGet": "join", "metadataGet": "records"}
 
+Result = TypeVar("Result")
 # (the reader's node id, a record of the round that it asked about) -> what the operator shows it, if anything
 RecordFilter = Callable[[str, Envelope], Envelope | None]
 
@@ -47,42 +43,43 @@ class _Poll(Strict):
     at_least: Annotated[int, Field(ge=1, le=MAX_BATCH)] = 1
 
 
+_POLL_FIELDS = tuple(_Poll.model_fields)
+
+
 def gateway_server(
     listener: socket.socket, ledger: Ledger, me: Signer, roots: TrustRoots, show: RecordFilter | None = None
 ) -> HttpServer:
     """Build the gateway's HTTP server on `listener`. The caller starts it."""
-
-    def handshake(sock: socket.socket) -> tuple[socket.socket, str, dict[str, Any]]:
-        secured, caller = tls.accept(sock, me, roots)
-        return secured, caller.public_key, {_CALLER: caller}
-
     # One large request at a time for each caller, so that more connections do not let it take more memory.
-    large_request_of: dict[str, object] = {}
+    with_large_request: set[str] = set()
 
-    def respond(environ: dict[str, Any]) -> tuple[str, bytes]:
-        caller, token, length = environ[_CALLER], object(), int(environ.get("CONTENT_LENGTH") or 0)
-        is_large = environ["wsgi.input_terminated"] or length > LARGE_BYTES
-        if length < 0 or (is_large and large_request_of.setdefault(caller.public_key, token) is not token):
-            return _TOO_LARGE, b""
+    async def respond(request: web.BaseRequest, caller: Identity | None) -> Reply:
+        assert caller
+        length = request.content_length
+        is_large = request.body_exists if length is None else length > LARGE_BYTES
+        if is_large and ((length or 0) > jsonrpc.MAX_MESSAGE_BYTES or caller.public_key in with_large_request):
+            return Reply(413)
         try:
-            try:
-                body = b"".join(iter(partial(environ["wsgi.input"].read, LARGE_BYTES), b""))
-            except (ValueError, MaxSizeExceeded):  # Of chunks. No more of this connection can be read.
-                return _TOO_LARGE, b""
-            if (environ["REQUEST_METHOD"], environ["PATH_INFO"]) != ("POST", "/"):
-                return "405 Method Not Allowed" if environ["PATH_INFO"] == "/" else "404 Not Found", b""
-            reply = jsonrpc.answer(body, _Session(ledger, caller, show).dispatch)
-            return ("200 OK", reply) if reply else ("204 No Content", b"")
+            if is_large:
+                with_large_request.add(caller.public_key)
+            return await _answer(request, _Session(ledger, caller, show))
         finally:
             if is_large:
-                del large_request_of[caller.public_key]
+                with_large_request.remove(caller.public_key)
 
-    def app(environ: dict[str, Any], start_response: StartResponse) -> Iterable[bytes]:
-        status, reply = respond(environ)
-        start_response(status, [("Content-Type", "application/json"), ("Content-Length", str(len(reply)))])
-        return [reply]
+    async def route(sock: socket.socket) -> Endpoint:
+        return Endpoint(respond, (me, roots))
 
-    return HttpServer(listener, app, handshake, max_body=jsonrpc.MAX_MESSAGE_BYTES)
+    return HttpServer(listener, route)
+
+
+async def _answer(request: web.BaseRequest, session: "_Session") -> Reply:
+    if isinstance(body := await read_body(request, jsonrpc.MAX_MESSAGE_BYTES), Reply):
+        return body
+    if (request.method, request.path) != ("POST", "/"):
+        return Reply(405 if request.path == "/" else 404)
+    reply = await jsonrpc.answer(body, session.dispatch)
+    return Reply(200, reply) if reply else Reply(204)
 
 
 class _Session:
@@ -97,7 +94,7 @@ class _Session:
         self._show = show
         self._started = time.monotonic()
 
-    def dispatch(self, method: str, params: dict[str, Any] | list[Any]) -> dict[str, Any]:
+    async def dispatch(self, method: str, params: dict[str, Any] | list[Any]) -> dict[str, Any]:
         if method != "ledgerInfo" and method not in TRANSACTIONS and method not in QUERIES:
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
         if params and (isinstance(params, list) or method == "ledgerInfo"):
@@ -106,8 +103,8 @@ class _Session:
             if method == "ledgerInfo":
                 return {"ledger_id": self._ledger.ledger_id, "last_block": self._ledger.last_block}
             if method in TRANSACTIONS:
-                return self._submit(method, parse(_Submission, dict(params)))
-            return self._query(method, dict(params))
+                return await self._submit(method, parse(_Submission, dict(params)))
+            return await self._query(method, dict(params))
         except Refusal as refusal:
             code = jsonrpc.INVALID_PARAMS if refusal.reason == "malformed" else jsonrpc.REFUSED
             raise RpcError(code, str(refusal), {"reason": refusal.reason}) from None
@@ -118,51 +115,55 @@ class _Session:
         except OutcomeUnknown as error:
             raise RpcError(jsonrpc.OUTCOME_UNKNOWN, f"the outcome is unknown: {error}") from None
 
-    def _submit(self, method: str, submission: _Submission) -> dict[str, Any]:
+    async def _submit(self, method: str, submission: _Submission) -> dict[str, Any]:
         if submission.envelope.get("method") != method:
             raise Refusal("malformed", f"the envelope was not signed for {method}")
         if submission.envelope.get("certificate") != to_base64(self._caller.der):
             raise Refusal("wrong-signer", "a node submits only the records that it signed itself")
-        return asdict(self._ledger.submit(submission.envelope, submission.private))
+        return vars(await self._call(self._ledger.submit, submission.envelope, submission.private))
 
-    def _query(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
+    async def _query(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        evaluate = partial(self._call, self._ledger.evaluate, method, params, self._caller)
         if method not in _AWAITED:
-            return self._ledger.evaluate(method, params, self._caller)
-        poll = parse(_Poll, {name: params.pop(name) for name in _Poll.model_fields if name in params})
+            return await evaluate()
+        poll = parse(_Poll, {name: params.pop(name) for name in _POLL_FIELDS if name in params})
         if poll.after_block is not None:
             if method != "metadataGet":
                 raise Refusal("malformed", "only metadataGet takes after_block")
-            return self._follow(parse(MetadataQuery, params), poll.after_block, poll)
+            return await self._follow(parse(MetadataQuery, params), poll.after_block, poll)
         while True:
             seen = self._ledger.last_block
             try:
-                found = self._ledger.evaluate(method, params, self._caller)
+                found = await evaluate()
                 if method == "metadataGet":
-                    found["records"] = self._visible(found["records"], params.get("round_id"))
+                    found["records"] = await self._visible(found["records"], params.get("round_id"))
                 if found[_AWAITED[method]] or found.get("bookmark") or not self._left(poll.wait):
                     return found | {"through_block": seen}
             except Refusal as refusal:
                 if refusal.reason != "no-task" or not self._left(poll.wait):
                     raise
-            self._ledger.wait_for_block(seen, self._left(poll.wait))
+            await self._ledger.wait_for_block(seen, self._left(poll.wait))
 
-    def _follow(self, query: MetadataQuery, after: int, poll: _Poll) -> dict[str, Any]:
+    async def _follow(self, query: MetadataQuery, after: int, poll: _Poll) -> dict[str, Any]:
         """Return the records committed since block `after`, so that following a round reads each only once."""
         found: list[Envelope] = []
         while True:
             envelopes, after = self._ledger.committed_after(after)
-            found += self._visible(list(filter(query.matches, envelopes)), query.round_id)
+            found += await self._visible(list(filter(query.matches, envelopes)), query.round_id)
             if len(found) >= poll.at_least or not self._left(poll.wait):
                 break
-            self._ledger.wait_for_block(after, self._left(poll.wait))
+            await self._ledger.wait_for_block(after, self._left(poll.wait))
         # Reading blocks checks no rights, so make a query that the contract refuses to a non-member.
-        self._ledger.evaluate("nodeGet", {"task_id": query.task_id, "node_id": "none"}, self._caller)
+        await self._call(self._ledger.evaluate, "nodeGet", {"task_id": query.task_id, "node_id": "none"}, self._caller)
         return {"records": found, "bookmark": None, "through_block": after}
 
-    def _visible(self, envelopes: list[Envelope], round_id: int | None) -> list[Envelope]:
-        if round_id is None or self._show is None:
+    async def _call(self, method: Callable[..., Result], *arguments: Any) -> Result:
+        return await in_thread(method, *arguments) if self._ledger.is_remote else method(*arguments)
+
+    async def _visible(self, envelopes: list[Envelope], round_id: int | None) -> list[Envelope]:
+        if round_id is None or not envelopes or (show := self._show) is None:
             return envelopes
-        return [shown for envelope in envelopes if (shown := self._show(self._caller.node_id, envelope))]
+        return await in_thread(list, filter(None, map(partial(show, self._caller.node_id), envelopes)))
 
     def _left(self, wait: float) -> float:
         return max(0.0, self._started + wait - time.monotonic())

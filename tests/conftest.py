@@ -11,8 +11,8 @@ from fedwitness.ledger_gateway.client import Gateway, GatewayClient
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.ledger_gateway.fabric.ledger import FabricLedger
 from fedwitness.ledger_gateway.service import gateway_server
+from fedwitness.ledger_gateway.transport.addresses import address_of, listen_on_loopback
 from fedwitness.ledger_gateway.transport.calling import Connections
-from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
 from fedwitness.network.authority import Authority
 from fedwitness.network.consortium import open_consortium
 from tests.support import warm

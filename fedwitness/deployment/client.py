@@ -14,7 +14,7 @@ from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
 from fedwitness.fl_nodes.defenses.budget import PrivacyBudget
 from fedwitness.fl_nodes.events import ignore
-from fedwitness.fl_nodes.exchange.routes import Exchange, Remote
+from fedwitness.fl_nodes.exchange.routes import Exchange, Remote, only
 from fedwitness.fl_nodes.exchange.store import ModelStore, file_digest, remove_scratch_files, retention_of
 from fedwitness.fl_nodes.nodes.client import Client
 from fedwitness.fl_nodes.nodes.node import Node
@@ -74,7 +74,7 @@ def serve_client(config: ClientConfig, status: Status) -> None:
             calls.leaving()
             raise
         calls.accepting()  # It may have left before.
-        exchange.server(listener, lambda _: (None, config.name), {config.name: client.holder}).start()
+        exchange.server(listener, only(config.name), {config.name: client.holder}).start()
         final = run_clients(
             {config.name: client},
             gateway,

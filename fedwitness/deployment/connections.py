@@ -15,7 +15,8 @@ from fedwitness.interceptor.preamble import encode
 from fedwitness.ledger_gateway.client import Gateway, GatewayClient, GatewayError, TransientError
 from fedwitness.ledger_gateway.identity import Signer, TrustRoots
 from fedwitness.ledger_gateway.ledger import Receipt
-from fedwitness.ledger_gateway.transport.calling import Connections, open_socket
+from fedwitness.ledger_gateway.transport.addresses import open_socket
+from fedwitness.ledger_gateway.transport.calling import Connections
 from fedwitness.ledger_gateway.transport.tls import OutOfDate
 
 from ..errors import BadSetting, InputError

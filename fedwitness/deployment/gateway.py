@@ -104,6 +104,7 @@ class _SingleTaskLedger:
         self._admission = admission
         self._status = status
         self.ledger_id = ledger.ledger_id
+        self.is_remote = ledger.is_remote
         self.evaluate = ledger.evaluate
         self.wait_for_block = ledger.wait_for_block
         self.committed_after = ledger.committed_after

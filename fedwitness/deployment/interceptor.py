@@ -9,7 +9,7 @@ from fedwitness.attacks.privacy.base import PrivacyAttack
 from fedwitness.fl_nodes.events import AttackActed, Event
 from fedwitness.interceptor.preamble import Upstream
 from fedwitness.interceptor.relay import Relay
-from fedwitness.ledger_gateway.transport.calling import split_address
+from fedwitness.ledger_gateway.transport.addresses import split_address
 from fedwitness.network.consortium import SERVER
 
 from ..errors import BadSetting, at, suggestion

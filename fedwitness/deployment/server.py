@@ -14,7 +14,7 @@ from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.data.sharing import Share
 from fedwitness.fl_nodes.events import DataRead, Emit, Event
-from fedwitness.fl_nodes.exchange.routes import Holder
+from fedwitness.fl_nodes.exchange.routes import Holder, only
 from fedwitness.fl_nodes.exchange.store import ModelStore, remove_scratch_files, retention_of
 from fedwitness.fl_nodes.nodes.node import Node
 from fedwitness.fl_nodes.nodes.state import StateFolder
@@ -68,9 +68,7 @@ def serve_server(config: ServerConfig, status: Status) -> None:
     if positive is not None:
         status.log(f"the positive class is {positive}")
     exchange = exchange_of(config, owner.roots, scenario.server.fetch_timeout)
-    exchange.server(
-        listener, lambda _: (None, SERVER), {SERVER: Holder(owner.signer, registry.file_for, registry.answer)}
-    ).start()
+    exchange.server(listener, only(SERVER), {SERVER: Holder(owner.signer, registry.file_for, registry.answer)}).start()
     task = _task(config, stored, experiment, owner, registry, status)
     status.log(describe_protection(task))
     gateway = connect_to_gateway(config, owner.signer, owner.roots, status)

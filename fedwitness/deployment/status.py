@@ -4,12 +4,14 @@ import http.client
 import json
 import logging
 import socket
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-from wsgiref.types import StartResponse
 
-from fedwitness.ledger_gateway.transport.serving import HttpServer, address_of, listen_on
+from aiohttp import web
+
+from fedwitness.chaincode.envelope import Identity
+from fedwitness.ledger_gateway.transport.addresses import address_of, listen_on
+from fedwitness.ledger_gateway.transport.serving import Endpoint, HttpServer, Reply
 
 from ..errors import BadSetting, FedwitnessError
 from ..runs.folder import replacing
@@ -50,19 +52,20 @@ class Status:
     def serve_health(self) -> None:
         """Start to answer health checks, on a thread."""
         listener = _listen(self._config.health, "health")
-        HttpServer(listener, self._answer, lambda sock: (sock, sock.getpeername()[0], {}), max_body=1).start()
+        HttpServer(listener, self._route).start()
         with replacing(_health_file(self._config)) as draft:
             draft.write_text(address_of(listener), "ascii")
         self.log(f"its health is at http://{address_of(listener)}/health")
 
-    def _answer(self, environ: dict[str, Any], start_response: StartResponse) -> Iterable[bytes]:
+    async def _route(self, sock: socket.socket) -> Endpoint:
+        return Endpoint(self._answer, caller=sock.getpeername()[0])
+
+    async def _answer(self, request: web.BaseRequest, peer: Identity | None) -> Reply:
+        if request.path != "/health":
+            return Reply(404, b"{}")
         config = self._config
         facts = {"role": config.role, "name": config.name, "state": self.state, "round": self.round_id}
-        status, body = "503 Service Unavailable" if self.trouble else "200 OK", facts | {"trouble": self.trouble}
-        status, body = (status, body) if environ["PATH_INFO"] == "/health" else ("404 Not Found", {})
-        content = json.dumps(body).encode()
-        start_response(status, [("Content-Type", "application/json"), ("Content-Length", str(len(content)))])
-        return [content]
+        return Reply(503 if self.trouble else 200, json.dumps(facts | {"trouble": self.trouble}).encode())
 
 
 def _listen(address: str, key: str) -> socket.socket:

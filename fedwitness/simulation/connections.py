@@ -14,7 +14,8 @@ from fedwitness.fl_nodes.nodes.runtime import Runtime
 from fedwitness.fl_nodes.nodes.task_view import TaskView
 from fedwitness.ledger_gateway.client import REPLY_SECONDS, Gateway, GatewayClient
 from fedwitness.ledger_gateway.identity import Signer
-from fedwitness.ledger_gateway.transport.calling import MAX_KEPT, Connections
+from fedwitness.ledger_gateway.transport.calling import Connections
+from fedwitness.ledger_gateway.transport.connection_limiter import MAX_CONNECTIONS
 from fedwitness.ledger_gateway.transport.open_files import share_of_files
 from fedwitness.network.consortium import SERVER
 
@@ -43,6 +44,7 @@ class Connector:
         network: NodeNetwork,
         heartbeats: Heartbeats,
         workers: int,
+        has_taps: bool,
         emit: Emit,
     ) -> None:
         self._scenario = scenario
@@ -51,6 +53,7 @@ class Connector:
         self._network = network
         self._heartbeats = heartbeats
         self._workers = workers
+        self._has_taps = has_taps
         self._emit = emit
         self._gateways = {
             name: Gateway(network.address(name), signer.identity.public_key, ledger.ledger_id, consortium.roots)
@@ -82,7 +85,10 @@ class Connector:
     @cached_property
     def _exchange(self) -> Exchange:
         tls, timeout = self._scenario.network.tls, self._scenario.server.fetch_timeout
-        # The interceptor has two files for each connection of each process, kept or in use.
+        # The relay has two files for each connection that it carries, kept or in use.
         share = 1 / (4 * (self._workers + 1))
-        kept, in_use = share_of_files(share, MAX_KEPT), share_of_files(share, MAX_OPEN)
+        # Without it, the bound is that all workers' connections fit one listener, which so never has to close one.
+        callers = max(2, self._workers)
+        kept = share_of_files(share if self._has_taps else 1 / (3 * callers), MAX_CONNECTIONS // (2 * callers))
+        in_use = share_of_files(share, MAX_OPEN)
         return Exchange(self._consortium.roots, tls, self._network.dial, Connections(kept), timeout, in_use)

@@ -121,8 +121,7 @@ def _attack_privacy(experiment: Experiment, folder: RunFolder, emit: Emit, fail:
 
 def _make_network(scenario: Scenario, folder: RunFolder, emit: Emit) -> NodeNetwork:
     if scenario.network.interceptor == "relay":
-        on_ledger = (entry for entry in scenario.attacks if entry.direction == "ledger")
-        return RelayNetwork({client for entry in on_ledger for client in scenario.named_clients(entry.clients)})
+        return RelayNetwork()
     try:
         gain_namespace_rights()
         from .on_packets import PacketNetwork

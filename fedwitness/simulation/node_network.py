@@ -1,17 +1,16 @@
-"""Connects a simulated run's nodes. The default is on loopback, through the relay."""
+"""Connects a simulated run's nodes. The default is on loopback, with the relay between those that an attack targets."""
 
 import asyncio
 import socket
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Literal, Protocol
 
 from fedwitness.interceptor.preamble import Dialer, Upstream
 from fedwitness.interceptor.relay import Relay
-from fedwitness.interceptor.taps import PacketTap, Tap
-from fedwitness.ledger_gateway.transport.calling import open_socket
-from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
+from fedwitness.interceptor.taps import Flow, PacketTap, Tap
+from fedwitness.ledger_gateway.transport.addresses import address_of, listen_on_loopback, open_socket
 
 Place = Literal["server", "clients", "router"]
 
@@ -34,7 +33,7 @@ class NodeNetwork(Protocol):
     def address(self, name: str) -> str:
         """Return the address that others dial to reach `name`."""
 
-    def admit(self, name: str, sock: socket.socket) -> tuple[str, str]:
+    async def admit(self, name: str, sock: socket.socket) -> tuple[str, str]:
         """Return the caller and the callee of a connection to the listener of `name`."""
 
     def dial(self, caller: str, callee: str, address: str, timeout: float) -> socket.socket:
@@ -51,14 +50,14 @@ class NodeNetwork(Protocol):
 
 
 class RelayNetwork:
-    """Nodes on loopback, which reach each other through the relay. Only those in `tapped` reach their gateway so."""
+    """Nodes on loopback, whose flows pass the relay if a tap selects them. It would leave the others as they are."""
 
-    def __init__(self, tapped: Set[str]) -> None:
+    def __init__(self) -> None:
         self.listeners = [listen_on_loopback()]
-        self._tapped = tapped
+        self._taps: Sequence[Tap] = ()
         self._upstreams: dict[str, Upstream] = {}
         self._gateways: dict[str, str] = {}
-        self._dialer = Dialer(self.listeners[0].getsockname())
+        self._dialer = Dialer(self.listeners[0].getsockname(), self._upstreams, self._is_tapped)
 
     def listen(self, names: Sequence[str], *, is_gateway: bool = False) -> socket.socket:
         listener = listen_on_loopback()
@@ -69,19 +68,20 @@ class RelayNetwork:
         return listener
 
     def interceptor(self, taps: Sequence[Tap], packet_taps: Sequence[PacketTap]) -> Callable[[], None]:
+        self._taps = taps
         return partial(_serve, Relay(self.listeners[0], self._upstreams, taps))
 
     def address(self, name: str) -> str:
         return self._gateways.get(name, self._dialer.address)
 
-    def admit(self, name: str, sock: socket.socket) -> tuple[str, str]:
-        return self._upstreams[name].admit(sock)
+    async def admit(self, name: str, sock: socket.socket) -> tuple[str, str]:
+        return await self._upstreams[name].admit(sock, self._is_tapped)
 
     def dial(self, caller: str, callee: str, address: str, timeout: float) -> socket.socket:
         return self._dialer(caller, callee, address, timeout)
 
     def dial_gateway(self, caller: str | None, gateway: str, address: str, timeout: float) -> socket.socket:
-        if caller and caller in self._tapped:
+        if caller and self._is_tapped(caller, gateway):
             return self._dialer(caller, gateway, self._dialer.address, timeout)
         return open_socket(address, timeout)
 
@@ -90,6 +90,10 @@ class RelayNetwork:
 
     def observing(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def _is_tapped(self, caller: str, callee: str) -> bool:
+        flow = Flow(0, caller, callee)
+        return any(tap.requests.matches(flow) or tap.replies.matches(flow) for tap in self._taps)
 
 
 def _serve(relay: Relay) -> None:

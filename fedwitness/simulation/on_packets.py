@@ -66,7 +66,7 @@ class PacketNetwork:
     def address(self, name: str) -> str:
         return str(self._addresses[name])  # With no port, which depends on the number of workers.
 
-    def admit(self, name: str, sock: socket.socket) -> tuple[str, str]:
+    async def admit(self, name: str, sock: socket.socket) -> tuple[str, str]:
         caller, callee = (self._names.get(address[0], "") for address in (sock.getpeername(), sock.getsockname()))
         return caller, callee
 

@@ -120,7 +120,8 @@ class Roles:
             bool(experiment.campaigns_with(("attack_phase_reply",))),
         )
         self._supervisor = Supervisor(self.heartbeats, self.watchdog, rendezvous, timeout, expects_silence)
-        self._connector = Connector(scenario, ledger, network, self.heartbeats, count, emit)
+        has_taps = bool(experiment.campaigns_with(TRAFFIC_HOOKS))
+        self._connector = Connector(scenario, ledger, network, self.heartbeats, count, has_taps, emit)
 
     def _load_balancer(self, members: list[str], workers: int) -> LoadBalancer:
         experiment, movable = self._experiment, set[str]()
@@ -144,7 +145,7 @@ class Roles:
     def _run_gateway(self) -> None:
         consortium, failures = self._consortium, list[Exception]()
         campaigns = self._experiment.campaigns_with(GATEWAY_HOOKS)
-        show = GatewayAttacks(campaigns, consortium.server, self._emit, failures.append).show
+        show = GatewayAttacks(campaigns, consortium.server, self._emit, failures.append).show if campaigns else None
         signal.signal(signal.SIGTERM, _stop_once)
         with suppress(_Stop), self._ledger.open() as ledgers, ExitStack() as servers:
             for listener, ledger, signer in zip(self.gateway.listeners, ledgers, consortium.gateways, strict=False):

@@ -4,11 +4,13 @@ import errno
 import http.client
 import re
 import socket
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
-from wsgiref.types import StartResponse
+
+from aiohttp import web
 
 from fedwitness.chaincode.envelope import Identity, from_base64, read_identity, to_base64
 from fedwitness.chaincode.records import FileRef
@@ -16,8 +18,7 @@ from fedwitness.chaincode.refusal import Refusal
 from fedwitness.ledger_gateway.identity import Signer, TrustRoots
 from fedwitness.ledger_gateway.transport import tls
 from fedwitness.ledger_gateway.transport.calling import Connections
-from fedwitness.ledger_gateway.transport.secure_socket import TlsError
-from fedwitness.ledger_gateway.transport.serving import HttpServer
+from fedwitness.ledger_gateway.transport.serving import Endpoint, HttpServer, Reply, in_thread
 
 from ..defenses.contexts import Body as Body
 from ..weights import UnusableModel
@@ -28,13 +29,13 @@ MIN_BYTES_PER_SECOND = 16 * 1024
 
 _PIECE_BYTES = 2**18
 _MODEL = re.compile(r"/models/([0-9a-f]{64})")
-_ENDS = "fedwitness.ends"
+_BYTES = "application/octet-stream"
 _NO_ROUTE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN)
 
 # (caller, callee, the callee's address, timeout) -> a connection
 Dial = Callable[[str, str, str, float], socket.socket]
 # a fresh connection -> (the caller, if the way that it came tells; the callee)
-Admit = Callable[[socket.socket], tuple[str | None, str]]
+Admit = Callable[[socket.socket], Awaitable[tuple[str | None, str]]]
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,19 @@ class Holder:
     """A node that serves files."""
 
     signer: Signer
-    # (digest, caller) -> where the file would be, if the caller has the right to it
+    # (digest, caller) -> where the file would be, if the caller has the right to it. It must not block.
     file_for: Callable[[str, Identity], Path | None]
     # (any other path, caller) -> its answer, if it has one
     answer: Callable[[str, Identity], Body | None] = lambda path, caller: None
+
+
+def only(holder_id: str) -> Admit:
+    """Return the `Admit` of a listener that serves one node, to callers that come directly."""
+
+    async def admit(sock: socket.socket) -> tuple[None, str]:
+        return None, holder_id
+
+    return admit
 
 
 @dataclass(frozen=True)
@@ -69,17 +79,14 @@ class Exchange:
     most_open: int = MAX_OPEN
 
     def server(self, listener: socket.socket, admit: Admit, holders: Mapping[str, Holder]) -> HttpServer:
-        def greet(sock: socket.socket) -> tuple[socket.socket, str, dict[str, Any]]:
-            caller_id, holder_id = admit(sock)
+        async def route(sock: socket.socket) -> Endpoint:
+            caller_id, holder_id = await admit(sock)
             if holder_id not in holders:
                 raise ConnectionRefusedError(f"{holder_id} does not listen here")
-            holder, peer = holders[holder_id], None
-            if self.tls:
-                sock, peer = tls.accept(sock, holder.signer, self.roots)
-            caller_id = caller_id or (peer.node_id if peer else "")
-            return sock, caller_id, {_ENDS: (caller_id, peer, holder)}
+            credentials = (holders[holder_id].signer, self.roots) if self.tls else None
+            return Endpoint(partial(_serve, holders[holder_id], caller_id), credentials, caller_id or "")
 
-        return HttpServer(listener, _serve, greet, max_body=1)
+        return HttpServer(listener, route)
 
     def download_file(self, me: Signer, holder: Remote, file: FileRef) -> Iterator[bytes]:
         """Yield what the holder offers as this file. Whoever takes it in checks its digest."""
@@ -117,7 +124,7 @@ class Exchange:
             raise UnusableModel("fetch-timeout", f"the transfer stalled for {self.fetch_timeout:g} s") from None
         except (ConnectionError, socket.gaierror) as error:
             raise UnusableModel("unreachable", f"the connection failed: {error}") from None
-        except (TlsError, http.client.HTTPException) as error:
+        except (ssl.SSLError, http.client.HTTPException) as error:
             raise UnusableModel("damaged", f"the stream was altered on its way: {error!r:.120}") from None
         except OSError as error:
             if error.errno not in _NO_ROUTE:
@@ -126,7 +133,7 @@ class Exchange:
 
 
 def file_body(path: Path | None) -> Body | None:
-    return (path.stat().st_size, _pieces(path)) if path and path.is_file() else None
+    return (size := path.stat().st_size, _pieces(path, size)) if path and path.is_file() else None
 
 
 def _request_bytes(holder_id: str, path: str) -> bytes:
@@ -142,23 +149,33 @@ def _signer_of_request(authorization: str, holder_id: str, path: str) -> Identit
         return None
 
 
-def _serve(environ: dict[str, Any], start_response: StartResponse) -> Iterable[bytes]:
-    caller_id, caller, holder = environ[_ENDS]
-    path, body = environ["PATH_INFO"], None
-    caller = caller or _signer_of_request(environ.get("HTTP_AUTHORIZATION", ""), holder.signer.node_id, path)
+async def _serve(holder: Holder, caller_id: str | None, request: web.BaseRequest, caller: Identity | None) -> Reply:
+    path = request.path
+    caller = caller or _signer_of_request(request.headers.get("Authorization", ""), holder.signer.node_id, path)
     # The name that the interceptor was told must be true, or a node could slip past its selectors.
-    if environ["REQUEST_METHOD"] == "GET" and caller and caller.node_id == caller_id:
-        model = _MODEL.fullmatch(path)
-        body = file_body(holder.file_for(model[1], caller)) if model else holder.answer(path, caller)
-    if body is None:
-        # One answer for all, so that it does not tell what a node holds.
-        start_response("403 Forbidden", [("Content-Length", "0")])
-        return []
-    start_response("200 OK", [("Content-Type", "application/octet-stream"), ("Content-Length", str(body[0]))])
-    return body[1]
+    if request.method == "GET" and caller and caller_id in (None, caller.node_id):
+        if model := _MODEL.fullmatch(path):
+            if body := file_body(holder.file_for(model[1], caller)):
+                return Reply(200, _read_at_once(body[1]), body[0], _BYTES)
+        elif body := await in_thread(holder.answer, path, caller):
+            return Reply(200, _read_in_threads(body[1]), body[0], _BYTES)
+    return Reply(403)  # One answer for all, so that it does not tell what a node holds.
 
 
-def _pieces(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while piece := file.read(_PIECE_BYTES):
+async def _read_at_once(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        yield piece
+
+
+async def _read_in_threads(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    rest = iter(pieces)
+    while (piece := await in_thread(next, rest, None)) is not None:
+        yield piece
+
+
+def _pieces(path: Path, size: int) -> Iterator[bytes]:
+    # A kept connection holds on to a buffer as large as its largest piece, and small models come in crowds.
+    piece_bytes = min(max(size // 16, _PIECE_BYTES // 4), _PIECE_BYTES)
+    with path.open("rb", buffering=0) as file:
+        while piece := file.read(piece_bytes):
             yield piece

@@ -13,6 +13,7 @@ from typing import Any
 from fedwitness.chaincode import contract, queries
 from fedwitness.chaincode.envelope import Envelope, Identity, open_envelope
 
+from ..block_waiters import BlockWaiters
 from ..identity import Signer, TrustRoots
 from ..ledger import PAGE_BYTES, CannotOpenLedger, LedgerUnavailable, OutcomeUnknown, Receipt
 from ..world_state import Draft, KeyValues
@@ -36,6 +37,8 @@ class EmbeddedLedger:
     Opening it verifies the blocks and rebuilds the state from them. Addresses are kept in `private_file`.
     """
 
+    is_remote = False
+
     def __init__(self, folder: Path, private_file: Path, writer: Signer) -> None:
         self._writer = writer
         self._state = KeyValues()
@@ -55,7 +58,8 @@ class EmbeddedLedger:
         self._private = KeyValues(private_file)
         self._blocks = BlockFile(folder)
         self._newest: deque[Envelope] = deque(maxlen=_KEPT_IN_MEMORY)
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._waiters = BlockWaiters(lambda: self.last_block)
         self._is_closed = False
 
     def submit(self, envelope: Envelope, private: Any = None) -> Receipt:
@@ -81,16 +85,15 @@ class EmbeddedLedger:
                 self._newest.clear()
             else:
                 self._newest.append(envelope)
-            self._changed.notify_all()
+            self._waiters.wake()
             return receipt
 
     def evaluate(self, method: str, params: Any, caller: Identity) -> dict[str, Any]:
         with self._while_open():
             return queries.evaluate(Draft(self._state, self._private), method, params, caller)
 
-    def wait_for_block(self, after: int, seconds: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.last_block > after, seconds)
+    async def wait_for_block(self, after: int, seconds: float) -> None:
+        await self._waiters.wait(after, seconds)
 
     def committed_after(self, block: int) -> tuple[list[Envelope], int]:
         bodies, size, through = [], 0, block
@@ -107,7 +110,7 @@ class EmbeddedLedger:
         return [envelope for body in bodies for envelope in json.loads(body)["transactions"]], through
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             if self._is_closed:
                 return
             self._is_closed = True
@@ -117,7 +120,7 @@ class EmbeddedLedger:
     @contextmanager
     def _while_open(self) -> Iterator[None]:
         """Hold the lock, or raise if the ledger is closed. A gateway that is stopping may have calls in flight."""
-        with self._changed:
+        with self._lock:
             if self._is_closed:
                 raise LedgerUnavailable("its gateway is stopping")
             yield

@@ -10,6 +10,7 @@ from fabric_protos.peer import transaction_pb2
 
 from fedwitness.chaincode.envelope import Envelope, Identity, open_envelope
 
+from ..block_waiters import BlockWaiters
 from ..ledger import PAGE_BYTES, LedgerUnavailable, OrdererRefused, OutcomeUnknown, Receipt
 from ..world_state import KeyValues
 from .calls import ledger_id_of
@@ -29,6 +30,8 @@ class FabricLedger:
     after each break it would search other chaincodes' history again.
     """
 
+    is_remote = True
+
     def __init__(self, connection: Connection, retry_seconds: float = RETRY_SECONDS) -> None:
         self._connection = connection
         self._peers = Peers(connection, retry_seconds)
@@ -37,6 +40,7 @@ class FabricLedger:
         self._height = 0
         self._events = KeyValues()
         self._changed = threading.Condition()
+        self._waiters = BlockWaiters(lambda: self.last_block)
         self._follower = threading.Thread(target=self._peers.follow_blocks, args=(self._receive,), daemon=True)
         self._follower.start()
 
@@ -87,9 +91,8 @@ class FabricLedger:
         answer: dict[str, Any] = json.loads(self._peers.attempt(lambda peer: peer.evaluate(proposal), self.last_block))
         return answer
 
-    def wait_for_block(self, after: int, seconds: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.last_block > after, seconds)
+    async def wait_for_block(self, after: int, seconds: float) -> None:
+        await self._waiters.wait(after, seconds)
 
     def committed_after(self, block: int) -> tuple[list[Envelope], int]:
         pages, size = [], 0
@@ -129,6 +132,7 @@ class FabricLedger:
             if events:
                 self._events.update(index | {_block_key(number): b"[%s]" % b",".join(event[2] for event in events)})
                 self.last_block = number
+                self._waiters.wake()
             self._height = number + 1
             self._changed.notify_all()
 

@@ -4,38 +4,31 @@ It reads no proxy or certificate setting from the environment, follows no redire
 """
 
 import http.client
+import itertools
 import select
 import socket
+import ssl
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
 from .http_socket import HttpSocket
+from .tls import CERTIFICATE_ERROR
 
 MAX_KEPT = 256
 # Well under the server's idle limit, so that a request never races the server's close.
 KEEP_SECONDS = 60.0
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
-
-
-def open_socket(address: str, timeout: float) -> socket.socket:
-    sock = socket.create_connection(split_address(address), timeout)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return sock
+_RECENT = 16
 
 
 class Connections:
-    """A pool of one process's idle connections, one for each route. The least recently used is closed first."""
+    """A pool of one process's idle connections, by route."""
 
     def __init__(self, max_kept: int = MAX_KEPT) -> None:
         self._max_kept = max_kept
-        self._idle: OrderedDict[Hashable, tuple[socket.socket, float]] = OrderedDict()
+        self._idle: dict[socket.socket, tuple[Hashable, float]] = {}
+        self._on_route: dict[Hashable, list[socket.socket]] = {}
         self._lock = threading.Lock()
 
     @contextmanager
@@ -53,19 +46,25 @@ class Connections:
         """Send a POST if there is a body, or else a GET, and yield the response.
 
         `silence` limits each wait for the other end, and `total` the whole exchange, in seconds. Raises `OSError` or
-        `http.client.HTTPException`.
+        `http.client.HTTPException`. An `ssl.SSLError` means bytes that are not valid TLS, or an alert.
         """
-        sock = self._take(route) or connect()
+        sock = self._take(route)
         try:
-            http_socket = HttpSocket(sock)
-            http_socket.set_limits(silence=silence, total=total)
+            sock = sock or connect()
             connection = http.client.HTTPConnection("fedwitness")
-            connection.sock = http_socket
+            connection.sock = HttpSocket(sock, silence, total)
             connection.request("GET" if body is None else "POST", path, body, dict(headers))
             response = connection.getresponse()
+            if response.status == CERTIFICATE_ERROR:
+                raise ConnectionError(
+                    "the other end takes this node's certificate for expired or not yet valid. Check its clock"
+                )
             yield response
-        except BaseException:
-            sock.close()
+        except BaseException as error:
+            if sock:
+                sock.close()
+            if isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError):
+                raise ConnectionError("the other end closed the connection") from None
             raise
         if response.isclosed() and not response.will_close:
             self._keep(route, sock)
@@ -74,14 +73,15 @@ class Connections:
 
     def close(self) -> None:
         with self._lock:
-            while self._idle:
-                self._idle.popitem()[1][0].close()
+            for sock in list(self._idle):
+                self._remove(sock)
+                sock.close()
 
     def _take(self, route: Hashable) -> socket.socket | None:
         with self._lock:
-            if route not in self._idle:
+            if route not in self._on_route:
                 return None
-            sock, since = self._idle.pop(route)
+            since = self._remove(sock := self._on_route[route][-1])
         # An idle connection has something to read only if the other end has closed it.
         poll = select.poll()
         poll.register(sock, select.POLLIN)
@@ -92,8 +92,26 @@ class Connections:
 
     def _keep(self, route: Hashable, sock: socket.socket) -> None:
         with self._lock:
-            if route in self._idle:
-                self._idle.pop(route)[0].close()
-            self._idle[route] = sock, time.monotonic()
+            self._idle[sock] = route, time.monotonic()
+            self._on_route.setdefault(route, []).append(sock)
             if len(self._idle) > self._max_kept:
-                self._idle.popitem(last=False)[1][0].close()
+                self._remove(spare := self._least_useful())
+                spare.close()
+
+    def _least_useful(self) -> socket.socket:
+        """Return a stale connection, or else one that was used a moment ago.
+
+        Clients take turns, so the one that has waited longest is the next to be needed.
+        """
+        oldest, (_, since) = next(iter(self._idle.items()))
+        if time.monotonic() - since > KEEP_SECONDS:
+            return oldest
+        return next(itertools.islice(reversed(self._idle), _RECENT, None), oldest)
+
+    def _remove(self, sock: socket.socket) -> float:
+        """Take a connection out of the pool, and return when it was put in."""
+        route, since = self._idle.pop(sock)
+        self._on_route[route].remove(sock)
+        if not self._on_route[route]:
+            del self._on_route[route]
+        return since

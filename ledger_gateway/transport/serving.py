@@ -1,132 +1,216 @@
-"""Serves a WSGI application with a thread for each connection.
+"""Serves HTTP with aiohttp, on one event loop for each listener. A silent connection thus holds up no other."""
 
-Cheroot parses HTTP. Its own accept loop and fixed pool are not used, because there one silent
-connection, which is what a dropped flow looks like, holds up every other.
-"""
-
+import asyncio
 import logging
-import selectors
+import math
 import socket
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from typing import Any
-from wsgiref.types import WSGIApplication
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from typing import Any, TypeVar
 
-from cheroot import wsgi
-from cheroot.server import HTTPConnection
+import uvloop
+from aiohttp import http_exceptions, web
 
-from .calling import split_address
-from .connection_limiter import MAX_CONNECTIONS, ConnectionLimiter
-from .http_socket import HttpSocket
+from fedwitness.chaincode.envelope import Identity
 
-MAX_HEADER_BYTES = 32 * 1024
+from ..identity import Signer, TrustRoots
+from . import tls
+from .connection_limiter import GRACE_SECONDS, MAX_CONNECTIONS, Connection, ConnectionLimiter
+
+MAX_HEADERS, MAX_HEADER_BYTES = 32, 4096
 HANDSHAKE_SECONDS = 30.0
 IDLE_SECONDS = 120.0
 REQUEST_SECONDS = 300.0
 
-# Takes a new connection. Returns the socket to speak HTTP on, the peer's name, and entries for the WSGI environment.
-Handshake = Callable[[socket.socket], tuple[socket.socket, str, dict[str, Any]]]
+Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
+# aiohttp logs each garbled request, which attacks cause on purpose. A handler's own failure goes to `_log`.
+_unheard = logging.Logger("aiohttp", logging.CRITICAL)
 
 
-def listen_on(address: str) -> socket.socket:
-    family = socket.AF_INET6 if address.startswith("[") else socket.AF_INET
-    return socket.create_server(split_address(address), family=family, backlog=MAX_CONNECTIONS)
+@dataclass(frozen=True)
+class Reply:
+    """A response. A `body` in pieces must come to `size` bytes, and if it raises `OSError` the connection is cut."""
+
+    status: int
+    body: bytes | AsyncIterator[bytes] = b""
+    size: int | None = None
+    content_type: str = "application/json"
 
 
-def listen_on_loopback() -> socket.socket:
-    """Listen on a free port of 127.0.0.1."""
-    return listen_on("127.0.0.1:0")
+# (a request, who sent it if the connection has TLS) -> the reply. It must not block.
+Handler = Callable[[web.BaseRequest, Identity | None], Awaitable[Reply]]
 
 
-def address_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+@dataclass(frozen=True)
+class Endpoint:
+    """What serves one connection. With `credentials` it has TLS, and without them it counts towards `caller`."""
+
+    handle: Handler
+    credentials: tuple[Signer, TrustRoots] | None = None
+    caller: str = ""
 
 
-class _Cheroot(wsgi.Server):
-    can_add_keepalive_connection = True
+async def read_body(request: web.BaseRequest, max_bytes: int) -> bytes | Reply:
+    """Return a request's body, or else the reply that refuses it."""
+    body = bytearray()
+    try:
+        while not request.content.at_eof():
+            async with asyncio.timeout(IDLE_SECONDS):
+                body += await request.content.readany()
+            if len(body) > max_bytes:
+                return Reply(413)
+    except (web.RequestPayloadError, http_exceptions.HttpProcessingError):
+        return Reply(400)
+    return bytes(body)
 
-    def error_log(self, msg: str = "", level: int = logging.INFO, traceback: bool = False) -> None:
-        # Below ERROR are peers that hang up or garble a record, which attacks cause on purpose.
-        _log.log(level if level >= logging.ERROR else logging.DEBUG, msg, exc_info=traceback)
+
+async def in_thread(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call a function that may block, from a handler."""
+    return await asyncio.wrap_future(_threads().submit(function, *arguments))
+
+
+@cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MAX_CONNECTIONS)  # They start as needed. With fewer, stalled calls could take them all.
 
 
 class HttpServer:
-    """Serves `app` on `listener`. Each connection goes through `handshake` first, which identifies the peer."""
+    """Serves on `listener`. `route` is given each new connection, and may read from it what comes before TLS."""
 
-    def __init__(self, listener: socket.socket, app: WSGIApplication, handshake: Handshake, max_body: int) -> None:
+    def __init__(self, listener: socket.socket, route: Callable[[socket.socket], Awaitable[Endpoint]]) -> None:
         self._listener = listener
-        self._handshake = handshake
-        self._cheroot = _Cheroot(listener.getsockname()[:2], app, server_name="fedwitness")
-        self._cheroot.software = "fedwitness"
-        self._cheroot.max_request_header_size = MAX_HEADER_BYTES
-        self._cheroot.max_request_body_size = max_body
-        self._max_bytes = max_body + 2 * MAX_HEADER_BYTES  # Cheroot would read a chunk's size line without end.
+        self._route = route
         self._limiter = ConnectionLimiter()
-        self._stopping = threading.Event()
-        self._wake_sender, self._wake_receiver = socket.socketpair()
-        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._stopping = asyncio.Event()
+        self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+        self._thread = threading.Thread(target=self._run, daemon=True)
 
     def start(self) -> None:
         """Start serving in the background, until the process ends. As a context manager, it stops with its block."""
-        self._acceptor.start()
+        self._loop = self._runner.get_loop()
+        self._listener.setblocking(False)
+        self._thread.start()
 
     def __enter__(self) -> "HttpServer":
         self.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stopping.set()
-        # Wake the acceptor by a socket pair: the listener's address may mean something else in this namespace.
-        with self._wake_receiver:
-            self._wake_sender.close()
-            self._acceptor.join()
-        self._listener.close()
-        self._limiter.disconnect_all()
+        self._loop.call_soon_threadsafe(self._stopping.set)
+        self._thread.join()
 
-    def _accept(self) -> None:
-        self._listener.setblocking(False)
-        with selectors.DefaultSelector() as selector:
-            for watched in self._listener, self._wake_receiver:
-                selector.register(watched, selectors.EVENT_READ)
-            while selector.select() and not self._stopping.is_set():
-                try:
-                    self._start_connection(self._listener.accept()[0])
-                except (ConnectionAbortedError, BlockingIOError):
-                    pass
-                except (OSError, RuntimeError) as error:  # It is out of files or threads, for now.
-                    _log.warning("cannot take a connection: %s", error)
-                    self._stopping.wait(0.1)
+    def _run(self) -> None:
+        with self._listener, self._runner:
+            self._runner.run(self._serve())
 
-    def _start_connection(self, raw: socket.socket) -> None:
-        with ExitStack() as on_failure:
-            handle = self._limiter.begin_handshake(on_failure.enter_context(raw))
-            on_failure.callback(self._limiter.end_handshake, handle)
-            threading.Thread(target=self._serve_connection, args=(raw, handle), daemon=True).start()
-            on_failure.pop_all()
+    async def _serve(self) -> None:
+        loops = [asyncio.create_task(self._accept()), asyncio.create_task(self._close_overdue())]
+        await self._stopping.wait()
+        for task in loops:
+            task.cancel()
+        self._limiter.close_overdue(math.inf)
 
-    def _serve_connection(self, raw: socket.socket, handle: socket.socket) -> None:
-        with suppress(OSError), raw, ExitStack() as cleanup:
+    async def _close_overdue(self) -> None:
+        while True:
+            await asyncio.sleep(IDLE_SECONDS / 100)
+            self._limiter.close_overdue(time.monotonic())
+
+    async def _accept(self) -> None:
+        while True:
             try:
-                raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                raw.settimeout(HANDSHAKE_SECONDS)
-                sock, name, environ = self._handshake(raw)
-            finally:
-                self._limiter.end_handshake(handle)
-            cleanup.enter_context(self._limiter.established(name, cleanup.enter_context(sock)))
-            http_socket = HttpSocket(sock)
-            connection: Any = HTTPConnection(
-                self._cheroot, sock, lambda _, mode, __: http_socket.makefile() if "r" in mode else http_socket
-            )
-            cleanup.callback(vars(connection).clear)  # It refers to itself, and would keep its buffers for long.
-            connection.ssl_env = environ
-            while not self._stopping.is_set():
-                http_socket.set_limits(silence=IDLE_SECONDS, total=REQUEST_SECONDS, max_bytes=self._max_bytes)
-                # An idle connection must close with no reply. Cheroot would send a 408, which a tap would act on.
-                keep_alive = connection.rfile.peek(1) and connection.communicate()
-                http_socket.flush()
-                if not keep_alive:
-                    break
+                sock, _ = await self._loop.sock_accept(self._listener)
+            except ConnectionAbortedError:
+                continue
+            except OSError as error:  # It is out of files, for now.
+                _log.warning("cannot take a connection: %s", error)
+                await asyncio.sleep(0.1)
+                continue
+            self._limiter.add_handshake(asyncio.create_task(self._shake_hands(sock)))
+            await self._limiter.room_for_handshake()
+
+    async def _shake_hands(self, sock: socket.socket) -> None:
+        transport = None
+        try:
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                session = _Session(endpoint := await self._route(sock))
+                context = endpoint.credentials and tls.context(*endpoint.credentials, is_server=True)
+                transport, _ = await self._loop.connect_accepted_socket(session.protocol, sock, ssl=context)
+            self._limiter.add_established(*session.establish(sock, transport))
+        except BaseException as error:
+            transport.abort() if transport else sock.close()
+            if not isinstance(error, OSError):
+                raise
+
+
+class _Session:
+    """The requests of one connection. None is handled before its peer has been identified."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._established = asyncio.Event()
+        self._peer: Identity | None = None
+        self._handle = endpoint.handle
+        self.protocol = web.Server(
+            self._respond,
+            logger=_unheard,
+            access_log=None,
+            max_headers=MAX_HEADERS,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+            read_bufsize=2**16,
+            auto_decompress=False,
+            lingering_time=0,  # A body that was refused is not read.
+        )
+
+    def establish(self, sock: socket.socket, transport: asyncio.Transport) -> tuple[str, Connection]:
+        """Identify the peer. Returns the name that the connection counts towards, and the connection."""
+        self._connection = Connection(sock, transport, time.monotonic() + IDLE_SECONDS)
+        if credentials := self._endpoint.credentials:
+            try:
+                self._peer = tls.identify(transport.get_extra_info("ssl_object"), credentials[1])
+            except tls.WrongPeer as error:
+                _warn_once(f"A connection was refused, since {error}.")
+                self._handle = partial(_refuse, tls.CERTIFICATE_ERROR if isinstance(error, tls.OutOfDate) else 403)
+        self._established.set()
+        return self._peer.public_key if self._peer else self._endpoint.caller, self._connection
+
+    async def _respond(self, request: web.BaseRequest) -> web.StreamResponse:
+        await self._established.wait()
+        try:
+            self._connection.allow(REQUEST_SECONDS)
+            return await self._send(request, await self._handle(request, self._peer))
+        except Exception as error:
+            if not isinstance(error, OSError):
+                _log.exception("a request failed")
+            self._connection.transport.abort()
+            return web.Response(status=500)
+
+    async def _send(self, request: web.BaseRequest, reply: Reply) -> web.StreamResponse:
+        headers = {"Content-Type": reply.content_type, "Server": "fedwitness"}
+        # aiohttp closes a connection whose request was not read to its end, and TLS would then wait for the peer.
+        self._connection.allow(IDLE_SECONDS if request.content.is_eof() else GRACE_SECONDS)
+        if isinstance(reply.body, bytes):
+            return web.Response(status=reply.status, body=reply.body, headers=headers)
+        response = web.StreamResponse(status=reply.status, headers=headers | {"Content-Length": str(reply.size)})
+        await response.prepare(request)
+        async for piece in reply.body:
+            await response.write(piece)
+            self._connection.allow(IDLE_SECONDS)
+        return response
+
+
+async def _refuse(status: int, request: web.BaseRequest, peer: Identity | None) -> Reply:
+    return Reply(status)
+
+
+@lru_cache(maxsize=64)
+def _warn_once(message: str) -> None:
+    """Log a warning once. The end with the wrong clock may be the listener, which has no caller to raise to."""
+    _log.warning("%s", message)

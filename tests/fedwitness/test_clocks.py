@@ -14,7 +14,7 @@ from fedwitness.deployment.config import CONFIGS, ServerConfig
 from fedwitness.deployment.owner import Owner
 from fedwitness.ledger_gateway.client import GatewayClient, TransientError
 from fedwitness.ledger_gateway.service import gateway_server
-from fedwitness.ledger_gateway.transport.serving import listen_on
+from fedwitness.ledger_gateway.transport.addresses import listen_on
 from fedwitness.network import authority
 from tests.support.running import cli
 from tests.support.silos import Consortium

@@ -17,7 +17,7 @@ from fedwitness.fl_nodes.weights import UnusableModel
 from fedwitness.interceptor.actions import Delay, Drop, Forward, Modify, Reset
 from fedwitness.interceptor.preamble import Upstream
 from fedwitness.interceptor.taps import Selector, Tap
-from fedwitness.ledger_gateway.transport.serving import listen_on_loopback
+from fedwitness.ledger_gateway.transport.addresses import listen_on_loopback
 from tests.support.relay import running_relay
 
 

@@ -24,7 +24,7 @@ from fedwitness.fl_nodes.strategy import Rules, Strategy
 from fedwitness.interceptor.actions import Drop, Forward
 from fedwitness.interceptor.preamble import Upstream
 from fedwitness.interceptor.taps import Selector, Tap
-from fedwitness.ledger_gateway.transport.serving import listen_on_loopback
+from fedwitness.ledger_gateway.transport.addresses import listen_on_loopback
 from tests.support.history import member, model
 from tests.support.relay import running_relay
 from tests.support.running import wait_until

@@ -1,5 +1,6 @@
 """The relay between real sockets. Behind it, `b` and `c` echo what they get."""
 
+import asyncio
 import socket
 import threading
 import time
@@ -20,7 +21,9 @@ A_TO_B = Selector([({"a"}, {"b"})])
 def upstream():
     def echo(sock):
         with sock, suppress(OSError):
-            upstream.admit(sock)
+            sock.setblocking(False)
+            asyncio.run(upstream.admit(sock))
+            sock.setblocking(True)
             while data := sock.recv(65536):
                 sock.sendall(data)
 
@@ -142,3 +145,20 @@ def test_the_relay_connects_only_the_runs_own_nodes(upstream):
 def test_a_published_address_outside_the_relay_is_never_dialled(upstream):
     with pytest.raises(ConnectionRefusedError, match="not behind the relay"):
         preamble.Dialer(("127.0.0.1", 1))("a", "b", "{}:{}".format(*upstream.address), 1)
+
+
+def test_only_a_tapped_flow_has_to_pass_the_relay():
+    def admitted(caller, claims_untapped):
+        dial = preamble.Dialer(("127.0.0.1", 1), {"b": door}, lambda *ends: is_tapped(*ends) and not claims_untapped)
+        with dial(caller, "b", dial.address, 5), listener.accept()[0] as sock:
+            sock.setblocking(False)
+            return asyncio.run(door.admit(sock, is_tapped))
+
+    def is_tapped(caller, callee):
+        return caller == "a"
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        door = preamble.Upstream(listener.getsockname())
+        assert admitted("c", claims_untapped=False) == ("c", "b")
+        with pytest.raises(preamble.BadPreamble, match="did not come through the relay"):
+            admitted("a", claims_untapped=True)

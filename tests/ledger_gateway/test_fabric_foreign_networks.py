@@ -17,7 +17,7 @@ from fedwitness.ledger_gateway.fabric.ledger import FabricLedger
 from fedwitness.ledger_gateway.fabric.messages import Proposal, packed, signed_envelope
 from fedwitness.ledger_gateway.fabric.peer import FabricError, Peer
 from fedwitness.ledger_gateway.service import gateway_server
-from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
+from fedwitness.ledger_gateway.transport.addresses import address_of, listen_on_loopback
 from fedwitness.network.fabric.administration import Administration, bring_up
 from fedwitness.network.fabric.plan import CHANNEL, free_port
 from fedwitness.network.fabric.processes import stop_all

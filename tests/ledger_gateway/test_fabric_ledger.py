@@ -21,7 +21,7 @@ from fedwitness.ledger_gateway.fabric.messages import Proposal, packed, signed_p
 from fedwitness.ledger_gateway.fabric.peers import Peers
 from fedwitness.ledger_gateway.fabric.verification.chain import verified_blocks
 from fedwitness.ledger_gateway.service import gateway_server
-from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
+from fedwitness.ledger_gateway.transport.addresses import address_of, listen_on_loopback
 from fedwitness.network.consortium import open_consortium
 from fedwitness.network.fabric.administration import Administration
 from fedwitness.network.fabric.plan import CHAINCODE, CHANNEL

@@ -15,7 +15,8 @@ from fedwitness.ledger_gateway import jsonrpc
 from fedwitness.ledger_gateway.client import Gateway, GatewayClient
 from fedwitness.ledger_gateway.embedded.ledger import create_ledger
 from fedwitness.ledger_gateway.transport import tls
-from fedwitness.ledger_gateway.transport.calling import Connections, open_socket
+from fedwitness.ledger_gateway.transport.addresses import open_socket
+from fedwitness.ledger_gateway.transport.calling import Connections
 from fedwitness.ledger_gateway.transport.open_files import raise_file_limit
 
 INFO = b'{"jsonrpc": "2.0", "id": 1, "method": "ledgerInfo"}'
@@ -27,7 +28,7 @@ from fedwitness.interceptor.preamble import Upstream
 from fedwitness.interceptor.relay import Relay
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger
 from fedwitness.ledger_gateway.service import gateway_server
-from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
+from fedwitness.ledger_gateway.transport.addresses import address_of, listen_on_loopback
 from fedwitness.network.consortium import open_consortium
 
 threading.stack_size(2**19)
@@ -102,16 +103,35 @@ def test_a_member_that_hoards_connections_loses_its_own(capped, consortium, conn
         assert honest.call("ledgerInfo")
 
 
+def test_connections_that_are_never_closed_in_turn_still_count(capped):
+    with ExitStack() as stack:
+        for _ in range(OPEN_FILES + 50):
+            (sock := stack.enter_context(capped.member())).sendall(b"GET / HTTP/1.0\r\n\r\n")
+            assert reply_on(sock).status == 405
+        assert capped.answers()
+
+
+def test_connections_that_have_ended_cost_nobody_theirs(capped):
+    with capped.member() as first:
+        for _ in range(OPEN_FILES):
+            with capped.member() as sock:
+                post(sock, INFO)
+                reply_on(sock).read()
+        post(first, INFO)
+        assert reply_on(first).status == 200
+
+
 def test_many_large_bodies_that_never_end(capped):
     with ExitStack() as stack:
         refused = 0
         for _ in range(30):
             try:
-                post(
-                    stack.enter_context(capped.member()),
-                    bytes(jsonrpc.MAX_MESSAGE_BYTES - 1),
-                    jsonrpc.MAX_MESSAGE_BYTES,
-                )
+                sock = stack.enter_context(capped.member())
+                post(sock, bytes(jsonrpc.MAX_MESSAGE_BYTES - 1), jsonrpc.MAX_MESSAGE_BYTES)
+                sock.settimeout(1)
+                refused += reply_on(sock).status == 413
+            except TimeoutError:
+                pass
             except OSError:
                 refused += 1
         assert refused >= 28 and capped.answers()
@@ -141,7 +161,7 @@ def test_headers_without_end(capped):
     with capped.member() as sock:
         with suppress(OSError):
             sock.sendall(b"POST / HTTP/1.1\r\n" + b"a: b\r\n" * 6000)
-        assert reply_on(sock).status == 413
+        assert reply_on(sock).status == 400
     assert capped.answers()
 
 
@@ -149,7 +169,8 @@ def test_a_chunk_size_without_end(capped, consortium):
     plain = open_socket(capped.gateway.address, 20)
     with tls.connect(plain, consortium.clients["client-99"], consortium.roots, capped.gateway.public_key) as sock:
         sock.sendall(b"POST / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n")
-        with pytest.raises(ConnectionError):
+        sock.settimeout(1)
+        with pytest.raises(OSError):  # It stops reading.
             for _ in range(3):
                 sock.sendall(b"1" * jsonrpc.MAX_MESSAGE_BYTES)
     assert capped.answers()

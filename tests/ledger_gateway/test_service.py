@@ -17,7 +17,7 @@ from fedwitness.ledger_gateway import jsonrpc
 from fedwitness.ledger_gateway.client import GatewayClient, GatewayError, TransientError
 from fedwitness.ledger_gateway.identity import TrustRoots
 from fedwitness.ledger_gateway.service import gateway_server
-from fedwitness.ledger_gateway.transport.serving import address_of, listen_on_loopback
+from fedwitness.ledger_gateway.transport.addresses import address_of, listen_on_loopback
 from tests.support.history import member
 
 INFO = {"jsonrpc": "2.0", "method": "ledgerInfo"}
@@ -100,8 +100,8 @@ def test_a_notification_is_carried_out_and_not_answered(post, history, ledger):
     ("method", "path", "body", "headers", "status"),
     [
         ("POST", "/", [b'{"jsonrpc": "2.0", ', b'"method": "ledgerInfo", "id": 1}'], {}, 200),
-        ("POST", "/", b"zz\r\n", {"Transfer-Encoding": "chunked"}, 413),
-        ("POST", "/", b"", {"Content-Length": "-1"}, 413),
+        ("POST", "/", b"zz\r\n", {"Transfer-Encoding": "chunked"}, 400),
+        ("POST", "/", b"", {"Content-Length": "-1"}, 400),
         ("POST", "/other", b"{}", {}, 404),
         ("GET", "/", None, {}, 405),
     ],

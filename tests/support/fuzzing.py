@@ -1,5 +1,6 @@
 """What parses other parties' bytes, with a valid input for each, and the one way in which each may refuse."""
 
+import asyncio
 import json
 from contextlib import suppress
 
@@ -26,7 +27,7 @@ def targets(history, folder):
     def rpc(body):
         session = _Session(ledger, history.signers["client-1"].identity)
         session._left = lambda wait: 0
-        reply = jsonrpc.answer(body, session.dispatch)
+        reply = asyncio.run(jsonrpc.answer(body, session.dispatch))
         replies = json.loads(reply) if reply else []
         for one in replies if isinstance(replies, list) else [replies]:
             assert one.get("error", {}).get("code") != jsonrpc.INTERNAL_ERROR, one

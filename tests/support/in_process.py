@@ -1,5 +1,6 @@
 """Runs a scenario's real server and clients on two threads, with a real ledger and signatures, and no socket."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -37,7 +38,7 @@ class DirectGateway(GatewayClient):
 
     def _post(self, request, seconds):
         session = service._Session(self._ledger, self.signer.identity)
-        return json.loads(jsonrpc.answer(request, session.dispatch))
+        return json.loads(asyncio.run(jsonrpc.answer(request, session.dispatch)))
 
 
 class DirectExchange(Exchange):

@@ -4,7 +4,7 @@ from contextlib import contextmanager, suppress
 
 from fedwitness.interceptor.preamble import Dialer
 from fedwitness.interceptor.relay import Relay
-from fedwitness.ledger_gateway.transport.serving import listen_on_loopback
+from fedwitness.ledger_gateway.transport.addresses import listen_on_loopback
 
 
 @contextmanager

@@ -1,0 +1,181 @@
+"""The transport's own promises, between a real caller and a real listener: deadlines, errors, trust and pooling."""
+
+import asyncio
+import socket
+import ssl
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+
+from fedwitness.ledger_gateway.identity import Signer, TrustRoots
+from fedwitness.ledger_gateway.transport import serving, tls
+from fedwitness.ledger_gateway.transport.addresses import address_of, listen_on_loopback, open_socket
+from fedwitness.ledger_gateway.transport.calling import Connections
+from fedwitness.ledger_gateway.transport.serving import Endpoint, HttpServer, Reply
+from fedwitness.network import authority
+from tests.support.running import wait_until
+
+
+@pytest.fixture
+def site(consortium, connections):
+    """A listener that answers with `reply()`, and notes its callers and the connections that it took."""
+    site = SimpleNamespace(holder=consortium.server, roots=consortium.roots, callers=[], accepted=[])
+    site.reply = lambda: Reply(200, b"hello")
+
+    async def handle(request, caller):
+        site.callers.append(caller.node_id)
+        return site.reply()
+
+    async def route(sock):
+        site.accepted.append(sock)
+        return Endpoint(handle, (site.holder, site.roots))
+
+    def connect(me=consortium.clients["client-0"]):
+        return tls.connect(open_socket(address, 30), me, site.roots, site.holder.identity.public_key)
+
+    def get(route=0, pool=connections, connect=connect, silence=30, total=30):
+        with pool.request(route, connect, "/", headers={}, silence=silence, total=total) as response:
+            return response.read()
+
+    address = address_of(listener := listen_on_loopback())
+    site.connect, site.get = connect, get
+    with HttpServer(listener, route):
+        yield site
+
+
+def test_many_connections_take_no_thread_each(site):
+    before = threading.active_count()
+    assert [site.get(route) for route in range(50)] == [b"hello"] * 50
+    assert len(site.accepted) == 50 and threading.active_count() <= before
+
+
+def test_a_pool_that_is_too_small_still_saves_handshakes_when_routes_take_turns(site):
+    with closing(Connections(40)) as pool:
+        for route in list(range(50)) * 2:
+            site.get(route, pool)
+    assert len(site.accepted) <= 50 + 30
+
+
+def test_calls_side_by_side_on_one_route_keep_their_connections(site, connections):
+    for _ in range(2):
+        with ExitStack() as stack:
+            for _ in range(3):
+                stack.enter_context(connections.request(0, site.connect, "/", headers={}, silence=30, total=30)).read()
+    assert len(site.accepted) == 3
+
+
+def test_a_reader_that_stops_loses_its_connection(site, monkeypatch):
+    async def without_end():
+        while True:
+            yield bytes(2**16)
+
+    monkeypatch.setattr(serving, "IDLE_SECONDS", 0.2)
+    site.reply = lambda: Reply(200, without_end(), 2**40)
+    with site.connect() as sock:
+        sock.sendall(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
+        wait_until(lambda: site.callers and site.accepted[0].fileno() < 0)
+
+
+def test_a_request_that_trickles_in_is_cut_off(site, monkeypatch):
+    monkeypatch.setattr(serving, "IDLE_SECONDS", 0.2)
+    with site.connect() as sock, pytest.raises(OSError):
+        sock.sendall(b"GET / HTTP/1.1\r\nHost: ")
+        for _ in range(2000):
+            sock.sendall(b"x")
+            time.sleep(0.01)
+    assert not site.callers
+
+
+def test_a_body_that_fails_midway_cuts_the_connection(site):
+    async def failing():
+        yield b"half"
+        await asyncio.sleep(0)
+        raise ConnectionAbortedError
+
+    site.reply = lambda: Reply(200, failing(), 8)
+    with pytest.raises(Exception, match=r"IncompleteRead|reset"):
+        site.get()
+
+
+@pytest.fixture
+def raw_holder(consortium, site):
+    """Gives a caller's way to a holder that does `act(secured, raw)` once it has the request."""
+
+    def hold(act, far):
+        context = tls.context(consortium.server, consortium.roots, is_server=True)
+        with suppress(OSError), far.dup() as raw, context.wrap_socket(far, server_side=True) as secured:
+            secured.recv(1000)
+            act(secured, raw)
+
+    def connect(act):
+        near, far = socket.socketpair()
+        pool.submit(hold, act, far)
+        return tls.connect(near, consortium.gateway, consortium.roots, consortium.server.identity.public_key)
+
+    with ThreadPoolExecutor(1) as pool:
+        yield lambda act: lambda: connect(act)
+
+
+@pytest.mark.parametrize("layer", ["record", "header"])
+def test_a_reply_that_trickles_in_meets_the_deadline(site, raw_holder, layer):
+    def trickle(secured, raw):
+        sock = raw if layer == "record" else secured
+        sock.sendall(b"\x17\x03\x03\x40\x00" if layer == "record" else b"HTTP/1.1 200 OK\r\nServer: ")
+        for _ in range(3000):
+            sock.sendall(b"x")
+            time.sleep(0.01)
+
+    with pytest.raises(TimeoutError):
+        site.get(connect=raw_holder(trickle), total=0.2)
+
+
+def test_a_forged_record_is_an_error_and_not_the_end(site, raw_holder):
+    with pytest.raises(ssl.SSLError, match="bad record mac"):
+        site.get(connect=raw_holder(lambda secured, raw: raw.sendall(b"\x17\x03\x03\x00\x20" + bytes(32))))
+
+
+def test_a_peer_that_hangs_up_in_the_handshake_has_not_altered_anything(site, consortium):
+    near, far = socket.socketpair()
+    far.shutdown(socket.SHUT_WR)
+    with far, pytest.raises(ConnectionError, match="closed the connection"):
+        site.get(connect=lambda: tls.connect(near, consortium.server, consortium.roots, None))
+
+
+@pytest.fixture
+def expired(consortium, tmp_path, monkeypatch):
+    monkeypatch.setattr(authority, "LIFETIME", timedelta(hours=-1))
+    return authority.Authority(consortium.server.path.with_name("ca.org1.pem")).enrol("old", tmp_path / "old.pem")
+
+
+def test_a_holder_with_an_expired_certificate_is_refused_with_the_cause(site, expired):
+    site.holder = expired
+    with pytest.raises(tls.OutOfDate, match="'old' has expired"):
+        site.get()
+
+
+def test_a_caller_with_an_expired_certificate_reaches_no_handler(site, expired):
+    with pytest.raises(ConnectionError, match="Check its clock"):
+        site.get(connect=lambda: site.connect(expired))
+    assert not site.callers
+
+
+def test_an_expired_authority_vouches_for_nobody(site, consortium, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(authority, "LIFETIME", timedelta(hours=-1))
+        old = authority.Authority.create("old", tmp_path / "ca.pem")
+    site.roots = TrustRoots([*consortium.roots.certificates, old.certificate])
+    site.holder = old.enrol("new", tmp_path / "new.pem")
+    with pytest.raises(tls.OutOfDate, match=r"'ca\.old' has expired"):
+        site.get()
+
+
+def test_a_key_that_is_not_its_certificates_is_named(site, consortium, tmp_path):
+    key, certificate = authority.pem_halves(consortium.server)[0], authority.pem_halves(consortium.gateway)[1]
+    (file := tmp_path / "mixed.pem").write_bytes(key + certificate)
+    with pytest.raises(ConnectionError, match=r"mixed\.pem is not the one"):
+        site.connect(Signer(file))

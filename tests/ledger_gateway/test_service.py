@@ -100,18 +100,23 @@ def test_a_notification_is_carried_out_and_not_answered(post, history, ledger):
     ("method", "path", "body", "headers", "status"),
     [
         ("POST", "/", [b'{"jsonrpc": "2.0", ', b'"method": "ledgerInfo", "id": 1}'], {}, 200),
-        ("POST", "/", b"zz\r\n", {"Transfer-Encoding": "chunked"}, 400),
         ("POST", "/", b"", {"Content-Length": "-1"}, 400),
         ("POST", "/other", b"{}", {}, 404),
         ("GET", "/", None, {}, 405),
     ],
-    ids=["chunks", "bad-chunks", "negative-length", "path", "method"],
+    ids=["chunks", "negative-length", "path", "method"],
 )
 def test_what_other_http_clients_send(gateway, consortium, method, path, body, headers, status):
     with https(gateway, consortium.server) as connection:
         connection.request(method, path, body, headers)
         response = connection.getresponse()
         assert (response.status, gateway.ledger_id.encode() in response.read()) == (status, status == 200)
+
+
+def test_a_garbled_chunk_is_refused(gateway, consortium):
+    with https(gateway, consortium.server) as connection:
+        connection.send(b"POST / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n")
+        assert connection.sock.recv(100).split()[1] == b"400"
 
 
 def test_no_session_can_be_resumed(gateway, consortium):

@@ -17,6 +17,8 @@ _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(_PARTS), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
 )
 _TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+for _name in _TEMPLATES.list_templates(["html"]):  # Compiled now, so that the runs of a sweep share them.
+    _TEMPLATES.get_template(_name)
 
 
 def write_page(path: Path, template: str, scripts: Sequence[str], plots: Sequence[Plot], **values: Any) -> Path:

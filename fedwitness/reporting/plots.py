@@ -9,9 +9,12 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Patch
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -61,13 +64,13 @@ class Plot:
     def render(self, kind: str) -> bytes:
         """Return the plot as a file of the kind `svg` or `png`."""
         with _ONE_AT_A_TIME, matplotlib.rc_context(_STYLE):
-            figure, file = Figure((6.4, 3.6), layout="constrained"), io.BytesIO()
+            figure, file = Figure(layout="none"), io.BytesIO()
+            FigureCanvasSVG(figure)
             handles = self.draw(axes := figure.add_subplot())
-            axes.set_title(_short(self.title, 80), loc="left")
             labels = [_short(handle.get_label(), _LABEL) + self.note(n) for n, handle in enumerate(handles)]
             columns = max(1, min(4, 96 // (max(map(len, labels), default=0) + 8)))
-            figure.set_figheight(3.2 + 0.2 * math.ceil(len(labels) / columns))
-            figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
+            figure.legend(handles, labels, loc="lower center", ncols=columns, frameon=False)
+            _arrange(figure, axes, _short(self.title, 80), math.ceil(len(labels) / columns))
             figure.savefig(file, format=kind, dpi=300, metadata={"Date": None} if kind == "svg" else None)
         return file.getvalue()
 
@@ -150,6 +153,22 @@ class Grid(Plot):
         names = {row: _short(client, 20) for row, client in enumerate(self.clients)}
         axes.yaxis.set_major_formatter(FuncFormatter(lambda row, _: names.get(round(row), "")))
         return handles
+
+
+def _arrange(figure: Figure, axes: Any, title: str, legend_rows: int) -> None:
+    """Set the margins, in inches. Matplotlib's layout engines would take longer than all the drawing."""
+    width, height, bottom = 6.4, 3.2 + 0.2 * legend_rows, 0.55 + 0.2 * legend_rows
+    figure.set_size_inches(width, height)
+    figure.subplots_adjust(bottom=bottom / height, top=1 - 0.3 / height, right=1 - 0.25 / width)
+    font = FontProperties(size=matplotlib.rcParams["ytick.labelsize"])
+    ticks = axes.yaxis.get_major_formatter()
+    labels = ticks.format_ticks(axes.get_yticks())
+    points = max(text_to_path.get_text_width_height_descent(label, font, ismath=False)[0] for label in labels)
+    figure.subplots_adjust(left=(0.2 + points / 72) / width)
+    # A scale such as 1e6 stands above the ticks, where the title would start.
+    axes.set_title(title, loc="left", y=1, x=0.018 * len(ticks.get_offset()))
+    axes.xaxis.set_label_coords(0.5, -0.28 / (height - bottom - 0.3))
+    axes.yaxis.set_label_coords(0, 0.5)
 
 
 def _short(text: str, length: int) -> str:

@@ -9,7 +9,7 @@ def main() -> None:
         from .terminal.audit_process import run_in_child
 
         run_in_child(_run_command)
-    elif sys.argv[1:2] in (["run"], ["demo"]) and {"--dry-run", "--help"}.isdisjoint(sys.argv):
+    elif sys.argv[1:2] in (["run"], ["demo"], ["resume"]) and {"--dry-run", "--help"}.isdisjoint(sys.argv):
         from .simulation.launcher_process import early_launcher
 
         # Before the commands are even imported, since a run's start waits on its launcher's imports.

@@ -3,7 +3,7 @@
 import errno
 import mmap
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -83,13 +83,21 @@ def audit(
     return report
 
 
-def chain_damage(folder: RunFolder, checkpoints: Sequence[Checkpoint], network: Path | None = None) -> str | None:
-    """Verify only the blocks, and return what is wrong with them in words, if anything is."""
-    report = AuditReport()
+def chain_damage(
+    folder: RunFolder,
+    checkpoints: Sequence[Checkpoint],
+    network: Path | None = None,
+    blocks: Iterable[VerifiedBlock] | None = None,
+) -> str | None:
+    """Verify only the blocks, and return what is wrong with them in words, if anything is.
+
+    `blocks` stands in for `verified_blocks`, for a caller that reads them anyway.
+    """
+    report, blocks = AuditReport(), blocks or verified_blocks(folder, network)
     name = "The export" if network else "The run's checkpoint"
     comparisons = [CheckpointComparison(name, checkpoints, report)] if checkpoints else []
     try:
-        for _ in compared_blocks(verified_blocks(folder, network), comparisons, report, is_live=network is not None):
+        for _ in compared_blocks(iter(blocks), comparisons, report, is_live=network is not None):
             pass
     except BrokenChain as damage:
         return damage_in_words(damage)

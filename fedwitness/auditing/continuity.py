@@ -1,10 +1,11 @@
 """Stops a ledger's writer if the ledger falls short of its own checkpoint, the only sign that blocks were lost."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.embedded.storage import recover
-from fedwitness.ledger_gateway.ledger import BrokenChain
+from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 
 from ..errors import DamagedLedger
 from ..runs.folder import RunFolder, write_json
@@ -13,7 +14,7 @@ from .anchoring import read_checkpoint
 from .audit import chain_damage
 
 
-def require_uncut(folder: RunFolder) -> None:
+def require_uncut(folder: RunFolder, blocks: Iterable[VerifiedBlock] | None = None) -> None:
     """Raise `DamagedLedger` unless the ledger still holds all that its checkpoint saw. Call it before writing."""
     kept = _kept(folder)
     if not folder.ledger.exists():
@@ -21,7 +22,7 @@ def require_uncut(folder: RunFolder) -> None:
             raise _refusal(folder, "The folder had a ledger, and it is gone.")
         return
     recover(folder.ledger)
-    if kept and (damage := chain_damage(folder, [kept])):
+    if kept and (damage := chain_damage(folder, [kept], blocks=blocks)):
         raise _refusal(folder, damage)
 
 

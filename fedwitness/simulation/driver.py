@@ -5,6 +5,7 @@ import shlex
 import time
 from collections import Counter, defaultdict
 from contextlib import closing, suppress
+from importlib import import_module
 from typing import Any
 
 from fedwitness.attacks.base import overridden
@@ -42,7 +43,7 @@ from ..runs.timeline import Timeline
 from ..scenarios.schema import Scenario
 from .anchoring import RunAnchors
 from .processes import Failure, run_processes
-from .resume_checks import require_whole_ledger
+from .resume_checks import BlocksVerifiedOnce, require_whole_ledger
 from .run_result import RunResult
 
 # How often one round is started again, by the cause. A worker that dies again and again will not do better the next
@@ -67,20 +68,23 @@ class RunDriver:
         self._started = started
         self._recorder = Recorder(folder, scenario)
 
-    def run(self) -> RunResult:
-        """Do what is left of the run. Raises `RunFailed`, or `BadSetting` if the scenario cannot run."""
+    def run(self, blocks: BlocksVerifiedOnce | None = None) -> RunResult:
+        """Do what is left of the run. Raises `RunFailed`, or `BadSetting` if the scenario cannot run.
+
+        `blocks` are those of its ledger, if the caller has read them already.
+        """
         folder = self._folder
         try:
             folder.private.mkdir(mode=0o700, exist_ok=True)
             with closing(Journal(folder.journal)) as self._journal:
-                self._catch_up()
+                self._catch_up(blocks or BlocksVerifiedOnce(folder))
                 result = self._complete()
         except OSError as error:
             raise RunFailed(f"{error}\n{self._advice}") from None
         folder.journal.unlink()
         return result
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, blocks: BlocksVerifiedOnce) -> None:
         """Record what a repair's parent did, and what this run did before it was resumed."""
         folder, recorder = self._folder, self._recorder
         if repair := Repair.of(folder):
@@ -90,7 +94,8 @@ class RunDriver:
             recorder.inherit(repair)
         recorder.catch_up(self._journal.news())
         if not recorder.is_closed:
-            require_whole_ledger(folder, recorder.last_round)
+            require_whole_ledger(folder, recorder.last_round, blocks)
+        blocks.clear()
         folder.stop_request.unlink(missing_ok=True)
 
     def _complete(self) -> RunResult:
@@ -173,7 +178,7 @@ class RunDriver:
         """Run the nodes' processes. After a worker's death, a pause or a hang, all start again from the ledger."""
         restarts = Counter[tuple[str, int]]()
         while True:
-            failure = run_processes(self._folder, self._lock, self._journal, self._dispatch)
+            failure = run_processes(self._folder, self._lock, self._journal, self._dispatch, self._import_report)
             if restarts and isinstance(failure, SettingRefused):
                 problem = failure.problem
                 return ProcessFailed(message=f"the run's processes had to end, and cannot be replaced: {problem}")
@@ -184,6 +189,10 @@ class RunDriver:
                 return failure
             if cause == "death":
                 self._emit(WorkerReplaced(why=failure.message))
+
+    def _import_report(self) -> None:
+        if self._scenario.report:
+            import_module("fedwitness.reporting.run_page")
 
     def _dispatch(self, event: Event) -> None:
         """Pass an event from the journal to the recorder, the anchors and the watcher."""

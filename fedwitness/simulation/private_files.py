@@ -4,7 +4,7 @@ import hashlib
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from fedwitness.fl_nodes.events import RoundScored
 from fedwitness.ledger_gateway.embedded import storage
 from fedwitness.ledger_gateway.embedded.blocks import ChainVerifier
 from fedwitness.ledger_gateway.identity import Signer, has_issued
-from fedwitness.ledger_gateway.ledger import BrokenChain, CannotOpenLedger
+from fedwitness.ledger_gateway.ledger import BrokenChain, CannotOpenLedger, VerifiedBlock
 from fedwitness.ledger_gateway.world_state import Draft, KeyValues
 from fedwitness.network.consortium import SERVER, embedded_key_files, writer_file
 
@@ -32,7 +32,7 @@ from ..runs.stored_ledger import tasks_in_scope, verified_blocks
 from ..scenarios.schema import Scenario
 
 
-def require_private_files(folder: RunFolder, scenario: Scenario) -> None:
+def require_private_files(folder: RunFolder, scenario: Scenario, blocks: Iterable[VerifiedBlock]) -> None:
     """Raise `InputError` unless the run has the keys, journal, addresses and secret that go with its ledger."""
     repair = Repair.of(folder)
     if is_embedded := tasks_in_scope(folder) is None:
@@ -42,7 +42,7 @@ def require_private_files(folder: RunFolder, scenario: Scenario) -> None:
     if (scenario.attacks or scenario.defenses or scenario.metrics) and not folder.memory.is_dir():
         raise _damaged(folder.memory, "it is not a folder")
     task, joins = None, []
-    for record in _records(folder):
+    for record in _records(folder, blocks):
         if isinstance(record, records.Task) and record.parent == (repair and repair.parent):
             task = record
         elif isinstance(record, records.Join) and task and record.task_id == task.task_id:
@@ -59,7 +59,8 @@ def require_keys(folder: RunFolder, scenario: Scenario) -> None:
     """Raise `InputError` unless every key is there, and is the one that the ledger knows."""
     if not folder.keys.is_dir():
         raise _damaged(folder.keys, "it is not a folder")
-    task = next((record for record in _records(folder) if isinstance(record, records.Task)), None)
+    stored = _records(folder, verified_blocks(folder))
+    task = next((record for record in stored if isinstance(record, records.Task)), None)
     clients = [member.node_id for member in task.members] if task else scenario.client_ids
     pinned, chain = Roster(task).pinned_keys if task else {}, ChainVerifier()
     if tasks_in_scope(folder) is None:
@@ -92,11 +93,11 @@ def _signer(file: Path) -> Signer:
     return signer
 
 
-def _records(folder: RunFolder) -> Iterator[records.Record]:
+def _records(folder: RunFolder, blocks: Iterable[VerifiedBlock]) -> Iterator[records.Record]:
     """Yield the run's records up to the first damage to the ledger, which is reported when the ledger is opened."""
     tasks = tasks_in_scope(folder)
     with suppress(BrokenChain):
-        for block in verified_blocks(folder):
+        for block in blocks:
             yield from (one.record for one in block.transactions if tasks is None or one.record.task_id in tasks)
 
 

@@ -1,15 +1,42 @@
 """Checks that a stopped run's folder can be resumed. `private_files` checks its keys and journal."""
 
 import os
+from collections.abc import Iterable, Iterator
 
 from fedwitness.fl_nodes.nodes.state import StateLost, kept_through
+from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 
 from ..auditing.continuity import require_uncut
 from ..errors import DamagedLedger, InputError
+from ..runs.entries import replay, sound
 from ..runs.folder import RunFolder
 from ..runs.results import read_metrics
-from ..runs.stored_ledger import tasks_in_scope
+from ..runs.stored_ledger import tasks_in_scope, verified_blocks
 from ..runs.timeline import Timeline
+
+
+class BlocksVerifiedOnce:
+    """Iterates as `verified_blocks` does, any number of times. It keeps the blocks until it is cleared."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self.clear()
+
+    def __iter__(self) -> Iterator[VerifiedBlock]:
+        if self._blocks is None:
+            self._blocks = []
+            try:
+                for block in verified_blocks(self._folder):
+                    self._blocks.append(block)
+            except BrokenChain as damage:
+                self._damage = damage
+        yield from self._blocks
+        if self._damage:
+            raise self._damage
+
+    def clear(self) -> None:
+        self._blocks: list[VerifiedBlock] | None = None
+        self._damage: BrokenChain | None = None
 
 
 def require_resumable(folder: RunFolder) -> None:
@@ -30,16 +57,23 @@ def require_resumable(folder: RunFolder) -> None:
         raise InputError(f"{folder.path} cannot go on, since {error}") from None
 
 
-def require_whole_ledger(folder: RunFolder, closed_rounds: int) -> None:
+def require_whole_ledger(folder: RunFolder, closed_rounds: int, blocks: Iterable[VerifiedBlock]) -> None:
     """Raise `InputError` if the ledger's tail was cut, since resuming would overwrite the checkpoint that shows it.
 
     A killed run has no current checkpoint, so the ledger must also have the `closed_rounds` of the journal.
     """
     try:
-        require_uncut(folder)
+        require_uncut(folder, blocks)
         # An export from Fabric may lag behind the journal.
         is_embedded = folder.ledger.exists() and tasks_in_scope(folder) is None
-        if closed_rounds and is_embedded and (found := Timeline.read(folder).closed) < closed_rounds:
+        if closed_rounds and is_embedded and (found := _closed_rounds(folder, blocks)) < closed_rounds:
             raise DamagedLedger(f"It closed {closed_rounds} rounds and the ledger has {found}: its tail was cut.")
     except DamagedLedger as error:
         raise InputError(f"{folder.path} cannot go on. {error}") from None
+
+
+def _closed_rounds(folder: RunFolder, blocks: Iterable[VerifiedBlock]) -> int:
+    timeline = Timeline(folder)
+    for entry in sound(replay(blocks, None), folder):
+        timeline.see(entry)
+    return timeline.closed

@@ -22,7 +22,7 @@ from .anchoring import RunAnchors
 from .driver import RunDriver
 from .folders import existing_folder, new_folder
 from .private_files import require_keys, require_private_files
-from .resume_checks import require_resumable
+from .resume_checks import BlocksVerifiedOnce, require_resumable
 from .run_result import RunResult
 
 
@@ -51,13 +51,13 @@ def resume_run(path: PathLike, watch: Emit) -> RunResult:
             return RunResult(folder.path, json.loads(folder.summary.read_bytes()), rows, None)
         require_resumable(folder)
         plan = load_plan(folder.scenario)
-        scenario = plan.runs[0][1]
+        scenario, blocks = plan.runs[0][1], BlocksVerifiedOnce(folder)
         if folder.ledger.exists():
-            require_private_files(folder, scenario)
+            require_private_files(folder, scenario, blocks)
         elif repair := Repair.of(folder):
             require_keys(repair.folder, scenario)
         try:
-            return RunDriver(folder, lock, scenario, _check_environment(scenario, folder), watch, started).run()
+            return RunDriver(folder, lock, scenario, _check_environment(scenario, folder), watch, started).run(blocks)
         except BadSetting as error:
             raise plan.origin.blame(error) from None
 

@@ -30,6 +30,8 @@ from .on_secure_client import AttackedMasking, as_key_fields, forced_into_range
 class AttackedTrainer(Trainer):
     """Calls the hooks on a client's data, training and update."""
 
+    has_hooks = True
+
     attacks: NodeAttacks
 
     @property

@@ -1,6 +1,6 @@
 """All that a server decides in a round, with no socket or ledger. Resume, the debugger and the audit replay it."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,18 +16,32 @@ from .algorithms.payloads import as_payload, trained_tensors
 from .algorithms.schedules import Constant, Schedule
 from .algorithms.secure.sums import GroupSum, open_sums
 from .defenses.averages import FedAvg
-from .defenses.base import Aggregator, Defense, RuleFailed, Vector, blaming_rule
+from .defenses.base import Aggregator, Defense, RuleFailed, Vector, blaming_rule, is_plain_mean
 from .defenses.contexts import ObserveContext
 from .defenses.pipeline import Candidate, Outcome, Pipeline, PipelineRun, RoundInputs, Skip, checked
-from .defenses.server_data import Evaluator, LoadFile, RecordedEvaluator
+from .defenses.server_data import Evaluator, LoadFile, OpenFile, RecordedEvaluator
 from .history import Round
-from .parts import CannotRewind, Parts, Rewind, attributes_of, has_state
+from .parts import CannotRewind, Parts, Rewind, attributes_of, has_state, is_built_in
 from .randomness import generator, seed_libraries
 from .round_rules import payload_tensors
 from .selection.base import Selector
 from .selection.sampler import ClientSampler
 from .selection.uniform import Uniform
-from .weights import Weights, first_non_finite, flatten, is_float, unflatten
+from .weights import (
+    WHOLE,
+    Weights,
+    blocks,
+    empty_model,
+    first_non_finite,
+    flatten,
+    is_float,
+    set_part,
+    unflatten,
+    vector_dtype,
+    vector_size,
+)
+
+_VALUES_IN_A_PART = 2**19
 
 
 @dataclass(frozen=True)
@@ -152,18 +166,24 @@ class Strategy:
 
     def _aggregate(self, inputs: RoundInputs) -> Outcome:
         task, round_id, weights = self.task, inputs.round_id, self.client_weights(inputs)
-        run = PipelineRun(self.pipeline, inputs, weights)
-        try:
-            with blaming_rule(_name(task.algorithm, "fedavg"), round_id):
-                update = self.rules.algorithm.server_step(self._server_context(run, weights))
-                update, buffers = checked(update, run.origin.shape, np.float64), run.buffers()
-        except Skip:
-            return run.outcome
-        seed_libraries(generator(task.cohort_rule.seed, round_id, "libraries", "optimizer"))
-        with blaming_rule(_name(task.server_optimizer, "sgd"), round_id):
-            step = checked(self.rules.optimizer(update, self._optimizer_state), update.shape, np.float64)
-        with np.errstate(over="ignore"):
-            model = unflatten(run.origin + task.server_learning_rate * step, task.model.tensors) | buffers
+        model, buffers = empty_model(task.model.tensors), None
+        for part in self._parts_of_vector(inputs):
+            run = PipelineRun(self.pipeline, inputs, weights, part)
+            try:
+                with blaming_rule(_name(task.algorithm, "fedavg"), round_id):
+                    update = self.rules.algorithm.server_step(self._server_context(run, weights))
+                    update = checked(update, run.origin.shape, np.float64)
+                    buffers = run.buffers() if buffers is None else buffers
+            except Skip:
+                return run.outcome
+            seed_libraries(generator(task.cohort_rule.seed, round_id, "libraries", "optimizer"))
+            with blaming_rule(_name(task.server_optimizer, "sgd"), round_id):
+                step = checked(self.rules.optimizer(update, self._optimizer_state), update.shape, np.float64)
+            with np.errstate(over="ignore"):
+                for block in blocks(len(step)):
+                    moved = run.origin[block] + task.server_learning_rate * step[block]
+                    set_part(model, task.model.tensors, (part.start or 0) + block.start, moved)
+        model |= buffers or {}
         if (task.algorithm or task.server_optimizer) and first_non_finite(model):
             # These can overshoot even finite updates, and one client's must not end the run.
             model = {name: _saturated(values) for name, values in model.items()}
@@ -171,6 +191,21 @@ class Strategy:
             raise RuleFailed(f"round {round_id}: the server's step overflows {name!r}; lower its learning rate")
         run.outcome.weights = model
         return run.outcome
+
+    def _parts_of_vector(self, inputs: RoundInputs) -> list[slice]:
+        """Divide the trained values into parts that are aggregated in turn, if the result is the same as at once."""
+        rules, tensors = self.rules, self.task.model.tensors
+        is_by_coordinate = (
+            type(rules.algorithm).server_step is Algorithm.server_step
+            and is_plain_mean(rules.aggregator, rules.defenses)
+            and all(is_built_in(rule) for rule in (rules.algorithm, rules.aggregator, rules.optimizer))
+            and not has_state(rules.optimizer)
+            # In float64, a sum that overflows anywhere has all updates bounded.
+            and vector_dtype(tensors) == np.float32
+        )
+        if is_by_coordinate and all(candidate.open for candidate in inputs.candidates):
+            return list(blocks(vector_size(tensors), _VALUES_IN_A_PART)) or [WHOLE]
+        return [WHOLE]
 
     def observe(
         self,
@@ -190,16 +225,23 @@ class Strategy:
                     ObserveContext(round_id, dict(model), local_models, dict(excluded), evaluate, state)
                 )
 
-    def candidates(self, local_records: Iterable[records.LocalModel], load: LoadFile) -> list[Candidate]:
-        def payload_of(record: records.LocalModel) -> Callable[[], Weights]:
-            tensors = payload_tensors(self.task, "local")
-            return partial(load, record.payload.sha256, record.node_id, tensors) if record.payload else dict
+    def candidates(
+        self, local_records: Iterable[records.LocalModel], load: LoadFile, open: OpenFile | None = None
+    ) -> list[Candidate]:
+        """Return these clients' models. With `open`, aggregating them takes less memory."""
 
-        tensors = self.task.model.tensors
-        return [
-            Candidate(r.node_id, r.num_samples, partial(load, r.sha256, r.node_id, tensors), r, payload_of(r))
-            for r in local_records
-        ]
+        def candidate(record: records.LocalModel) -> Candidate:
+            client, payload, tensors = record.node_id, record.payload, self.task.model.tensors
+            return Candidate(
+                client,
+                record.num_samples,
+                partial(load, record.sha256, client, tensors),
+                record,
+                partial(load, payload.sha256, client, payload_tensors(self.task, "local")) if payload else dict,
+                open=partial(open, record.sha256, client, tensors) if open else None,
+            )
+
+        return list(map(candidate, local_records))
 
     def group_candidates(self, sums: Iterable[GroupSum], base: Weights) -> list[Candidate]:
         """Return the groups' means, which take the place of the clients' models under secure aggregation."""
@@ -215,7 +257,12 @@ class Strategy:
         ]
 
     def inputs_of(
-        self, closed: Round, load: LoadFile, clients: Collection[str] | None = None, sums: Sequence[GroupSum] = ()
+        self,
+        closed: Round,
+        load: LoadFile,
+        clients: Collection[str] | None = None,
+        sums: Sequence[GroupSum] = (),
+        open: OpenFile | None = None,
     ) -> RoundInputs:
         """Return a round's inputs as the ledger has them: of its usable models, or else of those of `clients`.
 
@@ -229,11 +276,15 @@ class Strategy:
             sums = [s for s in sums if clients is None or set(s.clients) <= set(clients)]
             candidates = self.group_candidates(sums, base)
         else:
-            candidates = self.candidates(closed.local_records(closed.usable if clients is None else clients), load)
+            candidates = self.candidates(
+                closed.local_records(closed.usable if clients is None else clients), load, open
+            )
         evaluator = RecordedEvaluator(closing.record, tensors, load) if closing else None
         return RoundInputs(record, closed.members, base, candidates, evaluator, closed.excluded)
 
-    def replay(self, closed: Round, load: LoadFile, sums: Sequence[GroupSum] = ()) -> Outcome:
+    def replay(
+        self, closed: Round, load: LoadFile, sums: Sequence[GroupSum] = (), open: OpenFile | None = None
+    ) -> Outcome:
         """Compute a closed round again from its files, which also brings the rules' state past it.
 
         Call it for each round in order. It needs none of the server's data. What `load` raises inside a rule arrives
@@ -242,7 +293,7 @@ class Strategy:
         self.broadcast(closed.number, closed.members)
         if len(closed.usable) < self.task.min_clients:
             return Outcome(why_skipped="too few usable models")
-        return self.aggregate(self.inputs_of(closed, load, sums=sums))
+        return self.aggregate(self.inputs_of(closed, load, sums=sums, open=open))
 
     def catch_up(self, closed_rounds: Iterable[Round], load: LoadFile, evaluator: Evaluator) -> None:
         """Bring all state to where a server had it after these rounds, which start at the first."""

@@ -1,6 +1,5 @@
 """Tells a forged model from one that another CPU rounded differently."""
 
-import hashlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,16 +9,11 @@ import numpy as np
 from fedwitness.chaincode.records import Task
 from fedwitness.fl_nodes.algorithms.optimizers import ServerOptimizer
 from fedwitness.fl_nodes.defenses.base import Vector
-from fedwitness.fl_nodes.weights import Weights, is_bfloat16, precision_of, weights_to_bytes
+from fedwitness.fl_nodes.weights import Weights, is_bfloat16, precision_of
 
 # The allowed difference, in units of the dtype's precision times the size of the numbers that gave the value.
 TOLERANCE = 4
 _SINGLE_PRECISION = precision_of(np.float32)
-
-
-def digest_of_weights(weights: Weights) -> str:
-    """Return the digest that a file of these tensors has."""
-    return hashlib.sha256(weights_to_bytes(weights)).hexdigest()
 
 
 def difference(signed: Weights, expected: Weights, sizes: Callable[[str], Vector], slack: Weights | None = None) -> str:

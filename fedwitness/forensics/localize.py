@@ -10,7 +10,7 @@ from fedwitness.chaincode.records import LocalModel, in_node_order
 from fedwitness.fl_nodes.defenses import faults as default
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.randomness import generator
-from fedwitness.fl_nodes.weights import UnusableModel, Weights, flatten, load_weights
+from fedwitness.fl_nodes.weights import ModelFile, UnusableModel, Weights, flatten
 
 from ..errors import InputError, suggestion
 from ..runs.folder import PathLike, RunFolder
@@ -105,13 +105,13 @@ def _check_options(method: str, faults: int | None) -> None:
         raise InputError("the default method needs no count. Leave out --faults, or add --method feddebug.")
 
 
-def _load(timeline: Timeline, found: Localisation, record: LocalModel) -> Weights | None:
+def _load(timeline: Timeline, found: Localisation, record: LocalModel) -> ModelFile | None:
     """Load a client's model. If that fails, note in `found` why: it is unchecked, or accused if it is unusable."""
     client = record.node_id
     try:
         if record.size > timeline.task.max_model_size:
             raise InputError("its model is larger than the task allows")
-        return load_weights(timeline.file(record.sha256, client), timeline.task.model.tensors)
+        return ModelFile(timeline.file(record.sha256, client), timeline.task.model.tensors).checked()
     except InputError as error:
         found.unchecked[client] = str(error)
     except UnusableModel as fault:

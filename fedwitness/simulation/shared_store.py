@@ -1,11 +1,19 @@
 """The model store of a simulated server, which shares disk space with its clients' stores."""
 
+import itertools
 import os
+from collections.abc import Iterator
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
+from fedwitness.chaincode.records import FileRef
+from fedwitness.fl_nodes.exchange.receiving import verified
 from fedwitness.fl_nodes.exchange.retention import Retention
-from fedwitness.fl_nodes.exchange.store import ModelStore, file_digest
+from fedwitness.fl_nodes.exchange.store import ModelStore
+from fedwitness.fl_nodes.weights import blocks
+
+_PIECE_BYTES = 2**18
 
 
 class SharedStore(ModelStore):
@@ -13,13 +21,30 @@ class SharedStore(ModelStore):
         super().__init__(nodes, node_id, retention)
         self._nodes = nodes
 
-    def keep_fetched(self, fetched: Path, sha256: str, holder: str) -> None:
-        """Link to the holder's own file, if that has the same bytes as the one that came over the network."""
-        if self._is_held(sha256):
-            return
-        original = ModelStore(self._nodes, holder).path(sha256)
+    def receive(self, file: FileRef, holder: str, pieces: Iterator[bytes]) -> None:
+        """Link to the holder's own file, if that has the same bytes as those that come over the network."""
+        path = ModelStore(self._nodes, holder).path(file.sha256)
+        try:
+            original = FileIO(path)
+        except OSError:
+            return super().receive(file, holder, pieces)
+        with original:
+            pieces, alike, unlike = iter(pieces), 0, b""
+            for piece in verified(pieces, file.sha256):
+                if original.read(len(piece)) != piece:
+                    unlike = piece
+                    break
+                alike += len(piece)
+            else:
+                if not original.read(1) and self._link(path, file.sha256):
+                    return None
+            first = (os.pread(original.fileno(), b.stop - b.start, b.start) for b in blocks(alike, _PIECE_BYTES))
+            return super().receive(file, holder, itertools.chain(first, [unlike], pieces))
+
+    def _link(self, original: Path, sha256: str) -> bool:
+        """Returns whether the file is in this store now."""
         with suppress(OSError):
-            if file_digest(original) == sha256:
+            if not self._is_held(sha256):
                 os.link(original, self.path(sha256))
-                return
-        super().keep_fetched(fetched, sha256, holder)
+            return True
+        return False

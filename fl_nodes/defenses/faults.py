@@ -27,7 +27,7 @@ import numpy as np
 from fedwitness.chaincode.records import LocalModel, Task, Tensor, in_node_order
 
 from ..history import Round
-from ..weights import Weights, flatten, is_float
+from ..weights import ModelFile, Weights, is_float
 from .base import Vector
 from .geometry import norm
 from .traces import Trace, Tracer, median_and_deviation, rounding_error
@@ -303,7 +303,7 @@ class Localiser:
         task: Task,
         round: Round,
         origin: Vector | None,
-        load: Callable[[LocalModel], Weights | None],
+        load: Callable[[LocalModel], ModelFile | None],
         on_update: Callable[[LocalModel, Vector], None] = lambda record, update: None,
     ) -> dict[str, Verdict]:
         """Return a verdict on each client whose model loads, or on none if fewer than `LEAST_CLIENTS` do.
@@ -317,8 +317,11 @@ class Localiser:
             with np.errstate(all="ignore"):
                 for record in published:
                     if model := load(record):
-                        on_update(record, update := flatten(model, tensors) - origin)
-                        traces[record.node_id] = judge.trace_with_buffers(update, model)
+                        update = model.vector()
+                        update -= origin
+                        on_update(record, update)
+                        traces[record.node_id] = judge.trace_with_buffers(update, model.buffers())
+                        del update  # Before the next is read.
         stale = with_stale_variates(task, round)
         claims = [replace(Claim.of(r), has_stale_variate=r.node_id in stale) for r in round.local_records(traces)]
         if len(traces) < LEAST_CLIENTS:

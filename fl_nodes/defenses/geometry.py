@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..weights import blocks
 from .base import Updates, Vector
 
 _VALUES_AT_ONCE = 2**19
@@ -30,10 +31,13 @@ def norms(updates: Updates) -> Vector:
 
 def combine(rows: Iterable[Vector], factors: Iterable[Any]) -> Vector:
     """Sum each row times its factor, in order and one row at a time."""
-    total: Any = 0.0
+    total = np.zeros(())
     for row, factor in zip(rows, factors, strict=True):
-        total += np.multiply(row, factor, dtype=np.float64)
-    return np.asarray(total)
+        if not total.ndim:
+            total = np.zeros(np.shape(row))
+        for block in blocks(len(total)):
+            total[block] += np.multiply(row[block], factor, dtype=np.float64)
+    return total
 
 
 def gram(updates: Updates, offset: Vector | None = None) -> NDArray[np.float64]:

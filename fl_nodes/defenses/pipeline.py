@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from fedwitness.chaincode.records import GlobalModel, LocalModel, Task
+from fedwitness.chaincode.records import GlobalModel, LocalModel, Task, Tensor
 
 from ..history import Round
 from ..learning.engine import Score
 from ..parts import Parts, attributes_of, is_built_in
 from ..randomness import generator, seed_libraries
-from ..weights import Weights, first_non_finite, flatten, unflatten
+from ..weights import WHOLE, ModelFile, Weights, first_non_finite, flatten, is_finite, unflatten
 from .base import (
     Aggregator,
     CannotRun,
@@ -51,6 +51,20 @@ class Candidate:
     clients: Sequence[str] = ()
     load_update: Callable[[], Vector] | None = None
     fault: str | None = None
+    #: Returns the file that `load` reads, so that a part of it can be read alone.
+    open: Callable[[], ModelFile] | None = None
+
+    @cached_property
+    def _file(self) -> ModelFile | None:
+        return self.open() if self.open else None
+
+    def vector(self, tensors: Sequence[Tensor], part: slice) -> Vector:
+        """Return a part of its trained values, in a new array."""
+        return self._file.vector(part) if self._file else flatten(self.load(), tensors, part)
+
+    def buffers(self) -> Weights:
+        """Return its buffers, with or without its other tensors."""
+        return self._file.buffers() if self._file else self.load()
 
 
 @dataclass(frozen=True)
@@ -133,14 +147,18 @@ class Pipeline:
 
 
 class PipelineRun:
-    """One round's way through a pipeline. `kept` are the candidates that no rule has left out so far."""
+    """One round's way through a pipeline. `kept` are the candidates that no rule has left out so far.
 
-    def __init__(self, pipeline: Pipeline, inputs: RoundInputs, weights: Vector) -> None:
+    With a `part`, the rules are given only that part of each vector.
+    """
+
+    def __init__(self, pipeline: Pipeline, inputs: RoundInputs, weights: Vector, part: slice = WHOLE) -> None:
+        self._part = part
         self._pipeline = pipeline
         self._task = pipeline.task
         self.inputs = inputs
         self._weights = dict(zip((candidate.node_id for candidate in inputs.candidates), weights, strict=True))
-        self.origin = flatten(inputs.base, self._task.model.tensors)
+        self.origin = flatten(inputs.base, self._task.model.tensors, part)
         self.origin.flags.writeable = False
         # Only from a model that is ruined already can the way to a finite one be too long for a float.
         self._may_overflow = max(self.origin.max(initial=0), -self.origin.min(initial=0)) > 1e30
@@ -152,8 +170,9 @@ class PipelineRun:
     def update_of(self, candidate: Candidate) -> Vector:
         if candidate.load_update:
             return candidate.load_update().astype(self.origin.dtype)
+        update = candidate.vector(self._task.model.tensors, self._part)
         with np.errstate(over="ignore"):
-            update: Vector = flatten(candidate.load(), self._task.model.tensors) - self.origin
+            update -= self.origin
         return np.nan_to_num(update, copy=False) if self._may_overflow else update
 
     def aggregate(self, scale: Mapping[str, float] | None = None) -> Vector:
@@ -185,9 +204,9 @@ class PipelineRun:
         tensors, base = self._task.model.tensors, self.inputs.base
         frozen = {tensor.name: base[tensor.name] for tensor in tensors if tensor.frozen_sha256}
         if self._is_streamed or self._task.rules_version == 1:
-            return mean_buffers(tensors, [c.load for c in self.kept], self._weights_of(self.kept)) | frozen
+            return mean_buffers(tensors, [c.buffers for c in self.kept], self._weights_of(self.kept)) | frozen
         # Not of those that the aggregator kept: it reads no buffer, and Krum may keep the attacker alone.
-        trusted = [candidate.load for candidate in self._admitted]
+        trusted: list[Callable[[], Weights]] = [candidate.buffers for candidate in self._admitted]
         if self._pipeline.aggregator.root_samples:
             trusted = [lambda: self.root_model]
         elif len(trusted) == 2 and self._pipeline.is_robust:
@@ -216,7 +235,7 @@ class PipelineRun:
         with np.errstate(over="ignore", invalid="ignore"):
             mean = aggregator(updates, weights, context)
         # Bounded only where the sum overflows, since stored ledgers hold the mean of unbounded updates.
-        return mean if np.isfinite(mean).all() else aggregator(self._updates(scale, bounded=True), weights, context)
+        return mean if is_finite(mean) else aggregator(self._updates(scale, bounded=True), weights, context)
 
     def _updates(self, scale: Mapping[str, float] | None, *, bounded: bool) -> Any:
         """Return the updates as a matrix or, for the plain mean, one row at a time."""
@@ -325,7 +344,7 @@ def checked(result: Any, shape: tuple[int, ...], dtype: Any) -> Vector:
     if np.shape(result) != shape:
         raise ValueError(f"it must return an array of the shape {shape}, not {np.shape(result)}")
     array = np.asarray(result, dtype)
-    if not all(np.isfinite(row).all() for row in np.atleast_2d(array)):
+    if not all(map(is_finite, np.atleast_2d(array))):
         raise ValueError("it returned NaN or infinity")
     return array
 

@@ -14,10 +14,12 @@ import numpy as np
 from fedwitness.chaincode.records import GlobalModel, Tensor
 
 from ..learning.engine import Score
-from ..weights import Weights
+from ..weights import ModelFile, Weights
 
 # (a digest; the node that made the file; its tensors, or None for any) -> its arrays
 LoadFile = Callable[[str, str, Sequence[Tensor] | None], Weights]
+# The same, but it returns the file with its values checked, and holds none of them in memory.
+OpenFile = Callable[[str, str, Sequence[Tensor]], ModelFile]
 
 
 class Evaluator(Protocol):

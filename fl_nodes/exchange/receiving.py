@@ -1,10 +1,11 @@
-"""Checks a file against its digest as it arrives."""
+"""Checks a file against its digest as it arrives, and gathers it in memory."""
 
 import hashlib
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from weakref import WeakValueDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedwitness.chaincode.records import FileRef
 
@@ -24,8 +25,60 @@ def verified(pieces: Iterable[bytes], sha256: str) -> Iterator[bytes]:
         raise UnusableModel("wrong-digest", f"the bytes received hash to {found}, not {sha256}")
 
 
-def receive_into(content: NDArray[np.uint8], file: FileRef, pieces: Iterable[bytes]) -> None:
-    """Fill `content`, which has the file's size."""
-    view, start = content.data, 0
-    for piece in verified(pieces, file.sha256):
-        view[start : (start := start + len(piece))] = piece
+class _Buffer(np.ndarray):
+    """Bytes that several downloads fill. The first `filled` of them never change again."""
+
+    filled: int
+    lock: threading.Lock
+
+    @classmethod
+    def empty(cls, size: int) -> "_Buffer":
+        buffer = cls(size, np.uint8)
+        buffer.filled, buffer.lock = 0, threading.Lock()
+        return buffer
+
+    def put(self, start: int, piece: bytes | memoryview) -> bool:
+        """Make sure that it has `piece` at `start`. Returns False if it has other bytes there."""
+        view, end = self.data, start + len(piece)
+        with self.lock:
+            # Unlike ==, startswith compares with a view at the speed of memory.
+            if self.filled > start and not bytes(piece).startswith(view[start : min(self.filled, end)]):
+                return False
+            if end > self.filled:
+                view[self.filled : end] = memoryview(piece)[self.filled - start :]
+                self.filled = end
+        return True
+
+
+# By a file's digest and size, for as long as a download or an array uses the buffer.
+_buffers: WeakValueDictionary[tuple[str, int], _Buffer] = WeakValueDictionary()
+_choosing = threading.Lock()
+
+
+class MemoryFile:
+    """A file that is received into memory. Once `receive` has returned, `content` is a read-only view of it.
+
+    A process's downloads of one file share a buffer for as long as they bring the same bytes, so that its clients
+    need the memory of one. Each download is verified by itself, and none waits for another.
+    """
+
+    content: memoryview
+
+    def __init__(self, file: FileRef) -> None:
+        self._file = file
+
+    def receive(self, pieces: Iterator[bytes]) -> None:
+        """Take in the file's `size` bytes. Raises `UnusableModel` if they have another digest."""
+        key, end = (self._file.sha256, self._file.size), 0
+        with _choosing:
+            if (buffer := _buffers.get(key)) is None:
+                buffer = _buffers[key] = _Buffer.empty(self._file.size)
+        for piece in verified(pieces, self._file.sha256):
+            if not buffer.put(end, piece):
+                agreed, buffer = buffer.data[:end], _Buffer.empty(self._file.size)
+                buffer.put(0, agreed)
+                buffer.put(end, piece)
+            end += len(piece)
+        with _choosing:
+            _buffers[key] = buffer
+        self.content = buffer.data[:end].toreadonly()

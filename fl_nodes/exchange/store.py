@@ -4,17 +4,18 @@ import hashlib
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
+from io import BufferedWriter, FileIO
 from pathlib import Path
 
-import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from fedwitness.chaincode.records import FileRef, Task, Tensor, weights_file
 
-from ..weights import UnusableModel, Weights, load_weights
+from ..file_format import file_pieces
+from ..weights import ModelFile, UnusableModel, Weights, digest_of, load_weights
 from .receiving import verified
 from .retention import Retention
 
@@ -67,55 +68,67 @@ class ModelStore:
     """Stores a node's files. One gets its name only once it is whole and on the disk."""
 
     def __init__(self, nodes: Path, node_id: str, retention: Retention | None = None) -> None:
-        self.retention = retention
+        self._retention = retention
         self.folder = models_folder(nodes, node_id)
+        self._opened: dict[str, ModelFile] = {}
 
     def path(self, sha256: str) -> Path:
         return self.folder / weights_file(sha256)
 
-    @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        path = self.folder / f".{secrets.token_hex(8)}.part"
-        try:
-            yield path
-        finally:
-            path.unlink(missing_ok=True)
+    def open_round(self, round_id: int) -> None:
+        """Count what is stored from now on as this round's, and delete what the task no longer keeps."""
+        self._opened.clear()
+        if self._retention:
+            self._retention.open(round_id)
 
     def save(self, weights: Weights) -> StoredModel:
-        with self.scratch() as path:
-            # safetensors writes an array's memory as it lies, whatever its strides.
-            save_file({name: np.asarray(values, order="C") for name, values in weights.items()}, path)
-            path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors makes it owner-only.
-            stored = StoredModel(file_digest(path), path.stat().st_size)
-            if not self._is_held(stored.sha256):
-                self._commit(path, stored.sha256)
+        pieces = list(file_pieces(weights))
+        stored = StoredModel(digest_of(pieces), sum(map(len, pieces)))
+        if not self._is_held(stored.sha256):
+            self._write(stored.sha256, pieces)
         return stored
 
     def receive(self, file: FileRef, holder: str, pieces: Iterator[bytes]) -> None:
         """Keep a file that arrives from `holder`. Raises `UnusableModel` if it has another digest."""
-        with self.scratch() as path:
-            with path.open("wb") as scratch:
-                # The pieces come from a generator, so a full disk here is never taken for a failed transfer.
-                scratch.writelines(verified(pieces, file.sha256))
-            self.keep_fetched(path, file.sha256, holder)
-
-    def keep_fetched(self, fetched: Path, sha256: str, holder: str) -> None:
-        """Keep a scratch file that came from `holder`, and whose digest has been checked."""
-        if not self._is_held(sha256):
-            self._commit(fetched, sha256)
+        self._write(file.sha256, verified(pieces, file.sha256))
 
     def load(self, sha256: str, maker: str, tensors: Sequence[Tensor] | None) -> Weights:
         """Read a file of this store, whoever made it."""
         return read_file(self.path(sha256), tensors)
 
+    def open(self, sha256: str, maker: str, tensors: Sequence[Tensor]) -> ModelFile:
+        """Return a file of this store to read parts of. It is checked when the round first asks for it."""
+        if (file := self._opened.get(sha256)) is None or file.tensors is not tensors:
+            file = self._opened[sha256] = ModelFile(self.path(sha256), tensors).checked()
+        return file
+
     def _is_held(self, sha256: str) -> bool:
         """Whether the file is here. Either way, it now counts as used in this round."""
-        if self.retention:
-            self.retention.mark(self.folder, sha256)
-        return self.path(sha256).exists()
+        if self._retention:
+            self._retention.mark(self.folder, sha256)
+        return os.path.exists(self.path(sha256))
 
-    def _commit(self, scratch: Path, sha256: str) -> None:
-        with scratch.open("rb") as file:
-            os.fsync(file.fileno())
-        scratch.replace(self.path(sha256))
+    def _write(self, sha256: str, pieces: Iterable[bytes | memoryview]) -> None:
+        scratch = f"{self.folder}/.{secrets.token_hex(8)}.part"
+        try:
+            with self._create(scratch) as file:
+                # A download is a generator, so a full disk here is never taken for a failed transfer.
+                file.writelines(pieces)
+                if self._is_held(sha256):
+                    return
+                file.flush()
+                os.fsync(file.fileno())
+            self._commit(scratch, sha256)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(scratch)
+
+    def _commit(self, scratch: str, sha256: str) -> None:
+        os.replace(scratch, self.path(sha256))
+
+    def _create(self, path: str) -> BufferedWriter:
+        try:
+            return BufferedWriter(FileIO(path, "x"))
+        except FileNotFoundError:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            return BufferedWriter(FileIO(path, "x"))

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
@@ -28,11 +26,11 @@ from ..events import (
     UpdateClipped,
     model_fields,
 )
-from ..exchange.receiving import receive_into
+from ..exchange.receiving import MemoryFile
 from ..exchange.routes import Holder
 from ..history import Signed
 from ..round_rules import files_of, is_too_large
-from ..weights import UnusableModel, Weights, load_weights
+from ..weights import UnusableModel, Weights, view_weights
 from .defense_routes import DefenseRoutes
 from .mask_memory import MaskMemory, RoundIsOver, forget_before
 from .node import Node
@@ -104,7 +102,7 @@ class Client:
 
     def store(self, draft: Draft) -> dict[str, Any]:
         """Store the round's files and the client's state. Returns the fields of its record."""
-        fields = self.make_record(draft, draft.training.model(draft.update))
+        fields = self.make_record(draft, self.trainer.final_model(draft))
         self.state.keep(draft.assignment.round_id)
         return fields
 
@@ -124,7 +122,7 @@ class Client:
     def offer(self, draft: Draft) -> Masking | None:
         """Under secure aggregation, in place of `store`: make ready to mask. Returns None if it has declined."""
         node, assignment, layout = self.node, draft.assignment, Layout(self.view.task)
-        record, model = assignment.global_record, draft.training.model(draft.update)
+        record, model = assignment.global_record, self.trainer.final_model(draft)
         self.trainer.reply(draft, model)
         self.state.keep(record.round_id)
         storage = MaskMemory(self._masking_folder, record.round_id, node.store, layout)
@@ -200,11 +198,8 @@ class Client:
         try:
             contents = []
             for file, tensors in files_of(record, task):
-                with node.store.scratch() as path:
-                    content = np.empty(file.size, np.uint8)
-                    node.fetch(self.view, record, file, partial(receive_into, content, file), is_open)
-                    content.tofile(path)
-                    contents.append(load_weights(path, tensors))
+                node.fetch(self.view, record, file, (copy := MemoryFile(file)).receive, is_open)
+                contents.append(view_weights(copy.content, tensors))
         except UnusableModel as error:
             self.decline(record.round_id, error.reason, str(error))
             return None

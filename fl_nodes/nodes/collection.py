@@ -1,6 +1,5 @@
 """The server's side of an open round: it reads the answers, selects on metadata, and fetches the files."""
 
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,7 @@ from ..events import ClientExcluded, ModelFound, RefusalNoticed, model_fields
 from ..exchange.transfers import Transfers
 from ..history import Round, Signed
 from ..round_rules import fault_in_metadata, files_of
-from ..weights import UnusableModel, load_weights
+from ..weights import UnusableModel
 from .node import Fallback, Node
 from .runtime import ServerRuntime
 from .task_view import TaskView
@@ -76,7 +75,6 @@ class Collector:
         self._transfers = transfers
         self._round_timeout = round_timeout
         self._fallback = fallback
-        self._one_model_in_memory = threading.Lock()
 
     def collect(
         self,
@@ -128,8 +126,7 @@ class Collector:
                 # Kept before it is judged: a bad file is the evidence for its own exclusion.
                 keep = partial(store.receive, file, record.node_id)
                 self._node.fetch(self._view, record, file, keep, has_time, self._fallback)
-                with self._one_model_in_memory:
-                    load_weights(store.path(file.sha256), tensors)
+                store.open(file.sha256, record.node_id, tensors)
         except UnusableModel as error:
             return self._exclude(record.round_id, record.node_id, error.reason, str(error))
         return None

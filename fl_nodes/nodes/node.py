@@ -42,8 +42,7 @@ class Node(Generic[Process]):
 
     def open_round(self, round_id: int) -> None:
         """Count what is stored from now on as this round's, and delete what the task no longer keeps."""
-        if self.store.retention:
-            self.store.retention.open(round_id)
+        self.store.open_round(round_id)
 
     def fetch(
         self,

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from ..exchange.transfers import Transfers
 from ..learning.engine import Hyperparameters
 from ..round_rules import median_accuracy, publishable, summarise
 from ..strategy import Strategy
-from ..weights import UnusableModel, Weights
+from ..weights import ModelFile, UnusableModel, Weights
 from .collection import Collector, RoundResults
 from .defense_routes import DefenseRoutes
 from .evaluation import Measurement, ServerEvaluator
@@ -45,7 +46,6 @@ class OpenRound:
 
     record: records.GlobalModel
     block: int
-    weights: Weights
     members: Sequence[str]
     results: RoundResults | None = None
 
@@ -120,17 +120,21 @@ class Server:
                 paused = time.monotonic()
                 node.runtime.before_closing(self.view)
                 started += time.monotonic() - paused
-                with self._step("aggregating", round_id := current.record.round_id):
-                    model = self.close_round(current, results)
-                    self._state.keep(round_id)
-                invitation = Invitation() if round_id == self.task.rounds else self._invite(model)
-                measured = reporter.measure(model.weights, round_id)
-                current = self._publish(model, Invitation() if self._stop_reason(measured.result) else invitation)
+                current, measured = self._advance(current, results)
                 seconds, started = time.monotonic() - started, time.monotonic()
                 reporter.report(current.record, measured.result, seconds)
             reporter.wait()
-            measured = measured or reporter.measure(current.weights, current.record.round_id - 1)
+            measured = measured or reporter.measure(self._load(current.record), current.record.round_id - 1)
             return self._finish(current.record, measured.result())
+
+    def _advance(self, current: OpenRound, results: RoundResults) -> tuple[OpenRound, Future[Measurement]]:
+        """Close a round and open the next. The new model is in memory only until it is scored."""
+        with self._step("aggregating", round_id := current.record.round_id):
+            model = self.close_round(current, results)
+            self._state.keep(round_id)
+        invitation = Invitation() if round_id == self.task.rounds else self._invite(model)
+        measured = self._reporter.measure(model.weights, round_id)
+        return self._publish(model, Invitation() if self._stop_reason(measured.result) else invitation), measured
 
     def new_coordinator(self, *parts: Any) -> Coordinator:
         """Return what decides a secure round's steps."""
@@ -148,7 +152,7 @@ class Server:
             account["skipped"] = "by-rule" if outcome.weights is None else None
             account["root_sha256"] = outcome.root_model and node.store.save(outcome.root_model).sha256
             account["scores_sha256"] = node.store.save(scores_file(outcome.scores)).sha256 if outcome.scores else None
-        weights, results = outcome.weights or current.weights, results.without(outcome.excluded)
+        weights, results = outcome.weights or self._base_of(current), results.without(outcome.excluded)
         node.open_round(record.round_id + 1)
         stored, included = node.store.save(weights), self._strategy.candidates(results.local_models, node.store.load)
         self._strategy.observe(record.round_id, weights, included, results.excluded, self._evaluator)
@@ -169,11 +173,12 @@ class Server:
 
     def _aggregate(self, current: OpenRound, results: RoundResults) -> Outcome:
         emit, strategy, record, started = self.node.emit, self._strategy, current.record, time.monotonic()
+        base = self._base_of(current)
         if self.task.secure:
-            candidates = strategy.group_candidates(results.sums, current.weights)
+            candidates = strategy.group_candidates(results.sums, base)
         else:
-            candidates = strategy.candidates(results.local_models, self.node.store.load)
-        outcome = strategy.aggregate(RoundInputs(record, current.members, current.weights, candidates, self._evaluator))
+            candidates = strategy.candidates(results.local_models, self.node.store.load, self.node.store.open)
+        outcome = strategy.aggregate(RoundInputs(record, current.members, base, candidates, self._evaluator))
         self._emit_rules(record.round_id, outcome)
         emit(events.CostMeasured(round_id=record.round_id, seconds_aggregation=time.monotonic() - started))
         if outcome.weights is None:
@@ -219,7 +224,7 @@ class Server:
             node.emit(events.GlobalModelPublished(node_id=node.node_id, cohort=len(record.cohort), **about))
             try:
                 block = node.gateway.submit("metadataPublish", record).block
-                return OpenRound(record, block, model.weights, self.view.members())
+                return OpenRound(record, block, self.view.members())
             except Refusal as refusal:
                 if refusal.reason != "stale-membership":
                     raise
@@ -293,7 +298,7 @@ class Server:
         if record.cohort:
             current = self._invite_again(record, view.members(record.membership), recovery.to_open_round(record))
         else:
-            current = OpenRound(record, 0, self._load(record), ())
+            current = OpenRound(record, 0, ())
         self._make_public(record)
         block = node.gateway.submit("metadataPublish", record).block  # It changes nothing, and tells its block.
         node.runtime.reopened(record, block, view.records_of(node.gateway, now).keys() - {node.node_id})
@@ -305,10 +310,14 @@ class Server:
         """Draw a round that is on the ledger once more, for what that does to the plug-ins' state."""
         weights, stored = self._load(record), StoredModel(record.sha256, record.size)
         self.invite(NextModel(record.round_id, weights, stored, record.base_sha256, RoundResults(included)), members)
-        return OpenRound(record, 0, weights, members)
+        return OpenRound(record, 0, members)
 
     def _load(self, record: records.GlobalModel) -> Weights:
         return self.node.store.load(record.sha256, record.node_id, self.task.model.tensors)
+
+    def _base_of(self, current: OpenRound) -> Weights:
+        """Read the model that opened a round. It is not checked, since an attack may have made it unusable."""
+        return ModelFile(self.node.store.path(current.record.sha256), self.task.model.tensors).weights()
 
     def _stop_reason(self, measured: Callable[[], Measurement]) -> Literal["accuracy", "score"] | None:
         """Return the stop rule that the model meets, if any. Only a task that has one waits for the score."""

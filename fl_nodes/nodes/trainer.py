@@ -4,7 +4,7 @@ import copy
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -28,7 +28,10 @@ from ..weights import Weights, flatten, unflatten_update, update_of, with_update
 
 @dataclass(frozen=True)
 class Assignment:
-    """A round that a client has agreed to, with the global model and the server's payload in hand."""
+    """A round that a client has agreed to, with the global model and the server's payload in hand.
+
+    Their arrays may be read-only, and shared with other clients.
+    """
 
     global_record: records.GlobalModel
     base: Weights
@@ -45,7 +48,7 @@ class Assignment:
 class Training:
     """Runs the algorithm's `client_step`, as often as it is called. `trained` and `score` are of the last call.
 
-    With `noise`, it trains by DP-SGD, and the score stays empty.
+    With `noise`, it trains by DP-SGD, and the score stays empty. Without `keeps_model`, `trained` has only the buffers.
     """
 
     def __init__(
@@ -56,7 +59,9 @@ class Training:
         base: Weights,
         context: ClientContext,
         noise: GradientNoise | None = None,
+        keeps_model: bool = False,
     ) -> None:
+        self._kept = [tensor.name for tensor in tensors if keeps_model or tensor.buffer]
         self._noise = noise
         self._engine = engine
         self._tensors = tensors
@@ -86,8 +91,9 @@ class Training:
                 private.train_privately(samples, chosen, self._noise, correction=correction, loss=loss)
             else:
                 self.score = engine.train(samples, chosen, context.rng, correction=correction, loss=loss)
-            self.trained = validated(engine.get_parameters(), first, self._tensors)
-            return update_of(self.trained, self.base, self._tensors)
+            trained = validated(engine.view_parameters(), first, self._tensors)
+            self.trained = {name: trained[name].copy() for name in self._kept}
+            return update_of(trained, self.base, self._tensors)
 
         try:
             with blaming_rule(type(self._algorithm).__name__, "client_step"):
@@ -95,9 +101,9 @@ class Training:
         except RuleFailed as error:
             raise error.__cause__ if isinstance(error.__cause__, UnfitModel) else error  # noqa: B904
 
-    def model(self, update: Weights) -> Weights:
+    def model(self, update: Weights, *, overwrite: bool = False) -> Weights:
         """Return the global model plus `update`, with the buffers of the last training."""
-        return with_update(self.base, update, self.trained, self._tensors)
+        return with_update(self.base, update, self.trained, self._tensors, overwrite=overwrite)
 
     def _checked(self, update: Weights) -> Weights:
         shapes = {tensor.name: tuple(tensor.shape) for tensor in trained_tensors(self._tensors)}
@@ -119,6 +125,9 @@ class Draft:
 @dataclass
 class Trainer:
     """Trains on one client's data. Not thread-safe: the clients of a process share the engine."""
+
+    #: Whether a subclass hands its trainings and updates to other code, so that each needs memory of its own.
+    has_hooks: ClassVar[bool] = False
 
     node_id: str
     task: records.Task
@@ -198,15 +207,23 @@ class Trainer:
     def new_training(self, assignment: Assignment, settings: Hyperparameters, num_samples: int) -> Training:
         round_id, algorithm = assignment.round_id, self.algorithm
         model = {tensor.name: assignment.base[tensor.name] for tensor in trained_tensors(self.task.model.tensors)}
+        payload = assignment.payload
         if not is_built_in(algorithm):
-            model = copy.deepcopy(model)
+            model, payload = copy.deepcopy((model, payload))
             seed_libraries(generator(self.seed, round_id, self.node_id, "libraries/algorithm"))
         rng = generator(self.seed, round_id, self.node_id, "training")
         context = ClientContext(
-            self.node_id, round_id, model, assignment.payload, self._algorithm_state, settings, num_samples, rng
+            self.node_id, round_id, model, payload, self._algorithm_state, settings, num_samples, rng
         )
         noise = self._gradient_noise(assignment, num_samples)
-        return Training(self.engine, self.task.model.tensors, algorithm, assignment.base, context, noise)
+        return Training(
+            self.engine, self.task.model.tensors, algorithm, assignment.base, context, noise, self.has_hooks
+        )
+
+    def final_model(self, draft: Draft) -> Weights:
+        """Return the model to send. It may take the memory of the draft's update, which is then lost."""
+        is_own = is_built_in(self.algorithm) and not self.has_hooks  # A plug-in may have kept the update's arrays.
+        return draft.training.model(draft.update, overwrite=is_own)
 
     def reply(self, draft: Draft, model: Weights) -> Weights:
         """Show the algorithm the update just as the server will see it. Returns the payload that goes beside it."""

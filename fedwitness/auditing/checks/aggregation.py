@@ -1,7 +1,9 @@
 """Checks each global model by computing it again from the round's files and the declared rules."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -11,12 +13,12 @@ from fedwitness.fl_nodes.defenses.pipeline import Outcome
 from fedwitness.fl_nodes.exchange.store import read_file
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.round_rules import fault_in_metadata, files_of
-from fedwitness.fl_nodes.weights import UnusableModel, Weights, load_weights
+from fedwitness.fl_nodes.weights import ModelFile, UnusableModel, Weights, digest_of_weights, load_weights
 
 from ..context import AuditContext
 from ..findings import Finding
 from ..replays import CannotReplay
-from ..rounding import as_doubles, difference, digest_of_weights, has_many_coarse_differences
+from ..rounding import as_doubles, difference, has_many_coarse_differences
 from .base import Check, closing_of, some_names
 
 
@@ -66,7 +68,7 @@ def _require_usable(round: Round, clients: list[str], context: AuditContext) -> 
             lacking.append(record.node_id)
             continue
         for payload, tensors in files[1:]:  # The replay reads every model, but an algorithm may ignore a payload.
-            _load(round, context, payload.sha256, record.node_id, tensors)
+            _open(round, context, payload.sha256, record.node_id, tensors)
     if lacking:
         raise CannotReplay(f"there is no intact copy of the model of {some_names(lacking)}")
 
@@ -81,8 +83,8 @@ def _replay(round: Round, context: AuditContext) -> Iterator[Finding]:
     server, (closing, at), replay = context.task.node_id, closing_of(round), context.replays.aggregation
     if all(tensor.buffer for tensor in context.task.model.tensors):
         raise CannotReplay("the task's model has no tensor that is trained")
-    load = partial(_load, round, context)
-    outcome = replay.run(lambda strategy: strategy.replay(round, load, context.sums(round)), _fingerprint)
+    load, open = partial(_load, round, context), partial(_open, round, context)
+    outcome = replay.run(lambda strategy: strategy.replay(round, load, context.sums(round), open), _fingerprint)
     if misreported := _misreported_client(outcome, closing):
         client, said, due = misreported
         message = f"{server} recorded {client} as {said}, where the declared rules make it {due}."
@@ -140,18 +142,29 @@ def _difference_from_signed(expected: Weights, round: Round, context: AuditConte
 def _load(
     round: Round, context: AuditContext, sha256: str, maker: str, tensors: Sequence[records.Tensor] | None
 ) -> Weights:
-    """Read a file for the replay. An unusable one from a client proves that the server should have excluded it."""
+    with _reading(round, context, sha256, maker, is_model=bool(tensors)) as file:
+        return read_file(file, tensors)
+
+
+def _open(round: Round, context: AuditContext, sha256: str, maker: str, tensors: Sequence[records.Tensor]) -> ModelFile:
+    with _reading(round, context, sha256, maker, is_model=True) as file:
+        return ModelFile(file, tensors).checked()
+
+
+@contextmanager
+def _reading(round: Round, context: AuditContext, sha256: str, maker: str, is_model: bool) -> Iterator[Path]:
+    """Find a file for the replay. An unusable one from a client proves that the server should have excluded it."""
     is_clients = maker != context.task.node_id
     if is_clients:
         what = f"the model of {maker}"
     elif sha256 == round.global_record.record.sha256:
         what = "the global model that opened it"
     else:
-        what = "the server's own model" if tensors else "the server's file of scores"
+        what = "the server's own model" if is_model else "the server's file of scores"
     if (file := context.file(sha256, maker)) is None:
         raise CannotReplay(f"there is no intact copy of {what}")
     try:
-        return read_file(file, tensors)
+        yield file
     except UnusableModel as fault:
         if is_clients:
             raise _WronglyIncluded(f"{maker}, whose model is unusable: {fault}") from None

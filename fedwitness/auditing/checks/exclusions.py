@@ -7,7 +7,7 @@ from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.faults import diverged
 from fedwitness.fl_nodes.history import Round, Signed
 from fedwitness.fl_nodes.round_rules import fault_in_metadata, files_of, largest_file
-from fedwitness.fl_nodes.weights import UnusableModel, load_weights
+from fedwitness.fl_nodes.weights import ModelFile, UnusableModel
 
 from ..context import AuditContext
 from ..findings import Finding, Location
@@ -81,7 +81,7 @@ def _check_file_fault(
             if file is None or file.stat().st_size > largest_file(task):
                 yield at.unchecked("exclusion", client, f"No usable file shows whether {client}'s model was {reason}.")
                 return
-            load_weights(file, tensors)
+            ModelFile(file, tensors).checked()
     except UnusableModel as fault:
         if fault.reason != reason:
             yield _false_exclusion(task, record, reason, f"the file is {fault.reason} instead", at)

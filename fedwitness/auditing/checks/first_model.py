@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.history import Round, Signed
-from fedwitness.fl_nodes.weights import UnusableModel, load_weights
+from fedwitness.fl_nodes.weights import ModelFile, UnusableModel
 
 from ..context import AuditContext
 from ..findings import Finding
@@ -36,7 +36,7 @@ class FirstModelCheck(Check):
             yield at.note("start-from", server, f"{message} To check that, compare their tensors.")
         try:
             if file := context.file(record.sha256, server):
-                load_weights(file, task.model.tensors)
+                ModelFile(file, task.model.tensors).checked()
         except UnusableModel as fault:
             message = f"{server} signed a first model that does not fit its own task: {fault}."
             yield at.proof("unusable-global-model", server, message)

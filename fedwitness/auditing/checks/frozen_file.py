@@ -5,7 +5,7 @@ from typing import Any
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.history import Signed
-from fedwitness.fl_nodes.weights import UnusableModel, load_weights
+from fedwitness.fl_nodes.weights import ModelFile, UnusableModel
 
 from ..context import AuditContext
 from ..files import ModelFiles
@@ -34,7 +34,7 @@ class FrozenFileCheck(Check):
         yield from check_copies(frozen.sha256, frozen.size, server, at, context)
         try:
             if file := context.file(frozen.sha256, server):
-                load_weights(file, frozen.tensors)
+                ModelFile(file, frozen.tensors).checked()
         except UnusableModel as fault:
             message = f"{server} signed a file of frozen tensors that does not fit its own task: {fault}."
             yield at.proof("unusable-global-model", server, message)

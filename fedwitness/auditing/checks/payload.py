@@ -8,12 +8,12 @@ import numpy as np
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.history import Round, Signed
 from fedwitness.fl_nodes.round_rules import payload_tensors
-from fedwitness.fl_nodes.weights import UnusableModel, Weights, load_weights
+from fedwitness.fl_nodes.weights import UnusableModel, Weights, digest_of_weights, load_weights
 
 from ..context import AuditContext
 from ..findings import Finding
 from ..replays import CannotReplay
-from ..rounding import as_doubles, difference, digest_of_weights
+from ..rounding import as_doubles, difference
 from .base import Check, location_of
 
 

@@ -23,7 +23,7 @@ from fedwitness.fl_nodes.defenses.faults import (
 )
 from fedwitness.fl_nodes.defenses.traces import rounding_error, values_moved
 from fedwitness.fl_nodes.history import Round
-from fedwitness.fl_nodes.weights import UnusableModel, Weights, flatten, load_weights, precision_of
+from fedwitness.fl_nodes.weights import ModelFile, UnusableModel, precision_of
 
 from ..context import AuditContext
 from ..findings import Finding, Location
@@ -85,8 +85,7 @@ class UpdatesCheck(Check):
         if context.task.secure or (context.is_inherited(round) and self._localiser.first):
             return ()
         task, load, updates = context.task, partial(_load, context), []
-        model = load(round.global_record.record)
-        origin = flatten(model, task.model.tensors) if model else None
+        origin = model.vector() if (model := load(round.global_record.record)) else None
         rounding = 0.0 if origin is None else rounding_error(task.model.tensors, origin)
 
         def sketch_update(record: records.LocalModel, update: Vector) -> None:
@@ -190,10 +189,10 @@ class UpdatesCheck(Check):
                 self._copied.add(client, update.at, evidence if own.min() <= min(bound, _COPY) else None)
 
 
-def _load(context: AuditContext, record: records.ModelRecord) -> Weights | None:
+def _load(context: AuditContext, record: records.ModelRecord) -> ModelFile | None:
     """Return None for a model that is missing or unusable. Other checks report those."""
     task, file = context.task, context.file(record.sha256, record.node_id)
     if file and record.size <= task.max_model_size and not all(tensor.buffer for tensor in task.model.tensors):
         with suppress(UnusableModel):
-            return load_weights(file, task.model.tensors)
+            return ModelFile(file, task.model.tensors).checked()
     return None

@@ -208,7 +208,7 @@ class Engine(Protocol):
     def evaluate(self, samples: Samples, threads: int = 1, *, all_metrics: bool = False) -> Score:
         """Score the current weights: the loss, the accuracy and the objective's own metric, or else all its metrics.
 
-        Offer more `threads` only for a model that draws no random numbers and changes nothing as it scores.
+        It uses up to `threads` threads, and only where the score cannot depend on their number.
         """
 
     def module(self) -> Any:

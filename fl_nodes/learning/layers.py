@@ -49,8 +49,13 @@ class Halve(nn.MaxPool2d):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if torch.is_grad_enabled() or min(inputs.shape[-2:]) < 2:
             return super().forward(inputs)  # type: ignore[no-any-return]
-        rows = torch.maximum(inputs[..., :-1:2, :], inputs[..., 1::2, :])
-        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
+        return halved(inputs)
+
+
+def halved(images: torch.Tensor) -> torch.Tensor:
+    """Take the maximum of each 2x2 block."""
+    rows = torch.maximum(images[..., :-1:2, :], images[..., 1::2, :])
+    return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
 
 
 class MeanOverImage(nn.Module):

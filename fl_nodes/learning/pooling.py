@@ -46,4 +46,9 @@ def _average(inputs: torch.Tensor, sizes: Sequence[int | None]) -> torch.Tensor:
 def _maximum(inputs: torch.Tensor, size: Any, axes: int) -> torch.Tensor:
     """Pool by maxima. PyTorch finds their places, and `gather` carries the gradient."""
     _, places = getattr(functional, f"adaptive_max_pool{axes}d")(inputs.detach(), size, return_indices=True)
+    return gathered(inputs, places, axes)
+
+
+def gathered(inputs: torch.Tensor, places: torch.Tensor, axes: int) -> torch.Tensor:
+    """Pick the values at the places that a max pooling over the last `axes` has found."""
     return inputs.flatten(-axes).gather(-1, places.flatten(-axes)).reshape(places.shape)

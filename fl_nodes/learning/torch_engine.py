@@ -42,11 +42,8 @@ from .scoring import Scorer, Tally
 from .torch_dp import DpSgdTraining
 from .torch_state import TorchState
 from .torch_steps import Stepper
+from .torch_tuning import LARGEST_CPU_BATCH, tune
 
-# On a CPU, small enough for the activations to stay in its cache.
-_EVALUATION_BATCH = {"cpu": 64, "cuda": 1000}
-# These layers have so few that a small batch would spend its time in Python.
-_DENSE_LAYERS, _DENSE_BATCH = (torch.nn.Sequential, torch.nn.Flatten, torch.nn.Linear, torch.nn.ReLU), 512
 _JUDGED_AT_ONCE = 2**20
 _SAMPLES_IN_A_JOB = 512
 # A prime, so that few models have another axis of this length that could be taken for the batch.
@@ -81,11 +78,10 @@ class TorchEngine:
         if any(map(is_lazy, self._model.state_dict(keep_vars=True).values())):
             self._materialize()
         self.state, self._built = TorchState(self._model, self._setup.may_train_privately), None
-        is_dense = all(type(module) in _DENSE_LAYERS for module in self._model.modules())
-        usual = max(_EVALUATION_BATCH[self._device], _DENSE_BATCH * is_dense)
-        self._evaluation_batch = self._scorer.batch_size(usual)
         tensors, weights = self.state.describe(), self.get_parameters()
         self._detect_formats(weights, tensors)
+        self.set_parameters(weights)
+        self._tune(max(values.nbytes for values in weights.values()) if weights else 0)
         self.set_parameters(weights)
         with self._evaluating():
             self._scorer.check_before_training(self._predict)
@@ -122,17 +118,22 @@ class TorchEngine:
         augment = self._setup.augmenter(settings)
         seed_libraries(rng)
         self._model.train()
-        inputs, targets = self._data.inputs(samples), self._objective.encode(samples.y, self._data)
-        all_x, all_y = self._tensor(inputs), torch.from_numpy(targets).to(self._device)
+        targets = self._objective.encode(samples.y, self._data)
+        all_y = torch.from_numpy(targets).to(self._device)
+        # A few steps on much data need only their own samples scaled.
+        is_whole = settings.step_count(len(samples)) * settings.batch_size >= len(samples) and not settings.augment
+        all_x = self._inputs(samples) if is_whole else None
         stepper = Stepper(self.state.trained_parameters(), settings, correction)
         first_scored, tally = settings.first_scored_step(len(samples)), _BufferedTally(self._objective)
         for number, batch in enumerate(settings.batches(len(samples), rng)):
             try:
-                places = torch.from_numpy(batch)
-                # Copied into PyTorch's aligned memory, since the last bits of a product may depend on alignment.
-                x = self._tensor(augment(inputs[batch], rng)).clone() if settings.augment else all_x[places]
-                with self._training_pass(len(batch)):
-                    value, outputs = self._loss(x, all_y[places], self._training_format, loss)
+                places = torch.from_numpy(batch).to(self._device)
+                if all_x is not None:
+                    x = all_x.index_select(0, places)
+                else:  # Copied into PyTorch's aligned memory, since the last bits of a product may depend on alignment.
+                    x = self._tensor(augment(self._data.inputs(samples[batch]), rng)).clone()
+                with self._training_pass(len(batch)), nullcontext() if loss else self._tuning.pooling(is_training=True):
+                    value, outputs = self._loss(x, all_y.index_select(0, places), self._training_format, loss)
                 stepper.descend(value)
             except Exception as error:
                 raise _failure(in_training(len(batch)), error) from error
@@ -212,6 +213,7 @@ class TorchEngine:
         return means
 
     def evaluate(self, samples: Samples, threads: int = 1, *, all_metrics: bool = False) -> Score:
+        threads = threads if self._scores_side_by_side else 1
         with self._evaluating():
             return self._scorer.score(samples, partial(self._predict, threads=threads), all_metrics)
 
@@ -242,7 +244,9 @@ class TorchEngine:
         with torch.no_grad(), blaming_the_model("in evaluation"):
             for batch in (samples[start : start + size] for start in range(0, len(samples), size)):
                 inputs = self._tensor(never_alone(self._data.inputs(batch)))
-                outputs.append(self._logits(inputs, self._evaluation_format).detach().cpu().numpy()[: len(batch)])
+                with self._tuning.pooling(is_training=False):
+                    logits = self._logits(inputs, self._evaluation_format)
+                outputs.append(logits.detach().cpu().numpy()[: len(batch)])
         return outputs
 
     def _loss(
@@ -306,6 +310,19 @@ class TorchEngine:
         with pooling or nullcontext():
             self._training_format = detect(self._setup.probe_size, is_training=True)
         self._pooling = pooling if pooling and pooling.was_needed else None  # It slows every operation a little.
+
+    def _tune(self, largest_weight: int) -> None:
+        rows = np.random.default_rng(0).integers(len(self._data.train), size=LARGEST_CPU_BATCH)
+
+        def forward(size: int, is_training: bool) -> torch.Tensor:
+            (self._model.train if is_training else self._model.eval)()
+            form = self._training_format if is_training else self._evaluation_format
+            return self._logits(self._inputs(self._data.train[rows[:size]]), form)
+
+        with self._evaluating():
+            self._tuning = tune(forward, largest_weight, self._setup.probe_size, self._device)
+        self._evaluation_batch = self._scorer.batch_size(self._tuning.scoring_batch)
+        self._scores_side_by_side = self.state.only_reads_to_score and not self._tuning.draws_numbers
 
     def _run(self, inputs: torch.Tensor, is_training: bool) -> Any:
         (self._model.train if is_training else self._model.eval)()

@@ -37,6 +37,11 @@ class TorchState:
             raise UnfitModel(f"each client needs its own copy of it, and copy.deepcopy fails: {error}") from None
         self._is_all_weights = _is_all_weights(self.module)
 
+    @property
+    def only_reads_to_score(self) -> bool:
+        """Whether the module is known to change nothing in evaluation mode. An embedding's `max_norm` does."""
+        return self._is_all_weights and all(getattr(layer, "max_norm", None) is None for layer in self.module.modules())
+
     def describe(self) -> list[Tensor]:
         """Describe the tensors. A registered buffer is never frozen, since any step may change it."""
         parameters, tensors = dict(self.module.named_parameters(remove_duplicate=False)), []

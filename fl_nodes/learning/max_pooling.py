@@ -27,7 +27,7 @@ class FastMaxPooling(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (func is functional.max_pool2d or func is torch.max_pool2d) and not torch.compiler.is_compiling():
+        if func is functional.max_pool2d or func is torch.max_pool2d:
             window = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
             if (pooled := _pooled(window.pop("input"), window)) is not None:
                 self.was_needed = True

@@ -37,7 +37,8 @@ class Stepper:
     def descend(self, loss: torch.Tensor) -> None:
         """Take one step down a batch's loss."""
         values = list(self._parameters.values())
-        if self._optimizer is None:
+        # A copied TorchScript module's parameters are no leaves, so `backward` would give them no gradient.
+        if self._optimizer is None or not all(value.is_leaf for value in values):
             self.apply(torch.autograd.grad(loss, values, allow_unused=True))
             return
         for value in values:

@@ -1,5 +1,6 @@
 """Finds the fastest way to run a PyTorch model that gives the same results, from a few passes and never by a clock."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -79,24 +80,26 @@ def _pools_alike(forward: Forward, size: int, is_training: bool) -> bool:
 
 def _tried(forward: Forward, size: int, is_training: bool) -> torch.Tensor | None:
     """Return the logits, or None if the model cannot run in this way. It has run in the usual way already."""
+    # What `torch.compile` made of a model must stay as it is. Only a process that may have used it pays for the import.
+    may_be_compiled = "torch._dynamo" in sys.modules
+    stance = torch.compiler.set_stance("fail_on_recompile") if may_be_compiled else nullcontext()
     try:
-        with torch.set_grad_enabled(is_training):
+        with stance, torch.set_grad_enabled(is_training):
             return forward(size, is_training).detach()
     except Exception:
         return None
 
 
 class _LargestResult(TorchFunctionMode):
-    """While entered, notes the size of the largest tensor that an operation gives. It stays 0 for compiled code."""
+    """While entered, notes the size of the largest tensor that an operation gives. It stays 0 for TorchScript."""
 
     bytes = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling():
-            # One of its argument's size is the input or a weight in another form, or has been counted.
-            known = args[0].numel() if args and isinstance(args[0], torch.Tensor) else None
-            for part in result if isinstance(result, tuple) else [result]:
-                if isinstance(part, torch.Tensor) and part.numel() != known:
-                    self.bytes = max(self.bytes, part.numel() * part.element_size())
+        # One of its argument's size is the input or a weight in another form, or has been counted.
+        known = args[0].numel() if args and isinstance(args[0], torch.Tensor) else None
+        for part in result if isinstance(result, tuple) else [result]:
+            if isinstance(part, torch.Tensor) and part.numel() != known:
+                self.bytes = max(self.bytes, part.numel() * part.element_size())
         return result

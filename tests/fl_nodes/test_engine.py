@@ -87,6 +87,18 @@ def test_more_threads_give_every_built_in_model_the_same_score(data, name):
     assert engine.evaluate(samples, threads=2) == engine.evaluate(samples)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_model_trains_with_adam_as_the_module_does(data):
+    def trained(build):
+        engine = engine_for(build, data)
+        engine.train(data.train[:16], Hyperparameters(1, 8, 0.01, "adam"), np.random.default_rng(0))
+        return engine.get_parameters()["3.weight"]
+
+    np.testing.assert_allclose(
+        trained(lambda: torch.jit.script(textbook("mlp"))), trained(lambda: textbook("mlp")), atol=1e-5
+    )
+
+
 def test_a_model_of_nans_is_never_right(data):
     engine = engine_for(lambda: textbook("mlp"), data)
     engine.set_parameters({key: value * np.nan for key, value in engine.get_parameters().items()})

@@ -26,6 +26,8 @@ _STYLE: Any = {
     "text.usetex": False,
     "svg.fonttype": "none",
     "svg.hashsalt": "fedwitness",
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -64,7 +66,7 @@ class Plot:
     def render(self, kind: str) -> bytes:
         """Return the plot as a file of the kind `svg` or `png`."""
         with _ONE_AT_A_TIME, matplotlib.rc_context(_STYLE):
-            figure, file = Figure(layout="none"), io.BytesIO()
+            figure, file = Figure(), io.BytesIO()
             FigureCanvasSVG(figure)
             handles = self.draw(axes := figure.add_subplot())
             labels = [_short(handle.get_label(), _LABEL) + self.note(n) for n, handle in enumerate(handles)]

@@ -20,11 +20,11 @@ class BlocksVerifiedOnce:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self.clear()
+        self._blocks: list[VerifiedBlock] = []
+        self._damage: BrokenChain | None = None
 
     def __iter__(self) -> Iterator[VerifiedBlock]:
-        if self._blocks is None:
-            self._blocks = []
+        if not (self._blocks or self._damage):
             try:
                 for block in verified_blocks(self._folder):
                     self._blocks.append(block)
@@ -35,8 +35,7 @@ class BlocksVerifiedOnce:
             raise self._damage
 
     def clear(self) -> None:
-        self._blocks: list[VerifiedBlock] | None = None
-        self._damage: BrokenChain | None = None
+        self._blocks, self._damage = [], None
 
 
 def require_resumable(folder: RunFolder) -> None:

@@ -117,7 +117,7 @@ class _Pickler(pickle.Pickler):
             return None
         dense = value if value.flags.forc else value.copy("K")
         offset = self._arrays.seek(-self._arrays.tell() % _ALIGNMENT, os.SEEK_CUR)
-        self._arrays.write(dense.ravel("K").view(np.uint8))
+        self._arrays.write(dense.ravel("K").view(np.uint8).data)
         return dense.shape, dense.dtype, offset, dense.strides, value.flags.writeable
 
 

@@ -5,6 +5,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
+from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -18,6 +19,7 @@ def run_here(jobs: list[Job], folder: Path, lock: int) -> Iterator[tuple[Job, st
     They hold `lock` too, so no second sweep starts while one of them is still running.
     """
     at_once = max(1, cores() // max(job.scenario["workers"] for job in jobs))
+    with_report = any(job.scenario["report"] for job in jobs)
     running: dict[JobProcess, Job] = {}
 
     def ended(most_left: int) -> Iterator[tuple[Job, str | None]]:
@@ -28,7 +30,9 @@ def run_here(jobs: list[Job], folder: Path, lock: int) -> Iterator[tuple[Job, st
             yield running.pop(process), error
 
     with ExitStack() as stack:
-        server = stack.enter_context(job_server(with_report=any(job.scenario["report"] for job in jobs)))
+        server = stack.enter_context(job_server(with_report=with_report))
+        if with_report:
+            import_module("fedwitness.reporting.sweep_page")  # Now, while a core is idle.
         stack.callback(lambda: [process.wait() for process in running])
         lifeline, held = os.pipe()
         for end in lifeline, held:

@@ -95,7 +95,7 @@ class AttackedServer(Server):
             results = results.without(self._coordinator.never_asked)
             self._strategy.samples = results.samples
             return super().close_round(current, results)
-        censored = self._censored(current.record.round_id, self._base_of(current), results.samples)
+        censored = self._censored(current.record.round_id, self._read(current.record.sha256), results.samples)
         # A repair's results come from the ledger, and lack those already.
         return super().close_round(current, current.results or results.without(censored))
 

@@ -152,7 +152,7 @@ class Server:
             account["skipped"] = "by-rule" if outcome.weights is None else None
             account["root_sha256"] = outcome.root_model and node.store.save(outcome.root_model).sha256
             account["scores_sha256"] = node.store.save(scores_file(outcome.scores)).sha256 if outcome.scores else None
-        weights, results = outcome.weights or self._base_of(current), results.without(outcome.excluded)
+        weights, results = outcome.weights or self._read(current.record.sha256), results.without(outcome.excluded)
         node.open_round(record.round_id + 1)
         stored, included = node.store.save(weights), self._strategy.candidates(results.local_models, node.store.load)
         self._strategy.observe(record.round_id, weights, included, results.excluded, self._evaluator)
@@ -173,7 +173,7 @@ class Server:
 
     def _aggregate(self, current: OpenRound, results: RoundResults) -> Outcome:
         emit, strategy, record, started = self.node.emit, self._strategy, current.record, time.monotonic()
-        base = self._base_of(current)
+        base = self._read(current.record.sha256)
         if self.task.secure:
             candidates = strategy.group_candidates(results.sums, base)
         else:
@@ -315,9 +315,9 @@ class Server:
     def _load(self, record: records.GlobalModel) -> Weights:
         return self.node.store.load(record.sha256, record.node_id, self.task.model.tensors)
 
-    def _base_of(self, current: OpenRound) -> Weights:
-        """Read the model that opened a round. It is not checked, since an attack may have made it unusable."""
-        return ModelFile(self.node.store.path(current.record.sha256), self.task.model.tensors).weights()
+    def _read(self, sha256: str) -> Weights:
+        """Read a global model that this server has made. It is not checked, since an attack may have ruined it."""
+        return ModelFile(self.node.store.path(sha256), self.task.model.tensors).weights()
 
     def _stop_reason(self, measured: Callable[[], Measurement]) -> Literal["accuracy", "score"] | None:
         """Return the stop rule that the model meets, if any. Only a task that has one waits for the score."""

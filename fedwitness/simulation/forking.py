@@ -75,7 +75,7 @@ def describe_failure(who: str, error: Exception) -> ProcessFailed:
 
 def _await_end(processes: Sequence[BaseProcess], roles: Roles, emit: Emit) -> ProcessFailed | None:
     """Wait until the run is complete, or return the failure that ends it sooner."""
-    running, (gateway, _, server, *_) = list(processes), processes
+    running, (gateway, server, *_) = list(processes), processes
     started = time.monotonic()
     while gateway in running:
         if server not in running:

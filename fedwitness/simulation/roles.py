@@ -110,8 +110,11 @@ class Roles:
 
         ends = Ends(SERVER, frozenset(scenario.client_ids), frozenset(gateway_names(ledger)))
         self._interception = Interception(experiment, network, ends, ModelStore(folder.nodes, SERVER), emit)
-        interceptor = Role("the interceptor", "network", network.listeners, self._run_interceptor)
-        self.all = [self.gateway, interceptor, server, *self.workers, *colluders]
+        self._has_router = scenario.network.interceptor == "packets"
+        has_taps = bool(experiment.campaigns_with(TRAFFIC_HOOKS))
+        self.all = [self.gateway, server, *self.workers, *colluders]
+        if has_taps or self._has_router:
+            self.all.append(Role("the interceptor", "network", network.listeners, self._run_interceptor))
         self.heartbeats = Heartbeats(len(self.all), self._longest_harmless_pause())
         self.watchdog.expect([role.side for role in self.all])
         rendezvous = Rendezvous(scenario.client_ids, count)
@@ -120,7 +123,6 @@ class Roles:
             bool(experiment.campaigns_with(("attack_phase_reply",))),
         )
         self._supervisor = Supervisor(self.heartbeats, self.watchdog, rendezvous, timeout, expects_silence)
-        has_taps = bool(experiment.campaigns_with(TRAFFIC_HOOKS))
         self._connector = Connector(scenario, ledger, network, self.heartbeats, count, has_taps, emit)
 
     def _load_balancer(self, members: list[str], workers: int) -> LoadBalancer:
@@ -219,7 +221,7 @@ class Roles:
             self._collusion,
             experiment.noise_seed,
         )
-        runtime = SupervisedClients(self._supervisor, self._emit)
+        runtime = SupervisedClients(self._supervisor, self._emit, shares_reads=not self._can_tell_readers_apart())
 
         def make_client(node_id: str) -> Client:
             node = self._connector.node(
@@ -234,6 +236,12 @@ class Roles:
 
         self._connector.serve(listener, {node_id: client.holder for node_id, client in clients.items()})
         run_clients(clients, gateway, partial(self._supervisor.rendezvous.await_start, number), assign)
+
+    def _can_tell_readers_apart(self) -> bool:
+        """Whether an attack, a slow link or a capture could make anything of a client's own reads of the ledger."""
+        experiment = self._experiment
+        on_links = any(campaign.direction == "ledger" for campaign in experiment.campaigns)
+        return on_links or bool(experiment.campaigns_with(GATEWAY_HOOKS)) or self._has_router
 
     def _process_gateway(self, client: str | None = None) -> GatewayClient:
         """Connect a whole process, under the identity of a client that is a member of the task."""

@@ -101,8 +101,9 @@ class SupervisedServer(_Supervised, ServerRuntime):
 
 
 class SupervisedClients(_Supervised, ClientRuntime):
-    def __init__(self, supervisor: Supervisor, emit: Emit) -> None:
+    def __init__(self, supervisor: Supervisor, emit: Emit, shares_reads: bool) -> None:
         super().__init__(supervisor)
+        self.shares_reads = shares_reads
         self.download_seconds = supervisor.round_timeout
         self._emit = emit
 

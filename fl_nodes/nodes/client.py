@@ -89,6 +89,12 @@ class Client:
                 return self._accept(signed, is_open)
         return None
 
+    def accept(self, signed: Signed[records.GlobalModel], is_open: Callable[[], bool]) -> Assignment | None:
+        """Do as `prepare` does, with the global record that the client's process has read."""
+        with self._unless_unreachable(signed.record.round_id):
+            return self._accept(signed, is_open)
+        return None
+
     def train(self, assignment: Assignment) -> Draft | Future[Draft]:
         """Train on the local data. The result may be a future, which the worker awaits without blocking."""
         started = time.monotonic()

@@ -60,6 +60,8 @@ class ClientRuntime(Runtime):
 
     #: A client that takes longer to get the global model sits the round out, however long that stays open.
     download_seconds = math.inf
+    #: Whether its clients take a round's global record from the process's own poll, and do not ask for it again.
+    shares_reads = True
 
     def accepts_peer(self, public_key: str) -> bool:
         """Whether its clients may share a secure sum with the holder of this key."""

@@ -182,13 +182,15 @@ class TaskView:
         query = MetadataQuery(task_id=self.task_id, round_id=round_id, node_id=gateway.signer.node_id)
         return any(not isinstance(found.record, records.MaskKey) for found in self._search(gateway, query)[0])
 
-    def await_newest_global_record(self, gateway: GatewayClient, after_block: int) -> tuple[records.GlobalModel, int]:
+    def await_newest_global_record(
+        self, gateway: GatewayClient, after_block: int
+    ) -> tuple[Signed[records.GlobalModel], int]:
         """Wait for a global record past `after_block`. Also returns the block to go on from."""
         query = MetadataQuery(task_id=self.task_id, role="global")
         while True:
             found, after_block = self._search(gateway, query, wait=POLL_SECONDS, after_block=after_block)
             if found:
-                return self._from_owner(found[-1], records.GlobalModel), after_block
+                return self._as_global(found[-1]), after_block
 
     def answers(
         self, gateway: GatewayClient, round_id: int, after_block: int, seconds: float
@@ -210,7 +212,10 @@ class TaskView:
     ) -> Signed[records.GlobalModel] | None:
         query = MetadataQuery(task_id=self.task_id, round_id=round_id, role="global")
         found, _ = self._search(gateway, query, wait=wait)
-        return Signed(self._from_owner(found[0], records.GlobalModel), 0, found[0].tx_id) if found else None
+        return self._as_global(found[0]) if found else None
+
+    def _as_global(self, transaction: Transaction) -> Signed[records.GlobalModel]:
+        return Signed(self._from_owner(transaction, records.GlobalModel), 0, transaction.tx_id)
 
     def _pinned(self, transaction: Transaction) -> Signed[Any]:
         if transaction.signer.public_key != self.roster.pinned_keys.get(transaction.record.node_id):

@@ -14,13 +14,14 @@ from fedwitness.ledger_gateway.client import GatewayClient
 
 from ..events import AdmissionNoticed, ExclusionNoticed
 from ..exchange.transfers import Transfers
+from ..history import Signed
 from .client import Client
 from .secure_client import RoundFollower
 from .steps import Abandoned, Step
 from .task_view import ForgedRecord
 from .trainer import Assignment, Draft
 
-# Downloads run at most this far ahead of training, since each holds a model in memory.
+# Downloads run at most this far ahead of training, so that they do not hold up the first of it.
 _READY_AHEAD = 4
 
 # a cohort -> those of it that this process trains
@@ -61,6 +62,7 @@ class _Worker:
             if isinstance(item, BaseException):
                 raise item
             item()
+            del item  # It may hold a model.
         return item
 
     def _train(self, client: Client, assignment: Assignment) -> None:
@@ -109,7 +111,8 @@ class _Worker:
         # One long poll wakes the whole process, so idle clients cost nothing.
         anyone = next(iter(self._clients.values()))
         while True:
-            global_record, block = anyone.view.await_newest_global_record(self._gateway, block)
+            signed, block = anyone.view.await_newest_global_record(self._gateway, block)
+            global_record = signed.record
             # A dishonest gateway could show a round again, or one past the last.
             if global_record.round_id < max(first_round, self._open_round + 1):
                 continue
@@ -136,16 +139,21 @@ class _Worker:
             if (drawn := self._assign(global_record.cohort)) and anyone.view.task.secure:
                 self._follower = RoundFollower(anyone.view, self._gateway, global_record, self._send)
                 self._in_background(self._follower.run)
-            self._in_background(partial(self._download, drawn, global_record))
+            self._in_background(partial(self._download, drawn, signed))
 
-    def _download(self, drawn: list[Client], global_record: GlobalModel) -> None:
+    def _download(self, drawn: list[Client], signed: Signed[GlobalModel]) -> None:
+        global_record = signed.record
+
         def is_open() -> bool:
             return global_record.round_id == self._open_round
 
         def prepare(client: Client) -> tuple[Client, Assignment | None] | None:
-            started = time.monotonic()
-            assignment = client.prepare(global_record.round_id, is_open)
-            runtime = client.node.runtime
+            started, runtime = time.monotonic(), client.node.runtime
+            # Another gateway may not have the round yet.
+            if runtime.shares_reads and client.node.gateway.gateway == self._gateway.gateway:
+                assignment = client.accept(signed, is_open)
+            else:
+                assignment = client.prepare(global_record.round_id, is_open)
             is_late = time.monotonic() - started > runtime.download_seconds and runtime.is_timeout_final(started)
             return None if is_late else (client, assignment)
 

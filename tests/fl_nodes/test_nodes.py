@@ -115,7 +115,8 @@ def counts(played, role):
 
 
 def test_a_task_runs_and_audits_with_no_socket(tmp_path, monkeypatch):
-    monkeypatch.setattr(socket, "socket", None)
+    for way_in in "connect", "bind":
+        monkeypatch.setattr(socket.socket, way_in, None)
     played = play(tmp_path)
     losses, report = [one.loss for one in played.rounds], played.audit()
     assert len(losses) == 3 and losses == sorted(losses, reverse=True)

@@ -38,7 +38,7 @@ from ..scenarios.secure_checks import check_model_size, secure_terms
 from ..settings.groups import PlugIn
 from .campaigns import campaign_of
 from .data import blamed_on, load_with_digest, share_data
-from .learner import Learner, is_fork_safe
+from .learner import TORCH_ENGINE, Learner, is_fork_safe
 from .start_from import read_source
 from .training import check_noisy_steps, declared_objective, objective_of
 
@@ -63,7 +63,7 @@ class Experiment:
             # Importing torch is as slow as unpacking the data, so they go side by side.
             loading = background.submit(load, scenario.data, emit, targets) if is_built_in else None
             if is_fork_safe(scenario):
-                import_module("fedwitness.fl_nodes.learning.torch_engine")
+                import_module(TORCH_ENGINE)
             self._seed("data")
             self.data, self.data_sha256 = loading.result() if loading else load(scenario.data, emit, targets)
         if source := read_source(scenario, begun):

@@ -1,6 +1,5 @@
 """Builds and checks a scenario's model, describes it for the task, and starts an engine in each process."""
 
-import hashlib
 import inspect
 import math
 import multiprocessing
@@ -10,12 +9,14 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.refusal import Refusal, parse
 from fedwitness.fl_nodes.data.samples import DataSet
+from fedwitness.fl_nodes.file_format import file_pieces
 from fedwitness.fl_nodes.learning.engine import Engine, UnfitModel
 from fedwitness.fl_nodes.learning.engines import start_engine
 from fedwitness.fl_nodes.learning.own_engine import OwnEngine
@@ -25,11 +26,11 @@ from fedwitness.fl_nodes.nodes.steps import LEAST_LIMIT
 from fedwitness.fl_nodes.randomness import derive
 from fedwitness.fl_nodes.weights import (
     Weights,
+    digest_of_weights,
     first_non_finite,
     load_weights,
     size_limit,
     values_digest,
-    weights_to_bytes,
     with_tied,
 )
 from fedwitness.network.consortium import SERVER
@@ -42,13 +43,17 @@ from ..scenarios.schema import Scenario
 from .start_from import Source
 from .training import engine_options, hyperparameters_of, require_training
 
+TORCH_ENGINE = "fedwitness.fl_nodes.learning.torch_engine"
+
 
 @dataclass(frozen=True)
 class _Description:
     spec: records.ModelSpec
     #: The first values of all tensors, frozen ones included.
     weights: Weights
-    start_from: records.StartFrom | None = None
+    start_from: records.StartFrom | None
+    #: The module of its engine's class.
+    engine_module: str
 
 
 # The arguments of a `BadSetting`, which itself does not survive pickling.
@@ -87,6 +92,8 @@ class Learner:
         described = self._describe() if is_fork_safe(scenario) or not will_fork else self._describe_in_a_fork()
         if isinstance(described, tuple):
             raise BadSetting(*described)
+        if described.engine_module == TORCH_ENGINE:
+            import_module(TORCH_ENGINE)  # Once, for all the processes that fork from here.
         self.spec, self._weights, self.start_from = described.spec, described.weights, described.start_from
         self._engines: list[tuple[records.ModelSpec, Engine]] = []
 
@@ -108,10 +115,10 @@ class Learner:
                 return engine
         whole = self._started[0]
         frozen = self._frozen_values(spec.frozen, frozen_file) if spec.frozen else {}
-        whole.set_parameters(with_tied(self.first_model(spec) | frozen, spec.tied))
+        whole.set_parameters(with_tied(self._first_tensors(spec) | frozen, spec.tied))
         if frozen:
             # The engine's own arrays, which it knows again without comparing them. It also frees `frozen`.
-            frozen = {name: values for name, values in whole.get_parameters().items() if name in frozen}
+            frozen = {name: values for name, values in whole.view_parameters().items() if name in frozen}
         engine = cast(Engine, TaskEngine(whole, frozen, spec.tied))
         self._engines.append((spec, engine))
         return engine
@@ -126,14 +133,17 @@ class Learner:
 
     def first_model(self, spec: records.ModelSpec) -> Weights:
         """Return the first global model of a task whose `spec` fits."""
-        whole = with_tied(self._weights, self.spec.tied)
-        return {tensor.name: whole[tensor.name].copy() for tensor in spec.tensors}
+        return {name: values.copy() for name, values in self._first_tensors(spec).items()}
 
     def whole_model(
         self, spec: records.ModelSpec, weights: Weights, frozen_file: Callable[[records.FrozenFile], Path] | None = None
     ) -> Weights:
         """Add the task's frozen tensors and tied names to a round's `weights`. `frozen_file` is as in `engine_for`."""
         return cast(TaskEngine, self.engine_for(spec, frozen_file)).whole_model(weights)
+
+    def _first_tensors(self, spec: records.ModelSpec) -> Weights:
+        whole = with_tied(self._weights, self.spec.tied)
+        return {tensor.name: whole[tensor.name] for tensor in spec.tensors}
 
     def _frozen_values(self, file: records.FrozenFile, fetch: Callable[[records.FrozenFile], Path] | None) -> Weights:
         # A builder with a generator of its own draws other values in each process, and the task pins the first.
@@ -198,7 +208,8 @@ class Learner:
             layout = _layout([tensor for tensor in tensors if tensor.name in weights], weights)
             spec = parse(records.ModelSpec, {"name": name, "tied": tied, **layout, **scaling})
             first = {tensor.name: weights[tensor.name] for tensor in spec.tensors}
-            return _Description(spec, weights, self._source.declaration(first) if self._source else None)
+            declared = self._source.declaration(first) if self._source else None
+            return _Description(spec, weights, declared, type(engine).__module__)
         except BadSetting as error:
             return error.key, error.problem
         except (UnfitModel, Refusal) as error:
@@ -246,8 +257,9 @@ def _layout(tensors: list[records.Tensor], weights: Weights) -> dict[str, Any]:
             raise UnfitModel(f"its {kind} part is larger than {records.MAX_MODEL_BYTES} bytes")
     if not frozen:
         return {"tensors": moving}
-    content = weights_to_bytes({tensor.name: weights[tensor.name] for tensor in frozen})
-    file = {"sha256": hashlib.sha256(content).hexdigest(), "size": len(content), "tensors": frozen}
+    content = {tensor.name: weights[tensor.name] for tensor in frozen}
+    size = sum(piece.nbytes for piece in file_pieces(content))
+    file = {"sha256": digest_of_weights(content), "size": size, "tensors": frozen}
     return {"tensors": moving, "frozen": file}
 
 

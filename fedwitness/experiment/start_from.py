@@ -1,6 +1,5 @@
 """Reads the model that `start_from` names, checks its weights, and encodes the data as that model expects."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,11 +17,11 @@ from fedwitness.fl_nodes.exchange.store import file_digest
 from fedwitness.fl_nodes.learning.validation import have_same_bytes
 from fedwitness.fl_nodes.weights import (
     Weights,
+    digest_of_weights,
     first_non_finite,
     is_float,
     numpy_dtype,
     weights_from_bytes,
-    weights_to_bytes,
 )
 
 from ..errors import BadSetting, FedwitnessError, InputError
@@ -88,7 +87,7 @@ class Source:
 
     def declaration(self, first_model: Weights) -> records.StartFrom:
         """Return what a task says of this source. `first_model` holds the tensors of a round's file."""
-        first = hashlib.sha256(weights_to_bytes(first_model)).hexdigest()
+        first = digest_of_weights(first_model)
         return self.declared or records.StartFrom(name=self.name, sha256=self.sha256, first_model_sha256=first)
 
 

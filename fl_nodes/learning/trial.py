@@ -34,7 +34,7 @@ def run_trial(
         nonlocal tensors
         engine.set_parameters(start)
         engine.train(spread(samples, size), replace(settings, epochs=steps, steps=None), rng)
-        require_layout(trained := engine.get_parameters(), tensors)
+        require_layout(trained := engine.view_parameters(), tensors)
         tensors = [_corrected(tensor, base, trained) for tensor in tensors]
 
     train(base, largest, steps=2)  # A model that keeps a graph from step to step fails only in the second.

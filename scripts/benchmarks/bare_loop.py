@@ -13,22 +13,23 @@ import torch
 from peer_training import Learner
 from plan import Plan, Results, Turn
 
-WORKERS = len(os.sched_getaffinity(0))
 FORK = multiprocessing.get_context("fork")
+# Of the server's test set: enough for the workers to end together.
+_PIECES = 32
 
 
 class Loop:
     """The workers take jobs from one queue: a round's clients, and then pieces of the score of its global model."""
 
-    def __init__(self, plan: Plan, results: Results) -> None:
-        self._plan, self._results, self._learner = plan, results, Learner(plan)
+    def __init__(self, plan: Plan, results: Results, workers: int) -> None:
+        self._plan, self._results, self._workers, self._learner = plan, results, workers, Learner(plan)
         size, self._is_median = sum(values.numel() for values in self._learner.weights), plan.aggregator == "median"
         # A row is one client's model under the median, and else the weighted sum of one worker's models.
-        self._rows = _shared(len(plan.rounds[0]) if self._is_median else WORKERS, size)
-        self._model, self._scores = _shared(1, size)[0], _shared(WORKERS, 2)
+        self._rows = _shared(len(plan.rounds[0]) if self._is_median else workers, size)
+        self._model, self._scores = _shared(1, size)[0], _shared(workers, 2)
         self._global, self._row_tensors = self._tensors(self._model), list(map(self._tensors, self._rows))
         torch._foreach_copy_(self._global, self._learner.weights)
-        self._next_job, self._barrier = FORK.Value("i", 0), FORK.Barrier(WORKERS)
+        self._next_job, self._barrier = FORK.Value("i", 0), FORK.Barrier(workers)
 
     def work(self, worker: int) -> None:
         # One more pass scores the last model.
@@ -45,7 +46,7 @@ class Loop:
 
     def _do_jobs(self, worker: int, round_id: int, turns: list[Turn]) -> None:
         learner, total, scores = self._learner, sum(turn.samples for turn in turns), []
-        step, is_loaded = learner.scoring_batch, False
+        step, is_loaded = learner.scoring_batch * max(1, learner.test_size // learner.scoring_batch // _PIECES), False
         pieces = [slice(start, start + step) for start in range(0, learner.test_size, step)] if round_id > 1 else []
         self._scores[worker] = 0
         if not self._is_median:
@@ -79,7 +80,7 @@ class Loop:
             self._barrier.wait()
 
     def _aggregate(self, worker: int) -> None:
-        rows, model = self._rows.tensor_split(WORKERS, 1)[worker], self._model.tensor_split(WORKERS)[worker]
+        rows, model = self._rows.tensor_split(self._workers, 1)[worker], self._model.tensor_split(self._workers)[worker]
         if self._is_median:
             torch.quantile(rows, 0.5, 0, out=model)
         else:
@@ -97,10 +98,10 @@ def _shared(rows: int, columns: int) -> torch.Tensor:
 
 
 def main(plan_folder: str, results_folder: str) -> None:
-    plan = Plan.read(plan_folder)
-    loop = Loop(plan, Results(Path(results_folder), len(plan.rounds)))
+    plan, workers = Plan.read(plan_folder), len(os.sched_getaffinity(0))
+    loop = Loop(plan, Results(Path(results_folder), len(plan.rounds)), workers)
     gc.freeze()
-    running = [FORK.Process(target=loop.work, args=(worker,), daemon=True) for worker in range(WORKERS)]
+    running = [FORK.Process(target=loop.work, args=(worker,), daemon=True) for worker in range(workers)]
     for process in running:
         process.start()
     while running:

@@ -13,7 +13,7 @@ Settings = dict[str, Any]
 #: The data set that each workload reads.
 DATA_SETS = dict.fromkeys(["mlp", "cnn", "crowd", "wide"], "fashion-mnist") | {"resnet": "cifar10", "lora": "dbpedia"}
 #: The workloads whose training amplifies a difference in the last bits, by up to 100,000 times within a run.
-CHAOTIC = {"cnn", "resnet", "lora"}
+CHAOTIC = {"cnn", "resnet"}
 
 
 def scenario(name: str, path: str) -> Settings:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedwitness.chaincode.records import Targets
 
+from .scaling import channel_mean_and_deviation, mean_and_deviation, scaled
 from .targets import DESCRIPTIONS, MAX_CLASSES, MAX_TOKENS, OBJECTIVES, REGRESSION_HINT, UNSCORED, checked, likely_kind
 
 _NOT_GIVEN = cast(Targets, None)
@@ -149,12 +150,12 @@ class DataSet:
         if self.vocabulary or self.train.x.ndim > 4 or not self.is_unscaled:
             raise ValueError("only rows, sensor windows and images that have no scaling yet can be standardised")
         make = {2: table_set, 3: sensor_set, 4: image_set}[self.train.x.ndim]
-        scaled = make(self.train, self.test, self.classes, self.targets)
+        made = make(self.train, self.test, self.classes, self.targets)
         return replace(
             self,
-            train=Samples(scaled.train.x, self.train.y, self.train.groups),
-            test=Samples(scaled.test.x, self.test.y, self.test.groups),
-            **{name: getattr(scaled, name) for name in ("mean", "std", "feature_mean", "feature_std")},
+            train=Samples(made.train.x, self.train.y, self.train.groups),
+            test=Samples(made.test.x, self.test.y, self.test.groups),
+            **{name: getattr(made, name) for name in ("mean", "std", "feature_mean", "feature_std")},
         )
 
     @property
@@ -224,13 +225,7 @@ class DataSet:
 
 def image_set(train: Samples, test: Samples, classes: int, targets: Targets = "classes") -> DataSet:
     """Make a data set of images, standardised by each channel's mean and deviation over the training images."""
-    means, squares = np.zeros((2, train.x.shape[1]))
-    for start in range(0, len(train), 1000):
-        pixels = train.x[start : start + 1000].astype(np.float64)
-        means += pixels.mean(axis=(2, 3)).sum(axis=0) / len(train)
-        squares += np.square(pixels).mean(axis=(2, 3)).sum(axis=0) / len(train)
-    deviations = np.sqrt(np.maximum(squares - means**2, 0))
-    std = np.where(deviations > 0, deviations, 1)
+    means, std = channel_mean_and_deviation(train.x)
     return DataSet(train, test, classes, means.tolist(), std.tolist(), targets=targets)
 
 
@@ -244,22 +239,9 @@ def sensor_set(train: Samples, test: Samples, classes: int, targets: Targets = "
     return _standardised(train, test, classes, targets, train.x.reshape(-1, train.x.shape[-1]))
 
 
-def mean_and_deviation(rows: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Return each column's mean and standard deviation. A constant column's deviation is given as 1."""
-    with np.errstate(over="ignore", invalid="ignore"):  # The checks of the result name the cause.
-        mean = rows.mean(axis=0, dtype=np.float64)
-        deviation = rows.std(axis=0, dtype=np.float64, mean=mean[np.newaxis])
-    # Not by the deviation, which rounding makes more than 0 for a constant such as 0.1.
-    return mean, np.where((rows != rows[:1]).any(axis=0) & (deviation > 0), deviation, 1)
-
-
 def _standardised(train: Samples, test: Samples, classes: int, targets: Targets, rows: NDArray[Any]) -> DataSet:
     mean, std = mean_and_deviation(rows)
-    with np.errstate(over="ignore", invalid="ignore"):
-        train, test = (
-            replace(part, x=np.divide(part.x - mean, std, out=np.empty(part.x.shape, np.float32)))
-            for part in (train, test)
-        )
+    train, test = (replace(part, x=scaled(part.x, mean, std)) for part in (train, test))
     scaling: dict[str, Any] = {"feature_mean": mean.ravel().tolist(), "feature_std": std.ravel().tolist()}
     return DataSet(train, test, classes, targets=targets, **scaling)
 

@@ -15,6 +15,7 @@ from fedwitness.experiment.data import load_data, share_data
 from fedwitness.fl_nodes.data.encoding import encoding_of
 from fedwitness.fl_nodes.data.samples import split_rows
 from fedwitness.fl_nodes.data.sets.table import Csv
+from fedwitness.fl_nodes.data.tables import blocks
 from fedwitness.fl_nodes.events import ignore
 from tests.support.data import load, unscaled
 from tests.support.running import first_scenario, write
@@ -78,8 +79,32 @@ def test_a_table_becomes_standardised_features_and_sorted_classes(read):
     ],
     ids=range(16),
 )
-def test_a_table_as_people_save_it_reads_like_the_clean_one(read, variant):
-    assert read(variant).digest() == read(table()).digest()
+def test_a_table_as_people_save_it_reads_like_the_clean_one(read, variant, monkeypatch):
+    clean = read(table()).digest()
+    assert read(variant).digest() == clean
+    monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 30)
+    assert read(variant).digest() == clean
+
+
+def test_blocks_end_outside_quotes_and_keep_every_digit(read, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 5)
+    doses, sites = [1, 2, 3, 2**24 + 1, 0.1, 6], ['a "b"\nc,\nd', "e"]
+    data = read(table([["dose", "site", "label"], *([dose, sites[n % 2], n % 2] for n, dose in enumerate(doses))]))
+    assert data.meaning[1:3] == [f"site = {site}" for site in sites]
+    assert data.feature_mean[0] == np.array(doses)[split_rows([6], 0.2)[0]].mean()
+
+
+def test_one_block_settles_the_decimal_mark_of_the_others(read, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 5)
+
+    def with_doses(*doses):
+        rows = [["dose", "label"], *([dose, n % 2] for n, dose in enumerate(doses))]
+        return read(table(rows, ";"), categorical=[]).digest()
+
+    assert with_doses("1,250", "2", "3", "4", "0,5") == with_doses(1.25, 2, 3, 4, 0.5)
+    assert with_doses("1,250", "2", "3", "4", "0.5") == with_doses(1250, 2, 3, 4, 0.5)
+    with pytest.raises(BadSetting, match="line 6, column 'dose' has a decimal point, but '1,5' in line 2"):
+        with_doses("1,5", "2", "3", "4", "0.5")
 
 
 @pytest.mark.parametrize(

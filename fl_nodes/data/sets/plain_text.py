@@ -13,7 +13,7 @@ from pydantic import Field
 
 from ..samples import DataError, DataSet, Samples
 from ..source import DataSource
-from ..text_file import read_text
+from ..text_file import open_text
 from .text import PADDING, UNKNOWN, next_token_set, shifted, vocabulary_of, words
 
 # A token takes 12 bytes in memory, and more while it is read.
@@ -63,7 +63,8 @@ class Text(DataSource):
         return next_token_set(samples(train), samples(test), vocabulary)
 
     def _read(self, file: Path) -> Sequence[str]:
-        text = unicodedata.normalize("NFC", read_text(file, self.encoding))
+        with open_text(file, self.encoding) as opened:
+            text = unicodedata.normalize("NFC", opened.read())
         if "\0" in text:
             problem = f"{file} holds zero bytes, so it is no text in {self.encoding.upper()}"
             raise DataError("data.encoding", f"{problem}. Save it as UTF-8, or name its encoding here, such as utf-16.")

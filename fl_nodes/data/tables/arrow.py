@@ -1,18 +1,17 @@
 """The parts of pyarrow that tables need. It ships no types."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.compute as pc  # type: ignore[import-untyped]
-import pyarrow.csv as arrow_csv  # type: ignore[import-untyped]
 
-# A pyarrow.ChunkedArray.
+# A pyarrow.Array or ChunkedArray of text.
 Cells = Any
 
-__all__ = ["Cells", "arrow_csv", "joined", "pa", "pc"]
+__all__ = ["Cells", "may_hold", "pa", "pc"]
 
 
-def joined(columns: Iterable[Cells], kind: Any) -> Cells:
-    """Join the columns end to end, with no copy, so that one call works on them all."""
-    return pa.chunked_array([chunk for column in columns for chunk in column.chunks], kind)
+def may_hold(cells: Cells, character: str) -> bool:
+    """Whether an array's bytes have this character. That is far quicker to find than a cell that has it."""
+    chunks = cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]
+    return any(character.encode() in bytes(chunk.buffers()[2] or b"") for chunk in chunks)

@@ -4,18 +4,19 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..samples import DataError
-from .csv_file import CsvFile, folded, tidy
-from .spelling import MissingMarks, as_text, read_number
+from .csv_file import CsvFile
+from .spelling import MissingMarks, as_text, folded, read_number, tidy
 
 MAX_CATEGORIES = 1000
 MISSING = -1
 
-Codes = NDArray[np.int64]
+Codes = NDArray[np.integer[Any]]
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Coded:
     values: list[str | float]
     #: Each value as the data first spells it.
     spellings: list[str]
-    codes: Codes
+    codes: NDArray[np.int64]
     #: The keys of `relabel` that no cell matched.
     unused: list[str]
 
@@ -97,10 +98,10 @@ class CategoryColumn:
 
     def different_cells(self, file: CsvFile) -> tuple[list[str], Codes]:
         """Return the column's different cells, and each row's place among them."""
-        coded = file.columns[self.name].combine_chunks().dictionary_encode()
+        coded = file.coded(self.name)
         # Several cells may be one value. Far more than that are refused before Python looks at each.
         self._require_few(len(coded.dictionary), self.most and 20 * self.most)
-        return list(map(tidy, coded.dictionary.to_pylist())), coded.indices.to_numpy().astype(np.int64)
+        return list(map(tidy, coded.dictionary.to_pylist())), coded.indices.to_numpy()
 
     def _require_few(self, count: int, most: int | None) -> None:
         if most and count > most:

@@ -13,8 +13,8 @@ from ..samples import DataError
 from ..targets import REGRESSION_HINT, Array, are_many_with_gaps
 from .arrow import pa, pc
 from .categories import MAX_CATEGORIES, CategoryColumn, Coded
-from .csv_file import PADDING, CsvFile, folded, tidy
-from .spelling import read_number
+from .csv_file import CsvFile
+from .spelling import PADDING, folded, read_number, tidy
 from .stray_rows import require_no_totals, require_real_classes
 
 _TRUTH = dict.fromkeys(("yes", "y", "true", "t"), 1) | dict.fromkeys(("no", "n", "false", "f"), 0)
@@ -26,8 +26,8 @@ class LabelledFile:
 
     file: CsvFile
     decimal: str
-    features: NDArray[np.float64]
-    label_numbers: NDArray[np.float64]
+    features: Array
+    label_numbers: Array
 
 
 @dataclass(frozen=True)
@@ -104,16 +104,18 @@ class NumberReader(LabelReader):
         return [column.name for column in self.columns]
 
     def is_missing(self, file: CsvFile, decimal: str) -> NDArray[np.bool_]:
-        """Find the marks that are text. A mark that is a number shows only when the numbers are read."""
+        """Find the marks in cells that are still text. Any other shows when the numbers are read."""
         marks = pa.array(self.columns[0].missing.texts)
-        columns = (file.columns[name] for name in self.number_columns)
-        found = (c.is_null() if c.type == pa.float64() else pc.is_in(pc.utf8_trim(c, PADDING), marks) for c in columns)
-        return np.array([cells.to_numpy() for cells in found])
+        gaps = np.zeros((len(self.columns), len(file)), bool)
+        for own, name in zip(gaps, self.number_columns, strict=True):
+            if name in file.columns:
+                own[:] = pc.is_in(pc.utf8_trim(file.columns[name], PADDING), marks).to_numpy(zero_copy_only=False)
+        return gaps
 
     def read(self, files: Sequence[LabelledFile], categories: Collection[Coded]) -> Labels:
         for part in files:
-            require_no_totals(part.file, self.columns[0].name, np.vstack([part.label_numbers, part.features]))
-        y = np.ascontiguousarray(np.hstack([part.label_numbers for part in files]).T)
+            require_no_totals(part.file, self.columns[0].name, part.label_numbers, part.features)
+        y = np.ascontiguousarray(np.hstack([part.label_numbers for part in files]).T, np.float64)
         return Labels(y, list(map(meaning.target, self.number_columns)))
 
 

@@ -1,72 +1,116 @@
-"""Reads a file's columns of numbers, and refuses a spelling that could mean two things."""
+"""Reads cells as numbers, and refuses a spelling that could mean two things."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..samples import DataError
-from .arrow import Cells, joined, pa, pc
-from .csv_file import PADDING, CsvFile, folded
-from .spelling import NUMBER, THOUSANDS_MARKS, MissingMarks, read_number
+from .arrow import Cells, may_hold, pa, pc
+from .spelling import NUMBER, PADDING, THOUSANDS_MARKS, MissingMarks, read_number
 
 Numbers = NDArray[np.float64]
 
+_TRIED_FIRST = 500
+_SWAP = bytes.maketrans(b",.", b".,")
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    """The decimal mark that the user named, if any, and what marks a missing value."""
+
+    decimal: str | None
+    missing: MissingMarks
+
+
+class NeedsWholeFile(Exception):
+    """A block's numbers cannot be read without the rest of the file."""
+
+
+class NumberBlocks:
+    """Gathers the numbers of a file's blocks. Each block must show its decimal mark itself, and all must agree."""
+
+    def __init__(self, format: NumberFormat, delimiter: str, columns: int) -> None:
+        self.decimal = format.decimal
+        self._format, self._delimiter, self._columns = format, delimiter, columns
+        self._rows = bytearray()  # It grows in place, where joining arrays would need twice the memory.
+        self._dtype: type[np.floating[Any]] = np.float32
+
+    def add(self, cells: Cells) -> None:
+        """Take in a block's cells, row after row. Raises `NeedsWholeFile`."""
+        try:
+            values, mark = read_numbers(pa.chunked_array([cells]), self._format, self._delimiter)
+        except DataError:
+            raise NeedsWholeFile from None
+        self.decimal = self.decimal or mark
+        if mark not in (None, self.decimal):
+            raise NeedsWholeFile
+        # Counts and pixels take two or three bytes in the file, and would take eight here.
+        if self._dtype is np.float32 and not _fit_single_precision(values):
+            self._rows, self._dtype = bytearray(np.frombuffer(self._rows, np.float32).astype(float).data), np.float64
+        self._rows += values.astype(self._dtype, copy=False).data
+
+    def values(self) -> NDArray[Any]:
+        """Return all the numbers, as (columns, rows)."""
+        return np.frombuffer(self._rows, self._dtype).reshape(-1, self._columns).T
+
 
 def read_numbers(
-    file: CsvFile, names: Sequence[str], decimal: str | None, missing: MissingMarks, labels: Sequence[str] = ()
-) -> tuple[Numbers, str]:
-    """Return an array of (columns, rows) with NaN for a missing value, and the file's decimal mark.
+    cells: Cells,
+    format: NumberFormat,
+    delimiter: str,
+    place: Callable[[int], str] = str,
+    advice: Callable[[int, str], str] = lambda index, cell: "",
+) -> tuple[Numbers, str | None]:
+    """Return the numbers, with NaN for a missing value, and their decimal mark, or None if nothing shows it.
 
-    `labels` are those of `names` that are to be predicted.
+    For an error, `place` says where a cell is, and `advice` what to do if it is no number.
     """
-    kind = file.columns[names[0]].type if names else pa.float64()
-    cells = joined((file.columns[name] for name in names), kind)
-    if kind == pa.float64():
-        values, decimal = cells.to_numpy(), decimal or "."
-    else:
-        values, decimal = _from_text(cells, file, names, decimal, missing, labels)
-    if missing.numbers:
-        values = np.where(np.isin(values, missing.numbers), np.nan, values)
-    return values.reshape(len(names), len(file)), decimal
-
-
-def _from_text(
-    cells: Cells, file: CsvFile, names: Sequence[str], decimal: str | None, missing: MissingMarks, labels: Sequence[str]
-) -> tuple[Numbers, str]:
-    def place(index: int) -> str:
-        return file.place(index % len(file), names[index // len(file)])
-
     # From the cheapest way to read them to the most general. Each gives the same numbers, or none.
-    for form in _cleaning_stages(cells, missing):
-        if found := _plain(form, ".", decimal, file.delimiter) or _plain(form, ",", decimal, file.delimiter):
-            return found
-    decimal = decimal or _decimal_mark(form, file.delimiter, place)
-    values = _spelled(form, decimal)
-    for index in np.flatnonzero(~np.isfinite(values) & form.is_valid().to_numpy())[:1].tolist():
-        cell = form[index].as_py()
-        column = names[index // len(file)]
-        advice = _advice(cell, column, is_label=column in labels, is_first_row=index % len(file) == 0)
-        raise DataError("data.path", f"{place(index)}: {cell!r:.60} is not a number. {advice}")
+    for form in _cleaning_stages(cells, format.missing):
+        if found := _plain(form, ".", format.decimal, delimiter) or _plain(form, ",", format.decimal, delimiter):
+            values, decimal = found
+            break
+    else:
+        decimal = format.decimal or _decimal_mark(form, delimiter, place)
+        values = _spelled(form, decimal)
+        for index in np.flatnonzero(~np.isfinite(values) & form.is_valid().to_numpy())[:1].tolist():
+            cell = form[index].as_py()
+            raise DataError("data.path", f"{place(index)}: {cell!r:.60} is not a number. {advice(index, cell)}")
+    if format.missing.numbers:
+        values = np.where(np.isin(values, format.missing.numbers), np.nan, values)
     return values, decimal
+
+
+def _fit_single_precision(values: Numbers) -> bool:
+    with np.errstate(over="ignore"):
+        return bool(((values.astype(np.float32) == values) | np.isnan(values)).all())
 
 
 def _cleaning_stages(cells: Cells, missing: MissingMarks) -> Iterator[Cells]:
     """Yield the cells as they are, then with null for a missing value, then without padding too."""
-    yield cells
     marks = pa.array(missing.texts)
-    yield pc.if_else(pc.is_in(cells, marks), None, cells)
+    yield cells
+    if (some := _spread(cells)).equals(pc.utf8_trim(some, PADDING)):
+        yield pc.if_else(pc.is_in(cells, marks), None, cells)
     cells = pc.utf8_trim(cells, PADDING)
     yield pc.if_else(pc.is_in(cells, marks), None, cells)
 
 
-def _plain(cells: Cells, mark: str, decimal: str | None, delimiter: str) -> tuple[Numbers, str] | None:
+def _spread(cells: Cells) -> Cells:
+    """Return a few cells from all over."""
+    return cells.take(np.arange(0, len(cells), 1 + len(cells) // _TRIED_FIRST))
+
+
+def _plain(cells: Cells, mark: str, decimal: str | None, delimiter: str) -> tuple[Numbers, str | None] | None:
     """Read the numbers if all are bare digits and `mark` is clearly the decimal mark, or return None."""
     if decimal not in (None, mark):
         return None
     try:
         # A cast goes on past a bad cell, slowly, so a few cells are tried first.
-        for part in cells[:1000], cells:
+        for part in _spread(cells), cells:
             values = (part if mark == "." else _with_marks_swapped(part)).cast(pa.float64()).to_numpy()
     except pa.ArrowInvalid:
         return None
@@ -74,17 +118,20 @@ def _plain(cells: Cells, mark: str, decimal: str | None, delimiter: str) -> tupl
         return None
     if decimal or (mark, delimiter) == (".", ","):
         return values, mark
-    fractions = (cells[index].as_py() for index in np.flatnonzero(values > np.floor(values))[:100].tolist())
+    if not may_hold(cells, mark):
+        return values, None
     other = "," if mark == "." else "."
-    return (values, mark) if any(read_number(cell, other) is None for cell in fractions) else None
+    # Failing a fraction, any cell may show the mark, as 1.0 does.
+    telling = np.concatenate([np.flatnonzero(values > np.floor(values))[:100], np.flatnonzero(~np.isnan(values))[:100]])
+    return (values, mark) if any(read_number(cells[n].as_py(), other) is None for n in telling.tolist()) else None
 
 
 def _with_marks_swapped(cells: Cells) -> Cells:
     """Swap points and commas in all cells at once, in their bytes."""
-    swap, chunks = bytes.maketrans(b",.", b".,"), []
+    chunks = []
     for chunk in cells.chunks:
         validity, offsets, text = chunk.buffers()
-        buffers = [validity, offsets, pa.py_buffer(bytes(text or b"").translate(swap))]
+        buffers = [validity, offsets, pa.py_buffer(bytes(text or b"").translate(_SWAP))]
         chunks.append(pa.Array.from_buffers(pa.string(), len(chunk), buffers, offset=chunk.offset))
     return pa.chunked_array(chunks, pa.string())
 
@@ -92,9 +139,10 @@ def _with_marks_swapped(cells: Cells) -> Cells:
 def _spelled(cells: Cells, decimal: str) -> Numbers:
     """Read numbers in any spelling, with NaN for a cell that holds none."""
     cells = pc.if_else(pc.match_substring_regex(cells, NUMBER[decimal]), cells, None)
-    for old in THOUSANDS_MARKS + ".,".replace(decimal, ""):
-        cells = pc.replace_substring(cells, old, "")
-    cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-")
+    replacements = dict.fromkeys(THOUSANDS_MARKS + ".,".replace(decimal, ""), "") | {decimal: ".", "\u2212": "-"}
+    for old, new in replacements.items():
+        if old != new and may_hold(cells, old):
+            cells = pc.replace_substring(cells, old, new)
     return np.asarray(cells.cast(pa.float64()).to_numpy())
 
 
@@ -120,13 +168,3 @@ def _decimal_mark(cells: Cells, delimiter: str, place: Callable[[int], str]) -> 
     if (doubtful := point & matching("," if delimiter == "," else "[.,]")).any():
         raise DataError("data.decimal", f'{first(doubtful)} may be a fraction or a thousand. Set this to "." or ",".')
     return "."
-
-
-def _advice(cell: str, column: str, *, is_label: bool, is_first_row: bool) -> str:
-    if folded(cell) == column:
-        return "Remove the repeated header. To join files, list them under data.path."
-    header = " If this line is a header or holds units, remove it." if is_first_row else ""
-    gap = "If the cell marks a missing value, list it under data.missing."
-    if is_label:
-        return f"If the column holds classes, set objective: classification. {gap}{header}"
-    return f"If the column is text, list it as categorical, or ignore it. {gap}{header}"

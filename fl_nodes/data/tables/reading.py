@@ -9,15 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..notes import counted, some
-from ..samples import DataError, DataSet, Samples, split_rows, table_set
+from ..samples import DataError, DataSet, Samples, split_rows
+from ..scaling import mean_and_deviation, scaled
 from ..targets import OBJECTIVES
 from .arrow import pa
+from .body import Body
 from .categories import CategoryColumn, texts_of
-from .csv_file import CsvFile, NumberHint, folded, read_csv
+from .csv_file import ColumnRoles, CsvFile, read_csv
 from .features import features_of
 from .labels import ClassReader, LabelledFile, LabelReader, NumberReader, TagReader, YesNoReader
-from .numbers import read_numbers
-from .spelling import MissingMarks, as_text
+from .numbers import NumberFormat
+from .spelling import MissingMarks, as_text, folded
 
 if TYPE_CHECKING:
     from ..sets.table import Csv
@@ -40,13 +42,18 @@ class _Reader:
         for name in self._label_names:
             if settings.columns is not None and folded(name) not in map(folded, settings.columns):
                 raise DataError("data.label", f"data.columns has no {name!r}. Name the column to predict.")
+        texts = {*map(folded, (*self._label_names, settings.group or "", *settings.categorical))}
+        self._roles = ColumnRoles(
+            texts=texts.difference(self._labels.number_columns),
+            ignored=set(map(folded, settings.ignore)) - texts,
+            number_labels=self._labels.number_columns,
+            format=NumberFormat(settings.decimal, self._missing),
+        )
 
     def read(self, paths: Sequence[Path], by_file: bool) -> DataSet:
         settings = self._settings
-        named = (*self._label_names, settings.group or "", *settings.categorical, *settings.ignore)
-        texts = set(map(folded, named)).difference(self._labels.number_columns)
-        hint = None if settings.decimal == "," else NumberHint(texts, self._missing.texts)
-        whole = [read_csv(path, self._label_names[0], settings.columns, settings.encoding, hint) for path in paths]
+        bodies = (Body.find(path, self._label_names[0], settings.columns, settings.encoding) for path in paths)
+        whole = [read_csv(body, self._roles) for body in bodies]
         whole = [replace(file, is_one_of_several=len(paths) > 1) for file in whole]
         columns = self._number_columns(whole)
         labelled = [self._labelled(file, columns) for file in whole]
@@ -55,15 +62,21 @@ class _Reader:
         labels = self._labels.read(labelled, categories.values())
 
         train, test = split_rows([len(file) for file in files], settings.test_fraction)
-        order, groups = np.concatenate([train, test]), self._groups(files, by_file)
+        groups = self._groups(files, by_file)
         joined = np.hstack([part.features for part in labelled]) if len(files) > 1 else labelled[0].features
-        features = features_of(columns, joined, categories, order, len(train))
+        features = features_of(columns, joined, categories, train, test)
+        mean, std = mean_and_deviation(features.train)
         parts = (
-            Samples(x, labels.y[rows], None if groups is None else groups[rows])
-            for x, rows in zip(np.split(features.x, [len(train)]), (train, test), strict=True)
+            Samples(scaled(x, mean, std), labels.y[x.rows], None if groups is None else groups[x.rows])
+            for x in (features.train, features.test)
         )
-        return replace(
-            table_set(next(parts), next(parts), len(labels.meaning), settings.wanted_targets),
+        return DataSet(
+            next(parts),
+            next(parts),
+            len(labels.meaning),
+            targets=settings.wanted_targets,
+            feature_mean=mean.tolist(),
+            feature_std=std.tolist(),
             meaning=[*features.names, *labels.meaning],
             class_names=labels.class_names,
             missing_marks=self._missing.own,
@@ -107,33 +120,32 @@ class _Reader:
                 if other := named.get(folded(name)):
                     raise DataError(f"data.{key}", f"the column {name!r} is named under data.{other} already")
                 named[folded(name)] = key
-                lacking = [file for file in files if folded(name) not in file.columns]
+                lacking = [file for file in files if folded(name) not in file.names]
                 if lacking and (key != "ignore" or len(lacking) == len(files)):
                     problem = f"{lacking[0].path} has no column {name!r}"
-                    raise DataError(f"data.{key}", f"{problem}. It has: {some(list(lacking[0].columns))}")
+                    raise DataError(f"data.{key}", f"{problem}. It has: {some(list(dict.fromkeys(lacking[0].names)))}")
         for file in files:
-            if "" in file.columns and "" not in named:
+            if "" in file.names and "" not in named:
                 raise DataError("data.ignore", f'a column of {file.path} has no name. Name it, or ignore it as "".')
-            for name in sorted(name for name in file.repeated if named.get(name) != "ignore"):
+            for name in (name for name in file.repeated if named.get(name) != "ignore"):
                 raise DataError("data.path", f"in {file.path}, two columns are named {name!r}. Rename or ignore them.")
         first, *others = files
         for file in others:
-            for name in sorted((first.columns.keys() ^ file.columns.keys()) - named.keys()):
-                has, lacks = (first, file) if name in first.columns else (file, first)
+            for name in sorted(({*first.names} ^ {*file.names}) - named.keys()):
+                has, lacks = (first, file) if name in first.names else (file, first)
                 problem = f"{has.path} has a column {name!r}, and {lacks.path} has not"
                 raise DataError("data.path", f"{problem}. Add it there, or list it under data.ignore.")
         if stray := [name for name in self._listed if named.get(name) in (None, "ignore")]:
             raise DataError("data.values", f"{stray[0]!r} is neither the label nor categorical")
-        return [name for name in first.columns if name not in named]
+        return [name for name in first.names if name not in named]
 
     def _labelled(self, file: CsvFile, columns: Sequence[str]) -> LabelledFile:
         """Leave out the rows that lack a label, and read the numbers of the others."""
-        decimal, labels = self._settings.decimal, self._labels.number_columns
-        file = file.only(self._has_labels(file, self._labels.is_missing(file, decimal or ".")))
-        numbers, mark = read_numbers(file, [*columns, *labels], decimal, self._missing, labels)
+        file = file.only(self._has_labels(file, self._labels.is_missing(file, self._settings.decimal or ".")))
+        numbers, mark = file.numbers(columns, self._roles)
         if (gaps := np.isnan(numbers[len(columns) :])).any():
-            is_kept = self._has_labels(file, gaps)
-            file, numbers = file.only(is_kept), numbers[:, is_kept]
+            file = file.only(self._has_labels(file, gaps))
+            numbers, _ = file.numbers(columns, replace(self._roles, format=NumberFormat(mark, self._missing)))
         return LabelledFile(file, mark, numbers[: len(columns)], numbers[len(columns) :])
 
     def _has_labels(self, file: CsvFile, gaps: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -158,7 +170,7 @@ class _Reader:
         return np.array(coded.values)[coded.codes]
 
     def _row_notes(self, files: Sequence[CsvFile], kept: int) -> list[str]:
-        titled = (file for file in files if file.title_lines)
+        titled = (file.body for file in files if file.body.title_lines)
         notes = [f"Took {counted(f.title_lines, 'line')} at the top of {f.path.name} for a title." for f in titled]
         if unlabelled := sum(map(len, files)) - kept:
             lack = "with no label" if len(self._label_names) == 1 else "with a gap in a label column"

@@ -1,11 +1,11 @@
-"""How a cell spells a number, or a missing value."""
+"""How a cell spells a name, a number, or a missing value."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from itertools import product
 
-from .csv_file import tidy
-
+PADDING = " \t\r\n\u00a0\u200b\ufeff"
 # Besides the point or comma that is not the decimal mark.
 THOUSANDS_MARKS = " '\u00a0\u202f\u2019"
 _USUAL_MARKS = frozenset(
@@ -13,6 +13,15 @@ _USUAL_MARKS = frozenset(
     for mark in ("", "?", "na", "n/a", "#n/a", "nan")
     for letters in product(*({letter, letter.upper()} for letter in mark))
 )
+
+
+def tidy(cell: str) -> str:
+    return unicodedata.normalize("NFC", cell).strip(PADDING)
+
+
+def folded(name: str) -> str:
+    """Normalise a name's case and spaces, for comparing it with others."""
+    return " ".join(tidy(name).casefold().split())
 
 
 def _pattern(decimal: str, thousands: str) -> str:

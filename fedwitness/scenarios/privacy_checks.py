@@ -18,6 +18,10 @@ from .schema import Scenario
 _MOST_DELTA = 0.01
 
 
+def adds_privacy_noise(scenario: Scenario) -> bool:
+    return any(_is_a(GaussianMechanism, entry.name) for entry in scenario.defenses)
+
+
 def uses_dp_sgd(scenario: Scenario) -> bool:
     return any(_is_a(DpSgd, entry.name) for entry in scenario.defenses)
 

@@ -5,7 +5,7 @@ import shlex
 import time
 from collections import Counter, defaultdict
 from contextlib import closing, suppress
-from importlib import import_module
+from functools import partial
 from typing import Any
 
 from fedwitness.attacks.base import overridden
@@ -45,6 +45,7 @@ from .anchoring import RunAnchors
 from .processes import Failure, run_processes
 from .resume_checks import BlocksVerifiedOnce, require_whole_ledger
 from .run_result import RunResult
+from .slow_imports import import_all, runner_imports
 
 # How often one round is started again, by the cause. A worker that dies again and again will not do better the next
 # time. Each hang is of another step, which is then left out, so those come to an end.
@@ -176,9 +177,9 @@ class RunDriver:
 
     def _run_processes(self) -> Failure | None:
         """Run the nodes' processes. After a worker's death, a pause or a hang, all start again from the ledger."""
-        restarts = Counter[tuple[str, int]]()
+        restarts, import_ahead = Counter[tuple[str, int]](), partial(import_all, runner_imports(self._scenario))
         while True:
-            failure = run_processes(self._folder, self._lock, self._journal, self._dispatch, self._import_report)
+            failure = run_processes(self._folder, self._lock, self._journal, self._dispatch, import_ahead)
             if restarts and isinstance(failure, SettingRefused):
                 problem = failure.problem
                 return ProcessFailed(message=f"the run's processes had to end, and cannot be replaced: {problem}")
@@ -189,10 +190,6 @@ class RunDriver:
                 return failure
             if cause == "death":
                 self._emit(WorkerReplaced(why=failure.message))
-
-    def _import_report(self) -> None:
-        if self._scenario.report:
-            import_module("fedwitness.reporting.run_page")
 
     def _dispatch(self, event: Event) -> None:
         """Pass an event from the journal to the recorder, the anchors and the watcher."""

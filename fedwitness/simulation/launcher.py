@@ -16,8 +16,6 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from cryptography.hazmat.backends import default_backend
-
 from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.nodes.state import index_all
 from fedwitness.ledger_gateway.transport.open_files import raise_file_limit
@@ -48,13 +46,7 @@ from .repair import fill_folder, inherit
 from .resuming import Start, clear_false_start
 from .roles import Roles
 from .shared_data import load_shared, sharing_key
-
-_IMPORTED_BY_EVERY_RUN = (
-    "fedwitness.fl_nodes.learning.torch_engine",
-    "multiprocessing.popen_fork",
-    "multiprocessing.sharedctypes",
-    "encodings.idna",
-)
+from .slow_imports import import_all, import_for_launchers
 
 
 def launch(folder: RunFolder, emit: Emit, fail: Emit, shared_data: int | None = None) -> None:
@@ -150,9 +142,8 @@ def _make_ledger(scenario: Scenario, folder: RunFolder, follows: list[str]) -> R
 
 def _serve(requests: int, modules: list[str]) -> None:
     """Be a fork server. Each fork runs the `main` of the module that it was asked for."""
-    for module in *_IMPORTED_BY_EVERY_RUN, *modules:
-        import_module(module)
-    default_backend()  # cryptography imports it at the first use of a key.
+    import_for_launchers()
+    import_all(modules)
     if asked := serve(socket.socket(fileno=requests)):
         import_module(asked).main()
 

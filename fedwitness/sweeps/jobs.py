@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import traceback
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,7 @@ class Job:
     """One run of a sweep. `scenario` is as its file would hold it.
 
     `code` has the digest of each of the user's Python files that it needs. `inputs` are what its parameters name.
-    Jobs with the same `data_key` can share their data.
+    Jobs with the same `data_key` can share their data. `imports` are the slow ones that it will make.
     """
 
     name: str
@@ -42,14 +43,15 @@ class Job:
     code: dict[str, str | None]
     inputs: list[str]
     data_key: str | None = None
+    imports: tuple[str, ...] = ()
 
     def edited_code(self) -> list[str]:
         return [file for file, digest in self.code.items() if content_digest(Path(file)) != digest]
 
 
-def job_server(*, with_report: bool) -> AbstractContextManager[ForkServer]:
-    """Start a fork server that has the imports of a job and of its launcher."""
-    return take_launcher().serving([__name__, *["fedwitness.reporting.run_page"] * with_report])
+def job_server(imports: Iterable[str] = ()) -> AbstractContextManager[ForkServer]:
+    """Start a fork server that has the imports of any job and its launcher, and these further ones."""
+    return take_launcher().serving([__name__, *sorted(imports)])
 
 
 class JobProcess:

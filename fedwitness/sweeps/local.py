@@ -19,7 +19,6 @@ def run_here(jobs: list[Job], folder: Path, lock: int) -> Iterator[tuple[Job, st
     They hold `lock` too, so no second sweep starts while one of them is still running.
     """
     at_once = max(1, cores() // max(job.scenario["workers"] for job in jobs))
-    with_report = any(job.scenario["report"] for job in jobs)
     running: dict[JobProcess, Job] = {}
 
     def ended(most_left: int) -> Iterator[tuple[Job, str | None]]:
@@ -30,8 +29,8 @@ def run_here(jobs: list[Job], folder: Path, lock: int) -> Iterator[tuple[Job, st
             yield running.pop(process), error
 
     with ExitStack() as stack:
-        server = stack.enter_context(job_server(with_report=with_report))
-        if with_report:
+        server = stack.enter_context(job_server({name for job in jobs for name in job.imports}))
+        if any(job.scenario["report"] for job in jobs):
             import_module("fedwitness.reporting.sweep_page")  # Now, while a core is idle.
         stack.callback(lambda: [process.wait() for process in running])
         lifeline, held = os.pipe()

@@ -16,6 +16,7 @@ from ..scenarios.resolving import as_written, resolve
 from ..scenarios.schema import Scenario
 from ..settings.yaml_text import read_yaml_file
 from ..simulation.shared_data import sharing_key
+from ..simulation.slow_imports import run_imports
 from .jobs import Job
 
 # The last release that changed what a scenario gives. Raising it makes every stored sweep repeat its runs.
@@ -52,7 +53,7 @@ class JobNamer:
                     name = run.name
         if scenario.anchor:
             values["anchor"]["rpc"] = scenario.anchor.rpc
-        return Job(name, values, code, [*inputs, *start], sharing_key(scenario))
+        return Job(name, values, code, [*inputs, *start], sharing_key(scenario), tuple(run_imports(scenario)))
 
 
 def _start_digest(path: Path) -> str:

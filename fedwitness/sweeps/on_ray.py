@@ -138,7 +138,7 @@ class _Runner:
         run = Path(self._scratch.name, "run")
         self._pieces = _pieces_of(run)
         lifeline, held = os.pipe()
-        with job_server(with_report=False) as server, open(lifeline, "rb"), open(held, "wb"):
+        with job_server() as server, open(lifeline, "rb"), open(held, "wb"):
             error = JobProcess(server, _relocated(scenario, moved), run, lifeline).wait()
         return error, ray.get_runtime_context().get_node_id()
 

@@ -40,6 +40,7 @@ from ..extras import install_hint
 from ..plugins.experiments import MODEL
 from ..plugins.files import public_name
 from ..scenarios.schema import Scenario
+from .kept_weights import KeptWeights
 from .start_from import Source
 from .training import engine_options, hyperparameters_of, require_training
 
@@ -94,7 +95,7 @@ class Learner:
             raise BadSetting(*described)
         if described.engine_module == TORCH_ENGINE:
             import_module(TORCH_ENGINE)  # Once, for all the processes that fork from here.
-        self.spec, self._weights, self.start_from = described.spec, described.weights, described.start_from
+        self.spec, self._weights, self.start_from = described.spec, KeptWeights(described.weights), described.start_from
         self._engines: list[tuple[records.ModelSpec, Engine]] = []
 
     @property
@@ -118,7 +119,7 @@ class Learner:
         whole.set_parameters(with_tied(self._first_tensors(spec) | frozen, spec.tied))
         if frozen:
             # The engine's own arrays, which it knows again without comparing them. It also frees `frozen`.
-            frozen = {name: values for name, values in whole.view_parameters().items() if name in frozen}
+            frozen = {name: values for name, values in whole.get_parameters().items() if name in frozen}
         engine = cast(Engine, TaskEngine(whole, frozen, spec.tied))
         self._engines.append((spec, engine))
         return engine
@@ -129,7 +130,8 @@ class Learner:
 
     def frozen_weights(self) -> Weights:
         """Return the content of the file `self.spec.frozen`, which is empty if nothing is frozen. Do not change it."""
-        return {t.name: self._weights[t.name] for t in (self.spec.frozen.tensors if self.spec.frozen else [])}
+        weights = self._weights.read()
+        return {t.name: weights[t.name] for t in (self.spec.frozen.tensors if self.spec.frozen else [])}
 
     def first_model(self, spec: records.ModelSpec) -> Weights:
         """Return the first global model of a task whose `spec` fits."""
@@ -142,14 +144,14 @@ class Learner:
         return cast(TaskEngine, self.engine_for(spec, frozen_file)).whole_model(weights)
 
     def _first_tensors(self, spec: records.ModelSpec) -> Weights:
-        whole = with_tied(self._weights, self.spec.tied)
+        whole = with_tied(self._weights.read(), self.spec.tied)
         return {tensor.name: whole[tensor.name] for tensor in spec.tensors}
 
     def _frozen_values(self, file: records.FrozenFile, fetch: Callable[[records.FrozenFile], Path] | None) -> Weights:
         # A builder with a generator of its own draws other values in each process, and the task pins the first.
         if file == self.spec.frozen:
             return self.frozen_weights()
-        own = with_tied(self._weights, self.spec.tied)
+        own = with_tied(self._weights.read(), self.spec.tied)
         other = next((t.name for t in file.tensors if values_digest(own[t.name]) != t.frozen_sha256), None)
         if other is None:
             return {tensor.name: own[tensor.name] for tensor in file.tensors}

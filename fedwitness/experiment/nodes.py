@@ -34,9 +34,12 @@ from fedwitness.fl_nodes.parts import attributes_of
 from fedwitness.fl_nodes.randomness import generator
 from fedwitness.fl_nodes.strategy import Strategy
 
-from ..scenarios.schema import Scenario
+from ..scenarios.schema import Scenario, cores
 from .experiment import Experiment
 from .training import hyperparameters_of
+
+# More would only wait for each other's turn in Python.
+_MOST_SCORING_THREADS = 4
 
 
 def task_model(experiment: Experiment, task: records.Task, nodes: Path) -> TaskModel:
@@ -47,7 +50,7 @@ def task_model(experiment: Experiment, task: records.Task, nodes: Path) -> TaskM
 
 
 def build_evaluator(
-    experiment: Experiment, task: records.Task, model: TaskModel, state: StateFolder | None, threads: int = 1
+    experiment: Experiment, task: records.Task, model: TaskModel, state: StateFolder | None
 ) -> ServerEvaluator:
     """`state` is where the attacks' `measure` finds what they learned."""
     measuring = experiment.campaigns_with(("measure",))
@@ -63,25 +66,20 @@ def build_evaluator(
         experiment.rule_samples,
         experiment.scenario.server.evaluate_every,
         StateStore(state, "metrics", parts),
-        threads,
+        min(cores(), _MOST_SCORING_THREADS),
     )
 
 
 def build_server(
-    experiment: Experiment,
-    task: records.Task,
-    node: Node[ServerRuntime],
-    nodes: Path,
-    state: StateFolder,
-    threads: int = 1,
+    experiment: Experiment, task: records.Task, node: Node[ServerRuntime], nodes: Path, state: StateFolder
 ) -> Server:
-    """Build the server, which puts the task on the ledger. With more `threads`, it scores between the rounds."""
+    """Build the server, which puts the task on the ledger."""
     scenario, learner, model = experiment.scenario, experiment.learner, task_model(experiment, task, nodes)
     lasting = ModelStore(nodes, node.node_id)  # With no retention, since every round needs the frozen tensors.
     if (frozen := task.model.frozen) and frozen == learner.spec.frozen and not lasting.path(frozen.sha256).exists():
         lasting.save(learner.frozen_weights())
     with node.runtime.watch(Step("building the model", 0, node.node_id)):
-        evaluator = build_evaluator(experiment, task, model, state, threads)
+        evaluator = build_evaluator(experiment, task, model, state)
     rest = evaluator, hyperparameters_of(scenario), scenario.server.round_timeout, state
     if campaigns := experiment.campaigns_with(SERVER_HOOKS):
         attacks = NodeAttacks(node.node_id, campaigns, model, node.emit)

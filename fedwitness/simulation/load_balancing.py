@@ -3,13 +3,6 @@
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from ..experiment.experiment import Experiment
-from ..plugins.experiments import MODEL
-from ..scenarios.schema import cores
-
-# More would only wait for each other's turn in Python.
-_MOST_SCORING_THREADS = 4
-
 
 @dataclass(frozen=True)
 class LoadBalancer:
@@ -40,14 +33,3 @@ class LoadBalancer:
             assignments[least].append(moved)
             loads[most] -= self.samples[moved]
             loads[least] += self.samples[moved]
-
-
-def scoring_threads(experiment: Experiment) -> int:
-    """Count the server's scoring threads. Where training fills the cores, taking turns costs less than sharing them."""
-    scenario = experiment.scenario
-    has_metrics = experiment.metrics or experiment.campaigns_with(("measure",))
-    is_known_safe = scenario.model.name in MODEL.built_in and scenario.device == "cpu" and not has_metrics
-    # A model that uses each weight once for a sample trains so quickly that its rounds leave gaps for the score.
-    reuses_weights = experiment.data.vocabulary or any(len(t.shape) > 2 for t in experiment.learner.spec.tensors)
-    fills_cores = cores() <= min(scenario.workers, scenario.cohort_size, _MOST_SCORING_THREADS)
-    return cores() if is_known_safe and reuses_weights and fills_cores else 1

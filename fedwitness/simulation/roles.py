@@ -41,7 +41,7 @@ from .gpus import usable_gpus, use_gpu
 from .heartbeats import Heartbeats
 from .interception import Interception
 from .ledgers import RunLedger
-from .load_balancing import LoadBalancer, scoring_threads
+from .load_balancing import LoadBalancer
 from .node_network import NodeNetwork
 from .rendezvous import Rendezvous
 from .repair import Inheritance
@@ -180,7 +180,7 @@ class Roles:
         signer, nodes, task = self._consortium.server, self._folder.nodes, self._task()
         store = SharedStore(nodes, SERVER, retention_of(task, nodes, [SERVER]))
         node = self._connector.node(signer, store, SupervisedServer(self._supervisor, self._folder, self._interception))
-        server = build_server(self._experiment, task, node, nodes, self._state, scoring_threads(self._experiment))
+        server = build_server(self._experiment, task, node, nodes, self._state)
         self._connector.serve(listener, {SERVER: Holder(signer, server.file_for)})
         first_model = partial(self._experiment.learner.first_model, task.model)
         server.run(first_model, self._inheritance.rounds if self._inheritance else [])

@@ -41,13 +41,14 @@ class ServerEvaluator:
     evaluate_every: int = 1
     #: What the metrics remember.
     state: StateStore = field(default_factory=StateStore)
-    #: With more than one, a model is scored before the next round opens, and not while its clients train.
+    #: The most threads on which the engine may score the test set.
     threads: int = 1
 
     def measure(self, weights: Weights, round_id: int, is_last: bool) -> Measurement:
         """Score the model that a round gave."""
         started, is_due = time.monotonic(), is_last or round_id % self.evaluate_every == 0
         self.engine.set_parameters(weights)
+        weights = weights if self.metrics else {}  # Scoring takes long, and the engine has its own copy.
         score = self.engine.evaluate(self.data.test, self.threads, all_metrics=True) if is_due else Score()
         columns: dict[str, float | None] = {}
         self.state.recall(round_id)

@@ -24,16 +24,14 @@ class RoundReporter:
         self._reported: Future[None] | None = None
 
     def measure(self, weights: Weights, round_id: int) -> Future[Measurement]:
-        """Start to score the model that a round gave. If that takes every core, wait for it."""
+        """Start to score the model that a round gave."""
+        handed_over = [weights]  # So that the evaluator can free them.
 
         def job() -> Measurement:
             with self._node.runtime.watch(Step("scoring the model", round_id, self._node.node_id)):
-                return self._evaluator.measure(weights, round_id, round_id == self._task.rounds)
+                return self._evaluator.measure(handed_over.pop(), round_id, round_id == self._task.rounds)
 
-        measured = self._thread.submit(job)
-        if self._evaluator.threads > 1:
-            measured.result()
-        return measured
+        return self._thread.submit(job)
 
     def report(self, record: records.GlobalModel, measured: Callable[[], Measurement], seconds: float | None) -> None:
         """Emit the round that `record` closes, once its model is scored."""

@@ -1,6 +1,7 @@
 """Frozen, tied and bfloat16 tensors: what a task lists, what travels, and what a client may change."""
 
 import hashlib
+import tempfile
 from contextlib import closing
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import nn
 
 import fedwitness
 from fedwitness.chaincode.records import ModelSpec
-from fedwitness.errors import BadSetting
+from fedwitness.errors import BadSetting, FedwitnessError
+from fedwitness.experiment import kept_weights
 from fedwitness.experiment.learner import Learner
 from fedwitness.experiment.start_from import source_digest
 from fedwitness.fl_nodes.exchange.store import ModelStore
@@ -89,6 +91,20 @@ def as_released(spec):
     listed = {tensor.name: tensor for tensor in (*spec.frozen.tensors, *spec.tensors)}
     tied = [listed[first].model_copy(update={"name": name}) for name, first in spec.tied.items()]
     return ModelSpec(name=spec.name, input_mean=[], input_std=[], tensors=[*listed.values(), *tied])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_first_weights_that_wait_in_a_file_are_the_same(learner, monkeypatch, tmp_path, dtype):
+    small = learner(dtype=dtype)
+    monkeypatch.setattr(kept_weights, "_MOST_IN_MEMORY", 0)
+    large = learner(dtype=dtype)
+    np.testing.assert_equal(large.frozen_weights(), small.frozen_weights())
+    assert one_round(large.engine, large.first_model(large.spec)) == one_round(
+        small.engine, small.first_model(small.spec)
+    )
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    with pytest.raises(FedwitnessError, match="Set TMPDIR"):
+        learner()
 
 
 def test_a_task_lists_each_trained_tensor_once_and_pins_the_frozen_file(learner, tmp_path):

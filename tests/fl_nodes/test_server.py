@@ -62,7 +62,7 @@ def stage(history, line, consortium, connections):
             )
 
         history.create(**{"rounds": 1} | changes)
-        evaluator = SimpleNamespace(measure=lambda *_: Measurement(Score(0.5), {}, 0), threads=1)
+        evaluator = SimpleNamespace(measure=lambda *_: Measurement(Score(0.5), {}, 0))
         strategy = Strategy(history.task, Rules())
         stage.server = Server(node("server"), strategy, evaluator, Hyperparameters(1, 1, 1), round_timeout)
         view = TaskView(line("server"), "task", history.task.public_key)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from fedwitness.chaincode.records import Dtype, Figure, MaskKey, SecureAggregation, Task, Tensor
 
-from ...weights import UnusableModel, Weights, first_non_finite, flatten, size_limit
+from ...weights import UnusableModel, Weights, blocks, first_non_finite, flatten, size_limit
 from .primitives import Words
 
 FIGURES: tuple[Figure, ...] = get_args(Figure)
@@ -83,14 +83,15 @@ class Layout:
         if {name: list(values.shape) for name, values in model.items()} != {t.name: t.shape for t in tensors}:
             raise UnusableModel("wrong-shape", "its model does not have the task's tensors")
         with np.errstate(over="ignore", invalid="ignore"):
-            update = flatten(model, tensors) - flatten(base, tensors)
+            update = flatten(model, tensors)
+            update -= flatten(base, tensors)
             buffers = self.buffer_values(model) - self.buffer_values(base)
         if first_non_finite({"update": update, "buffers": buffers}):
             raise UnusableModel("non-finite", "its model holds NaN or infinity")
         if np.abs(buffers).max(initial=0) > WIDE_LIMIT:
             raise UnusableModel("out-of-range", "a buffer changed by more than 2³². Standardise the data")
         clipped = 0
-        if (largest := float(np.abs(update).max(initial=0))) > clip:
+        if (largest := float(max(update.max(initial=0), -update.min(initial=0)))) > clip:
             whole, update = update, np.clip(update, -clip, clip)
             if _length((whole - update) / largest) > _MOST_CLIPPED * _length(whole / largest):
                 problem = f"a value changed by {largest:.3g}, and secure_aggregation.clip is {clip:g}"
@@ -108,10 +109,13 @@ class Layout:
     def quantise(self, mine: Contribution, own: MaskKey, roster: Sequence[MaskKey]) -> Words:
         """Weight a contribution by its client's share of the roster, and round it. Raises `TooCoarse`."""
         share, words = self.weight([own]) / self.weight(roster), np.zeros(self.words, "<u4")
-        exact = np.multiply(mine.update, share * SCALE / self.terms.clip, dtype=np.float64)
-        words[2 * self.wide :].view("<i4")[:] = rounded = np.rint(exact)
-        if self.has_coarse_steps(own, roster) and _length(rounded - exact) > _MOST_ROUNDED * _length(exact):
-            raise TooCoarse
+        factor, trained = share * SCALE / self.terms.clip, words[2 * self.wide :].view("<i4")
+        for block in blocks(len(trained)):
+            trained[block] = np.rint(np.multiply(mine.update[block], factor, dtype=np.float64))
+        if self.has_coarse_steps(own, roster):
+            exact = np.multiply(mine.update, factor, dtype=np.float64)
+            if _length(np.rint(exact) - exact) > _MOST_ROUNDED * _length(exact):
+                raise TooCoarse
         wide = words[: 2 * self.wide].view("<i8")
         wide[len(FIGURES) :] = np.rint(mine.buffers * (share * SCALE))
         for name in shared_figures(roster):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedwitness.chaincode import records
 
 from ...history import PhaseStep, Round, Signed
-from ...weights import Weights, first_non_finite, is_float, unflatten
+from ...weights import Weights, blocks, first_non_finite, is_float, unflatten
 from .encoding import FIGURES, SCALE, WIDE_LIMIT, Layout, figure_unit, shared_figures
 from .primitives import Words, add_masks, encrypt
 from .steps import group_name, last_step, replies_of, result_of
@@ -77,14 +77,17 @@ class GroupSum:
 
     def fault(self, base: Weights) -> str | None:
         """Return `IMPOSSIBLE` if honest clients could not have made this sum, or `TOO_LONG`, or None."""
-        terms, trained, slack = self._layout.terms, self._trained.astype(np.int64), len(self.clients)
-        if np.abs(trained).max(initial=0) > SCALE / self._rescale + slack or not self._has_possible_buffers(base):
+        terms, trained, slack = self._layout.terms, self._trained, len(self.clients)
+        largest = max(int(trained.max(initial=0)), -int(trained.min(initial=0)))
+        if largest > SCALE / self._rescale + slack or not self._has_possible_buffers(base):
             return IMPOSSIBLE
         if terms.max_norm is None:
             return None
-        # In integers, so that every CPU decides alike.
-        high, low = np.divmod(trained * trained, 2**31)
-        length = math.isqrt((int(high.sum()) << 31) + int(low.sum())) * terms.clip / SCALE * self._rescale
+        squares = 0  # In integers, so that every CPU decides alike.
+        for block in blocks(len(trained)):
+            high, low = np.divmod(np.square(trained[block], dtype=np.int64), 2**31)
+            squares += (int(high.sum()) << 31) + int(low.sum())
+        length = math.isqrt(squares) * terms.clip / SCALE * self._rescale
         return TOO_LONG if length > terms.max_norm else None
 
     @property

@@ -3,8 +3,9 @@
 import hashlib
 import os
 import secrets
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedWriter, FileIO
 from pathlib import Path
@@ -71,6 +72,8 @@ class ModelStore:
         self._retention = retention
         self.folder = models_folder(nodes, node_id)
         self._opened: dict[str, ModelFile] = {}
+        self._staged: list[tuple[str, str]] = []
+        self._syncing = threading.Lock()
 
     def path(self, sha256: str) -> Path:
         return self.folder / weights_file(sha256)
@@ -82,15 +85,31 @@ class ModelStore:
             self._retention.open(round_id)
 
     def save(self, weights: Weights) -> StoredModel:
+        stored = self.stage(weights)
+        self.sync()
+        return stored
+
+    def stage(self, weights: Weights) -> StoredModel:
+        """Write a file without waiting for the disk. It is in the store only after `sync`."""
         pieces = list(file_pieces(weights))
         stored = StoredModel(digest_of(pieces), sum(map(len, pieces)))
         if not self._is_held(stored.sha256):
-            self._write(stored.sha256, pieces)
+            self._staged.append((self._write(pieces), stored.sha256))
         return stored
+
+    def sync(self) -> None:
+        """Wait until all that was staged is on the disk, under its name."""
+        with self._syncing:
+            while self._staged:
+                self._commit(*self._staged.pop(0))
 
     def receive(self, file: FileRef, holder: str, pieces: Iterator[bytes]) -> None:
         """Keep a file that arrives from `holder`. Raises `UnusableModel` if it has another digest."""
-        self._write(file.sha256, verified(pieces, file.sha256))
+        scratch = self._write(verified(pieces, file.sha256))
+        if self._is_held(file.sha256):
+            os.unlink(scratch)
+        else:
+            self._commit(scratch, file.sha256)
 
     def load(self, sha256: str, maker: str, tensors: Sequence[Tensor] | None) -> Weights:
         """Read a file of this store, whoever made it."""
@@ -98,7 +117,7 @@ class ModelStore:
 
     def open(self, sha256: str, maker: str, tensors: Sequence[Tensor]) -> ModelFile:
         """Return a file of this store to read parts of. It is checked when the round first asks for it."""
-        if (file := self._opened.get(sha256)) is None or file.tensors is not tensors:
+        if (file := self._opened.get(sha256)) is None or file.tensors != tensors:
             file = self._opened[sha256] = ModelFile(self.path(sha256), tensors).checked()
         return file
 
@@ -108,27 +127,26 @@ class ModelStore:
             self._retention.mark(self.folder, sha256)
         return os.path.exists(self.path(sha256))
 
-    def _write(self, sha256: str, pieces: Iterable[bytes | memoryview]) -> None:
+    def _write(self, pieces: Iterable[bytes | memoryview]) -> str:
+        """Return the scratch file that now holds these pieces."""
         scratch = f"{self.folder}/.{secrets.token_hex(8)}.part"
-        try:
-            with self._create(scratch) as file:
-                # A download is a generator, so a full disk here is never taken for a failed transfer.
-                file.writelines(pieces)
-                if self._is_held(sha256):
-                    return
-                file.flush()
-                os.fsync(file.fileno())
-            self._commit(scratch, sha256)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(scratch)
+        if not os.path.isdir(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        with _removed_on_failure(scratch), BufferedWriter(FileIO(scratch, "x")) as file:
+            # A download is a generator, so a full disk here is never taken for a failed transfer.
+            file.writelines(pieces)
+        return scratch
 
     def _commit(self, scratch: str, sha256: str) -> None:
-        os.replace(scratch, self.path(sha256))
+        with _removed_on_failure(scratch), FileIO(scratch) as file:
+            os.fsync(file.fileno())
+            os.replace(scratch, self.path(sha256))
 
-    def _create(self, path: str) -> BufferedWriter:
-        try:
-            return BufferedWriter(FileIO(path, "x"))
-        except FileNotFoundError:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            return BufferedWriter(FileIO(path, "x"))
+
+@contextmanager
+def _removed_on_failure(path: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        Path(path).unlink(missing_ok=True)
+        raise

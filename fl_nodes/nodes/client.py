@@ -107,9 +107,16 @@ class Client:
         """Called in place of `train`, or when that was abandoned, in a round that it was drawn for."""
 
     def store(self, draft: Draft) -> dict[str, Any]:
-        """Store the round's files and the client's state. Returns the fields of its record."""
-        fields = self.make_record(draft, self.trainer.final_model(draft))
-        self.state.keep(draft.assignment.round_id)
+        """Write the round's files, and store the client's state. Returns the fields of its record.
+
+        It is `publish` that waits for the files to reach the disk, so that the next client can train meanwhile.
+        """
+        try:
+            fields = self.make_record(draft, self.trainer.final_model(draft))
+            self.state.keep(draft.assignment.round_id)
+        except BaseException:
+            self.node.store.sync()  # Nothing will be published.
+            raise
         return fields
 
     def make_record(self, draft: Draft, model: Weights) -> dict[str, Any]:
@@ -121,9 +128,9 @@ class Client:
             "node_id": self.node.node_id,
             "role": "local",
             **draft.figures,
-            **store.save(model).fields,
+            **store.stage(model).fields,
             "base_sha256": global_record.sha256,
-        } | ({"payload": store.save(payload).ref.model_dump()} if payload else {})
+        } | ({"payload": store.stage(payload).ref.model_dump()} if payload else {})
 
     def offer(self, draft: Draft) -> Masking | None:
         """Under secure aggregation, in place of `store`: make ready to mask. Returns None if it has declined."""
@@ -175,6 +182,7 @@ class Client:
 
     def publish(self, fields: dict[str, Any], round_id: int) -> None:
         """Sign and submit the record. If the contract refuses it, decline, so that the server need not wait."""
+        self.node.store.sync()
         reported: dict[str, Any] = {name: fields.get(name) for name in _REPORTED}
         try:
             if self.view.task.secure:

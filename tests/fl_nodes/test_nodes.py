@@ -41,6 +41,18 @@ PLUG_INS = """
             context.state.update({client: float(payload["count"]) for client, payload in context.payloads()})
             return update
 
+    class Scribbling(Counting):
+        '''Writes to all that it is given, and counts on its last update to stay as it was.'''
+
+        def client_step(self, train, context):
+            for values in (*context.global_model.values(), *context.payload.values()):
+                values[...] = 7
+            for kept, copy in context.state.get("last", ()):
+                assert (kept == copy).all()
+            update = train()
+            context.state["last"] = [(values, values.copy()) for values in update.values()]
+            return update
+
     class Undeclared(fedwitness.Algorithm):
         def broadcast(self, context):
             return {"count": 1}
@@ -121,6 +133,11 @@ def test_a_task_runs_and_audits_with_no_socket(tmp_path, monkeypatch):
     losses, report = [one.loss for one in played.rounds], played.audit()
     assert len(losses) == 3 and losses == sorted(losses, reverse=True)
     assert (report.verdict, report.findings, report.checked["rounds"]) == ("valid", [], 3)
+
+
+def test_an_algorithm_may_write_to_its_arrays_and_keep_its_update(tmp_path, own):
+    tidy, scribbling = (play(tmp_path / name, algorithm=own(name), rounds=2) for name in ("Counting", "Scribbling"))
+    assert scribbling.rounds[-1].sha256 == tidy.rounds[-1].sha256
 
 
 def test_payloads_go_both_ways_and_a_lost_round_leaves_no_trace_in_a_clients_state(tmp_path, own):

@@ -3,6 +3,7 @@
 import inspect
 import math
 import tracemalloc
+from dataclasses import replace
 from functools import partial
 from statistics import NormalDist
 from types import SimpleNamespace
@@ -10,12 +11,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedwitness.chaincode.records import Task
+from fedwitness.chaincode.records import Task, Tensor
 from fedwitness.fl_nodes.defenses.accounting import NoisySteps, epsilon_of
 from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, RuleContext
 from fedwitness.fl_nodes.defenses.pipeline import Candidate, RuleFailed
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
+from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.strategy import Rules, Strategy
+from fedwitness.fl_nodes.weights import digest_of_weights
 from tests.support.history import model
 from tests.support.rules import aggregate as run_round
 
@@ -170,6 +173,27 @@ def test_weighting_and_the_servers_rate_which_never_scales_buffers(pipeline, set
         "float32",
         "int64",
     )
+
+
+def test_the_mean_of_large_files_is_the_same_in_parts_as_at_once(pipeline, tmp_path):
+    shapes, rng, store = (
+        {"z": [300_001], "mean": [2], "a": [500, 601]},
+        np.random.default_rng(0),
+        ModelStore(tmp_path, "s"),
+    )
+    tensors = [Tensor(name=name, shape=shape, dtype="float32", buffer=name == "mean") for name, shape in shapes.items()]
+    spec = {"name": "wide", "input_mean": [], "input_std": [], "tensors": tensors}
+    base, *models = ({name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()} for _ in range(4))
+    in_memory = [Candidate(f"client-{n}", n + 1, weights.copy) for n, weights in enumerate(models)]
+    in_files = [
+        replace(one, load=None, open=partial(store.open, store.save(one.load()).sha256, "s", tensors))
+        for one in in_memory
+    ]
+    run = pipeline(AGGREGATORS["fedavg"](), model=spec, server_learning_rate=0.7)
+    in_parts, at_once = (run(1, base, given).weights for given in (in_files, in_memory))
+    assert digest_of_weights(in_parts) == digest_of_weights(at_once)
+    mean = np.average([weights["a"] for weights in models], axis=0, weights=[1, 2, 3])
+    np.testing.assert_allclose(in_parts["a"], 0.3 * base["a"] + 0.7 * mean, atol=1e-5)
 
 
 def test_a_filter_that_leaves_too_few_for_the_next_rule_is_a_skip_and_no_average(pipeline):

@@ -4,10 +4,13 @@ import sys
 
 import numpy as np
 import pytest
+from safetensors.numpy import save
 
 from fedwitness.chaincode.records import Tensor
 from fedwitness.fl_nodes.exchange.store import ModelStore, file_digest
 from fedwitness.fl_nodes.weights import (
+    SAFETENSORS_DTYPES,
+    ModelFile,
     UnusableModel,
     flatten,
     load_weights,
@@ -15,7 +18,9 @@ from fedwitness.fl_nodes.weights import (
     unflatten,
     unflatten_update,
     update_of,
+    view_weights,
     weights_from_bytes,
+    weights_to_bytes,
     with_update,
 )
 from tests.support import history
@@ -27,6 +32,66 @@ TENSORS = [Tensor(**tensor) for tensor in history.TENSORS]
 @pytest.fixture
 def store(tmp_path):
     return ModelStore(tmp_path, "client-0")
+
+
+@pytest.fixture(params=["whole", "in parts", "in memory"])
+def read(request, tmp_path):
+    """Each way to read a file's content."""
+
+    def read(content, tensors=TENSORS):
+        if request.param == "in memory":
+            return view_weights(memoryview(content), tensors)
+        (path := tmp_path / "file").write_bytes(content)
+        return load_weights(path, tensors) if request.param == "whole" else ModelFile(path, tensors).checked().weights()
+
+    return read
+
+
+def of_every_dtype():
+    names = ["b", "a", "B", 'é"\\\n\x7f', "\U0001f600", "\uffff"]
+    shapes = [(3,), (), (0, 2), (2, 1, 2), (1,), (5,)]
+    return {
+        f"{name} {n}": np.arange(n, n + np.prod(shape)).reshape(shape).astype(numpy_dtype(dtype))
+        for n, dtype in enumerate(SAFETENSORS_DTYPES)
+        for name, shape in zip(names, shapes, strict=True)
+    }
+
+
+def test_a_file_has_the_bytes_that_safetensors_writes(store):
+    others = {dtype: np.arange(3, dtype=dtype) for dtype in ("uint16", "uint32", "uint64", ">f4")}
+    for weights in {}, model(1), of_every_dtype() | others:
+        assert store.path(store.save(weights).sha256).read_bytes() == weights_to_bytes(weights) == save(weights)
+
+
+@pytest.mark.parametrize("metadata", [None, {"by": "another program"}])
+def test_any_sound_file_is_read(read, metadata):
+    weights = of_every_dtype()
+    tensors = [Tensor(name=n, shape=list(v.shape), dtype=v.dtype.name, buffer=False) for n, v in weights.items()]
+    found = read(save(weights, metadata), tensors)
+    assert list(found) == list(weights) and save(found) == save(weights)
+
+
+def test_a_part_of_a_file_is_that_part_of_its_vector(store):
+    weights = {"z": np.arange(4, dtype=np.float16), "steps": np.array(7), "a": model(9)["w"]}
+    tensors = [Tensor(name=n, shape=list(v.shape), dtype=v.dtype.name, buffer=n == "steps") for n, v in weights.items()]
+    file, whole = store.open(store.save(weights).sha256, "client-0", tensors), [0, 1, 2, 3, *range(9, 15)]
+    assert file.buffers() == {"steps": 7}
+    for part in slice(None), slice(1, 3), slice(3, 7), slice(4, 10):
+        assert file.vector(part).tolist() == flatten(weights, tensors, part).tolist() == whole[part]
+
+
+def test_a_file_that_is_cut_while_it_is_in_use_is_refused(store):
+    file = store.open(sha256 := store.save(model(1)).sha256, "client-0", TENSORS)
+    store.path(sha256).write_bytes(weights_to_bytes(model(1))[:-1])
+    with pytest.raises(UnusableModel, match="cut short"):
+        file.vector()
+
+
+def test_a_staged_file_gets_its_name_only_when_it_is_synced(store):
+    path = store.path(store.stage(model(1)).sha256)
+    assert not path.exists()
+    store.sync()
+    assert list(store.folder.iterdir()) == [path]
 
 
 def test_a_model_is_stored_under_its_digest_whatever_its_memory_layout(store):
@@ -48,17 +113,27 @@ def test_a_model_is_stored_under_its_digest_whatever_its_memory_layout(store):
         (model(0) | {"w": np.zeros((2, 3))}, "wrong-dtype"),
     ],
 )
-def test_an_unfit_model_is_refused_with_its_reason(store, weights, reason):
+def test_an_unfit_model_is_refused_with_its_reason(read, weights, reason):
     with pytest.raises(UnusableModel) as caught:
-        load_weights(store.path(store.save(weights).sha256), TENSORS)
+        read(save(weights))
     assert caught.value.reason == reason
 
 
-@pytest.mark.parametrize("content", [b"", b"\xff" * 100, pickle.dumps(model(0))], ids=["empty", "noise", "pickle"])
-def test_only_safetensors_are_read(tmp_path, content):
-    (tmp_path / "file").write_bytes(content)
+def test_a_fault_in_the_last_value_of_a_long_tensor_is_found(read):
+    tensors = [Tensor(name="var", shape=[200_000], dtype="float32", buffer=True, nonnegative=True)]
+    for value, problem in (np.nan, "NaN"), (-1, "negative"):
+        with pytest.raises(UnusableModel, match=problem):
+            read(save({"var": np.float32([*[0] * 199_999, value])}), tensors)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"\xff" * 100, pickle.dumps(model(0)), save(model(0))[:-1], save(model(0)) + b"!"],
+    ids=["empty", "noise", "pickle", "short", "long"],
+)
+def test_only_safetensors_are_read(read, content):
     with pytest.raises(UnusableModel) as caught:
-        load_weights(tmp_path / "file", TENSORS)
+        read(content)
     assert caught.value.reason == "unreadable"
 
 

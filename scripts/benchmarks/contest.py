@@ -16,7 +16,7 @@ from workloads import CHAOTIC, Settings
 OURS = "fedwitness"
 # The most that ours may take of a peer's time, by workload and peer.
 ROUND_BARS = {
-    "crowd": {"flower": 0.5},
+    "crowd": {"flower": 0.5, "flower-at-once": 0.5},
     "mlp": {"flower": 0.65},
     "cnn": {"flower": 0.85, "bare": 1.1},
     "resnet": {"flower": 0.85, "bare": 1.1},

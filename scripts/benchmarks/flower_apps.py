@@ -1,10 +1,12 @@
 """A ServerApp and a ClientApp that follow a plan, for Flower's simulation and for its deployment runtime.
 
 `BENCHMARK_PLAN` and `BENCHMARK_RESULTS` name the two folders. `BENCHMARK_POLL_SECONDS` is the pause between looks for
-replies.
+replies, and `BENCHMARK_IN_FLIGHT` may limit the messages that await one.
 """
 
+import itertools
 import os
+import sys
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -87,8 +89,13 @@ def serve(grid: Grid, context: Context) -> None:
 
 def _send_and_receive(grid: Grid, messages: Iterable[Message], timeout: float) -> list[Message]:
     """Stand in for the grid's own method, which looks for replies only every 0.1 s, or every 3 s when deployed."""
-    awaited, replies = set(grid.push_messages(list(messages))), []
-    while awaited:
+    unsent, awaited, replies = iter(messages), set(), []
+    most = int(os.environ.get("BENCHMARK_IN_FLIGHT", sys.maxsize))
+    while True:
+        if batch := list(itertools.islice(unsent, most - len(awaited))):
+            awaited.update(grid.push_messages(batch))
+        if not awaited:
+            break
         time.sleep(float(os.environ["BENCHMARK_POLL_SECONDS"]))
         replies += grid.pull_messages(awaited)
         awaited -= {reply.metadata.reply_to_message_id for reply in replies}

@@ -61,7 +61,9 @@ def memory(repeats: int, tables: Tables, scratch: Path) -> None:
         tables.add({"Peak memory, MiB": f"`{command}`", "Large model": spread(large, 0), "Tiny model": f"{empty:.0f}"})
         name = f"Peak memory of `{command}` ÷ the model"
         tables.add_ratio(name, [peak / MODEL_MEBIBYTES for peak in large], bar)
-        tables.add_ratio(f"{name}, less that with a tiny model", [(peak - empty) / MODEL_MEBIBYTES for peak in large])
+        tables.add_ratio(
+            f"{name}, less that with a tiny model", [(peak - empty) / MODEL_MEBIBYTES for peak in large], bar
+        )
 
 
 def _ratios(above: list[float], below: list[float]) -> list[float]:

@@ -11,10 +11,12 @@ from measuring import Command, Timing, seconds_of, time_rounds
 from plan import Plan, Results
 from workloads import HERE
 
-NAMES = {"flower": "Flower", "bare": "Bare loop", "pfl": "pfl"}
+NAMES = {"flower": "Flower", "bare": "Bare loop", "pfl": "pfl", "flower-at-once": "Flower, all messages at once"}
 
 # glibc then keeps freed memory. Otherwise each step on a large model would wait for the kernel to clear fresh pages.
 _ALLOCATOR = "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**32}"
+# Flower's simulation scans every unanswered message once for each node, so a large cohort is faster a few at a time.
+IN_FLIGHT = 40
 _SUMS_ONLY = {"resnet": "it does not aggregate BatchNorm's statistics", "lora": "it has no median"}
 
 #: Follows a plan, writes its results, and is timed.
@@ -51,8 +53,9 @@ class Peers:
         folders = plan.folder, results.folder
         if peer == "bare":
             return ["env", *_ALLOCATOR, sys.executable, HERE / "bare_loop.py", *folders]
-        if peer == "flower":
-            return [*self.program("python"), HERE / "on_flower.py", *folders]
+        if peer.startswith("flower"):
+            limit = [f"BENCHMARK_IN_FLIGHT={IN_FLIGHT}"] if peer == "flower" else []
+            return [*self.program("python", *limit), HERE / "on_flower.py", *folders]
         processes = "--nproc-per-node", len(os.sched_getaffinity(0)), "--master-addr", "127.0.0.1"
         return [*self.program("torchrun", "GLOO_SOCKET_IFNAME=lo"), *processes, HERE / "on_pfl.py", *folders]
 

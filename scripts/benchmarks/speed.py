@@ -9,7 +9,7 @@ from pathlib import Path
 
 import growth
 from contest import OURS, simulated
-from peers import NAMES, Peers
+from peers import IN_FLIGHT, NAMES, Peers
 from silos import deployed
 from tables import Tables
 from workloads import DATA_SETS, scenario
@@ -37,7 +37,9 @@ def run_part(part: str, options: argparse.Namespace, tables: Tables, scratch: Pa
         tables.note(f"Skipped `{part}`: give --{PARTS[part]}.")
     elif part in DATA_SETS:
         settings = scenario(part, data) | ({"rounds": options.rounds} if options.rounds else {})
-        simulated(part, settings, peers, {OURS: repeats} | repeats_of(NAMES), options.memory, tables, scratch)
+        is_crowded = settings["clients"].get("per_round", 0) > IN_FLIGHT
+        candidates = [peer for peer in NAMES if is_crowded or peer != "flower-at-once"]
+        simulated(part, settings, peers, {OURS: repeats} | repeats_of(candidates), options.memory, tables, scratch)
     elif part == "deployed":
         deployed(data, peers, repeats, repeats_of(["flower"]).get("flower", 0), tables, scratch)
     elif part == "sweep":

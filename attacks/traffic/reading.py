@@ -6,7 +6,8 @@ import io
 from safetensors import SafetensorError
 
 from fedwitness.fl_nodes.exchange.transfers import MAX_OPEN
-from fedwitness.fl_nodes.weights import Weights, weights_from_bytes
+from fedwitness.fl_nodes.model_file import weights_from_bytes
+from fedwitness.fl_nodes.weights import Weights
 from fedwitness.interceptor.taps import Chunk
 
 _SUCCESS = b"HTTP/1.1 200 "

@@ -7,7 +7,8 @@ from pathlib import Path
 from fedwitness.chaincode.records import Task, Tensor
 from fedwitness.fl_nodes.algorithms.secure.sums import GroupSum, open_sums
 from fedwitness.fl_nodes.history import Round
-from fedwitness.fl_nodes.weights import UnusableModel, Weights, load_weights
+from fedwitness.fl_nodes.model_file import load_weights
+from fedwitness.fl_nodes.weights import UnusableModel, Weights
 
 from .files import Copy, ModelFiles
 from .findings import AuditReport, Finding

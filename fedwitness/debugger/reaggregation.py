@@ -14,10 +14,11 @@ from fedwitness.fl_nodes.defenses.pipeline import Outcome, RuleFailed
 from fedwitness.fl_nodes.events import ignore
 from fedwitness.fl_nodes.exchange.store import read_file
 from fedwitness.fl_nodes.history import Round
+from fedwitness.fl_nodes.model_file import weights_to_bytes
 from fedwitness.fl_nodes.nodes.evaluation import ServerEvaluator
 from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
 from fedwitness.fl_nodes.strategy import Rules, Strategy
-from fedwitness.fl_nodes.weights import UnusableModel, Weights, weights_to_bytes
+from fedwitness.fl_nodes.weights import UnusableModel, Weights
 
 from ..errors import BadSetting, InputError, RunFailed
 from ..experiment.data import earlier_defaults

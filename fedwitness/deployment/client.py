@@ -16,12 +16,13 @@ from fedwitness.fl_nodes.defenses.budget import PrivacyBudget
 from fedwitness.fl_nodes.events import ignore
 from fedwitness.fl_nodes.exchange.routes import Exchange, Remote, only
 from fedwitness.fl_nodes.exchange.store import ModelStore, file_digest, remove_scratch_files, retention_of
+from fedwitness.fl_nodes.model_file import weights_to_bytes
 from fedwitness.fl_nodes.nodes.client import Client
 from fedwitness.fl_nodes.nodes.node import Node
 from fedwitness.fl_nodes.nodes.state import StateFolder
 from fedwitness.fl_nodes.nodes.task_view import TaskView
 from fedwitness.fl_nodes.nodes.worker import run_clients
-from fedwitness.fl_nodes.weights import UnusableModel, size_limit, weights_to_bytes
+from fedwitness.fl_nodes.weights import UnusableModel, size_limit
 from fedwitness.ledger_gateway.client import GatewayClient
 from fedwitness.ledger_gateway.identity import Signer
 from fedwitness.network.consortium import SERVER

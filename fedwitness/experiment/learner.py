@@ -22,17 +22,10 @@ from fedwitness.fl_nodes.learning.engines import start_engine
 from fedwitness.fl_nodes.learning.own_engine import OwnEngine
 from fedwitness.fl_nodes.learning.task_engine import TaskEngine
 from fedwitness.fl_nodes.learning.trial import run_trial
+from fedwitness.fl_nodes.model_file import digest_of_weights, load_weights
 from fedwitness.fl_nodes.nodes.steps import LEAST_LIMIT
 from fedwitness.fl_nodes.randomness import derive
-from fedwitness.fl_nodes.weights import (
-    Weights,
-    digest_of_weights,
-    first_non_finite,
-    load_weights,
-    size_limit,
-    values_digest,
-    with_tied,
-)
+from fedwitness.fl_nodes.weights import Weights, first_non_finite, size_limit, values_digest, with_tied
 from fedwitness.network.consortium import SERVER
 
 from ..errors import BadSetting

@@ -15,14 +15,8 @@ from fedwitness.fl_nodes.data.samples import DataSet
 from fedwitness.fl_nodes.data.targets import DESCRIPTIONS
 from fedwitness.fl_nodes.exchange.store import file_digest
 from fedwitness.fl_nodes.learning.validation import have_same_bytes
-from fedwitness.fl_nodes.weights import (
-    Weights,
-    digest_of_weights,
-    first_non_finite,
-    is_float,
-    numpy_dtype,
-    weights_from_bytes,
-)
+from fedwitness.fl_nodes.model_file import digest_of_weights, weights_from_bytes
+from fedwitness.fl_nodes.weights import Weights, first_non_finite, is_float, numpy_dtype
 
 from ..errors import BadSetting, FedwitnessError, InputError
 from ..runs.folder import RunFolder

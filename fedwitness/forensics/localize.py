@@ -9,8 +9,9 @@ from typing import Any
 from fedwitness.chaincode.records import LocalModel, in_node_order
 from fedwitness.fl_nodes.defenses import faults as default
 from fedwitness.fl_nodes.history import Round
+from fedwitness.fl_nodes.model_file import ModelFile
 from fedwitness.fl_nodes.randomness import generator
-from fedwitness.fl_nodes.weights import ModelFile, UnusableModel, Weights, flatten
+from fedwitness.fl_nodes.weights import UnusableModel, Weights, flatten
 
 from ..errors import InputError, suggestion
 from ..runs.folder import PathLike, RunFolder

@@ -12,9 +12,10 @@ from fedwitness.fl_nodes.algorithms.secure.sums import open_sums
 from fedwitness.fl_nodes.defenses.base import has_step
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.learning.engine import Engine
+from fedwitness.fl_nodes.model_file import load_weights
 from fedwitness.fl_nodes.nodes.trainer import Assignment, Trainer
 from fedwitness.fl_nodes.parts import has_state
-from fedwitness.fl_nodes.weights import Weights, flatten, load_weights
+from fedwitness.fl_nodes.weights import Weights, flatten
 
 from ..experiment.experiment import Experiment
 from ..runs.timeline import Timeline

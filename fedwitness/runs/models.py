@@ -1,7 +1,8 @@
 """Loads a run's global models whole, with the frozen and tied tensors that a round's file leaves out."""
 
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.weights import UnusableModel, Weights, load_weights, with_tied
+from fedwitness.fl_nodes.model_file import load_weights
+from fedwitness.fl_nodes.weights import UnusableModel, Weights, with_tied
 
 from ..errors import InputError
 from .folder import PathLike, RunFolder

@@ -8,7 +8,8 @@ from typing import Any
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.exchange.store import file_digest, models_folder
 from fedwitness.fl_nodes.history import Round, RoundFold, Signed
-from fedwitness.fl_nodes.weights import UnusableModel, Weights, load_weights
+from fedwitness.fl_nodes.model_file import load_weights
+from fedwitness.fl_nodes.weights import UnusableModel, Weights
 from fedwitness.ledger_gateway.world_state import KeyValues
 
 from ..errors import DamagedLedger, InputError

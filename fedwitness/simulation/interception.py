@@ -18,8 +18,9 @@ from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.learning.engine import Score
+from fedwitness.fl_nodes.model_file import load_weights
 from fedwitness.fl_nodes.nodes.state import StateFolder
-from fedwitness.fl_nodes.weights import Weights, load_weights
+from fedwitness.fl_nodes.weights import Weights
 
 from ..experiment.experiment import Experiment
 from .node_network import NodeNetwork

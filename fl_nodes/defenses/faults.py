@@ -27,7 +27,8 @@ import numpy as np
 from fedwitness.chaincode.records import LocalModel, Task, Tensor, in_node_order
 
 from ..history import Round
-from ..weights import ModelFile, Weights, is_float
+from ..model_file import ModelFile
+from ..weights import Weights, is_float
 from .base import Vector
 from .geometry import norm
 from .traces import Trace, Tracer, median_and_deviation, rounding_error

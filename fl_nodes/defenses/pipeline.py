@@ -13,9 +13,10 @@ from fedwitness.chaincode.records import GlobalModel, LocalModel, Task, Tensor
 
 from ..history import Round
 from ..learning.engine import Score
+from ..model_file import ModelFile
 from ..parts import Parts, attributes_of, is_built_in
 from ..randomness import generator, seed_libraries
-from ..weights import WHOLE, ModelFile, Weights, first_non_finite, flatten, is_finite, unflatten
+from ..weights import WHOLE, Weights, first_non_finite, flatten, is_finite, unflatten
 from .base import (
     Aggregator,
     CannotRun,

@@ -14,7 +14,8 @@ import numpy as np
 from fedwitness.chaincode.records import GlobalModel, Tensor
 
 from ..learning.engine import Score
-from ..weights import ModelFile, Weights
+from ..model_file import ModelFile
+from ..weights import Weights
 
 # (a digest; the node that made the file; its tensors, or None for any) -> its arrays
 LoadFile = Callable[[str, str, Sequence[Tensor] | None], Weights]

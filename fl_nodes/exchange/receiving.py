@@ -37,7 +37,7 @@ class _Buffer(np.ndarray):
         buffer.filled, buffer.lock = 0, threading.Lock()
         return buffer
 
-    def put(self, start: int, piece: bytes | memoryview) -> bool:
+    def write(self, start: int, piece: bytes | memoryview) -> bool:
         """Make sure that it has `piece` at `start`. Returns False if it has other bytes there."""
         view, end = self.data, start + len(piece)
         with self.lock:
@@ -74,10 +74,10 @@ class MemoryFile:
             if (buffer := _buffers.get(key)) is None:
                 buffer = _buffers[key] = _Buffer.empty(self._file.size)
         for piece in verified(pieces, self._file.sha256):
-            if not buffer.put(end, piece):
+            if not buffer.write(end, piece):
                 agreed, buffer = buffer.data[:end], _Buffer.empty(self._file.size)
-                buffer.put(0, agreed)
-                buffer.put(end, piece)
+                buffer.write(0, agreed)
+                buffer.write(end, piece)
             end += len(piece)
         with _choosing:
             _buffers[key] = buffer

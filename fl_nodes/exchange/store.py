@@ -16,7 +16,8 @@ from safetensors.numpy import load_file
 from fedwitness.chaincode.records import FileRef, Task, Tensor, weights_file
 
 from ..file_format import file_pieces
-from ..weights import ModelFile, UnusableModel, Weights, digest_of, load_weights
+from ..model_file import ModelFile, load_weights
+from ..weights import UnusableModel, Weights, digest_of
 from .receiving import verified
 from .retention import Retention
 

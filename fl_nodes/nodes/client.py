@@ -29,8 +29,9 @@ from ..events import (
 from ..exchange.receiving import MemoryFile
 from ..exchange.routes import Holder
 from ..history import Signed
+from ..model_file import view_weights
 from ..round_rules import files_of, is_too_large
-from ..weights import UnusableModel, Weights, view_weights
+from ..weights import UnusableModel, Weights
 from .defense_routes import DefenseRoutes
 from .mask_memory import MaskMemory, RoundIsOver, forget_before
 from .node import Node

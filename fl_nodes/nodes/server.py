@@ -20,9 +20,10 @@ from ..defenses.server_data import scores_file
 from ..exchange.store import StoredModel
 from ..exchange.transfers import Transfers
 from ..learning.engine import Hyperparameters
+from ..model_file import ModelFile
 from ..round_rules import median_accuracy, publishable, summarise
 from ..strategy import Strategy
-from ..weights import ModelFile, UnusableModel, Weights
+from ..weights import UnusableModel, Weights
 from .collection import Collector, RoundResults
 from .defense_routes import DefenseRoutes
 from .evaluation import Measurement, ServerEvaluator

@@ -9,8 +9,9 @@ import fedwitness
 from fedwitness.chaincode.records import Task
 from fedwitness.fl_nodes.defenses.pipeline import Candidate
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
+from fedwitness.fl_nodes.model_file import load_weights
 from fedwitness.fl_nodes.strategy import Rules, Strategy
-from fedwitness.fl_nodes.weights import UnusableModel, load_weights, values_digest
+from fedwitness.fl_nodes.weights import UnusableModel, values_digest
 from scripts import side_doors
 from tests.support.history import TENSORS, model
 from tests.support.in_process import play

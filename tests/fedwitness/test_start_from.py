@@ -14,7 +14,8 @@ from fedwitness.experiment.learner import Learner
 from fedwitness.experiment.start_from import read_source
 from fedwitness.fl_nodes.data.encoding import encoding_of
 from fedwitness.fl_nodes.exchange.store import ModelStore, file_digest
-from fedwitness.fl_nodes.weights import values_digest, weights_to_bytes
+from fedwitness.fl_nodes.model_file import weights_to_bytes
+from fedwitness.fl_nodes.weights import values_digest
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.models import load_model
 from fedwitness.scenarios.schema import Scenario

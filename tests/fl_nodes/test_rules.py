@@ -17,8 +17,8 @@ from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, RuleContext
 from fedwitness.fl_nodes.defenses.pipeline import Candidate, RuleFailed
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
 from fedwitness.fl_nodes.exchange.store import ModelStore
+from fedwitness.fl_nodes.model_file import digest_of_weights
 from fedwitness.fl_nodes.strategy import Rules, Strategy
-from fedwitness.fl_nodes.weights import digest_of_weights
 from tests.support.history import model
 from tests.support.rules import aggregate as run_round
 

@@ -1,3 +1,4 @@
+import json
 import pickle
 import subprocess
 import sys
@@ -8,19 +9,15 @@ from safetensors.numpy import save
 
 from fedwitness.chaincode.records import Tensor
 from fedwitness.fl_nodes.exchange.store import ModelStore, file_digest
+from fedwitness.fl_nodes.model_file import ModelFile, load_weights, view_weights, weights_from_bytes, weights_to_bytes
 from fedwitness.fl_nodes.weights import (
     SAFETENSORS_DTYPES,
-    ModelFile,
     UnusableModel,
     flatten,
-    load_weights,
     numpy_dtype,
     unflatten,
     unflatten_update,
     update_of,
-    view_weights,
-    weights_from_bytes,
-    weights_to_bytes,
     with_update,
 )
 from tests.support import history
@@ -69,6 +66,14 @@ def test_any_sound_file_is_read(read, metadata):
     tensors = [Tensor(name=n, shape=list(v.shape), dtype=v.dtype.name, buffer=False) for n, v in weights.items()]
     found = read(save(weights, metadata), tensors)
     assert list(found) == list(weights) and save(found) == save(weights)
+
+
+def test_tensors_are_found_wherever_the_header_puts_them(read):
+    weights = model(1, steps=5)
+    steps = {"dtype": "I64", "shape": [], "data_offsets": [24, 32]}
+    header = json.dumps({"steps": steps, "w": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}}).encode()
+    content = len(header).to_bytes(8, "little") + header + weights["w"].tobytes() + weights["steps"].tobytes()
+    assert save(read(content)) == save(weights)
 
 
 def test_a_part_of_a_file_is_that_part_of_its_vector(store):
@@ -158,7 +163,8 @@ def test_a_bfloat16_file_is_read_without_torch_and_only_then_costs_an_import(sto
     assert weights_from_bytes(path.read_bytes())["w"].tolist() == [1.5, -3]
     code = f"""if True:
         import sys
-        from fedwitness.fl_nodes.weights import Tensor, load_weights
+        from fedwitness.fl_nodes.model_file import load_weights
+        from fedwitness.fl_nodes.weights import Tensor
         assert "ml_dtypes" not in sys.modules
         assert load_weights(sys.argv[1], {HALF!r})["w"].tolist() == [1.5, -3] and "torch" not in sys.modules
     """

@@ -12,8 +12,9 @@ from fedwitness.fl_nodes.defenses.base import Vector
 from fedwitness.fl_nodes.defenses.pipeline import Outcome
 from fedwitness.fl_nodes.exchange.store import read_file
 from fedwitness.fl_nodes.history import Round
+from fedwitness.fl_nodes.model_file import ModelFile, digest_of_weights, load_weights
 from fedwitness.fl_nodes.round_rules import fault_in_metadata, files_of
-from fedwitness.fl_nodes.weights import ModelFile, UnusableModel, Weights, digest_of_weights, load_weights
+from fedwitness.fl_nodes.weights import UnusableModel, Weights
 
 from ..context import AuditContext
 from ..findings import Finding

@@ -6,8 +6,9 @@ from typing import get_args
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.faults import diverged
 from fedwitness.fl_nodes.history import Round, Signed
+from fedwitness.fl_nodes.model_file import ModelFile
 from fedwitness.fl_nodes.round_rules import fault_in_metadata, files_of, largest_file
-from fedwitness.fl_nodes.weights import ModelFile, UnusableModel
+from fedwitness.fl_nodes.weights import UnusableModel
 
 from ..context import AuditContext
 from ..findings import Finding, Location

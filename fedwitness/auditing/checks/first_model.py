@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.history import Round, Signed
-from fedwitness.fl_nodes.weights import ModelFile, UnusableModel
+from fedwitness.fl_nodes.model_file import ModelFile
+from fedwitness.fl_nodes.weights import UnusableModel
 
 from ..context import AuditContext
 from ..findings import Finding

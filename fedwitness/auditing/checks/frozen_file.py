@@ -5,7 +5,8 @@ from typing import Any
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.history import Signed
-from fedwitness.fl_nodes.weights import ModelFile, UnusableModel
+from fedwitness.fl_nodes.model_file import ModelFile
+from fedwitness.fl_nodes.weights import UnusableModel
 
 from ..context import AuditContext
 from ..files import ModelFiles

@@ -7,8 +7,9 @@ import numpy as np
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.history import Round, Signed
+from fedwitness.fl_nodes.model_file import digest_of_weights, load_weights
 from fedwitness.fl_nodes.round_rules import payload_tensors
-from fedwitness.fl_nodes.weights import UnusableModel, Weights, digest_of_weights, load_weights
+from fedwitness.fl_nodes.weights import UnusableModel, Weights
 
 from ..context import AuditContext
 from ..findings import Finding

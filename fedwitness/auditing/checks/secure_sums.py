@@ -12,7 +12,8 @@ from fedwitness.fl_nodes.algorithms.secure.primitives import Words
 from fedwitness.fl_nodes.algorithms.secure.steps import fault_in_reply
 from fedwitness.fl_nodes.algorithms.secure.tags import challenge_of, is_in_range, tag_of
 from fedwitness.fl_nodes.history import Round
-from fedwitness.fl_nodes.weights import UnusableModel, load_weights
+from fedwitness.fl_nodes.model_file import load_weights
+from fedwitness.fl_nodes.weights import UnusableModel
 
 from ..attempts import Attempt, attempts_of
 from ..context import AuditContext

@@ -23,7 +23,8 @@ from fedwitness.fl_nodes.defenses.faults import (
 )
 from fedwitness.fl_nodes.defenses.traces import rounding_error, values_moved
 from fedwitness.fl_nodes.history import Round
-from fedwitness.fl_nodes.weights import ModelFile, UnusableModel, precision_of
+from fedwitness.fl_nodes.model_file import ModelFile
+from fedwitness.fl_nodes.weights import UnusableModel, precision_of
 
 from ..context import AuditContext
 from ..findings import Finding, Location

@@ -141,7 +141,7 @@ class TorchEngine:
                 if loss or self._scorer.has_own_loss:
                     tally.add_loss(value.item(), targets[batch])
                 if outputs is not None:
-                    tally.add_tensor(outputs.detach(), targets[batch])
+                    tally.add_tensor(outputs, targets[batch])
         return tally.score()
 
     def require_private(self) -> None:
@@ -246,7 +246,7 @@ class TorchEngine:
                 inputs = self._tensor(never_alone(self._data.inputs(batch)))
                 with self._tuning.pooling(is_training=False):
                     logits = self._logits(inputs, self._evaluation_format)
-                outputs.append(logits.detach().cpu().numpy()[: len(batch)])
+                outputs.append(_kept(logits)[: len(batch)])
         return outputs
 
     def _loss(
@@ -356,11 +356,11 @@ class _BufferedTally(Tally):
 
     def __init__(self, objective: Objective) -> None:
         super().__init__(objective)
-        self._outputs: list[torch.Tensor] = []
+        self._outputs: list[NDArray[Any]] = []
         self._targets: list[NDArray[Any]] = []
 
     def add_tensor(self, outputs: torch.Tensor, targets: NDArray[Any]) -> None:
-        self._outputs.append(outputs)
+        self._outputs.append(_kept(outputs))
         self._targets.append(targets)
         if len(self._outputs) * outputs.numel() >= _JUDGED_AT_ONCE:
             self._flush()
@@ -371,9 +371,17 @@ class _BufferedTally(Tally):
 
     def _flush(self) -> None:
         if self._outputs:
-            outputs = torch.cat(self._outputs) if len(self._outputs) > 1 else self._outputs[0]
-            self.add(outputs.cpu().numpy(), np.concatenate(self._targets))
+            self.add(np.concatenate(self._outputs), np.concatenate(self._targets))
         self._outputs, self._targets = [], []
+
+
+def _kept(logits: torch.Tensor) -> NDArray[Any]:
+    """Copy logits that outlast their batch out of PyTorch's memory.
+
+    A tensor's small parts lie between the batch's activations. While they last, glibc cannot use that memory for the
+    next batch's aligned blocks, and the process grows with every batch.
+    """
+    return np.array(logits.detach().cpu().numpy())
 
 
 def _loss_of(objective: Objective, device: str, outputs: NDArray[Any], targets: NDArray[Any]) -> float:

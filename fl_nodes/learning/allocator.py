@@ -1,9 +1,10 @@
-"""Has glibc's allocator keep a batch's memory for the next batch."""
+"""Sets up the allocators so that one batch's memory serves the next."""
 
 import ctypes
 import os
 import platform
 from functools import cache
+from pathlib import Path
 
 # From malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -13,8 +14,17 @@ _MOST_KEPT_FREE = 128 * 2**20
 
 
 @cache
-def keep_freed_memory() -> None:
-    """Fix the allocator's thresholds for this process, unless the environment tunes it or it is not glibc's.
+def tune_allocators() -> None:
+    """Set up this process. What the environment sets is left as it is."""
+    # Tensors of 2 MiB or more then get huge pages, and an alignment whose gaps glibc can join again. PyTorch reads
+    # this as it makes its first tensor.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """Fix glibc's thresholds.
 
     By default they follow the blocks freed so far, and a batch's activations may go back to the kernel after every
     batch. Each of their pages then costs a fault and is cleared again.

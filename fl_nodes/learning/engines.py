@@ -12,7 +12,7 @@ from ..data.samples import DataSet
 from ..objectives.base import Objective
 from ..objectives.classification import Classification
 from ..randomness import seed_libraries
-from .allocator import keep_freed_memory
+from .allocator import tune_allocators
 from .augmentations import Augmentation
 from .engine import LARGEST_TRIAL_BATCH, Engine, EngineSetup, UnfitModel
 from .own_engine import METHODS, OwnEngine
@@ -35,7 +35,7 @@ def start_engine(
         seed_libraries(np.random.default_rng(seed))
         return build()
 
-    keep_freed_memory()
+    tune_allocators()
     libraries = sys.modules.keys() & {"torch", "keras"}
     model = seeded_build()
     if sys.modules.keys() & {"torch", "keras"} != libraries:  # It imported one only now, too late for the seed.

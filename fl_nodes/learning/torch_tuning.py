@@ -19,8 +19,8 @@ _GPU_BATCH = 1000
 _CPU_BATCH, LARGEST_CPU_BATCH = 64, 512
 # A layer's output for a batch should stay in the cache.
 _CACHED_BYTES = 4 * 2**20
-# Or it may be this share of the largest weight, which then costs more to read than the output does.
-_SHARE_OF_WEIGHT, _MOST_BYTES = 0.25, 16 * 2**20
+# Or, up to this, it may be as large as the largest weight, which each batch reads and packs anew.
+_MOST_BYTES = 16 * 2**20
 # Rounding moves a sample's logits by less than this share of their distance from another sample's.
 _ROUNDING = 1e-3
 
@@ -52,7 +52,7 @@ def tune(forward: Forward, largest_weight: int, training_batch: int, device: str
         return Tuning(_CPU_BATCH)
     draws_numbers = not torch.equal(before, torch.get_rng_state())
 
-    size, room = LARGEST_CPU_BATCH, min(max(_CACHED_BYTES, _SHARE_OF_WEIGHT * largest_weight), _MOST_BYTES)
+    size, room = LARGEST_CPU_BATCH, min(max(_CACHED_BYTES, largest_weight), _MOST_BYTES)
     while size > _CPU_BATCH and not 0 < size * largest.bytes / len(pair) <= room:
         size //= 2
     if size > _CPU_BATCH and (draws_numbers or not _ignores_its_batch(forward, pair, size)):

@@ -40,7 +40,7 @@ class Dirichlet:
         return draw_by_class(data.train.y, counts, rng)
 
     def _by_class(self, sizes: Indices, clients: int, rng: np.random.Generator) -> Indices:
-        counts = np.stack([apportion(n, rng.dirichlet([self.alpha] * clients)) for n in sizes], axis=1)
+        counts = np.stack([apportion(n, rng.dirichlet(np.full(clients, self.alpha))) for n in sizes], axis=1)
         totals = counts.sum(axis=1)
         for empty in np.flatnonzero(totals == 0):
             largest = totals.argmax()

@@ -63,7 +63,9 @@ def set_aside(shares: list[Share], total: int, count: int, rng: np.random.Genera
     chosen = spare[~np.isin(spare, [share.train[0] for share in shares])][:count]  # Each client keeps one.
     if len(chosen) < count:
         raise DataError("server.aggregator", f"the data cannot spare {count} samples for the server")
-    return chosen, [Share(share.train[~np.isin(share.train, chosen)], share.test) for share in shares]
+    is_left = np.ones(total, bool)
+    is_left[chosen] = False
+    return chosen, [Share(share.train[is_left[share.train]], share.test) for share in shares]
 
 
 def rows_by_group(groups: NDArray[np.generic]) -> dict[object, Indices]:
@@ -86,8 +88,12 @@ def apportion(total: int, shares: NDArray[np.float64] | Indices) -> Indices:
 
 def draw_by_class(labels: Indices, counts: Indices, rng: np.random.Generator) -> list[Indices]:
     """Draw `counts[client, label]` random samples of each label for each client."""
-    by_class = [
-        np.split(rng.permutation(np.flatnonzero(labels == label)), np.cumsum(counts[:, label]))[:-1]
-        for label in range(counts.shape[1])
-    ]
-    return [np.concatenate(own) for own in zip(*by_class, strict=True)]
+    by_class = np.split(_sorting_order(labels), np.bincount(labels, minlength=counts.shape[1]).cumsum())
+    drawn = [rng.permutation(rows)[:total] for rows, total in zip(by_class, counts.sum(axis=0), strict=False)]
+    owners = np.concatenate([np.repeat(np.arange(len(counts)), own) for own in counts.T])
+    return np.split(np.concatenate(drawn)[_sorting_order(owners)], counts.sum(axis=1).cumsum()[:-1])
+
+
+def _sorting_order(numbers: Indices) -> Indices:
+    """Return the stable order of numbers from 0. NumPy sorts small types in linear time."""
+    return np.argsort(numbers.astype(np.min_scalar_type(numbers.max(initial=0))), kind="stable")

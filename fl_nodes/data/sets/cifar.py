@@ -1,7 +1,6 @@
 """Reads CIFAR-10's original pickles, with an unpickler that builds only arrays."""
 
 import pickle
-import tarfile
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from ..download import Progress, cache_folder, download_once
 from ..samples import DataSet, Samples, image_set
 from ..source import DataSource
+from .archive import read_files
 from .arrays import Npz
 
 _FOLDER = "cifar-10-batches-py"
@@ -38,14 +38,7 @@ class Cifar10(DataSource):
             path = inside[0]
         if path.suffix == ".npz":
             return Npz(renumber=False).shape(path)
-        batches = []
-        if path.is_dir():
-            for name in _BATCHES:
-                with (path / name).open("rb") as file:
-                    batches.append(_read_batch(file))
-        else:
-            with tarfile.open(path) as archive:
-                batches = [_read_batch(archive.extractfile(f"{_FOLDER}/{name}")) for name in _BATCHES]
+        batches = read_files(path, _FOLDER, _BATCHES, lambda file, _: _read_batch(file))
         train = Samples(np.concatenate([b.x for b in batches[:-1]]), np.concatenate([b.y for b in batches[:-1]]))
         return image_set(train, batches[-1], 10)
 
@@ -57,7 +50,6 @@ class _ArraysOnly(pickle.Unpickler):
         raise ValueError(f"a batch asks for {module}.{name}, and may hold only arrays")
 
 
-def _read_batch(file: IO[bytes] | None) -> Samples:
-    assert file
+def _read_batch(file: IO[bytes]) -> Samples:
     batch = _ArraysOnly(file, encoding="latin1").load()
     return Samples(batch["data"].reshape(-1, 3, 32, 32), np.asarray(batch["labels"], np.int64))

@@ -2,10 +2,11 @@
 
 import csv
 import io
-import tarfile
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, Annotated
+from typing import IO, Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -13,7 +14,9 @@ from pydantic import Field
 from ..download import Progress, cache_folder, download_once
 from ..samples import DataSet, Samples
 from ..source import DataSource
-from .text import encode, next_token_set, shifted, vocabulary_of, words
+from .archive import read_files
+from .text import next_token_set, shifted
+from .tokens import Texts, TokenTable, words
 
 _URL = "https://drive.google.com/uc?export=download&id=0Bz8a_Dbh9QhbQ2Vic1kxMmZZQ1k"
 _CLASSES = 14
@@ -40,18 +43,12 @@ class Dbpedia(DataSource):
 
     def shape(self, path: Path) -> DataSet:
         """Read the archive, or a folder with train.csv and test.csv."""
-        if path.is_dir():
-            train, test = (_read_rows((path / name).open("rb"), name) for name in ("train.csv", "test.csv"))
-        else:
-            with tarfile.open(path) as archive:
-                train, test = (
-                    _read_rows(archive.extractfile(f"dbpedia_csv/{n}"), n) for n in ("train.csv", "test.csv")
-                )
-        vocabulary = vocabulary_of((words(text) for _, text in train), self.vocabulary)
+        table = TokenTable()
+        train, test = read_files(path, "dbpedia_csv", ("train.csv", "test.csv"), partial(_read_rows, table))
+        vocabulary = table.vocabulary([train[0].codes], self.vocabulary)
 
-        def samples(rows: list[tuple[int, str]], length: int) -> Samples:
-            x = encode((words(text) for _, text in rows), vocabulary, length)
-            return Samples(x, np.array([label for label, _ in rows], np.int64))
+        def samples(part: tuple[Texts, list[int]], length: int) -> Samples:
+            return Samples(part[0].rows(table.numbers(vocabulary), length), np.array(part[1], np.int64))
 
         if self.wanted_targets == "tokens":
             parts = [shifted(*samples(rows, self.length + 1)) for rows in (train, test)]
@@ -59,13 +56,16 @@ class Dbpedia(DataSource):
         return DataSet(samples(train, self.length), samples(test, self.length), _CLASSES, vocabulary=vocabulary)
 
 
-def _read_rows(file: IO[bytes] | None, name: str) -> list[tuple[int, str]]:
-    assert file
-    rows = []
-    with io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
-        reader = csv.reader(text, strict=True)
+def _read_rows(table: TokenTable, file: IO[bytes], name: str) -> tuple[Texts, list[int]]:
+    """Return a file's texts and their classes."""
+    labels = []
+
+    def texts(reader: Any) -> Iterator[list[str]]:
         for row in filter(None, reader):
             if len(row) != 3 or not (row[0].isdecimal() and 1 <= int(row[0]) <= _CLASSES):
                 raise ValueError(f"line {reader.line_num} of {name} is not a class from 1 to 14, a title and a text")
-            rows.append((int(row[0]) - 1, row[2]))
-    return rows
+            labels.append(int(row[0]) - 1)
+            yield words(row[2])
+
+    with io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
+        return table.add(texts(csv.reader(text, strict=True))), labels

@@ -1,11 +1,12 @@
 """A user's own pictures, in a folder for each class."""
 
+import os
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +16,7 @@ from .. import meaning
 from ..notes import counted, some
 from ..samples import DataError, DataSet, Samples, image_set, split
 from ..source import DataSource
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from .pictures import decoded, opened
 
 MAX_PIXEL_BYTES = 4 * 2**30
 MAX_SIDE = 1024
@@ -57,9 +56,10 @@ class ImageFolder(DataSource):
                 raise DataError("data.path", f"{root} holds no folder with pictures")
         if len(listings) == 2 and (untrained := listings[1].keys() - listings[0].keys()):
             raise DataError("data.path", f"{roots[1]} has the class {min(untrained)!r}, and {roots[0]} has not")
-        mode, size = self._common_form([file for listing in listings for files in listing.values() for file in files])
-        parts = [_samples(listing, classes, mode, size) for listing in listings]
-        with _opened(first := next(iter(listings[0].values()))[0]) as image:
+        x = self._pictures([file for listing in listings for name in classes for file in listing.get(name, [])])
+        labels = [np.repeat(np.arange(len(classes)), [len(own.get(name, [])) for name in classes]) for own in listings]
+        parts = list(map(Samples, np.split(x, [len(labels[0])]), labels))
+        with opened(first := next(iter(listings[0].values()))[0]) as image:
             if image.mode.startswith("I;16") and parts[0].x.max() < _LEAST_GREYS:
                 problem = f"pictures such as {first} have 16 bits and use only the low ones, which would be cut off"
                 raise DataError("data.path", f"{problem}. Scale them to 0 to 65535, or put them in an .npz.")
@@ -70,23 +70,27 @@ class ImageFolder(DataSource):
         names = [meaning.class_("folder", name) for name in classes]
         return replace(image_set(train, test, len(classes)), meaning=names, notes=notes)
 
-    def _common_form(self, files: list[Path]) -> tuple[str, tuple[int, int]]:
-        """Choose the mode and size that all pictures are given, from their headers alone."""
-        sizes, mode = dict[tuple[int, int], Path](), "L"
-        for file in files:
-            with _opened(file) as image:
-                is_turned = not self.size and image.getexif().get(0x0112) in (5, 6, 7, 8)
-                sizes.setdefault(image.size[::-1] if is_turned else image.size, file)
-                mode = mode if image.mode in ("1", "L", "LA") or image.mode.startswith("I;16") else "RGB"
-        size = (self.size, self.size) if self.size else next(iter(sizes))
-        if not self.size and (len(sizes) > 1 or max(size) > MAX_SIDE):
-            found = ", and ".join(f"{file} is {w}x{h}" for (w, h), file in list(sizes.items())[:2])
-            problem = f"{found}, but the pictures need one size, of at most {MAX_SIDE} pixels a side"
-            raise DataError("data.size", f"{problem}. Set this to resize them, such as to 64.")
-        if len(files) * len(mode) * size[0] * size[1] > MAX_PIXEL_BYTES:
-            problem = f"{len(files)} pictures of {size[0]}x{size[1]} take more than {MAX_PIXEL_BYTES} bytes"
-            raise DataError("data.size", f"{problem}. Set a smaller size.")
-        return mode, size
+    def _pictures(self, files: list[Path]) -> NDArray[np.uint8]:
+        """Read the pictures into one array, which is grey unless one of them has colour."""
+        x = np.empty((len(files), 0, 0, 0), np.uint8)
+        with closing(decoded(files, self.size)) as pictures:
+            for n, pixels in enumerate(pictures):
+                if (n and pixels.shape[1:] != x.shape[2:]) or max(pixels.shape[1:]) > MAX_SIDE:
+                    shapes = {files[0]: x.shape, files[n]: pixels.shape}
+                    found = ", and ".join(f"{file} is {shape[-1]}x{shape[-2]}" for file, shape in shapes.items())
+                    problem = f"{found}, but the pictures need one size, of at most {MAX_SIDE} pixels a side"
+                    raise DataError("data.size", f"{problem}. Set this to resize them, such as to 64.")
+                if len(pixels) > x.shape[1]:
+                    _require_room(len(files), pixels)
+                    x = np.repeat(x, len(pixels), axis=1) if n else np.empty((len(files), *pixels.shape), np.uint8)
+                x[n] = pixels
+        return x
+
+
+def _require_room(count: int, pixels: NDArray[np.uint8]) -> None:
+    if count * pixels.size > MAX_PIXEL_BYTES:
+        problem = f"{count} pictures of {pixels.shape[2]}x{pixels.shape[1]} take more than {MAX_PIXEL_BYTES} bytes"
+        raise DataError("data.size", f"{problem}. Set a smaller size.")
 
 
 def _is_system_file(name: str) -> bool:
@@ -118,45 +122,19 @@ def _list_classes(root: Path) -> tuple[_Listing, list[Path]]:
     """List the classes that have pictures, and all else that the folder holds."""
     listing, others = {}, []
     for entry in _entries(root):
-        inside = sorted(entry.rglob("*")) if entry.is_dir() else []
-        files = [
-            file for file in inside if file.is_file() and not any(map(_is_system_file, file.relative_to(entry).parts))
-        ]
+        files = list(_files_in(entry)) if entry.is_dir() else []
         if pictures := [file for file in files if file.suffix.lower() in _SUFFIXES]:
             listing[unicodedata.normalize("NFC", entry.name)] = pictures  # macOS stores names decomposed.
         others += [file for file in files if file.suffix.lower() not in _SUFFIXES] if pictures else [entry]
     return listing, others
 
 
-def _samples(listing: _Listing, classes: list[str], mode: str, size: tuple[int, int]) -> Samples:
-    labelled = [(file, number) for number, name in enumerate(classes) for file in listing.get(name, [])]
-    x = np.empty((len(labelled), len(mode), size[1], size[0]), np.uint8)
-    for n, (file, _) in enumerate(labelled):
-        with _opened(file) as image:
-            x[n] = _pixels(image, mode, size)
-    return Samples(x, np.array([number for _, number in labelled], np.int64))
-
-
-def _pixels(image: "Image", mode: str, size: tuple[int, int]) -> NDArray[np.uint8]:
-    """Return a picture as a viewer shows it: upright, on white, and as (channels, height, width)."""
-    from PIL import Image, ImageOps
-
-    if image.mode in ("I", "F"):
-        raise ValueError("its pixels have 32 bits, so their range is unknown. Put such pictures in an .npz")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # `convert` would clip all above 255 to white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.atleast_3d(np.asarray(image.convert(mode).resize(size))).transpose(2, 0, 1)
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator["Image"]:
-    from PIL import Image
-
-    try:
-        with Image.open(file) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DataError("data.path", f"cannot read the picture {file}: {error}") from None
+def _files_in(folder: Path) -> Iterator[Path]:
+    """Yield the files at any depth, in sorted order. A link to a folder is not followed."""
+    with os.scandir(folder) as entries:
+        visible = sorted((entry for entry in entries if not _is_system_file(entry.name)), key=lambda entry: entry.name)
+    for entry in visible:
+        if entry.is_dir(follow_symlinks=False):
+            yield from _files_in(folder / entry.name)
+        elif entry.is_file():
+            yield folder / entry.name

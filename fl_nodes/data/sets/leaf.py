@@ -2,8 +2,8 @@
 
 import gzip
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from ..download import Progress
 from ..samples import DataError, DataSet, Samples, image_set, table_set
 from ..source import DataSource
 from .classes import numbered_set, whole_labels
-from .text import encode, next_token_set, shifted, vocabulary_of, words
+from .text import next_token_set, shifted
+from .tokens import TokenTable, words
 
 # One user's x and y as the file has them -> the inputs and labels to keep
 _Convert = Callable[[list[Any], list[Any]], tuple[Any, Any]]
@@ -115,10 +116,8 @@ class Shakespeare(_Leaf):
 
     def shape(self, path: Path) -> DataSet:
         if self.wanted_targets == "tokens":
-            train, test = _read(path, _separate_windows)
-            return _every_token_set(train, test, vocabulary_of([train.y, *train.x], 1000), length=80, has_last=True)
-        train, test = _read(path, lambda x, y: (x, y))
-        return _last_token_set(train, test, vocabulary_of([train.y, *train.x], 1000), length=80)
+            return _every_token_set([_with_last(part) for part in _read(path, _separate_windows)], size=1000, length=80)
+        return _last_token_set(_read(path, lambda x, y: (x, y)), size=1000, length=80)
 
 
 class Reddit(_Leaf):
@@ -132,34 +131,45 @@ class Reddit(_Leaf):
 
     def shape(self, path: Path) -> DataSet:
         if self.wanted_targets == "tokens":
-            train, test = _read(path, partial(_runs_of_words, skipped=("<PAD>",)))
-            return _every_token_set(train, test, vocabulary_of([train.y, *train.x], 10_000), length=10, has_last=True)
+            parts = _read(path, partial(_runs_of_words, skipped=("<PAD>",)))
+            return _every_token_set([_with_last(part) for part in parts], size=10_000, length=10)
         # With <EOS>, most answers would be the end of the comment.
-        train, test = _read(path, partial(_runs_of_words, skipped=("<PAD>", "<EOS>")))
-        return _last_token_set(train, test, vocabulary_of([train.y, *train.x], 10_000), length=10)
+        return _last_token_set(_read(path, partial(_runs_of_words, skipped=("<PAD>", "<EOS>"))), size=10_000, length=10)
 
 
-def _last_token_set(train: _Split, test: _Split, vocabulary: list[str], length: int) -> DataSet:
-    """Make a data set whose class is the token that follows a text.
+def _last_token_set(parts: Sequence[_Split], size: int, length: int) -> DataSet:
+    """Make a data set whose class is the token that follows a text, with a vocabulary of that `size`.
 
     An answer outside the vocabulary is left out, since predicting "unknown" would count as right.
     """
+    table = TokenTable()
+    texts, answers = [table.add(part.x) for part in parts], [table.add([part.y]).codes for part in parts]
+    numbers = table.numbers(vocabulary := table.vocabulary([texts[0].codes, answers[0]], size))
+    train, test = (
+        part.samples(x.rows(numbers, length), numbers[y]).only(numbers[y] > 1)
+        for part, x, y in zip(parts, texts, answers, strict=True)
+    )
+    return DataSet(train, test, len(vocabulary), vocabulary=vocabulary)
 
-    def samples(part: _Split) -> Samples:
-        y = encode(([token] for token in part.y), vocabulary, 1)[:, 0].astype(np.int64)
-        return Samples(encode(part.x, vocabulary, length)[y > 1], y[y > 1], part.users[y > 1])
 
-    return DataSet(samples(train), samples(test), len(vocabulary), vocabulary=vocabulary)
+def _every_token_set(parts: Sequence[_Split], size: int, length: int) -> DataSet:
+    """Make a data set for next-token, with a vocabulary of that `size`."""
+    rows, vocabulary = _numbered(parts, size, length + 1)
+    train, test = (shifted(own, part.users) for own, part in zip(rows, parts, strict=True))
+    return next_token_set(train, test, vocabulary)
 
 
-def _every_token_set(train: _Split, test: _Split, vocabulary: list[str], length: int, *, has_last: bool) -> DataSet:
-    """Make a data set for next-token. With `has_last`, `y` holds the token that follows each text."""
+def _numbered(parts: Sequence[_Split], size: int, length: int) -> tuple[list[NDArray[np.int32]], list[str]]:
+    """Return each part's texts as rows of token numbers, and the vocabulary of the first."""
+    table = TokenTable()
+    texts = [table.add(part.x) for part in parts]
+    numbers = table.numbers(vocabulary := table.vocabulary([texts[0].codes], size))
+    return [own.rows(numbers, length) for own in texts], vocabulary
 
-    def samples(part: _Split) -> Samples:
-        texts = ([*x, y] for x, y in zip(part.x, part.y, strict=True)) if has_last else part.x
-        return shifted(encode(texts, vocabulary, length + 1), part.users)
 
-    return next_token_set(samples(train), samples(test), vocabulary)
+def _with_last(part: _Split) -> _Split:
+    """Add to each text the token that follows it."""
+    return replace(part, x=[[*x, y] for x, y in zip(part.x, part.y, strict=True)])
 
 
 def _separate_windows(windows: list[str], following: list[str]) -> tuple[list[str], list[str]]:
@@ -194,10 +204,10 @@ class Sent140(_Leaf):
 
     def shape(self, path: Path) -> DataSet:
         parts = _read(path, lambda x, y: ([words(tweet[4]) for tweet in x], y))
-        vocabulary = vocabulary_of(parts[0].x, 20_000)
         if self.wanted_targets == "tokens":
-            return _every_token_set(*parts, vocabulary, length=25, has_last=False)
-        train, test = (part.samples(encode(part.x, vocabulary, 25)) for part in parts)
+            return _every_token_set(parts, size=20_000, length=25)
+        rows, vocabulary = _numbered(parts, size=20_000, length=25)
+        train, test = map(_Split.samples, parts, rows)
         return DataSet(train, test, 2, vocabulary=vocabulary)
 
 

@@ -1,9 +1,8 @@
 """A user's own text files, for predicting the next token."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,7 +13,8 @@ from pydantic import Field
 from ..samples import DataError, DataSet, Samples
 from ..source import DataSource
 from ..text_file import open_text
-from .text import PADDING, UNKNOWN, next_token_set, shifted, vocabulary_of, words
+from .text import next_token_set, shifted
+from .tokens import BLOCK_TOKENS, PADDING, UNKNOWN, Codes, TokenTable, words
 
 # A token takes 12 bytes in memory, and more while it is read.
 MAX_BYTES = 2**27
@@ -45,34 +45,36 @@ class Text(DataSource):
         if (size := sum(file.stat().st_size for _, file in files)) > MAX_BYTES:
             raise DataError("data.path", f"the text has {size} bytes, and at most {MAX_BYTES} are read")
         groups = None if isinstance(path, Path) and not path.is_dir() else [group for group, _ in files]
-        train, test = zip(*(self._split(self._read(file)) for _, file in files), strict=True)
+        table = TokenTable()
+        train, test = zip(*(self._split(table.add(self._read(file)).codes) for _, file in files), strict=True)
         if not all(any(len(text) > 1 for text in part) for part in (train, test)):
             raise DataError("data.path", f"the text has too few {self.tokens} for a training part and a test part")
         if self.tokens == "bytes":
             vocabulary = [PADDING, UNKNOWN, *map(chr, range(256))]
         else:
-            vocabulary = vocabulary_of(train, self.vocabulary)
-        places = {token: place for place, token in enumerate(vocabulary)}
+            vocabulary = table.vocabulary(train, self.vocabulary)
+        numbers = table.numbers(vocabulary)
 
-        def samples(texts: Sequence[Sequence[str]]) -> Samples:
-            numbered = (np.fromiter(map(places.get, text, repeat(1)), np.int32, len(text)) for text in texts)
-            windows = [_windows(tokens, self.length) for tokens in numbered]
+        def samples(texts: Sequence[Codes]) -> Samples:
+            windows = [_windows(numbers[codes], self.length) for codes in texts]
             owners = None if groups is None else np.repeat(groups, list(map(len, windows)))
             return shifted(np.concatenate(windows), owners)
 
         return next_token_set(samples(train), samples(test), vocabulary)
 
-    def _read(self, file: Path) -> Sequence[str]:
+    def _read(self, file: Path) -> Iterator[Sequence[str]]:
+        """Yield a file's tokens, some lines at a time."""
         with open_text(file, self.encoding) as opened:
-            text = unicodedata.normalize("NFC", opened.read())
-        if "\0" in text:
-            problem = f"{file} holds zero bytes, so it is no text in {self.encoding.upper()}"
-            raise DataError("data.encoding", f"{problem}. Save it as UTF-8, or name its encoding here, such as utf-16.")
-        if self.tokens == "bytes":
-            return text.encode().decode("latin-1")  # One character for each byte.
-        return words(text) if self.tokens == "words" else text
+            while text := unicodedata.normalize("NFC", opened.read(BLOCK_TOKENS) + opened.readline()):
+                if "\0" in text:
+                    problem = f"{file} holds zero bytes, so it is no text in {self.encoding.upper()}"
+                    advice = "Save it as UTF-8, or name its encoding here, such as utf-16."
+                    raise DataError("data.encoding", f"{problem}. {advice}")
+                if self.tokens == "bytes":
+                    text = text.encode().decode("latin-1")  # One character for each byte.
+                yield words(text) if self.tokens == "words" else text
 
-    def _split(self, text: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    def _split(self, text: Codes) -> tuple[Codes, Codes]:
         cut = len(text) - round(self.test_fraction * len(text))
         return text[:cut], text[cut:]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from plan import ClientScores, Plan, Turn
 from torch import nn
@@ -70,7 +71,9 @@ class Learner:
     def _totals(self, inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         self.module.eval()
         with torch.inference_mode():
-            return _judged(torch.cat([self.module(batch) for batch in inputs.split(self.scoring_batch)]), labels)
+            # Copied out of PyTorch's aligned blocks, which would keep the heap from reusing the activations' memory.
+            outputs = [self.module(batch).numpy().copy() for batch in inputs.split(self.scoring_batch)]
+            return _judged(torch.from_numpy(np.concatenate(outputs)), labels)
 
 
 @cache

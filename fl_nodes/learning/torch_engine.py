@@ -38,13 +38,13 @@ from .engine import (
 )
 from .outputs import Array, OutputFormat, detect_format, require_scores
 from .pooling import DeterministicPooling
-from .scoring import Scorer, Tally
+from .scoring import Scorer
 from .torch_dp import DpSgdTraining
 from .torch_state import TorchState
 from .torch_steps import Stepper
+from .torch_tally import BufferedTally, kept
 from .torch_tuning import LARGEST_CPU_BATCH, tune
 
-_JUDGED_AT_ONCE = 2**20
 _SAMPLES_IN_A_JOB = 512
 # A prime, so that few models have another axis of this length that could be taken for the batch.
 _PRIVATE_TRIAL_BATCH = 7
@@ -124,7 +124,7 @@ class TorchEngine:
         is_whole = settings.step_count(len(samples)) * settings.batch_size >= len(samples) and not settings.augment
         all_x = self._inputs(samples) if is_whole else None
         stepper = Stepper(self.state.trained_parameters(), settings, correction)
-        first_scored, tally = settings.first_scored_step(len(samples)), _BufferedTally(self._objective)
+        first_scored, tally = settings.first_scored_step(len(samples)), BufferedTally(self._objective)
         for number, batch in enumerate(settings.batches(len(samples), rng)):
             try:
                 places = torch.from_numpy(batch).to(self._device)
@@ -246,7 +246,7 @@ class TorchEngine:
                 inputs = self._tensor(never_alone(self._data.inputs(batch)))
                 with self._tuning.pooling(is_training=False):
                     logits = self._logits(inputs, self._evaluation_format)
-                outputs.append(_kept(logits)[: len(batch)])
+                outputs.append(kept(logits)[: len(batch)])
         return outputs
 
     def _loss(
@@ -349,39 +349,6 @@ class _Probe:
 
     def rows(self, tensor: Any, width: int, most: int) -> Array:
         return np.asarray(tensor.detach().reshape(-1, width)[:most].cpu().double())
-
-
-class _BufferedTally(Tally):
-    """Judges outputs many batches at a time, but never holds them all: there may be 10,000 classes."""
-
-    def __init__(self, objective: Objective) -> None:
-        super().__init__(objective)
-        self._outputs: list[NDArray[Any]] = []
-        self._targets: list[NDArray[Any]] = []
-
-    def add_tensor(self, outputs: torch.Tensor, targets: NDArray[Any]) -> None:
-        self._outputs.append(_kept(outputs))
-        self._targets.append(targets)
-        if len(self._outputs) * outputs.numel() >= _JUDGED_AT_ONCE:
-            self._flush()
-
-    def score(self) -> Score:
-        self._flush()
-        return super().score()
-
-    def _flush(self) -> None:
-        if self._outputs:
-            self.add(np.concatenate(self._outputs), np.concatenate(self._targets))
-        self._outputs, self._targets = [], []
-
-
-def _kept(logits: torch.Tensor) -> NDArray[Any]:
-    """Copy logits that outlast their batch out of PyTorch's memory.
-
-    A tensor's small parts lie between the batch's activations. While they last, glibc cannot use that memory for the
-    next batch's aligned blocks, and the process grows with every batch.
-    """
-    return np.array(logits.detach().cpu().numpy())
 
 
 def _loss_of(objective: Objective, device: str, outputs: NDArray[Any], targets: NDArray[Any]) -> float:

@@ -15,7 +15,7 @@ from fedwitness.chaincode.records import Tensor
 
 from ..defenses.base import CannotRun, Vector
 from ..learning.engine import Correction, Hyperparameters
-from ..weights import Weights
+from ..weights import Weights, blocks
 from .base import Algorithm, BroadcastContext, ClientContext, LocalTraining, ServerContext, Setup
 
 # Far above any real gradient, and far enough below the largest float32 that sums of variates stay finite.
@@ -69,9 +69,12 @@ class Scaffold(Algorithm):
         return train(correction=Correction(shift=shifts))
 
     def reply(self, update: Weights, context: ClientContext) -> Weights:
-        mean, sent = context.payload["variate"], [np.ravel(update[name]) for name in context.global_model]
-        change = _change(np.concatenate(sent), mean, context.hyperparameters, context.num_samples)
-        context.state["variate"] = _bounded(_own_variate(context) + change).astype(mean.dtype)
+        mean, own = context.payload["variate"], _own_variate(context)
+        sent, variate = np.concatenate([np.ravel(update[name]) for name in context.global_model]), np.empty_like(mean)
+        for part in blocks(len(mean)):
+            change = _change(sent[part], mean[part], context.hyperparameters, context.num_samples)
+            variate[part] = _bounded(own[part] + change)
+        context.state["variate"] = variate
         context.state["generation"] = context.payload["generation"].item()
         return {}
 
@@ -83,8 +86,13 @@ class Scaffold(Algorithm):
         for client, update in context.updates():
             samples, weight = claims[client]
             # A client keeps its first weight, since its earlier changes are in the total with that one.
-            total += weights.setdefault(client, weight) * _change(update, mean, settings, samples)
-        state["variate"] = _bounded(total / _total_weight(weights, clients)).astype(mean.dtype)
+            weight = weights.setdefault(client, weight)
+            for part in blocks(len(mean)):
+                total[part] += weight * _change(update[part], mean[part], settings, samples)
+        state["variate"] = variate = np.empty_like(mean)
+        total /= _total_weight(weights, clients)
+        for part in blocks(len(mean)):
+            variate[part] = _bounded(total[part])
         return result
 
 

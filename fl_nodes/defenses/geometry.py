@@ -18,7 +18,10 @@ def columns(updates: Updates) -> Iterator[slice]:
 
 
 def by_column(updates: Updates, reduce: Callable[[NDArray[np.float64]], Vector]) -> Vector:
-    return np.concatenate([reduce(updates[:, part].astype(np.float64)) for part in columns(updates)])
+    result = np.empty(updates.shape[1])
+    for part in columns(updates):
+        result[part] = reduce(updates[:, part].astype(np.float64))
+    return result
 
 
 def norm(vector: Vector) -> float:
@@ -74,7 +77,7 @@ def shrinkage(lengths: Any, bound: float) -> Vector:
 
 def clip_rows(updates: Updates, lengths: Vector, bound: float) -> Updates:
     for row, factor in zip(updates, shrinkage(lengths, bound), strict=True):
-        row[:] = np.multiply(row, factor, dtype=np.float64)
+        np.multiply(row, factor, dtype=np.float64, out=row)
     return updates
 
 

@@ -101,7 +101,7 @@ class StateStore:
             return
         (folder := place.folder / self.owner).mkdir(parents=True, exist_ok=True)
         with (draft := folder / ".part").open("wb") as file:
-            file.write(content + digest if suffix == _KEPT else content)
+            file.writelines((content, digest) if suffix == _KEPT else (content,))
             file.flush()
             os.fsync(file.fileno())
         _enter_in_index(draft.replace(folder / f"{round_id:08d}{suffix}"))

@@ -118,3 +118,9 @@ def test_a_failed_part_loses_no_other_row(scripts, capsys):
         "",
         "FAILED: second. The cause is above.",
     ]
+
+
+def test_the_rounds_of_a_run_are_counted_from_its_journal(scripts, tmp_path):
+    command = scripts.measuring.run_command(SCENARIO, tmp_path / "run")
+    with pytest.raises(scripts.measuring.Failed, match="ended 3 of its 4 rounds"):
+        scripts.measuring.time_server(command, tmp_path / "run", 4)

@@ -38,11 +38,16 @@ class Loop:
             self._barrier.wait()
             if worker == 0:
                 self._next_job.value = 0
-            if round_id > 1:
-                self._report(worker, round_id - 1)
-            if turns:
-                self._aggregate(worker)
+                if round_id > 1:
+                    self._results.add_score(*self._scores.sum(0).tolist())
+            if not turns:
+                return
+            self._aggregate(worker)
             self._barrier.wait()
+            if worker == 0:
+                self._results.end_round(round_id, self._global)
+            if round_id in self._results.kept_rounds:  # No worker starts the next round while the model is stored.
+                self._barrier.wait()
 
     def _do_jobs(self, worker: int, round_id: int, turns: list[Turn]) -> None:
         learner, total, scores = self._learner, sum(turn.samples for turn in turns), []
@@ -72,12 +77,6 @@ class Loop:
             if job >= count:
                 return
             yield job
-
-    def _report(self, worker: int, round_id: int) -> None:
-        if worker == 0:
-            self._results.add_round(round_id, self._global, *self._scores.sum(0).tolist())
-        if round_id in self._results.kept_rounds:  # The model must stay as it is until it has been stored.
-            self._barrier.wait()
 
     def _aggregate(self, worker: int) -> None:
         rows, model = self._rows.tensor_split(self._workers, 1)[worker], self._model.tensor_split(self._workers)[worker]

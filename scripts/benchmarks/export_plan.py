@@ -85,11 +85,10 @@ def _write_expected(plan: Plan, timeline: Timeline, numbers: dict[str, int]) -> 
         return [weights[name] for name in plan.tensors]
 
     expected = plan.expected
-    expected.add_model(0, model(0))
+    for number in 0, *expected.kept_rounds:
+        expected.add_model(number, model(number))
     for number, row in read_metrics(timeline.folder).items():
-        expected.add_round(
-            number, model(number) if number in expected.kept_rounds else [], row["accuracy"], row["loss"]
-        )
+        expected.add_score(row["accuracy"], row["loss"])
         expected.add_clients(
             ClientScores(number, numbers[client], *(getattr(signed.record, name) for name in ClientScores._fields[2:]))
             for client, signed in timeline.round(number).models.items()

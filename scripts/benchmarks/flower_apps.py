@@ -71,15 +71,16 @@ def serve(grid: Grid, context: Context) -> None:
         time.sleep(0.05)
     scoring: list[Future[None]] = []
 
-    def score(round_id: int, arrays: ArrayRecord) -> None:
-        learner.load(map(torch.from_numpy, arrays.to_numpy_ndarrays()))
-        results.add_round(round_id, learner.weights, *learner.score().tolist())
+    def score(weights: list[Any]) -> None:
+        learner.load(map(torch.from_numpy, weights))
+        results.add_score(*learner.score().tolist())
 
     def score_beside_next_round(round_id: int, arrays: ArrayRecord) -> None:
         if scoring:
             scoring.pop().result()
         if round_id:
-            scoring.append(background.submit(score, round_id, arrays))
+            results.end_round(round_id, weights := arrays.to_numpy_ndarrays())
+            scoring.append(background.submit(score, weights))
 
     strategy = {"fedavg": PlannedAverage, "median": PlannedMedian}[plan.aggregator](plan, results, nodes)
     with ThreadPoolExecutor(1) as background:

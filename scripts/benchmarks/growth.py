@@ -10,7 +10,7 @@ from workloads import mlp_with, wide_model
 
 OPEN_FILES, TEN_TIMES_THE_CLIENTS = 1024, 11
 # By the clients of a round. The shorter rounds are timed more often, to be as exact.
-ROUNDS = {100: 8, 1000: 4}
+ROUNDS = {100: 8, 1000: 3}
 
 SHORT_RUN = {"rounds": 3, "data": {"samples_per_client": 300}, "clients": {"count": 5}}
 SWEPT, SWEEP_OF_ONE_RUN = {"server.aggregator": ["fedavg", "median", "krum"], "seed": list(range(8))}, 4

@@ -1,6 +1,5 @@
 """Runs a command, and takes its time or its memory."""
 
-import csv
 import itertools
 import json
 import math
@@ -14,17 +13,23 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import psutil
+
+from fedwitness.fl_nodes.events import GlobalModelPublished
+from fedwitness.runs.folder import RunFolder
+from fedwitness.runs.journal import parse_events
+from fedwitness.runs.results import read_metrics
 
 FEDWITNESS = [sys.executable, "-m", "fedwitness"]
 
 _POLL_SECONDS, _LONGEST_COMMAND, _SHOWN_BYTES = 0.005, 600, 3000
 
 Command = Sequence[object]
+LineTest = Callable[[bytes], bool]
 
 
 def run_command(scenario: dict[str, Any], out: Path) -> list[str]:
@@ -118,52 +123,62 @@ def peak_memory(command: Command, pause: float = 0.1) -> float:
     return max(samples)
 
 
-def time_rounds(command: Command, file: Path, rounds: int, header_lines: int = 0) -> Timing:
-    """Time a command that adds a line to `file` as each round's model has been scored.
+def time_rounds(command: Command, file: Path, rounds: int, counts: LineTest = bool, skipped: int = 0) -> Timing:
+    """Time a command that adds a line to `file` as each round ends. The first round warms up, and does not count.
 
-    The steady rounds are those between the first line and the last but one. The first round warms up, and the last is
-    scored with no next round under way.
+    A round ends when its global model is ready, and the one before has been scored. Only lines that pass `counts`
+    count, and not the first `skipped` of them.
     """
     ends = []
-    with Job(command) as job:
-        for round_id in 1, rounds - 1:
-            while (lines := _count_lines(file) - header_lines) < round_id and job.is_running:
+    with Job(command) as job, closing(_LineCounter(file, counts)) as lines:
+        for round_id in 1, rounds:
+            while job.is_running and lines.count() - skipped < round_id:
                 time.sleep(_POLL_SECONDS)
-            ends.append((lines, time.monotonic(), _cpu_seconds()))
+            ends.append((lines.count(), time.monotonic(), _cpu_seconds()))
         whole, (count, wall, cpu) = job.wait(), (last - first for first, last in zip(*ends, strict=True))
-        if (ended := _count_lines(file) - header_lines) != rounds:
+        if (ended := lines.count() - skipped) != rounds:
             raise job.failure(f"ended {max(0, ended)} of its {rounds} rounds")
         if not count:
             raise job.failure("ended its rounds too close together to be timed")
     return Timing(whole, Cost(wall / count, cpu / count))
 
 
+def time_server(command: Command, folder: Path, rounds: int) -> Timing:
+    """Time a command that runs fedwitness's server in `folder`, by the global models in its journal."""
+    journal = RunFolder(folder).journal
+
+    def is_global_model(line: bytes) -> bool:
+        events = parse_events([line + b"\n"], journal) if b'"cohort"' in line else ()  # To parse all would cost time.
+        return any(isinstance(event, GlobalModelPublished) for event in events)
+
+    return time_rounds(command, journal, rounds, is_global_model, skipped=1)
+
+
 def time_run(scenario: dict[str, Any], out: Path, before: Command = ()) -> Timing:
     """Time a run of fedwitness, and check that each round used all its clients. `before` starts the command line."""
-    timing = time_rounds([*before, *run_command(scenario, out)], out / "metrics.csv", scenario["rounds"], 1)
+    timing = time_server([*before, *run_command(scenario, out)], out, scenario["rounds"])
     require_no_exclusions(out)
     return timing
 
 
 def require_no_exclusions(run: Path) -> None:
-    with (run / "metrics.csv").open() as file:
-        if short := [row["round"] for row in csv.DictReader(file) if float(row["excluded"])]:
-            raise Failed(f"fedwitness left clients out of round {short[0]}")
+    if short := [number for number, row in read_metrics(RunFolder(run)).items() if row["excluded"]]:
+        raise Failed(f"fedwitness left clients out of round {short[0]}")
 
 
-def round_costs(command: Command, file: Path, header_lines: int = 0, patience: float = math.inf) -> list[Cost]:
+def round_costs(command: Command, file: Path, patience: float = math.inf) -> list[Cost]:
     """Return the cost of each round but the first, for a command that adds a line to `file` as a round ends.
 
     A round that lasts `patience` seconds ends the command. The last round's CPU time is wrong if processes have exited.
     """
     ends: list[tuple[float, float]] = []
     is_cut_short = False
-    with Job(command) as job:
+    with Job(command) as job, closing(_LineCounter(file)) as counter:
         while job.is_running and not is_cut_short:
             time.sleep(_POLL_SECONDS)
-            lines = _count_lines(file) - header_lines
+            lines = counter.count()
             is_cut_short = bool(ends) and lines == len(ends) and time.monotonic() - ends[-1][0] > patience
-            if new := max(0, lines - len(ends)) + is_cut_short:
+            if new := lines - len(ends) + is_cut_short:
                 ends += [(time.monotonic(), _cpu_seconds())] * new
         if not is_cut_short:
             job.wait()
@@ -171,8 +186,23 @@ def round_costs(command: Command, file: Path, header_lines: int = 0, patience: f
     return [*costs[:-1], costs[-1]._replace(is_cut_short=True)] if is_cut_short else costs
 
 
-def _count_lines(file: Path) -> int:
-    return file.read_bytes().count(b"\n") if file.exists() else 0
+class _LineCounter:
+    """Counts the whole lines that pass a test, in a file that grows, and that may not be there yet."""
+
+    def __init__(self, path: Path, counts: LineTest = bool) -> None:
+        self._path, self._counts, self._count, self._rest = path, counts, 0, b""
+        self._file: BinaryIO | None = None
+
+    def count(self) -> int:
+        if self._file is None and self._path.exists():
+            self._file = self._path.open("rb")
+        *lines, self._rest = (self._rest + (self._file.read() if self._file else b"")).split(b"\n")
+        self._count += sum(map(self._counts, lines))
+        return self._count
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:

@@ -59,10 +59,12 @@ class PlannedAveraging(FederatedAveraging, TrainingProcessCallback):
         model.get_parameters(self._global)
         RESULTS.add_clients(self._scores)
         self._scores.clear()
+        if RANK == 0:
+            RESULTS.end_round(central_iteration + 1, LEARNER.weights)
         score = LEARNER.score(slice(*(LEARNER.test_size * n // PROCESSES for n in (RANK, RANK + 1))))
         torch.distributed.all_reduce(score)
         if RANK == 0:
-            RESULTS.add_round(central_iteration + 1, LEARNER.weights, *score.tolist())
+            RESULTS.add_score(*score.tolist())
         return False, Metrics()
 
 

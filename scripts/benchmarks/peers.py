@@ -13,8 +13,8 @@ from workloads import HERE
 
 NAMES = {"flower": "Flower", "bare": "Bare loop", "pfl": "pfl", "flower-at-once": "Flower, all messages at once"}
 
-# glibc then keeps freed memory. Otherwise each step on a large model would wait for the kernel to clear fresh pages.
-_ALLOCATOR = "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**32}"
+# glibc keeps freed memory and PyTorch takes huge pages, so that no step waits for the kernel to clear fresh ones.
+_ALLOCATOR = "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**32}", "THP_MEM_ALLOC_ENABLE=1"
 # Flower's simulation scans every unanswered message once for each node, so a large cohort is faster a few at a time.
 IN_FLIGHT = 40
 _SUMS_ONLY = {"resnet": "it does not aggregate BatchNorm's statistics", "lora": "it has no median"}

@@ -81,7 +81,7 @@ class ClientScores(NamedTuple):
 
 @dataclass(frozen=True)
 class Results:
-    """What a contender reached. `rounds_file` gets a line as each round's model has been scored."""
+    """What a contender reached. `rounds_file` gets a line as each round ends."""
 
     folder: Path
     rounds: int
@@ -92,16 +92,22 @@ class Results:
 
     @property
     def kept_rounds(self) -> tuple[int, int]:
-        """The rounds whose models are stored. Neither is stored while rounds are timed."""
+        """The rounds whose models are stored."""
         return 1, self.rounds
 
     def add_clients(self, scores: Iterable[ClientScores]) -> None:
         _append(self.folder / "clients.jsonl", scores)
 
-    def add_round(self, number: int, weights: Sequence[ArrayLike], accuracy: float, loss: float) -> None:
-        if number in self.kept_rounds:
+    def end_round(self, number: int, weights: Sequence[ArrayLike]) -> None:
+        """Say that a round's model is ready. The first and the last are stored, outside the time of the rounds."""
+        if number == 1:
             self.add_model(number, weights)
-        _append(self.rounds_file, [(accuracy, loss)])
+        _append(self.rounds_file, [number])
+        if number == self.rounds > 1:
+            self.add_model(number, weights)
+
+    def add_score(self, accuracy: float, loss: float) -> None:
+        _append(self.folder / "server.jsonl", [(accuracy, loss)])
 
     def add_model(self, number: int, weights: Sequence[ArrayLike]) -> None:
         np.savez(self.folder / f"model-{number}.npz", *weights)
@@ -111,7 +117,7 @@ class Results:
 
     def server_scores(self) -> list[list[float]]:
         """Return the accuracy and the loss of each round's model."""
-        return _read(self.rounds_file)
+        return _read(self.folder / "server.jsonl")
 
     def model(self, number: int) -> list[NDArray[Any]]:
         with np.load(self.folder / f"model-{number}.npz") as stored:

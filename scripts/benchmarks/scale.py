@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from measuring import FEDWITNESS, peak_memory, run_command, seconds_of, time_rounds
+from measuring import FEDWITNESS, peak_memory, run_command, seconds_of, time_server
 from workloads import mlp_with, scenario
 
 import fedwitness
@@ -48,7 +48,7 @@ def clients(data: str, scratch: Path) -> None:
         command = run_command(settings, out := scratch / "run")
         memory = peak_memory(command)
         shutil.rmtree(out)
-        whole, a_round = time_rounds(command, out / "metrics.csv", settings["rounds"], header_lines=1)
+        whole, a_round = time_server(command, out, settings["rounds"])
         lost = sum(per_round - row["included"] for row in read_metrics(RunFolder(out)).values())
         disk = sum({(status := path.stat()).st_ino: 512 * status.st_blocks for path in out.rglob("*")}.values())
         estimate = json.loads((out / "summary.json").read_text())["disk_estimate"]

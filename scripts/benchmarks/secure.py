@@ -29,8 +29,8 @@ def own_rounds(settings: dict[str, Any], steady: int, repeats: int, scratch: Pat
     costs: dict[bool, list[Cost]] = {False: [], True: []}
     out, accuracies = scratch / "run", []
     for is_secure in [False, True] * repeats:
-        costs[is_secure].append(time_run(settings | {"rounds": steady + 2, "secure_aggregation": is_secure}, out).round)
-        accuracies.append(read_metrics(RunFolder(out))[steady + 2]["accuracy"])
+        costs[is_secure].append(time_run(settings | {"rounds": steady + 1, "secure_aggregation": is_secure}, out).round)
+        accuracies.append(read_metrics(RunFolder(out))[steady + 1]["accuracy"])
         shutil.rmtree(out)
     if max(accuracies) - min(accuracies) > SAME_ACCURACY:
         raise SystemExit(f"the plain and the secure runs did not reach the same accuracy: {accuracies}")

@@ -19,6 +19,7 @@ from measuring import (
     run_command,
     seconds_of,
     time_rounds,
+    time_server,
 )
 from peers import Peers, export_plan
 from plan import Plan, Results
@@ -26,7 +27,7 @@ from tables import Tables
 from workloads import HERE, Settings, mlp_with
 
 # Two, so that each has a core. Flower starts a process for each message, and more of those would queue.
-SILOS, ROUNDS = 2, 5
+SILOS, ROUNDS = 2, 4
 LOOPBACK = "127.0.0.1"
 # Polls take processor time from the clients. The wait for replies is hidden in the 3 s that a SuperNode then sleeps.
 _TASK_POLL_SECONDS, _REPLY_POLL_SECONDS = 0.1, 0.25
@@ -84,9 +85,8 @@ def time_silos(settings: Settings, folder: Path) -> Timing:
     with ExitStack() as others:
         for role in roles:
             others.enter_context(Job([*FEDWITNESS, "serve", *role]))
-        metrics = folder / "server/metrics.csv"
-        timing = time_rounds([*FEDWITNESS, "serve", "server", owner], metrics, settings["rounds"], header_lines=1)
-    require_no_exclusions(metrics.parent)
+        timing = time_server([*FEDWITNESS, "serve", "server", owner], folder / "server", settings["rounds"])
+    require_no_exclusions(folder / "server")
     return timing
 
 

@@ -68,11 +68,11 @@ def parse_options() -> argparse.Namespace:
     add("--alone", action="store_true", help="run no peer")
     add("--repeats", type=int, default=3, help="how often each contender runs (3)")
     add("--once", choices=[*PARTS, *NAMES], nargs="+", action="extend", default=[], help="parts and peers to run once")
-    add("--rounds", type=int, help="another number of rounds for the workloads, from 3")
+    add("--rounds", type=int, help="another number of rounds for the workloads, from 2")
     add("--memory", action="store_true", help="also take each contender's memory, in a further run")
     options = parser.parse_args()
-    if options.repeats < 1 or (options.rounds is not None and options.rounds < 3):
-        parser.error("it takes at least 1 repeat, and at least 3 rounds")
+    if options.repeats < 1 or (options.rounds is not None and options.rounds < 2):
+        parser.error("it takes at least 1 repeat, and at least 2 rounds")
     return options
 
 

@@ -23,8 +23,8 @@ def scenario(name: str, path: str) -> Settings:
     model, rounds, count, per_round, samples, epochs = {
         "mlp": ("mlp", 20, 100, 10, 600, 1),
         "cnn": ("cnn", 5, 60, 10, 400, 2),
-        "crowd": ("mlp", 4, 300, 300, 64, 1),
-        "wide": (wide_model(12_600), 4, 10, 10, 64, 1),
+        "crowd": ("mlp", 3, 300, 300, 64, 1),
+        "wide": (wide_model(12_600), 3, 10, 10, 64, 1),
         "resnet": ("resnet", 4, 50, 10, 200, 1),
     }[name]
     return {

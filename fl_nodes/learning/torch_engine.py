@@ -364,6 +364,8 @@ def _loss_of(objective: Objective, device: str, outputs: NDArray[Any], targets: 
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
     """Return a lasting pool, since each new thread compiles its kernels anew."""
+    # After a fork, the first such call rebuilds a pool of PyTorch's, with no lock. Each new thread makes one.
+    torch.set_num_threads(1)
     return ThreadPoolExecutor(threads)
 
 

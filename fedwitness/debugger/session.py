@@ -14,7 +14,7 @@ from fedwitness.fl_nodes.history import Signed
 from ..auditing.audit import audit
 from ..auditing.findings import Finding
 from ..errors import InputError, suggestion
-from ..forensics.localize import Localisation, localize_round, require_single_updates
+from ..forensics.localize import JudgedHistory, Localisation, localize_round, require_single_updates
 from ..runs import locks as steering
 from ..runs.folder import PathLike
 from ..runs.results import COSTS, Metrics, read_metrics
@@ -47,7 +47,7 @@ class Debugger:
         self._reader, self._pause = Reader(self.folder), ExitStack()
         self._metrics: Metrics = {}
         self._findings: tuple[int, list[Finding]] = 0, []
-        self._numbers = 0
+        self._judged, self._numbers = JudgedHistory(), 0
         self.is_paused = False
         self.refresh()
         if scenario:
@@ -276,7 +276,7 @@ class Debugger:
         return [finding for finding in self._findings[1] if finding.round_id == number and finding.task_id in tasks]
 
     def _accused_in(self, number: int) -> list[str]:
-        return localize_round(self.timeline, number).accused
+        return localize_round(self.timeline, number, history=self._judged).accused
 
     def _beside(self, stop: Stop, step: int) -> Stop:
         place = stop.cohort.index(stop.client or "") + step

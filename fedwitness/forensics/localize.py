@@ -37,6 +37,23 @@ class Localisation:
     note: str = ""
 
 
+class JudgedHistory:
+    """Judges rounds by the default method, which measures each against the first that it could judge."""
+
+    def __init__(self) -> None:
+        self._localiser, self._judged = default.Localiser(), 0
+
+    def judge(self, timeline: Timeline, one: Round, found: Localisation) -> None:
+        """Enter a round's verdicts in `found`. It reads earlier rounds as far as it needs them."""
+        if one.number <= self._judged:
+            self._localiser, self._judged = default.Localiser(), 0
+        unseen = timeline.rounds[self._judged : one.number - 1]
+        for earlier in takewhile(lambda _: self._localiser.first is None, unseen):
+            _by_default(timeline, earlier, Localisation(earlier.number), self._localiser)
+        _by_default(timeline, one, found, self._localiser)
+        self._judged = one.number
+
+
 def localize(
     run: PathLike,
     round: int | None = None,
@@ -56,8 +73,8 @@ def localize(
     timeline = Timeline.read(RunFolder.existing(run))
     require_single_updates(timeline)
     numbers = range(1, timeline.closed + 1) if round is None else [round]
-    localiser = None if round else default.Localiser()
-    return [localize_round(timeline, number, method, faults, model, input_shape, localiser) for number in numbers]
+    history = JudgedHistory()
+    return [localize_round(timeline, number, method, faults, model, input_shape, history) for number in numbers]
 
 
 def localize_round(
@@ -67,9 +84,9 @@ def localize_round(
     faults: int | None = None,
     model: Any = None,
     input_shape: Sequence[int] | None = None,
-    localiser: default.Localiser | None = None,
+    history: JudgedHistory | None = None,
 ) -> Localisation:
-    """Localise one round. `localiser` has seen the rounds before; without it, they are read as far as needed."""
+    """Localise one round. With the same `history` for each, rounds in rising order are read only once."""
     _check_options(method, faults)
     require_single_updates(timeline)
     one, targets = timeline.round(number), timeline.task.targets
@@ -81,7 +98,7 @@ def localize_round(
         notes.append(default.STALE_VARIATES)
     found = Localisation(number, note=" ".join(notes))
     if faults is None:
-        _by_default(timeline, one, found, localiser or _localiser_before(timeline, number))
+        (history or JudgedHistory()).judge(timeline, one, found)
     else:
         _by_feddebug(timeline, one, found, faults, model, input_shape)
     found.accused[:] = in_node_order(found.accused)
@@ -119,13 +136,6 @@ def _load(timeline: Timeline, found: Localisation, record: LocalModel) -> ModelF
         found.accused.append(client)
         found.scores[client], found.reasons[client] = default.MAX_SCORE, f"its model is unusable: {fault}"
     return None
-
-
-def _localiser_before(timeline: Timeline, number: int) -> default.Localiser:
-    localiser = default.Localiser()
-    for earlier in takewhile(lambda _: localiser.first is None, timeline.rounds[: number - 1]):
-        _by_default(timeline, earlier, Localisation(earlier.number), localiser)
-    return localiser
 
 
 def _by_default(timeline: Timeline, one: Round, found: Localisation, localiser: default.Localiser) -> None:

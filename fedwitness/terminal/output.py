@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console
+from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
@@ -18,11 +20,16 @@ err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNWRAPPED = 10_000
+_GAP = "  "
 
 
 def text(value: object, style: str = "") -> Text:
     """Return the value as styled text, with its control characters escaped."""
-    return Text(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(value)), style)
+    return Text(_escaped(value), style)
+
+
+def _escaped(value: object) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(value))
 
 
 def say(*parts: str | Text, console: Console = out) -> None:
@@ -31,13 +38,27 @@ def say(*parts: str | Text, console: Console = out) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[int] = ()) -> None:
-    table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
-    for n, header in enumerate(headers):
-        table.add_column(header, justify="right" if n in numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(text, row))
-    # A file or a pipe has no width to keep to.
-    (out if out.is_terminal else Console(width=_UNWRAPPED)).print(table)
+    """Print the rows in columns. The `numeric` ones are aligned to the right."""
+    console = out if out.is_terminal else Console(width=_UNWRAPPED)  # A file or a pipe has no width to keep to.
+    cells = [[_escaped(value) for value in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(headers, *cells, strict=True)]
+    if sum(widths) + len(_GAP) * (len(widths) - 1) > console.width or any("\n" in "".join(row) for row in cells):
+        table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
+        for n, header in enumerate(headers):
+            table.add_column(header, justify="right" if n in numeric else "left", overflow="fold")
+        for row in cells:
+            table.add_row(*map(Text, row))
+        console.print(table)
+        return
+
+    # Rich takes as long to lay out a row as it takes to verify its record, so it gets only tables that must wrap.
+    def line(row: Sequence[str]) -> str:
+        pads = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        return _GAP.join(pad + row[n] if n in numeric else row[n] + pad for n, pad in enumerate(pads))
+
+    if any(headers):
+        say(Text(line(headers), "bold"), console=console)
+    console.print(Segments(Segment(line(row) + "\n") for row in cells), crop=False, end="")
 
 
 def print_json(value: Any) -> None:

@@ -125,8 +125,10 @@ def print_localisation(rounds: "list[Localisation]", *, in_full: bool) -> None:
         if shown := sorted(found.scores if in_full else found.accused, key=lambda client: -found.scores[client]):
             rows = ((f"  {client}", f"{found.scores[client]:.2f}", found.reasons[client]) for client in shown)
             print_table(("  client", "score", "reason") if in_full else ("", "", ""), rows, numeric=(1,))
-        for why in dict.fromkeys(found.unchecked.values()):
-            clients = [client for client in found.unchecked if found.unchecked[client] == why]
+        by_reason = defaultdict(list)
+        for client, why in found.unchecked.items():
+            by_reason[why].append(client)
+        for why, clients in by_reason.items():
             say(f"  Not checked, {', '.join(clients)}: {why}")
     if not rounds:
         say("No round has closed.")

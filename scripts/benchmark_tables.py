@@ -107,7 +107,7 @@ def cost(name: str, file: Path, is_loadtxt: bool) -> tuple[float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=100)
-    parser.add_argument("--repeats", type=int, default=3, help="The best of these counts.")
+    parser.add_argument("--repeats", type=int, default=2, help="The best of these counts.")
     parser.add_argument("--form", action="append", choices=FORMS)
     options = parser.parse_args()
     print("| Table | Reader | `numpy.loadtxt` | Ratio | Memory ÷ file |\n|---|---|---|---|---|")

@@ -1,7 +1,6 @@
 """Aggregates any of a round's stored models and scores the result, as the server would have."""
 
 import copy
-import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from fedwitness.fl_nodes.defenses.pipeline import Outcome, RuleFailed
 from fedwitness.fl_nodes.events import ignore
 from fedwitness.fl_nodes.exchange.store import read_file
 from fedwitness.fl_nodes.history import Round
-from fedwitness.fl_nodes.model_file import weights_to_bytes
+from fedwitness.fl_nodes.model_file import digest_of_weights
 from fedwitness.fl_nodes.nodes.evaluation import ServerEvaluator
 from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
 from fedwitness.fl_nodes.strategy import Rules, Strategy
@@ -96,7 +95,7 @@ class Reaggregator:
             "included": included,
             "groups": [name for name, summed in groups.items() if summed[0] in included],
             "excluded": outcome.excluded,
-            "sha256": hashlib.sha256(weights_to_bytes(outcome.weights)).hexdigest(),
+            "sha256": digest_of_weights(outcome.weights),
             "accuracy": measured.score.accuracy,
             "loss": measured.score.loss,
             "metric": task.metric,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedwitness.chaincode.records import in_node_order
 from fedwitness.fl_nodes.events import Emit, ignore
@@ -20,13 +20,14 @@ from ..runs.folder import PathLike
 from ..runs.results import COSTS, Metrics, read_metrics
 from ..runs.secure_rounds import exclusion_reasons, group_members, group_rounds
 from ..runs.timeline import Reader, Timeline
-from ..scenarios.loading import Source
-from ..scenarios.schema import Scenario
-from ..simulation.run_result import RunResult
-from .reaggregation import Reaggregator, read_scenario
-from .restarting import restart
 from .secure_groups import NO_RESTART, open_groups, require_whole
 from .stops import Breakpoint, Condition, Stop
+
+if TYPE_CHECKING:  # They are slow to import, and stepping through a run needs none of them.
+    from ..scenarios.loading import Source
+    from ..scenarios.schema import Scenario
+    from ..simulation.run_result import RunResult
+    from .reaggregation import Reaggregator
 
 POLL_SECONDS = 0.25
 
@@ -38,7 +39,7 @@ class Debugger:
     `scenario`.
     """
 
-    def __init__(self, run: PathLike, scenario: Source | None = None) -> None:
+    def __init__(self, run: PathLike, scenario: "Source | None" = None) -> None:
         self.folder = steering.await_started(run)
         self.stop: Stop | None = None
         self.breakpoints: list[Breakpoint] = []
@@ -195,11 +196,13 @@ class Debugger:
 
     def restart(
         self, reason: str = "", out: PathLike | None = None, *, once: bool = False, watch: Emit = ignore
-    ) -> RunResult:
+    ) -> "RunResult":
         """Close this round again without `removed`, and train on in a new folder. A live run is stopped first.
 
         With `once`, they take part in later rounds.
         """
+        from .restarting import restart
+
         self.refresh()
         if self._await_task().task.secure:
             raise InputError(NO_RESTART)
@@ -213,11 +216,15 @@ class Debugger:
         return self.stop
 
     @cached_property
-    def _scenario(self) -> Scenario:
+    def _scenario(self) -> "Scenario":
+        from .reaggregation import read_scenario
+
         return read_scenario(self.folder, self._given_scenario)
 
     @cached_property
-    def _reaggregator(self) -> Reaggregator:
+    def _reaggregator(self) -> "Reaggregator":
+        from .reaggregation import Reaggregator
+
         given = self._given_scenario or self.folder.scenario
         return Reaggregator(
             self._scenario, "scenario" if isinstance(given, Mapping) else str(given), self._await_task()
@@ -325,6 +332,6 @@ def _fields(signed: Signed[Any]) -> dict[str, Any]:
     return {**signed.record.model_dump(), "block": signed.block, "tx_id": signed.tx_id}
 
 
-def debug(run: PathLike, scenario: Source | None = None) -> Debugger:
+def debug(run: PathLike, scenario: "Source | None" = None) -> Debugger:
     """Attach to a run, finished or live. Use it in a `with` block."""
     return Debugger(run, scenario)

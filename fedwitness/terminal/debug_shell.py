@@ -16,7 +16,6 @@ from ..errors import FedwitnessError, InputError, suggestion
 from ..runs.secure_rounds import group_members
 from . import debug_views as views
 from . import reports
-from .live import RunDisplay
 from .output import INTERRUPTED, err, out, say, text
 
 MAX_SCRIPT_BYTES = 2**20
@@ -247,6 +246,8 @@ class Shell(cmd.Cmd):
         folder, reason = _option(words, "--out"), [word for word in words if word != "--once"]
         if unknown := [word for word in reason if word.startswith("--")]:
             raise InputError(f"restart has no option {unknown[0]!r:.40}. {suggestion(unknown[0], _WORDS['restart'])}")
+        from .live import RunDisplay
+
         old = self.debugger
         with RunDisplay() as display:
             result = old.restart(" ".join(reason), folder, once="--once" in words, watch=display)

@@ -65,7 +65,9 @@ def print_stop(debugger: Debugger) -> None:
         say(f"  reported  {_reported(stop.closing)}")
         say(f"  included  {len(stop.included)} of {len(stop.cohort)}: {some(stop.included)}")
         offline = [client for client in stop.excluded if _is_unavailable(stop, client)]
-        excluded = [f"{client} ({stop.reasons[client]})" for client in stop.excluded if not _is_unavailable(stop, client)]
+        excluded = [
+            f"{client} ({stop.reasons[client]})" for client in stop.excluded if not _is_unavailable(stop, client)
+        ]
         say(f"  excluded  {some(excluded)}")
         if offline:
             say(f"  offline   {some(offline)}")

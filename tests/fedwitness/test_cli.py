@@ -7,9 +7,14 @@ import sys
 import pytest
 
 from fedwitness.scenarios.loading import BUNDLED
-from fedwitness.terminal.output import text
+from fedwitness.terminal.output import print_table, text
 from scripts.attack_matrix import ON_THE_EXCHANGE, SIDE_DOORS
 from tests.support.running import cli, read_json, write
+
+
+def test_a_table_lines_up_wide_characters_and_escapes_control_ones(capsys):
+    print_table(("node", "n"), [("東京", 5), ("a\x1b", 100)], numeric=(1,))
+    assert capsys.readouterr().out.splitlines() == ["node     n", "東京     5", "a\\x1b  100"]
 
 
 def test_the_demo_shows_the_protocol_and_its_suggestions_work(tmp_path):

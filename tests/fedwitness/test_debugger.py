@@ -38,6 +38,13 @@ def test_the_documented_walkthrough(faulty, tmp_path):
     assert abs(repair["accuracy"] - clean.accuracy) <= 0.01 < clean.accuracy - faulty.accuracy
 
 
+def test_a_round_has_the_same_accused_in_whatever_order_rounds_are_visited(faulty):
+    accused = {found.round_id: found.accused for found in fedwitness.localize(faulty)}
+    with fedwitness.debug(faulty) as debugger:
+        assert all(debugger.goto(number).accused == accused[number] for number in (7, 2, 6, 6, 10, 1))
+    assert accused[6] and not accused[2]
+
+
 def test_moves_and_breakpoints(faulty):
     with fedwitness.debug(faulty) as debugger:
         assert [debugger.next().round_id, debugger.next().round_id, debugger.back().round_id] == [1, 2, 1]

@@ -62,6 +62,13 @@ def test_real_cifar_pixels_in_the_original_format(tmp_path):
         assert (load("cifar10", path).train.x == data.train.x[:50]).all()
 
 
+def test_a_file_that_an_archive_lacks_is_named(tmp_path):
+    with tarfile.open(tmp_path / "set.tar.gz", "w:gz") as archive:
+        archive.add(write(tmp_path / "train.csv", "1,title,text\n"), "dbpedia_csv/train.csv")
+    with pytest.raises(BadSetting, match=r"it holds no dbpedia_csv/test\.csv"):
+        load("dbpedia", tmp_path / "set.tar.gz")
+
+
 def test_a_cifar_pickle_cannot_run_code(tmp_path):
     (tmp_path / "data_batch_1").write_bytes(pickle.dumps(os.getpid))
     with pytest.raises(BadSetting, match="may hold only arrays"):
@@ -245,6 +252,15 @@ def test_a_folder_of_pictures_has_a_class_for_each_folder(tmp_path):
     assert data.meaning == ["the class folder = apple", "the class folder = pear"]
     assert data.train.x[:, 0, 0, 0].tolist() == (200 - 200 * data.train.y).tolist()
     assert data.notes == ["Left out what is not a picture in a class's folder: pear/notes.txt."]
+
+
+def test_large_pictures_keep_their_order_and_grey_ones_join_those_in_colour(tmp_path):
+    pictures(tmp_path / "train", "a", count=20, size=(256, 256), mode="L")
+    pictures(tmp_path / "train", "b", count=20, size=(256, 256))
+    pictures(tmp_path / "test", "a", count=1)
+    files = sorted((tmp_path / "train").glob("*/*"))
+    expected = [list(Image.open(file).convert("RGB").getpixel((0, 0))) for file in files]
+    assert load("image-folder", tmp_path, size=4).train.x[:, :, 0, 0].tolist() == expected
 
 
 def test_train_and_test_folders_are_splits_and_not_classes(tmp_path):

@@ -22,7 +22,7 @@ def next_token_set(train: Samples, test: Samples, vocabulary: Sequence[str]) -> 
         if not is_scored.any():
             raise DataError("data.path", f"the {name} text has no token of the vocabulary to predict")
         unknown.append(1 - np.count_nonzero(is_scored) / np.count_nonzero(is_text))
-        kept = part.only(has_scored := is_scored.any(axis=1))
+        kept = part.only(has_scored := np.flatnonzero(is_scored.any(axis=1)))
         parts.append(Samples(kept.x, np.where(is_scored[has_scored], kept.y, np.int64(UNSCORED)), kept.groups))
     shares = f"{100 * unknown[0]:.2g}% of the training text and {100 * unknown[1]:.2g}% of the test text"
     notes = [f"Tokens outside the vocabulary are not scored: {shares}."] if any(unknown) else []

@@ -68,7 +68,8 @@ class Dialer:
     def __call__(self, caller: str, callee: str, address: str, timeout: float) -> socket.socket:
         if address != self.address:
             raise ConnectionRefusedError(f"{callee} published an address that is not behind the relay")
-        is_direct = callee in self.upstreams and not self.is_tapped(caller, callee)
+        if (is_direct := not self.is_tapped(caller, callee)) and callee not in self.upstreams:
+            raise ConnectionRefusedError(f"{callee} is not a node of this run")
         sock = socket.create_connection(self.upstreams[callee].address if is_direct else self.relay, timeout)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.sendall(encode(caller, callee))

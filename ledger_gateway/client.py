@@ -3,6 +3,7 @@
 import http.client
 import json
 import socket
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from .transport.addresses import open_socket
 from .transport.calling import Connections
 
 REPLY_SECONDS = 120.0
+# Well under the number of connections at which a gateway starts to close those of one caller.
+_MOST_AT_ONCE = 64
 _RETRY_PAUSES = (0.05, 0.25, 1.0)
 
 # (the gateway's address, timeout) -> a connection
@@ -73,6 +76,7 @@ class GatewayClient:
         self._connections = connections
         self._dial = dial
         self._before_signing = before_signing
+        self._turns = threading.Semaphore(_MOST_AT_ONCE)
 
     def clock(self) -> float:
         """Return the time, in seconds, by which a round's deadlines are measured."""
@@ -107,7 +111,8 @@ class GatewayClient:
         pauses = iter(_RETRY_PAUSES)
         while True:
             try:
-                return self._post(request, seconds)
+                with self._turns:
+                    return self._post(request, seconds)
             except (OSError, http.client.HTTPException, ValueError) as error:
                 is_transient = not isinstance(error, tls.WrongPeer | ValueError)
                 if not is_transient or (pause := next(pauses, None)) is None:

@@ -1,5 +1,6 @@
 """Answers JSON-RPC 2.0 requests (https://www.jsonrpc.org/specification), as bytes and with no I/O."""
 
+import asyncio
 import json
 import logging
 import math
@@ -59,6 +60,7 @@ async def answer(body: bytes, dispatch: Dispatch) -> bytes | None:
         return _encode(_failure(None, RpcError(INVALID_REQUEST, f"A batch holds 1 to {MAX_BATCH} requests")))
     replies: list[bytes] = []
     for request in message:
+        await asyncio.sleep(0)  # Other callers take their turns.
         has_room = sum(map(len, replies)) < MAX_BATCH_REPLY_BYTES
         replies.append(_encode(await _answer_one(request, dispatch if has_room else _refuse_for_size)))
     return b"[%s]" % b",".join(filter(None, replies)) if any(replies) else None

@@ -89,6 +89,7 @@ class Connector:
         share = 1 / (4 * (self._workers + 1))
         # Without it, the bound is that all workers' connections fit one listener, which so never has to close one.
         callers = max(2, self._workers)
-        kept = share_of_files(share if self._has_taps else 1 / (3 * callers), MAX_CONNECTIONS // (2 * callers))
-        in_use = share_of_files(share, MAX_OPEN)
+        most = MAX_CONNECTIONS // (2 * callers)
+        kept = share_of_files(share if self._has_taps else 1 / (3 * callers), most)
+        in_use = share_of_files(share, min(MAX_OPEN, most))
         return Exchange(self._consortium.roots, tls, self._network.dial, Connections(kept), timeout, in_use)

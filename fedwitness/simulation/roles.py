@@ -115,6 +115,9 @@ class Roles:
         self.all = [self.gateway, server, *self.workers, *colluders]
         if has_taps or self._has_router:
             self.all.append(Role("the interceptor", "network", network.listeners, self._run_interceptor))
+        else:
+            for listener in network.listeners:
+                listener.close()
         self.heartbeats = Heartbeats(len(self.all), self._longest_harmless_pause())
         self.watchdog.expect([role.side for role in self.all])
         rendezvous = Rendezvous(scenario.client_ids, count)

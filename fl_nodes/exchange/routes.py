@@ -1,5 +1,6 @@
 """Models move between nodes here: GET /models/SHA256, streamed from disk to disk."""
 
+import asyncio
 import errno
 import http.client
 import re
@@ -84,7 +85,7 @@ class Exchange:
             if holder_id not in holders:
                 raise ConnectionRefusedError(f"{holder_id} does not listen here")
             credentials = (holders[holder_id].signer, self.roots) if self.tls else None
-            return Endpoint(partial(_serve, holders[holder_id], caller_id), credentials, caller_id or "")
+            return Endpoint(partial(_serve, holders[holder_id], caller_id), credentials, f"{caller_id} to {holder_id}")
 
         return HttpServer(listener, route)
 
@@ -165,6 +166,8 @@ async def _serve(holder: Holder, caller_id: str | None, request: web.BaseRequest
 async def _read_at_once(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
     for piece in pieces:
         yield piece
+        if len(piece) == _PIECE_BYTES:  # Or a caller that is faster than the disk would hold up the others.
+            await asyncio.sleep(0)
 
 
 async def _read_in_threads(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from .open_files import share_of_files
 
 MAX_CONNECTIONS = 8192
+# Each connection has buffers, and may hold a reply that its peer does not read.
+MAX_FOR_ONE_PEER = 256
 MAX_PENDING_HANDSHAKES = 1024
 # A handshake is safe from eviction for this long.
 GRACE_SECONDS = 1.0
@@ -56,10 +58,10 @@ class ConnectionLimiter:
 
     def add_established(self, name: str, connection: Connection) -> None:
         """Count a connection of peer `name`. If there is no room, close the busiest peer's oldest."""
-        if self._count >= self._max_established:
+        if self._is_full(name):
             self.close_overdue(time.monotonic())
-        if self._count >= self._max_established:
-            max(self._established.values(), key=len).pop(0).transport.abort()
+        if self._is_full(name):
+            max(self._established.get(name, []), *self._established.values(), key=len).pop(0).transport.abort()
             self._count -= 1
         self._established.setdefault(name, []).append(connection)
         self._count += 1
@@ -75,6 +77,9 @@ class ConnectionLimiter:
             if not held:
                 del self._established[name]
         self._count = sum(map(len, self._established.values()))
+
+    def _is_full(self, name: str) -> bool:
+        return self._count >= self._max_established or len(self._established.get(name, ())) >= MAX_FOR_ONE_PEER
 
     def _end_handshake(self, handshake: asyncio.Task[None]) -> None:
         del self._pending_handshakes[handshake]

@@ -21,7 +21,7 @@ from ..identity import Signer, TrustRoots
 from . import tls
 from .connection_limiter import GRACE_SECONDS, MAX_CONNECTIONS, Connection, ConnectionLimiter
 
-MAX_HEADERS, MAX_HEADER_BYTES = 32, 4096
+MAX_HEADERS, MAX_HEADER_BYTES = 24, 2048
 HANDSHAKE_SECONDS = 30.0
 IDLE_SECONDS = 120.0
 REQUEST_SECONDS = 300.0
@@ -29,8 +29,10 @@ REQUEST_SECONDS = 300.0
 Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
-# aiohttp logs each garbled request, which attacks cause on purpose. A handler's own failure goes to `_log`.
-_unheard = logging.Logger("aiohttp", logging.CRITICAL)
+# aiohttp logs each garbled request, which attacks cause on purpose.
+_log.addFilter(
+    lambda entry: not (entry.exc_info and isinstance(entry.exc_info[1], http_exceptions.HttpProcessingError))
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ Handler = Callable[[web.BaseRequest, Identity | None], Awaitable[Reply]]
 
 @dataclass(frozen=True)
 class Endpoint:
-    """What serves one connection. With `credentials` it has TLS, and without them it counts towards `caller`."""
+    """What serves one connection. With `credentials` it has TLS, and without them `caller` names its peer."""
 
     handle: Handler
     credentials: tuple[Signer, TrustRoots] | None = None
@@ -59,6 +61,8 @@ class Endpoint:
 async def read_body(request: web.BaseRequest, max_bytes: int) -> bytes | Reply:
     """Return a request's body, or else the reply that refuses it."""
     body = bytearray()
+    if request.transport and request.headers.get("Expect", "").lower() == "100-continue":
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     try:
         while not request.content.at_eof():
             async with asyncio.timeout(IDLE_SECONDS):
@@ -159,12 +163,12 @@ class _Session:
         self._handle = endpoint.handle
         self.protocol = web.Server(
             self._respond,
-            logger=_unheard,
+            logger=_log,
             access_log=None,
             max_headers=MAX_HEADERS,
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,
-            read_bufsize=2**16,
+            read_bufsize=2**14,
             auto_decompress=False,
             lingering_time=0,  # A body that was refused is not read.
         )
@@ -172,14 +176,16 @@ class _Session:
     def establish(self, sock: socket.socket, transport: asyncio.Transport) -> tuple[str, Connection]:
         """Identify the peer. Returns the name that the connection counts towards, and the connection."""
         self._connection = Connection(sock, transport, time.monotonic() + IDLE_SECONDS)
+        name = self._endpoint.caller
         if credentials := self._endpoint.credentials:
             try:
                 self._peer = tls.identify(transport.get_extra_info("ssl_object"), credentials[1])
+                name = f"{self._peer.public_key} to {credentials[0].node_id}"
             except tls.WrongPeer as error:
                 _warn_once(f"A connection was refused, since {error}.")
                 self._handle = partial(_refuse, tls.CERTIFICATE_ERROR if isinstance(error, tls.OutOfDate) else 403)
         self._established.set()
-        return self._peer.public_key if self._peer else self._endpoint.caller, self._connection
+        return name, self._connection
 
     async def _respond(self, request: web.BaseRequest) -> web.StreamResponse:
         await self._established.wait()
@@ -200,9 +206,12 @@ class _Session:
             return web.Response(status=reply.status, body=reply.body, headers=headers)
         response = web.StreamResponse(status=reply.status, headers=headers | {"Content-Length": str(reply.size)})
         await response.prepare(request)
+        self._connection.allow(math.inf)  # The peer is not to blame for the time that a piece takes to make.
         async for piece in reply.body:
-            await response.write(piece)
             self._connection.allow(IDLE_SECONDS)
+            await response.write(piece)
+            self._connection.allow(math.inf)
+        self._connection.allow(IDLE_SECONDS)
         return response
 
 

@@ -1,9 +1,12 @@
 """Mutual TLS 1.3 that trusts the consortium's authorities alone."""
 
+import errno
 import socket
 import ssl
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import lru_cache
+from typing import Any
 
 from fedwitness.chaincode.envelope import Identity, read_identity
 from fedwitness.chaincode.refusal import Refusal
@@ -24,13 +27,46 @@ class OutOfDate(WrongPeer):
     """By this host's clock, the other end's certificate or its authority's is not yet valid, or has expired."""
 
 
+class _AlertingSession(ssl.SSLObject):
+    """Raises a fatal error one call late, so that the event loop first sends TLS's alert.
+
+    Without the alert, a caller could not tell a request that was altered on its way from a holder that is down.
+    """
+
+    _failure: ssl.SSLError | None = None
+
+    def do_handshake(self) -> None:
+        self._alerting(super().do_handshake)
+
+    def read(self, len: int = 1024, buffer: Any = None) -> Any:
+        return self._alerting(super().read, len, buffer)
+
+    def _alerting(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        if self._failure:
+            raise self._failure
+        try:
+            return step(*arguments)
+        except ssl.SSLError as error:
+            if error.errno != ssl.SSL_ERROR_SSL:
+                raise
+            self._failure = error
+            raise ssl.SSLWantReadError from None
+
+
 def connect(sock: socket.socket, me: Signer, roots: TrustRoots, pinned_key: str | None) -> ssl.SSLSocket:
     """Run the client's side of the handshake, and require `pinned_key`. With None, accept any gateway's key."""
     try:
         with sock:
-            secured = context(me, roots, is_server=False).wrap_socket(sock)
+            return _pinned(context(me, roots, is_server=False).wrap_socket(sock), roots, pinned_key)
     except ssl.SSLCertVerificationError as error:
         raise WrongPeer(f"certificate verify failed: {error.verify_message}") from None
+    except OSError as error:
+        if type(error) is not OSError or error.errno not in (errno.ENOTCONN, errno.EINVAL):
+            raise
+        raise ConnectionResetError("the other end closed the connection before the handshake") from None
+
+
+def _pinned(secured: ssl.SSLSocket, roots: TrustRoots, pinned_key: str | None) -> ssl.SSLSocket:
     try:
         peer = identify(secured, roots)
         if not (peer.public_key == pinned_key if pinned_key else peer.unit == "gateway"):
@@ -66,7 +102,7 @@ def context(me: Signer, roots: TrustRoots, *, is_server: bool) -> ssl.SSLContext
     made.verify_flags |= ssl.VerifyFlags(_NO_CHECK_TIME)
     made.set_ecdh_curve("prime256v1")  # Attacks are promised that a handshake is shorter than 2,048 bytes.
     if is_server:
-        made.num_tickets = 0
+        made.num_tickets, made.sslobject_class = 0, _AlertingSession
     made.load_verify_locations(cadata=b"".join(roots.der))
     try:
         _ = me.key  # It names the file if the key is not the certificate's.

@@ -55,7 +55,7 @@ def test_killing_the_command_ends_every_process(start):
 
 @pytest.mark.parametrize("role", ["launcher", "gateway", "relay", "server"])
 def test_a_crash_of_any_process_but_a_worker_fails_the_run(start, role):
-    run = start()
+    run = start(*["attacks=[eavesdrop]"] * (role == "relay"))
     run.by_role[role].kill()
     assert run.runner.wait(60) == 1
     wait_until(lambda: not any(map(is_alive, run.processes)))
@@ -88,15 +88,19 @@ def test_a_plug_ins_own_children_hide_no_crash_and_end_with_the_run(run, tmp_pat
         wait_until(lambda: not is_alive(psutil.Process(int((tmp_path / "child").read_text()))))
 
 
-def test_all_sockets_are_on_loopback_and_all_models_cross_the_relay(start):
-    run = start()
+def test_all_sockets_are_on_loopback_and_only_tapped_links_cross_the_relay(start):
+    run = start("attacks=[{name: eavesdrop, clients: [client-0], direction: both}]")
     sockets = {role: process.net_connections() for role, process in run.by_role.items()}
     ports = {role: s.laddr.port for role in sockets for s in sockets[role] if s.status == "LISTEN"}
     assert len(ports) == 5
     assert {end.ip for found in sockets.values() for s in found for end in (s.laddr, s.raddr) if end} == {"127.0.0.1"}
-    for role in "server", "worker", "other worker":
+    for role, callees in {
+        "server": ("gateway", "relay", "other worker"),
+        "worker": ("gateway", "relay"),
+        "other worker": ("gateway", "server"),
+    }.items():
         called = {s.raddr.port for s in sockets[role] if s.raddr and s.laddr.port != ports[role]}
-        assert called == {ports["gateway"], ports["relay"]}
+        assert called == {ports[callee] for callee in callees}
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import http.client
 import json
 import socket
 import ssl
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -19,6 +20,7 @@ from fedwitness.ledger_gateway.identity import TrustRoots
 from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.transport.addresses import address_of, listen_on_loopback
 from tests.support.history import member
+from tests.support.running import wait_until
 
 INFO = {"jsonrpc": "2.0", "method": "ledgerInfo"}
 
@@ -117,6 +119,30 @@ def test_a_garbled_chunk_is_refused(gateway, consortium):
     with https(gateway, consortium.server) as connection:
         connection.send(b"POST / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n")
         assert connection.sock.recv(100).split()[1] == b"400"
+
+
+def test_a_caller_that_asks_is_told_to_send_its_body(gateway, consortium):
+    with https(gateway, consortium.server) as connection:
+        connection.send(b"POST / HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n")
+        assert connection.sock.recv(100).split()[1] == b"100"
+
+
+def test_a_long_batch_lets_other_callers_take_turns(post, history, line, ledger, monkeypatch):
+    history.start()
+    other, evaluate, answered = line("client-1"), ledger.evaluate, []
+    other.call("ledgerInfo")
+
+    def slowly(method, params, caller):
+        answered.append(caller.node_id)
+        time.sleep(0.01)
+        return evaluate(method, params, caller)
+
+    monkeypatch.setattr(ledger, "evaluate", slowly)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(post, [{"jsonrpc": "2.0", "method": "taskGet", "params": {"task_id": "task"}}] * 100)
+        wait_until(lambda: answered)
+        other.call("taskGet", task_id="task")
+    assert answered[-1] == "server"
 
 
 def test_no_session_can_be_resumed(gateway, consortium):

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from fedwitness.ledger_gateway.identity import Signer, TrustRoots
-from fedwitness.ledger_gateway.transport import serving, tls
+from fedwitness.ledger_gateway.transport import connection_limiter, serving, tls
 from fedwitness.ledger_gateway.transport.addresses import address_of, listen_on_loopback, open_socket
 from fedwitness.ledger_gateway.transport.calling import Connections
 from fedwitness.ledger_gateway.transport.serving import Endpoint, HttpServer, Reply
@@ -43,7 +43,7 @@ def site(consortium, connections):
             return response.read()
 
     address = address_of(listener := listen_on_loopback())
-    site.connect, site.get = connect, get
+    site.address, site.connect, site.get = address, connect, get
     with HttpServer(listener, route):
         yield site
 
@@ -137,6 +137,47 @@ def test_a_reply_that_trickles_in_meets_the_deadline(site, raw_holder, layer):
 def test_a_forged_record_is_an_error_and_not_the_end(site, raw_holder):
     with pytest.raises(ssl.SSLError, match="bad record mac"):
         site.get(connect=raw_holder(lambda secured, raw: raw.sendall(b"\x17\x03\x03\x00\x20" + bytes(32))))
+
+
+@pytest.mark.parametrize("when", ["handshake", "request"])
+def test_a_caller_learns_that_its_bytes_were_altered(site, consortium, when):
+    def connect():
+        if when == "handshake":
+            (sock := open_socket(site.address, 30)).sendall(b"\x16\x03\x01\x00\x04\x02\x00\x00\x00")
+            return tls.connect(sock, consortium.gateway, consortium.roots, site.holder.identity.public_key)
+        socket.socket.sendall(sock := site.connect(), b"\x17\x03\x03\x00\x20" + bytes(32))
+        return sock
+
+    with pytest.raises(ssl.SSLError, match="alert"):
+        site.get(connect=connect)
+
+
+def test_a_holder_that_is_gone_before_the_handshake_is_a_failed_connection(consortium):
+    with listen_on_loopback() as listener, open_socket(address_of(listener), 30) as sock:
+        listener.accept()[0].close()
+        with pytest.raises(ConnectionError):
+            while sock.send(b"x"):
+                time.sleep(0.001)
+        with pytest.raises(ConnectionError):
+            tls.connect(sock, consortium.server, consortium.roots, None)
+
+
+def test_a_body_that_is_slow_to_make_is_not_cut_off(site, monkeypatch):
+    async def slow():
+        for _ in range(2):
+            await asyncio.sleep(0.8)
+            yield b"half"
+
+    monkeypatch.setattr(serving, "IDLE_SECONDS", 0.3)
+    site.reply = lambda: Reply(200, slow(), 8)
+    assert site.get() == b"halfhalf"
+
+
+def test_one_peer_cannot_hold_connections_without_end(site, monkeypatch):
+    monkeypatch.setattr(connection_limiter, "MAX_FOR_ONE_PEER", 3)
+    for route in range(4):
+        site.get(route)
+    wait_until(lambda: [sock.fileno() < 0 for sock in site.accepted] == [True, False, False, False])
 
 
 def test_a_peer_that_hangs_up_in_the_handshake_has_not_altered_anything(site, consortium):

@@ -31,8 +31,8 @@ class LongRun:
             launcher,
             *sorted(launcher.children(), key=lambda p: (p.pid - launcher.pid) % 2**22),
         ]
-        names = ["launcher", "gateway", "relay", "server", "worker", "other worker"]
-        self.by_role = dict(zip(names, self.processes, strict=True))
+        names = ["launcher", "gateway", "server", "worker", "other worker", "relay"]
+        self.by_role = dict(zip(names, self.processes, strict=False))  # Only a run that needs a relay has one.
 
     def end(self):
         self.runner.kill()

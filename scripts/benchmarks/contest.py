@@ -1,5 +1,6 @@
 """fedwitness and its peers take turns at one workload."""
 
+import os
 import shutil
 import sys
 from collections.abc import Callable
@@ -41,6 +42,7 @@ class Contest:
         """Run ours and then each peer, which has its own number of repeats. A peer that fails is not run again."""
         try:
             for repeat in range(repeats):
+                os.sync()  # Or fedwitness's syncs would wait for the plan and the peers' models too.
                 self._add(OURS, ours())
                 for peer, (runner, most) in peers.items():
                     if len(self._timings.get(peer, ())) == repeat < most:

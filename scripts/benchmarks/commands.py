@@ -78,6 +78,7 @@ def time_commands(settings: dict[str, Any], folder: Path) -> list[str]:
 
 
 def main() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"  # As the commands have it. NumPy reads it when the first call imports it.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--run", action="append", choices=RUNS, help="Only this input.")
     names, columns = parser.parse_args().run or RUNS, [f"`{command}`" for command in jobs(Path(), Path())]

@@ -8,8 +8,9 @@ from pathlib import Path
 
 # From malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# Larger blocks, such as a large model's tensors, still go back to the kernel as soon as they are freed.
-_LARGEST_KEPT_BLOCK = 64 * 2**20
+# Larger blocks go back to the kernel as soon as they are freed. Kept, they would pile up: glibc caches the scraps that
+# it cuts off an aligned block, and without those the block is too small for the next one.
+_LARGEST_KEPT_BLOCK = 8 * 2**20
 _MOST_KEPT_FREE = 128 * 2**20
 
 
@@ -33,6 +34,6 @@ def _keep_freed_memory() -> None:
     if platform.libc_ver()[0] != "glibc" or is_tuned or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
         return
     mallopt = ctypes.CDLL(None).mallopt
-    # An older glibc accepts only half of it. Set alone, the second threshold would pin the first where it is.
-    if any(mallopt(_M_MMAP_THRESHOLD, size) for size in (_LARGEST_KEPT_BLOCK, _LARGEST_KEPT_BLOCK // 2)):
+    # Set alone, the second threshold would pin the first where it is.
+    if mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK):
         mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_FREE)

@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
@@ -118,6 +119,7 @@ def _run_role(role: Role, roles: Roles, launcher_pipe: tuple[int, int], fail: Em
     _close_listeners([other for other in all_roles if other is not role])
     code, launcher = 1, os.getppid()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _schedule_as_batch()
     try:
         role.run()
         code = _FINISHED
@@ -130,6 +132,14 @@ def _run_role(role: Role, roles: Roles, launcher_pipe: tuple[int, int], fail: Em
             time.sleep(2 * GRACE_SECONDS)
     finally:
         os._exit(code)  # Without waiting for transfers that an attack has stalled.
+
+
+def _schedule_as_batch() -> None:
+    """Ask Linux not to interrupt a running thread for each message, so that the roles work in longer stretches."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # Some sandboxes have no such policy. Only speed depends on it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _close_listeners(roles: list[Role]) -> None:

@@ -39,8 +39,16 @@ class TorchState:
 
     @property
     def only_reads_to_score(self) -> bool:
-        """Whether the module is known to change nothing in evaluation mode. An embedding's `max_norm` does."""
-        return self._is_all_weights and all(getattr(layer, "max_norm", None) is None for layer in self.module.modules())
+        """Whether the module, which has just been run, is known to change nothing in evaluation mode.
+
+        An embedding's `max_norm` does. So does an LSTM, which takes its own copy of a frozen tensor with no lock.
+        """
+        state = self.module.state_dict(keep_vars=True)
+        return (
+            self._is_all_weights
+            and all(getattr(layer, "max_norm", None) is None for layer in self.module.modules())
+            and all(frozen.is_shared_with(state[name]) for name, frozen in self._frozen.items())
+        )
 
     def describe(self) -> list[Tensor]:
         """Describe the tensors. A registered buffer is never frozen, since any step may change it."""

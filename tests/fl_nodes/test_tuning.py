@@ -14,6 +14,7 @@ from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.learning import torch_tuning
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.learning.engines import start_engine
+from fedwitness.fl_nodes.learning.layers import LastState
 from fedwitness.fl_nodes.learning.max_pooling import FastMaxPooling
 
 _RNG = np.random.default_rng(0)
@@ -43,6 +44,10 @@ def engine_for(build):
 def zero_ended(model):
     nn.init.zeros_(model[-1].weight)
     return model
+
+
+def frozen_lstm():
+    return nn.Sequential(nn.Flatten(1, 2), LastState(8, 16, batch_first=True).requires_grad_(False), nn.Linear(16, 4))
 
 
 def limited(layers, inputs):
@@ -75,6 +80,9 @@ def test_only_a_model_with_small_activations_that_ignores_its_batch_is_scored_in
         (dense, True),
         (lambda: Own(lambda layers, x: layers[0](x), dense()), False),
         (lambda: nn.Sequential(nn.FractionalMaxPool2d(2, 4), nn.Flatten(), nn.Linear(16, 4)), False),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 16).requires_grad_(False), nn.Linear(16, 4)), True),
+        (lambda: nn.Sequential(nn.Flatten(1, 2), LastState(8, 16, batch_first=True), nn.Linear(16, 4)), True),
+        (frozen_lstm, False),
     ],
 )
 def test_only_a_model_that_is_known_to_allow_it_is_scored_on_other_threads(build, is_shared):

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Protocol
 
+from pydantic_core import from_json
+
 from .identity import Identity
 from .refusal import Refusal
 
@@ -67,7 +69,7 @@ class TaskState:
         return TaskState(self._state, task_id)
 
     def key(self, *parts: str | int) -> str:
-        return "/".join([self.task_id, *(f"{p:08d}" if isinstance(p, int) else p for p in parts)])
+        return "/".join([self.task_id, *[f"{p:08d}" if isinstance(p, int) else p for p in parts]])
 
     def get(self, *parts: str | int) -> Any:
         return _decode(self._state.get(self.key(*parts)))
@@ -141,4 +143,4 @@ def _encode(value: Any) -> bytes:
 
 
 def _decode(value: bytes | None) -> Any:
-    return None if value is None else json.loads(value)
+    return None if value is None else from_json(value)

@@ -1,6 +1,5 @@
 """The JSON-RPC client with which a node calls its gateway."""
 
-import http.client
 import json
 import socket
 import threading
@@ -18,6 +17,7 @@ from .ledger import Receipt
 from .transport import tls
 from .transport.addresses import open_socket
 from .transport.calling import Connections
+from .transport.response import BadResponse
 
 REPLY_SECONDS = 120.0
 # Well under the number of connections at which a gateway starts to close those of one caller.
@@ -113,7 +113,7 @@ class GatewayClient:
             try:
                 with self._turns:
                     return self._post(request, seconds)
-            except (OSError, http.client.HTTPException, ValueError) as error:
+            except (OSError, BadResponse, ValueError) as error:
                 is_transient = not isinstance(error, tls.WrongPeer | ValueError)
                 if not is_transient or (pause := next(pauses, None)) is None:
                     raise (GatewayUnreachable if is_transient else GatewayError)(

@@ -1,8 +1,7 @@
-"""Models move between nodes here: GET /models/SHA256, streamed from disk to disk."""
+"""Models move between nodes here: GET /models/SHA256, streamed in pieces."""
 
 import asyncio
 import errno
-import http.client
 import re
 import socket
 import ssl
@@ -19,6 +18,7 @@ from fedwitness.chaincode.refusal import Refusal
 from fedwitness.ledger_gateway.identity import Signer, TrustRoots
 from fedwitness.ledger_gateway.transport import tls
 from fedwitness.ledger_gateway.transport.calling import Connections
+from fedwitness.ledger_gateway.transport.response import BadResponse
 from fedwitness.ledger_gateway.transport.serving import Endpoint, HttpServer, Reply, in_thread
 
 from ..defenses.contexts import Body as Body
@@ -119,13 +119,11 @@ class Exchange:
                     raise UnusableModel("wrong-digest", f"{response.length} bytes offered, not {size}")
                 while piece := response.read(_PIECE_BYTES):
                     yield piece
-                if response.length:
-                    raise UnusableModel("unreachable", "the connection closed before the end of the file")
         except TimeoutError:
             raise UnusableModel("fetch-timeout", f"the transfer stalled for {self.fetch_timeout:g} s") from None
         except (ConnectionError, socket.gaierror) as error:
             raise UnusableModel("unreachable", f"the connection failed: {error}") from None
-        except (ssl.SSLError, http.client.HTTPException) as error:
+        except (ssl.SSLError, BadResponse) as error:
             raise UnusableModel("damaged", f"the stream was altered on its way: {error!r:.120}") from None
         except OSError as error:
             if error.errno not in _NO_ROUTE:

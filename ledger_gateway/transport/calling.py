@@ -3,7 +3,6 @@
 It reads no proxy or certificate setting from the environment, follows no redirect and never retries.
 """
 
-import http.client
 import itertools
 import select
 import socket
@@ -13,7 +12,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
-from .http_socket import HttpSocket
+from .response import Response, request_bytes
 from .tls import CERTIFICATE_ERROR
 
 MAX_KEPT = 256
@@ -42,19 +41,16 @@ class Connections:
         headers: Mapping[str, str],
         silence: float,
         total: float,
-    ) -> Iterator[http.client.HTTPResponse]:
+    ) -> Iterator[Response]:
         """Send a POST if there is a body, or else a GET, and yield the response.
 
         `silence` limits each wait for the other end, and `total` the whole exchange, in seconds. Raises `OSError` or
-        `http.client.HTTPException`. An `ssl.SSLError` means bytes that are not valid TLS, or an alert.
+        `BadResponse`. An `ssl.SSLError` means bytes that are not valid TLS, or an alert.
         """
         sock = self._take(route)
         try:
             sock = sock or connect()
-            connection = http.client.HTTPConnection("fedwitness")
-            connection.sock = HttpSocket(sock, silence, total)
-            connection.request("GET" if body is None else "POST", path, body, dict(headers))
-            response = connection.getresponse()
+            response = Response(sock, request_bytes(path, headers, body), silence, total)
             if response.status == CERTIFICATE_ERROR:
                 raise ConnectionError(
                     "the other end takes this node's certificate for expired or not yet valid. Check its clock"
@@ -66,7 +62,7 @@ class Connections:
             if isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError):
                 raise ConnectionError("the other end closed the connection") from None
             raise
-        if response.isclosed() and not response.will_close:
+        if response.is_read and response.status == 200:
             self._keep(route, sock)
         else:
             sock.close()

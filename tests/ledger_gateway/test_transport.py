@@ -16,6 +16,7 @@ from fedwitness.ledger_gateway.identity import Signer, TrustRoots
 from fedwitness.ledger_gateway.transport import connection_limiter, serving, tls
 from fedwitness.ledger_gateway.transport.addresses import address_of, listen_on_loopback, open_socket
 from fedwitness.ledger_gateway.transport.calling import Connections
+from fedwitness.ledger_gateway.transport.response import BadResponse, request_bytes
 from fedwitness.ledger_gateway.transport.serving import Endpoint, HttpServer, Reply
 from fedwitness.network import authority
 from tests.support.running import wait_until
@@ -98,7 +99,7 @@ def test_a_body_that_fails_midway_cuts_the_connection(site):
         raise ConnectionAbortedError
 
     site.reply = lambda: Reply(200, failing(), 8)
-    with pytest.raises(Exception, match=r"IncompleteRead|reset"):
+    with pytest.raises(ConnectionError):
         site.get()
 
 
@@ -132,6 +133,27 @@ def test_a_reply_that_trickles_in_meets_the_deadline(site, raw_holder, layer):
 
     with pytest.raises(TimeoutError):
         site.get(connect=raw_holder(trickle), total=0.2)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        b"SSH-2.0\r\n",
+        b"HTTP/1.1 200 OK\r\nContent-Length: -1\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nxx",
+        b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\nx" * 2,
+        b"HTTP/1.1 101 Switching\r\nConnection: upgrade\r\nUpgrade: x\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\n" + b"a: b\r\n" * 20_000,
+    ],
+    ids=["no-http", "negative", "two-lengths", "two-replies", "upgrade", "endless"],
+)
+def test_what_is_not_one_response_is_refused(site, raw_holder, reply):
+    with pytest.raises(BadResponse):
+        site.get(connect=raw_holder(lambda secured, raw: secured.sendall(reply)))
+
+
+def test_a_path_stays_a_path():
+    assert request_bytes("/a b\r\nX: é", {}, None).startswith(b"GET /a%20b%0D%0AX:%20%C3%A9 HTTP/1.1\r\nHost")
 
 
 def test_a_forged_record_is_an_error_and_not_the_end(site, raw_holder):

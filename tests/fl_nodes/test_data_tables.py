@@ -94,13 +94,38 @@ def test_blocks_end_outside_quotes_and_keep_every_digit(read, monkeypatch):
     assert data.feature_mean[0] == np.array(doses)[split_rows([6], 0.2)[0]].mean()
 
 
-def test_one_block_settles_the_decimal_mark_of_the_others(read, monkeypatch):
+@pytest.fixture
+def with_doses(read):
+    def with_doses(*doses, delimiter=";", last_rows=(), **settings):
+        rows = [["dose", "label"], *([dose, n % 2] for n, dose in enumerate(doses)), *last_rows]
+        return read(table(rows, delimiter), categorical=[], **settings).digest()
+
+    return with_doses
+
+
+@pytest.mark.parametrize("characters", [5, blocks.BLOCK_CHARACTERS])
+@pytest.mark.parametrize("mark, other", [("-99,9", ""), ("-99,9", "3"), ("9.999", "3")])
+def test_a_missing_mark_is_no_number_under_a_decimal_comma(with_doses, monkeypatch, characters, mark, other):
+    monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", characters)
+    marked, empty = (with_doses("0,5", gap, "2,5", other, "4,5", "5,5", missing=[mark]) for gap in (mark, ""))
+    assert marked == empty
+
+
+def test_a_row_with_no_label_makes_no_thousands_of_the_others_fractions(with_doses):
+    doses = "1.125", "2.250", "3.375", "4.500", "5.625"
+    assert with_doses(*doses, delimiter=",", last_rows=[["1,5", ""]]) == with_doses(*doses, delimiter=",")
+
+
+def test_thousands_marks_are_read_only_between_thousands(with_doses):
+    plain = with_doses(1000.5, 2.5, "", 2000, -1234567.25)
+    assert with_doses("1,000.5", "2.5", "", "2,000", "-1,234,567.25") == plain
+    assert with_doses("1.000,5", "2,5", "", "2.000", "-1.234.567,25") == plain
+    with pytest.raises(BadSetting, match=r"'10,00\.5' is not a number"):
+        with_doses("1,000.5", "2.5", "3", "10,00.5", "4")
+
+
+def test_one_block_settles_the_decimal_mark_of_the_others(with_doses, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 5)
-
-    def with_doses(*doses):
-        rows = [["dose", "label"], *([dose, n % 2] for n, dose in enumerate(doses))]
-        return read(table(rows, ";"), categorical=[]).digest()
-
     assert with_doses("1,250", "2", "3", "4", "0,5") == with_doses(1.25, 2, 3, 4, 0.5)
     assert with_doses("1,250", "2", "3", "4", "0.5") == with_doses(1250, 2, 3, 4, 0.5)
     with pytest.raises(BadSetting, match="line 6, column 'dose' has a decimal point, but '1,5' in line 2"):

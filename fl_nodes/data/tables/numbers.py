@@ -14,6 +14,7 @@ from .spelling import NUMBER, PADDING, THOUSANDS_MARKS, MissingMarks, read_numbe
 Numbers = NDArray[np.float64]
 
 _TRIED_FIRST = 500
+_OTHER = {".": ",", ",": "."}
 _SWAP = bytes.maketrans(b",.", b".,")
 
 
@@ -47,6 +48,9 @@ class NumberBlocks:
         self.decimal = self.decimal or mark
         if mark not in (None, self.decimal):
             raise NeedsWholeFile
+        # Where commas part the columns, a row with no label must not turn the others' 1.234 into a thousand.
+        if not self._format.decimal and mark == self._delimiter == "," and may_hold(cells, "."):
+            raise NeedsWholeFile
         # Counts and pixels take two or three bytes in the file, and would take eight here.
         if self._dtype is np.float32 and not _fit_single_precision(values):
             self._rows, self._dtype = bytearray(np.frombuffer(self._rows, np.float32).astype(float).data), np.float64
@@ -68,9 +72,11 @@ def read_numbers(
 
     For an error, `place` says where a cell is, and `advice` what to do if it is no number.
     """
+    marks = format.decimal or ".,"
     # From the cheapest way to read them to the most general. Each gives the same numbers, or none.
     for form in _cleaning_stages(cells, format.missing):
-        if found := _plain(form, ".", format.decimal, delimiter) or _plain(form, ",", format.decimal, delimiter):
+        tries = (read(form, mark, format.decimal, delimiter) for read in (_plain, _grouped) for mark in marks)
+        if found := next(filter(None, tries), None):
             values, decimal = found
             break
     else:
@@ -92,7 +98,8 @@ def _fit_single_precision(values: Numbers) -> bool:
 def _cleaning_stages(cells: Cells, missing: MissingMarks) -> Iterator[Cells]:
     """Yield the cells as they are, then with null for a missing value, then without padding too."""
     marks = pa.array(missing.texts)
-    yield cells
+    if not missing.need_text:
+        yield cells
     if (some := _spread(cells)).equals(pc.utf8_trim(some, PADDING)):
         yield pc.if_else(pc.is_in(cells, marks), None, cells)
     cells = pc.utf8_trim(cells, PADDING)
@@ -106,8 +113,6 @@ def _spread(cells: Cells) -> Cells:
 
 def _plain(cells: Cells, mark: str, decimal: str | None, delimiter: str) -> tuple[Numbers, str | None] | None:
     """Read the numbers if all are bare digits and `mark` is clearly the decimal mark, or return None."""
-    if decimal not in (None, mark):
-        return None
     try:
         # A cast goes on past a bad cell, slowly, so a few cells are tried first.
         for part in _spread(cells), cells:
@@ -120,10 +125,26 @@ def _plain(cells: Cells, mark: str, decimal: str | None, delimiter: str) -> tupl
         return values, mark
     if not may_hold(cells, mark):
         return values, None
-    other = "," if mark == "." else "."
+    other = _OTHER[mark]
     # Failing a fraction, any cell may show the mark, as 1.0 does.
     telling = np.concatenate([np.flatnonzero(values > np.floor(values))[:100], np.flatnonzero(~np.isnan(values))[:100]])
     return (values, mark) if any(read_number(cells[n].as_py(), other) is None for n in telling.tolist()) else None
+
+
+def _grouped(cells: Cells, mark: str, decimal: str | None, delimiter: str) -> tuple[Numbers, str] | None:
+    """Do `_plain` for cells of which some have the other mark between their thousands. Only those need a pattern."""
+    other, some = _OTHER[mark], _spread(cells).drop_null()
+    if not may_hold(some, other):
+        return None
+    telling = (cell for cell in some[:100].to_pylist() if mark in cell and read_number(cell, other) is None)
+    if not (decimal or any(telling)):
+        return None
+    has_other = pc.match_substring(cells, other).fill_null(False)
+    if not (found := _plain(pc.if_else(has_other, None, cells), mark, mark, delimiter)):
+        return None
+    values, grouped = found[0].copy(), _spelled(cells.filter(has_other), mark)
+    values[has_other.to_numpy()] = grouped
+    return (values, mark) if np.isfinite(grouped).all() else None
 
 
 def _with_marks_swapped(cells: Cells) -> Cells:
@@ -139,7 +160,7 @@ def _with_marks_swapped(cells: Cells) -> Cells:
 def _spelled(cells: Cells, decimal: str) -> Numbers:
     """Read numbers in any spelling, with NaN for a cell that holds none."""
     cells = pc.if_else(pc.match_substring_regex(cells, NUMBER[decimal]), cells, None)
-    replacements = dict.fromkeys(THOUSANDS_MARKS + ".,".replace(decimal, ""), "") | {decimal: ".", "\u2212": "-"}
+    replacements = dict.fromkeys(THOUSANDS_MARKS + _OTHER[decimal], "") | {decimal: ".", "\u2212": "-"}
     for old, new in replacements.items():
         if old != new and may_hold(cells, old):
             cells = pc.replace_substring(cells, old, new)

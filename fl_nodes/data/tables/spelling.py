@@ -52,6 +52,8 @@ class MissingMarks:
         self.own = sorted(set(map(as_text, own)) - _USUAL_MARKS)
         self.texts = _USUAL_MARKS.union(self.own)
         self.numbers = [number for mark in self.own if (number := read_number(mark, ".")) is not None]
+        #: Whether a decimal comma would make a number of a mark, which only its text then tells from a value.
+        self.need_text = any(read_number(mark, ",") not in (None, read_number(mark, ".")) for mark in self.own)
 
     def match(self, text: str, decimal: str) -> bool:
         return text in self.texts or (bool(self.numbers) and read_number(text, decimal) in self.numbers)

@@ -35,6 +35,8 @@ _STYLE: Any = {
 _ONE_AT_A_TIME = threading.Lock()  # The style is global, and runs may end side by side.
 _LABEL = 48
 _PIXELS = 1000
+# In inches: the figure, and a legend entry's sample with the gaps beside it.
+_WIDTH, _LEGEND_KEY = 6.4, 0.6
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Plot:
             FigureCanvasSVG(figure)
             handles = self.draw(axes := figure.add_subplot())
             labels = [_short(handle.get_label(), _LABEL) + self.note(n) for n, handle in enumerate(handles)]
-            columns = max(1, min(4, 96 // (max(map(len, labels), default=0) + 8)))
+            columns = max(1, min(4, int(_WIDTH // (_widest(labels, "legend.fontsize") + _LEGEND_KEY))))
             figure.legend(handles, labels, loc="lower center", ncols=columns, frameon=False)
             _arrange(figure, axes, _short(self.title, 80), math.ceil(len(labels) / columns))
             figure.savefig(file, format=kind, dpi=300, metadata={"Date": None} if kind == "svg" else None)
@@ -159,18 +161,22 @@ class Grid(Plot):
 
 def _arrange(figure: Figure, axes: Any, title: str, legend_rows: int) -> None:
     """Set the margins, in inches. Matplotlib's layout engines would take longer than all the drawing."""
-    width, height, bottom = 6.4, 3.2 + 0.2 * legend_rows, 0.55 + 0.2 * legend_rows
-    figure.set_size_inches(width, height)
-    figure.subplots_adjust(bottom=bottom / height, top=1 - 0.3 / height, right=1 - 0.25 / width)
-    font = FontProperties(size=matplotlib.rcParams["ytick.labelsize"])
+    height, bottom = 3.2 + 0.2 * legend_rows, 0.55 + 0.2 * legend_rows
+    figure.set_size_inches(_WIDTH, height)
+    figure.subplots_adjust(bottom=bottom / height, top=1 - 0.3 / height, right=1 - 0.25 / _WIDTH)
     ticks = axes.yaxis.get_major_formatter()
-    labels = ticks.format_ticks(axes.get_yticks())
-    points = max(text_to_path.get_text_width_height_descent(label, font, ismath=False)[0] for label in labels)
-    figure.subplots_adjust(left=(0.2 + points / 72) / width)
+    figure.subplots_adjust(left=(0.2 + _widest(ticks.format_ticks(axes.get_yticks()), "ytick.labelsize")) / _WIDTH)
     # A scale such as 1e6 stands above the ticks, where the title would start.
     axes.set_title(title, loc="left", y=1, x=0.018 * len(ticks.get_offset()))
     axes.xaxis.set_label_coords(0.5, -0.28 / (height - bottom - 0.3))
     axes.yaxis.set_label_coords(0, 0.5)
+
+
+def _widest(labels: Sequence[str], size: Any) -> float:
+    """Return the width of the widest label, in inches. `size` names Matplotlib's setting for their font's size."""
+    font = FontProperties(size=matplotlib.rcParams[size])
+    points = (text_to_path.get_text_width_height_descent(label, font, ismath=False)[0] for label in labels)
+    return max(points, default=0) / 72
 
 
 def _short(text: str, length: int) -> str:

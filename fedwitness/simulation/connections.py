@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import TypeVar
 
 from fedwitness.fl_nodes.events import Emit
@@ -35,7 +35,10 @@ def gateway_names(ledger: RunLedger) -> list[str]:
 
 
 class Connector:
-    """Made before the processes fork, once `network` has every listener. Each process opens its own connections."""
+    """Made before the processes fork, once `network` has every listener. Each process opens its own connections.
+
+    `may_stall` says whether an attack or a slow link can hold transfers up.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class Connector:
         network: NodeNetwork,
         heartbeats: Heartbeats,
         workers: int,
-        has_taps: bool,
+        may_stall: bool,
         emit: Emit,
     ) -> None:
         self._scenario = scenario
@@ -53,7 +56,8 @@ class Connector:
         self._network = network
         self._heartbeats = heartbeats
         self._workers = workers
-        self._has_taps = has_taps
+        self._may_stall = may_stall
+        self._pools = cache(self._new_pools)
         self._emit = emit
         self._gateways = {
             name: Gateway(network.address(name), signer.identity.public_key, ledger.ledger_id, consortium.roots)
@@ -61,9 +65,8 @@ class Connector:
         }
 
     def node(self, signer: Signer, store: ModelStore, runtime: Process) -> Node[Process]:
-        return Node(
-            self.gateway(signer), self._exchange, self._network.address(signer.node_id), store, self._emit, runtime
-        )
+        exchange, _ = self._pools(signer.node_id == SERVER)
+        return Node(self.gateway(signer), exchange, self._network.address(signer.node_id), store, self._emit, runtime)
 
     def gateway(self, signer: Signer, *, for_process: bool = False) -> GatewayClient:
         """With `for_process`, it serves a whole process, which only borrows the identity. No attack is shown it."""
@@ -72,7 +75,7 @@ class Connector:
         dial = partial(self._network.dial_gateway, None if for_process else node_id, name)
         in_a_round = min(max(self._scenario.server.round_timeout, LEAST_GATEWAY_TIMEOUT), REPLY_SECONDS)
         timeout = REPLY_SECONDS if for_process or node_id == SERVER else in_a_round
-        connections, before_signing = self._exchange.connections, self._heartbeats.await_launcher
+        (_, connections), before_signing = self._pools(node_id == SERVER), self._heartbeats.await_launcher
         return GatewayClient(self._gateways[name], signer, connections, dial, timeout, before_signing)
 
     def view(self, gateway: GatewayClient) -> TaskView:
@@ -80,16 +83,20 @@ class Connector:
         return TaskView(gateway, self._ledger.task_id, self._consortium.server.identity.public_key)
 
     def serve(self, listener: socket.socket, holders: Mapping[str, Holder]) -> None:
-        self._exchange.server(listener, partial(self._network.admit, next(iter(holders))), holders).start()
+        exchange, _ = self._pools(SERVER in holders)
+        exchange.server(listener, partial(self._network.admit, next(iter(holders))), holders).start()
 
-    @cached_property
-    def _exchange(self) -> Exchange:
-        tls, timeout = self._scenario.network.tls, self._scenario.server.fetch_timeout
-        # The relay has two files for each connection that it carries, kept or in use.
-        share = 1 / (4 * (self._workers + 1))
-        # Without it, the bound is that all workers' connections fit one listener, which so never has to close one.
-        callers = max(2, self._workers)
+    def _new_pools(self, is_server: bool) -> tuple[Exchange, Connections]:
+        """Return this process's exchange and its pool for gateways, sized by the limit on open files."""
+        callers = 2 if is_server else max(2, self._workers)
+        # What all callers keep and use must fit one listener, or that would close an honest connection.
         most = MAX_CONNECTIONS // (2 * callers)
-        kept = share_of_files(share if self._has_taps else 1 / (3 * callers), most)
-        in_use = share_of_files(share, min(MAX_OPEN, most))
-        return Exchange(self._consortium.roots, tls, self._network.dial, Connections(kept), timeout, in_use)
+        if self._may_stall:
+            # Many transfers may be open at once, and the relay has two files for each connection, kept or in use.
+            kept = in_use = share_of_files(1 / (4 * (self._workers + 1)), most)
+            to_nodes = to_gateways = Connections(kept)
+        else:
+            kept, in_use = share_of_files(8 / (15 * callers), most), share_of_files(1 / (20 * callers), most)
+            to_nodes, to_gateways = Connections(kept), Connections(kept)
+        tls, timeout, dial = self._scenario.network.tls, self._scenario.server.fetch_timeout, self._network.dial
+        return Exchange(self._consortium.roots, tls, dial, to_nodes, timeout, min(in_use, MAX_OPEN)), to_gateways

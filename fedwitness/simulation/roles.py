@@ -27,7 +27,6 @@ from fedwitness.fl_nodes.nodes.worker import run_clients
 from fedwitness.fl_nodes.parts import has_state
 from fedwitness.ledger_gateway.client import GatewayClient
 from fedwitness.ledger_gateway.service import gateway_server
-from fedwitness.ledger_gateway.transport.calling import MAX_KEPT
 from fedwitness.network.consortium import SERVER
 
 from ..experiment.experiment import Experiment
@@ -51,6 +50,8 @@ from .watchdog import Side, Watchdog
 
 # Where traffic is slowed on purpose, a transfer may have little of its timeout to spare for a pause.
 _PAUSE_IN_SLOWED_TRAFFIC = 1.0
+# The clients of other workers that a worker keeps ready.
+_MOST_GUESTS = 256
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ class Roles:
             bool(experiment.campaigns_with(("attack_phase_reply",))),
         )
         self._supervisor = Supervisor(self.heartbeats, self.watchdog, rendezvous, timeout, expects_silence)
-        self._connector = Connector(scenario, ledger, network, self.heartbeats, count, has_taps, emit)
+        may_stall = has_taps or bool(scenario.network.links or experiment.campaigns_with(GATEWAY_HOOKS))
+        self._connector = Connector(scenario, ledger, network, self.heartbeats, count, may_stall, emit)
 
     def _load_balancer(self, members: list[str], workers: int) -> LoadBalancer:
         experiment, movable = self._experiment, set[str]()
@@ -232,7 +234,7 @@ class Roles:
             )
             return build_client(setup, node, partial(self._own_data, node_id))
 
-        clients, guest = {node_id: make_client(node_id) for node_id in node_ids}, lru_cache(MAX_KEPT)(make_client)
+        clients, guest = {node_id: make_client(node_id) for node_id in node_ids}, lru_cache(_MOST_GUESTS)(make_client)
 
         def assign(cohort: list[str]) -> list[Client]:
             return [clients.get(node_id) or guest(node_id) for node_id in self._balancer.assign(cohort)[number]]

@@ -320,7 +320,9 @@ class TorchEngine:
             return self._logits(self._inputs(self._data.train[rows[:size]]), form)
 
         with self._evaluating():
-            self._tuning = tune(forward, largest_weight, self._setup.probe_size, self._device)
+            norms = (layer for layer in self._model.modules() if isinstance(layer, _BatchNorm))
+            uses_its_batch = any(layer.training or layer.running_mean is None for layer in norms)
+            self._tuning = tune(forward, largest_weight, self._setup.probe_size, self._device, uses_its_batch)
         self._evaluation_batch = self._scorer.batch_size(self._tuning.scoring_batch)
         self._scores_side_by_side = self.state.only_reads_to_score and not self._tuning.draws_numbers
 

@@ -40,8 +40,11 @@ class Tuning:
         return FastMaxPooling() if is_training in self.pooled_modes else nullcontext()
 
 
-def tune(forward: Forward, largest_weight: int, training_batch: int, device: str) -> Tuning:
-    """Try the model. `largest_weight` is in bytes, and `training_batch` is a size that the model can train on."""
+def tune(forward: Forward, largest_weight: int, training_batch: int, device: str, uses_its_batch: bool) -> Tuning:
+    """Try the model. `largest_weight` is in bytes, and `training_batch` is a size that the model can train on.
+
+    `uses_its_batch` says that a layer goes by the batch's statistics in evaluation, which the first weights may hide.
+    """
     if device != "cpu":
         return Tuning(_GPU_BATCH)
     before = torch.get_rng_state()
@@ -55,7 +58,7 @@ def tune(forward: Forward, largest_weight: int, training_batch: int, device: str
     size, room = LARGEST_CPU_BATCH, min(max(_CACHED_BYTES, largest_weight), _MOST_BYTES)
     while size > _CPU_BATCH and not 0 < size * largest.bytes / len(pair) <= room:
         size //= 2
-    if size > _CPU_BATCH and (draws_numbers or not _ignores_its_batch(forward, pair, size)):
+    if size > _CPU_BATCH and (draws_numbers or uses_its_batch or not _ignores_its_batch(forward, pair, size)):
         size = _CPU_BATCH
     modes = {False: len(pair), True: training_batch} if pooling.was_needed else {}
     return Tuning(size, draws_numbers, frozenset(mode for mode in modes if _pools_alike(forward, modes[mode], mode)))

@@ -46,6 +46,12 @@ def zero_ended(model):
     return model
 
 
+def silent_branch():
+    """Its batch's statistics have no effect until it is trained."""
+    branch = zero_ended(dense(nn.BatchNorm1d(16, track_running_stats=False)))
+    return Own(lambda layers, x: layers[0](x) + layers[1](x), dense(), branch)
+
+
 def frozen_lstm():
     return nn.Sequential(nn.Flatten(1, 2), LastState(8, 16, batch_first=True).requires_grad_(False), nn.Linear(16, 4))
 
@@ -64,6 +70,7 @@ def limited(layers, inputs):
         (lambda: dense(nn.BatchNorm1d(16, track_running_stats=False)), 64),
         (lambda: zero_ended(dense(nn.BatchNorm1d(16, track_running_stats=False))), 64),
         (lambda: Own(lambda layers, x: layers[0](functional.dropout(x, 1e-6)), dense()), 64),
+        (silent_branch, 64),
         (lambda: Own(limited, dense()), 64),
     ],
 )

@@ -12,7 +12,7 @@ from fedwitness.fl_nodes.objectives.base import Objective
 
 from ..errors import BadSetting
 from ..plugins.experiments import AUGMENTATION, OBJECTIVE
-from ..plugins.rules import ALGORITHM, declaration
+from ..plugins.rules import ALGORITHM, DEFENSE, declaration
 from ..scenarios.privacy_checks import uses_dp_sgd
 from ..scenarios.schema import Scenario
 from ..scenarios.training_checks import augmentation_text
@@ -68,7 +68,8 @@ def engine_options(scenario: Scenario) -> dict[str, Any]:
     return {
         "objective": objective_of(scenario),
         "own_augmentations": {augmentation_text(entry): AUGMENTATION.build(entry) for entry in own},
-        "may_train_privately": uses_dp_sgd(scenario),
+        # A function of the user's may return DP-SGD too.
+        "may_train_privately": uses_dp_sgd(scenario) or any(d.name not in DEFENSE.built_in for d in scenario.defenses),
     }
 
 

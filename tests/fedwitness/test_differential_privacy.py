@@ -257,7 +257,7 @@ def test_a_silo_trains_only_as_often_as_planned_across_restarts(tmp_path, defens
 
 @pytest.mark.parametrize("defense", [DpSgd(), ClientDp()])
 def test_a_silo_never_adds_the_same_noise_twice_and_a_simulation_always_does(tmp_path, defense):
-    experiment = Experiment(resolve(TINY), ignore)
+    experiment = Experiment(resolve(TINY | {"defenses": ["dp-sgd"]}), ignore)
     task, data = SimpleNamespace(model=experiment.learner.spec, rounds=1, metric="accuracy"), experiment.data
     assignment = Assignment(asking(), experiment.learner.first_model(task.model))
     for budget in None, PrivacyBudget(tmp_path / "budget.json", [defense], 1, 10, print):

@@ -26,7 +26,8 @@ NOSY = """
 
         def __post_init__(self):
             data = [one for one in gc.get_objects() if type(one) is fedwitness.DataSet]
-            if data:  # In the launcher.
+            data *= "pytest" not in sys.modules  # Only the launcher's, and none that another test has left.
+            if data:
                 seen = [os.environ.get("FEDWITNESS_EVM_KEY"), os.environ.get("NOTE"), threading.active_count()]
                 with pathlib.Path(__file__).with_name("seen").open("a") as file:
                     print(json.dumps([*seen, os.getppid(), data[0].train.y.flags.owndata]), file=file)

@@ -11,6 +11,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 
 
 class Nothing:
@@ -50,6 +51,21 @@ def _lay_trap(module, name, when, text, number):
         return result
 
     setattr(holder, last, trapped)
+    if name == "append_csv":
+        _hold_the_server_after(int(text.split()[-1]))
+
+
+def _hold_the_server_after(round_id):
+    """The runner writes a round's row a moment late, and by then the nodes could have finished the next."""
+    server = importlib.import_module("fedwitness.simulation.supervision").SupervisedServer
+    original = server.before_opening
+
+    def before_opening(self, opened, sha256):
+        if opened > round_id + 1:
+            threading.Event().wait(60)
+        original(self, opened, sha256)
+
+    server.before_opening = before_opening
 
 
 if "KILL_AT" in os.environ:

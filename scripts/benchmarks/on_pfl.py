@@ -82,6 +82,7 @@ def main() -> None:
         [algorithm],
         send_metrics_to_platform=False,
     )
+    torch.distributed.destroy_process_group()  # Or its threads may abort the process as it exits.
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Follows a plan in pfl-research, with a process for each core: torchrun --nproc-per-node N on_pfl.py PLAN RESULTS"""
 
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -82,7 +83,8 @@ def main() -> None:
         [algorithm],
         send_metrics_to_platform=False,
     )
-    torch.distributed.destroy_process_group()  # Or its threads may abort the process as it exits.
+    torch.distributed.barrier()
+    os._exit(0)  # Gloo's threads may abort an interpreter that shuts down in the usual way.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times reading a table against numpy.loadtxt, takes its peak memory, and prints the table of docs/measurements.md.
+"""Times reading a table against numpy.loadtxt, takes its peak memory, and prints the table of docs/speed.md.
 
 The reader does all that a run does: it parses, splits, fills gaps, encodes categories, scales, shares the rows out and
 hashes them. loadtxt only parses. It reads no gaps or decimal commas, so it gets the same table without them, and it

@@ -120,7 +120,7 @@ def test_a_runs_network_ends_with_it_and_leaves_a_ledger(tmp_path, ending):
         run.reach_round(3)
         everyone = psutil.Process(run.runner.pid).children(recursive=True)
         listening = {s.laddr.ip for process in everyone for s in process.net_connections() if s.status == "LISTEN"}
-        assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"} and len(everyone) == 14
+        assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"} and len(everyone) == 13
         if ending == "ctrl-c":
             os.killpg(run.runner.pid, signal.SIGINT)
         else:

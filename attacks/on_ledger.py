@@ -40,7 +40,7 @@ class GatewayAttacks:
         ends = {reader, fields["node_id"]}
         # A worker reads a secure round's requests once for all its clients, so none can be hidden from just one.
         is_request = fields["node_id"] == server_id and "phase" in fields
-        if not self._campaigns or len(ends) != 2 or server_id not in ends or is_request:
+        if len(ends) != 2 or server_id not in ends or is_request:
             return envelope
         (victim,) = ends - {server_id}
         try:

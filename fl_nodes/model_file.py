@@ -21,7 +21,7 @@ from .weights import (
     Weights,
     blocks,
     byte_size,
-    digest_of,
+    digest_of_pieces,
     in_blocks,
     numpy_dtype,
     overlaps,
@@ -143,7 +143,7 @@ def _require_values(blocks_of: Callable[[Tensor], Iterable[NDArray[Any]]], tenso
         if not all(np.isfinite(block).all() for block in blocks_of(tensor)):
             raise UnusableModel("non-finite", f"{tensor.name!r} holds NaN or infinity")
     for tensor in tensors:
-        if tensor.frozen_sha256 and digest_of(map(bytes_of, blocks_of(tensor))) != tensor.frozen_sha256:
+        if tensor.frozen_sha256 and digest_of_pieces(map(bytes_of, blocks_of(tensor))) != tensor.frozen_sha256:
             raise UnusableModel("frozen-changed", f"{tensor.name!r} is frozen, and has other values than the task's")
         if tensor.nonnegative and any((block < 0).any() for block in blocks_of(tensor)):
             raise UnusableModel("out-of-range", f"{tensor.name!r} is a variance or a count, and is negative")
@@ -165,4 +165,4 @@ def weights_to_bytes(weights: Weights) -> bytes:
 
 def digest_of_weights(weights: Weights) -> str:
     """Return the digest that a file of these weights has."""
-    return digest_of(file_pieces(weights))
+    return digest_of_pieces(file_pieces(weights))

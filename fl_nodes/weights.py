@@ -65,7 +65,7 @@ def with_tied(weights: Weights, tied: Mapping[str, str]) -> Weights:
     return weights | {name: weights[first] for name, first in tied.items()}
 
 
-def digest_of(pieces: Iterable[memoryview]) -> str:
+def digest_of_pieces(pieces: Iterable[memoryview]) -> str:
     digest = hashlib.sha256()
     for piece in pieces:
         digest.update(piece)
@@ -74,7 +74,7 @@ def digest_of(pieces: Iterable[memoryview]) -> str:
 
 def values_digest(values: NDArray[Any]) -> str:
     """Return the SHA-256 of a tensor's bytes, as a model file holds them."""
-    return digest_of([bytes_of(values)])
+    return digest_of_pieces([bytes_of(values)])
 
 
 def first_non_finite(weights: Weights) -> str | None:

@@ -17,7 +17,7 @@ from fedwitness.chaincode.records import FileRef, Task, Tensor, weights_file
 
 from ..file_format import file_pieces
 from ..model_file import ModelFile, load_weights
-from ..weights import UnusableModel, Weights, digest_of
+from ..weights import UnusableModel, Weights, digest_of_pieces
 from .receiving import verified
 from .retention import Retention
 
@@ -93,7 +93,7 @@ class ModelStore:
     def stage(self, weights: Weights) -> StoredModel:
         """Write a file without waiting for the disk. It is in the store only after `sync`."""
         pieces = list(file_pieces(weights))
-        stored = StoredModel(digest_of(pieces), sum(map(len, pieces)))
+        stored = StoredModel(digest_of_pieces(pieces), sum(map(len, pieces)))
         if not self._is_held(stored.sha256):
             self._staged.append((self._write(pieces), stored.sha256))
         return stored

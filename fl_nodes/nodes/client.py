@@ -83,17 +83,16 @@ class Client:
     def join(self) -> None:
         self.view.join(self.node.gateway, len(self.trainer.load_data()[0]), self.node.address)
 
-    def prepare(self, round_id: int, is_open: Callable[[], bool]) -> Assignment | None:
-        """Read the round's global record and fetch its files. Returns None if it has declined or is cut off."""
-        with self._unless_unreachable(round_id):
-            if signed := self.view.await_global_record(self.node.gateway, round_id, is_open):
-                return self._accept(signed, is_open)
-        return None
+    def prepare(
+        self, round_id: int, is_open: Callable[[], bool], read: Signed[records.GlobalModel] | None = None
+    ) -> Assignment | None:
+        """Read the round's global record, unless that is `read` already, and fetch its files.
 
-    def accept(self, signed: Signed[records.GlobalModel], is_open: Callable[[], bool]) -> Assignment | None:
-        """Do as `prepare` does, with the global record that the client's process has read."""
-        with self._unless_unreachable(signed.record.round_id):
-            return self._accept(signed, is_open)
+        Returns None if it has declined or is cut off.
+        """
+        with self._unless_unreachable(round_id):
+            if signed := read or self.view.await_global_record(self.node.gateway, round_id, is_open):
+                return self._accept(signed, is_open)
         return None
 
     def train(self, assignment: Assignment) -> Draft | Future[Draft]:

@@ -150,10 +150,8 @@ class _Worker:
         def prepare(client: Client) -> tuple[Client, Assignment | None] | None:
             started, runtime = time.monotonic(), client.node.runtime
             # Another gateway may not have the round yet.
-            if runtime.shares_reads and client.node.gateway.gateway == self._gateway.gateway:
-                assignment = client.accept(signed, is_open)
-            else:
-                assignment = client.prepare(global_record.round_id, is_open)
+            is_shared = runtime.shares_reads and client.node.gateway.gateway == self._gateway.gateway
+            assignment = client.prepare(global_record.round_id, is_open, signed if is_shared else None)
             is_late = time.monotonic() - started > runtime.download_seconds and runtime.is_timeout_final(started)
             return None if is_late else (client, assignment)
 

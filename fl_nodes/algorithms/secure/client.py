@@ -7,7 +7,7 @@ from fedwitness.chaincode import records
 
 from ...file_format import bytes_of
 from ...history import PhaseStep, Signed
-from ...weights import digest_of
+from ...weights import digest_of_pieces
 from .encoding import Contribution, Layout, TooCoarse
 from .escrow import PRIME, guardians_of, split
 from .primitives import KeyPair, Words, add_masks, derive, derive_below, encrypt, sha256
@@ -105,7 +105,7 @@ class Participant:
         if tx_id != memory.roster_tx_id:
             if memory.has_opened or request.step <= memory.step:
                 raise Refused("out-of-turn", "it has opened its mask in this round, or has joined a later attempt")
-            digest = digest_of(map(bytes_of, (mine.update, mine.buffers)))
+            digest = digest_of_pieces(map(bytes_of, (mine.update, mine.buffers)))
             if memory.contribution_sha256 not in (None, digest):
                 raise Refused("restarted", "it has masked another update in this round, before it was restarted")
             roster = self._checked_roster(request, keys)

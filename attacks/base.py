@@ -184,7 +184,7 @@ class Attack:
         return num_samples
 
     def attack_data(self, samples: Samples, context: NodeContext) -> Samples:
-        """On a client, each round: the samples that it is about to train on."""
+        """On a client: the samples that it is about to train on or, with `before_commitment`, to commit to."""
         return samples
 
     def attack_hyperparameters(self, settings: Hyperparameters, context: NodeContext) -> Hyperparameters:

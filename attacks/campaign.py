@@ -37,6 +37,8 @@ class Campaign:
     seed: int
     extra: Mapping[str, Any]
     samples: Samples | None = None
+    #: Its `attack_data` fires once, as round 0, on the samples that the client then commits to.
+    before_commitment: bool = False
     watch: Watch = unwatched
 
     @cached_property
@@ -45,6 +47,9 @@ class Campaign:
 
     def is_active(self, round_id: int) -> bool:
         return self.from_round <= round_id <= self.to_round
+
+    def fires_on_nodes(self, round_id: int) -> bool:
+        return round_id == 0 if self.before_commitment else self.is_active(round_id)
 
     def reaches(self, client: str) -> bool:
         """Whether a hook that fires for each victim fires for this client."""

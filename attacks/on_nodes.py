@@ -2,18 +2,21 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from fedwitness.fl_nodes.algorithms.secure.encoding import SCALE, Layout
+from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.history import PhaseStep
+from fedwitness.fl_nodes.nodes.steps import Abandoned
 from fedwitness.fl_nodes.parts import Parts
 from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.fl_nodes.weights import Weights
 
 from .base import Context, NodeContext, PhaseContext, overridden
-from .campaign import Campaign
-from .checks import as_count, is_same
+from .campaign import AttackFailed, Campaign
+from .checks import as_count, as_samples, is_same
 from .model_access import ModelAccess, TaskModel
 
 Value = TypeVar("Value")
@@ -32,6 +35,13 @@ class NodeAttacks:
     @property
     def parts(self) -> Parts:
         return {name: part for campaign, state in self._campaigns for name, part in campaign.parts(state).items()}
+
+    def held_samples(self, samples: Samples, first_model: Weights) -> Samples:
+        """Run the `attack_data` of the attacks that act before the commitment."""
+        try:
+            return self.run("attack_data", samples, partial(as_samples, samples, self.model.data), 0, first_model)
+        except Abandoned as hung:
+            raise AttackFailed(f"{hung.step.what} did not return, so {self._node_id} has no samples") from None
 
     def claimed_samples(self, num_samples: int) -> int:
         """Run `attack_join`."""
@@ -91,7 +101,9 @@ class NodeAttacks:
         campaign.report_act(self._emit, context.round_id, context.node_id, _action(hook))
 
     def _campaigns_with(self, hooks: tuple[str, ...], round_id: int) -> list[tuple[Campaign, dict[Any, Any]]]:
-        return [(c, state) for c, state in self._campaigns if c.is_active(round_id) and overridden(c.attack, hooks)]
+        return [
+            (c, state) for c, state in self._campaigns if c.fires_on_nodes(round_id) and overridden(c.attack, hooks)
+        ]
 
     def _pass_through(
         self, hook: str, value: Any, check: Callable[[Any], Value], contexts: Iterable[tuple[Campaign, Context]]

@@ -53,6 +53,8 @@ def _campaign(index: int, entry: AttackEntry, ends: Ends) -> Campaign:
         )
     if keys := entry.model_fields_set & {"from_round", "to_round"}:
         raise BadSetting(min(keys), "an interceptor of its own does not know the rounds. Remove this key.")
+    if entry.before_commitment:
+        raise BadSetting("before_commitment", "an interceptor does not hold a client's samples. Remove this key.")
     if not isinstance(entry.clients, list):
         raise BadSetting("clients", "name them")
     victims = sorted(ends.clients) if entry.clients == ["all"] else entry.clients

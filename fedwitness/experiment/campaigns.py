@@ -36,4 +36,5 @@ def campaign_of(scenario: Scenario, index: int, data: DataSet | None = None) -> 
         seed=scenario.seed,
         extra=scenario.extra,
         samples=samples,
+        before_commitment=entry.before_commitment,
     )

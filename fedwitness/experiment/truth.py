@@ -72,7 +72,7 @@ class GroundTruth:
     def as_json(self) -> list[dict[str, Any]]:
         """Return the list `attacks` of truth.json."""
         return [
-            entry.model_dump(include={"name", "from_round", "to_round"})
+            entry.model_dump(include={"name", "from_round", "to_round", "before_commitment"})
             | {
                 "clients": self._scenario.named_clients(entry.clients),
                 "acted": _has_acted(self._acts[n]),

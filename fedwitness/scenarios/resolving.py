@@ -157,7 +157,8 @@ def _check_order(scenario: Scenario) -> None:
             victims = set(scenario.named_clients(entry.clients))
             shared = victims.intersection(scenario.named_clients(colluding.clients))
             # Colluders act last, so what is listed after them would not act on their update.
-            if n > place and shared and set(overridden(other, UPDATE_HOOKS)) - {"attack_together"}:
+            is_late = n > place and not entry.before_commitment
+            if is_late and shared and set(overridden(other, UPDATE_HOOKS)) - {"attack_together"}:
                 problem = f"{entry.name} cannot act on the update that {colluding.name} crafts for {min(shared)}"
                 raise BadSetting(f"attacks.{n}", f"{problem}. List it first, or give it other clients or rounds.")
             cuts_off = isinstance(other, Eclipse) or (isinstance(other, StaleGateway) and other.hides == "rounds")
@@ -213,6 +214,8 @@ def _filled_attack(entry: AttackEntry, scenario: Scenario) -> dict[str, Any]:
             raise BadSetting("name", f"{entry.name} defines {name}, which is no hook. {suggestion(name, _HOOKS)}")
     if why := why_unfit(attack, is_secure=bool(scenario.secure_aggregation)):
         raise BadSetting("name", f"{entry.name} {why}")
+    if entry.before_commitment:
+        _check_before_commitment(entry, attack)
     on_traffic = bool(overridden(attack, TRAFFIC_HOOKS))
     if entry.direction and not on_traffic:
         raise BadSetting("direction", f"{entry.name} does not act on traffic. Remove this key.")
@@ -228,3 +231,19 @@ def _filled_attack(entry: AttackEntry, scenario: Scenario) -> dict[str, Any]:
     if isinstance(attack, Fang) and "against" not in entry.parameters:
         filled["against"] = variant_for(scenario.server.aggregator.name)
     return filled | {"direction": (entry.direction or usual) if on_traffic else None}
+
+
+def _check_before_commitment(entry: AttackEntry, attack: Attack) -> None:
+    """Refuse an entry that asks for more than samples that are poisoned once."""
+    hooks = overridden(attack, _HOOKS)
+    if "attack_data" not in hooks:
+        problem = f"{entry.name} does not change the samples that a client holds, as it has no attack_data"
+        raise BadSetting("before_commitment", f"{problem}. Remove this key.")
+    if others := [hook for hook in hooks if hook != "attack_data"]:
+        problem = f"{entry.name} also has {others[0]}, so its client would not just train on what it committed to"
+        raise BadSetting("before_commitment", f"{problem}. Remove this key, or make attack_data an attack of its own.")
+    if entry.from_round != 1 or entry.to_round is not None:
+        key = "to_round" if entry.from_round == 1 else "from_round"
+        raise BadSetting(
+            key, "samples that are poisoned before the commitment stay so in every round. Remove this key."
+        )

@@ -47,6 +47,8 @@ class AttackEntry(PlugIn):
     from_round: Round = 1
     to_round: Round | None = None
     direction: Links | None = None
+    # Left out unless it is set, so that a run of an earlier release has the same digests.
+    before_commitment: bool = Field(default=False, exclude_if=lambda is_set: not is_set)
 
 
 class Data(PlugIn):

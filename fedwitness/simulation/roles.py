@@ -16,7 +16,6 @@ from fedwitness.attacks.on_ledger import GatewayAttacks
 from fedwitness.attacks.on_traffic import Ends
 from fedwitness.chaincode.records import Member, Task, in_node_order
 from fedwitness.chaincode.refusal import Refusal
-from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.exchange.routes import Holder
 from fedwitness.fl_nodes.exchange.store import ModelStore, retention_of
@@ -29,6 +28,7 @@ from fedwitness.ledger_gateway.client import GatewayClient
 from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.network.consortium import SERVER
 
+from ..experiment.client_data import data_loader
 from ..experiment.experiment import Experiment
 from ..experiment.nodes import ClientSetup, build_client, build_server, task_model
 from ..runs.events import StepHung
@@ -232,7 +232,7 @@ class Roles:
             node = self._connector.node(
                 self._consortium.clients[node_id], ModelStore(nodes, node_id, retention), runtime
             )
-            return build_client(setup, node, partial(self._own_data, node_id))
+            return build_client(setup, node, data_loader(experiment, view.task, nodes, node_id, self._emit))
 
         clients, guest = {node_id: make_client(node_id) for node_id in node_ids}, lru_cache(_MOST_GUESTS)(make_client)
 
@@ -252,10 +252,6 @@ class Roles:
         """Connect a whole process, under the identity of a client that is a member of the task."""
         signer = self._consortium.clients[client or next(iter(self._balancer.homes))]
         return self._connector.gateway(signer, for_process=True)
-
-    def _own_data(self, node_id: str) -> tuple[Samples, Samples]:
-        data, share = self._experiment.data, self._experiment.shares[node_id]
-        return data.train[share.train], data.test[share.test]
 
 
 def _worker_name(node_ids: list[str]) -> str:

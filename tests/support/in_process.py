@@ -11,6 +11,7 @@ from pathlib import Path
 import fedwitness
 from fedwitness.attacks.base import CLIENT_HOOKS
 from fedwitness.chaincode.records import Member
+from fedwitness.experiment.client_data import data_loader
 from fedwitness.experiment.experiment import Experiment
 from fedwitness.experiment.nodes import ClientSetup, build_client, build_server, task_model
 from fedwitness.fl_nodes.events import RoundScored, ignore
@@ -95,9 +96,8 @@ def play(folder, is_blocked=lambda *_: False, **keys):
         setup = ClientSetup(scenario, view, task_model(on_clients, task, nodes), rules.algorithm, rules.defenses, state)
         setup, clients = replace(setup, campaigns=on_clients.campaigns_with(CLIENT_HOOKS)), {}
         for name, signer in consortium.clients.items():
-            data, share = on_clients.data, on_clients.shares[name]
-            samples = data.train[share.train], data.test[share.test]
-            clients[name] = build_client(setup, node(signer, ClientRuntime()), partial(tuple, samples))
+            load_data = data_loader(on_clients, task, nodes, name, events.append)
+            clients[name] = build_client(setup, node(signer, ClientRuntime()), load_data)
             exchange.holders[name] = clients[name].holder
             clients[name].join()
         with ThreadPoolExecutor(1) as background:

@@ -18,7 +18,7 @@ from .algorithms.secure.sums import GroupSum, open_sums
 from .defenses.averages import FedAvg
 from .defenses.base import Aggregator, Defense, RuleFailed, Vector, blaming_rule, is_plain_mean
 from .defenses.contexts import ObserveContext
-from .defenses.pipeline import Candidate, Outcome, Pipeline, PipelineRun, RoundInputs, Skip, checked
+from .defenses.pipeline import Candidate, Outcome, Pipeline, PipelineRun, RoundInputs, Skip, Stages, checked
 from .defenses.server_data import Evaluator, LoadFile, OpenFile, RecordedEvaluator
 from .history import Round
 from .parts import CannotRewind, Parts, Rewind, attributes_of, has_state, is_built_in
@@ -176,9 +176,13 @@ class Strategy:
                     buffers = run.buffers() if buffers is None else buffers
             except Skip:
                 return run.outcome
+            if inputs.stages:
+                inputs.stages.update = update.copy()
             seed_libraries(generator(task.cohort_rule.seed, round_id, "libraries", "optimizer"))
             with blaming_rule(_name(task.server_optimizer, "sgd"), round_id):
                 step = checked(self.rules.optimizer(update, self._optimizer_state), update.shape, np.float64)
+            if inputs.stages:
+                inputs.stages.step = step
             with np.errstate(over="ignore"):
                 for block in blocks(len(step)):
                     moved = run.origin[block] + task.server_learning_rate * step[block]
@@ -203,7 +207,7 @@ class Strategy:
             # In float64, a sum that overflows anywhere has all updates bounded.
             and vector_dtype(tensors) == np.float32
         )
-        if is_by_coordinate and all(candidate.open for candidate in inputs.candidates):
+        if is_by_coordinate and not inputs.stages and all(candidate.open for candidate in inputs.candidates):
             return list(blocks(vector_size(tensors), _VALUES_IN_A_PART)) or [WHOLE]
         return [WHOLE]
 
@@ -283,7 +287,12 @@ class Strategy:
         return RoundInputs(record, closed.members, base, candidates, evaluator, closed.excluded)
 
     def replay(
-        self, closed: Round, load: LoadFile, sums: Sequence[GroupSum] = (), open: OpenFile | None = None
+        self,
+        closed: Round,
+        load: LoadFile,
+        sums: Sequence[GroupSum] = (),
+        open: OpenFile | None = None,
+        stages: Stages | None = None,
     ) -> Outcome:
         """Compute a closed round again from its files, which also brings the rules' state past it.
 
@@ -293,7 +302,7 @@ class Strategy:
         self.broadcast(closed.number, closed.members)
         if len(closed.usable) < self.task.min_clients:
             return Outcome(why_skipped="too few usable models")
-        return self.aggregate(self.inputs_of(closed, load, sums=sums, open=open))
+        return self.aggregate(replace(self.inputs_of(closed, load, sums=sums, open=open), stages=stages))
 
     def catch_up(self, closed_rounds: Iterable[Round], load: LoadFile, evaluator: Evaluator) -> None:
         """Bring all state to where a server had it after these rounds, which start at the first."""

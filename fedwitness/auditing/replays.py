@@ -93,13 +93,13 @@ class Replays:
             (kind, rule) for kind, rule in ((ALGORITHM, task.algorithm), (OPTIMIZER, task.server_optimizer)) if rule
         ]
         try:
-            rules = self._aggregation_rules()
+            rules = self.aggregation_rules()
             if task.server_optimizer:
                 self.probe = SensitivityProbe(lambda: self._build(OPTIMIZER, task.server_optimizer, ServerOptimizer))
                 rules = replace(rules, optimizer=self.probe)
         except NotSupplied as error:
             return Replay(str(error))
-        return self._replay(rules, self._aggregation_rules, declared, self._doubt_of_observers(rules))
+        return self._replay(rules, self.aggregation_rules, declared, self._doubt_of_observers(rules))
 
     @cached_property
     def selection(self) -> Replay:
@@ -148,7 +148,8 @@ class Replays:
         unpinned = next(filter(None, (self._supplied.doubt(kind, rule, task) for kind, rule in own)), None)
         return Replay(Strategy(task, rules), unpinned or doubt, Twins(lambda: Strategy(task, build())) if own else None)
 
-    def _aggregation_rules(self) -> Rules:
+    def aggregation_rules(self) -> Rules:
+        """Build the rules that make a round's model anew, or raise `NotSupplied`."""
         task = self._task
         aggregator = self._build(AGGREGATOR, task.aggregator, Aggregator)
         rules = Rules(aggregator, [self._build(DEFENSE, rule, Defense) for rule in task.defenses])

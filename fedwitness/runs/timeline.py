@@ -1,12 +1,13 @@
 """A run's ledger as a list of rounds. A repair has its parent's rounds up to the repaired one, then its own."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.exchange.store import file_digest, models_folder
+from fedwitness.fl_nodes.exchange.store import file_digest, models_folder, read_file
 from fedwitness.fl_nodes.history import Round, RoundFold, Signed
 from fedwitness.fl_nodes.model_file import load_weights
 from fedwitness.fl_nodes.weights import UnusableModel, Weights
@@ -111,6 +112,13 @@ class Timeline:
             return load_weights(self.file(sha256, maker), self.task.model.tensors)
         except UnusableModel as fault:
             raise InputError(f"{maker}'s model {sha256[:12]} is unusable: {fault}") from None
+
+    def read_file(self, sha256: str, maker: str, tensors: Sequence[records.Tensor] | None) -> Weights:
+        """Load any file that a record names, as a `Strategy` asks for it."""
+        try:
+            return read_file(self.file(sha256, maker), tensors)
+        except UnusableModel as fault:
+            raise InputError(f"{maker}'s file {sha256[:12]} is unusable: {fault}") from None
 
     def _begin(self, task: records.Task) -> None:
         line = []

@@ -23,6 +23,11 @@ class ServerOptimizer:
     #: The server's learning rate, unless the scenario gives one.
     default_learning_rate: ClassVar[float] = 1.0
 
+    @property
+    def decay(self) -> float | None:
+        """For `trace`: the d for which each coordinate's step is a positive multiple of s, where s ← d · s + update."""
+        return None
+
     def __call__(self, update: Vector, state: dict[Any, Any]) -> Vector:
         """`state` lasts the whole run. A round that is skipped makes no call."""
         raise NotImplementedError
@@ -48,6 +53,10 @@ class Momentum(ServerOptimizer):
 
     beta: Decay = 0.9
 
+    @property
+    def decay(self) -> float:
+        return self.beta
+
     def __call__(self, update: Vector, state: dict[Any, Any]) -> Vector:
         state["velocity"] = self.beta * state.get("velocity", 0.0) + np.clip(update, -_LARGEST, _LARGEST)
         return np.array(state["velocity"])
@@ -61,6 +70,10 @@ class _Adaptive(ServerOptimizer):
 
     beta1: Decay = 0.9
     tau: Annotated[float, Field(ge=1e-30, le=1e12)] = 1e-3
+
+    @property
+    def decay(self) -> float:
+        return self.beta1
 
     def __call__(self, update: Vector, state: dict[Any, Any]) -> Vector:
         update = np.clip(update, -_LARGEST, _LARGEST)

@@ -79,10 +79,25 @@ class RoundInputs:
     evaluator: Evaluator | None = None
     #: In a replay: the exclusions that the server recorded, which settle near ties.
     recorded: Mapping[str, str] = field(default_factory=dict)
+    #: If given, it is filled in as the round is aggregated.
+    stages: "Stages | None" = None
 
     @property
     def round_id(self) -> int:
         return self.global_record.round_id
+
+
+@dataclass
+class Stages:
+    """What a round's updates became on their way to the next model. Each is None if the round stopped before it."""
+
+    #: The aggregator's result, what the server's optimiser was given, and what that returned.
+    aggregate: Vector | None = None
+    update: Vector | None = None
+    step: Vector | None = None
+    #: The weight of each candidate that the aggregator kept, and of each whose buffers were combined.
+    weights: dict[str, float] = field(default_factory=dict)
+    buffer_weights: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -193,6 +208,8 @@ class PipelineRun:
             if self._task.rules_version > 1:
                 require_majority(pipeline.aggregator, len(weights))
             update = checked(self._call_aggregator(updates, weights, context, scale), origin.shape, np.float64)
+        if stages := self.inputs.stages:
+            stages.aggregate, stages.weights = update.copy(), self._weights_by_id(self.kept)
         for label, defense in pipeline.with_step("after").items():
             with self._step(label, "after") as context:
                 update = checked(defense.after(update, context), origin.shape, np.float64)
@@ -204,12 +221,15 @@ class PipelineRun:
             raise ValueError("it must call context.aggregate, or the task's defences and aggregator would not run")
         tensors, base = self._task.model.tensors, self.inputs.base
         frozen = {tensor.name: base[tensor.name] for tensor in tensors if tensor.frozen_sha256}
+        stages = self.inputs.stages or Stages()
         if self._is_streamed or self._task.rules_version == 1:
+            stages.buffer_weights = self._weights_by_id(self.kept)
             return mean_buffers(tensors, [c.buffers for c in self.kept], self._weights_of(self.kept)) | frozen
         # Not of those that the aggregator kept: it reads no buffer, and Krum may keep the attacker alone.
         trusted: list[Callable[[], Weights]] = [candidate.buffers for candidate in self._admitted]
+        stages.buffer_weights = {candidate.node_id: 1.0 for candidate in self._admitted}
         if self._pipeline.aggregator.root_samples:
-            trusted = [lambda: self.root_model]
+            trusted, stages.buffer_weights = [lambda: self.root_model], {}
         elif len(trusted) == 2 and self._pipeline.is_robust:
             trusted.append(lambda: base)  # The median of two is their mean, which either decides.
         return median_buffers(tensors, trusted) | frozen
@@ -257,6 +277,9 @@ class PipelineRun:
 
     def _weights_of(self, candidates: Sequence[Candidate]) -> Vector:
         return np.array([self._weights[candidate.node_id] for candidate in candidates], np.float64)
+
+    def _weights_by_id(self, candidates: Sequence[Candidate]) -> dict[str, float]:
+        return {candidate.node_id: self._weights[candidate.node_id] for candidate in candidates}
 
     @contextmanager
     def _step(self, label: str, step: str) -> Iterator[RuleContext]:

@@ -54,6 +54,7 @@ from .task_parts import (
     Rule,
     SecureAggregation,
     StartFrom,
+    Structure,
     Tensor,
 )
 from .transactions.admission import Admission
@@ -154,6 +155,7 @@ __all__ = [
     "Shares",
     "StartFrom",
     "Strict",
+    "Structure",
     "SumFault",
     "SumRequest",
     "Targets",

@@ -70,8 +70,21 @@ class FrozenFile(FileRef):
     tensors: Annotated[list[Tensor], Field(min_length=1, max_length=10_000)]
 
 
+class Structure(Strict):
+    """Pins what a model computes. Another model has this structure if it has the same source, or the same trace."""
+
+    #: Of its code and its parameters.
+    source_sha256: Digest
+    #: Of the operations of a forward pass, or of a Keras model's config. Some models have none.
+    trace_sha256: Digest | None = optional()
+    #: Whether other values or random numbers may give another trace.
+    trace_varies: bool = optional(False)
+    #: The version of each library that the digests depend on.
+    libraries: Annotated[dict[Text, Text], Field(max_length=64)]
+
+
 class ModelSpec(Strict):
-    """Describes a task's model: its inputs and its tensors.
+    """Describes a task's model: its inputs, its tensors and its structure.
 
     `tensors` are those in each round's files. `tied` maps a further name of a tensor to the one that is listed.
     """
@@ -84,6 +97,9 @@ class ModelSpec(Strict):
     encoding: Encoding | None = optional()
     frozen: FrozenFile | None = optional()
     tied: Annotated[dict[Text, Text], Field(max_length=10_000)] = optional({})
+    #: Those of a built-in model, with a file by its name alone.
+    parameters: Parameters = optional({})
+    structure: Structure | None = optional()
 
 
 class Rule(Strict):

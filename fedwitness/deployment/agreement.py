@@ -1,12 +1,15 @@
 """Checks a client's config against its task. A client never runs code that only the ledger names."""
 
 import json
+from collections.abc import Callable
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.base import Algorithm
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
 
 from ..errors import BadSetting, at
+from ..experiment.learner import Learner
+from ..experiment.structure import structure_doubt, structure_mismatch
 from ..plugins.experiments import OBJECTIVE
 from ..plugins.kind import Kind
 from ..plugins.rules import ALGORITHM, DEFENSE, declaration
@@ -32,6 +35,16 @@ def agree_with_task(
         objective = _agreed(OBJECTIVE, scenario.objective, task.objective, "classification", may_adopt=False)
     agreed = scenario.model_copy(update={"algorithm": algorithm, "objective": objective})
     return agreed, built, own_defenses + _serving_defenses(scenario, task)
+
+
+def require_task_model(learner: Learner, model: records.ModelSpec, log: Callable[[str], None]) -> None:
+    """Raise `BadSetting` unless the client's model has the tensors and the structure of the task's."""
+    if not learner.fits(model):
+        raise BadSetting("model", f"{learner.spec.name} does not have the tensors of the task's model, {model.name!r}")
+    if problem := structure_mismatch(learner.spec, model):
+        raise BadSetting("model", problem)
+    if doubt := structure_doubt(learner.spec, model):
+        log(f"warning: only the model's tensors could be compared with the task's: {doubt}")
 
 
 def _agreed(kind: Kind, own: PlugIn, declared: records.Rule | None, default: str, *, may_adopt: bool) -> PlugIn:

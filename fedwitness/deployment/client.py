@@ -39,7 +39,7 @@ from ..runs.folder import replacing
 from ..scenarios.own_code import own_plug_ins
 from ..scenarios.schema import Scenario
 from .admission import Enrolment
-from .agreement import agree_with_task
+from .agreement import agree_with_task, require_task_model
 from .calls import NOT_SECURE, REMOVED, SUMS_TOO_FEW, TOO_LATE, ServerCalls
 from .config import ClientConfig
 from .connections import connect_to_gateway, exchange_of
@@ -178,9 +178,7 @@ def _client(
     data = as_the_task_reads_it(data, task.model)
     _log_notes(data, status)
     learner = Learner(scenario, data, will_fork=False)
-    if not learner.fits(task.model):
-        own = learner.spec.name
-        raise BadSetting("model", f"{own} does not have the tensors of the task's model, {task.model.name!r}")
+    require_task_model(learner, task.model, status.log)
     samples: tuple[Samples, Samples] = (
         (data.train[share.train], data.test[share.test]) if share else (data.train, data.test)
     )

@@ -35,6 +35,7 @@ from ..plugins.files import public_name
 from ..scenarios.schema import Scenario
 from .kept_weights import KeptWeights
 from .start_from import Source
+from .structure import declared_parameters, declared_structure
 from .training import engine_options, hyperparameters_of, require_training
 
 TORCH_ENGINE = "fedwitness.fl_nodes.learning.torch_engine"
@@ -184,6 +185,8 @@ class Learner:
         try:
             engine, tensors = self._started
             require_training(engine, self._scenario)
+            model = self._scenario.model
+            pinned = {"parameters": declared_parameters(model), "structure": declared_structure(model, engine.trace())}
             if self._source:
                 tensors = _start_from(self._source, engine, tensors)
             if broken := first_non_finite(weights := engine.get_parameters()):
@@ -201,7 +204,7 @@ class Learner:
             tied = _ties(weights)
             weights = {name: values for name, values in weights.items() if name not in tied}
             layout = _layout([tensor for tensor in tensors if tensor.name in weights], weights)
-            spec = parse(records.ModelSpec, {"name": name, "tied": tied, **layout, **scaling})
+            spec = parse(records.ModelSpec, {"name": name, "tied": tied, **layout, **scaling, **pinned})
             first = {tensor.name: weights[tensor.name] for tensor in spec.tensors}
             declared = self._source.declaration(first) if self._source else None
             return _Description(spec, weights, declared, type(engine).__module__)

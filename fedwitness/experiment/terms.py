@@ -5,6 +5,8 @@ from typing import Any
 
 from fedwitness.chaincode.records import Rule, Task
 
+from .structure import structure_mismatch
+
 _RULES = ("cohort_rule", "aggregator", "defenses", "algorithm", "server_optimizer", "schedule", "objective")
 
 
@@ -22,6 +24,8 @@ def changed_terms(stored: Task, today: Task, weighting: str, fits: bool) -> list
         for name in "tensors", "frozen", "tied":  # `fits` compares these, and the limit on size follows from them.
             terms["model"].pop(name, None)
         del terms["max_model_size"]
+        for name in "structure", "parameters":  # One structure may have other digests, as with another PyTorch.
+            terms["model"].pop(name, None)
         if not stored.server_data_sha256:
             terms.pop("server_data_sha256", None)
         for name in "input_shape", "encoding":
@@ -39,7 +43,8 @@ def changed_terms(stored: Task, today: Task, weighting: str, fits: bool) -> list
         return terms
 
     then, now = comparable(stored), comparable(today)
-    return ["model"] * (not fits) + [name for name in then | now if now.get(name) != then.get(name)]
+    is_same_model = fits and not structure_mismatch(today.model, stored.model)
+    return ["model"] * (not is_same_model) + [name for name in then | now if now.get(name) != then.get(name)]
 
 
 def _listed(rules: Any) -> list[Any]:

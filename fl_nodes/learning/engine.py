@@ -1,6 +1,7 @@
 """The interface through which a node trains and scores a model, whatever its library."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -144,6 +145,18 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Trace:
+    """What an engine can see of its model's structure, whatever the weights, the data and the machine are."""
+
+    #: The versions of the libraries whose layers it uses, which may each give another digest.
+    libraries: Mapping[str, str] = field(default_factory=dict)
+    #: The digest of its operations, unless they cannot be seen.
+    sha256: str | None = None
+    #: Whether other values or random numbers may give other operations.
+    varies: bool = False
+
+
+@dataclass(frozen=True)
 class EngineSetup:
     """What an engine is started with, beside its model."""
 
@@ -175,6 +188,9 @@ class Engine(Protocol):
 
     def initialize(self) -> list[Tensor]:
         """Check the model against the data, and describe its tensors. `run_trial` confirms which are frozen."""
+
+    def trace(self) -> Trace:
+        """Describe the model's structure. It changes no weight and no generator."""
 
     def get_parameters(self) -> Weights:
         """A copy of the weights and buffers."""
@@ -258,6 +274,13 @@ def describe_tensor(
         | {"frozen_sha256": None if frozen is None else values_digest(frozen)}
         | {"nonnegative": is_buffer and name.rpartition(".")[2] in _NEVER_NEGATIVE}
     )
+
+
+def versions_of(modules: Iterable[str]) -> dict[str, str]:
+    """Return the versions of these modules' packages, where they state one, without a build's suffix such as +cpu."""
+    packages = sorted({module.partition(".")[0] for module in modules} - {"fedwitness"})
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in packages}
+    return {name: str(version).partition("+")[0] for name, version in versions.items() if version}
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from .engine import (
     Hyperparameters,
     Loss,
     Score,
+    Trace,
     UnfitModel,
     blaming_the_model,
     describe_tensor,
@@ -28,6 +29,7 @@ from .engine import (
     spread,
 )
 from .keras_steps import Stepper, optimizer_kind
+from .keras_structure import trace_of
 from .outputs import Array, OutputFormat, detect_format, require_scores
 from .scoring import Scorer
 
@@ -62,6 +64,9 @@ class KerasEngine:
         self._detect_formats(weights, tensors)
         self._scorer.check_before_training(self._predict)
         return tensors
+
+    def trace(self) -> Trace:
+        return trace_of(self._model)
 
     def get_parameters(self) -> Weights:
         return {name: np.array(weight.numpy()) for name, weight in self._weights.items()}

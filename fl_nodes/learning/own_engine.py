@@ -18,6 +18,7 @@ from .engine import (
     Hyperparameters,
     Loss,
     Score,
+    Trace,
     UnfitModel,
     blaming_the_model,
     describe_tensor,
@@ -57,6 +58,9 @@ class OwnEngine:
             for n, w in weights.items()
         ]
         return self._tensors
+
+    def trace(self) -> Trace:
+        return Trace()
 
     def get_parameters(self) -> Weights:
         return {name: values.copy() for name, values in self._arrays().items()}

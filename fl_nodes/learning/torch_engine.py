@@ -29,6 +29,7 @@ from .engine import (
     Hyperparameters,
     Loss,
     Score,
+    Trace,
     UnfitModel,
     blaming_the_model,
     failure,
@@ -42,6 +43,7 @@ from .scoring import Scorer
 from .torch_dp import DpSgdTraining
 from .torch_state import TorchState
 from .torch_steps import Stepper
+from .torch_structure import trace_of
 from .torch_tally import BufferedTally, kept
 from .torch_tuning import LARGEST_CPU_BATCH, tune
 
@@ -91,6 +93,12 @@ class TorchEngine:
     @property
     def _model(self) -> torch.nn.Module:
         return self.state.module if self._built is None else self._built
+
+    def trace(self) -> Trace:
+        def scores(outputs: Any, is_training: bool) -> Any:
+            return (self._training_format if is_training else self._evaluation_format).select(outputs)
+
+        return trace_of(self.module(), torch.ones_like(self._inputs(self._data.train[np.zeros(2, int)])), scores)
 
     def get_parameters(self) -> Weights:
         return self.state.get_parameters()

@@ -182,3 +182,20 @@ def test_regression_with_one_flat_output_is_not_broadcast():
     engine, _ = start_engine(lambda: Net(1, lambda z: z[:, 0]), data, "cpu", 0, objective=Regression())
     assert engine.train(data.train, Hyperparameters(20, 97, 0.1), np.random.default_rng(0)).accuracy is None
     assert engine.evaluate(data.test).of("r2") > 0.9
+
+
+def test_the_trace_is_the_config_without_names_and_seeds():
+    data = blobs(3)
+
+    def trace(activation="relu", rate=0.2, join=ops.add, initializer="glorot_uniform", seed=0):
+        def build():
+            hidden = layers.Dense(8, activation, kernel_initializer=initializer)(x := keras.Input(data.input_shape))
+            hidden = layers.Dropout(rate, seed=seed)(join(hidden, layers.Dense(8)(hidden)))
+            return keras.Model(x, layers.Dense(3)(hidden))
+
+        return start_engine(build, data, "cpu", seed)[0].trace().sha256
+
+    assert (usual := trace()) == trace(initializer="he_normal", seed=1)
+    assert len({None, usual, trace("tanh"), trace(rate=0.3), trace(join=lambda skipped, last: last)}) == 5
+    assert trace(lambda z: z * z) is None
+    assert start_engine(lambda: Net(3, lambda z: z), data, "cpu", 0)[0].trace().sha256 is None

@@ -5,14 +5,17 @@ from .data.dba import DistributedBackdoor
 from .data.label_flip import LabelFlip
 from .data.label_noise import LabelNoise
 from .data.scale_inputs import ScaleInputs
+from .ledger.change_rate import ChangeRate
 from .ledger.claim_samples import ClaimSamples
 from .ledger.copy_update import CopyUpdate
+from .ledger.forge_figures import ForgeFigures
 from .ledger.free_ride import FreeRide
 from .ledger.impersonate import Impersonate
 from .ledger.inflate_samples import InflateSamples
 from .ledger.ledger_nlafl import LedgerNlafl
 from .ledger.lie_accuracy import LieAccuracy
 from .ledger.lone_attacker import LoneAttacker
+from .ledger.repeat_samples import RepeatSamples
 from .ledger.rewrite_history import RewriteHistory
 from .ledger.stale_gateway import StaleGateway
 from .ledger.stale_update import StaleUpdate
@@ -78,6 +81,9 @@ ATTACKS = {
     "free-ride": FreeRide,
     "copy-update": CopyUpdate,
     "stale-update": StaleUpdate,
+    "forge-figures": ForgeFigures,
+    "change-rate": ChangeRate,
+    "repeat-samples": RepeatSamples,
     "impersonate": Impersonate,
     "replace-global": ReplaceGlobal,
     "censor": Censor,

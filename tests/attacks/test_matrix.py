@@ -6,11 +6,13 @@ import re
 import pytest
 
 import fedwitness
-from scripts import attack_matrix as matrix
+from scripts.matrix import rows, runs
+from scripts.matrix.judging import judge
 from tests.support.running import ROOT, read_json
 
 OUTCOMES = {
-    "stopped": "tamper eavesdrop replay impersonate equivocate",
+    "stopped": "eavesdrop",
+    "refused": "tamper replay impersonate equivocate",
     "proved": "replace-global skew-weights rig-cohort rewrite-history",
     "suspected": "drop eclipse nlafl inflate-samples lie-accuracy withhold free-ride copy-update stale-update censor "
     "stale-gateway ledger-nlafl",
@@ -21,14 +23,14 @@ EXPECTED = {name: outcome for outcome, names in OUTCOMES.items() for name in nam
 
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
-    return matrix.run(matrix.BASE, tmp_path_factory.mktemp("matrix") / "clean")
+    return runs.run(rows.BASE, tmp_path_factory.mktemp("matrix") / "clean")
 
 
-@pytest.mark.parametrize("name", matrix.ON_THE_EXCHANGE)
+@pytest.mark.parametrize("name", rows.ON_THE_EXCHANGE)
 def test_outcome(name, clean, tmp_path):
-    result = matrix.judge(folder := matrix.run(matrix.attacked(name), tmp_path / "run"), clean)
+    result = judge(folder := runs.run(rows.attacked(name), tmp_path / "run"), clean)
     assert (result.outcome, result.framed, result.bystanders) == (EXPECTED[name], set(), set())
-    assert not (result.outcome == "unseen" and result.harms)
+    assert not (result.outcome == "unseen" and result.truth.harms)
     assert all("never acted" in warning for warning in read_json(folder / "summary.json")["warnings"])
     documented = re.search(rf"^\| `{name}` \| (\w+) \| (.*?) \|", (ROOT / "docs/matrix.md").read_text(), re.MULTILINE)
     assert (documented[1], re.findall(r"`(.*?)`", documented[2])) == (result.outcome, result.codes)

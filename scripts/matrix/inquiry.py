@@ -1,0 +1,71 @@
+"""Holds an inquiry: every client discloses, and the model's mistakes are traced. It never reads truth.json."""
+
+import tempfile
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+import fedwitness
+from fedwitness.attacks.data.backdoor import PixelTrigger
+from fedwitness.experiment.experiment import Experiment
+from fedwitness.fl_nodes.events import ignore
+from fedwitness.scenarios.resolving import resolve
+
+from .rows import Scenario
+from .runs import class_accuracies
+
+_MISTAKES = 20
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    clients: list[str]
+    #: The audit with every disclosure. It has the witnesses' findings too.
+    report: fedwitness.AuditReport
+    #: What `trace` accuses, with the clients that each of those stands for: one, or a group's.
+    accused: dict[str, tuple[str, ...]]
+    #: Why a client could not disclose, or the mistakes could not be traced.
+    refusals: dict[str, str]
+
+
+def inquire(scenario: Scenario, folder: Path, clean: Path) -> Inquiry:
+    """`clean` is the same run with no attack, which shows the class that was hurt."""
+    experiment, refusals, accused = Experiment(resolve(scenario), ignore), {}, {}
+    with tempfile.TemporaryDirectory() as scratch:
+        files = {client: Path(scratch, client) for client in experiment.scenario.client_ids}
+        for client, file in files.items():
+            try:
+                fedwitness.disclose(folder, client, file)
+            except fedwitness.FedwitnessError as error:
+                refusals[client] = str(error)
+        disclosures = [file for client, file in files.items() if client not in refusals]
+        report = fedwitness.audit(folder, folder / "checkpoint.json", disclosures=disclosures)
+        try:
+            x, y = _mistakes(experiment, folder, clean)
+            np.savez(inputs := Path(scratch, "mistakes.npz"), x=x, y=y)
+            traced = fedwitness.trace(folder, inputs)
+            accused = {one.node_id: one.clients for one in traced.contributors if one.is_accused}
+        except fedwitness.FedwitnessError as error:
+            refusals["trace"] = str(error)
+    return Inquiry(list(files), report, accused, refusals)
+
+
+def _mistakes(experiment: Experiment, folder: Path, clean: Path) -> fedwitness.Samples:
+    """Return mistakes that a user could meet: inputs that set off a backdoor, or else of the class that fell most."""
+    weights, engine, test = fedwitness.load_model(folder), experiment.learner.engine, experiment.data.test
+    engine.set_parameters({tensor.name: weights[tensor.name] for tensor in experiment.learner.spec.tensors})
+
+    def is_right(samples: fedwitness.Samples, row: int) -> bool:
+        return bool(engine.evaluate(samples[row : row + 1]).accuracy)
+
+    if backdoor := next((c.attack for c in experiment.campaigns if isinstance(c.attack, PixelTrigger)), None):
+        plain = test[test.y != backdoor.target]
+        inputs = fedwitness.Samples(np.where(backdoor.trigger(*plain.x.shape[2:]), 255, plain.x), plain.y)
+        rows = (row for row in range(len(inputs)) if is_right(plain, row) and not is_right(inputs, row))
+    else:
+        now, before = class_accuracies(folder), class_accuracies(clean)
+        inputs = test[test.y == min(now, key=lambda label: (now[label] - before[label], now[label]))]
+        rows = (row for row in range(len(inputs)) if not is_right(inputs, row))
+    return inputs[np.fromiter(islice(rows, _MISTAKES), int)]

@@ -16,6 +16,7 @@ from fedwitness.fl_nodes.nodes.state import StateLost, kept_through
 from ..errors import BadSetting, InputError, at
 from ..experiment.data import earlier_defaults
 from ..extras import needing
+from ..forensics.run_scenario import stored_scenario
 from ..plugins.digests import content_digest
 from ..plugins.files import public_name
 from ..plugins.kind import Kind
@@ -33,7 +34,7 @@ from ..settings.groups import PlugIn
 from ..simulation.resuming import Start
 from ..simulation.run_result import RunResult
 from ..simulation.runner import run_scenario
-from .reaggregation import Reaggregator, stored_scenario
+from .reaggregation import Reaggregator
 
 MAX_REASON = 256
 

@@ -217,7 +217,7 @@ class Debugger:
 
     @cached_property
     def _scenario(self) -> "Scenario":
-        from .reaggregation import read_scenario
+        from ..forensics.run_scenario import read_scenario
 
         return read_scenario(self.folder, self._given_scenario)
 

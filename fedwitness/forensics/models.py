@@ -28,7 +28,7 @@ def build_model(spec: ModelSpec, given: Any) -> torch.nn.Module:
     layer = output_layer(spec.tensors)
     classes = spec.encoding.classes if spec.encoding else layer and max(2, layer.shape[0])  # One output, two classes.
     try:
-        entry = _entry(spec.name if given is None else given)
+        entry = model_entry(spec.name if given is None else given)
         bound = MODEL.bind(entry, input_shape=tuple(spec.input_shape), classes=classes, vocabulary=())
         if entry.name in MODEL.built_in:
             with torch.device("meta"):  # Takes no memory, whatever sizes a ledger names.
@@ -50,7 +50,8 @@ def with_shape(spec: ModelSpec, input_shape: Sequence[int] | None) -> ModelSpec:
     return spec.model_copy(update={"input_shape": list(input_shape or spec.input_shape)})
 
 
-def _entry(given: Any) -> PlugIn:
+def model_entry(given: Any) -> PlugIn:
+    """Return the entry for a model that the user gave by name, as an entry or as an object."""
     if isinstance(given, PlugIn):
         return given
     return PlugIn.check(anchored(with_named_objects(given, "model"), Path.cwd(), "model"))

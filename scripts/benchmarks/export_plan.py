@@ -14,13 +14,13 @@ import torch
 from plan import ClientScores, Plan, Turn
 
 import fedwitness
-from fedwitness.debugger.reaggregation import stored_scenario
 from fedwitness.experiment.data import load_data, share_data
 from fedwitness.fl_nodes import learning
 from fedwitness.fl_nodes.data.samples import DataSet
 from fedwitness.fl_nodes.data.sharing import Indices
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.randomness import generator, seed_libraries
+from fedwitness.forensics.run_scenario import stored_scenario
 from fedwitness.plugins.experiments import MODEL
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.models import global_model, global_record

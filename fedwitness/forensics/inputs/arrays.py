@@ -1,0 +1,73 @@
+"""Encodes arrays of inputs and labels, in the shapes and types in which people save them."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedwitness.fl_nodes.data.samples import Samples
+
+from ...errors import InputError
+from .task_format import TaskFormat
+from .texts import token_rows
+from .units import in_training_units
+
+
+def encode_arrays(x: NDArray[Any], y: NDArray[Any], task: TaskFormat, notes: list[str]) -> Samples:
+    """Return the inputs as the model takes them, with their class numbers. What was converted goes into `notes`."""
+    if not x.size:
+        raise InputError("x holds no input")
+    inputs = encode_inputs(x, task, notes)
+    return Samples(inputs, _class_numbers(y, len(inputs), task))
+
+
+def encode_inputs(x: NDArray[Any], task: TaskFormat, notes: list[str]) -> NDArray[Any]:
+    """Return one input or several as a batch for the model."""
+    if x.dtype.kind in "US" and task.is_text:
+        return token_rows(np.ravel(x).astype(str).tolist(), task)
+    if x.dtype.kind not in "biuf":
+        raise InputError(f"x must hold numbers, not {'text' if x.dtype.kind in 'US' else x.dtype.name}")
+    if not np.isfinite(x).all():
+        raise InputError("x holds NaN or infinity")
+    batch = _as_batch(x, task.input_shape)
+    if not task.is_text:
+        return task.scaled(in_training_units(batch, task, notes))
+    if (batch != np.round(batch)).any() or batch.min() < 0 or batch.max() >= task.vocabulary_size:
+        raise InputError(f"the task reads text, so x must hold texts, or token numbers below {task.vocabulary_size}")
+    return batch.astype(np.int64)
+
+
+def _as_batch(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Add the axis of samples if it is missing, and put an image's channels first."""
+    layouts = [shape]
+    if len(shape) == 3 and shape[0] == 1:
+        layouts += [(*shape[1:], 1), shape[1:], (math.prod(shape),)]
+    for layout in layouts:
+        if layout in (x.shape, x.shape[1:]):
+            return x.reshape(-1, *shape)
+    if len(shape) == 3 and (last := (*shape[1:], shape[0])) in (x.shape, x.shape[1:]):
+        return x.reshape(-1, *last).transpose(0, 3, 1, 2)
+    is_flat = len(shape) > 1 and x.shape[-1:] == (math.prod(shape),)
+    advice = " In a flat row, the order of the axes cannot be told." if is_flat else ""
+    raise InputError(f"x has the shape {x.shape}, and one input of the task has the shape {shape}.{advice}")
+
+
+def _class_numbers(y: NDArray[Any], count: int, task: TaskFormat) -> NDArray[np.int64]:
+    """Read a label for each of `count` inputs, one label for all, or one-hot rows."""
+    classes = task.encoding.classes
+    is_one_hot = y.dtype.kind in "biuf" and y.size == count * classes and y.shape[-1:] == (classes,)
+    if is_one_hot and np.isin(y, (0, 1)).all() and (y.sum(axis=-1) == 1).all():
+        return y.reshape(count, classes).argmax(axis=1).astype(np.int64)
+    if y.ndim and (y.size != count or max(y.shape) != count):
+        raise InputError(
+            f"x holds {count} input{'s' * (count > 1)}, and y has the shape {y.shape}. Give each one label."
+        )
+    if y.dtype.kind not in "biufUS":
+        raise InputError(f"y must hold numbers or text, not {y.dtype.name}")
+    if y.dtype.kind == "S":
+        y = np.char.decode(y, errors="replace")
+    if y.dtype.kind == "b" and task.labels == ["0", "1"]:
+        y = y.astype(int)
+    labels, places = np.unique(np.broadcast_to(y.ravel(), count), return_inverse=True)
+    return np.array([task.class_number(label) for label in labels.tolist()], np.int64)[places]

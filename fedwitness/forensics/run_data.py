@@ -1,0 +1,69 @@
+"""Finds what a run's folder or scenario says of its data, for `trace`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedwitness.chaincode import records
+from fedwitness.fl_nodes.data.encoding import encoding_of
+from fedwitness.fl_nodes.data.samples import DataSet, Samples
+from fedwitness.fl_nodes.data.targets import MAX_CLASSES
+from fedwitness.fl_nodes.events import ignore
+from fedwitness.fl_nodes.randomness import generator, seed_libraries
+from fedwitness.network.consortium import SERVER
+
+from ..errors import BadSetting, InputError
+from ..experiment.data import load_data
+from ..experiment.encoding import as_the_task_reads_it
+from ..plugins.experiments import DATA
+from ..runs.folder import RunFolder
+from ..runs.results import read_summary
+from ..scenarios.schema import Data, Scenario
+from .inputs.task_format import TaskFormat
+
+REFERENCES_OF_A_CLASS = 200
+
+
+def is_built_in(settings: Data) -> bool:
+    """Whether reading this data runs no code of a user's."""
+    return settings.name in DATA.built_in and not (settings.shaper or settings.downloader)
+
+
+def run_data(scenario: Scenario, folder: RunFolder) -> DataSet:
+    """Load the scenario's data. Raises `BadSetting` if it is gone, or is not what the run was trained on."""
+    if not is_built_in(scenario.data):  # As in the run, since a user's reader may draw its samples.
+        seed_libraries(generator(scenario.seed, 0, SERVER, "libraries/data"))
+    data, summary = load_data(scenario.data, ignore), read_summary(folder)
+    if summary and summary.data_sha256 and summary.data_sha256 != data.digest():
+        raise BadSetting("data", f"these are not the samples that {folder.path} was trained on")
+    return data
+
+
+def task_format(model: records.ModelSpec, settings: Data | None, data: DataSet | None) -> TaskFormat:
+    """Join what the ledger and the data say. Raises `BadSetting` if the data does not fit the task."""
+    if data is None:
+        if not (model.encoding and model.input_shape):
+            raise InputError(
+                "this early ledger does not say how its inputs are encoded. Give --scenario, with its data."
+            )
+        if model.encoding.classes > MAX_CLASSES:
+            raise InputError(f"the task declares more than {MAX_CLASSES} classes")
+        return TaskFormat(model, model.encoding, settings)
+    own = encoding_of(data), list(data.mean), list(data.std)
+    if model.encoding and own != (model.encoding, model.input_mean, model.input_std):
+        data = as_the_task_reads_it(data, model)
+    model = model.model_copy(update={"input_shape": model.input_shape or list(data.input_shape)})
+    return TaskFormat(model, model.encoding or own[0], settings, data)
+
+
+def held_out_references(data: DataSet) -> Samples:
+    """Return the first test samples of each class, as the model takes them."""
+    chosen = first_of_each_class(data.test)
+    return replace(chosen, x=data.inputs(chosen))
+
+
+def first_of_each_class(samples: Samples) -> Samples:
+    """Keep at most `REFERENCES_OF_A_CLASS` samples of each class."""
+    order = np.argsort(samples.y, kind="stable")
+    ranks = np.arange(len(order)) - np.searchsorted(samples.y[order], samples.y[order])
+    return samples[np.sort(order[ranks < REFERENCES_OF_A_CLASS])]

@@ -11,6 +11,10 @@ NO_RESTART = (
     "dropping out, gives two sums whose difference is that client's update. Start a new run, with `start_from` to keep "
     "a model and `clients.decline` to leave a client out."
 )
+NO_REPAIR = (
+    "Under secure aggregation, `remove accused` and `evaluate` can try a round without those groups, but the run cannot "
+    "be restarted. Start a new one, with `clients.decline` to leave their members out, and not from this model."
+)
 
 
 def open_groups(timeline: Timeline, one: Round) -> dict[str, list[str]]:

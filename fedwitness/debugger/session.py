@@ -24,6 +24,8 @@ from .secure_groups import NO_RESTART, open_groups, require_whole
 from .stops import Breakpoint, Condition, Stop
 
 if TYPE_CHECKING:  # They are slow to import, and stepping through a run needs none of them.
+    from ..forensics.inputs.reading import Inputs
+    from ..runs.trace_report import TraceReport
     from ..scenarios.loading import Source
     from ..scenarios.schema import Scenario
     from ..simulation.run_result import RunResult
@@ -49,6 +51,9 @@ class Debugger:
         self._metrics: Metrics = {}
         self._findings: tuple[int, list[Finding]] = 0, []
         self._judged, self._numbers = JudgedHistory(), 0
+        #: Whom the last trace accused, unless localisation has been asked since, and whom any trace accused.
+        self._last_traced: list[str] | None = None
+        self._ever_traced: set[str] = set()
         self.is_paused = False
         self.refresh()
         if scenario:
@@ -111,6 +116,8 @@ class Debugger:
             stop = self.stop = self._at(number)
             if point := next((point for point in self.breakpoints if point.fires_at(stop)), None):
                 self.stop = replace(stop, client=point.client, breakpoint=point)
+                if isinstance(point.condition, Condition) and point.condition.name == "accused":
+                    self._last_traced = None
                 return self.stop
         return None
 
@@ -185,7 +192,31 @@ class Debugger:
 
     def localize(self, method: str = "default", faults: int | None = None) -> Localisation:
         model = self._scenario.model if self._given_scenario else None
-        return localize_round(self.timeline, self.here.round_id, method, faults, model)
+        found = localize_round(self.timeline, self.here.round_id, method, faults, model)
+        self._last_traced = None
+        return found
+
+    def trace(self, inputs: "Inputs", reference: "Inputs | None" = None) -> "TraceReport":
+        """Find who taught the last model its mistakes on these inputs, as `fedwitness.trace` does."""
+        from ..forensics.trace import TraceOptions, trace_run
+
+        self.refresh()
+        options = TraceOptions(reference, scenario=self._scenario if self._given_scenario else None)
+        found = trace_run(self._await_task(), inputs, options)
+        self._last_traced = found.accused
+        self._ever_traced.update(found.accused_clients)
+        return found
+
+    @property
+    def accused(self) -> list[str]:
+        """Whom the last trace accused or, if localisation was asked since, whom that accuses in this round."""
+        return self.here.accused if self._last_traced is None else list(self._last_traced)
+
+    @property
+    def first_accused_round(self) -> int | None:
+        """The first round with an update of a removed client that a trace accused. `restart` goes back to it."""
+        clients = self._ever_traced.intersection(self.removed)
+        return next((one.number for one in self.timeline.rounds if not clients.isdisjoint(one.models)), None)
 
     def remove(self, *clients: str) -> None:
         """Leave these clients, or groups of a secure run, out of `evaluate` and `restart`. The run is not touched."""
@@ -199,14 +230,17 @@ class Debugger:
     ) -> "RunResult":
         """Close this round again without `removed`, and train on in a new folder. A live run is stopped first.
 
-        With `once`, they take part in later rounds.
+        If a trace accused one of them, it goes back to that client's first round, so that nothing it taught is kept.
+        With `once`, it stays at this round, and they take part in later ones.
         """
         from .restarting import restart
 
         self.refresh()
         if self._await_task().task.secure:
             raise InputError(NO_RESTART)
-        one, reaggregator = self.timeline.round(self.here.round_id), self._reaggregator
+        first = None if once else self.first_accused_round
+        number = min(first, self.stop.round_id if self.stop else first) if first else self.here.round_id
+        one, reaggregator = self.timeline.round(number), self._reaggregator
         return restart(self.timeline, one, reaggregator, self.removed, once, reason, out, watch)
 
     @property

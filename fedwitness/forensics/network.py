@@ -1,4 +1,4 @@
-"""Starts a task's model for `trace`, on the engine that trained it. A name on the ledger runs only if it is built in."""
+"""Starts a task's model for `trace`, on the training engine. A name on the ledger runs only if it is built in."""
 
 import os
 from typing import Any, cast
@@ -41,14 +41,15 @@ def built_in_entry(timeline: Timeline, stored: Scenario | None) -> PlugIn:
     """Return the task's built-in model with its parameters, which an early ledger leaves to the `stored` scenario."""
     spec = timeline.task.model
     if spec.name not in MODEL.built_in:
-        whole = f", or trust the run's whole scenario with --scenario {timeline.folder.scenario}" if stored else ""
-        raise InputError(f"the model {spec.name!r:.80} is not built in. Name it with --model FILE.py:FUNCTION{whole}")
+        advice = "Name it with --model FILE.py:FUNCTION, or a scenario that has it with --scenario."
+        if stored:
+            advice = f"If you trust the run's code, give --scenario {timeline.folder.scenario}, or give trace --model."
+        raise InputError(f"the model {spec.name!r:.80} is not built in. {advice}")
     is_early = stored and not spec.structure and stored.model.name == spec.name
     parameters = stored.model.parameters if stored and is_early else spec.parameters
     # A file only gives first values, which the run's own replace.
-    return PlugIn.check(
-        {k: os.devnull if isinstance(v, str) else v for k, v in parameters.items()} | {"name": spec.name}
-    )
+    no_files = {key: os.devnull for key, value in parameters.items() if isinstance(value, str)}
+    return PlugIn.check(parameters | no_files | {"name": spec.name})
 
 
 def start_network(timeline: Timeline, model: Any, task: TaskFormat, inputs: Samples, notes: list[str]) -> TaskNetwork:

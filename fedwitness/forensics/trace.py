@@ -21,6 +21,14 @@ from .inputs.reading import Inputs, read_inputs
 from .inputs.task_format import TaskFormat
 from .run_data import first_of_each_class, held_out_references, is_built_in, run_data, task_format
 from .run_scenario import stored_scenario
+from .tracing import Trace, require_traceable, trace_mistakes
+from .network import built_in_entry, start_network
+from ..runs.trace_report import Mistake, TraceReport
+from ..runs.models import global_record
+from collections import Counter
+from fedwitness.fl_nodes.learning.engine import UnfitModel
+
+MAX_INPUTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -34,26 +42,47 @@ class TraceOptions:
     secret: PathLike | None = None
 
 
-def trace_run(timeline: Timeline, inputs: Inputs, options: TraceOptions) -> Any:
+def trace_run(timeline: Timeline, inputs: Inputs, options: TraceOptions) -> TraceReport:
     """Trace the mistakes that the last closed round's model makes on these inputs."""
-    task, folder, notes = timeline.task, timeline.folder, list[str]()
-    if not timeline.closed:
-        raise InputError(f"no round of {folder.path} has closed, so there is nothing to trace")
-    if task.objective and task.targets != "classes":
-        raise InputError(f"trace needs a classifier, and this task's objective is {task.objective.name!r:.80}")
+    folder, notes = timeline.folder, list[str]()
+    require_traceable(timeline)
     scenario = options.scenario or _stored(folder)
-    task_form = _task_format(timeline, scenario, options, notes)
-    samples = read_inputs(inputs, task_form, notes)
-    references = _references(task_form, options, notes)
-
-    from .network import built_in_entry, start_network
-    from .tracing import trace_mistakes
-
-    model = options.model or (options.scenario.model if options.scenario else built_in_entry(timeline, scenario))
-    network = start_network(timeline, model, task_form, samples, notes)
+    model = options.scenario.model if options.scenario and options.model is None else options.model
+    model = built_in_entry(timeline, scenario) if model is None else model
     rules = [*options.rules, *(options.scenario.rules if options.scenario else ())]
-    secret = options.secret or (folder.secret if os.access(folder.secret, os.R_OK) else None)
-    return trace_mistakes(timeline, network, samples, references, Supplied.read(rules, secret))
+    supplied = Supplied.read(rules, options.secret or (folder.secret if os.access(folder.secret, os.R_OK) else None))
+    task = _task_format(timeline, scenario, options, notes)
+    samples, references = read_inputs(inputs, task, notes), _references(task, options, notes)
+    if len(samples) > MAX_INPUTS:
+        raise InputError(f"trace takes at most {MAX_INPUTS} inputs, not {len(samples)}. About 20 are enough.")
+    network = start_network(timeline, model, task, samples, notes)
+    try:
+        found = trace_mistakes(timeline, network, samples, references, supplied)
+    except UnfitModel as error:
+        raise InputError(f"cannot run the model: {error}") from None
+    return _report(found, timeline, [task.labels[number] for number in samples.y], task.labels, notes)
+
+
+def _report(found: Trace, timeline: Timeline, right: list[str], labels: list[str], notes: list[str]) -> TraceReport:
+    """`right` has each input's label, and `labels` each class's."""
+    pairs = Counter((right[row], labels[number]) for row, number in zip(found.rows, found.predicted, strict=True))
+    return TraceReport(
+        accused=found.accused,
+        contributions=found.contributions,
+        scores={one.node_id: one.score for one in found.contributors},
+        bound=found.bound,
+        rounds=found.by_round,
+        by_round={one.node_id: one.by_round for one in found.contributors},
+        margins=list(found.margins),
+        accounted=found.accounted,
+        inputs=len(right),
+        wrong_rows=list(found.rows),
+        mistakes=[Mistake(*pair, count) for pair, count in pairs.most_common()],
+        references=found.references,
+        groups={one.node_id: list(one.clients) for one in found.contributors if found.is_by_group},
+        model=global_record(timeline).sha256,
+        notes=[*notes, *found.notes],
+    )
 
 
 def _stored(folder: RunFolder) -> Scenario | None:
@@ -71,7 +100,7 @@ def _task_format(timeline: Timeline, scenario: Scenario | None, options: TraceOp
     why = f"The run's data is read by code of its own, which runs only with --scenario {folder.scenario}"
     if options.scenario or is_built_in(scenario.data):
         try:
-            return task_format(model, scenario.data, _load(scenario, folder))
+            return task_format(model, scenario.data, run_data(scenario, folder))
         except BadSetting as error:
             if options.scenario and options.reference is None:
                 raise InputError(f"--scenario: {error}") from None
@@ -79,15 +108,6 @@ def _task_format(timeline: Timeline, scenario: Scenario | None, options: TraceOp
     if options.reference is None:
         notes.append(why)
     return task_format(model, scenario.data, None)
-
-
-def _load(scenario: Scenario, folder: RunFolder) -> DataSet:
-    if not is_built_in(scenario.data):
-        return run_data(scenario, folder)
-    with ThreadPoolExecutor(1) as background:  # Importing torch is as slow as unpacking the data.
-        loading = background.submit(run_data, scenario, folder)
-        import_module(TORCH_ENGINE)
-        return loading.result()
 
 
 def _references(task: TaskFormat, options: TraceOptions, notes: list[str]) -> Samples | None:

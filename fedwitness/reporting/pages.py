@@ -21,13 +21,18 @@ for _name in _TEMPLATES.list_templates(["html"]):  # Compiled now, so that the r
     _TEMPLATES.get_template(_name)
 
 
+def embedded(plots: Sequence[Plot]) -> list[tuple[Plot, str]]:
+    """Pair each plot with its SVG in base64, as a template's `figures_of` takes them."""
+    return [(plot, base64.b64encode(plot.render("svg")).decode()) for plot in plots]
+
+
 def write_page(path: Path, template: str, scripts: Sequence[str], plots: Sequence[Plot], **values: Any) -> Path:
     script = "\n".join((_PARTS / name).read_text(encoding="utf-8") for name in ("plots.js", *scripts))
     parts = _TEMPLATES.get_template(template).generate(
         style=(_PARTS / "style.css").read_text(encoding="utf-8"),
         script=script,
         script_sha256=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        plots=[(plot, base64.b64encode(plot.render("svg")).decode()) for plot in plots],
+        plots=embedded(plots),
         version=__version__,
         **values,
     )

@@ -28,20 +28,24 @@ from ..runs.secure_rounds import (
 )
 from ..runs.spreadsheets import write_csv
 from ..runs.timeline import Timeline
+from ..runs.trace_report import TraceReport
 from ..settings.yaml_text import read_yaml_file
 from .figures import Figures, backed_figures, signed_result
 from .metric_names import CLASSIFIER_METRICS, is_classifier_metric, listed_settings, with_direction, with_positive
-from .pages import export_plots, write_page
+from .pages import embedded, export_plots, write_page
 from .participation import LINK_COLUMNS, STATES, Cell, grid_cells, links
 from .plots import MAX_CURVES, Curve, Curves, Grid, Plot, Span
 from .privacy_section import budget_section, privacy_section
+from .trace_section import TraceSection
 
 _MAX_SPANS = 8
 _MAX_PLOTS = 14
 _WITH_FILE = (records.ModelRecord, records.Masked, records.SumRequest)
 
 
-def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = None, export: Path | None = None) -> Path:
+def write_run_page(
+    timeline: Timeline, audit: AuditReport, out: Path | None = None, export: Path | None = None, trace: TraceReport | None = None
+) -> Path:
     """Write a run's report.html. With `export`, also write its plots and tables into that folder."""
     folder, summary = timeline.folder, read_summary(timeline.folder)
     figures = backed_figures(timeline, summary, read_metrics(folder))
@@ -62,15 +66,19 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         further = {"positive class": "-" if positive is None else positive} | further
     clients = records.in_node_order({*timeline.clients, *(cell.client for cell in cells)})
     rows, states = {client: n for n, client in enumerate(clients)}, {state: n for n, state in enumerate(STATES)}
+    traced = TraceSection.of(trace) if trace else None
+    trace_plots = [traced.plot] if traced else []
     if export:
         places = [(cell.round, rows[cell.client], states[cell.state]) for cell in cells]
         marked = [(cell.round, rows[cell.client]) for cell in cells if cell.suspected]
         grid = [Grid("grid", "Clients by round", clients, places, list(STATES.items()), marked)] if cells else []
-        export_plots([*plots, *grid], export)
+        export_plots([*plots, *trace_plots, *grid], export)
         write_csv(export / "grid.csv", [column.name for column in fields(Cell)], map(asdict, cells))
         write_csv(export / "traffic.csv", LINK_COLUMNS, traffic)
         if groups:
             write_csv(export / "sums.csv", list(groups[0]), groups)
+        if traced:
+            traced.export_tables(export)
     findings = sorted([*audit.findings, *audit.unchecked, *audit.notes], key=lambda finding: finding.kind != "proof")
     data = {
         "clients": clients,
@@ -117,6 +125,8 @@ def write_run_page(timeline: Timeline, audit: AuditReport, out: Path | None = No
         facts=_facts(timeline, summary),
         budget=budget,
         privacy=privacy_section(folder, summary),
+        trace=traced,
+        trace_plots=embedded(trace_plots),
         data=data,
     )
 
@@ -197,9 +207,14 @@ def _spans(timeline: Timeline) -> list[Span]:
     """Return the rounds in which each attack really acted."""
     acted: dict[str, set[int]] = {}
     for attack in read_truth(timeline.folder):
-        on_ledger = (act for act in attack.acts if 1 <= act.round_id <= len(timeline.rounds))
+        on_ledger = (act for act in attack.acts if 0 <= act.round_id <= len(timeline.rounds))
         if acts := [act for act in on_ledger if act.action not in IDLE_ACTIONS]:
-            rounds, nodes = {act.round_id for act in acts}, {act.node_id for act in acts}
+            rounds, nodes = {act.round_id for act in acts} - {0}, {act.node_id for act in acts}
+            # Data that was poisoned before round 1 acts whenever its client trains.
+            poisoned = {act.node_id for act in acts if (act.round_id, act.action) == (0, "data")}
+            rounds.update(one.number for one in timeline.rounds if poisoned.intersection([*one.models, *one.keys]))
+            if not rounds:
+                continue
             whom = min(nodes) if len(nodes) == 1 else f"{len(nodes)} clients"
             label = f"{public_name(attack.name)}, {whom}" if len(acted) < _MAX_SPANS else "others"
             acted.setdefault(label, set()).update(rounds)

@@ -11,7 +11,7 @@ import fedwitness
 
 from ..errors import InputError
 from . import reports
-from .options import Checkpoint, Json, Round, Rules, Run, Secret
+from .options import Checkpoint, Json, Model, Reference, Round, Rules, Run, Scenario, Secret
 from .output import INTERRUPTED, print_json, say
 
 app = typer.Typer()
@@ -24,9 +24,7 @@ def debug(
     commands: Annotated[
         list[str] | None, typer.Option("--command", "-c", metavar="TEXT", help="Likewise, after those of --script.")
     ] = None,
-    scenario: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The run's scenario, whose Python files it may then run.")
-    ] = None,
+    scenario: Scenario = None,
 ) -> None:
     """Step through a run, live or finished, and restart a round."""
     from .debug_shell import Shell, lines_of_stdin, read_script
@@ -82,6 +80,15 @@ def report(
     checkpoint: Checkpoint = None,
     rules: Rules = None,
     secret: Secret = None,
+    inputs: Annotated[
+        Path | None, typer.Option("--input", metavar="FILE", help="Also trace the mistakes on these inputs.")
+    ] = None,
+    reference: Reference = None,
+    model: Model = None,
+    scenario: Scenario = None,
 ) -> None:
     """Audit a run, and write its page."""
-    say(f"Report: {fedwitness.report(run, out, export, checkpoint=checkpoint, rules=rules or (), secret=secret)}")
+    page = fedwitness.report(
+        run, out, export, checkpoint=checkpoint, rules=rules or (), secret=secret, inputs=inputs, reference=reference, model=model, scenario=scenario
+    )
+    say(f"Report: {page}")

@@ -1,6 +1,8 @@
 """The debugger's commands, at a prompt or from a script."""
 
 import cmd
+import glob
+import os
 import shlex
 import signal
 import sys
@@ -11,12 +13,14 @@ from typing import Any
 
 from fedwitness.fl_nodes.data.download import cache_folder
 
+from ..debugger.secure_groups import NO_REPAIR
 from ..debugger.session import Debugger
 from ..errors import FedwitnessError, InputError, suggestion
 from ..runs.secure_rounds import group_members
 from . import debug_views as views
 from . import reports
 from .output import INTERRUPTED, err, out, say, text
+from .trace_cli import print_trace
 
 MAX_SCRIPT_BYTES = 2**20
 _ALIASES = {"b": "break", "c": "continue", "cont": "continue", "n": "next", "s": "step", "l": "ls", "w": "where"}
@@ -27,6 +31,8 @@ _WORDS = {
     "step": ["in", "out", "next", "back"],
     "evaluate": ["without", "--mean"],
     "localize": ["--method", "--faults", "feddebug"],
+    "trace": ["--reference"],
+    "remove": ["accused"],
     "restart": ["--once", "--out"],
 }
 _TAKE_CLIENTS = ("break", "step", "evaluate", "remove", "restore")
@@ -101,6 +107,8 @@ class Shell(cmd.Cmd):
 
     def completedefault(self, *typed: Any) -> list[str]:
         start, command = typed[0], _ALIASES.get(first := typed[1].split()[0], first)
+        if command == "trace" and not start.startswith("-"):
+            return [path + "/" * os.path.isdir(path) for path in glob.glob(f"{glob.escape(start)}*")]
         words = [*_WORDS.get(command, ()), *(self.debugger.timeline.clients if command in _TAKE_CLIENTS else ())]
         if command in ("evaluate", "remove", "restore") and self.debugger.timeline.tasks:
             words += group_members(self.debugger.timeline)
@@ -221,17 +229,28 @@ class Shell(cmd.Cmd):
         found = self.debugger.localize(method or "default", _number([faults]) if faults else None)
         reports.print_localisation([found], in_full=True)
 
+    def do_trace(self, words: list[str]) -> None:
+        """trace FILE [--reference FILE]: find who taught the last model its mistakes on these inputs
+        FILE is an .npz with x and the right labels y, or a table. Then `remove accused` and `restart` repair the model."""
+        reference = _option(words, "--reference")
+        if len(words) != 1 or words[0].startswith("--"):
+            raise InputError('write trace FILE, or trace FILE --reference FILE. Put a name with spaces in "quotes".')
+        print_trace(found := self.debugger.trace(words[0], reference))
+        if found.accused:
+            say(NO_REPAIR if found.groups else "To train again without the accused: remove accused, and then restart.")
+
     def do_remove(self, words: list[str]) -> None:
         """remove CLIENT... | accused: leave these out of evaluate and restart
+        The accused are those of the last trace or, if localize was used since, those that it finds in this round.
         Under secure aggregation it takes only whole groups: remove group-1"""
         if not words:
             raise InputError("name the clients to remove, or write `remove accused`")
-        self.debugger.remove(*(self.debugger.here.accused if words == ["accused"] else _names(words)))
-        effect = (
-            "Only evaluate leaves them out"
-            if self.debugger.timeline.task.secure
-            else "The run changes only with restart"
-        )
+        self.debugger.remove(*(self.debugger.accused if words == ["accused"] else _names(words)))
+        effect = "The run changes only with restart"
+        if self.debugger.timeline.task.secure:
+            effect = "Only evaluate leaves them out"
+        elif first := self.debugger.first_accused_round:
+            effect += f", which goes back to round {first}, the first with an update of the accused"
         say(f"Removed: {views.some(self.debugger.removed)}. {effect}.")
 
     def do_restore(self, words: list[str]) -> None:
@@ -242,7 +261,8 @@ class Shell(cmd.Cmd):
     def do_restart(self, words: list[str]) -> None:
         """restart [--once] [--out DIR] [REASON]: close this round again without the removed clients, and train on
         The repair is a new task in a new folder, and the debugger moves there. A live run is stopped first.
-        The clients stay barred, unless you give --once. The reason goes on the ledger."""
+        If a trace accused one of them, it goes back to that client's first round.
+        With --once it closes only this round again, and does not bar them. The reason goes on the ledger."""
         folder, reason = _option(words, "--out"), [word for word in words if word != "--once"]
         if unknown := [word for word in reason if word.startswith("--")]:
             raise InputError(f"restart has no option {unknown[0]!r:.40}. {suggestion(unknown[0], _WORDS['restart'])}")
@@ -254,7 +274,9 @@ class Shell(cmd.Cmd):
         reports.print_result(result)
         reports.print_warnings(result)
         self.debugger = Debugger(result.folder, self._scenario)
-        self.debugger.goto(old.here.round_id)
+        parent = self.debugger.timeline.task.repairs
+        assert parent
+        self.debugger.goto(parent.round_id)
         for point in old.breakpoints:
             self.debugger.break_at(point.round_id, point.client, point.condition)
         old.close()

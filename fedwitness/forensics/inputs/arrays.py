@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedwitness.fl_nodes.data.notes import counted
 from fedwitness.fl_nodes.data.samples import Samples
 
 from ...errors import InputError
@@ -61,7 +62,7 @@ def _class_numbers(y: NDArray[Any], count: int, task: TaskFormat) -> NDArray[np.
         return y.reshape(count, classes).argmax(axis=1).astype(np.int64)
     if y.ndim and (y.size != count or max(y.shape) != count):
         raise InputError(
-            f"x holds {count} input{'s' * (count > 1)}, and y has the shape {y.shape}. Give each one label."
+            f"x holds {counted(count, 'input')}, and y has the shape {y.shape}. Give each one label."
         )
     if y.dtype.kind not in "biufUS":
         raise InputError(f"y must hold numbers or text, not {y.dtype.name}")

@@ -1,6 +1,5 @@
 """Encodes a table's rows by the features that the ledger names, however few the rows and classes are."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -84,7 +83,7 @@ class _Table:
         """Find the rows, and the label's column. A file with no header has the columns of the training files."""
         settings, labels = self._settings, list(_USUAL_LABELS)
         if self._classes:
-            own = os.path.commonprefix(self._classes).removeprefix(_CLASS).rpartition(" = ")[0]
+            own = self._classes[0].removeprefix(_CLASS).partition(" = ")[0]
             labels = [own] if self._features else list(dict.fromkeys([own, *labels]))
         if self._features and self._task.settings and isinstance(settings.label, str) and settings != Csv():
             labels = [folded(settings.label)]  # The ledger shortens a long name.
@@ -112,7 +111,7 @@ class _Table:
         found = {key: name for name in names if (key := meaning.column_of(meaning.number(name))) in wanted}
         if lacking := [column for column in wanted if column not in found]:
             raise InputError(
-                f"it lacks the task's column{'s' * (len(lacking) > 1)} {first_few(list(map(repr, lacking)))}"
+                f"it lacks {counted(len(lacking), 'column')} of the task: {first_few(lacking)}"
             )
         numbers = [name for name in found.values() if self._place(meaning.number(name)) is not None]
         return numbers, [name for name in found.values() if name not in numbers]

@@ -7,7 +7,7 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .anchors import anchor
-    from .api import audit, demo, report, resume, run
+    from .api import audit, demo, report, resume, run, trace
     from .attacks.base import (
         Attack,
         CollusionContext,
@@ -43,13 +43,14 @@ if TYPE_CHECKING:
     from .listing import catalogue
     from .runs.entries import ledger
     from .runs.models import load_model
+    from .runs.trace_report import TraceReport
     from .simulation.run_result import RunResult
     from .sweeps.results import SweepResult
 
 # Each public name's module. It is imported on first use, so that a command loads only what it needs.
 _MODULES = {
     ".anchors": ("anchor",),
-    ".api": ("audit", "demo", "report", "resume", "run"),
+    ".api": ("audit", "demo", "report", "resume", "run", "trace"),
     ".attacks.base": (
         "Attack",
         "CollusionContext",
@@ -85,6 +86,7 @@ _MODULES = {
     ".listing": ("catalogue",),
     ".runs.entries": ("ledger",),
     ".runs.models": ("load_model",),
+    ".runs.trace_report": ("TraceReport",),
     ".simulation.run_result": ("RunResult",),
     ".sweeps.results": ("SweepResult",),
 }
@@ -140,6 +142,7 @@ __all__ = [
     "Stop",
     "SweepResult",
     "Tensor",
+    "TraceReport",
     "TrainingContext",
     "UnusableModel",
     "anchor",
@@ -154,6 +157,7 @@ __all__ = [
     "report",
     "resume",
     "run",
+    "trace",
 ]
 
 

@@ -1,4 +1,4 @@
-"""The Python functions `run`, `resume`, `audit`, `report` and `demo`.
+"""The Python functions `run`, `resume`, `audit`, `trace`, `report` and `demo`.
 
 Each imports what it needs when it is called, so that an audit does not load the simulation.
 """
@@ -14,8 +14,12 @@ from .settings.groups import PlugIn
 
 if TYPE_CHECKING:
     from .auditing.findings import AuditReport
+    from .forensics.inputs.reading import Inputs
     from .runs.entries import Entry
+    from .runs.timeline import Timeline
+    from .runs.trace_report import TraceReport
     from .scenarios.loading import Plan, Source
+    from .scenarios.schema import Scenario
     from .simulation.run_result import RunResult
 
 
@@ -89,6 +93,36 @@ def audit(
     )
 
 
+def trace(
+    run: PathLike,
+    inputs: "Inputs",
+    *,
+    reference: "Inputs | None" = None,
+    model: Any = None,
+    scenario: "Source | None" = None,
+    rules: Sequence[Any] = (),
+    secret: PathLike | None = None,
+    ledger: PathLike | None = None,
+) -> "TraceReport":
+    """Find who taught a run's last model its mistakes on `inputs`: an .npz file, a table, or a pair `(x, y)`.
+
+    `y` holds the right labels. `reference` are ordinary labelled inputs, by default the run's test data. Code of your
+    own runs only if it is given: as `model`, as `rules`, or by the run's `scenario`, which may be a server's config.
+    `rules` and `secret` are as `audit` takes them. For a deployed task, `ledger` is the gateway's folder.
+
+    Raises `InputError` if the inputs or the run cannot be traced, and `DamagedLedger` if a file was changed.
+    """
+    from .evidence_folder.sources import source_folders
+    from .forensics.trace import TraceOptions, trace_run
+    from .runs.timeline import Timeline
+
+    folder, with_ledger = source_folders(run, ledger)
+    timeline = Timeline.read(with_ledger)
+    timeline.folder = folder
+    options = TraceOptions(reference, model, _named_scenario(timeline, scenario), list(map(_rule_entry, rules)), secret)
+    return trace_run(timeline, inputs, options)
+
+
 def report(
     run: PathLike,
     out: PathLike | None = None,
@@ -97,10 +131,15 @@ def report(
     checkpoint: PathLike | None = None,
     rules: Sequence[Any] = (),
     secret: PathLike | None = None,
+    inputs: "Inputs | None" = None,
+    reference: "Inputs | None" = None,
+    model: Any = None,
+    scenario: "Source | None" = None,
 ) -> Path:
     """Write the page of a run or a sweep, and return its path. `export` is a folder for its plots and tables.
 
-    A run is audited for it, with the other arguments as `audit` takes them.
+    A run is audited for it, with `checkpoint`, `rules` and `secret` as `audit` takes them. With `inputs`, the page also
+    shows their trace, for which the other arguments are as `trace` takes them.
     """
     from .reporting.run_page import write_run_page
     from .runs.timeline import Timeline
@@ -109,12 +148,22 @@ def report(
     page, plots = (None if path is None else Path(path).expanduser() for path in (out, export))
     if page and (page.suffix not in (".html", ".htm") or not page.parent.is_dir()):
         raise InputError(f"cannot write the page to {page}. Name an .html file, in a folder that exists.")
+    if inputs is None and any(given is not None for given in (reference, model, scenario)):
+        raise InputError("--reference, --model and --scenario are for a trace. Name its inputs with --input.")
     if is_sweep(run):
-        if checkpoint or rules or secret:
+        if checkpoint or rules or secret or inputs is not None:
             raise InputError(f"{run} is a sweep, whose page shows each run's own audit. Those options are for one run.")
         return report_sweep(Path(run).expanduser(), page, plots)
-    timeline = Timeline(RunFolder.existing(run))
-    return write_run_page(timeline, audit(run, checkpoint, rules=rules, secret=secret, see=timeline.see), page, plots)
+    timeline, traced = Timeline(RunFolder.existing(run)), None
+    audited = audit(run, checkpoint, rules=rules, secret=secret, see=timeline.see)
+    if inputs is not None:
+        from .forensics.trace import TraceOptions, trace_run
+
+        trusted = _named_scenario(timeline, scenario)
+        traced = trace_run(
+            timeline, inputs, TraceOptions(reference, model, trusted, list(map(_rule_entry, rules)), secret)
+        )
+    return write_run_page(timeline, audited, page, plots, traced)
 
 
 def demo(out: PathLike | None = None) -> "RunResult":
@@ -138,6 +187,22 @@ def is_sweep(folder: PathLike, ray: str | None = None) -> bool:
     if ray and not found:
         raise InputError(f"--ray spreads the runs of a sweep, and {folder} holds none")
     return found
+
+
+def _named_scenario(timeline: "Timeline", given: "Source | None") -> "Scenario | None":
+    """Load the scenario, or the deployed server's config, that the user has named for a run."""
+    from .forensics.run_scenario import read_scenario
+    from .settings.yaml_text import read_yaml_file
+
+    if given is None:
+        return None
+    if not isinstance(given, Mapping) and (path := Path(given).expanduser()).is_file():
+        from .deployment.config import ServerConfig, blaming
+
+        with blaming(given):
+            if isinstance(values := read_yaml_file(path), dict) and "gateway" in values:
+                return ServerConfig.read(path).scenario(timeline.task)
+    return read_scenario(timeline.folder, given)
 
 
 def _rule_entry(rule: Any) -> str | PlugIn:

@@ -2,22 +2,19 @@
 
 import copy
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedwitness.chaincode.records import Tensor, in_node_order
+from fedwitness.chaincode.records import in_node_order
 from fedwitness.fl_nodes.defenses.pipeline import Outcome, RuleFailed
 from fedwitness.fl_nodes.events import ignore
-from fedwitness.fl_nodes.exchange.store import read_file
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.model_file import digest_of_weights
 from fedwitness.fl_nodes.nodes.evaluation import ServerEvaluator
 from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
 from fedwitness.fl_nodes.strategy import Rules, Strategy
-from fedwitness.fl_nodes.weights import UnusableModel, Weights
 
 from ..errors import BadSetting, InputError, RunFailed
 from ..experiment.experiment import Experiment
@@ -94,7 +91,7 @@ class Reaggregator:
             return Outcome(why_skipped=f"the task needs {task.min_clients} models")
         else:
             strategy = self._strategy_at(one)
-        inputs = strategy.inputs_of(one, self._load, clients)
+        inputs = strategy.inputs_of(one, self._timeline.read_file, clients)
         # Other models may raise other questions of the server's data than the recorded ones.
         return strategy.aggregate(replace(inputs, evaluator=self._evaluator, recorded={}))
 
@@ -104,16 +101,10 @@ class Reaggregator:
             self._strategy, self._replayed = self._fresh_strategy(), 0
         if self._strategy.has_state:
             for earlier in self._timeline.rounds[self._replayed : one.number - 1]:
-                self._strategy.replay(earlier, self._load)
+                self._strategy.replay(earlier, self._timeline.read_file)
                 self._replayed = earlier.number
         (strategy := copy.deepcopy(self._strategy)).broadcast(one.number, one.members)
         return strategy
 
     def _fresh_strategy(self) -> Strategy:
         return Strategy(self._timeline.task, copy.deepcopy(self._experiment.rules))
-
-    def _load(self, sha256: str, maker: str, tensors: Sequence[Tensor] | None) -> Weights:
-        try:
-            return read_file(self._timeline.file(sha256, maker), tensors)
-        except UnusableModel as fault:
-            raise InputError(f"{maker}'s file {sha256[:12]} is unusable: {fault}") from None

@@ -1,32 +1,29 @@
 """`fedwitness.trace`: gathers a run's model, data and rules, and traces the mistakes on some inputs."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
-from fedwitness.fl_nodes.data.samples import DataSet, Samples
+from fedwitness.fl_nodes.data.samples import Samples
+from fedwitness.fl_nodes.learning.engine import UnfitModel
 
 from ..auditing.supplied import Supplied
 from ..errors import BadSetting, InputError
 from ..experiment.data import earlier_defaults
-from ..experiment.learner import TORCH_ENGINE
 from ..runs.folder import PathLike, RunFolder
+from ..runs.models import global_record
 from ..runs.timeline import Timeline
+from ..runs.trace_report import Mistake, TraceReport
 from ..scenarios.schema import Scenario
 from ..settings.groups import PlugIn
 from .inputs.reading import Inputs, read_inputs
 from .inputs.task_format import TaskFormat
+from .network import built_in_entry, start_network
 from .run_data import first_of_each_class, held_out_references, is_built_in, run_data, task_format
 from .run_scenario import stored_scenario
 from .tracing import Trace, require_traceable, trace_mistakes
-from .network import built_in_entry, start_network
-from ..runs.trace_report import Mistake, TraceReport
-from ..runs.models import global_record
-from collections import Counter
-from fedwitness.fl_nodes.learning.engine import UnfitModel
 
 MAX_INPUTS = 10_000
 

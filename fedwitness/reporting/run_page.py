@@ -44,7 +44,11 @@ _WITH_FILE = (records.ModelRecord, records.Masked, records.SumRequest)
 
 
 def write_run_page(
-    timeline: Timeline, audit: AuditReport, out: Path | None = None, export: Path | None = None, trace: TraceReport | None = None
+    timeline: Timeline,
+    audit: AuditReport,
+    out: Path | None = None,
+    export: Path | None = None,
+    trace: TraceReport | None = None,
 ) -> Path:
     """Write a run's report.html. With `export`, also write its plots and tables into that folder."""
     folder, summary = timeline.folder, read_summary(timeline.folder)

@@ -145,7 +145,9 @@ class TraceReport:
             (row.node, row.contribution, f"{row.share:.0%}", row.score, "accused" * row.is_accused)
             for row in self.node_rows[: max(_MOST_NOTEBOOK_ROWS, len(self.accused))]
         ]
-        rounds = [(r.round, r.contribution, f"{r.share:.0%}", r.by_accused) for r in self.largest_rounds(_MOST_NOTEBOOK_ROWS)]
+        rounds = [
+            (r.round, r.contribution, f"{r.share:.0%}", r.by_accused) for r in self.largest_rounds(_MOST_NOTEBOOK_ROWS)
+        ]
         sentences = self.mistakes_in_words, self.reason, self.accounted_in_words, *self.notes, self.caution
         tables = (
             html_table((self.noun, "contribution", "share", "score", ""), nodes, _cut(nodes, self.contributions)),

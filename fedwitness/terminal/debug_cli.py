@@ -89,6 +89,15 @@ def report(
 ) -> None:
     """Audit a run, and write its page."""
     page = fedwitness.report(
-        run, out, export, checkpoint=checkpoint, rules=rules or (), secret=secret, inputs=inputs, reference=reference, model=model, scenario=scenario
+        run,
+        out,
+        export,
+        checkpoint=checkpoint,
+        rules=rules or (),
+        secret=secret,
+        inputs=inputs,
+        reference=reference,
+        model=model,
+        scenario=scenario,
     )
     say(f"Report: {page}")

@@ -27,9 +27,13 @@ Rules = Annotated[
 Secret = Annotated[Path | None, typer.Option("--secret", metavar="FILE", help="The server's noise.secret.")]
 Reference = Annotated[
     Path | None,
-    typer.Option("--reference", metavar="FILE", help="Ordinary labelled inputs for trace. Default: the run's test data."),
+    typer.Option(
+        "--reference", metavar="FILE", help="Ordinary labelled inputs for trace. Default: the run's test data."
+    ),
 ]
-Model = Annotated[str | None, typer.Option("--model", metavar="FILE.py:FUNCTION", help="A model of your own, for trace.")]
+Model = Annotated[
+    str | None, typer.Option("--model", metavar="FILE.py:FUNCTION", help="A model of your own, for trace.")
+]
 Scenario = Annotated[
     Path | None,
     typer.Option("--scenario", metavar="FILE", help="The run's scenario, whose Python files it may then run."),

@@ -39,7 +39,14 @@ def trace(
 ) -> None:
     """Find who taught the model its mistakes on some inputs."""
     found = fedwitness.trace(
-        run, inputs, reference=reference, model=model, scenario=scenario, rules=rules or (), secret=secret, ledger=ledger
+        run,
+        inputs,
+        reference=reference,
+        model=model,
+        scenario=scenario,
+        rules=rules or (),
+        secret=secret,
+        ledger=ledger,
     )
     if as_json:
         print_json(found.as_json())
@@ -47,14 +54,18 @@ def trace(
     print_trace(found)
     if found.accused and not found.groups and (run / "scenario.yaml").is_file():
         options = f" --scenario {shlex.quote(str(scenario))}" * bool(scenario)
-        say(f"To train again without them, start `fedwitness debug {shlex.quote(str(run))}{options}`, and give it ",
-            "`trace FILE`, `remove accused` and `restart`.")
+        say(
+            f"To train again without them, start `fedwitness debug {shlex.quote(str(run))}{options}`, and give it ",
+            "`trace FILE`, `remove accused` and `restart`.",
+        )
 
 
 def print_trace(found: "TraceReport") -> None:
     """Print the mistakes, the contributions of the clients and the rounds, and who is accused."""
     say(found.mistakes_in_words)
-    say("A contribution above 0 raised the margin, which is the wrong answer's lead. A share is a part of all such push.")
+    say(
+        "A contribution above 0 raised the margin, which is the wrong answer's lead. A share is a part of all such push."
+    )
     out.print()
     nodes = found.node_rows[: max(_MOST_ROWS, len(found.accused))]
     print_table(

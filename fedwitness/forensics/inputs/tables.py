@@ -110,9 +110,7 @@ class _Table:
         wanted = dict.fromkeys(map(meaning.column_of, self._features))
         found = {key: name for name in names if (key := meaning.column_of(meaning.number(name))) in wanted}
         if lacking := [column for column in wanted if column not in found]:
-            raise InputError(
-                f"it lacks {counted(len(lacking), 'column')} of the task: {first_few(lacking)}"
-            )
+            raise InputError(f"it lacks {counted(len(lacking), 'column')} of the task: {first_few(lacking)}")
         numbers = [name for name in found.values() if self._place(meaning.number(name)) is not None]
         return numbers, [name for name in found.values() if name not in numbers]
 

@@ -12,8 +12,8 @@ NO_RESTART = (
     "a model and `clients.decline` to leave a client out."
 )
 NO_REPAIR = (
-    "Under secure aggregation, `remove accused` and `evaluate` can try a round without those groups, but the run cannot "
-    "be restarted. Start a new one, with `clients.decline` to leave their members out, and not from this model."
+    "Under secure aggregation, `remove accused` and `evaluate` can try a round without those groups, but the run "
+    "cannot be restarted. Start a new one, with `clients.decline` to leave their members out, and no `start_from`."
 )
 
 

@@ -231,7 +231,7 @@ class Shell(cmd.Cmd):
 
     def do_trace(self, words: list[str]) -> None:
         """trace FILE [--reference FILE]: find who taught the last model its mistakes on these inputs
-        FILE is an .npz with x and the right labels y, or a table. Then `remove accused` and `restart` repair the model."""
+        FILE is an .npz with x and the right labels y, or a table. `remove accused` and `restart` then repair it."""
         reference = _option(words, "--reference")
         if len(words) != 1 or words[0].startswith("--"):
             raise InputError('write trace FILE, or trace FILE --reference FILE. Put a name with spaces in "quotes".')

@@ -25,31 +25,28 @@ class Inquiry:
     #: The audit with every disclosure. It has the witnesses' findings too.
     report: fedwitness.AuditReport
     #: What `trace` accuses, with the clients that each of those stands for: one, or a group's.
-    accused: dict[str, tuple[str, ...]]
+    accused: dict[str, list[str]]
     #: Why a client could not disclose, or the mistakes could not be traced.
     refusals: dict[str, str]
 
 
 def inquire(scenario: Scenario, folder: Path, clean: Path) -> Inquiry:
     """`clean` is the same run with no attack, which shows the class that was hurt."""
-    experiment, refusals, accused = Experiment(resolve(scenario), ignore), {}, {}
+    experiment, refusals = Experiment(resolve(scenario), ignore), {}
     with tempfile.TemporaryDirectory() as scratch:
         files = {client: Path(scratch, client) for client in experiment.scenario.client_ids}
         for client, file in files.items():
             try:
                 fedwitness.disclose(folder, client, file)
-            except fedwitness.FedwitnessError as error:
+            except fedwitness.InputError as error:
                 refusals[client] = str(error)
         disclosures = [file for client, file in files.items() if client not in refusals]
         report = fedwitness.audit(folder, folder / "checkpoint.json", disclosures=disclosures)
-        try:
-            x, y = _mistakes(experiment, folder, clean)
-            np.savez(inputs := Path(scratch, "mistakes.npz"), x=x, y=y)
-            traced = fedwitness.trace(folder, inputs)
-            accused = {one.node_id: one.clients for one in traced.contributors if one.is_accused}
-        except fedwitness.FedwitnessError as error:
-            refusals["trace"] = str(error)
-    return Inquiry(list(files), report, accused, refusals)
+    try:
+        traced = fedwitness.trace(folder, tuple(_mistakes(experiment, folder, clean)), model=scenario.get("model"))
+    except (fedwitness.InputError, fedwitness.DamagedLedger) as error:
+        return Inquiry(list(files), report, {}, refusals | {"trace": str(error)})
+    return Inquiry(list(files), report, {node: traced.groups.get(node, [node]) for node in traced.accused}, refusals)
 
 
 def _mistakes(experiment: Experiment, folder: Path, clean: Path) -> fedwitness.Samples:

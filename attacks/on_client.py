@@ -106,7 +106,7 @@ class AttackedClient(Client):
         held = len(self.trainer.load_data()[0])
         if (claimed := self._attacks.claimed_samples(held)) != held:
             try:
-                return self.view.join(self.node.gateway, claimed, self.node.address)
+                return self.join_with(claimed)
             except Refusal:
                 pass  # It then joins with its true count.
         return super().join()

@@ -59,6 +59,7 @@ from .task_parts import (
 )
 from .transactions.admission import Admission
 from .transactions.base import Record
+from .transactions.commitment import Commitment
 from .transactions.decline import Decline
 from .transactions.finish import Finish, has_reached
 from .transactions.global_model import GlobalModel, results_digest
@@ -85,7 +86,7 @@ from .transactions.phase_records import (
     WithdrawReason,
 )
 from .transactions.removal import Removal
-from .transactions.round_record import ModelRecord, inputs_digest
+from .transactions.round_record import ModelRecord, Provenance, inputs_digest
 from .transactions.task import Task
 
 __all__ = [
@@ -105,6 +106,7 @@ __all__ = [
     "Admission",
     "ClientCount",
     "CohortRule",
+    "Commitment",
     "Confirm",
     "Decline",
     "DeclineReason",
@@ -138,6 +140,7 @@ __all__ = [
     "Payloads",
     "Phase",
     "PrivateAddress",
+    "Provenance",
     "PublicKey",
     "Record",
     "RecoverRequest",

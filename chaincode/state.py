@@ -49,6 +49,8 @@ class TaskState:
     leaving/NODE          a removal that waits for the next round
     removed/NODE          a removal in force
     join/NODE             the signed join
+    commitment/NODE/SHA   the first round and the sample count of a later commitment
+    committed/NODE/R      set if one counts from round R
     round/R               the digest of the global model that opened round R
     seat/R/NODE           set for each client in the cohort of round R
     record/R/NODE         a signed model record, key or decline
@@ -125,6 +127,10 @@ class TaskState:
             raise Refusal("not-joined", f"{node_id} has not called nodeJoin")
         fields: dict[str, Any] = join["fields"]
         return fields
+
+    def require_allowed_samples(self, node_id: str, num_samples: int) -> None:
+        if num_samples > (most := self.rules["max_samples"]):
+            raise Refusal("too-many-samples", f"{node_id} claims {num_samples} samples; the task allows {most}")
 
     def require_secure(self) -> dict[str, Any]:
         """Require that the task has secure aggregation, and return its terms."""

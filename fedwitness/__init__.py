@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .chaincode.records import Tensor
     from .debugger.session import Debugger, debug
     from .debugger.stops import Stop
+    from .disclosure.disclose import Disclosure, disclose
     from .errors import DamagedLedger, FedwitnessError, InputError, RunFailed
     from .evidence_folder.writing import Evidence, evidence
     from .fl_nodes.algorithms.base import Algorithm, BroadcastContext, ClientContext, ServerContext
@@ -66,6 +67,7 @@ _MODULES = {
     ".chaincode.records": ("Tensor",),
     ".debugger.session": ("Debugger", "debug"),
     ".debugger.stops": ("Stop",),
+    ".disclosure.disclose": ("Disclosure", "disclose"),
     ".errors": ("DamagedLedger", "FedwitnessError", "InputError", "RunFailed"),
     ".evidence_folder.writing": ("Evidence", "evidence"),
     ".fl_nodes.algorithms.base": ("Algorithm", "BroadcastContext", "ClientContext", "ServerContext"),
@@ -110,6 +112,7 @@ __all__ = [
     "Debugger",
     "Defense",
     "Delay",
+    "Disclosure",
     "Drop",
     "Evidence",
     "FedwitnessError",
@@ -150,6 +153,7 @@ __all__ = [
     "catalogue",
     "debug",
     "demo",
+    "disclose",
     "evidence",
     "ledger",
     "load_model",

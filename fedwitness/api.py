@@ -4,7 +4,7 @@ Each imports what it needs when it is called, so that an audit does not load the
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +71,9 @@ def audit(
     task: str | None = None,
     rules: Sequence[Any] = (),
     secret: PathLike | None = None,
+    disclosures: PathLike | Sequence[PathLike] = (),
+    rounds: Collection[int] = (),
+    model: Any = None,
     see: "Callable[[Entry], None]" = lambda entry: None,
 ) -> "AuditReport":
     """Audit a run folder or an evidence folder.
@@ -83,14 +86,22 @@ def audit(
     that `run` was given, or as those objects' files in the run's private/objects. `secret` is the file from which the
     server drew its privacy noise. `see` is called with each transaction that counts.
 
+    `disclosures` are files that `disclose` wrote. Their clients are trained again, in all rounds or in `rounds`. A
+    `model` of your own runs only if it is given, in the same way as a rule.
+
     Bad input raises `InputError`. Any other failure of the audit itself is entered as unchecked.
     """
     from .auditing.audit import audit
 
-    entries = list(map(_rule_entry, rules))
-    return audit(
-        run, checkpoint, anchor=anchor, rpc=rpc, network=network, task=task, rules=entries, secret=secret, see=see
-    )
+    entries, inquiry = list(map(_rule_entry, [*rules, *([] if model is None else [model])])), None
+    if files := [disclosures] if isinstance(disclosures, str | os.PathLike) else list(disclosures):
+        from .disclosure.inquiry import Inquiry
+
+        inquiry = Inquiry([Path(file).expanduser() for file in files], rounds)
+    elif rounds or model is not None:
+        raise InputError("--round and --model say how to replay a client, so they need --disclosure")
+    where: dict[str, Any] = {"anchor": anchor, "rpc": rpc, "network": network, "task": task}
+    return audit(run, checkpoint, **where, rules=entries, secret=secret, see=see, inquiry=inquiry)
 
 
 def trace(

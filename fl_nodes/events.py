@@ -46,6 +46,15 @@ class DataRead(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CommittedAnew(Event):
+    """A client's samples, code or platform have changed. Its new commitment counts from round `round_id`."""
+
+    kind = "nodeCommit"
+    node_id: str
+    round_id: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class TaskCreated(Event):
     """The server is about to put the task on the ledger."""
 

@@ -6,7 +6,7 @@ so that a channel with an older chaincode is noticed before a run starts.
 
 from typing import Any
 
-from . import admission, decline, finish, global_model, join, local_model, mask_key, phases, removal, task
+from . import admission, commitment, decline, finish, global_model, join, local_model, mask_key, phases, removal, task
 from .base import RecordType
 
 RECORD_TYPES: tuple[RecordType[Any], ...] = (
@@ -14,6 +14,7 @@ RECORD_TYPES: tuple[RecordType[Any], ...] = (
     admission.AdmissionType(),
     removal.RemovalType(),
     join.JoinType(),
+    commitment.CommitmentType(),
     global_model.GlobalModelType(),
     local_model.LocalModelType(),
     mask_key.MaskKeyType(),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..fields import Digest, SampleCount, Strict, Text, digest_of
+from ..fields import Digest, SampleCount, Strict, Text, digest_of, optional
 from ..refusal import Refusal, parse
 from ..state import Parts, TaskState
 from .base import Record, RecordType, Transaction
@@ -14,6 +14,8 @@ class Join(Record):
     task_tx_id: Digest
     num_samples: SampleCount
     address_sha256: Digest
+    #: A client's hiding commitment to its samples, seed, code and platform.
+    commitment_sha256: Digest | None = optional()
 
 
 class PrivateAddress(Strict):
@@ -41,9 +43,5 @@ class JoinType(RecordType[Join]):
             raise Refusal("wrong-base", f"{record.node_id} agreed to another version of this task")
         if task.get("join", record.node_id) is not None:
             raise Refusal("conflict", f"{record.node_id} has joined already, with other values")
-        if record.num_samples > task.rules["max_samples"]:
-            raise Refusal(
-                "too-many-samples",
-                f"{record.node_id} claims {record.num_samples} samples; the task allows {task.rules['max_samples']}",
-            )
+        task.require_allowed_samples(record.node_id, record.num_samples)
         task.put("join", record.node_id, value=transaction.envelope)

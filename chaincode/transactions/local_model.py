@@ -8,6 +8,7 @@ from ..state import Parts, TaskState
 from .base import RecordType, Transaction
 from .round_record import (
     ModelRecord,
+    Provenance,
     answer_keys,
     require_joined_with,
     require_may_answer,
@@ -24,6 +25,7 @@ class LocalModel(ModelRecord):
     #: Where the objective's own metric is not accuracy: its value on the client's test samples, before and after.
     base_score: Number | None = optional()
     test_score: Number | None = optional()
+    provenance: Provenance | None = optional()
 
 
 class LocalModelType(RecordType[LocalModel]):
@@ -46,5 +48,5 @@ class LocalModelType(RecordType[LocalModel]):
         opened = require_may_answer(task, record.round_id, record.node_id)
         if record.base_sha256 != opened["sha256"]:
             raise Refusal("wrong-base", f"the base is not the global model of round {record.round_id}")
-        require_joined_with(task, record.node_id, record.num_samples)
+        require_joined_with(task, record.node_id, record.num_samples, record.round_id, record.provenance)
         store_in_round(task, record.round_id, transaction)

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import Field
 
-from ..fields import Digest, Parameters, PublicKey, RoundId, SampleCount
+from ..fields import Digest, Parameters, PublicKey, RoundId, SampleCount, optional
 from ..refusal import Refusal
 from ..state import Parts, TaskState
 from .base import Record, RecordType, Transaction
-from .round_record import answer_keys, require_joined_with, require_may_answer, store_in_round
+from .round_record import Provenance, answer_keys, require_joined_with, require_may_answer, store_in_round
 
 Figure = Literal["training_accuracy", "test_accuracy", "training_loss"]
 
@@ -28,6 +28,7 @@ class MaskKey(Record):
     hyperparameters: Parameters
     #: The figures that it has. One is summed only if every client of the roster has it.
     figures: Annotated[list[Figure], Field(max_length=3)]
+    provenance: Provenance | None = optional()
 
 
 class MaskKeyType(RecordType[MaskKey]):
@@ -48,7 +49,7 @@ class MaskKeyType(RecordType[MaskKey]):
         opened = require_may_answer(task, record.round_id, record.node_id)
         if (record.task_tx_id, record.global_tx_id) != (task.rules["tx_id"], opened["tx_id"]):
             raise Refusal("wrong-base", f"it answers another task or record than that of round {record.round_id}")
-        require_joined_with(task, record.node_id, record.num_samples)
+        require_joined_with(task, record.node_id, record.num_samples, record.round_id, record.provenance)
         store_in_round(task, record.round_id, transaction)
 
 

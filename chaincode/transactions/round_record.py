@@ -13,6 +13,7 @@ from ..fields import (
     Number,
     Parameters,
     RoundId,
+    Strict,
     Text,
     Whole,
     digest_of,
@@ -40,6 +41,17 @@ class ModelRecord(Record):
     base_sha256: Digest | None
     #: What the algorithm sends beside the model.
     payload: FileRef | None = optional()
+
+
+class Provenance(Strict):
+    """All that a client's training started from. It signs this, so that nobody can have it replayed on other terms."""
+
+    commitment_sha256: Digest
+    global_tx_id: Digest
+    #: If it carries state from round to round: a digest of the earlier trainings that made this state.
+    history_sha256: Digest | None = optional()
+    #: For a silo that adds noise: how often it had trained on this global record before, each time with other noise.
+    repeats: Annotated[int, Field(ge=0, le=1000)] | None = optional()
 
 
 def require_named_by_digest(record: ModelRecord) -> None:
@@ -79,9 +91,14 @@ def require_open(task: TaskState, round_id: int) -> None:
         raise Refusal("closed-round", f"round {round_id} has closed")
 
 
-def require_joined_with(task: TaskState, node_id: str, num_samples: int) -> None:
-    """Require that the client has joined, with no fewer samples than it now claims."""
-    if num_samples > (joined_with := task.require_joined(node_id)["num_samples"]):
+def require_joined_with(
+    task: TaskState, node_id: str, num_samples: int, round_id: int, provenance: Provenance | None
+) -> None:
+    """Require that the client has joined, or committed anew in time, with no fewer samples than it now claims."""
+    if num_samples <= (joined_with := task.require_joined(node_id)["num_samples"]):
+        return
+    later = provenance and task.get("commitment", node_id, provenance.commitment_sha256)
+    if not (later and later["from_round"] <= round_id and num_samples <= later["num_samples"]):
         raise Refusal("too-many-samples", f"{node_id} claims {num_samples} samples but joined with {joined_with}")
 
 

@@ -71,6 +71,8 @@ class Task(Record):
     #: For each rule that runs models on data of the server's own, by its label, the digest of those samples.
     server_data_sha256: Annotated[dict[Text, Digest], Field(max_length=64)] = optional({})
     secure: SecureAggregation | None = optional()
+    #: Whether its clients commit to what they train from, so that they can be replayed.
+    commitments: bool = optional(False)
 
     @property
     def targets(self) -> Targets:

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
@@ -18,6 +18,7 @@ from ..runs.folder import PathLike, RunFolder
 from ..runs.stored_ledger import verified_blocks
 from ..settings.groups import PlugIn
 from .anchoring import CheckpointComparison, read_anchors, read_checkpoint
+from .checks.base import Check
 from .files import ModelFiles
 from .findings import AuditReport, Location
 from .left_out import merge_left_out
@@ -32,6 +33,16 @@ CODES = ("after-damage", "audit-failed", "no-task", "live-channel", "left-out")
 _SPARE_BYTES = 256 * 2**20
 
 
+class Inquiry(Protocol):
+    """What disclosures add to an audit. It trains models, which the audit itself never does."""
+
+    def check(self) -> Check:
+        """Return a new check, for one task."""
+
+    def conclude(self, report: AuditReport) -> None:
+        """Say who is cleared, once the whole history has been read."""
+
+
 def audit(
     run: PathLike | None = None,
     checkpoint: PathLike | None = None,
@@ -43,6 +54,7 @@ def audit(
     rules: Sequence[str | PlugIn] = (),
     secret: PathLike | None = None,
     see: Callable[[Entry], None] = lambda entry: None,
+    inquiry: Inquiry | None = None,
 ) -> AuditReport:
     """Audit a run folder or an evidence folder.
 
@@ -57,6 +69,7 @@ def audit(
     Bad input raises `InputError`. Any other failure of the audit itself is entered as unchecked.
     """
     folder, report = folder_to_audit(run, network), AuditReport()
+    further = [inquiry.check] if inquiry else []
     channel = None if network is None else Path(network).expanduser()
     try:
         manifest = Manifest.of(folder)
@@ -67,8 +80,10 @@ def audit(
         blocks = compared_blocks(source.read(), comparisons, report, is_live=channel is not None)
         with closing(ModelFiles(folder, report)) as files:
             try:
-                tasks = Tasks(files, supplied, report, lambda: replay(source.read(), source.scope))
+                tasks = Tasks(files, supplied, report, lambda: replay(source.read(), source.scope), further)
                 _audit_tasks(replay(blocks, source.scope), source.scope, tasks, see, report)
+                if inquiry:
+                    inquiry.conclude(report)
             except BrokenChain as damage:
                 _report_damage(damage, report)
             files.check_the_rest()

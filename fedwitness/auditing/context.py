@@ -13,6 +13,7 @@ from fedwitness.fl_nodes.weights import UnusableModel, Weights
 from .files import Copy, ModelFiles
 from .findings import AuditReport, Finding
 from .replays import CannotReplay, Replays
+from .supplied import Supplied
 
 
 @dataclass
@@ -23,6 +24,8 @@ class AuditContext:
     files: ModelFiles
     replays: Replays
     report: AuditReport
+    #: The code that the auditor named.
+    supplied: Supplied
     #: The task's clients at its latest global record, in node order.
     members: tuple[str, ...] = ()
     #: Whether these records were audited before, and are read again only to set up the audit of a repair.

@@ -61,6 +61,8 @@ class AuditReport:
     notes: list[Finding] = field(default_factory=list)
     #: (task, round) -> client -> why, wherever localisation accused one. Each such client is suspected.
     accused: dict[tuple[str, int], dict[str, str]] = field(default_factory=dict)
+    #: The clients whose disclosures reproduce all that they signed, in the rounds that were asked for.
+    cleared: list[str] = field(default_factory=list)
     #: The task that `add` gives to new findings.
     current_task: str | None = None
 
@@ -88,6 +90,7 @@ class AuditReport:
             "anchored_through": self.anchored_through,
             "findings": shown(self.findings),
             "unchecked": shown(self.unchecked),
+            "cleared": self.cleared,
         } | ({"notes": shown(self.notes)} if self.notes else {})
 
     def _repr_html_(self) -> str:

@@ -48,6 +48,12 @@ class Supplied:
         except BadSetting as error:
             raise NotSupplied(f"the {kind.noun} {rule.name!r} cannot be built as declared ({error})") from None
 
+    def with_files(self, kind: Kind, rule: records.Rule, task: records.Task) -> LocalRule:
+        """Match declared code with the auditor's files, also if it is built in, as a model that reads a file is."""
+        if rule.name in kind.built_in:
+            return local_rule(kind, rule, PlugIn(name=rule.name), task.rules_version)
+        return self._local(kind, rule, task)
+
     def doubt(self, kind: Kind, rule: records.Rule, task: records.Task) -> str | None:
         """Return why a result that differs would prove nothing, if the rule may read a file that is not pinned."""
         if files := self._local(kind, rule, task).unpinned:

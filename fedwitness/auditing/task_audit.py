@@ -1,6 +1,6 @@
 """Folds one task's records into rounds, and calls the registered checks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +18,10 @@ class TaskAudit:
 
     codes = ("uncovered-record",)
 
-    def __init__(self, context: AuditContext) -> None:
+    def __init__(self, context: AuditContext, further: Sequence[Callable[[], Check]] = ()) -> None:
         self.context = context
         self._fold = RoundFold(context.task)
-        self._checks = [check() for check in registry.CHECKS]
+        self._checks = [check() for check in (*registry.CHECKS, *further)]
         self._covered = {*registry.COVERED_BY_CONTRACT, *(kind for check in self._checks for kind in check.covers)}
 
     def add(self, signed: Signed[Any]) -> None:

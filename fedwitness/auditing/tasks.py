@@ -1,10 +1,11 @@
 """Passes each record of a ledger to the audit of its task."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from fedwitness.chaincode import records
 
 from ..runs.entries import Entry
+from .checks.base import Check
 from .context import AuditContext
 from .files import ModelFiles
 from .findings import AuditReport, Location
@@ -17,13 +18,20 @@ class Tasks:
     """The audits of a ledger's tasks.
 
     `read_again` yields the entries from the start. A repair needs that, since no audit holds a round that has closed.
+    `further` make the checks that this audit has beside the registered ones.
     """
 
     codes = ("parent",)
 
     def __init__(
-        self, files: ModelFiles, supplied: Supplied, report: AuditReport, read_again: Callable[[], Iterator[Entry]]
+        self,
+        files: ModelFiles,
+        supplied: Supplied,
+        report: AuditReport,
+        read_again: Callable[[], Iterator[Entry]],
+        further: Sequence[Callable[[], Check]] = (),
     ) -> None:
+        self._further = further
         self._files = files
         self._supplied = supplied
         self._report = report
@@ -48,7 +56,7 @@ class Tasks:
 
     def _begin(self, task: records.Task, at: Location) -> None:
         if not (parent := task.repairs):
-            audit = TaskAudit(AuditContext(task, self._files, Replays(task, self._supplied), self._report))
+            audit = self._new_audit(task, self._report)
         elif parent.task_id in self._audits:
             audit = self._audit_of_repair(task)
         else:
@@ -58,15 +66,18 @@ class Tasks:
         self._audits[task.task_id] = audit
         self._report.tasks.append(task.task_id)
 
+    def _new_audit(self, task: records.Task, report: AuditReport, *, is_rereading: bool = False) -> TaskAudit:
+        replays = Replays(task, self._supplied)
+        context = AuditContext(task, self._files, replays, report, self._supplied, is_rereading=is_rereading)
+        return TaskAudit(context, self._further)
+
     def _audit_of_repair(self, repair: records.Task) -> TaskAudit:
         """Read the repair's ancestors again, each up to its repaired round, and discard what is found there."""
         line = [repair]  # From the repair back to the first task.
         while parent := line[-1].repairs:
             line.append(self._audits[parent.task_id].context.task)
         first, discarded = line.pop(), AuditReport()
-        audit = TaskAudit(
-            AuditContext(first, self._files, Replays(first, self._supplied), discarded, is_rereading=True)
-        )
+        audit = self._new_audit(first, discarded, is_rereading=True)
         for entry in self._read_again():
             record, child = entry.transaction.record, line[-1]
             if entry.refusal or entry.invalid or record.task_id != audit.context.task.task_id:

@@ -4,13 +4,14 @@ import inspect
 import secrets
 import shutil
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from fedwitness.attacks.model_access import TaskModel
 from fedwitness.chaincode import records
 from fedwitness.chaincode.refusal import Refusal
-from fedwitness.fl_nodes.data.samples import DataSet, Samples
+from fedwitness.fl_nodes.data.samples import DataSet
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
 from fedwitness.fl_nodes.defenses.budget import PrivacyBudget
 from fedwitness.fl_nodes.events import ignore
@@ -28,8 +29,8 @@ from fedwitness.ledger_gateway.identity import Signer
 from fedwitness.network.consortium import SERVER
 
 from ..errors import BadSetting, RunFailed
-from ..experiment.data import load_data, share_data
-from ..experiment.encoding import as_the_task_reads_it
+from ..experiment.commitments import Committer
+from ..experiment.data import load_data
 from ..experiment.learner import Learner
 from ..experiment.nodes import ClientSetup, build_client
 from ..experiment.training import objective_of
@@ -46,6 +47,7 @@ from .connections import connect_to_gateway, exchange_of
 from .enrolment import Admission
 from .floor import floor_error, mismatch_on_ledger
 from .logging import describe_members, describe_protection, log_event
+from .own_data import Reading
 from .runtime import DeployedClient
 from .status import Status, own_listener
 
@@ -87,8 +89,10 @@ def serve_client(config: ClientConfig, status: Status) -> None:
             status.log("warning: no round changed the model, so the final model is the one that the task started from")
     except Refusal as refusal:
         if refusal.reason == "conflict":
-            problem = "its address and its number of samples cannot change once it has joined. Undo that"
-            raise BadSetting("", f"{problem}, or ask to be admitted under a new name.") from None
+            fixed = "its address" if view.task.commitments else "its address and its number of samples"
+            raise BadSetting(
+                "", f"{fixed} cannot change once it has joined. Undo that, or ask to be admitted under a new name."
+            ) from None
         if refusal.reason == "too-many-samples":
             raise BadSetting("data", f"{refusal}. Set data.samples_per_client.") from None
         if refusal.reason not in ("not-a-member", "finished"):
@@ -173,15 +177,12 @@ def _client(
 ) -> tuple[Client, Learner]:
     home, name = config.home, config.name
     task, number = view.task, config.share.number if config.share else 0
-    scenario, algorithm, defenses = agree_with_task(scenario, task, defenses)
-    share = share_data(scenario, data)[number] if config.share or scenario.data.samples_per_client else None
-    data = as_the_task_reads_it(data, task.model)
+    reading = Reading(model=task.model, share=number if config.share or scenario.data.samples_per_client else None)
+    as_given, (scenario, algorithm, defenses) = scenario, agree_with_task(scenario, task, defenses)
+    data, samples = reading.samples(scenario, data)
     _log_notes(data, status)
     learner = Learner(scenario, data, will_fork=False)
     require_task_model(learner, task.model, status.log)
-    samples: tuple[Samples, Samples] = (
-        (data.train[share.train], data.test[share.test]) if share else (data.train, data.test)
-    )
     emit = partial(log_event, status=status, metric=task.metric)
     remove_scratch_files(home.nodes, name)
     store = ModelStore(home.nodes, name, retention_of(task, home.nodes, [name]))
@@ -194,6 +195,9 @@ def _client(
     model = TaskModel(lambda: engine, data, task.model.tensors)
     budget = PrivacyBudget(config.own_state / "privacy-budget.json", defenses, task.rounds, len(samples[0]), status.log)
     setup = ClientSetup(scenario, view, model, algorithm, defenses, state, secret=secrets.token_hex(32), budget=budget)
+    if task.commitments:
+        reading.write(as_given, config.own_state)
+        setup = replace(setup, committer=Committer(scenario, view, engine, data, defenses, home.openings))
     node = Node(gateway, exchange, config.address, store, emit, DeployedClient(config.peers))
     return build_client(setup, node, lambda: samples), learner
 

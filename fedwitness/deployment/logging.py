@@ -63,6 +63,8 @@ def log_event(event: Event, status: Status, metric: str) -> None:
 def _message(event: Event) -> str | None:
     """Describe an event of a round in words, if it is worth a line."""
     match event:
+        case events.CommittedAnew():
+            return "its samples, code or platform have changed, so it has committed anew, from this round on"
         case events.Resumed():
             return "it goes on from the ledger"
         case events.LocalModelPublished():

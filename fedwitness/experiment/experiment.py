@@ -136,6 +136,7 @@ class Experiment:
             start_from=self.learner.start_from,
             server_data_sha256={label: _digest(samples) for label, samples in self.rule_samples.items()},
             secure=secure,
+            commitments=True,
         )
 
     def defenses_with(self, step: str) -> list[Defense]:

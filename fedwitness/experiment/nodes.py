@@ -35,6 +35,7 @@ from fedwitness.fl_nodes.randomness import generator
 from fedwitness.fl_nodes.strategy import Strategy
 
 from ..scenarios.schema import Scenario, cores
+from .commitments import Committer
 from .experiment import Experiment
 from .training import hyperparameters_of
 
@@ -103,6 +104,15 @@ class ClientSetup:
     secret: str | None = None
     #: What keeps a silo within its target ε.
     budget: PrivacyBudget | None = None
+    committer: Committer | None = None
+
+
+def committer_of(experiment: Experiment, view: TaskView, model: TaskModel, folder: Path) -> Committer | None:
+    """Return what makes a simulation's commitments, unless its task has none."""
+    if not view.task.commitments:
+        return None
+    scenario, defenses = experiment.scenario, experiment.rules.defenses
+    return Committer(scenario, view, model.engine(), experiment.data, defenses, folder, experiment.noise_seed)
 
 
 def build_client(
@@ -112,7 +122,9 @@ def build_client(
     node_id, task = node.node_id, setup.view.task
     defenses = copy.deepcopy([defense for defense in setup.defenses if has_step(defense, "on_client")])
     algorithm, seed = copy.deepcopy(setup.algorithm), setup.scenario.seed
-    training = node_id, task, setup.model.engine(), load_data, seed, algorithm, defenses, setup.secret, setup.budget
+    made = setup.committer and setup.committer.commit(node.gateway.signer, load_data)
+    own = (made.noise, setup.budget, made.sha256) if made else (setup.secret, setup.budget, None)
+    training = node_id, task, setup.model.engine(), load_data, seed, algorithm, defenses, *own
     serving = [defense for defense in setup.defenses if has_step(defense, "on_peer_request")]
     rest = partial(_objection, setup, node_id), serving, setup.state
     campaigns = [campaign for campaign in setup.campaigns if node_id in campaign.targets]

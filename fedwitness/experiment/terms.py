@@ -19,6 +19,7 @@ def changed_terms(stored: Task, today: Task, weighting: str, fits: bool) -> list
     def comparable(task: Task) -> dict[str, Any]:
         terms = task.terms
         terms.pop("rules_version", None)
+        terms.pop("commitments", None)
         if (stored.rules_version, stored.weighting, weighting) == (1, "samples", "auto"):
             del terms["weighting"]  # That was the default then, under every rule.
         for name in "tensors", "frozen", "tied":  # `fits` compares these, and the limit on size follows from them.

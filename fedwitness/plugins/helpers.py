@@ -27,6 +27,13 @@ def helper_files(name: str) -> list[Path]:
     return sorted(found - {file})
 
 
+def imported_packages(name: str) -> set[str]:
+    """Return the top-level names that the plug-in's file and its helpers import."""
+    reference = split_file_reference(name)
+    files = [Path(reference[0]), *helper_files(name)] if reference else []
+    return {module.partition(".")[0] for file in files for dots, module in _imports_in(file.read_bytes()) if not dots}
+
+
 def _imported_by(file: Path, folder: Folder) -> Iterator[Path]:
     for level, module in _imports_in(file.read_bytes()):
         parts = tuple(module.split("."))

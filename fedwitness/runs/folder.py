@@ -91,6 +91,11 @@ class RunFolder:
         return self.private / "memory"
 
     @property
+    def openings(self) -> Path:
+        """The folder of the files that open the clients' commitments."""
+        return self.private / "commitments"
+
+    @property
     def ledger(self) -> Path:
         return self.path / "ledger"
 

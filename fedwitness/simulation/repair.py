@@ -73,6 +73,8 @@ def fill_folder(repair: Repair, folder: RunFolder) -> None:
         _link(path, folder.memory / path.relative_to(source.memory))
     for path in source.nodes.glob("*/models/*.safetensors"):
         _link(path, folder.nodes / path.relative_to(source.nodes))
+    for path in source.openings.glob("*.json"):
+        _link(path, folder.openings / path.name)
     if tasks_in_scope(source) is None:  # A channel is exported anew.
         copy_ledger(source.ledger, folder.ledger)
 

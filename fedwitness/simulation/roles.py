@@ -30,7 +30,7 @@ from fedwitness.network.consortium import SERVER
 
 from ..experiment.client_data import data_loader
 from ..experiment.experiment import Experiment
-from ..experiment.nodes import ClientSetup, build_client, build_server, task_model
+from ..experiment.nodes import ClientSetup, build_client, build_server, committer_of, task_model
 from ..runs.events import StepHung
 from ..runs.folder import RunFolder
 from ..runs.journal import read_events
@@ -214,6 +214,7 @@ class Roles:
         model, retention = task_model(experiment, view.task, nodes), retention_of(view.task, nodes, node_ids)
         with self.watchdog.watch(Step("building the model", 0, node_ids[0])):
             model.engine()
+            committer = committer_of(experiment, view, model, self._folder.openings)
         rules, campaigns = experiment.rules, experiment.campaigns_with(CLIENT_HOOKS)
         setup = ClientSetup(
             self._scenario,
@@ -225,6 +226,7 @@ class Roles:
             campaigns,
             self._collusion,
             experiment.noise_seed,
+            committer=committer,
         )
         runtime = SupervisedClients(self._supervisor, self._emit, shares_reads=not self._can_tell_readers_apart())
 

@@ -17,7 +17,7 @@ import fedwitness
 
 from .. import api
 from ..errors import FedwitnessError, InputError
-from . import debug_cli, network_cli, reports, serve_cli, trace_cli
+from . import debug_cli, disclose_cli, network_cli, reports, serve_cli, trace_cli
 from .audit_process import INCOMPLETE, ProofFound
 from .options import Checkpoint, Json, Out, Ray, Round, Rpc, Rules, Run, Secret, Settings
 from .output import INTERRUPTED, counted, err, out, print_json, say, text
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(network_cli.app, name="network")
 app.add_typer(debug_cli.app)
+app.add_typer(disclose_cli.app)
 app.add_typer(trace_cli.app)
 app.add_typer(serve_cli.app)
 app.add_typer(serve_cli.silo, name="silo")
@@ -162,11 +163,31 @@ def audit(
     task: Annotated[str | None, typer.Option(metavar="ID", help="With --network: only this task.")] = None,
     rules: Rules = None,
     secret: Secret = None,
+    disclosures: Annotated[
+        list[Path] | None,
+        typer.Option("--disclosure", metavar="FILE", help="Also train again the client that wrote this file."),
+    ] = None,
+    rounds: Annotated[
+        list[int] | None, typer.Option("--round", metavar="N", min=1, help="Replay only this round. Repeat for more.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="FILE.py:FUNCTION", help="A model of your own that a replay may run.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check a run's history. Exits 0 if valid, 1 if invalid, 3 if incomplete."""
     report = api.audit(
-        run, checkpoint, anchor=anchor, rpc=rpc, network=network, task=task, rules=rules or (), secret=secret
+        run,
+        checkpoint,
+        anchor=anchor,
+        rpc=rpc,
+        network=network,
+        task=task,
+        rules=rules or (),
+        secret=secret,
+        disclosures=disclosures or (),
+        rounds=rounds or (),
+        model=model,
     )
     try:
         if as_json:

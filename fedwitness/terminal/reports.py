@@ -42,6 +42,8 @@ def print_audit(report: AuditReport) -> None:
     tally = [counted(proofs, "proof"), counted(len(report.findings) - proofs, "suspicion")]
     tally += [f"{len(report.unchecked)} unchecked"] if report.unchecked else []
     say(text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}"), f" ({', '.join(tally)})")
+    if report.cleared:
+        say(text("Cleared: ", "bold green"), ", ".join(report.cleared))
     checked = (counted(report.checked[f"{noun}s"], noun) for noun in ("block", "transaction", "model file", "round"))
     say(f"Checked{' ' if report.tasks else ''}{', '.join(report.tasks[:5])}: {', '.join(checked)}.")
     if report.anchored_through is not None:

@@ -1,5 +1,6 @@
 """Keeps a silo within the target ε of its own config, whatever its server asks for."""
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -52,6 +53,18 @@ class PrivacyBudget:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self._file)
+
+    def count_repeats(self, global_tx_id: str) -> int:
+        """Note that a training on this global record begins. Returns how many began before, across restarts."""
+        (folder := self._file.with_name("trainings")).mkdir(exist_ok=True)
+        repeats = next(n for n in itertools.count() if not (folder / f"{global_tx_id}.{n}").exists())
+        (folder / f"{global_tx_id}.{repeats}").touch(exist_ok=False)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+        return repeats
 
     def _plan(self, record: GlobalModel) -> dict[str, Any] | None:
         if (mechanism := self._mechanism) is None:

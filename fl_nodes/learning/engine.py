@@ -227,6 +227,9 @@ class Engine(Protocol):
         It uses up to `threads` threads, and only where the score cannot depend on their number.
         """
 
+    def arithmetic(self) -> dict[str, str]:
+        """Name what the last bits of its results depend on, beside the CPU: its library, and its own choices."""
+
     def module(self) -> Any:
         """Return a private copy of the library's model, with the current weights."""
 

@@ -1,6 +1,8 @@
 """Trains and scores a Keras model. Needs the extra `keras`."""
 
 import math
+import os
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -110,6 +112,14 @@ class KerasEngine:
                 totals += self._objective.count(targets[batch]) * np.array(figures, np.float64)
         accuracy, mean_loss = (totals[:2] / totals[2]).tolist()
         return Score(min(accuracy, 1.0) if "accuracy" in logs else None, mean_loss)
+
+    def arithmetic(self) -> dict[str, str]:
+        backend = keras.backend.backend()
+        return {
+            "keras": f"{keras.__version__} on {backend} {sys.modules[backend].__version__}",
+            "output format": repr((self._training_format, self._evaluation_format)),
+            **{name: os.environ.get(name, "") for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")},
+        }
 
     def module(self) -> Any:
         with blaming_the_model("to be copied"):

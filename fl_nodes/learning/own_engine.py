@@ -117,6 +117,9 @@ class OwnEngine:
             raise UnfitModel(f"evaluate must return (loss, accuracy from 0 to 1), not {result!r:.80}")
         return Score(accuracy=float(result[1]), loss=float(result[0]))
 
+    def arithmetic(self) -> dict[str, str]:
+        return {}
+
     def module(self) -> Any:
         learner, weights = self._learner, self.get_parameters()
         self.set_parameters(weights)

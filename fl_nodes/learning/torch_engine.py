@@ -192,6 +192,15 @@ class TorchEngine:
     def _targets(self, samples: Samples) -> torch.Tensor:
         return torch.from_numpy(self._objective.encode(samples.y, self._data)).to(self._device)
 
+    def arithmetic(self) -> dict[str, str]:
+        is_gpu = self._device == "cuda"
+        return {
+            "torch": str(torch.__version__),
+            "device": torch.cuda.get_device_name() if is_gpu else torch.backends.cpu.get_cpu_capability(),
+            "output format": repr((self._training_format, self._evaluation_format)),
+            "scoring batch": str(self._evaluation_batch),
+        }
+
     def module(self) -> torch.nn.Module:
         with blaming_the_model("to be copied"):
             return self.state.copy()

@@ -18,6 +18,7 @@ from ..algorithms.secure.encoding import Contribution, Layout
 from ..defenses.base import Defense
 from ..events import (
     ClientDeclined,
+    CommittedAnew,
     CostMeasured,
     GatewayLost,
     KeyPublished,
@@ -81,7 +82,13 @@ class Client:
         return self.node.store.path(sha256)
 
     def join(self) -> None:
-        self.view.join(self.node.gateway, len(self.trainer.load_data()[0]), self.node.address)
+        self.join_with(len(self.trainer.load_data()[0]))
+
+    def join_with(self, num_samples: int) -> None:
+        """Join, or after a restart commit anew if what it trains from has changed."""
+        node = self.node
+        if round_id := self.view.join(node.gateway, num_samples, node.address, self.trainer.commitment):
+            node.emit(CommittedAnew(node_id=node.node_id, round_id=round_id))
 
     def prepare(
         self, round_id: int, is_open: Callable[[], bool], read: Signed[records.GlobalModel] | None = None
@@ -130,6 +137,7 @@ class Client:
             **draft.figures,
             **store.stage(model).fields,
             "base_sha256": global_record.sha256,
+            **self._provenance(draft),
         } | ({"payload": store.stage(payload).ref.model_dump()} if payload else {})
 
     def offer(self, draft: Draft) -> Masking | None:
@@ -178,7 +186,12 @@ class Client:
             "num_samples": draft.figures["num_samples"],
             "hyperparameters": draft.figures["hyperparameters"],
             "figures": list(participant.contribution.figures),
+            **self._provenance(draft),
         }
+
+    def _provenance(self, draft: Draft) -> dict[str, Any]:
+        provenance = self.trainer.provenance(draft.assignment)
+        return {"provenance": provenance.model_dump()} if provenance else {}
 
     def publish(self, fields: dict[str, Any], round_id: int) -> None:
         """Sign and submit the record. If the contract refuses it, decline, so that the server need not wait."""

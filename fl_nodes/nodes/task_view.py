@@ -49,8 +49,11 @@ class TaskView:
     def refresh_roster(self, gateway: GatewayClient) -> None:
         self._apply_changes(gateway.call("taskGet", task_id=self.task_id)["changes"])
 
-    def join(self, gateway: GatewayClient, num_samples: int, address: str) -> None:
-        """Join the task. The salt follows from the node's key, so after a restart this is the same record again."""
+    def join(self, gateway: GatewayClient, num_samples: int, address: str, commitment: str | None = None) -> int | None:
+        """Join the task. The salt follows from the node's key, so after a restart this is the same record again.
+
+        A client that joined with another `commitment` commits anew. Returns the round from which that counts, if so.
+        """
         private = {"address": address, "salt": gateway.signer.secret(f"salt {self.task_tx_id}")}
         join = records.Join(
             task_id=self.task_id,
@@ -58,14 +61,33 @@ class TaskView:
             task_tx_id=self.task_tx_id,
             num_samples=num_samples,
             address_sha256=records.digest_of(private),
+            commitment_sha256=commitment,
         )
         try:
             gateway.submit("nodeJoin", join, private)
         except Refusal as refusal:
+            first = self._own_join(gateway) if refusal.reason == "conflict" and commitment else None
+            if commitment and first and first.address_sha256 == join.address_sha256:
+                return self._commit_anew(gateway, num_samples, commitment)
             if refusal.reason != "no-task":
                 raise
             self._await_task(gateway)  # This node's gateway lags behind the one that showed the task.
             gateway.submit("nodeJoin", join, private)
+        return None
+
+    def _commit_anew(self, gateway: GatewayClient, num_samples: int, commitment: str) -> int | None:
+        last = self.last_global_record(gateway)
+        fields = {"task_id": self.task_id, "node_id": gateway.signer.node_id, "num_samples": num_samples}
+        for round_id in range(last.round_id + 1 if last else self.first_round, self.task.rounds + 1):
+            try:
+                gateway.submit("nodeCommit", fields | {"from_round": round_id, "commitment_sha256": commitment})
+                return round_id
+            except Refusal as refusal:
+                if refusal.reason == "conflict":  # It has made this one before.
+                    break
+                if refusal.reason != "closed-round":
+                    raise
+        return None
 
     def has_joined(self, gateway: GatewayClient, node_id: str, seconds: float) -> bool:
         """Whether that node has joined. It waits for up to one poll."""
@@ -79,11 +101,15 @@ class TaskView:
 
     def has_own_join(self, gateway: GatewayClient) -> bool:
         """Whether the ledger holds a join of this very task that the caller signed. A gateway cannot forge that."""
+        return self._own_join(gateway) is not None
+
+    def _own_join(self, gateway: GatewayClient) -> records.Join | None:
         if not (envelope := gateway.call("nodeGet", task_id=self.task_id, node_id=gateway.signer.node_id)["join"]):
-            return False
+            return None
         found = self._open(envelope)
         is_own = found.signer.public_key == gateway.signer.identity.public_key
-        return is_own and isinstance(found.record, records.Join) and found.record.task_tx_id == self.task_tx_id
+        join = found.record
+        return join if is_own and isinstance(join, records.Join) and join.task_tx_id == self.task_tx_id else None
 
     def last_global_record(self, gateway: GatewayClient) -> records.GlobalModel | None:
         """Return the newest global record, found by doubling and halving."""

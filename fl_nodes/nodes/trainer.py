@@ -1,7 +1,6 @@
 """A client's local training in one round, with no socket or ledger."""
 
 import copy
-import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, cast
@@ -20,7 +19,7 @@ from ..defenses.privacy import ClientDp, DpSgd
 from ..learning.engine import Correction, Engine, GradientNoise, Hyperparameters, Loss, PrivateEngine, Score, UnfitModel
 from ..learning.secret_random import SecretRandom
 from ..learning.validation import validated
-from ..parts import Parts, attributes_of, has_state, is_built_in
+from ..parts import Parts, attributes_of, has_state, is_built_in, is_immutable
 from ..randomness import derive, generator, seed_libraries
 from ..round_rules import payload_tensors, publishable
 from ..weights import Weights, flatten, unflatten_update, update_of, with_update
@@ -39,6 +38,8 @@ class Assignment:
     #: The trainer's `unconfirmed_round`, if the server used the client's update of that round.
     confirmed_round: int | None = None
     global_tx_id: str = ""
+    #: For a silo's noise: how often it has trained on this global record before. If None, the trainer counts.
+    repeats: int | None = None
 
     @property
     def round_id(self) -> int:
@@ -139,19 +140,32 @@ class Trainer:
     defenses: Sequence[Defense] = ()
     #: What its privacy noise is drawn from, if not from `seed`.
     secret: str | None = None
-    #: A silo's account of the privacy that it has spent. With one, each training draws new noise from the system.
+    #: A silo's account of the privacy that it has spent. With one, no two trainings get the same noise.
     budget: PrivacyBudget | None = None
+    #: The digest of its commitment to all this, if it has one.
+    commitment: str | None = None
     _algorithm_state: dict[Any, Any] = field(default_factory=dict)
     # The round that it last trained in, and the algorithm's state from before.
     _unconfirmed: dict[str, Any] = field(default_factory=dict)
+    # Digests of the trainings that made its state: see `_extend_history`.
+    _history: dict[str, str] = field(default_factory=dict)
 
     @property
     def parts(self) -> Parts:
         """All that it carries from round to round, by name. `state_migration` relies on the order."""
         parts = {f"defense.{n}.attributes": attributes_of(defense) for n, defense in enumerate(self.defenses)}
-        return (
-            parts | self._algorithm_parts | {"unconfirmed": self._unconfirmed} if has_state(self.algorithm) else parts
-        )
+        if has_state(self.algorithm):
+            parts |= self._algorithm_parts | {"unconfirmed": self._unconfirmed}
+        return parts | {"history": self._history} if self.commitment and self.remembers else parts
+
+    @property
+    def remembers(self) -> bool:
+        """Whether a round's result may depend on the rounds that it trained before."""
+        return has_state(self.algorithm) or self._has_attributes
+
+    @property
+    def _has_attributes(self) -> bool:
+        return not all(is_built_in(one) or is_immutable(one) for one in (self.algorithm, *self.defenses))
 
     @property
     def _algorithm_parts(self) -> Parts:
@@ -164,17 +178,42 @@ class Trainer:
 
     def begin_round(self, assignment: Assignment) -> None:
         """Undo the algorithm's last round unless the server used its update, so that both ends stay in step."""
+        is_undone = self.unconfirmed_round not in (None, assignment.confirmed_round)
+        if self.commitment and self.remembers:
+            self._extend_history([assignment.global_tx_id, self.commitment], is_undone)
         if not has_state(self.algorithm):
             return
-        if self.unconfirmed_round not in (None, assignment.confirmed_round):
+        if is_undone:
             self._algorithm_state.clear()
             self._algorithm_state.update(self._unconfirmed["state"])
         with blaming_rule(type(self.algorithm).__name__, "copying its state"):
             self._unconfirmed.update(round=assignment.round_id, state=copy.deepcopy(self._algorithm_state))
 
+    def _extend_history(self, training: list[str], is_undone: bool) -> None:
+        """Name the trainings behind this round's state. The algorithm's may be undone, and attributes never are."""
+        history = self._history
+        history["kept"] = history.get("kept" if is_undone else "algorithm", "")
+        history["signed"] = records.digest_of([history["kept"], history.get("attributes", "")])
+        history["algorithm"] = records.digest_of([history["kept"], *training])
+        if self._has_attributes:
+            history["attributes"] = records.digest_of([history["signed"], *training])
+
+    def provenance(self, assignment: Assignment) -> records.Provenance | None:
+        """Return what the round that has begun starts from, if it has a commitment."""
+        if not self.commitment:
+            return None
+        return records.Provenance(
+            commitment_sha256=self.commitment,
+            global_tx_id=assignment.global_tx_id,
+            history_sha256=self._history.get("signed"),
+            repeats=assignment.repeats,
+        )
+
     def fit(self, assignment: Assignment) -> Draft:
         """Score the global model, train from it, score the result, and apply the client's defences."""
         engine, round_id = self.engine, assignment.round_id
+        if self.budget and self.defenses and assignment.repeats is None:
+            assignment = replace(assignment, repeats=self.budget.count_repeats(assignment.global_tx_id))
         samples, test_samples = self.load_data()
         asked = _asked_in(assignment.global_record)
         engine.set_parameters(assignment.base)
@@ -197,7 +236,7 @@ class Trainer:
         if (metric := self.task.metric) != "accuracy":
             scores = {"base_score": publishable(before.of(metric)), "test_score": publishable(after.of(metric))}
             figures |= {name: score for name, score in scores.items() if score is not None}
-        return Draft(assignment, training, self._defended(update, round_id), figures)
+        return Draft(assignment, training, self._defended(update, assignment), figures)
 
     def train(self, assignment: Assignment, samples: Samples, asked: Hyperparameters) -> tuple[Training, Weights, int]:
         """Train, and leave the result in the engine. Returns the training, the update and the number of samples."""
@@ -249,9 +288,12 @@ class Trainer:
         """Score the engine's model. Under DP-SGD there is no score, since no noise protects the test samples."""
         return Score() if self._dp_sgd else self.engine.evaluate(test_samples)
 
-    def _noise_secret(self) -> str | int:
+    def _noise_secret(self, assignment: Assignment) -> str | int:
+        if assignment.repeats is None:
+            return self.secret or self.seed
         # If a silo is made to train one round twice, the same noise on two updates would reveal their difference.
-        return secrets.token_hex(32) if self.budget else self.secret or self.seed
+        assert self.secret
+        return f"{self.secret}/{assignment.global_tx_id}/{assignment.repeats}"
 
     def _gradient_noise(self, assignment: Assignment, num_samples: int) -> GradientNoise | None:
         if (defense := self._dp_sgd) is None:
@@ -261,12 +303,12 @@ class Trainer:
             cost = defense.round_cost(self.task.rounds, asked, num_samples)
         except ValueError as error:
             raise UnfitModel(f"it cannot be trained with dp-sgd: {error}") from None
-        key = derive(self._noise_secret(), assignment.round_id, self.node_id, "dp-sgd")
+        key = derive(self._noise_secret(assignment), assignment.round_id, self.node_id, "dp-sgd")
         return GradientNoise(defense.max_norm, cost.noise_multiplier, SecretRandom(key))
 
-    def _defended(self, update: Weights, round_id: int) -> Weights:
+    def _defended(self, update: Weights, assignment: Assignment) -> Weights:
         """Apply each defence's `on_client` to the update."""
-        tensors, secret = self.task.model.tensors, self._noise_secret()
+        tensors, secret, round_id = self.task.model.tensors, self._noise_secret(assignment), assignment.round_id
         for n, defense in enumerate(self.defenses):
             if isinstance(defense, ClientDp):
                 defense = defense.for_rounds(self.task.rounds)

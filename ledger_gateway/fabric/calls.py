@@ -14,7 +14,7 @@ from fedwitness.chaincode.refusal import Refusal
 FORMAT = 1
 INFO = b"fedwitness %d" % FORMAT
 # Raised whenever a record gains a field or a value, which an older chaincode would refuse as malformed.
-RECORDS_VERSION = 4
+RECORDS_VERSION = 5
 COLLECTION = "addresses"
 
 

@@ -168,7 +168,7 @@ def test_a_short_drop_of_a_few_among_many_is_not_taken_for_random_loss(victims):
     clients, excused = [f"client-{n}" for n in range(60)], 0
     for seed in range(20):
         rng, attendance = random.Random(seed), AttendanceCheck()
-        context = AuditContext(SimpleNamespace(task_id="task"), None, None, fedwitness.AuditReport())
+        context = AuditContext(SimpleNamespace(task_id="task"), None, None, fedwitness.AuditReport(), None)
         for round_id in range(1, 46):
             cohort = rng.sample(clients, 10)
             lost = [c for c in cohort if (c in clients[:victims] and round_id > 31 if victims else rng.random() < 0.03)]

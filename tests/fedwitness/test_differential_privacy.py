@@ -262,7 +262,7 @@ def test_a_silo_never_adds_the_same_noise_twice_and_a_simulation_always_does(tmp
     assignment = Assignment(asking(), experiment.learner.first_model(task.model))
     for budget in None, PrivacyBudget(tmp_path / "budget.json", [defense], 1, 10, print):
         trainer = Trainer("one", task, experiment.learner.engine, lambda: (data.train[:10], data.test[:10]), 0)
-        trainer.defenses, trainer.budget = [defense], budget
+        trainer.defenses, trainer.budget, trainer.secret = [defense], budget, "secret"
         one, other = (trainer.fit(assignment).update["3.bias"] for _ in range(2))
         assert np.array_equal(one, other) == (budget is None)
 

@@ -13,7 +13,7 @@ from fedwitness.attacks.base import CLIENT_HOOKS
 from fedwitness.chaincode.records import Member
 from fedwitness.experiment.client_data import data_loader
 from fedwitness.experiment.experiment import Experiment
-from fedwitness.experiment.nodes import ClientSetup, build_client, build_server, task_model
+from fedwitness.experiment.nodes import ClientSetup, build_client, build_server, committer_of, task_model
 from fedwitness.fl_nodes.events import RoundScored, ignore
 from fedwitness.fl_nodes.exchange.routes import Exchange, Holder, file_body
 from fedwitness.fl_nodes.exchange.store import ModelStore
@@ -27,6 +27,7 @@ from fedwitness.ledger_gateway import jsonrpc, service
 from fedwitness.ledger_gateway.client import Gateway, GatewayClient
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.network.consortium import open_consortium
+from fedwitness.runs.folder import RunFolder
 from tests.support.running import first_scenario
 
 TINY = {"rounds": 3, "data": {"samples_per_client": 60}, "clients": {"count": 3}}
@@ -95,6 +96,7 @@ def play(folder, is_blocked=lambda *_: False, **keys):
         view, rules = TaskView(server.node.gateway, "task", task.public_key), on_clients.rules
         setup = ClientSetup(scenario, view, task_model(on_clients, task, nodes), rules.algorithm, rules.defenses, state)
         setup, clients = replace(setup, campaigns=on_clients.campaigns_with(CLIENT_HOOKS)), {}
+        setup = replace(setup, committer=committer_of(on_clients, view, setup.model, RunFolder(folder).openings))
         for name, signer in consortium.clients.items():
             load_data = data_loader(on_clients, task, nodes, name, events.append)
             clients[name] = build_client(setup, node(signer, ClientRuntime()), load_data)

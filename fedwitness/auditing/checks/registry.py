@@ -8,6 +8,7 @@ from .base import Check
 from .claims import ClaimsCheck
 from .client_settings import ClientSettingsCheck
 from .cohort import CohortCheck
+from .commitments import CommitmentsCheck
 from .declines import DeclinesCheck
 from .exclusions import ExclusionsCheck
 from .figures import FiguresCheck
@@ -33,6 +34,7 @@ CHECKS: tuple[type[Check], ...] = (
     FrozenFileCheck,
     ServerDataCheck,
     MembershipCheck,
+    CommitmentsCheck,
     DeclinesCheck,
     FiguresCheck,
     FirstModelCheck,

@@ -1,0 +1,1 @@
+"""Opens a client's commitments to an auditor, who trains again and compares."""

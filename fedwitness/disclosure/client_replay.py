@@ -1,0 +1,99 @@
+"""Replays one client through one task's rounds, and judges each."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from fedwitness.chaincode import records
+from fedwitness.fl_nodes.history import Round, Signed
+from fedwitness.fl_nodes.model_file import load_weights
+from fedwitness.fl_nodes.nodes.trainer import Assignment, Trainer
+from fedwitness.fl_nodes.parts import put_back
+from fedwitness.fl_nodes.round_rules import files_of
+from fedwitness.fl_nodes.weights import UnusableModel
+
+from ..auditing.checks.base import location_of
+from ..auditing.commitments import Answer
+from ..auditing.context import AuditContext
+from ..auditing.findings import Finding
+from ..auditing.replays import CannotReplay
+from .comparing import Replayed, differences
+from .opened import Opened
+from .rebuilding import Rebuilt, threads_of
+
+
+@dataclass
+class ClientReplay:
+    """Holds the client's trainer, whose state may carry from round to round."""
+
+    node_id: str
+    #: Whether the server used its update, for each round that was replayed.
+    _was_used: dict[int, bool] = field(default_factory=dict)
+    _trainer: Trainer | None = None
+    _is_repeatable: bool = False
+    _lost_track_in: int | None = None
+
+    def judge(
+        self, signed: Signed[Answer], round: Round, opened: Opened, rebuilt: Rebuilt, context: AuditContext
+    ) -> Iterator[Finding]:
+        """Train the round again, and yield a proof for what differs. Raises `CannotReplay` if that proves nothing."""
+        answer = signed.record
+        assert answer.provenance
+        if self._lost_track_in:
+            raise CannotReplay(f"its state follows from round {self._lost_track_in}, which was not reproduced")
+        trainer = self._trainer_for(opened, rebuilt, context.task)
+        last = trainer.unconfirmed_round
+        assignment = replace(
+            _assignment(round, context),
+            confirmed_round=last if last and self._was_used[last] else None,
+            repeats=answer.provenance.repeats,
+        )
+        self._was_used[round.number] = self.node_id in round.included
+        self._lost_track_in = round.number if trainer.remembers else None
+        before = copy.deepcopy(trainer.parts)
+
+        def train() -> Replayed:
+            trainer.begin_round(assignment)
+            if trainer.provenance(assignment) != answer.provenance:
+                raise CannotReplay("its state comes from other trainings than the ledger and the disclosure show")
+            try:
+                with threads_of(rebuilt.setup):
+                    return Replayed.of(trainer, assignment)
+            except Exception as error:  # The samples are the client's, and the code may be a user's.
+                raise CannotReplay(f"the training fails here ({type(error).__name__}: {error!s:.300})") from None
+
+        if not (found := differences(answer, replayed := train(), context)):
+            self._lost_track_in = None
+            return
+        if rebuilt.doubt:
+            raise CannotReplay(f"it signed {'; '.join(found.values())}. That proves nothing, since {rebuilt.doubt}")
+        if not self._is_repeatable:
+            put_back(trainer.parts, before)
+            if not train().equals(replayed):
+                raise CannotReplay("its code does not give the same result twice, so a difference proves nothing")
+            self._is_repeatable = True
+        for code, evidence in found.items():
+            message = f"{self.node_id} signed what its committed samples do not give: {evidence}."
+            yield location_of(signed).proof(code, self.node_id, message)
+
+    def _trainer_for(self, opened: Opened, rebuilt: Rebuilt, task: records.Task) -> Trainer:
+        """After a new commitment, the new trainer takes over the state, as a client does that starts again."""
+        if (earlier := self._trainer) and earlier.commitment == opened.sha256:
+            return earlier
+        self._trainer = rebuilt.trainer(task, opened.sha256, opened.opening, opened.samples)
+        if earlier:
+            put_back(self._trainer.parts, earlier.parts)
+        return self._trainer
+
+
+def _assignment(round: Round, context: AuditContext) -> Assignment:
+    """Load what the server sent in this round."""
+    record, contents = round.global_record.record, []
+    try:
+        for file, tensors in files_of(record, context.task):
+            if not (path := context.file(file.sha256, record.node_id)):
+                raise CannotReplay("the folder lacks the global model or the payload that it trained from")
+            contents.append(load_weights(path, tensors))
+    except UnusableModel as fault:
+        raise CannotReplay(f"the server's file is unusable ({fault})") from None
+    return Assignment(record, contents[0], contents[1] if record.payload else {}, None, round.global_record.tx_id)

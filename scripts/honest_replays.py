@@ -65,7 +65,8 @@ def make_run(sources: Sources, folder: Path) -> dict[str, Any]:
 
 def replay(folder: Path) -> dict[str, Any]:
     made = json.loads((folder / "made.json").read_text())
-    return fedwitness.audit(made["run"], disclosures=list(made["disclosures"].values())).as_json()
+    files, model = list(made["disclosures"].values()), made["scenario"].get("model")
+    return fedwitness.audit(made["run"], disclosures=files, model=model).as_json()
 
 
 def once(step: Callable[[Path], dict[str, Any]], name: str, folder: Path) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Inquiry:
 
 def inquire(scenario: Scenario, folder: Path, clean: Path) -> Inquiry:
     """`clean` is the same run with no attack, which shows the class that was hurt."""
-    experiment, refusals = Experiment(resolve(scenario), ignore), {}
+    experiment, model, refusals = Experiment(resolve(scenario), ignore), scenario.get("model"), {}
     with tempfile.TemporaryDirectory() as scratch:
         files = {client: Path(scratch, client) for client in experiment.scenario.client_ids}
         for client, file in files.items():
@@ -41,9 +41,9 @@ def inquire(scenario: Scenario, folder: Path, clean: Path) -> Inquiry:
             except fedwitness.InputError as error:
                 refusals[client] = str(error)
         disclosures = [file for client, file in files.items() if client not in refusals]
-        report = fedwitness.audit(folder, folder / "checkpoint.json", disclosures=disclosures)
+        report = fedwitness.audit(folder, folder / "checkpoint.json", disclosures=disclosures, model=model)
     try:
-        traced = fedwitness.trace(folder, tuple(_mistakes(experiment, folder, clean)), model=scenario.get("model"))
+        traced = fedwitness.trace(folder, tuple(_mistakes(experiment, folder, clean)), model=model)
     except (fedwitness.InputError, fedwitness.DamagedLedger) as error:
         return Inquiry(list(files), report, {}, refusals | {"trace": str(error)})
     return Inquiry(list(files), report, {node: traced.groups.get(node, [node]) for node in traced.accused}, refusals)

@@ -22,6 +22,8 @@ class MaskKey(Record):
 
     round_id: RoundId
     key: PublicKey
+    #: The key for the shares of seeds, so that opening `key` opens none that it guards. By default, `key` serves.
+    share_key: PublicKey | None = optional()
     task_tx_id: Digest
     global_tx_id: Digest
     num_samples: Annotated[SampleCount, Field(ge=1)]
@@ -43,7 +45,8 @@ class MaskKeyType(RecordType[MaskKey]):
     def apply(self, task: TaskState, record: MaskKey, transaction: Transaction) -> None:
         task.require_secure()
         try:
-            read_point(record.key)
+            for key in filter(None, (record.key, record.share_key)):
+                read_point(key)
         except ValueError:
             raise Refusal("malformed", "the key is not a point of P-256") from None
         opened = require_may_answer(task, record.round_id, record.node_id)

@@ -34,7 +34,7 @@ from ..model_file import view_weights
 from ..round_rules import files_of, is_too_large
 from ..weights import UnusableModel, Weights
 from .defense_routes import DefenseRoutes
-from .mask_memory import MaskMemory, RoundIsOver, forget_before
+from .mask_memory import MaskMemory, RoundIsOver, forget_before, masking_folder
 from .node import Node
 from .runtime import ClientRuntime
 from .secure_client import Masking
@@ -173,7 +173,7 @@ class Client:
     @property
     def _masking_folder(self) -> Path:
         assert self._state_folder
-        return self._state_folder.folder.with_name("masking") / self.view.task_tx_id / self.node.node_id
+        return masking_folder(self._state_folder.folder.parent, self.view.task_tx_id, self.node.node_id)
 
     def make_key(self, draft: Draft, participant: Participant) -> dict[str, Any]:
         return {
@@ -181,6 +181,7 @@ class Client:
             "round_id": draft.assignment.round_id,
             "node_id": self.node.node_id,
             "key": participant.public_key,
+            **({"share_key": participant.share_key} if participant.share_key else {}),
             "task_tx_id": self.view.task_tx_id,
             "global_tx_id": draft.assignment.global_tx_id,
             "num_samples": draft.figures["num_samples"],

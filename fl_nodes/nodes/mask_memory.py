@@ -1,32 +1,47 @@
-"""Stores a client's secret and progress in a secure round, so that a restart can neither lose nor repeat a step.
+"""Stores a client's secrets and progress in a secure round, so that a restart can neither lose nor repeat a step.
 
-A round's file has a line of JSON for each change, and the last counts. It is emptied when the round closes.
+A round's file starts with the mask secret, which the client keeps so that it can be replayed. A line of JSON follows
+for each change, and the last counts. Those lines are erased when the round closes, and the next round moves the file
+to `kept/`.
 """
 
 import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from pydantic import ValidationError
 
-from fedwitness.chaincode.records import FileRef
+from fedwitness.chaincode.records import Digest, FileRef, Strict
 
 from ..algorithms.secure.client import Memory
 from ..algorithms.secure.encoding import Layout
 from ..algorithms.secure.primitives import Words
 from ..exchange.store import ModelStore
+from ..weights import Weights
 
 _ANY_ROUND = "[0-9]" * 8
+_KEPT = "kept"
 
 
 class RoundIsOver(Exception):
     """The client has left this round behind, or took part in another version of it."""
 
 
+class _FirstLine(Strict):
+    format: Literal[1] = 1
+    mask_secret: Digest
+
+
+def masking_folder(private: Path, task_tx_id: str, node_id: str) -> Path:
+    """Return a client's own folder for one task."""
+    return private / "masking" / task_tx_id / node_id
+
+
 class MaskMemory:
-    """One client's `Storage` in one round. `folder` is its own, for one task."""
+    """One client's `Storage` in one round. `folder` is its `masking_folder`."""
 
     def __init__(self, folder: Path, round_id: int, store: ModelStore, layout: Layout) -> None:
         self._file = folder / f"{round_id:08d}"
@@ -34,18 +49,20 @@ class MaskMemory:
         self._layout = layout
 
     def recall(self, global_tx_id: str) -> Memory:
-        """Return what the client has done in the round. The first call draws the secret."""
+        """Return what the client has done in the round. The first call draws the secrets."""
         (folder := self._file.parent).mkdir(mode=0o700, parents=True, exist_ok=True)
         files = list(folder.glob(_ANY_ROUND))
         if any(file > self._file for file in files):
             raise RoundIsOver("it has taken part in a later round")
         if self._file not in files:
-            # Named only once it has its line, since an empty file stands for a closed round.
+            # Named only once it has both lines, since a file with fewer stands for a closed round.
             (draft := self._file.with_suffix(".part")).unlink(missing_ok=True)
-            _append(draft, Memory(secret=secrets.token_hex(32), global_tx_id=global_tx_id))
+            kept = secrets.token_hex(32)
+            first = Memory(secret=secrets.token_hex(32), mask_secret=kept, global_tx_id=global_tx_id)
+            _append(draft, _FirstLine(mask_secret=kept), first)
             draft.replace(self._file)
         for file in set(files) - {self._file}:
-            file.unlink(missing_ok=True)
+            _put_away(file)
         try:
             memory = Memory.model_validate_json(self._file.read_bytes().rstrip().rpartition(b"\n")[2])
         except ValidationError:  # An earlier line might lack the step that must not be repeated.
@@ -63,28 +80,69 @@ class MaskMemory:
             os.fsync(file.fileno())
 
     def forget(self) -> None:
-        """Erase the secret. With it, whoever kept the masked vector could read the update."""
-        with suppress(FileNotFoundError):
-            os.truncate(self._file, 0)
+        """Erase all but the mask secret."""
+        _forget(self._file)
 
     def save_vector(self, words: Words) -> FileRef:
-        return self._store.save({"masked": words.view("<i4")}).ref
+        return self._store.save(vector_file(words)).ref
 
     def load_vector(self, file: FileRef) -> Words:
         return load_vector(self._store, file.sha256, self._layout)
 
 
-def _append(path: Path, memory: Memory) -> None:
-    with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(memory.model_dump_json().encode() + b"\n")
-
-
 def forget_before(folder: Path, round_id: int) -> None:
-    """Erase a client's secrets of the rounds before this one."""
+    """Erase all but a client's mask secrets of the rounds before this one."""
     for file in folder.glob(_ANY_ROUND):
         if int(file.name) < round_id:
+            _forget(file)
+
+
+def kept_secrets(folder: Path) -> dict[int, str]:
+    """Return a client's mask secret of each round, without those that are lost or damaged."""
+    found: dict[int, str] = {}
+    # In this order, since a running client may move a file from the first place to the second.
+    for place in folder, folder / _KEPT:
+        for file in place.glob(_ANY_ROUND):
             with suppress(FileNotFoundError):
-                os.truncate(file, 0)
+                if secret := _secret_in(_first_line(file)):
+                    found.setdefault(int(file.name), secret)
+    return dict(sorted(found.items()))
+
+
+def _append(path: Path, *lines: Strict) -> None:
+    with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.writelines(line.model_dump_json().encode() + b"\n" for line in lines)
+
+
+def _forget(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        line = _first_line(path)
+        os.truncate(path, len(line) if _secret_in(line) else 0)
+
+
+def _put_away(path: Path) -> None:
+    """Move a closed round's file, so that starting a round does not take longer with each one."""
+    _forget(path)
+    (kept := path.with_name(_KEPT)).mkdir(mode=0o700, exist_ok=True)
+    with suppress(FileNotFoundError):
+        path.replace(kept / path.name)
+
+
+def _first_line(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.readline()
+
+
+def _secret_in(line: bytes) -> str | None:
+    try:
+        return _FirstLine.model_validate_json(line).mask_secret
+    except ValidationError:  # An earlier release wrote no such line.
+        return None
+
+
+def vector_file(words: Words) -> Weights:
+    """Return the content of a masked vector's file."""
+    return {"masked": words.view("<i4")}
 
 
 def load_vector(store: ModelStore, sha256: str, layout: Layout) -> Words:

@@ -1,5 +1,7 @@
 """A secure run gives one model through real sockets: on each ledger and interceptor, and after a kill in any phase."""
 
+import json
+
 import pytest
 
 import fedwitness
@@ -29,7 +31,8 @@ def test_a_kill_between_an_opening_and_its_record_changes_nothing(whole, tmp_pat
     kill_at(SECURE, tmp_path / "killed", (*REMEMBER, "after", "has_opened=True", 5))
     fedwitness.resume(tmp_path / "killed")
     assert outcome(tmp_path / "killed") == outcome(whole.folder)
-    assert {file.stat().st_size for file in tmp_path.glob("killed/private/masking/*/*/*")} == {0}
+    kept = [json.loads(file.read_text()) for file in tmp_path.glob("killed/private/masking/*/*/**/0*")]
+    assert len(kept) == 4 * 7 and all(line.keys() == {"format", "mask_secret"} for line in kept)
 
 
 @pytest.mark.slow

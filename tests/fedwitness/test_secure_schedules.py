@@ -21,6 +21,7 @@ def test_only_cheats_are_proved_and_no_small_sum_is_opened(tmp_path, consortium)
     seen = check_all(tmp_path, consortium, range(70))
     assert min(seen[what] for what in ("exact sums", "forks", "tampered", "valid", "invalid")) >= 10
     assert seen["wrong-sum"] >= 3
+    assert seen["masks match: True"] >= 200 and seen["masks match: False"] >= 3
 
 
 @pytest.mark.slow

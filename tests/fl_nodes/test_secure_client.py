@@ -1,5 +1,7 @@
 """A client keeps its update hidden, whatever a server and a ledger that work together show it."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -7,14 +9,14 @@ from fedwitness.chaincode import records
 from fedwitness.fl_nodes.algorithms.secure.client import Memory, Participant, Refused
 from fedwitness.fl_nodes.algorithms.secure.encoding import Layout
 from fedwitness.fl_nodes.algorithms.secure.escrow import PRIME, guardians_of, recover, split
-from fedwitness.fl_nodes.algorithms.secure.primitives import add_masks, sha256
+from fedwitness.fl_nodes.algorithms.secure.primitives import KeyPair, add_masks, encrypt, sha256
 from fedwitness.fl_nodes.algorithms.secure.server import Coordinator
 from fedwitness.fl_nodes.algorithms.secure.steps import result_of
 from fedwitness.fl_nodes.algorithms.secure.sums import GroupSum, mean_figures
 from fedwitness.fl_nodes.algorithms.secure.tags import add_tags, is_in_range, tag_of
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.history import PhaseStep, Signed
-from fedwitness.fl_nodes.nodes.mask_memory import MaskMemory, RoundIsOver, forget_before, load_vector
+from fedwitness.fl_nodes.nodes.mask_memory import MaskMemory, RoundIsOver, forget_before, kept_secrets, load_vector
 from fedwitness.fl_nodes.weights import UnusableModel
 
 TENSORS = [
@@ -74,7 +76,7 @@ class Scene:
     def key(self, client, count, **changes):
         one = self.clients[client]
         fields = {"task_id": "task", "node_id": client, "round_id": 1, "key": one.public_key, "num_samples": count}
-        fields |= {"task_tx_id": "cd" * 32, "global_tx_id": GLOBAL, "hyperparameters": {}}
+        fields |= {"share_key": one.share_key, "task_tx_id": "cd" * 32, "global_tx_id": GLOBAL, "hyperparameters": {}}
         return signed(records.MaskKey(**fields | {"figures": list(one.contribution.figures)} | changes))
 
     def ask(self, steps, request, who=None):
@@ -248,11 +250,50 @@ def test_a_crash_before_the_secret_is_written_does_not_cost_the_round(scene, mon
     assert memory.recall(GLOBAL).global_tx_id == GLOBAL
 
 
-def test_a_crash_leaves_no_secret_of_a_closed_round(scene):
-    forget_before(scene.folder / A, 1)
-    assert (scene.folder / A / "00000001").stat().st_size
-    forget_before(scene.folder / A, 2)
-    assert not (scene.folder / A / "00000001").stat().st_size
+@pytest.mark.parametrize("close", ["forget", "crash", "next round"])
+def test_a_closed_round_leaves_only_its_mask_secret(scene, close):
+    folder = scene.folder / A
+    memory = MaskMemory(folder, 1, scene.store, scene.layout).recall(GLOBAL)
+
+    def has_secret():
+        return any(memory.secret in file.read_text() for file in folder.rglob("0*"))
+
+    forget_before(folder, 1)
+    assert has_secret()
+    if close == "forget":
+        MaskMemory(folder, 1, scene.store, scene.layout).forget()
+    elif close == "crash":
+        forget_before(folder, 2)
+    else:
+        MaskMemory(folder, 2, scene.store, scene.layout).recall(GLOBAL)
+    assert not has_secret() and kept_secrets(folder)[1] == memory.mask_secret
+
+
+def test_a_mask_secret_opens_no_share_that_its_client_guards(scene):
+    summed = scene.then(scene.roster())[-1]
+    dealt, memory = summed.replies[A].record.escrow[B], MaskMemory(scene.folder / B, 1, None, None).recall(GLOBAL)
+
+    def opens(secret, point):
+        agreed = KeyPair(bytes.fromhex(secret)).agree(point)
+        return (
+            sha256(encrypt(bytes.fromhex(dealt.encrypted), agreed, "share", summed.request.tx_id, A, B)) == dealt.sha256
+        )
+
+    dealer = scene.keys[A].record
+    assert opens(memory.secret, dealer.share_key)
+    assert not opens(memory.mask_secret, dealer.share_key) and not opens(memory.mask_secret, dealer.key)
+
+
+def test_a_round_that_an_earlier_release_began_is_finished_and_then_erased(scene):
+    (file := scene.folder / B / "00000001").write_text(json.dumps({"secret": "12" * 32, "global_tx_id": GLOBAL}) + "\n")
+    scene.clients[B] = scene.start(B)
+    scene.keys[B] = scene.key(B, 20)
+    assert "share_key" not in scene.keys[B].record.model_dump()
+    # B's share of A's seed is needed, and so is C's.
+    unmask = scene.then(scene.then(scene.roster()), who=[B, C, D, E])
+    assert scene.finish(scene.then(unmask, who=[B, C])).clients == CLIENTS
+    forget_before(file.parent, 2)
+    assert not file.read_bytes() and not kept_secrets(file.parent)
 
 
 def test_a_converged_client_stays_in(scene):

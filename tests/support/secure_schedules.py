@@ -9,6 +9,7 @@ import numpy as np
 
 import fedwitness
 from fedwitness.chaincode import records
+from fedwitness.disclosure.masks import check_masks, mask_secrets
 from fedwitness.fl_nodes.algorithms.secure.sums import open_sums
 from tests.support import secure_cheats as cheats
 from tests.support.history import rewrite
@@ -67,6 +68,7 @@ def check_schedule(folder, consortium, seed):
     seen, rng = Counter(f"{node.partition('-')[0]} {act}" for _, node, act in task.cheats), task.rng
     for round in task.rounds:
         assert not small_sums(task, round.number)
+        seen += check_disclosures(task, round)
         seen["exact sums"] += check_means(task, round)
     is_tampered, is_evidence = rng.random() < 0.25, rng.random() < 0.3
     if is_tampered:
@@ -84,6 +86,20 @@ def check_schedule(folder, consortium, seed):
         assert any(map(any, task.schedule.acts.values())) or not report.findings
     seen.update({"tampered": is_tampered, "forks": len(task.forks), report.verdict: 1})
     return seen + Counter(finding.code for finding in (*report.findings, *report.unchecked))
+
+
+def check_disclosures(task, round):
+    """Have each client open its masks. An honest one's vectors all match, whatever the others did."""
+    seen = Counter()
+    for client in task.clients:
+        secret = mask_secrets(task.folder / "private", task.task_tx_id, client).get(round.number)
+        checks = check_masks(task.task, round, client, secret, task.masked_updates.get((round.number, client)))
+        acts = {act for round_id, node, act in task.cheats if (round_id, node) == (round.number, client)}
+        assert acts or all(check.matches for check in checks)
+        if acts & {"junk", "false-tag", "false-sealed"}:
+            assert False in {check.matches for check in checks}
+        seen.update(f"masks match: {check.matches}" for check in checks)
+    return seen
 
 
 def certain_proofs(task, is_evidence):

@@ -24,7 +24,7 @@ from fedwitness.fl_nodes.defenses.pipeline import RoundInputs
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.history import PhaseStep, Round, Signed
 from fedwitness.fl_nodes.nodes.collection import RoundResults
-from fedwitness.fl_nodes.nodes.mask_memory import MaskMemory, load_vector
+from fedwitness.fl_nodes.nodes.mask_memory import MaskMemory, load_vector, masking_folder
 from fedwitness.fl_nodes.round_rules import fault_in_metadata
 from fedwitness.fl_nodes.strategy import Rules, Strategy
 from fedwitness.fl_nodes.weights import UnusableModel
@@ -141,7 +141,8 @@ class SecureTask(History):
             trained = {name: (old + draw.uniform(0, 3, old.shape)).astype(old.dtype) for name, old in base.items()}
             figures = {"training_accuracy": draw.integers(self.samples[client]) / self.samples[client]}
             contribution = self.layout.contribution(trained, base, figures | {"training_loss": draw.random()})
-        storage = MaskMemory(self.folder / "private" / client, self.round.number, self.stores[client], self.layout)
+        folder = masking_folder(self.folder / "private", self.task_tx_id, client)
+        storage = MaskMemory(folder, self.round.number, self.stores[client], self.layout)
         memory, cohort = storage.recall(self.round.global_record.tx_id), self.opening["cohort"]
         self.participants[client] = Participant(
             client, self.layout, cohort, self.roster.places, contribution, memory, storage
@@ -187,6 +188,7 @@ class SecureTask(History):
             key = records.MaskKey(
                 **place,
                 key=self.participants[client].public_key,
+                share_key=self.participants[client].share_key,
                 task_tx_id=self.task_tx_id,
                 global_tx_id=self.round.global_record.tx_id,
                 num_samples=1 if act == "few-samples" else self.samples[client],

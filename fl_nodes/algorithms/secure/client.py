@@ -9,8 +9,9 @@ from ...file_format import bytes_of
 from ...history import PhaseStep, Signed
 from ...weights import digest_of_pieces
 from .encoding import Contribution, Layout, TooCoarse
-from .escrow import PRIME, guardians_of, split
-from .primitives import KeyPair, Words, add_masks, derive, derive_below, encrypt, sha256
+from .escrow import guardians_of, split
+from .masker import Masker
+from .primitives import KeyPair, Words, derive, encrypt, sha256
 from .steps import group_of, is_confirmed, keys_digest
 from .tags import challenge_of, tag_of
 
@@ -19,8 +20,10 @@ class Memory(records.Strict):
     """What a client has done in a round. Each change is stored before the reply that it allows is sent."""
 
     format: Literal[1] = 1
-    #: All the round's keys and seeds follow from this.
+    #: The key that opens the shares which it guards follows from this. It is erased when the round closes.
     secret: records.Digest
+    #: Its masks follow from this, and it is kept for a replay. In a round begun by an earlier release, `secret` serves.
+    mask_secret: records.Digest | None = None
     global_tx_id: records.Digest
     #: The step of the latest roster that it has joined. It acts in no earlier attempt.
     step: int = 0
@@ -76,29 +79,32 @@ class Participant:
         self._memory = memory
         self._storage = storage
         self._secret = bytes.fromhex(memory.secret)
-        self._keys = KeyPair(self._secret)
-        self.public_key = self._keys.public
+        self._masker = Masker(node_id, memory.mask_secret or memory.secret)
+        self._share_keys = KeyPair(self._secret)
+        self.public_key = self._masker.public_key
+        self.share_key = self._share_keys.public if memory.mask_secret else None
 
     def reply(self, steps: Sequence[PhaseStep], keys: Mapping[str, Signed[records.MaskKey]]) -> records.Reply:
         """Answer the last of its group's steps, or raise `Refused`."""
         request = steps[-1].request.record
         if isinstance(request, records.RosterRequest):
             return self._mask(steps[-1], keys)
-        roster = _step_named(self._memory.roster_tx_id, steps).request.record
+        joined = _step_named(self._memory.roster_tx_id, steps).request
+        roster = joined.record
         if keys_digest(roster.clients, keys) != getattr(roster, "keys_sha256", None):
             raise Refused("bad-request", "the ledger shows other keys than those of its roster")
-        points = {client: keys[client].record.key for client in roster.clients}
+        members = {client: keys[client].record for client in roster.clients}
         if isinstance(request, records.SumRequest):
-            return self._confirm(steps[-1], request, points)
+            return self._confirm(steps[-1], request, members)
         confirmed = _step_named(self._memory.sum_tx_id, steps)
         if not is_confirmed(confirmed):
             raise Refused("unconfirmed", "not every client has confirmed the sum, or their tags do not add up to its")
         self._remember(has_opened=True)
         if isinstance(request, records.RecoverRequest):
             return records.Shares(
-                **reply_fields(self.node_id, steps[-1]), shares=self._shares(request, confirmed, points)
+                **reply_fields(self.node_id, steps[-1]), shares=self._shares(request, confirmed, members)
             )
-        return records.Open(**reply_fields(self.node_id, steps[-1]), seed=self._own_seed().hex())
+        return records.Open(**reply_fields(self.node_id, steps[-1]), seed=self._masker.own_seed(joined.tx_id).hex())
 
     def _mask(self, step: PhaseStep, keys: Mapping[str, Signed[records.MaskKey]]) -> records.Masked:
         request, tx_id, memory, mine = step.request.record, step.request.tx_id, self._memory, self.contribution
@@ -114,13 +120,10 @@ class Participant:
             except TooCoarse:
                 advice = "Lower secure_aggregation.clip, or weigh the clients equally"
                 raise Refused("too-coarse", f"rounding would leave little of its update. {advice}") from None
-            place, masks = request.clients.index(self.node_id), [(self._own_seed(tx_id), True)]
-            masks += [
-                (self._pair_seed(c, key.key, tx_id), place < n)
-                for n, (c, key) in enumerate(roster.items())
-                if n != place
-            ]
-            add_masks(words, self.layout.wide, masks)
+            try:
+                self._masker.mask(words, self.layout.wide, tx_id, roster)
+            except ValueError:
+                raise Refused("bad-request", "a key of the roster is not a point of the curve") from None
             vector = self._storage.save_vector(words)
             self._remember(
                 step=request.step, roster_tx_id=tx_id, contribution_sha256=digest, vector=vector, sum_tx_id=None
@@ -147,23 +150,21 @@ class Participant:
             raise Refused("bad-request", "another client was given another task, model or settings")
         return roster
 
-    def _confirm(self, step: PhaseStep, request: records.SumRequest, points: Mapping[str, str]) -> records.Confirm:
+    def _confirm(
+        self, step: PhaseStep, request: records.SumRequest, members: Mapping[str, records.MaskKey]
+    ) -> records.Confirm:
         memory, tx_id, threshold = self._memory, step.request.tx_id, self.layout.terms.min_clients
         if request.previous_tx_id != memory.roster_tx_id or memory.sum_tx_id not in (None, tx_id):
             raise Refused("out-of-turn", "the sum is of another attempt, or it has confirmed another")
-        self._require_among(request.clients, list(points))
+        self._require_among(request.clients, list(members))
         assert memory.vector and memory.roster_tx_id
-        seed, guardians = self._own_seed(), guardians_of(self.node_id, request.clients, threshold)
+        seed = self._masker.own_seed(memory.roster_tx_id)
+        guardians = guardians_of(self.node_id, request.clients, threshold)
         shares = split(seed, len(guardians), threshold, derive(self._secret, "polynomial", tx_id))
-        sealed = {
-            client: encrypt(self._pair_seed(client, points[client], memory.roster_tx_id), seed, "sealed", client).hex()
-            for client in points.keys() - set(request.clients)
-        }
+        sealed = self._masker.sealed(memory.roster_tx_id, members, request.clients)
         escrow = {
             guardian: records.EscrowShare(
-                encrypted=encrypt(
-                    share, self._keys.agree(points[guardian]), "share", tx_id, self.node_id, guardian
-                ).hex(),
+                encrypted=encrypt(share, self._agree(members[guardian]), "share", tx_id, self.node_id, guardian).hex(),
                 sha256=sha256(share),
             )
             for guardian, share in zip(guardians, shares, strict=True)
@@ -174,12 +175,12 @@ class Participant:
         return records.Confirm(**fields, tag=tag, seed_sha256=sha256(seed), sealed=sealed, escrow=escrow)
 
     def _shares(
-        self, request: records.RecoverRequest, confirmed: PhaseStep, points: Mapping[str, str]
+        self, request: records.RecoverRequest, confirmed: PhaseStep, members: Mapping[str, records.MaskKey]
     ) -> dict[str, str]:
         shares, tx_id = {}, confirmed.request.tx_id
         for dealer in set(request.missing).intersection(confirmed.request.record.clients):
             if dealt := getattr(confirmed.replies[dealer].record, "escrow", {}).get(self.node_id):
-                agreed = self._keys.agree(points[dealer])
+                agreed = self._agree(members[dealer])
                 share = encrypt(bytes.fromhex(dealt.encrypted), agreed, "share", tx_id, dealer, self.node_id)
                 if sha256(share) == dealt.sha256:
                     shares[dealer] = share.hex()
@@ -191,14 +192,12 @@ class Participant:
         if len(clients) < (least := self.layout.terms.min_clients):
             raise Refused("too-few", f"it is asked into a sum of {len(clients)}, and the least is {least}")
 
-    def _own_seed(self, roster_tx_id: str | None = None) -> bytes:
-        return derive_below(PRIME, self._secret, "seed", roster_tx_id or self._memory.roster_tx_id or "").to_bytes(32)
-
-    def _pair_seed(self, other: str, point: str, roster_tx_id: str) -> bytes:
+    def _agree(self, other: records.MaskKey) -> bytes:
+        """Return the secret under which it and another client exchange shares."""
         try:
-            return derive(self._keys.agree(point), "pair", roster_tx_id, *sorted((self.node_id, other)))
+            return self._share_keys.agree(other.share_key or other.key)
         except ValueError:
-            raise Refused("bad-request", f"the key of {other} is not a point of the curve") from None
+            raise Refused("bad-request", f"the key of {other.node_id} is not a point of the curve") from None
 
     def _remember(self, **changes: Any) -> None:
         if (memory := self._memory.model_copy(update=changes)) != self._memory:

@@ -23,7 +23,14 @@ IDLE_ACTIONS = ("read", "pick")
 UPDATE_HOOKS = ("attack_data", "attack_hyperparameters", "attack_training", "attack_after_training", "attack_together")
 CLIENT_PHASE_HOOKS = ("attack_vector", "attack_phase_reply")
 SERVER_PHASE_HOOKS = ("attack_phase_request", "attack_sum")
-CLIENT_HOOKS = ("attack_join", *UPDATE_HOOKS, "attack_serve_local", "attack_record", *CLIENT_PHASE_HOOKS)
+CLIENT_HOOKS = (
+    "attack_join",
+    *UPDATE_HOOKS,
+    "attack_serve_local",
+    "attack_record",
+    "attack_witness_report",
+    *CLIENT_PHASE_HOOKS,
+)
 SERVER_HOOKS = (
     "attack_exclusions",
     *SERVER_PHASE_HOOKS,
@@ -134,6 +141,13 @@ class PhaseContext(Context):
 
 
 @dataclass(frozen=True, kw_only=True)
+class WitnessContext(Context):
+    """The context of a client that is called as a witness. The server says that a file of `holder` did not arrive."""
+
+    holder: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class MeasureContext(MetricContext):
     """A metric's context, with what the attack has learned so far."""
 
@@ -165,6 +179,8 @@ class Attack:
     works_on_sums: Any = None
     #: The server's and the gateway's hooks for one victim fire for every client.
     reaches_all: Any = False
+    #: The server calls witnesses for the transfers that it falsely calls failed, as it does for true failures.
+    calls_witnesses: Any = False
     #: Its links, unless the scenario gives a `direction`.
     usual_links: ClassVar[Links | None] = None
 
@@ -210,6 +226,10 @@ class Attack:
     def attack_record(self, fields: dict[str, Any], context: NodeContext) -> dict[str, Any]:
         """On a client: the metadata that it is about to sign and publish."""
         return fields
+
+    def attack_witness_report(self, outcome: str, context: WitnessContext) -> str:
+        """On a witness: which of `served`, `refused`, `unreached` and `abstained` it is about to sign."""
+        return outcome
 
     def attack_vector(self, vector: NDArray[np.uint32], context: PhaseContext) -> NDArray[np.uint32]:
         """On a client, under secure aggregation: its weighted and rounded update, which it is about to mask."""

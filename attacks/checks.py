@@ -1,12 +1,19 @@
 """Checks what a hook returned, and whether it changed anything."""
 
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedwitness.chaincode.records import Exclusion, FileFault, MetadataFault, TransferFault, in_node_order
+from fedwitness.chaincode.records import (
+    Exclusion,
+    FileFault,
+    MetadataFault,
+    TransferFault,
+    WitnessOutcome,
+    in_node_order,
+)
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.weights import Weights, update_dtype
 
@@ -83,6 +90,12 @@ def as_exclusions(usable: Collection[str], result: object) -> dict[str, Exclusio
         if reason not in _CLAIMABLE:
             raise ValueError(f"the reason must be one of {', '.join(_CLAIMABLE)}; not {reason!r:.60}")
     return reasons
+
+
+def as_outcome(result: object) -> WitnessOutcome:
+    if not (isinstance(result, str) and result in get_args(WitnessOutcome)):
+        raise ValueError(f"it must return one of {', '.join(get_args(WitnessOutcome))}; not {result!r:.60}")
+    return cast(WitnessOutcome, str(result))
 
 
 def as_factors(usable: Collection[str], result: object) -> dict[str, float]:

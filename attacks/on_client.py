@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedwitness.chaincode.records import GlobalModel
+from fedwitness.chaincode.records import GlobalModel, WitnessCall, WitnessOutcome
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.algorithms.secure.client import Participant
 from fedwitness.fl_nodes.algorithms.secure.encoding import FIGURES, Contribution, Layout
@@ -158,6 +158,9 @@ class AttackedClient(Client):
         # An old record passes as a retry, and would leave the server waiting for this round's.
         if (fields.get("task_id"), fields.get("round_id")) != (self.view.task_id, round_id):
             self.decline(round_id, "record-refused", f"its record was not for round {round_id}")
+
+    def examine(self, call: WitnessCall) -> WitnessOutcome:
+        return self._attacks.reported_outcome(super().examine(call), call)
 
     def _serve(self, sha256: str, signed: Weights, served: Weights | None) -> None:
         """From now on, answer a request for the signed file with `served`."""

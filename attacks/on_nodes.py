@@ -1,10 +1,12 @@
 """Calls the hooks of the attacks on one node, and reports each time that one changes something."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
 
+from fedwitness.chaincode.records import WitnessCall, WitnessOutcome
 from fedwitness.fl_nodes.algorithms.secure.encoding import SCALE, Layout
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.events import Emit
@@ -14,9 +16,9 @@ from fedwitness.fl_nodes.parts import Parts
 from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.fl_nodes.weights import Weights
 
-from .base import Context, NodeContext, PhaseContext, overridden
+from .base import Context, NodeContext, PhaseContext, WitnessContext, overridden
 from .campaign import AttackFailed, Campaign
-from .checks import as_count, as_samples, is_same
+from .checks import as_count, as_outcome, as_samples, is_same
 from .model_access import ModelAccess, TaskModel
 
 Value = TypeVar("Value")
@@ -31,6 +33,7 @@ class NodeAttacks:
         self.model = model
         self._emit = emit
         self._last_to_change: dict[str, Campaign] = {}
+        self._one_report_at_a_time = threading.Lock()
 
     @property
     def parts(self) -> Parts:
@@ -77,6 +80,25 @@ class NodeAttacks:
             for c, state in self._campaigns_with((hook,), round_id)
         )
         return self._pass_through(hook, value, check, contexts)
+
+    def reported_outcome(self, found: WitnessOutcome, call: WitnessCall) -> WitnessOutcome:
+        """Run `attack_witness_report`. If it hung before, the witness abstains."""
+        hook, round_id, purpose = "attack_witness_report", call.round_id, f"attack_witness_report/{call.holder}"
+        plain = (
+            (c, c.context(round_id, self._node_id, purpose, state, self._emit))
+            for c, state in self._campaigns_with((hook,), round_id)
+        )
+        contexts = ((campaign, WitnessContext(**vars(context), holder=call.holder)) for campaign, context in plain)
+        try:
+            with self._one_report_at_a_time:
+                return self._pass_through(hook, found, as_outcome, contexts)
+        except Abandoned:
+            return "abstained"
+
+    def calls_witnesses(self, round_id: int) -> bool:
+        """Whether an attack on the server has it call witnesses for the failures that it makes up."""
+        hooks = "attack_exclusions", "attack_phase_request"
+        return any(campaign.attack.calls_witnesses for campaign, _ in self._campaigns_with(hooks, round_id))
 
     def has_any(self, hooks: tuple[str, ...], round_id: int) -> bool:
         """Whether an attack with one of these hooks is active in this round."""

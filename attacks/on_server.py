@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from fedwitness.chaincode.envelope import Identity
-from fedwitness.chaincode.records import Exclusion, Task
+from fedwitness.chaincode.records import Exclusion, Task, TransferFault
 from fedwitness.fl_nodes.algorithms.secure.server import Coordinator
 from fedwitness.fl_nodes.defenses.base import Vector
 from fedwitness.fl_nodes.defenses.pipeline import Outcome, RoundInputs
 from fedwitness.fl_nodes.nodes.collection import RoundResults
 from fedwitness.fl_nodes.nodes.server import Invitation, NextModel, OpenRound, Server
+from fedwitness.fl_nodes.nodes.witnessing import Loss
 from fedwitness.fl_nodes.parts import Parts
 from fedwitness.fl_nodes.round_rules import fault_in_metadata
 from fedwitness.fl_nodes.strategy import Rules, Strategy
@@ -90,14 +91,23 @@ class AttackedServer(Server):
             coordinator.censor(self._censored(round_id, self._load(record), usable))
         return coordinator
 
+    def call_witnesses(self, current: OpenRound, results: RoundResults) -> None:
+        """Leave out the failures that it has made up, unless the attack calls witnesses for those too."""
+        if not self._attacks.calls_witnesses(current.record.round_id):
+            results = replace(results, losses=[loss for loss in results.losses if loss.refused is not None])
+        super().call_witnesses(current, results)
+
     def close_round(self, current: OpenRound, results: RoundResults) -> NextModel:
         if self.task.secure:
             results = results.without(self._coordinator.never_asked)
             self._strategy.samples = results.samples
             return super().close_round(current, results)
         censored = self._censored(current.record.round_id, self._read(current.record.sha256), results.samples)
-        # A repair's results come from the ledger, and lack those already.
-        return super().close_round(current, current.results or results.without(censored))
+        if current.results:  # A repair's results come from the ledger, and lack those already.
+            return super().close_round(current, current.results)
+        lost = (model for model in results.local_models if censored.get(model.node_id) in get_args(TransferFault))
+        self.call_witnesses(current, replace(results, losses=list(map(Loss.of, lost))))
+        return super().close_round(current, results.without(censored))
 
     def invite(self, model: NextModel, members: Sequence[str]) -> Invitation:
         invitation, store, weights = super().invite(model, members), self.node.store, model.weights

@@ -15,6 +15,7 @@ from .ledger.inflate_samples import InflateSamples
 from .ledger.ledger_nlafl import LedgerNlafl
 from .ledger.lie_accuracy import LieAccuracy
 from .ledger.lone_attacker import LoneAttacker
+from .ledger.lying_witness import LyingWitness
 from .ledger.repeat_samples import RepeatSamples
 from .ledger.rewrite_history import RewriteHistory
 from .ledger.stale_gateway import StaleGateway
@@ -78,6 +79,7 @@ ATTACKS = {
     "inflate-samples": InflateSamples,
     "lie-accuracy": LieAccuracy,
     "withhold": Withhold,
+    "lying-witness": LyingWitness,
     "free-ride": FreeRide,
     "copy-update": CopyUpdate,
     "stale-update": StaleUpdate,

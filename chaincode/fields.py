@@ -14,6 +14,8 @@ MAX_SAMPLES = 10**10
 # In one secure sum. The chance that a false sum has the right tag rests on this bound.
 MAX_SUMMED = 1024
 MAX_GROUPS = 1024
+# For one file that did not arrive.
+MAX_WITNESSES = 15
 MAX_MODEL_BYTES = 4 * 2**30
 # Canonical JSON writes a larger float as an integer that it then cannot read back.
 MAX_NUMBER = 1e15

@@ -15,6 +15,7 @@ from .state import Parts, State, TaskState, membership_keys
 PAGE_SIZE = 1000
 # A confirmation grows with the floor, so that a thousand of them may not fit in one reply.
 PAGE_BYTES = 8 * 2**20
+_KEY_OF_ROLE: dict[str | None, str] = {"request": "phase", "reply": "phase", "call": "call", "report": "report"}
 
 
 class TaskQuery(records.Strict):
@@ -40,8 +41,9 @@ class MetadataQuery(TaskQuery):
 
     round_id: records.RoundId | None = None
     node_id: records.Name | None = None
-    #: Without one, it asks for `global` and `local`. The other two are secure aggregation's.
-    role: Literal["global", "local", "request", "reply"] | None = None
+    #: Without one, it asks for `global` and `local`. `request` and `reply` are secure aggregation's, and `call` and
+    #: `report` the witnesses'.
+    role: Literal["global", "local", "request", "reply", "call", "report", "global-or-call"] | None = None
     group: Annotated[int, Field(ge=0, lt=records.MAX_GROUPS)] | None = None
     step: Annotated[int, Field(ge=1, le=1000)] | None = None
     bookmark: records.Text | None = None
@@ -50,7 +52,7 @@ class MetadataQuery(TaskQuery):
         """Whether the query asks for this transaction. A key and a decline count as local answers."""
         fields = envelope["fields"]
         return (
-            _role_of(envelope) in ((self.role,) if self.role else ("global", "local"))
+            _role_of(envelope) in (self.role or "global-or-local").split("-or-")
             and fields["task_id"] == self.task_id
             and self.round_id in (None, fields["round_id"])
             and self.node_id in (None, fields["node_id"])
@@ -61,6 +63,8 @@ class MetadataQuery(TaskQuery):
 
 def _role_of(envelope: Envelope) -> str | None:
     method, fields = envelope["method"], envelope["fields"]
+    if method in ("witnessCall", "witnessReport"):
+        return "call" if method == "witnessCall" else "report"
     if method == "roundPhase":
         return "reply" if "request_tx_id" in fields else "request"
     return fields.get("role", "local") if method in ("metadataPublish", "maskKey", "roundDecline") else None
@@ -80,16 +84,18 @@ def _node_get(task: TaskState, query: NodeQuery, caller: str) -> dict[str, Any]:
 
 def _metadata_get(task: TaskState, query: MetadataQuery, caller: str) -> dict[str, Any]:
     node_id = query.node_id or (task.rules["owner"] if query.role == "global" else None)
-    bookmark, is_phase = None, query.role in ("request", "reply")
-    if query.round_id and node_id and not is_phase:
+    if query.role == "global-or-call":
+        raise Refusal("malformed", "the role global-or-call needs after_block")
+    bookmark, kind = None, _KEY_OF_ROLE.get(query.role, "record")
+    if query.round_id and node_id and kind == "record":
         found = [task.get("record", query.round_id, node_id)]
     else:
         place = takewhile(lambda part: part is not None, (query.round_id, query.group, query.step))
-        prefix = "phase" if is_phase else "record", *cast(Parts, place)
+        prefix = kind, *cast(Parts, place)
         found, size = [], 0
         for key, stored in task.scan(*prefix, after=query.bookmark or ""):
             found.append(stored)
-            size += len(json.dumps(stored)) if is_phase else 0
+            size += len(json.dumps(stored)) if kind == "phase" else 0
             if len(found) == PAGE_SIZE or size >= PAGE_BYTES:
                 bookmark = key
                 break

@@ -9,6 +9,7 @@ from .fields import (
     MAX_ROUNDS,
     MAX_SAMPLES,
     MAX_SUMMED,
+    MAX_WITNESSES,
     NAME_PATTERN,
     RULE_REASONS,
     RULES_VERSION,
@@ -88,6 +89,7 @@ from .transactions.phase_records import (
 from .transactions.removal import Removal
 from .transactions.round_record import ModelRecord, Provenance, inputs_digest
 from .transactions.task import Task
+from .transactions.witnessing import VectorPlace, WitnessCall, WitnessOutcome, WitnessReport
 
 __all__ = [
     "MAX_FEATURES",
@@ -98,6 +100,7 @@ __all__ = [
     "MAX_ROUNDS",
     "MAX_SAMPLES",
     "MAX_SUMMED",
+    "MAX_WITNESSES",
     "NAME_PATTERN",
     "RULES_VERSION",
     "RULE_REASONS",
@@ -168,9 +171,13 @@ __all__ = [
     "TransferFault",
     "UnmaskRequest",
     "VectorFile",
+    "VectorPlace",
     "Whole",
     "Withdraw",
     "WithdrawReason",
+    "WitnessCall",
+    "WitnessOutcome",
+    "WitnessReport",
     "digest_of",
     "has_reached",
     "in_node_order",

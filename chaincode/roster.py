@@ -1,4 +1,4 @@
-"""Tracks a task's members, and samples a round's clients. The server and the audit share this."""
+"""Tracks a task's members, and samples a round's clients and witnesses. The server and the audit share this."""
 
 import hashlib
 import heapq
@@ -37,3 +37,9 @@ def ticket(seed: str, round_id: int, node_id: str) -> bytes:
 def lowest_tickets(clients: Iterable[str], size: int, seed: str, round_id: int) -> list[str]:
     """Sample the `size` clients with the lowest `ticket`. This is the rule `uniform`, which anyone can recompute."""
     return records.in_node_order(heapq.nsmallest(size, clients, key=partial(ticket, seed, round_id)))
+
+
+def witnesses_of(task: records.Task, clients: Iterable[str], round_id: int, holder: str) -> list[str]:
+    """Draw the witnesses for a file of `holder`, from the task's clients as they were when the round opened."""
+    others = (client for client in clients if client != holder)
+    return lowest_tickets(others, task.witnesses, f"{task.cohort_rule.seed}/witnesses/{holder}", round_id)

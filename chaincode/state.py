@@ -56,6 +56,8 @@ class TaskState:
     record/R/NODE         a signed model record, key or decline
     phase/R/G/S/NODE      a signed request or reply, in step S of group G
     result/R/G            the id of the record that ended group G's steps
+    call/R/NODE           the server's signed call for witnesses of that client's file
+    report/R/NODE/WITNESS a witness's signed report on it
     finish                the signed finish
     tx/ID                 a transaction that was applied
     organisation/NODE     on Fabric, the MSP that it joined through

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         NodeContext,
         PhaseContext,
         TrainingContext,
+        WitnessContext,
     )
     from .attacks.privacy.base import PrivacyAttack, PrivacyScore
     from .auditing.findings import AuditReport, Finding
@@ -61,6 +62,7 @@ _MODULES = {
         "NodeContext",
         "PhaseContext",
         "TrainingContext",
+        "WitnessContext",
     ),
     ".attacks.privacy.base": ("PrivacyAttack", "PrivacyScore"),
     ".auditing.findings": ("AuditReport", "Finding"),
@@ -148,6 +150,7 @@ __all__ = [
     "TraceReport",
     "TrainingContext",
     "UnusableModel",
+    "WitnessContext",
     "anchor",
     "audit",
     "catalogue",

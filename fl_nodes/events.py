@@ -165,6 +165,23 @@ class FetchRerouted(NodeEvent):
 
 
 @dataclass(frozen=True, kw_only=True)
+class WitnessesCalled(NodeEvent):
+    """The server is about to call `witnesses`, since a file of `node_id` did not arrive."""
+
+    kind = "witnessCall"
+    witnesses: Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WitnessReported(NodeEvent):
+    """A witness is about to sign what it found when it asked `holder` for its file."""
+
+    kind = "witnessReport"
+    holder: str
+    outcome: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class ClientDeclined(NodeEvent):
     """A client is about to decline the round."""
 

@@ -42,9 +42,12 @@ class Round:
     steps: dict[int, list[PhaseStep]] = field(default_factory=dict)
     #: Each client's place in the order of admission.
     places: Mapping[str, int] = field(default_factory=dict)
+    #: By the client whose file was lost: the server's call for witnesses, and their reports by witness.
+    calls: dict[str, Signed[records.WitnessCall]] = field(default_factory=dict)
+    reports: dict[str, dict[str, Signed[records.WitnessReport]]] = field(default_factory=dict)
 
     def add(self, signed: Signed[Any]) -> None:
-        """Take in a client's answer, or a request or a reply. A reply must come after its request."""
+        """Take in any record of the round but a global one. A reply must come after its request."""
         record = signed.record
         if isinstance(record, records.LocalModel):
             self.models[record.node_id] = signed
@@ -52,6 +55,10 @@ class Round:
             self.declines[record.node_id] = signed
         elif isinstance(record, records.MaskKey):
             self.keys[record.node_id] = signed
+        elif isinstance(record, records.WitnessCall):
+            self.calls[record.holder] = signed
+        elif isinstance(record, records.WitnessReport):
+            self.reports.setdefault(record.holder, {})[record.node_id] = signed
         elif isinstance(record, records.Request):
             if record.step == len(steps := self.steps.setdefault(record.group, [])) + 1:
                 steps.append(PhaseStep(signed))

@@ -43,7 +43,7 @@ def headings(page):
         ("README.md", 0),
         ("docs/scenarios.md", 2),
         ("docs/attacks.md", 1),
-        *((f"docs/{n}.md", 0) for n in ("data", "models", "defences", "nlafl")),
+        *((f"docs/{n}.md", 0) for n in ("data", "models", "defences", "nlafl", "witnesses")),
     ],
 )
 def test_a_documented_scenario_runs(page, number, tmp_path):

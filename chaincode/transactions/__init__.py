@@ -6,7 +6,20 @@ so that a channel with an older chaincode is noticed before a run starts.
 
 from typing import Any
 
-from . import admission, commitment, decline, finish, global_model, join, local_model, mask_key, phases, removal, task
+from . import (
+    admission,
+    commitment,
+    decline,
+    finish,
+    global_model,
+    join,
+    local_model,
+    mask_key,
+    phases,
+    removal,
+    task,
+    witnessing,
+)
 from .base import RecordType
 
 RECORD_TYPES: tuple[RecordType[Any], ...] = (
@@ -20,5 +33,7 @@ RECORD_TYPES: tuple[RecordType[Any], ...] = (
     mask_key.MaskKeyType(),
     *phases.PHASE_TYPES,
     decline.DeclineType(),
+    witnessing.WitnessCallType(),
+    witnessing.WitnessReportType(),
     finish.FinishType(),
 )

@@ -8,6 +8,7 @@ from ..fields import (
     MAX_MEMBERS,
     MAX_MODEL_BYTES,
     MAX_ROUNDS,
+    MAX_WITNESSES,
     Accuracy,
     ClientCount,
     Digest,
@@ -35,7 +36,7 @@ from ..task_parts import (
 from .base import Record, RecordType, Transaction
 
 # The fields that are copied to the small key `rules`, so that other transactions need not read the whole task.
-_RULE_FIELDS = {"max_samples", "min_clients", "rounds", "stop_at_accuracy", "secure"}
+_RULE_FIELDS = {"max_samples", "min_clients", "rounds", "stop_at_accuracy", "secure", "witnesses"}
 
 
 class Task(Record):
@@ -73,6 +74,8 @@ class Task(Record):
     secure: SecureAggregation | None = optional()
     #: Whether its clients commit to what they train from, so that they can be replayed.
     commitments: bool = optional(False)
+    #: How many other clients the server must call as witnesses when a client's file does not arrive.
+    witnesses: Annotated[int, Field(ge=0, le=MAX_WITNESSES)] = optional(0)
 
     @property
     def targets(self) -> Targets:

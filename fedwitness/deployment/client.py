@@ -198,7 +198,8 @@ def _client(
     if task.commitments:
         reading.write(as_given, config.own_state)
         setup = replace(setup, committer=Committer(scenario, view, engine, data, defenses, home.openings))
-    node = Node(gateway, exchange, config.address, store, emit, DeployedClient(config.peers))
+    runtime = DeployedClient(config.peers)
+    node = Node(gateway, exchange, config.address, store, emit, runtime, peer_address=config.witness_for.get)
     return build_client(setup, node, lambda: samples), learner
 
 

@@ -93,6 +93,11 @@ def _message(event: Event) -> str | None:
             return f"{event.node_id} refuses as {event.reason}{_REFUSAL_ADVICE.get(event.reason, '')}"
         case events.FetchRerouted():
             return f"got the model of {event.node_id} through {event.mirror}"
+        case events.WitnessesCalled():
+            return f"calls {', '.join(event.witnesses)} as witnesses for the file of {event.node_id}"
+        case events.WitnessReported():
+            advice = f". To try, it needs {event.holder} in its `witness_for`" if event.outcome == "abstained" else ""
+            return f"as a witness for the file of {event.holder}, it reports {event.outcome}{advice}"
         case events.StateNotSaved():
             return f"it could not go on after a restart, as it cannot store what a plug-in remembers: {event.why}"
         case events.AwaitingClients():

@@ -137,6 +137,7 @@ class Experiment:
             server_data_sha256={label: _digest(samples) for label, samples in self.rule_samples.items()},
             secure=secure,
             commitments=True,
+            witnesses=server.witnesses,
         )
 
     def defenses_with(self, step: str) -> list[Defense]:

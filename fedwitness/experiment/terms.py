@@ -27,6 +27,8 @@ def changed_terms(stored: Task, today: Task, weighting: str, fits: bool) -> list
         del terms["max_model_size"]
         for name in "structure", "parameters":  # One structure may have other digests, as with another PyTorch.
             terms["model"].pop(name, None)
+        if not stored.witnesses:
+            terms.pop("witnesses", None)
         if not stored.server_data_sha256:
             terms.pop("server_data_sha256", None)
         for name in "input_shape", "encoding":

@@ -29,6 +29,7 @@ from ..runs.secure_rounds import (
 from ..runs.spreadsheets import write_csv
 from ..runs.timeline import Timeline
 from ..runs.trace_report import TraceReport
+from ..runs.witness_records import describe_witnessing
 from ..settings.yaml_text import read_yaml_file
 from .figures import Figures, backed_figures, signed_result
 from .metric_names import CLASSIFIER_METRICS, is_classifier_metric, listed_settings, with_direction, with_positive
@@ -338,6 +339,8 @@ def _row(signed: Signed[records.Record], by_accuracy: bool) -> list[Any]:
     elif isinstance(record, records.Phase):
         kind, detail = record.phase, describe_phase(vars(record))
         model = [None] * 4 * isinstance(record, _WITH_FILE)  # The script gives a digest to each row of full length.
+    elif isinstance(record, records.WitnessCall | records.WitnessReport):
+        kind, detail = kind.removeprefix("witness"), describe_witnessing(vars(record))
     elif isinstance(record, records.Admission | records.Removal):
         detail = record.member_id if isinstance(record, records.Removal) else record.member.node_id
     round_id = getattr(record, "round_id", None)

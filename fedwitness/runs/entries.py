@@ -7,7 +7,7 @@ from typing import Any
 
 from fedwitness.chaincode import contract
 from fedwitness.chaincode.envelope import Transaction
-from fedwitness.chaincode.records import Decline, MaskKey, ModelRecord, Phase, Request, Task
+from fedwitness.chaincode.records import Decline, MaskKey, ModelRecord, Phase, Request, Task, WitnessCall, WitnessReport
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.history import Signed
 from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
@@ -91,14 +91,14 @@ def ledger(
     """Return a run's model records in ledger order, each with its `block` and `tx_id`.
 
     Under secure aggregation only the server has such records. `phases` adds the rounds' other records, with the `role`
-    `key`, `decline`, `request` or `reply`.
+    `key`, `decline`, `request`, `reply`, `call` or `report`.
     """
     folder = RunFolder.existing(run)
     found, nodes = [], set()
     for entry in sound(replay(verified_blocks(folder), tasks_in_scope(folder)), folder):
         record = entry.transaction.record
         nodes.add(record.node_id)
-        if not isinstance(record, ModelRecord | MaskKey | Decline | Phase):
+        if not isinstance(record, ModelRecord | MaskKey | Decline | Phase | WitnessCall | WitnessReport):
             continue
         role = record.role if isinstance(record, ModelRecord) else phases and _role_in_phases(record)
         if role and round in (None, record.round_id) and node in (None, record.node_id):
@@ -110,7 +110,9 @@ def ledger(
     return found
 
 
-def _role_in_phases(record: MaskKey | Decline | Phase) -> str:
+def _role_in_phases(record: MaskKey | Decline | Phase | WitnessCall | WitnessReport) -> str:
+    if isinstance(record, WitnessCall | WitnessReport):
+        return "call" if isinstance(record, WitnessCall) else "report"
     if isinstance(record, Phase):
         return "request" if isinstance(record, Request) else "reply"
     return "key" if isinstance(record, MaskKey) else "decline"

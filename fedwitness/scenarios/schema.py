@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator, StrictInt, WrapSerializer
 
 from fedwitness.attacks.base import Links
-from fedwitness.chaincode.records import MAX_GROUPS, MAX_MEMBERS, MAX_NUMBER, MAX_ROUNDS, MAX_SAMPLES, MAX_SUMMED
+from fedwitness.chaincode.records import (
+    MAX_GROUPS,
+    MAX_MEMBERS,
+    MAX_NUMBER,
+    MAX_ROUNDS,
+    MAX_SAMPLES,
+    MAX_SUMMED,
+    MAX_WITNESSES,
+)
 from fedwitness.fl_nodes.learning.engine import Optimizer
 from fedwitness.fl_nodes.randomness import generator
 from fedwitness.network.fabric.basics import MAX_ORDERERS, MAX_ORGANISATIONS
@@ -106,6 +114,7 @@ class Server(Group):
     fetch_timeout: Seconds = 10.0
     evaluate_every: Round = 1
     optimizer: PlugIn = PlugIn(name="sgd")
+    witnesses: Annotated[int, Field(ge=0, le=MAX_WITNESSES)] = 3
 
 
 class Link(Group):
@@ -186,7 +195,7 @@ def cores() -> int:
 _LATER_KEYS = {
     "": ("algorithm", "objective", "stop_at", "start_from", "secure_aggregation"),
     "clients": ("weight_decay", "steps", "schedule", "augment", "availability"),
-    "server": ("optimizer",),
+    "server": ("optimizer", "witnesses"),
 }
 
 

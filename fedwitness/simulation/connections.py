@@ -66,7 +66,8 @@ class Connector:
 
     def node(self, signer: Signer, store: ModelStore, runtime: Process) -> Node[Process]:
         exchange, _ = self._pools(signer.node_id == SERVER)
-        return Node(self.gateway(signer), exchange, self._network.address(signer.node_id), store, self._emit, runtime)
+        gateway, address_of = self.gateway(signer), self._network.address
+        return Node(gateway, exchange, address_of(signer.node_id), store, self._emit, runtime, peer_address=address_of)
 
     def gateway(self, signer: Signer, *, for_process: bool = False) -> GatewayClient:
         """With `for_process`, it serves a whole process, which only borrows the identity. No attack is shown it."""

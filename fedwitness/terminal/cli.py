@@ -111,7 +111,7 @@ def ledger(
     round_id: Round = None,
     node: Annotated[str | None, typer.Option(metavar="ID", help="Only this node.")] = None,
     phases: Annotated[
-        bool, typer.Option("--phases", help="Add declines, and the steps of secure aggregation.")
+        bool, typer.Option("--phases", help="Add declines, witnesses' records, and the steps of secure aggregation.")
     ] = False,
     as_json: Json = False,
 ) -> None:

@@ -226,6 +226,10 @@ def _describe_step(event: Event) -> str | None:
             return f"secure_aggregation.clip cuts {counted(event.values, 'value')} of its update"
         case events.ClientExcluded() | events.ClientDeclined() | events.ClientWithdrew():
             return f"{event.reason}: {event.detail}"
+        case events.WitnessesCalled():
+            return f"the server calls {', '.join(event.witnesses)} as witnesses for its file"
+        case events.WitnessReported():
+            return f"on the file of {event.holder}: {event.outcome}"
         case events.TaskFinished():
             return f"stopped on {event.reason}"
     return None

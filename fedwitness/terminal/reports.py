@@ -116,6 +116,10 @@ def _detail(record: dict[str, Any]) -> str:
         from ..runs.secure_rounds import describe_phase
 
         return describe_phase(record)
+    if "holder" in record:
+        from ..runs.witness_records import describe_witnessing
+
+        return describe_witnessing(record)
     excluded = ", ".join(f"{node} ({why})" for node, why in record.get("excluded", {}).items())
     return str(record.get("reason", excluded))
 

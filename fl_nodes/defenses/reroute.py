@@ -20,7 +20,6 @@ from . import sealing
 from .base import CannotRun, Defense
 from .contexts import Body, FetchContext, ServeContext, TaskSize
 
-_SEALED = re.compile(r"/sealed/([0-9a-f]{64})")
 # the digest, the size, the holder, and its address in hex
 _MIRRORED = re.compile(r"/mirrored/([0-9a-f]{64})/([0-9]{1,10})/([^/]+)/((?:[0-9a-f]{2})+)")
 
@@ -52,9 +51,8 @@ class Reroute(Defense):
         """Answer any other client as the holder, and the server alone as a mirror."""
         task = context.task
         if context.caller != task.node_id:
-            body = context.own_file(asked[1]) if (asked := _SEALED.fullmatch(path)) else None
-            return body and (body[0] + sealing.OVERHEAD, sealing.sealed(body[1], task.public_key))
+            return sealing.serve(path, context)
         if (asked := _MIRRORED.fullmatch(path)) and int(asked[2]) <= largest_file(task):
             size, address = int(asked[2]) + sealing.OVERHEAD, bytes.fromhex(asked[4]).decode(errors="replace")
-            return size, context.download(asked[3], f"/sealed/{asked[1]}", size, address)
+            return size, context.download(asked[3], sealing.path_of(asked[1]), size, address)
         return None

@@ -3,6 +3,7 @@
 A sealed stream is the fresh public key, the ciphertext and the tag. Neither end holds more than a piece in memory.
 """
 
+import re
 from collections.abc import Iterator
 
 from cryptography.exceptions import InvalidTag
@@ -13,9 +14,22 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from ..weights import UnusableModel
+from .contexts import Body, ServeContext
 
 _POINT_BYTES, _TAG_BYTES = 33, 16
 OVERHEAD = _POINT_BYTES + _TAG_BYTES
+_PATH = re.compile(r"/sealed/([0-9a-f]{64})")
+
+
+def path_of(sha256: str) -> str:
+    """Return the path at which a client hands another its file of this digest, sealed for the server."""
+    return f"/sealed/{sha256}"
+
+
+def serve(path: str, context: ServeContext) -> Body | None:
+    """Answer another client's request for such a path."""
+    body = context.own_file(asked[1]) if (asked := _PATH.fullmatch(path)) else None
+    return body and (body[0] + OVERHEAD, sealed(body[1], context.task.public_key))
 
 
 def sealed(pieces: Iterator[bytes], public_key: str) -> Iterator[bytes]:

@@ -39,6 +39,10 @@ Dial = Callable[[str, str, str, float], socket.socket]
 Admit = Callable[[socket.socket], Awaitable[tuple[str | None, str]]]
 
 
+class Forbidden(UnusableModel):
+    """The answer to a request was that the file is not served."""
+
+
 @dataclass(frozen=True)
 class Remote:
     """Another node, as a caller must know it."""
@@ -89,6 +93,10 @@ class Exchange:
 
         return HttpServer(listener, route)
 
+    def is_refusal(self, error: UnusableModel) -> bool:
+        """Whether the holder itself denied the file, or sent another. Without TLS, a link could have forged either."""
+        return self.tls and (isinstance(error, Forbidden) or error.reason == "wrong-digest")
+
     def download_file(self, me: Signer, holder: Remote, file: FileRef) -> Iterator[bytes]:
         """Yield what the holder offers as this file. Whoever takes it in checks its digest."""
         return self.download(me, holder, f"/models/{file.sha256}", file.size)
@@ -114,7 +122,8 @@ class Exchange:
                 total=self.fetch_timeout + size / MIN_BYTES_PER_SECOND,
             ) as response:
                 if response.status != 200:
-                    raise UnusableModel("unreachable", f"its holder answered with status {response.status}")
+                    fault = Forbidden if response.status == 403 else UnusableModel
+                    raise fault("unreachable", f"its holder answered with status {response.status}")
                 if response.length != size:
                     raise UnusableModel("wrong-digest", f"{response.length} bytes offered, not {size}")
                 while piece := response.read(_PIECE_BYTES):

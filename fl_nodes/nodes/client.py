@@ -41,6 +41,7 @@ from .secure_client import Masking
 from .state import StateFolder, StateStore
 from .task_view import TaskView
 from .trainer import Assignment, Draft, Trainer
+from .witnessing import try_transfer
 
 # a round's global record -> why the client does not take part in it, if it does not
 Objection = Callable[[records.GlobalModel], records.DeclineReason | None]
@@ -213,6 +214,10 @@ class Client:
         self.node.emit(ClientDeclined(node_id=node_id, round_id=round_id, reason=reason, detail=detail))
         decline = records.Decline(task_id=self.view.task_id, node_id=node_id, round_id=round_id, reason=reason)
         self._answer("roundDecline", decline.model_dump(), round_id)
+
+    def examine(self, call: records.WitnessCall) -> records.WitnessOutcome:
+        """As a witness, try the transfer that failed for the server. Returns what it will sign."""
+        return try_transfer(self.node, self.view, call)
 
     def _accept(self, signed: Signed[records.GlobalModel], is_open: Callable[[], bool]) -> Assignment | None:
         node, task, record = self.node, self.view.task, signed.record

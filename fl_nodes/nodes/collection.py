@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from fedwitness.chaincode import records
 
@@ -18,6 +18,7 @@ from .node import Fallback, Node
 from .runtime import ServerRuntime
 from .task_view import TaskView
 from .waiting import Wait
+from .witnessing import Loss
 
 # What a client that has trained answers with.
 Offer = records.LocalModel | records.MaskKey
@@ -33,6 +34,8 @@ class RoundResults:
     #: Under secure aggregation: the open sums, and the digest of the groups' results.
     sums: Sequence[GroupSum] = ()
     results_sha256: str | None = None
+    #: The file of each client that is excluded for a failed transfer.
+    losses: Sequence[Loss] = ()
 
     @classmethod
     def before_the_rules(cls, closed: Round) -> "RoundResults":
@@ -75,6 +78,7 @@ class Collector:
         self._transfers = transfers
         self._round_timeout = round_timeout
         self._fallback = fallback
+        self._last_losses: dict[str, Loss] = {}
 
     def collect(
         self,
@@ -108,7 +112,17 @@ class Collector:
             included=[offers[client] for client in global_record.cohort if client not in faults],
             excluded={client: faults[client] for client in global_record.cohort if client in faults},
             tx_ids=tx_ids,
+            losses=self.losses((offer for offer in offers.values() if isinstance(offer, records.LocalModel)), faults),
         )
+
+    def losses(
+        self, offers: Iterable[records.LocalModel | records.Masked], excluded: Mapping[str, records.Exclusion]
+    ) -> list[Loss]:
+        """Return what was lost of those records whose clients are excluded for a failed transfer."""
+        lost = (offer for offer in offers if excluded.get(offer.node_id) in get_args(records.TransferFault))
+        seen = ((offer, self._last_losses.get(offer.node_id)) for offer in lost)
+        # A secure round's exclusion may be from before a restart.
+        return [loss if loss and loss.record == offer else Loss.of(offer) for offer, loss in seen]
 
     def wait(self, round_id: int, block: int) -> Wait:
         return Wait(self._node, round_id, block, self._round_timeout)
@@ -125,7 +139,11 @@ class Collector:
             for file, tensors in files:
                 # Kept before it is judged: a bad file is the evidence for its own exclusion.
                 keep = partial(store.receive, file, record.node_id)
-                self._node.fetch(self._view, record, file, keep, has_time, self._fallback)
+                try:
+                    self._node.fetch(self._view, record, file, keep, has_time, self._fallback)
+                except UnusableModel as error:
+                    self._last_losses[record.node_id] = Loss(record, file, self._node.exchange.is_refusal(error))
+                    raise
                 store.open(file.sha256, record.node_id, tensors)
         except UnusableModel as error:
             return self._exclude(record.round_id, record.node_id, error.reason, str(error))

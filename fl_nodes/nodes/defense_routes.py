@@ -9,6 +9,7 @@ from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.records import FileRef, Masked, ModelRecord
 from fedwitness.chaincode.refusal import Refusal
 
+from ..defenses import sealing
 from ..defenses.base import Defense, blaming_rule, has_step
 from ..defenses.contexts import Body, FetchContext, ServeContext
 from ..exchange.receiving import Receive
@@ -61,11 +62,13 @@ class DefenseRoutes:
         return None
 
     def serve(self, own_file: Callable[[str], Path | None], path: str, caller: Identity) -> Body | None:
-        """On a client: let the defences answer a member's request."""
+        """On a client: answer a witness, or let the defences answer a member's request."""
         task = self.view.task
         if caller.public_key not in (task.public_key, self.view.roster.clients.get(caller.node_id)):
             return None
         context = ServeContext(task, caller.node_id, lambda sha256: file_body(own_file(sha256)), self._download)
+        if task.witnesses and caller.node_id != task.node_id and (body := sealing.serve(path, context)):
+            return body
         for defense in self.defenses:
             if body := defense.on_peer_request(path, context):
                 return body[0], _hanging_up_on_failure(body[1])

@@ -34,6 +34,8 @@ class Node(Generic[Process]):
     store: ModelStore
     emit: Emit
     runtime: Process
+    #: Where it may call another client as a witness, if anywhere. No other member has a say in that.
+    peer_address: Callable[[str], str | None] = field(default=lambda client: None, kw_only=True)
     _addresses: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -79,7 +79,10 @@ class SecureCollector:
                 "rounding_error": one.rounding_error,
             }
             self.node.emit(SumOpened(node_id=self.node.node_id, round_id=round.number, **about))
-        return results.without(excluded).with_sums(sums, digest)
+        all_steps = itertools.chain.from_iterable(round.steps.values())
+        last_vectors = {c: masked for step in all_steps for c, masked in replies_of(step, records.Masked).items()}
+        losses = self.collector.losses(last_vectors.values(), excluded)
+        return replace(results.without(excluded).with_sums(sums, digest), losses=losses)
 
     def _gather_keys(self, record: records.GlobalModel, block: int, layout: Layout) -> tuple[Round, RoundResults, int]:
         gateway, places = self.node.gateway, self.view.roster.places

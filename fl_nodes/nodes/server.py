@@ -35,6 +35,7 @@ from .secure_server import SecureCollector
 from .state import StateFolder, StateStore
 from .steps import Step
 from .task_view import POLL_SECONDS, TaskView
+from .witnessing import WitnessCaller
 
 
 class TrainingFailed(Exception):
@@ -117,6 +118,7 @@ class Server:
             started = time.monotonic()
             while current.record.cohort:
                 results = current.results or collector.collect(current.record, current.block)
+                self.call_witnesses(current, results)
                 reporter.wait()
                 paused = time.monotonic()
                 node.runtime.before_closing(self.view)
@@ -136,6 +138,11 @@ class Server:
         invitation = Invitation() if round_id == self.task.rounds else self._invite(model)
         measured = self._reporter.measure(model.weights, round_id)
         return self._publish(model, Invitation() if self._stop_reason(measured.result) else invitation), measured
+
+    def call_witnesses(self, current: OpenRound, results: RoundResults) -> None:
+        """Have witnesses try each file that was lost, after all of the round's own transfers."""
+        absent = {client for client, why in results.excluded.items() if why in ("absent", "dropped-out")}
+        WitnessCaller(self.node, self.view, self._round_timeout).call(results.losses, current.members, absent)
 
     def new_coordinator(self, *parts: Any) -> Coordinator:
         """Return what decides a secure round's steps."""

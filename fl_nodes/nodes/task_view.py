@@ -208,15 +208,29 @@ class TaskView:
         query = MetadataQuery(task_id=self.task_id, round_id=round_id, node_id=gateway.signer.node_id)
         return any(not isinstance(found.record, records.MaskKey) for found in self._search(gateway, query)[0])
 
-    def await_newest_global_record(
+    def await_server_records(
         self, gateway: GatewayClient, after_block: int
-    ) -> tuple[Signed[records.GlobalModel], int]:
-        """Wait for a global record past `after_block`. Also returns the block to go on from."""
-        query = MetadataQuery(task_id=self.task_id, role="global")
-        while True:
+    ) -> tuple[Signed[records.GlobalModel] | None, list[Signed[records.WitnessCall]], int]:
+        """Wait for global records or calls for witnesses past `after_block`.
+
+        Returns the newest global record if there is one, the calls since, and the block to go on from.
+        """
+        query = MetadataQuery(task_id=self.task_id, role="global-or-call" if self.task.witnesses else "global")
+        found: list[Transaction] = []
+        while not found:
             found, after_block = self._search(gateway, query, wait=POLL_SECONDS, after_block=after_block)
-            if found:
-                return self._as_global(found[-1]), after_block
+        calls: list[Signed[records.WitnessCall]] = []
+        while found and isinstance(found[-1].record, records.WitnessCall):
+            calls.append(Signed(self._from_owner(call := found.pop(), records.WitnessCall), 0, call.tx_id))
+        return self._as_global(found[-1]) if found else None, calls[::-1], after_block
+
+    def reports(
+        self, gateway: GatewayClient, after_block: int, seconds: float
+    ) -> tuple[list[records.WitnessReport], int]:
+        """Wait for witnesses' reports past `after_block`. Also returns the block to go on from."""
+        query = MetadataQuery(task_id=self.task_id, role="report")
+        found, after_block = self._search(gateway, query, wait=min(seconds, POLL_SECONDS), after_block=after_block)
+        return [self._pinned(transaction).record for transaction in found], after_block
 
     def answers(
         self, gateway: GatewayClient, round_id: int, after_block: int, seconds: float

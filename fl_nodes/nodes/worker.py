@@ -9,7 +9,7 @@ from functools import partial
 from queue import Queue
 from typing import Any
 
-from fedwitness.chaincode.records import GlobalModel
+from fedwitness.chaincode.records import GlobalModel, WitnessCall
 from fedwitness.ledger_gateway.client import GatewayClient
 
 from ..events import AdmissionNoticed, ExclusionNoticed
@@ -20,6 +20,7 @@ from .secure_client import RoundFollower
 from .steps import Abandoned, Step
 from .task_view import ForgedRecord
 from .trainer import Assignment, Draft
+from .witnessing import report
 
 # Downloads run at most this far ahead of training, so that they do not hold up the first of it.
 _READY_AHEAD = 4
@@ -52,6 +53,7 @@ class _Worker:
         self._clients = clients
         self._transfers = transfers
         self._open_round = 0
+        self._calls_heard: set[tuple[int, str]] = set()
         self._follower: RoundFollower | None = None
         # Work, a failure on another thread, or the final model.
         self._inbox: Queue[Callable[[], None] | BaseException | GlobalModel] = Queue(_READY_AHEAD)
@@ -109,37 +111,52 @@ class _Worker:
 
     def _watch_rounds(self, first_round: int, block: int) -> None:
         # One long poll wakes the whole process, so idle clients cost nothing.
-        anyone = next(iter(self._clients.values()))
+        view = next(iter(self._clients.values())).view
         while True:
-            signed, block = anyone.view.await_newest_global_record(self._gateway, block)
-            global_record = signed.record
+            signed, calls, block = view.await_server_records(self._gateway, block)
             # A dishonest gateway could show a round again, or one past the last.
-            if global_record.round_id < max(first_round, self._open_round + 1):
-                continue
-            if global_record.cohort and global_record.round_id > anyone.view.task.rounds:
-                raise ForgedRecord(f"round {global_record.round_id} is past the task's last")
-            if anyone.view.task.secure and not self._open_round:
-                for own in self._clients.values():
-                    own.forget_secrets(global_record.round_id)
-            self._open_round = global_record.round_id
-            if self._follower:
-                self._follower.close()
-            anyone.node.open_round(global_record.round_id)
-            if global_record.membership > anyone.view.roster.changes:
-                known = len(anyone.view.roster.pinned_keys)
-                anyone.view.refresh_roster(self._gateway)
-                for name, key in list(anyone.view.roster.pinned_keys.items())[known:]:
-                    anyone.node.emit(AdmissionNoticed(node_id=name, round_id=global_record.round_id, public_key=key))
-            for client in global_record.excluded.keys() & self._clients.keys():
-                reason = global_record.excluded[client]
-                anyone.node.emit(ExclusionNoticed(node_id=client, round_id=global_record.round_id - 1, reason=reason))
-            if not global_record.cohort:
-                self._inbox.put(global_record)
-                return
-            if (drawn := self._assign(global_record.cohort)) and anyone.view.task.secure:
-                self._follower = RoundFollower(anyone.view, self._gateway, global_record, self._send)
-                self._in_background(self._follower.run)
-            self._in_background(partial(self._download, drawn, signed))
+            if signed and signed.record.round_id >= max(first_round, self._open_round + 1):
+                self._open(signed)
+                if not signed.record.cohort:
+                    self._inbox.put(signed.record)
+                    return
+            for call in calls:
+                self._witness(call)
+
+    def _witness(self, signed: Signed[WitnessCall]) -> None:
+        call = signed.record
+        if call.round_id < self._open_round or (call.round_id, call.holder) in self._calls_heard:
+            return
+        self._calls_heard.add((call.round_id, call.holder))
+        for witness in filter(None, map(self._clients.get, call.witnesses)):
+            self._send(partial(report, witness.node, signed, witness.examine))
+
+    def _open(self, signed: Signed[GlobalModel]) -> None:
+        anyone, global_record = next(iter(self._clients.values())), signed.record
+        if global_record.cohort and global_record.round_id > anyone.view.task.rounds:
+            raise ForgedRecord(f"round {global_record.round_id} is past the task's last")
+        if anyone.view.task.secure and not self._open_round:
+            for own in self._clients.values():
+                own.forget_secrets(global_record.round_id)
+        self._open_round = global_record.round_id
+        self._calls_heard.clear()
+        if self._follower:
+            self._follower.close()
+        anyone.node.open_round(global_record.round_id)
+        if global_record.membership > anyone.view.roster.changes:
+            known = len(anyone.view.roster.pinned_keys)
+            anyone.view.refresh_roster(self._gateway)
+            for name, key in list(anyone.view.roster.pinned_keys.items())[known:]:
+                anyone.node.emit(AdmissionNoticed(node_id=name, round_id=global_record.round_id, public_key=key))
+        for client in global_record.excluded.keys() & self._clients.keys():
+            reason = global_record.excluded[client]
+            anyone.node.emit(ExclusionNoticed(node_id=client, round_id=global_record.round_id - 1, reason=reason))
+        if not global_record.cohort:
+            return
+        if (drawn := self._assign(global_record.cohort)) and anyone.view.task.secure:
+            self._follower = RoundFollower(anyone.view, self._gateway, global_record, self._send)
+            self._in_background(self._follower.run)
+        self._in_background(partial(self._download, drawn, signed))
 
     def _download(self, drawn: list[Client], signed: Signed[GlobalModel]) -> None:
         global_record = signed.record

@@ -50,7 +50,8 @@ def test_traffic_attacks_get_the_true_reason_and_no_proof(run, tls):
     assert [acts(result, n) for n in range(5)] == [
         [(n + 1, "client-1", action)] for n, action in enumerate(["modify", "drop", "reset", "delay", "delay"])
     ]
-    assert findings(result) == [("suspicion", "transfer-failed", "client-1", r) for r in (1, 2, 3, 5)]
+    by_round = {n: ["transfer-failed", "link-failed"] for n in (1, 2, 3, 5)} | ({} if tls else {1: ["transfer-failed"]})
+    assert findings(result) == [("suspicion", code, "client-1", n) for n, codes in by_round.items() for code in codes]
     assert (result.audit.verdict, result.summary["warnings"]) == ("valid", [])
     assert result.metrics[3]["seconds"] >= 0.2
 

@@ -114,7 +114,8 @@ def test_list_gives_the_paper_of_each_rule_and_attack_on_learning():
     listed = json.loads(cli("list", "--json").stdout)
     without = {e["name"] for kind in ("attacks", "aggregators", "defenses") for e in listed[kind] if not e["paper"]}
     on_sums = "false-sum", "isolate-client", "bad-shares", "junk-vector", "drop-out"
-    assert without == {*ON_THE_EXCHANGE, *SIDE_DOORS, *CAREFUL, *on_sums, "reroute", "quarantine"} - {"nlafl"}
+    own = *ON_THE_EXCHANGE, *SIDE_DOORS, *CAREFUL, *on_sums, "lying-witness", "reroute", "quarantine"
+    assert without == {*own} - {"nlafl"}
 
 
 def test_list_names_the_attacks_with_their_parameters():

@@ -94,7 +94,7 @@ def test_a_runs_page(page, run, tmp_path):
     assert page.one("#verdict").text == "Verdict: invalid" and f"{result.accuracy:.4f}" in page.one(".figures").text
 
     assert page.point_at(1, 1) == ("client-1, round 1: included.", "#b8d8ec")
-    said = "client-1, round 2: excluded, unreachable. Suspected: transfer-failed."
+    said = "client-1, round 2: excluded, unreachable. Suspected: transfer-failed; link-failed."
     assert page.point_at(2, 1) == (said, "#e69f00")
     ActionChains(page.browser, 0).click().perform()
     (record,) = fedwitness.ledger(result, 2, "client-1")
@@ -104,7 +104,9 @@ def test_a_runs_page(page, run, tmp_path):
     assert [row[:4] for row in page.rows("#findings")] == [
         ["proof", "wrong-aggregate", "server", "3"],
         ["suspicion", "transfer-failed", "client-1", "2"],
+        ["suspicion", "link-failed", "client-1", "2"],
     ]
+    assert ["on the file of client-1: served" in row for row in page.search("on the file of")] == [True] * 2
     page.one("#findings tr:nth-child(2) a").click()
     assert [row[2:4] for row in page.rows("#records")] == [["2", "client-1"], ["3", "server"]]
     assert len(page.search("")) + 1 == result.audit.checked["blocks"]

@@ -99,6 +99,7 @@ def test_every_key_has_its_documented_default(load):
             "min_samples": 1,
             "round_timeout": 600,
             "evaluate_every": 1,
+            "witnesses": 3,
             "fetch_timeout": 10,
         },
         "defenses": [],

@@ -88,6 +88,7 @@ def play(folder, is_blocked=lambda *_: False, **keys):
 
         members = [Member(node_id=name, public_key=s.identity.public_key) for name, s in consortium.clients.items()]
         task = on_server.task("task", consortium.server.identity.public_key, members)
+        task = task.model_copy(update={"witnesses": 0})  # Only a worker hears their calls.
         on_server.scenario = scenario.model_copy(
             update={"server": scenario.server.model_copy(update={"round_timeout": 20})}
         )

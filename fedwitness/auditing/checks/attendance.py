@@ -26,6 +26,7 @@ LEVEL = 0.01
 _SPREAD = 3
 _SHUFFLES = 999
 _LOSSES = ("fetch-timeout", "unreachable")
+_ABOUT_ONE_LOSS = ("transfer-failed", "download-failed", "link-failed")
 
 
 @dataclass
@@ -116,7 +117,7 @@ class AttendanceCheck(Check):
         if not both or both * (1 - math.log(both)) <= LEVEL:  # Fisher's method of combining two p-values.
             return
         excused = {(client, self._lost[client, round_id].block) for client, round_id in even}
-        context.withdraw(lambda f: f.code in ("transfer-failed", "download-failed") and (f.node_id, f.block) in excused)
+        context.withdraw(lambda f: f.code in _ABOUT_ONE_LOSS and (f.node_id, f.block) in excused)
         yield Location().note(
             "background-loss",
             None,

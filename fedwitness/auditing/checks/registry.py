@@ -28,6 +28,7 @@ from .secure_steps import SecureStepsCheck
 from .secure_sums import SecureSumsCheck
 from .server_data import ServerDataCheck
 from .updates import UpdatesCheck
+from .witnesses import WitnessesCheck
 
 CHECKS: tuple[type[Check], ...] = (
     ModelFilesCheck,
@@ -39,6 +40,7 @@ CHECKS: tuple[type[Check], ...] = (
     FiguresCheck,
     FirstModelCheck,
     ExclusionsCheck,
+    WitnessesCheck,
     SecureStepsCheck,
     SecureSumsCheck,
     SecureRepliesCheck,

@@ -75,17 +75,19 @@ def drawn_scenarios(seed: int, sources: Sources) -> Iterator[Scenario]:
             "augment": pick(_AUGMENTATIONS, rng) if task in _IMAGE_MODELS else [],
         }
         clients |= pick([{}, {}, {"epochs": 2}, {"steps": 5}], rng) | pick(OPTIMISERS, rng)
-        yield _learning(task, sources, rng) | {
+        scenario = _learning(task, sources, rng) | {
             "seed": seed,
             "rounds": pick([3, 4], rng),
             "algorithm": pick(["fedavg", "fedprox", "scaffold", "fednova"], rng),
             "clients": clients,
             "server": pick(_SERVERS, rng) | {"fetch_timeout": 60},
-            "defenses": [] if history_of(seed) == "repaired" else pick(_PRIVACY, rng),  # A repair would reuse noise.
+            "defenses": pick(_PRIVACY, rng),
             "secure_aggregation": pick([False, False, True], rng),
             "workers": pick([1, 1, 2, 3], rng),
             "report": False,
         }
+        # Neither can be repaired, which would show only after the run.
+        yield scenario | ({"defenses": [], "secure_aggregation": False} if history_of(seed) == "repaired" else {})
 
 
 def _learning(task: str, sources: Sources, rng: np.random.Generator) -> dict[str, Any]:

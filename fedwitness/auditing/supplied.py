@@ -73,12 +73,13 @@ class Supplied:
             return LocalRule(PlugIn.check(rule.parameters | {"name": rule.name}), [])
         if (key := f"{kind.noun} {task.rules_version} {rule!r}") in self._found:
             return self._found[key]
+        option = "--model" if kind.noun == "model" else "--rule"
         is_other = rule.name in {given for given, _ in self.rules}
         if rule.name.startswith("object:"):
             other = "the object that you gave, or a global that it reads, is not as the task declared"
             fix = "supply it with rules=[...] in Python, or with --rule and its file in private/objects"
         else:
-            other, fix = "the file that you gave is not the one that the task declared", "supply it with --rule"
+            other, fix = "the file that you gave is not the one that the task declared", f"supply it with {option}"
         problem = NotSupplied(f"the {kind.noun} {rule.name!r} is not built in; {other if is_other else fix}")
         for given in self.rules.get((rule.name, rule.source_sha256), []):
             try:

@@ -358,3 +358,52 @@ def test_a_task_ends_after_its_rounds_with_no_accuracy(history):
     at_the_final_model(history, rounds=1)
     history.finish(reason="rounds", accuracy=None)
     assert history.ask("client-0", "taskGet")["finish"]["fields"]["accuracy"] is None
+
+
+NEW = {"from_round": 2, "num_samples": 40, "commitment_sha256": "11" * 32}
+
+
+def naming(commitment=NEW["commitment_sha256"]):
+    return {"provenance": {"commitment_sha256": commitment, "global_tx_id": "22" * 32}}
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"from_round": 1}, "closed-round"),
+        ({"from_round": 3}, "stop-rule"),
+        ({"num_samples": 1001}, "too-many-samples"),
+        ({"commitment_sha256": "secret"}, "malformed"),
+    ],
+)
+def test_a_bad_commitment_is_refused(history, refused, change, reason):
+    history.start()
+    with refused(reason):
+        history.send("client-0", "nodeCommit", NEW | change)
+
+
+def test_a_client_commits_after_it_joins_and_once_for_a_round(history, refused):
+    history.create()
+    with refused("not-joined"):
+        history.send("client-0", "nodeCommit", NEW)
+    history.join("client-0", commitment_sha256="33" * 32)
+    history.send("client-0", "nodeCommit", NEW)
+    for change, reason in (
+        ({"commitment_sha256": "44" * 32}, "closed-round"),
+        ({"from_round": 1}, "conflict"),
+        ({"from_round": 1, "commitment_sha256": "33" * 32}, "conflict"),
+    ):
+        with refused(reason):
+            history.send("client-0", "nodeCommit", NEW | change)
+
+
+def test_more_samples_count_from_the_round_of_their_commitment(history, refused):
+    history.start().send("client-0", "nodeCommit", NEW)
+    with refused("too-many-samples"):
+        history.publish_local("client-0", num_samples=40, **naming())
+    history.all_publish()
+    history.publish_global()
+    for claim in {"num_samples": 40}, {"num_samples": 41} | naming(), {"num_samples": 40} | naming("55" * 32):
+        with refused("too-many-samples"):
+            history.publish_local("client-0", **claim)
+    history.publish_local("client-0", num_samples=40, **naming())

@@ -79,7 +79,7 @@ def play(folder, is_blocked=lambda *_: False, **keys):
     on_server, on_clients = Experiment(scenario, ignore), Experiment(scenario, ignore)  # An engine for each thread.
     consortium, nodes = open_consortium(folder / "keys", scenario.client_ids), folder / "nodes"
     create_ledger(folder / "ledger", consortium.gateway, consortium.roots)
-    exchange, state = DirectExchange(is_blocked), StateFolder(folder / "state", own_code=True)
+    exchange, state = DirectExchange(is_blocked), StateFolder(RunFolder(folder).memory, own_code=True)
     with closing(EmbeddedLedger(folder / "ledger", folder / "addresses", consortium.gateway)) as ledger:
 
         def node(signer, runtime):

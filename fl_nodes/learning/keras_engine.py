@@ -117,7 +117,7 @@ class KerasEngine:
         backend = keras.backend.backend()
         return {
             "keras": f"{keras.__version__} on {backend} {sys.modules[backend].__version__}",
-            "output format": repr((self._training_format, self._evaluation_format)),
+            "output format": repr(self._formats),
             **{name: os.environ.get(name, "") for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")},
         }
 
@@ -159,8 +159,9 @@ class KerasEngine:
             probe = _Probe(size, forward)
             return detect_format(probe, weights, tensors, self._scorer.spec), probe
 
-        self._predictor = _Logits(self._model, detect(2, is_training=False)[0])
+        self._predictor = _Logits(self._model, scored := detect(2, is_training=False)[0])
         form, probe = detect(self._setup.probe_size, is_training=True)
+        self._formats = form, scored
         # Where its one output is logits or a softmax, the model trains itself, with its own `train_step` if it has one.
         is_direct = not (form.path or form.is_single or form.is_flat) and (
             form.activation is None or (form.activation == "softmax" and not _is_half(probe.forward(weights)))

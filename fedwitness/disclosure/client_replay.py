@@ -62,7 +62,8 @@ class ClientReplay:
             except Exception as error:  # The samples are the client's, and the code may be a user's.
                 raise CannotReplay(f"the training fails here ({type(error).__name__}: {error!s:.300})") from None
 
-        if not (found := differences(answer, replayed := train(), context)):
+        mask_secret = opened.header.masks.get(opened.sha256, {}).get(round.number)
+        if not (found := differences(answer, replayed := train(), round, mask_secret, context)):
             self._lost_track_in = None
             return
         if rebuilt.doubt:

@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.algorithms.secure.encoding import Layout
+from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.model_file import digest_of_weights, load_weights
+from fedwitness.fl_nodes.nodes.secure_client import figures_to_mask
 from fedwitness.fl_nodes.nodes.trainer import Assignment, Trainer
 from fedwitness.fl_nodes.weights import UnusableModel, Weights
 
@@ -14,6 +17,7 @@ from ..auditing.commitments import Answer
 from ..auditing.context import AuditContext
 from ..auditing.replays import CannotReplay
 from ..auditing.rounding import as_doubles
+from .masks import check_masks
 
 _FIGURES = (
     "num_samples",
@@ -36,6 +40,7 @@ class Replayed:
     sha256: str
     payload_sha256: str | None
     figures: dict[str, Any]
+    figures_to_mask: dict[str, Any]
 
     @classmethod
     def of(cls, trainer: Trainer, assignment: Assignment) -> "Replayed":
@@ -43,16 +48,18 @@ class Replayed:
         draft = trainer.fit(assignment)
         payload = trainer.reply(draft, model := trainer.final_model(draft))
         digests = digest_of_weights(model), digest_of_weights(payload) if payload else None
-        return cls(assignment.base, model, *digests, draft.figures)
+        return cls(assignment.base, model, *digests, draft.figures, figures_to_mask(draft))
 
     def equals(self, other: "Replayed") -> bool:
         return (self.sha256, self.payload_sha256, self.figures) == (other.sha256, other.payload_sha256, other.figures)
 
 
-def differences(answer: Answer, replayed: Replayed, context: AuditContext) -> dict[str, str]:
+def differences(
+    answer: Answer, replayed: Replayed, round: Round, mask_secret: str | None, context: AuditContext
+) -> dict[str, str]:
     """Return what the client signed that the replay does not give, in words, by the code of its proof."""
     if isinstance(answer, records.MaskKey):
-        raise CannotReplay("its update is masked")
+        return _masked_differences(answer, replayed, round, mask_secret, context)
     found = {}
     if answer.sha256 != replayed.sha256:
         found["wrong-update"] = (
@@ -65,6 +72,35 @@ def differences(answer: Answer, replayed: Replayed, context: AuditContext) -> di
     elif wrong := _wrong_figures(answer, replayed):
         found["wrong-claim"] = wrong
     return found
+
+
+def _masked_differences(
+    key: records.MaskKey, replayed: Replayed, round: Round, secret: str | None, context: AuditContext
+) -> dict[str, str]:
+    """Raises `CannotReplay` if nothing is known to differ, but a vector cannot be checked."""
+    try:
+        contribution = Layout(context.task).contribution(replayed.model, replayed.base, replayed.figures_to_mask)
+    except UnusableModel as fault:
+        return {
+            "wrong-update": f"an offer of its update, where the replay gives one that no sum holds ({fault.reason})"
+        }
+    checks = check_masks(context.task, round, key.node_id, secret, contribution, context.file)
+    found = {
+        "wrong-claim" if check.has_right_update else "wrong-update": check.reason
+        for check in reversed(checks)
+        if check.matches is False
+    }
+    if wrong := _wrong_figures(key, replayed):
+        found["wrong-claim"] = wrong
+    elif key.figures != (names := list(contribution.figures)):
+        found["wrong-claim"] = f"that it has the figures {key.figures}, where the replay gives {names}"
+    if found:
+        return found
+    if unknown := next((check.reason for check in checks if check.matches is None), None):
+        raise CannotReplay(unknown)
+    if not checks and key.node_id in round.included:
+        raise CannotReplay("the server included its update, but the ledger holds no masked vector of it")
+    return {}
 
 
 def _wrong_figures(answer: Answer, replayed: Replayed) -> str:

@@ -22,6 +22,7 @@ from ..runs.entries import read_task
 from ..runs.folder import PathLike, RunFolder
 from ..scenarios.loading import load_plan
 from .file import DisclosureFile, Header
+from .masks import mask_secrets
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,12 @@ def disclose(run: PathLike, node: str, out: PathLike, *, data: PathLike | Sequen
             f"the samples that {node} has today are not those that it committed to. "
             "Name a copy of the data as it was then, with --data."
         )
-    if path.exists() and not _holds_only(path, set(opened)):
+    commitments = {digest_of_opening(text): opening for text, opening in opened.items()}
+    kept = {sha256: mask_secrets(folder.private, one.task_tx_id, node, sha256) for sha256, one in commitments.items()}
+    masks = {sha256: secrets for sha256, secrets in kept.items() if secrets}
+    header = Header(format=1, node_id=node, openings=list(opened), vocabulary=list(data_set.vocabulary), masks=masks)
+    if path.exists() and not _holds_only(path, header):
         raise InputError(f"{path} exists, and holds something else. Name a new file.")
-    header = Header(format=1, node_id=node, openings=list(opened), vocabulary=list(data_set.vocabulary))
     DisclosureFile(path, header).write(train, test)
 
     notes = [
@@ -73,12 +77,17 @@ def disclose(run: PathLike, node: str, out: PathLike, *, data: PathLike | Sequen
     ]
     if any(opening.noise for opening in opened.values()):
         notes.append("It also opens the client's noise, so no ε protects the client from that auditor.")
+    if masks:
+        notes.append(
+            "It also opens the client's masks. That auditor can take its updates out of the secure sums, so each "
+            "sum hides the others among one client fewer. In a sum of two, it hides nobody."
+        )
     if others := {opening.samples_sha256 for opening in stored.values()} - {digest}:
         notes.append(
             f"The client has also committed to {len(others)} other version{'s' * (len(others) > 1)} of its data. "
             "To open one, disclose again with --data."
         )
-    return Disclosure(path, node, len(train), len(test), list(map(digest_of_opening, opened)), notes)
+    return Disclosure(path, node, len(train), len(test), list(commitments), notes)
 
 
 def _openings(folder: RunFolder, node: str) -> dict[str, Opening]:
@@ -122,9 +131,11 @@ class _Unforked(Experiment):
     will_fork = False
 
 
-def _holds_only(path: Path, openings: set[str]) -> bool:
+def _holds_only(path: Path, header: Header) -> bool:
     """Whether the file is a disclosure that opens nothing more, so that replacing it loses nothing."""
     try:
-        return openings.issuperset(DisclosureFile.read(path).header.openings)
+        held = DisclosureFile.read(path).header
     except InputError:
         return False
+    has_no_other_mask = all(masks.items() <= header.masks.get(key, {}).items() for key, masks in held.masks.items())
+    return set(held.openings) <= set(header.openings) and has_no_other_mask

@@ -28,6 +28,8 @@ class Header(records.Strict):
     #: Each is the very text whose SHA-256 the client signed.
     openings: Annotated[list[str], Field(min_length=1, max_length=10_000)]
     vocabulary: Annotated[list[str], Field(max_length=MAX_TOKENS)]
+    #: Under secure aggregation, the client's mask secrets, by commitment and round.
+    masks: dict[records.Digest, dict[int, records.Digest]] = records.optional({})
 
 
 @dataclass(frozen=True)

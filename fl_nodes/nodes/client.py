@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ from .defense_routes import DefenseRoutes
 from .mask_memory import MaskMemory, RoundIsOver, forget_before, masking_folder
 from .node import Node
 from .runtime import ClientRuntime
-from .secure_client import Masking
+from .secure_client import Masking, figures_to_mask
 from .state import StateFolder, StateStore
 from .task_view import TaskView
 from .trainer import Assignment, Draft, Trainer
@@ -106,6 +107,10 @@ class Client:
     def train(self, assignment: Assignment) -> Draft | Future[Draft]:
         """Train on the local data. The result may be a future, which the worker awaits without blocking."""
         started = time.monotonic()
+        if self.view.task.secure and self.trainer.budget:
+            # The same noise again gives nothing away, since it masks only one update in a round.
+            repeats = self._mask_memory(assignment.round_id).repeats(assignment.global_tx_id)
+            assignment = replace(assignment, repeats=repeats)
         self.trainer.begin_round(assignment)
         draft = self.trainer.fit(assignment)
         self.node.emit(CostMeasured(round_id=assignment.round_id, seconds_training=time.monotonic() - started))
@@ -147,10 +152,10 @@ class Client:
         record, model = assignment.global_record, self.trainer.final_model(draft)
         self.trainer.reply(draft, model)
         self.state.keep(record.round_id)
-        storage = MaskMemory(self._masking_folder, record.round_id, node.store, layout)
+        storage, provenance = self._mask_memory(record.round_id), self.trainer.provenance(assignment)
         try:
             # First, or a forked ledger could learn from its declines how it fares on any number of models.
-            memory = storage.recall(assignment.global_tx_id)
+            memory = storage.recall(assignment.global_tx_id, provenance)
             contribution = self.contribution(draft, model, layout)
         except (UnusableModel, RoundIsOver) as error:
             self.decline(record.round_id, getattr(error, "reason", "unavailable"), str(error))
@@ -160,16 +165,20 @@ class Client:
         keys, places = self.view.roster.pinned_keys, self.view.roster.places
         peers = (c for c in record.cohort if c in places and (c == node.node_id or node.runtime.accepts_peer(keys[c])))
         places = {client: places[client] for client in peers}
-        participant = Participant(node.node_id, layout, record.cohort, places, contribution, memory, storage)
+        participant = Participant(
+            node.node_id, layout, record.cohort, places, contribution, memory, storage, provenance
+        )
         return Masking(node, self.view, participant, storage, self.make_key(draft, participant))
 
     def contribution(self, draft: Draft, model: Weights, layout: Layout) -> Contribution:
-        figures = draft.figures | {"training_loss": draft.training.score.loss}  # Also if it has diverged.
-        return layout.contribution(model, draft.assignment.base, figures)
+        return layout.contribution(model, draft.assignment.base, figures_to_mask(draft))
 
     def forget_secrets(self, round_id: int) -> None:
-        """Erase the secrets of earlier rounds, which a crash may have left."""
+        """Erase the secrets for shares in earlier rounds, which a crash may have left."""
         forget_before(self._masking_folder, round_id)
+
+    def _mask_memory(self, round_id: int) -> MaskMemory:
+        return MaskMemory(self._masking_folder, round_id, self.node.store, Layout(self.view.task))
 
     @property
     def _masking_folder(self) -> Path:

@@ -14,7 +14,7 @@ from typing import Literal
 import numpy as np
 from pydantic import ValidationError
 
-from fedwitness.chaincode.records import Digest, FileRef, Strict
+from fedwitness.chaincode.records import Digest, FileRef, Provenance, Strict
 
 from ..algorithms.secure.client import Memory
 from ..algorithms.secure.encoding import Layout
@@ -33,6 +33,7 @@ class RoundIsOver(Exception):
 class _FirstLine(Strict):
     format: Literal[1] = 1
     mask_secret: Digest
+    commitment_sha256: Digest | None
 
 
 def masking_folder(private: Path, task_tx_id: str, node_id: str) -> Path:
@@ -48,7 +49,7 @@ class MaskMemory:
         self._store = store
         self._layout = layout
 
-    def recall(self, global_tx_id: str) -> Memory:
+    def recall(self, global_tx_id: str, provenance: Provenance | None = None) -> Memory:
         """Return what the client has done in the round. The first call draws the secrets."""
         (folder := self._file.parent).mkdir(mode=0o700, parents=True, exist_ok=True)
         files = list(folder.glob(_ANY_ROUND))
@@ -57,12 +58,23 @@ class MaskMemory:
         if self._file not in files:
             # Named only once it has both lines, since a file with fewer stands for a closed round.
             (draft := self._file.with_suffix(".part")).unlink(missing_ok=True)
-            kept = secrets.token_hex(32)
-            first = Memory(secret=secrets.token_hex(32), mask_secret=kept, global_tx_id=global_tx_id)
-            _append(draft, _FirstLine(mask_secret=kept), first)
+            erased, kept = secrets.token_hex(32), secrets.token_hex(32)
+            commitment, repeats = (provenance.commitment_sha256, provenance.repeats) if provenance else (None, None)
+            first = Memory(secret=erased, mask_secret=kept, global_tx_id=global_tx_id, repeats=repeats)
+            _append(draft, _FirstLine(mask_secret=kept, commitment_sha256=commitment), first)
             draft.replace(self._file)
         for file in set(files) - {self._file}:
             _put_away(file)
+        return self._read(global_tx_id)
+
+    def repeats(self, global_tx_id: str) -> int | None:
+        """Return the `repeats` of the training that the client offered in this round before a restart, if any."""
+        try:
+            return self._read(global_tx_id).repeats
+        except (FileNotFoundError, RoundIsOver):
+            return None
+
+    def _read(self, global_tx_id: str) -> Memory:
         try:
             memory = Memory.model_validate_json(self._file.read_bytes().rstrip().rpartition(b"\n")[2])
         except ValidationError:  # An earlier line might lack the step that must not be repeated.
@@ -97,15 +109,15 @@ def forget_before(folder: Path, round_id: int) -> None:
             _forget(file)
 
 
-def kept_secrets(folder: Path) -> dict[int, str]:
-    """Return a client's mask secret of each round, without those that are lost or damaged."""
+def kept_secrets(folder: Path, commitment: str | None) -> dict[int, str]:
+    """Return a client's mask secret of each round under this commitment, without those that are lost or damaged."""
     found: dict[int, str] = {}
     # In this order, since a running client may move a file from the first place to the second.
     for place in folder, folder / _KEPT:
         for file in place.glob(_ANY_ROUND):
             with suppress(FileNotFoundError):
-                if secret := _secret_in(_first_line(file)):
-                    found.setdefault(int(file.name), secret)
+                if (line := _parsed(_first_line(file))) and line.commitment_sha256 == commitment:
+                    found.setdefault(int(file.name), line.mask_secret)
     return dict(sorted(found.items()))
 
 
@@ -117,7 +129,7 @@ def _append(path: Path, *lines: Strict) -> None:
 def _forget(path: Path) -> None:
     with suppress(FileNotFoundError):
         line = _first_line(path)
-        os.truncate(path, len(line) if _secret_in(line) else 0)
+        os.truncate(path, len(line) if _parsed(line) else 0)
 
 
 def _put_away(path: Path) -> None:
@@ -133,9 +145,9 @@ def _first_line(path: Path) -> bytes:
         return file.readline()
 
 
-def _secret_in(line: bytes) -> str | None:
+def _parsed(line: bytes) -> _FirstLine | None:
     try:
-        return _FirstLine.model_validate_json(line).mask_secret
+        return _FirstLine.model_validate_json(line)
     except ValidationError:  # An earlier release wrote no such line.
         return None
 

@@ -18,8 +18,14 @@ from .mask_memory import MaskMemory
 from .node import Node
 from .runtime import ClientRuntime
 from .task_view import POLL_SECONDS, TaskView
+from .trainer import Draft
 
 Keys = Mapping[str, Signed[records.MaskKey]]
+
+
+def figures_to_mask(draft: Draft) -> dict[str, Any]:
+    """Return a draft's figures, with its loss even if that has diverged."""
+    return draft.figures | {"training_loss": draft.training.score.loss}
 
 
 @dataclass
@@ -111,7 +117,7 @@ class RoundFollower:
             found, block = self._view.new_phases(self._gateway, self.round_id, "request", block, POLL_SECONDS)
 
     def close(self) -> None:
-        """Erase the clients' secrets. Call it once the round has closed."""
+        """Erase the clients' secrets for shares. Call it once the round has closed."""
         with self._lock:
             self._is_closed = True
             self._answer()

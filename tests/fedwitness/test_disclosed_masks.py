@@ -15,7 +15,7 @@ A, B, C = "client-0", "client-1", "client-2"
 
 def verdicts(task, client=A, round=None, **changes):
     given = {
-        "secret": mask_secrets(task.folder / "private", task.task_tx_id, client)[1],
+        "secret": mask_secrets(task.folder / "private", task.task_tx_id, client, None)[1],
         "contribution": task.masked_updates.get((1, client)),
     }
     return [check.matches for check in check_masks(task.task, round or task.rounds[0], client, **given | changes)]
@@ -32,7 +32,7 @@ def task(tmp_path, consortium):
 
 def test_each_attempt_matches_without_the_files(task):
     assert [verdicts(task, client) for client in (A, B, C)] == [[True, True], [True], [True]]
-    secrets = mask_secrets(task.folder / "private", task.task_tx_id, A)
+    secrets = mask_secrets(task.folder / "private", task.task_tx_id, A, None)
     assert list(secrets) == [1, 2] and secrets[1] != secrets[2]
 
 
@@ -49,7 +49,7 @@ def test_another_update_buffer_or_figure_differs(task):
 
 
 def test_a_missing_damaged_or_foreign_secret_proves_nothing(task):
-    own, other = (mask_secrets(task.folder / "private", task.task_tx_id, client) for client in (A, B))
+    own, other = (mask_secrets(task.folder / "private", task.task_tx_id, client, None) for client in (A, B))
     for secret in None, "", "xy" * 32, own[1][:-2], own[1] + "00", "00" * 32, own[2], other[1]:
         assert verdicts(task, secret=secret) == [None, None]
 

@@ -32,7 +32,7 @@ def test_a_kill_between_an_opening_and_its_record_changes_nothing(whole, tmp_pat
     fedwitness.resume(tmp_path / "killed")
     assert outcome(tmp_path / "killed") == outcome(whole.folder)
     kept = [json.loads(file.read_text()) for file in tmp_path.glob("killed/private/masking/*/*/**/0*")]
-    assert len(kept) == 4 * 7 and all(line.keys() == {"format", "mask_secret"} for line in kept)
+    assert len(kept) == 4 * 7 and all(line.keys() == {"format", "mask_secret", "commitment_sha256"} for line in kept)
 
 
 @pytest.mark.slow

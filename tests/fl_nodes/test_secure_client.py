@@ -266,7 +266,7 @@ def test_a_closed_round_leaves_only_its_mask_secret(scene, close):
         forget_before(folder, 2)
     else:
         MaskMemory(folder, 2, scene.store, scene.layout).recall(GLOBAL)
-    assert not has_secret() and kept_secrets(folder)[1] == memory.mask_secret
+    assert not has_secret() and kept_secrets(folder, None)[1] == memory.mask_secret
 
 
 def test_a_mask_secret_opens_no_share_that_its_client_guards(scene):
@@ -293,7 +293,7 @@ def test_a_round_that_an_earlier_release_began_is_finished_and_then_erased(scene
     unmask = scene.then(scene.then(scene.roster()), who=[B, C, D, E])
     assert scene.finish(scene.then(unmask, who=[B, C])).clients == CLIENTS
     forget_before(file.parent, 2)
-    assert not file.read_bytes() and not kept_secrets(file.parent)
+    assert not file.read_bytes() and not kept_secrets(file.parent, None)
 
 
 def test_a_converged_client_stays_in(scene):

@@ -92,7 +92,7 @@ def check_disclosures(task, round):
     """Have each client open its masks. An honest one's vectors all match, whatever the others did."""
     seen = Counter()
     for client in task.clients:
-        secret = mask_secrets(task.folder / "private", task.task_tx_id, client).get(round.number)
+        secret = mask_secrets(task.folder / "private", task.task_tx_id, client, None).get(round.number)
         checks = check_masks(task.task, round, client, secret, task.masked_updates.get((round.number, client)))
         acts = {act for round_id, node, act in task.cheats if (round_id, node) == (round.number, client)}
         assert acts or all(check.matches for check in checks)

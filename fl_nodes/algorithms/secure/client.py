@@ -25,6 +25,8 @@ class Memory(records.Strict):
     #: Its masks follow from this, and it is kept for a replay. In a round begun by an earlier release, `secret` serves.
     mask_secret: records.Digest | None = None
     global_tx_id: records.Digest
+    #: Which noise its first training had. After a restart it trains with the same, since its key is signed for that.
+    repeats: int | None = None
     #: The step of the latest roster that it has joined. It acts in no earlier attempt.
     step: int = 0
     roster_tx_id: records.Digest | None = None
@@ -58,6 +60,7 @@ class Participant:
     """One client in one round. Asked the same twice, even across a restart, it gives the same reply.
 
     `places` has the clients that it would share a sum with, each with its place in the order of admission.
+    `provenance` is what the training behind `contribution` started from.
     """
 
     def __init__(
@@ -69,11 +72,13 @@ class Participant:
         contribution: Contribution,
         memory: Memory,
         storage: Storage,
+        provenance: records.Provenance | None = None,
     ) -> None:
         self.node_id = node_id
         self.layout = layout
         self.group = group_of(node_id, places, layout.terms)
         self.contribution = contribution
+        self._provenance = provenance
         self._cohort = cohort
         self._places = places
         self._memory = memory
@@ -146,6 +151,8 @@ class Participant:
         own = roster[self.node_id]
         if (own.key, own.global_tx_id) != (self.public_key, self._memory.global_tx_id):
             raise Refused("restarted", "it no longer has the key that the roster names")
+        if own.provenance not in (None, self._provenance):  # A replay would take the new update for a cheat.
+            raise Refused("restarted", "its data, code or platform have changed since it signed its key")
         if any((key.task_tx_id, key.global_tx_id) != (own.task_tx_id, own.global_tx_id) for key in roster.values()):
             raise Refused("bad-request", "another client was given another task, model or settings")
         return roster

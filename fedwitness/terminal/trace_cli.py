@@ -63,9 +63,7 @@ def trace(
 def print_trace(found: "TraceReport") -> None:
     """Print the mistakes, the contributions of the clients and the rounds, and who is accused."""
     say(found.mistakes_in_words)
-    say(
-        "A contribution above 0 raised the margin: the wrong answer's lead. A share is a part of all such push."
-    )
+    say("A contribution above 0 raised the margin: the wrong answer's lead. A share is a part of all such push.")
     out.print()
     nodes = found.node_rows[: max(_MOST_ROWS, len(found.accused))]
     print_table(

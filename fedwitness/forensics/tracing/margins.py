@@ -1,7 +1,8 @@
 """The margin of a class on some inputs, and its mean gradient along a round's step."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +16,8 @@ from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.defenses.base import Vector
 from fedwitness.fl_nodes.learning.engine import never_alone
 from fedwitness.fl_nodes.weights import Weights, numpy_dtype
+
+from ...errors import InputError
 
 _BATCH = 128
 _POINTS = (1, 2, 4, 8, 16, 32)
@@ -43,15 +46,20 @@ class Margins:
     """
 
     def __init__(self, network: Network, tensors: Sequence[Tensor], model: Weights) -> None:
-        self._network, self._tensors, self._model = network, tensors, model
+        self._network, self._model = network, model
+        ends = pairwise(accumulate((math.prod(tensor.shape) for tensor in tensors), initial=0))
+        self._places = [(tensor, slice(*span)) for tensor, span in zip(tensors, ends, strict=True)]
 
     def logits(self, state: Vector, x: NDArray[Any]) -> NDArray[np.float64]:
         self._move_to(state)
         with torch.no_grad():
-            return np.concatenate([self._logits(x[rows]).numpy() for rows in _batches(len(x))])
+            logits = np.concatenate([self._logits(x[rows]).numpy() for rows in _batches(len(x))])
+        if not np.isfinite(logits).all():
+            raise InputError("a global model of this run gives NaN or infinity for these inputs, so it has no margin")
+        return logits
 
     def mean(self, state: Vector, samples: Samples) -> float:
-        return float(_margins(torch.from_numpy(self.logits(state, samples.x)), samples.y).mean())
+        return float(log_odds(torch.from_numpy(self.logits(state, samples.x)), samples.y).mean())
 
     def slope(self, start: Vector, end: Vector, samples: Samples, change: float) -> Vector:
         """Return the mean gradient from `start` to `end`, from as many points as it takes to give the `change`."""
@@ -65,33 +73,40 @@ class Margins:
                 break
         return slope
 
+    def logit_gradients(self, state: Vector, x: NDArray[Any], label: int) -> Iterator[Vector]:
+        """Yield, for each input, the gradient of a class's logit less the mean logit, over the trained values."""
+        self._move_to(state)
+        for row in range(len(x)):
+            with torch.enable_grad():
+                (logits,) = self._logits(x[row : row + 1])
+                gradient = self._gradient_of(logits[label] - logits.mean(), {})
+            yield gradient
+
     def _gradient(self, state: Vector, samples: Samples) -> Vector:
         self._move_to(state)
-        own = self._network.module.state_dict(keep_vars=True)
-        statistics = _RunningStatistics()
-        gradient = np.zeros(len(state))
+        statistics, gradient = _RunningStatistics(), np.zeros(len(state))
         for rows in _batches(len(samples)):
             with torch.enable_grad(), statistics:
-                margin = _margins(self._logits(samples.x[rows]), samples.y[rows]).sum() / len(samples)
-            leaves = [(statistics.leaves.get(id(own[t.name]), own[t.name]), part) for t, part in self._places()]
-            leaves = [(leaf, part) for leaf, part in leaves if leaf.requires_grad]
-            found = torch.autograd.grad(margin, [leaf for leaf, _ in leaves], allow_unused=True)
-            for values, (_, part) in zip(found, leaves, strict=True):
-                if values is not None:
-                    gradient[part] += values.to_dense().double().cpu().numpy().ravel()
+                margin = log_odds(self._logits(samples.x[rows]), samples.y[rows]).sum() / len(samples)
+            gradient += self._gradient_of(margin, statistics.leaves)
+        return gradient
+
+    def _gradient_of(self, value: torch.Tensor, stand_ins: Mapping[int, torch.Tensor]) -> Vector:
+        own = self._network.module.state_dict(keep_vars=True)
+        leaves = [(stand_ins.get(id(own[tensor.name]), own[tensor.name]), part) for tensor, part in self._places]
+        leaves, gradient = [pair for pair in leaves if pair[0].requires_grad], np.zeros(self._places[-1][1].stop)
+        found = torch.autograd.grad(value, [leaf for leaf, _ in leaves], allow_unused=True)
+        for values, (_, part) in zip(found, leaves, strict=True):
+            if values is not None:
+                gradient[part] = values.to_dense().double().cpu().numpy().ravel()
         return gradient
 
     def _logits(self, x: NDArray[Any]) -> torch.Tensor:
         return self._network.logits(torch.tensor(never_alone(x)))[: len(x)].double().cpu()
 
     def _move_to(self, state: Vector) -> None:
-        moved = {t.name: state[part].reshape(t.shape).astype(numpy_dtype(t.dtype)) for t, part in self._places()}
+        moved = {t.name: state[part].reshape(t.shape).astype(numpy_dtype(t.dtype)) for t, part in self._places}
         self._network.set_parameters(self._model | moved)
-
-    def _places(self) -> Iterator[tuple[Tensor, slice]]:
-        start = 0
-        for tensor in self._tensors:
-            yield tensor, slice(start, start := start + math.prod(tensor.shape))
 
 
 class _RunningStatistics(TorchFunctionMode):
@@ -127,7 +142,8 @@ class _RunningStatistics(TorchFunctionMode):
         return torch.addcmul(shift.reshape(by_channel), input, scale.reshape(by_channel)).to(input.dtype)
 
 
-def _margins(logits: torch.Tensor, classes: NDArray[Any]) -> torch.Tensor:
+def log_odds(logits: torch.Tensor, classes: NDArray[Any]) -> torch.Tensor:
+    """Return each row's margin for its own class in `classes`."""
     chosen = torch.tensor(classes, dtype=torch.int64)[:, None]
     return logits.gather(1, chosen)[:, 0] - logits.scatter(1, chosen, -math.inf).logsumexp(1)
 

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
+
+Sign = Literal["singles-out", "flips-labels", "contradicts-labels"]
 
 
 @dataclass(frozen=True)
@@ -12,8 +15,9 @@ class Contributor:
     clients: tuple[str, ...]
     #: What its update of each round added to the margin, for the rounds whose rules used it.
     by_round: dict[int, float]
-    #: How far it stands out. None if there are too few to compare.
+    #: How far it stands out, and by which sign. None if there is nothing to compare it with.
     score: float | None
+    sign: Sign | None
     is_accused: bool
 
     @property

@@ -1,19 +1,108 @@
-"""Scores how far each contributor stands out from the others."""
+"""Scores each node by three signs of poison. Honest clients with skewed classes also push a mistake, but show none."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from scipy.stats import theilslopes
+from numpy.typing import NDArray
 
-from fedwitness.fl_nodes.defenses.base import Vector
+from .effects import Array, Effects
+from .result import Sign
 
-BOUND = 4.0
-#: With fewer contributors, there is no majority to compare with.
-FEWEST = 3
+BOUND = 5.0
+# The values at which the signs of wrong labels reach the bound.
+_FLIPPED, _CONTRARY = 1.8, 0.9
+# Beyond so many nodes the bound grows, as the largest of that many normal values does.
+_NODES_OF_THE_BOUND = 20
+_RIDGE = 0.3
+_FEWEST_OF_A_CLASS = 5
 
 
-def scores(shares: Vector) -> Vector:
-    """Score each row: a contributor's mean share a round of the mistakes' margin, and then of the references', if any."""
-    own = shares[:, 0]
-    if shares.shape[1] > 1 and np.ptp(shares[:, 1]):
-        own = own - theilslopes(own, shares[:, 1]).slope * shares[:, 1]
-    own = own - np.median(own)
-    return np.asarray(own / (max(1.4826 * np.median(np.abs(own)), 0.5 * np.median(np.abs(shares[:, 0]))) or 1))
+@dataclass(frozen=True)
+class Evidence:
+    """The nodes' effects on the mistakes and on the references, with the right classes of both."""
+
+    on_mistakes: Effects
+    on_references: Effects
+    right: NDArray[Any]
+    #: Each mistake's wrong class, and its column in the effects.
+    wrong: NDArray[Any]
+    columns: NDArray[Any]
+    #: None if the references are made up.
+    labels: NDArray[Any] | None
+    #: Inner products of the mistakes and then the references.
+    kernels: Sequence[Array]
+
+
+def bound_for(nodes: int) -> float:
+    return BOUND * math.sqrt(math.log(max(nodes, _NODES_OF_THE_BOUND), _NODES_OF_THE_BOUND))
+
+
+def scores(evidence: Evidence, has_pushed: NDArray[np.bool_]) -> dict[Sign, Array]:
+    """Return each node's score for each sign, on the scale of `BOUND`. `has_pushed` is whether its share is above 0."""
+    most = np.where(has_pushed, np.inf, 0)
+    signs: dict[Sign, Array] = {"singles-out": np.minimum(singling_out(evidence), most)}
+    if evidence.labels is not None:
+        signs["flips-labels"] = np.minimum(flipping(evidence) * BOUND / _FLIPPED, most)
+        signs["contradicts-labels"] = contradicting(evidence) * BOUND / _CONTRARY
+    return signs
+
+
+def singling_out(evidence: Evidence) -> Array:
+    """By how many deviations a node raised the wrong class on the mistakes more than on references like them.
+
+    A Gaussian process predicts the first from the second. Its errors on references that are left out give each node's
+    own deviation, which is widened for a mistake that is unlike any reference.
+    """
+    count, columns = len(evidence.wrong), evidence.columns
+    kernel = sum((k / (k.diagonal()[count:].mean() or 1) for k in evidence.kernels), np.zeros(()))
+    kernel = kernel + _RIDGE * np.eye(len(kernel))
+    inverse = np.linalg.inv(kernel[count:, count:])
+    weights = inverse @ kernel[count:, :count]
+    variances = kernel.diagonal()[:count] - (kernel[count:, :count] * weights).sum(axis=0)
+    variances = np.maximum(variances, np.mean(1 / inverse.diagonal()))
+
+    known = evidence.on_references.logits.transpose(0, 2, 1)
+    excess = (evidence.on_mistakes.logits.transpose(0, 2, 1) - known @ weights)[:, columns, np.arange(count)].mean(1)
+    noise = np.mean((known @ inverse) ** 2 / inverse.diagonal(), axis=2)
+    deviations = np.sqrt(noise[:, columns] * variances).mean(axis=1)
+    return _ratio(excess - _common(excess), deviations)
+
+
+def flipping(evidence: Evidence) -> Array:
+    """How far a node raised the wrong class on references of the right one, and more than on those of the wrong one.
+
+    The unit is the usual node's deviation over all references. It must show in both the logit and the margin.
+    """
+
+    def sign(effects: Array) -> Array:
+        total = np.zeros(len(effects))
+        for right, wrong, column in zip(evidence.right, evidence.wrong, evidence.columns, strict=True):
+            on_right, on_wrong = (effects[:, evidence.labels == label, column] for label in (right, wrong))
+            if min(on_right.shape[1], on_wrong.shape[1]) >= _FEWEST_OF_A_CLASS:
+                rise = on_right.mean(axis=1) - np.maximum(on_wrong.mean(axis=1), 0)
+                total += _ratio(rise, np.median(effects[..., column].std(axis=1)))
+        return total / len(evidence.wrong)
+
+    return np.minimum(sign(evidence.on_references.logits), sign(evidence.on_references.margins))
+
+
+def contradicting(evidence: Evidence) -> Array:
+    """By how many of its deviations a node lowered the references' right classes, with each class weighing the same."""
+    assert evidence.labels is not None
+    _, places, counts = np.unique(evidence.labels, return_inverse=True, return_counts=True)
+    effects, weights = evidence.on_references.right_logits, 1 / counts[places]
+    mean = np.average(effects, axis=1, weights=weights)
+    harm = _ratio(-mean, np.sqrt(np.average((effects - mean[:, np.newaxis]) ** 2, axis=1, weights=weights)))
+    return harm - _common(harm)
+
+
+def _common(values: Array) -> float:
+    """Return how far above 0 three in four of the nodes are. What most of them do accuses none."""
+    return max(0.0, float(np.quantile(values, 0.25, method="lower")))
+
+
+def _ratio(values: Array, units: Any) -> Array:
+    return np.asarray(np.divide(values, units, out=np.zeros_like(values), where=np.greater(units, 0)))

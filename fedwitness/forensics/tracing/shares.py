@@ -1,53 +1,44 @@
-"""Works out what each update added to a margin, from the last round back to the first."""
+"""Works out what each update added to the mistakes' margin, from the last round back to the first."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 
 from fedwitness.fl_nodes.data.samples import Samples
-from fedwitness.fl_nodes.defenses.base import Vector
 
 from .margins import Margins
 from .steps import History
 
 
-@dataclass
+@dataclass(frozen=True)
 class Shares:
-    """The shares of several margins. Each vector has one value for each margin."""
-
-    #: Under the first model, and after each round.
-    margins: list[Vector] = field(default_factory=list)
-    by_node: dict[str, dict[int, Vector]] = field(default_factory=dict)
-
-    def add(self, node: str, round_id: int, share: Vector) -> None:
-        rounds = self.by_node.setdefault(node, {})
-        rounds[round_id] = rounds.get(round_id, 0) + share
+    #: The margin under the first model, and after each round.
+    margins: list[float]
+    #: Each node's share in each round that used its update.
+    by_node: dict[str, dict[int, float]]
 
 
-def find_shares(history: History, rounds: int, margins: Margins, probes: Sequence[Samples]) -> Shares:
-    """Divide the change of each probe's mean margin among the updates.
+def find_shares(history: History, margins: Margins, mistakes: Samples) -> Shares:
+    """Divide the change of the mistakes' mean margin among the updates. Their `y` are the wrong classes.
 
     It goes backwards, since an update also moves later models, through momentum or an aggregator that remembers.
     """
-    shares, end = Shares(), history.state(history.model(rounds))
-    shares.margins.append(np.array([margins.mean(end, probe) for probe in probes]))
-    # The gradients of the final margins with respect to the optimiser's running sum, and to the aggregate.
-    of_sum = of_later_aggregates = np.zeros(())
-    for round_id in range(rounds, 0, -1):
+    by_node = defaultdict[str, dict[int, float]](dict)
+    end = history.state(history.model(history.rounds))
+    backwards = [margins.mean(end, mistakes)]
+    # The gradients of the last margin with respect to the optimiser's running sum, and to the round's aggregate.
+    of_sum = through_later_aggregates = np.zeros(())
+    for round_id in range(history.rounds, 0, -1):
         start = history.state(history.model(round_id - 1))
-        shares.margins.append(np.array([margins.mean(start, probe) for probe in probes]))
+        backwards.append(margins.mean(start, mistakes))
         if step := history.steps.get(round_id):
-            changes = zip(probes, shares.margins[-2] - shares.margins[-1], strict=True)
-            slopes = np.array([margins.slope(start, end, probe, change) for probe, change in changes])
-            trained, buffers = np.split(slopes, [history.trained_size], axis=1)
-            of_sum = step.gains * trained + (history.decay or 0) * of_sum
-            of_aggregate = of_sum + of_later_aggregates
-            of_later_aggregates = step.carried * of_aggregate
-            for node, part in history.parts(round_id):
-                shares.add(node, round_id, of_aggregate @ part)
-            for node, part in history.buffer_parts(round_id):
-                shares.add(node, round_id, buffers @ part)
+            slope = margins.slope(start, end, mistakes, backwards[-2] - backwards[-1])
+            of_trained, of_buffers = np.split(slope, [history.trained_size])
+            of_sum = step.gains() * of_trained + (history.decay or 0) * of_sum
+            of_aggregate = of_sum + through_later_aggregates
+            through_later_aggregates = step.carried * of_aggregate
+            for node, trained, buffers in history.parts(round_id):
+                by_node[node][round_id] = float(of_aggregate @ trained + of_buffers @ buffers)
         end = start
-    shares.margins.reverse()
-    return shares
+    return Shares(backwards[::-1], {node: dict(sorted(rounds.items())) for node, rounds in by_node.items()})

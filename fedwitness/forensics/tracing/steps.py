@@ -1,5 +1,6 @@
 """Replays a run's rounds through the server's own `Strategy`, and divides each step among the round's updates."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -45,7 +46,6 @@ class Step:
     result: Path | None
     buffer_weights: Mapping[str, float]
 
-    @property
     def gains(self) -> Vector:
         return np.asarray(np.load(self.gain) if isinstance(self.gain, Path) else self.gain)
 
@@ -66,6 +66,7 @@ class History:
         self._buffers = [t for t in tensors if t.buffer and is_float(t.dtype) and not t.frozen_sha256]
         #: The tensors of a state, in its order.
         self.tensors: list[Tensor] = [*(tensor for tensor in tensors if not tensor.buffer), *self._buffers]
+        self.rounds = timeline.closed
         self.trained_size = vector_size(tensors)
         self.decay: float | None = getattr(self._strategy.rules.optimizer, "decay", None)
         #: The rounds whose signed model is not the one that the rules give.
@@ -74,7 +75,7 @@ class History:
         self.steps: dict[int, Step] = {}
         self._last_aggregate: Vector | None = None
         self._running_sum: Vector = np.zeros(())
-        for closed in timeline.rounds[: timeline.closed]:
+        for closed in timeline.rounds[: self.rounds]:
             self._replay(closed)
 
     def model(self, round_id: int) -> Weights:
@@ -85,23 +86,25 @@ class History:
     def state(self, model: Weights) -> Vector:
         return _joined(model, self.tensors)
 
-    def parts(self, round_id: int) -> Iterator[tuple[str, Vector]]:
-        """Yield each node's part of a round's aggregate."""
-        step, updates = self.steps[round_id], self._updates(self._timeline.round(round_id))
+    def parts(self, round_id: int) -> Iterator[tuple[str, Vector, Vector]]:
+        """Yield each node that a round used, with its part of the aggregate and of the buffers' change."""
+        step, inputs = self.steps[round_id], self._inputs(self._timeline.round(round_id))
         mix = replace(step.mix, result=np.load(step.result)) if step.result else step.mix
-        nodes = step.nodes
-        yield from zip(nodes, mix.parts(partial(updates.of, nodes)), strict=True)
+        updates, buffers = _Updates(inputs, self.tensors), self._buffer_parts(inputs, step.buffer_weights)
+        unchanged = np.zeros(sum(math.prod(tensor.shape) for tensor in self._buffers))
+        for node, trained in zip(step.nodes, mix.parts(partial(updates.of, step.nodes)), strict=True):
+            yield node, trained, buffers.pop(node, unchanged)
+        # An aggregator that left out a node's update has still let its buffers count.
+        yield from ((node, np.zeros(self.trained_size), part) for node, part in buffers.items())
 
-    def buffer_parts(self, round_id: int) -> Iterator[tuple[str, Vector]]:
-        """Yield each node's part of the change that a round made to the buffers."""
-        if not (self._buffers and (weights := self.steps[round_id].buffer_weights)):
-            return
-        inputs = self._strategy.inputs_of(self._timeline.round(round_id), self._timeline.read_file)
+    def _buffer_parts(self, inputs: RoundInputs, weights: Mapping[str, float]) -> dict[str, Vector]:
+        if not (self._buffers and weights):
+            return {}
         base, models = _joined(inputs.base, self._buffers), {one.node_id: one for one in inputs.candidates}
         rows = [_joined(models[node].buffers(), self._buffers) - base for node in weights]
         factors = np.array(list(weights.values()))
-        mix = Mix(factors / factors.sum(), _joined(self.model(round_id), self._buffers) - base)
-        yield from zip(weights, mix.parts(lambda: rows), strict=True)
+        mix = Mix(factors / factors.sum(), _joined(self.model(inputs.round_id), self._buffers) - base)
+        return dict(zip(weights, mix.parts(lambda: rows), strict=True))
 
     def _replay(self, closed: Round) -> None:
         stages, number = Stages(), closed.number
@@ -116,7 +119,7 @@ class History:
             self.departures.append(number)
         if stages.aggregate is None or stages.update is None or stages.step is None:
             return
-        nodes, updates = list(stages.weights), self._updates(closed)
+        nodes, updates = list(stages.weights), _Updates(self._inputs(closed), self.tensors)
         last = [] if self._last_aggregate is None else [self._last_aggregate]
 
         def rows() -> Iterator[Vector]:
@@ -149,8 +152,8 @@ class History:
         np.save(path := self._scratch / f"{name}.npy", values)
         return path
 
-    def _updates(self, closed: Round) -> "_Updates":
-        return _Updates(self._strategy.inputs_of(closed, self._timeline.read_file), self._timeline.task.model.tensors)
+    def _inputs(self, closed: Round) -> RoundInputs:
+        return self._strategy.inputs_of(closed, self._timeline.read_file)
 
 
 class _Updates:

@@ -1,10 +1,14 @@
 """Traces a final model's mistakes to the updates that taught them."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedwitness.chaincode.records import in_node_order
 from fedwitness.fl_nodes.data.samples import Samples
@@ -14,11 +18,24 @@ from ...errors import InputError
 from ...runs.results import first_few
 from ...runs.secure_rounds import group_members
 from ...runs.timeline import Timeline
+from .effects import find_effects
 from .margins import Margins, Network
-from .result import Contributor, Trace
-from .scores import BOUND, FEWEST, scores
+from .references import FEWEST, are_images, balanced, distorted_copies
+from .result import Contributor, Sign, Trace
+from .scores import Evidence, bound_for, scores
 from .shares import find_shares
+from .similarity import kernels
 from .steps import History
+
+# The scores rest on at most so many of the mistakes, evenly spread.
+_MOST_SCORED = 50
+# What is in nobody's share gets a note once it passes this part of the margin's change, and so many logits.
+_NOTABLE_SHARE, _NOTABLE_LOGITS = 0.15, 0.25
+_SIGNS: dict[Sign, str] = {
+    "singles-out": "raise the wrong class on these inputs far more than on others like them, as a backdoor does",
+    "flips-labels": "raise the wrong class on ordinary inputs of the right class too, as flipped labels do",
+    "contradicts-labels": "work against the right answers in general, as wrong labels do, whatever their share here",
+}
 
 
 def trace_mistakes(
@@ -36,38 +53,42 @@ def trace_mistakes(
     require_traceable(timeline)
     with TemporaryDirectory(prefix="fedwitness-trace-") as scratch:
         history = History(timeline, supplied or Supplied.read((), None), Path(scratch))
-        final = history.model(timeline.closed)
+        final = history.model(history.rounds)
         margins = Margins(network, history.tensors, final)
         predicted = margins.logits(history.state(final), inputs.x).argmax(axis=1)
         if not len(rows := np.flatnonzero(predicted != inputs.y)):
             raise InputError("the model gets every one of these inputs right, so there is no mistake to trace")
-        probes = [Samples(inputs.x[rows], predicted[rows])]
-        if references is not None and len(like := np.flatnonzero(np.isin(references.y, predicted[rows]))):
-            probes.append(references[like[:50]])
-        shares = find_shares(history, timeline.closed, margins, probes)
-    nodes, groups = in_node_order(shares.by_node), group_members(timeline)
-    means = np.array([np.mean(list(shares.by_node[node].values()), axis=0) for node in nodes])
-    found = scores(means).tolist() if len(nodes) >= FEWEST else [None] * len(nodes)
-    contributors = (
-        Contributor(
-            node_id=node,
-            clients=tuple(groups.get(node, [node])),
-            by_round={number: float(share[0]) for number, share in sorted(shares.by_node[node].items())},
-            score=score,
-            is_accused=score is not None and score > BOUND,
-        )
-        for node, score in zip(nodes, found, strict=True)
-    )
-    return Trace(
+        shares = find_shares(history, margins, Samples(inputs.x[rows], predicted[rows]))
+        nodes, scored = in_node_order(shares.by_node), rows[:: math.ceil(len(rows) / _MOST_SCORED)]
+        mistakes, wrong, notes = inputs[scored], predicted[scored], list[str]()
+        if len(nodes) > 1:
+            real, made_up = _references(references, inputs[predicted == inputs.y], mistakes, notes)
+        else:
+            real, made_up = None, None
+            notes.append("With no two to compare, nobody can stand out.")
+        evidence = [
+            _evidence(history, margins, nodes, mistakes, wrong, some, is_real=some is real)
+            for some in (real, made_up)
+            if some
+        ]
+    has_pushed = np.array([math.fsum(shares.by_node[node].values()) > 0 for node in nodes])
+    signs = [found for some in evidence for found in scores(some, has_pushed).items()]
+    bound, groups, contributors = bound_for(len(nodes)), group_members(timeline), []
+    for place, node in enumerate(nodes):
+        score, sign = max((float(values[place]), sign) for sign, values in signs) if signs else (None, None)
+        clients, is_accused = tuple(groups.get(node, [node])), score is not None and score > bound
+        contributors.append(Contributor(node, clients, shares.by_node[node], score, sign, is_accused))
+    trace = Trace(
         contributors=tuple(contributors),
-        margins=tuple(float(margin[0]) for margin in shares.margins),
-        bound=BOUND,
+        margins=tuple(shares.margins),
+        bound=bound,
         rows=tuple(rows.tolist()),
         predicted=tuple(predicted[rows].tolist()),
-        references=sum(map(len, probes[1:])),
+        references=len(real or ()),
         is_by_group=bool(groups),
-        notes=tuple(_notes(history, len(nodes))),
+        notes=(),
     )
+    return replace(trace, notes=(*_notes_on_signs(trace), *notes, *_notes_on_shares(trace, history)))
 
 
 def require_traceable(timeline: Timeline) -> None:
@@ -80,15 +101,72 @@ def require_traceable(timeline: Timeline) -> None:
     if task.secure and task.secure.groups == 1:
         raise InputError(
             "under secure aggregation with one group, only the sum of all updates is known, so no share can be told "
-            "from another. With secure_aggregation: {groups: 3} or more, trace compares the groups."
+            "from another. With secure_aggregation: {groups: 3}, say, trace compares the groups."
         )
+    if task.keep_models != "all":
+        try:
+            first = timeline.rounds[0].global_record.record
+            timeline.file(first.sha256, first.node_id)
+        except InputError:
+            raise InputError(
+                f"trace needs the models of every round, and this run kept only those of the last {task.keep_models}. "
+                "Run it with keep_models: all"
+            ) from None
 
 
-def _notes(history: History, contributors: int) -> Iterator[str]:
-    if contributors < FEWEST:
-        yield f"With fewer than {FEWEST} to compare, nobody can stand out."
+def _references(
+    given: Samples | None, right: Samples, mistakes: Samples, notes: list[str]
+) -> tuple[Samples | None, Samples | None]:
+    """Return real references and made-up ones. `right` are the inputs that the model gets right."""
+    if given and len(given) >= FEWEST:
+        return balanced(given), None
+    real = balanced(right) if len(right) >= FEWEST else None
+    # Also beside `real`, since those may carry the same trigger as the mistakes.
+    made_up = distorted_copies(mistakes) if are_images(mistakes.x) else None
+    stand_ins = ["the inputs that the model gets right"] * bool(real) + ["distorted copies of them"] * bool(made_up)
+    lack = f"{len(given)} references are too few" if given else "There are no references"
+    if stand_ins:
+        effect = f"the mistakes were compared with {' and '.join(reversed(stand_ins))}, which finds fewer attackers"
+    else:
+        effect = "nobody is scored: an honest client with much of the wrong class has a large share too"
+    notes.append(f"{lack}, so {effect}. Give at least {FEWEST} ordinary labelled inputs with --reference.")
+    return real, made_up
+
+
+def _evidence(
+    history: History,
+    margins: Margins,
+    nodes: Sequence[str],
+    mistakes: Samples,
+    wrong: NDArray[Any],
+    references: Samples,
+    is_real: bool,
+) -> Evidence:
+    both = Samples(*map(np.concatenate, zip(mistakes, references, strict=True)))
+    classes, columns, counts = np.unique(wrong, return_inverse=True, return_counts=True)
+    effects, count = find_effects(history, margins, nodes, both, classes, np.unique(references.y)), len(mistakes)
+    likeness = kernels(margins, history.state(history.model(history.rounds)), both.x, classes[counts.argmax()])
+    labels = references.y if is_real else None
+    return Evidence(effects[:count], effects[count:], mistakes.y, wrong, columns, labels, likeness)
+
+
+def _notes_on_signs(trace: Trace) -> Iterator[str]:
+    for sign, words in _SIGNS.items():
+        if accused := [one.node_id for one in trace.contributors if one.is_accused and one.sign == sign]:
+            yield f"The updates of {first_few(accused)} {words}."
+
+
+def _notes_on_shares(trace: Trace, history: History) -> Iterator[str]:
     if history.departures:
+        rounds = first_few(list(map(str, history.departures)))
         yield (
-            f"The server signed another model than the rules give in round {first_few(list(map(str, history.departures)), 5)}. "
+            f"In round {rounds}, the server signed another model than the rules give. "
             "That difference is in nobody's share. Audit the run."
         )
+    elif abs(trace.unaccounted) > max(_NOTABLE_SHARE * abs(trace.change), _NOTABLE_LOGITS):
+        yield (
+            f"{trace.unaccounted:+.2f} of the margin's change is in nobody's share. Noise that a rule adds is not, "
+            "and nor is what the server's own data or an own rule adds."
+        )
+    if trace.margins[0] > max(trace.change, 0):
+        yield "The first global model made this mistake already, so most of it comes from before this run."

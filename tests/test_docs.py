@@ -60,10 +60,10 @@ def test_a_pages_first_scenario_is_accepted(page, tmp_path):
     assert first_scenario(scenario) != first_scenario({})
 
 
-def test_the_audit_tutorial_prints_what_it_shows(tmp_path):
-    page = "docs/tutorial-audit.md"
+@pytest.mark.parametrize(("page", "count"), [("docs/tutorial-audit.md", None), ("docs/replay.md", 1)])
+def test_a_pages_commands_print_what_it_shows(page, count, tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for commands, shown in zip(examples(page, "sh"), examples(page, "text"), strict=True):
+    for commands, shown in zip(examples(page, "sh")[:count], examples(page, "text"), strict=True):
         done = subprocess.run(
             ["sh", "-c", commands], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
         )

@@ -63,12 +63,14 @@ class Inquiry:
 
     def conclude(self, report: AuditReport) -> None:
         """Clear each client against which nothing was proved, and of whose replay nothing is unchecked."""
-        on_ledger = {self.opened[sha256].opening.node_id for sha256 in self.found}
+        strangers = self.clients - {self.opened[sha256].opening.node_id for sha256 in self.found}
+        # One finding says it for all their rounds.
+        report.unchecked[:] = [one for one in report.unchecked if one.code != "replay" or one.node_id not in strangers]
         open_cases = {finding.node_id for finding in report.findings if finding.kind == "proof"}
         open_cases |= {finding.node_id for finding in report.unchecked if finding.code in CODES}
         for client in records.in_node_order(self.clients - open_cases):
             rounds = sorted(set(self.reproduced[client]))
-            if client not in on_ledger:
+            if client in strangers:
                 message = f"The disclosure of {client} opens no commitment on this ledger. Is it of another run?"
                 report.add(Location().unchecked("disclosure", client, message))
             elif self.rounds and not self.rounds.intersection(rounds):

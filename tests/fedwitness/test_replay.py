@@ -70,7 +70,9 @@ def cheated(tmp_path_factory):
     """A real run in which client-1 scales its update a little, in round 2."""
     folder = tmp_path_factory.mktemp("cheated") / "run"
     keys = {"rounds": 3, "data": DATA, "clients": {"count": 3}, "report": False}
-    report = fedwitness.audit(fedwitness.run(keys | attack("scale", factor=1.001, from_round=2, to_round=2), folder).folder)
+    report = fedwitness.audit(
+        fedwitness.run(keys | attack("scale", factor=1.001, from_round=2, to_round=2), folder).folder
+    )
     assert (report.verdict, report.findings, report.notes) == ("valid", [], [])
     return folder, [fedwitness.disclose(folder, client, folder.parent / client).path for client in CLIENTS]
 

@@ -59,9 +59,8 @@ def structure_mismatch(own: records.ModelSpec, pinned: records.ModelSpec) -> str
         return None
     start = f"{own.name} has the tensors of the task's model, {pinned.name!r}, but"
     settings = f" with {pinned.parameters}" if pinned.parameters else ""
-    same = (
-        f"Name just that here{settings}." if pinned.name in MODEL.built_in else "Use the server's file and parameters."
-    )
+    is_built_in = pinned.name in MODEL.built_in
+    same = f"Name {pinned.name} here{settings}." if is_built_in else "Use the server's file and parameters."
     if verdict is False and theirs.trace_sha256:
         return f"{start} another structure: its operations, their settings or their wiring differ. {same}"
     if verdict is False or (theirs.trace_varies and mine.trace_sha256 not in (None, theirs.trace_sha256)):
@@ -91,7 +90,7 @@ def _source_digest(model: PlugIn) -> str:
     parameters = MODEL.defaults(MODEL.find(model.name)) | with_texts(MODEL, model, lambda t: "" if t.file else t.value)
     code: object = source_digest(model.name) or model.name
     if reference := split_file_reference(model.name):
-        helpers = sorted(_code_digest(file) for file in helper_files(model.name))
+        helpers = sorted(_code_digest(file) for file in helper_files(model.name) if file.stat().st_size)
         code = [_code_digest(Path(reference[0])), reference[1], helpers]
     return joint_digest([code, sorted(parameters.items())])
 

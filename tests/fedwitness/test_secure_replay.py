@@ -81,9 +81,10 @@ def test_a_false_or_lost_mask_secret_leaves_an_honest_client_unchecked(run, tmp_
 
 
 def test_silos_that_restart_after_signing_their_keys_are_not_blamed(tmp_path):
-    """`same` must mask the noise that its key names. `changed` has another seed by then, and must not mask."""
+    """`same` must mask the noise that its key names. `changed` has other code by then, and must not mask."""
     noise, share = {"name": "client-dp", "noise_multiplier": 0.01}, {"name": "mnist-sample", "samples_per_client": 60}
     gate, closed = f"{write(tmp_path / 'gate.py', GATE)}:Gate", write(tmp_path / "gate.py.closed", "")
+    relu = f"{write(tmp_path / 'relu.py', TANH.replace('Tanh', 'ReLU'))}:build"
     with closing(Consortium(tmp_path, data=share, defenses=[noise])) as consortium:
         consortium.gateway.configure()
         server = consortium.serving(rounds=2, clients={"count": 3}, data="mnist-sample")
@@ -95,12 +96,12 @@ def test_silos_that_restart_after_signing_their_keys_are_not_blamed(tmp_path):
         settings = consortium.node_keys | {"gateway": consortium.gateway.address}
         changed.configure(**settings).start()
         for silo in same, changed:
-            consortium.gateway.says(f"maskKey by {silo.name}")
+            consortium.gateway.says(f"maskKey of {silo.name}")
             silo.kill()
-        changed.configure(**settings, seed=1)
+        changed.configure(**settings, model=relu)
         for silo in same, changed:
             silo.start()
-        changed.says("commit")
+        changed.says("committed anew")
         closed.unlink()
         for silo in same, slow, changed, server:
             silo.ends()
@@ -108,5 +109,5 @@ def test_silos_that_restart_after_signing_their_keys_are_not_blamed(tmp_path):
         fedwitness.evidence(server.state, tmp_path / "evidence", ledger=consortium.gateway.state)
     assert [row["included"] for row in consortium.rounds()] == ["2", "3"]
     assert "have changed since it signed its key" in changed.log
-    report = fedwitness.audit(tmp_path / "evidence", disclosures=files)
+    report = fedwitness.audit(tmp_path / "evidence", disclosures=files, model=relu)
     assert report.cleared == ["same", "changed"] and not proofs(report)

@@ -150,7 +150,7 @@ def test_the_same_source_passes_whatever_its_trace_and_its_paths(learner):
 def test_a_built_in_model_declares_its_parameters(learner):
     pinned = learner("nlafl-fashion", dropout=0.5).spec
     assert has_structure(learner(pinned.name, **pinned.parameters).spec, pinned) is True
-    assert "Name just that here with {'dropout': 0.5}" in structure_mismatch(learner(pinned.name).spec, pinned)
+    assert "Name nlafl-fashion here with {'dropout': 0.5}" in structure_mismatch(learner(pinned.name).spec, pinned)
     assert declared_parameters(PlugIn.check({"name": "nlafl-dbpedia", "glove": "ann/g.txt"})) == {"glove": "g.txt"}
 
 

@@ -53,7 +53,6 @@ class _Worker:
         self._clients = clients
         self._transfers = transfers
         self._open_round = 0
-        self._calls_heard: set[tuple[int, str]] = set()
         self._follower: RoundFollower | None = None
         # Work, a failure on another thread, or the final model.
         self._inbox: Queue[Callable[[], None] | BaseException | GlobalModel] = Queue(_READY_AHEAD)
@@ -111,24 +110,25 @@ class _Worker:
 
     def _watch_rounds(self, first_round: int, block: int) -> None:
         # One long poll wakes the whole process, so idle clients cost nothing.
-        view = next(iter(self._clients.values())).view
+        view, newest = next(iter(self._clients.values())).view, 0
+        holders_heard_of: set[str] = set()
         while True:
             signed, calls, block = view.await_server_records(self._gateway, block)
-            # A dishonest gateway could show a round again, or one past the last.
-            if signed and signed.record.round_id >= max(first_round, self._open_round + 1):
-                self._open(signed)
-                if not signed.record.cohort:
-                    self._inbox.put(signed.record)
-                    return
+            # A dishonest gateway could show a round or a call again, or a round past the last.
+            if signed and signed.record.round_id > newest:
+                newest, holders_heard_of = signed.record.round_id, set()
+                if newest >= first_round:
+                    self._open(signed)
+                    if not signed.record.cohort:
+                        self._inbox.put(signed.record)
+                        return
             for call in calls:
-                self._witness(call)
+                if call.record.round_id == newest and call.record.holder not in holders_heard_of:
+                    holders_heard_of.add(call.record.holder)
+                    self._witness(call)
 
     def _witness(self, signed: Signed[WitnessCall]) -> None:
-        call = signed.record
-        if call.round_id < self._open_round or (call.round_id, call.holder) in self._calls_heard:
-            return
-        self._calls_heard.add((call.round_id, call.holder))
-        for witness in filter(None, map(self._clients.get, call.witnesses)):
+        for witness in filter(None, map(self._clients.get, signed.record.witnesses)):
             self._send(partial(report, witness.node, signed, witness.examine))
 
     def _open(self, signed: Signed[GlobalModel]) -> None:
@@ -139,7 +139,6 @@ class _Worker:
             for own in self._clients.values():
                 own.forget_secrets(global_record.round_id)
         self._open_round = global_record.round_id
-        self._calls_heard.clear()
         if self._follower:
             self._follower.close()
         anyone.node.open_round(global_record.round_id)

@@ -97,10 +97,16 @@ class AttackedClient(Client):
         super().__init__(*args, **options)
         self._attacks = attacks
         self._collusion = collusion
-        self._served_instead: dict[str, Path | None] = {}
+        assert self._state_folder
+        # On disk, since a witness may ask for a file as soon as a run resumes.
+        self._served_folder = self._state_folder.folder.with_name("served") / self.view.task_tx_id / self.node.node_id
 
     def own_file(self, sha256: str) -> Path | None:
-        return self._served_instead.get(sha256, super().own_file(sha256))
+        try:
+            instead = (self._served_folder / sha256).read_text("ascii")
+        except FileNotFoundError:
+            return super().own_file(sha256)
+        return super().own_file(instead) if instead else None
 
     def join(self) -> None:
         held = len(self.trainer.load_data()[0])
@@ -164,8 +170,8 @@ class AttackedClient(Client):
 
     def _serve(self, sha256: str, signed: Weights, served: Weights | None) -> None:
         """From now on, answer a request for the signed file with `served`."""
-        store = self.node.store
         if served is signed:
-            self._served_instead.pop(sha256, None)
+            (self._served_folder / sha256).unlink(missing_ok=True)
         else:
-            self._served_instead[sha256] = store.path(store.save(served).sha256) if served else None
+            self._served_folder.mkdir(parents=True, exist_ok=True)
+            (self._served_folder / sha256).write_text(self.node.store.save(served).sha256 if served else "", "ascii")

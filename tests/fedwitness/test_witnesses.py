@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 import fedwitness
+from tests.fedwitness.test_resume import BLOCK, TRAP, kill_at
 from tests.support.packets import needs_packets
 from tests.support.running import cli, first_scenario, read_json, write
 from tests.support.silos import Consortium
@@ -102,6 +103,22 @@ def test_without_tls_a_witness_reads_nothing_and_no_refusal_is_believed(run):
     assert blamed(result.audit) == [TOLD_APART[0], (2, "loss-undecided", VICTIM), (3, "loss-undecided", VICTIM)]
     heard = {act.get("detail") for act in read_json(result.folder / "truth.json")["attacks"][3]["acts"]} - {None}
     assert heard and not heard & {record["sha256"] for record in fedwitness.ledger(result, node=VICTIM)}
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_kill_among_the_reports_changes_no_finding(tmp_path, secure):
+    scenario = FOUR | TRAP | in_turn({"name": "withhold"}) | {"secure_aggregation": secure}
+    kill_at(scenario, tmp_path / "killed", (*BLOCK, "after", "witnessReport", 1))
+    result = fedwitness.resume(tmp_path / "killed")
+    assert blamed(result.audit) == [(1, "client-withheld", VICTIM)]
+    assert [record["outcome"] for record in witnessing(result, "report")] == ["refused"] * 3
+
+
+def test_a_witness_that_cannot_report_is_not_suspected(run):
+    keys = in_turn(DROP)
+    keys["attacks"].append({"name": "eclipse", "clients": ["client-3"]})
+    result = run(**FOUR | {"server": {"round_timeout": 2}}, **keys)
+    assert (blamed(result.audit), len(witnessing(result, "report"))) == (TOLD_APART[:1], 2)
 
 
 def test_a_repair_calls_witnesses_only_for_its_own_rounds(run, tmp_path):

@@ -50,7 +50,7 @@ class Inquiry:
     def rebuilt(self, opened: Opened, context: AuditContext) -> Rebuilt:
         """Return the client's set-up, which is built once. Raises `CannotReplay` if it cannot be."""
         opening = opened.opening
-        shared, own = ((opening.task_tx_id, key) for key in (opening.setup.model_dump_json(), opened.sha256))
+        shared, own = ((context.task.task_id, key) for key in (opening.setup.model_dump_json(), opened.sha256))
         if not (found := self._rebuilt.get(shared) or self._rebuilt.get(own)):
             given = context.supplied, opened.samples, opened.header.vocabulary, partial(_frozen_file, context)
             try:

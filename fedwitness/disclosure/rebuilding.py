@@ -91,6 +91,8 @@ def rebuild(
     except (NotSupplied, BadSetting, UnusableModel, ValidationError) as error:
         raise CannotReplay(str(error).rstrip(".")) from None
     if has_structure(learner.spec, task.model) is False:
+        if not (learner.spec.structure and learner.spec.structure.trace_sha256):  # It may be spelled otherwise here.
+            raise CannotReplay(f"{model.name} has other code or parameters than the task's model")
         departure = f"the model {model.name}, which has the task's tensors but not its structure"
     doubt = next(filter(None, doubts), None)
     return Rebuilt(setup, engine, algorithm, defenses, doubt, departure, structure_doubt(learner.spec, task.model))

@@ -7,6 +7,7 @@ from all the rest, so a client that starts again on the same terms makes the sam
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -32,6 +33,8 @@ from .platform import calibrate, describe_platform
 from .training import hyperparameters_of
 
 _CALIBRATED = {"batch_size", "learning_rate", "optimizer", "momentum", "weight_decay"}
+# They are imported only in training, so their versions come from their metadata.
+_FOR_PRIVACY = ("opacus", "dp-accounting", "scipy")
 
 
 class _Part(records.Strict):
@@ -153,7 +156,8 @@ def platform_of(scenario: Scenario, task: records.Task, engine: Engine, data: Da
     entries += [*((DEFENSE, e) for e in scenario.defenses), *((AUGMENTATION, e) for e in scenario.clients.augment)]
     own = [entry.name for kind, entry in entries if entry.name not in kind.built_in]
     calibration = calibrate(engine, task.model.tensors, data, hyperparameters_of(scenario))
-    return describe_platform(engine, calibration, set().union(*map(imported_packages, own)) if own else None)
+    described = describe_platform(engine, calibration, set().union(*map(imported_packages, own)) if own else None)
+    return {name: version(name) for name in (_FOR_PRIVACY if scenario.defenses else ())} | described
 
 
 def as_arrays(train: Samples, test: Samples) -> Weights:

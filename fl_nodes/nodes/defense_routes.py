@@ -1,4 +1,4 @@
-"""Connects the defences' steps `on_fetch_failed` and `on_peer_request` to the exchange."""
+"""Connects the defences' steps `on_fetch_failed` and `on_peer_request` to the exchange, and answers witnesses."""
 
 import errno
 from collections.abc import Callable, Iterator, Sequence

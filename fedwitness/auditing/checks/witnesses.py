@@ -12,14 +12,6 @@ from ..context import AuditContext
 from ..findings import Finding, Location
 from .base import Check, closing_of, some_names
 
-_WORDS = {
-    "served": "got it",
-    "refused": "got a refusal",
-    "unreached": "could not fetch it",
-    "abstained": "abstained",
-    None: "did not report",
-}
-
 
 class WitnessesCheck(Check):
     """Every finding rests on the word of several members, so none is a proof. Each states what it assumes."""
@@ -66,8 +58,8 @@ class _Inquiry:
         served, refused = self._saying("served"), self._saying("refused")
         # The server's word is the second voice where there is one witness, so that one liar accuses nobody.
         if self._is_most(refused) and len(refused) + call.refused >= 2:
-            message = f"{client} withheld its file. {self._account} This assumes that most of the witnesses are honest."
-            yield self.at.suspicion("client-withheld", client, message)
+            message = f"{client} seems to withhold its file. {self._account}"
+            yield self.at.suspicion("client-withheld", client, f"{message} This assumes that most of them are honest.")
             yield from self._dissent(served, "served it alone")
         elif not self._is_most(served):
             yield self._undecided(self._why_no_majority(served, refused))
@@ -78,8 +70,8 @@ class _Inquiry:
                 yield self.at.suspicion(
                     "link-failed",
                     client,
-                    f"The link between {client} and {server} lost the file, and neither of them is suspected. "
-                    f"{self._account} This assumes that most of the witnesses are honest, and that neither end only "
+                    f"The link between {client} and {server} seems to have lost the file, so neither is blamed. "
+                    f"{self._account} This assumes that most of them are honest, and that neither end only "
                     "pretends that the link failed.",
                 )
             yield from self._dissent(refused, "refused it alone")
@@ -128,9 +120,10 @@ class _Inquiry:
 
     @property
     def _account(self) -> str:
-        said = [f"{some_names(names)} {words}" for outcome, words in _WORDS.items() if (names := self._saying(outcome))]
+        by_outcome = {outcome: self._saying(outcome) for outcome in (*get_args(records.WitnessOutcome), None)}
+        said = [f"{outcome or 'nothing'} ({some_names(names)})" for outcome, names in by_outcome.items() if names]
         own = "The server says that it got a refusal or another file. " if self.call.refused else ""
-        return f"{own}Of the witnesses, {'; '.join(said)}."
+        return f"{own}The witnesses report: {', '.join(said)}."
 
     def _saying(self, outcome: str | None) -> list[str]:
         return [witness for witness in self.call.witnesses if self.outcomes.get(witness) == outcome]

@@ -61,9 +61,10 @@ def structure_mismatch(own: records.ModelSpec, pinned: records.ModelSpec) -> str
     settings = f" with {pinned.parameters}" if pinned.parameters else ""
     is_built_in = pinned.name in MODEL.built_in
     same = f"Name {pinned.name} here{settings}." if is_built_in else "Use the server's file and parameters."
-    if verdict is False and theirs.trace_sha256:
+    has_other_trace = mine.trace_sha256 and theirs.trace_sha256 and mine.trace_sha256 != theirs.trace_sha256
+    if has_other_trace and not theirs.trace_varies:
         return f"{start} another structure: its operations, their settings or their wiring differ. {same}"
-    if verdict is False or (theirs.trace_varies and mine.trace_sha256 not in (None, theirs.trace_sha256)):
+    if verdict is False or has_other_trace:
         return f"{start} other code or parameters, which the task pins because that model has no fixed trace. {same}"
     return None
 

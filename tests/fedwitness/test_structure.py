@@ -139,6 +139,12 @@ def test_what_cannot_be_told_passes_with_a_warning(learner):
         assert has_structure(own.spec, pinned) is None and why in lines[0]
 
 
+def test_a_model_that_reads_its_values_must_still_give_the_fixed_trace_of_the_task(learner):
+    pinned, guarded = learner(NET).spec, NET.replace("h = h + ", "assert h.isfinite().all()\n        h = h + ")
+    assert structure_mismatch(learner(guarded).spec, pinned) is None
+    assert "another structure" in structure_mismatch(learner(guarded.replace("tanh", "sin")).spec, pinned)
+
+
 def test_the_same_source_passes_whatever_its_trace_and_its_paths(learner):
     pinned = learner(NET, weights_path="/srv/north/w.pt").spec
     pinned = pinned.model_copy(update={"structure": pinned.structure.model_copy(update={"trace_sha256": "0" * 64})})

@@ -21,7 +21,7 @@ class TaskAudit:
     def __init__(self, context: AuditContext, further: Sequence[Callable[[], Check]] = ()) -> None:
         self.context = context
         self._fold = RoundFold(context.task)
-        self._checks = [check() for check in (*registry.CHECKS, *further)]
+        self._checks = [check() for check in registry.CHECKS] + [check() for check in further]
         self._covered = {*registry.COVERED_BY_CONTRACT, *(kind for check in self._checks for kind in check.covers)}
 
     def add(self, signed: Signed[Any]) -> None:

@@ -123,8 +123,9 @@ def build_client(
     defenses = copy.deepcopy([defense for defense in setup.defenses if has_step(defense, "on_client")])
     algorithm, seed = copy.deepcopy(setup.algorithm), setup.scenario.seed
     made = setup.committer and setup.committer.commit(node.gateway.signer, load_data)
-    own = (made.noise, setup.budget, made.sha256) if made else (setup.secret, setup.budget, None)
-    training = node_id, task, setup.model.engine(), load_data, seed, algorithm, defenses, *own
+    secret, commitment = (made.noise, made.sha256) if made else (setup.secret, None)
+    engine = setup.model.engine()
+    training = node_id, task, engine, load_data, seed, algorithm, defenses, secret, setup.budget, commitment
     serving = [defense for defense in setup.defenses if has_step(defense, "on_peer_request")]
     rest = partial(_objection, setup, node_id), serving, setup.state
     campaigns = [campaign for campaign in setup.campaigns if node_id in campaign.targets]

@@ -27,9 +27,10 @@ _ON_HOSPITALS = {
     "multi-label": ("multi-label", {"label": ["sex", "exang"]}),
 }
 _ON_TEXT = {"text-cnn": "classification", "lstm": "classification", "lstm-lm": "next-token"}
-# Seeds take these in turn. The two lengths have no common factor, so each task meets each history.
+# Seeds take these in turn. Their lengths have no common factor, so that the combinations vary.
 _TASKS = [*_IMAGE_MODELS, *_ON_HOSPITALS, *_ON_TEXT, "cnn", "resnet"]
 _HISTORIES = ["unbroken", "resumed", "unbroken", "repaired", "unbroken"]
+_ALGORITHMS = ["fedavg", "fednova", "fedprox", "scaffold"]
 
 _AUGMENTATIONS = [[], [], ["flip", "crop"], ["rotate", "cutout"], ["noise"]]
 _PRIVACY = [[], [], [], [{"name": "client-dp", "noise_multiplier": 0.01}], ["dp-sgd"]]
@@ -63,6 +64,7 @@ def cut_images(file: Path) -> Path:
 def drawn_scenarios(seed: int, sources: Sources) -> Iterator[Scenario]:
     """Yield scenarios for the seed's task, without end. Some of them combine settings that fedwitness refuses."""
     rng, task = np.random.default_rng(seed), task_of(seed)
+    algorithms = _ALGORITHMS[:2] if task == "NumPy learner" else _ALGORITHMS  # It cannot run the others.
     while True:
         count = 4 if task in _ON_HOSPITALS else pick([3, 4, 5], rng)
         clients = {
@@ -78,11 +80,11 @@ def drawn_scenarios(seed: int, sources: Sources) -> Iterator[Scenario]:
         scenario = _learning(task, sources, rng) | {
             "seed": seed,
             "rounds": pick([3, 4], rng),
-            "algorithm": pick(["fedavg", "fedprox", "scaffold", "fednova"], rng),
+            "algorithm": algorithms[seed % len(algorithms)],
             "clients": clients,
             "server": pick(_SERVERS, rng) | {"fetch_timeout": 60},
             "defenses": pick(_PRIVACY, rng),
-            "secure_aggregation": pick([False, False, True], rng),
+            "secure_aggregation": pick([False, True], rng),
             "workers": pick([1, 1, 2, 3], rng),
             "report": False,
         }

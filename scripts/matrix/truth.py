@@ -23,8 +23,8 @@ _FALSE_RECORD = "a false record on the ledger"
 # A client's fate in a round -> what it shows to have been prevented.
 _PREVENTED = (
     {"record-refused": _FALSE_RECORD}
-    | dict.fromkeys(("damaged", "wrong-digest", "too-large"), "the use of a model that nobody signed")
-    | dict.fromkeys(get_args(records.FileFault), "the use of an unusable model")
+    | dict.fromkeys(("damaged", "wrong-digest"), "the use of a model that nobody signed")
+    | dict.fromkeys(("too-large", *get_args(records.FileFault)), "the use of an unusable model")
 )
 
 

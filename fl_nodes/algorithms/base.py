@@ -135,3 +135,12 @@ class Algorithm:
     def server_step(self, context: ServerContext) -> Vector:
         """On the server: return the round's update, which the server's optimiser then applies."""
         return context.aggregate()
+
+    def own_update(
+        self, update: Vector, payload: Weights, state: dict[Any, Any], settings: Hyperparameters, samples: int
+    ) -> Vector:
+        """For `trace`: return what a client's own data gave to its update, without what `broadcast` added to it.
+
+        It is called for each update that the server used, in order. `state` lasts from round to round, for that client.
+        """
+        return update

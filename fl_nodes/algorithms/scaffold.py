@@ -8,6 +8,7 @@ change of its c_i follows from its update, so both ends compute it.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -63,13 +64,13 @@ class Scaffold(Algorithm):
         return {"variate": state["variate"], "generation": np.array([state["generation"]])}
 
     def client_step(self, train: LocalTraining, context: ClientContext) -> Weights:
-        shift, model = context.payload["variate"] - _own_variate(context), context.global_model
+        shift, model = context.payload["variate"] - _own_variate(context.state, context.payload), context.global_model
         parts = np.split(shift, np.cumsum([values.size for values in model.values()])[:-1])
         shifts = {name: part.reshape(model[name].shape) for name, part in zip(model, parts, strict=True)}
         return train(correction=Correction(shift=shifts))
 
     def reply(self, update: Weights, context: ClientContext) -> Weights:
-        mean, own = context.payload["variate"], _own_variate(context)
+        mean, own = context.payload["variate"], _own_variate(context.state, context.payload)
         sent, variate = np.concatenate([np.ravel(update[name]) for name in context.global_model]), np.empty_like(mean)
         for part in blocks(len(mean)):
             change = _change(sent[part], mean[part], context.hyperparameters, context.num_samples)
@@ -95,11 +96,18 @@ class Scaffold(Algorithm):
             variate[part] = _bounded(total[part])
         return result
 
+    def own_update(
+        self, update: Vector, payload: Weights, state: dict[Any, Any], settings: Hyperparameters, samples: int
+    ) -> Vector:
+        variate = _own_variate(state, payload) + _change(update, payload["variate"], settings, samples)
+        state.update(variate=variate.astype(payload["variate"].dtype), generation=payload["generation"].item())
+        return np.asarray(-settings.step_count(samples) * settings.learning_rate * variate)
 
-def _own_variate(context: ClientContext) -> Vector:
+
+def _own_variate(state: dict[Any, Any], payload: Weights) -> Vector:
     """Return the client's variate, which is zero in a new generation."""
-    is_current = context.state.get("generation") == context.payload["generation"].item()
-    return np.asarray(context.state["variate"]) if is_current else np.zeros_like(context.payload["variate"])
+    is_current = state.get("generation") == payload["generation"].item()
+    return np.asarray(state["variate"]) if is_current else np.zeros_like(payload["variate"])
 
 
 def _change(update: Vector, mean: Vector, settings: Hyperparameters, samples: int) -> Vector:

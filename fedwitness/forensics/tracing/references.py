@@ -15,8 +15,8 @@ _SMALLEST_SIDE = 8
 
 
 def balanced(pool: Samples) -> Samples:
-    """Return the first `MOST` samples or fewer, with about as many of each class."""
-    order = np.argsort(pool.y, kind="stable")
+    """Return at most `MOST` samples, with about as many of each class. They are drawn, since a pool may be sorted."""
+    order = np.lexsort((np.random.default_rng(0).permutation(len(pool)), pool.y))
     ranks = np.arange(len(order)) - np.searchsorted(pool.y[order], pool.y[order])
     return pool[np.sort(order[np.argsort(ranks, kind="stable")[:MOST]])]
 

@@ -1,6 +1,7 @@
 """Scores each node by three signs of poison. Honest clients with skewed classes also push a mistake, but show none."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,19 +14,19 @@ from .result import Sign
 
 BOUND = 5.0
 # The values at which the signs of wrong labels reach the bound.
-_FLIPPED, _CONTRARY = 1.8, 0.9
+_FLIPPED, _CONTRARY = 1.8, 0.55
 # Beyond so many nodes the bound grows, as the largest of that many normal values does.
 _NODES_OF_THE_BOUND = 20
 _RIDGE = 0.3
 _FEWEST_OF_A_CLASS = 5
+_FEWEST_ROUNDS = 4
 
 
 @dataclass(frozen=True)
 class Evidence:
     """The nodes' effects on the mistakes and on the references, with the right classes of both."""
 
-    on_mistakes: Effects
-    on_references: Effects
+    effects: Effects
     right: NDArray[Any]
     #: Each mistake's wrong class, and its column in the effects.
     wrong: NDArray[Any]
@@ -64,8 +65,9 @@ def singling_out(evidence: Evidence) -> Array:
     variances = kernel.diagonal()[:count] - (kernel[count:, :count] * weights).sum(axis=0)
     variances = np.maximum(variances, np.mean(1 / inverse.diagonal()))
 
-    known = evidence.on_references.logits.transpose(0, 2, 1)
-    excess = (evidence.on_mistakes.logits.transpose(0, 2, 1) - known @ weights)[:, columns, np.arange(count)].mean(1)
+    known = evidence.effects.on_references.transpose(0, 2, 1)
+    excess = evidence.effects.on_mistakes.transpose(0, 2, 1) - known @ weights
+    excess = excess[:, columns, np.arange(count)].mean(axis=1)
     noise = np.mean((known @ inverse) ** 2 / inverse.diagonal(), axis=2)
     deviations = np.sqrt(noise[:, columns] * variances).mean(axis=1)
     return _ratio(excess - _common(excess), deviations)
@@ -74,29 +76,28 @@ def singling_out(evidence: Evidence) -> Array:
 def flipping(evidence: Evidence) -> Array:
     """How far a node raised the wrong class on references of the right one, and more than on those of the wrong one.
 
-    The unit is the usual node's deviation over all references. It must show in both the logit and the margin.
+    Those are the classes of the most common mistake. The unit is the usual node's deviation over all references, or
+    half the node's own if that is more. It must show in both the logit and the margin.
     """
+    (right, wrong, column), _ = Counter(
+        zip(evidence.right, evidence.wrong, evidence.columns, strict=True)
+    ).most_common()[0]
+    is_right, is_wrong, effects = evidence.labels == right, evidence.labels == wrong, evidence.effects
+    if min(is_right.sum(), is_wrong.sum()) < _FEWEST_OF_A_CLASS:
+        return np.zeros(len(effects.harms))
 
-    def sign(effects: Array) -> Array:
-        total = np.zeros(len(effects))
-        for right, wrong, column in zip(evidence.right, evidence.wrong, evidence.columns, strict=True):
-            on_right, on_wrong = (effects[:, evidence.labels == label, column] for label in (right, wrong))
-            if min(on_right.shape[1], on_wrong.shape[1]) >= _FEWEST_OF_A_CLASS:
-                rise = on_right.mean(axis=1) - np.maximum(on_wrong.mean(axis=1), 0)
-                total += _ratio(rise, np.median(effects[..., column].std(axis=1)))
-        return total / len(evidence.wrong)
+    def sign(changes: Array) -> Array:
+        rise = changes[:, is_right].mean(axis=1) - np.maximum(changes[:, is_wrong].mean(axis=1), 0)
+        deviations = changes.std(axis=1)
+        return _ratio(rise, np.maximum(np.median(deviations), deviations / 2))
 
-    return np.minimum(sign(evidence.on_references.logits), sign(evidence.on_references.margins))
+    return np.minimum(sign(effects.on_references[..., column]), sign(effects.on_margins_of_references[..., column]))
 
 
 def contradicting(evidence: Evidence) -> Array:
-    """By how many of its deviations a node lowered the references' right classes, with each class weighing the same."""
-    assert evidence.labels is not None
-    _, places, counts = np.unique(evidence.labels, return_inverse=True, return_counts=True)
-    effects, weights = evidence.on_references.right_logits, 1 / counts[places]
-    mean = np.average(effects, axis=1, weights=weights)
-    harm = _ratio(-mean, np.sqrt(np.average((effects - mean[:, np.newaxis]) ** 2, axis=1, weights=weights)))
-    return harm - _common(harm)
+    """The harm that a node did to the references in its median round. An honest update does some now and then."""
+    harm = np.array([np.median(harms) if len(harms) >= _FEWEST_ROUNDS else 0.0 for harms in evidence.effects.harms])
+    return np.asarray(harm - _common(harm))
 
 
 def _common(values: Array) -> float:

@@ -22,9 +22,9 @@ class Shares:
 def find_shares(history: History, margins: Margins, mistakes: Samples) -> Shares:
     """Divide the change of the mistakes' mean margin among the updates. Their `y` are the wrong classes.
 
-    It goes backwards, since an update also moves later models, through momentum or an aggregator that remembers.
+    It goes backwards, since an update also moves later models, through momentum or a rule that remembers.
     """
-    by_node = defaultdict[str, dict[int, float]](dict)
+    by_node = defaultdict[str, dict[int, float]](lambda: defaultdict(float))
     end = history.state(history.model(history.rounds))
     backwards = [margins.mean(end, mistakes)]
     # The gradients of the last margin with respect to the optimiser's running sum, and to the round's aggregate.
@@ -39,6 +39,8 @@ def find_shares(history: History, margins: Margins, mistakes: Samples) -> Shares
             of_aggregate = of_sum + through_later_aggregates
             through_later_aggregates = step.carried * of_aggregate
             for node, trained, buffers in history.parts(round_id):
-                by_node[node][round_id] = float(of_aggregate @ trained + of_buffers @ buffers)
+                by_node[node][round_id] += float(of_aggregate @ trained + of_buffers @ buffers)
+            for update, factor in step.corrected.earlier if step.corrected else ():
+                by_node[update.node][update.round_id] += factor * float(of_aggregate @ update.load())
         end = start
     return Shares(backwards[::-1], {node: dict(sorted(rounds.items())) for node, rounds in by_node.items()})

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from fedwitness.chaincode.records import Tensor
+from fedwitness.fl_nodes.algorithms.base import Algorithm
 from fedwitness.fl_nodes.defenses.base import RuleFailed, Vector
 from fedwitness.fl_nodes.defenses.geometry import norm
 from fedwitness.fl_nodes.defenses.pipeline import Candidate, RoundInputs, Stages
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.parts import has_state
+from fedwitness.fl_nodes.round_rules import payload_tensors
 from fedwitness.fl_nodes.strategy import Strategy
 from fedwitness.fl_nodes.weights import Weights, flatten, is_float, vector_size
 
@@ -23,6 +25,7 @@ from ...auditing.supplied import Supplied
 from ...errors import FedwitnessError, InputError
 from ...runs.models import global_record
 from ...runs.timeline import Timeline
+from .corrections import Corrected, Corrections, OwnUpdate
 from .mixing import Mix, find_mix
 
 # A signed model may differ from the replayed one by this share of the step, for another CPU's rounding.
@@ -45,6 +48,8 @@ class Step:
     gain: float | Path
     result: Path | None
     buffer_weights: Mapping[str, float]
+    #: If the algorithm corrects the clients' training: the updates without that, which take their place.
+    corrected: Corrected | None
 
     def gains(self) -> Vector:
         return np.asarray(np.load(self.gain) if isinstance(self.gain, Path) else self.gain)
@@ -62,7 +67,7 @@ class History:
             self._strategy = Strategy(task, Replays(task, supplied).aggregation_rules())
         except NotSupplied as error:
             raise InputError(f"trace follows the task's rules, but {error}") from None
-        tensors = task.model.tensors
+        tensors, algorithm = task.model.tensors, self._strategy.rules.algorithm
         self._buffers = [t for t in tensors if t.buffer and is_float(t.dtype) and not t.frozen_sha256]
         #: The tensors of a state, in its order.
         self.tensors: list[Tensor] = [*(tensor for tensor in tensors if not tensor.buffer), *self._buffers]
@@ -73,6 +78,10 @@ class History:
         self.departures: list[int] = []
         #: Each round's step. A round that left the model as it was has none.
         self.steps: dict[int, Step] = {}
+        has_own_updates = not task.secure and type(algorithm).own_update is not Algorithm.own_update
+        #: Whether the server sends the clients something that may carry one's influence into another's update.
+        self.passes_influence_on = bool(payload_tensors(task, "global")) and not has_own_updates
+        self._corrections = Corrections(self._strategy, self._store) if has_own_updates else None
         self._last_aggregate: Vector | None = None
         self._running_sum: Vector = np.zeros(())
         for closed in timeline.rounds[: self.rounds]:
@@ -92,7 +101,11 @@ class History:
         mix = replace(step.mix, result=np.load(step.result)) if step.result else step.mix
         updates, buffers = _Updates(inputs, self.tensors), self._buffer_parts(inputs, step.buffer_weights)
         unchanged = np.zeros(sum(math.prod(tensor.shape) for tensor in self._buffers))
-        for node, trained in zip(step.nodes, mix.parts(partial(updates.of, step.nodes)), strict=True):
+
+        def rows() -> Iterator[Vector]:
+            return map(OwnUpdate.load, step.corrected.own) if step.corrected else updates.of(step.nodes)
+
+        for node, trained in zip(step.nodes, mix.parts(rows), strict=True):
             yield node, trained, buffers.pop(node, unchanged)
         # An aggregator that left out a node's update has still let its buffers count.
         yield from ((node, np.zeros(self.trained_size), part) for node, part in buffers.items())
@@ -132,6 +145,7 @@ class History:
             mix = find_mix(rows, np.array(list(stages.weights.values())), stages.aggregate)
         if has_state(self._strategy.rules.aggregator):
             self._last_aggregate = stages.aggregate
+        corrections = self._corrections
         self.steps[number] = Step(
             nodes=nodes,
             mix=Mix(mix.factors[: len(nodes)]),
@@ -139,6 +153,7 @@ class History:
             gain=self._gain(number, stages.update, stages.step * self._timeline.task.server_learning_rate),
             result=None if mix.result is None else self._store(f"result-{number}", mix.result),
             buffer_weights=stages.buffer_weights,
+            corrected=corrections and corrections.take_out(closed, nodes, updates.of(nodes), mix.factors[: len(nodes)]),
         )
 
     def _gain(self, round_id: int, update: Vector, moved: Vector) -> float | Path:

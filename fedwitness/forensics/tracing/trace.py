@@ -61,11 +61,16 @@ def trace_mistakes(
         shares = find_shares(history, margins, Samples(inputs.x[rows], predicted[rows]))
         nodes, scored = in_node_order(shares.by_node), rows[:: math.ceil(len(rows) / _MOST_SCORED)]
         mistakes, wrong, notes = inputs[scored], predicted[scored], list[str]()
-        if len(nodes) > 1:
-            real, made_up = _references(references, inputs[predicted == inputs.y], mistakes, notes)
+        real = made_up = None
+        if len(nodes) < 2:
+            notes.append("The rules used the updates of no two clients or groups, so nobody can stand out.")
+        elif history.passes_influence_on:
+            notes.append(
+                "The algorithm sends the clients more than the model, which may carry an attacker's doing into honest "
+                "updates. So nobody is scored, unless it defines own_update and the updates are not secret."
+            )
         else:
-            real, made_up = None, None
-            notes.append("With no two to compare, nobody can stand out.")
+            real, made_up = _references(references, inputs[predicted == inputs.y], mistakes, notes)
         evidence = [
             _evidence(history, margins, nodes, mistakes, wrong, some, is_real=some is real)
             for some in (real, made_up)
@@ -142,12 +147,11 @@ def _evidence(
     references: Samples,
     is_real: bool,
 ) -> Evidence:
-    both = Samples(*map(np.concatenate, zip(mistakes, references, strict=True)))
     classes, columns, counts = np.unique(wrong, return_inverse=True, return_counts=True)
-    effects, count = find_effects(history, margins, nodes, both, classes, np.unique(references.y)), len(mistakes)
-    likeness = kernels(margins, history.state(history.model(history.rounds)), both.x, classes[counts.argmax()])
-    labels = references.y if is_real else None
-    return Evidence(effects[:count], effects[count:], mistakes.y, wrong, columns, labels, likeness)
+    effects = find_effects(history, margins, nodes, mistakes.x, references, classes)
+    final, x = history.state(history.model(history.rounds)), np.concatenate([mistakes.x, references.x])
+    likeness = kernels(margins, final, x, classes[counts.argmax()])
+    return Evidence(effects, mistakes.y, wrong, columns, references.y if is_real else None, likeness)
 
 
 def _notes_on_signs(trace: Trace) -> Iterator[str]:

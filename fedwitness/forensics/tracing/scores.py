@@ -76,14 +76,13 @@ def singling_out(evidence: Evidence) -> Array:
 def flipping(evidence: Evidence) -> Array:
     """How far a node raised the wrong class on references of the right one, and more than on those of the wrong one.
 
-    Those are the classes of the most common mistake. The unit is the usual node's deviation over all references, or
-    half the node's own if that is more. It must show in both the logit and the margin.
+    Those are the classes of the most common mistake, if it makes up a third. The unit is the usual node's deviation
+    over all references, or half the node's own if that is more. It must show in both the logit and the margin.
     """
-    (right, wrong, column), _ = Counter(
-        zip(evidence.right, evidence.wrong, evidence.columns, strict=True)
-    ).most_common()[0]
+    kinds = Counter(zip(evidence.right, evidence.wrong, evidence.columns, strict=True))
+    (((right, wrong, column), count),) = kinds.most_common(1)
     is_right, is_wrong, effects = evidence.labels == right, evidence.labels == wrong, evidence.effects
-    if min(is_right.sum(), is_wrong.sum()) < _FEWEST_OF_A_CLASS:
+    if 3 * count < kinds.total() or min(is_right.sum(), is_wrong.sum()) < _FEWEST_OF_A_CLASS:
         return np.zeros(len(effects.harms))
 
     def sign(changes: Array) -> Array:

@@ -11,7 +11,7 @@ import pytest
 import fedwitness
 from fedwitness.auditing.codes import all_codes
 from fedwitness.deployment.config import CONFIGS
-from tests.support.running import ROOT, first_scenario, write
+from tests.support.running import ROOT, first_scenario, read_json, write
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -60,15 +60,29 @@ def test_a_pages_first_scenario_is_accepted(page, tmp_path):
     assert first_scenario(scenario) != first_scenario({})
 
 
-@pytest.mark.parametrize(("page", "count"), [("docs/tutorial-audit.md", None), ("docs/replay.md", 1)])
-def test_a_pages_commands_print_what_it_shows(page, count, tmp_path):
+def follow(page, folder, count=None):
+    """Run a tutorial's commands, and check that each prints what the page shows."""
+    save_named_examples(page, folder)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for commands, shown in zip(examples(page, "sh")[:count], examples(page, "text"), strict=True):
         done = subprocess.run(
-            ["sh", "-c", commands], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
+            ["sh", "-c", commands], cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
         )
         printed = without_numbers(done.stdout + done.stderr)
         assert [line for line in shown.splitlines() if line != "..." and without_numbers(line) not in printed] == []
+
+
+@pytest.mark.parametrize(("page", "count"), [("docs/tutorial-audit.md", None), ("docs/replay.md", 1)])
+def test_a_pages_commands_print_what_it_shows(page, count, tmp_path):
+    follow(page, tmp_path, count)
+
+
+def test_the_trace_tutorial_removes_a_backdoor_that_passed_the_audit(tmp_path):
+    follow("docs/tutorial-trace.md", tmp_path)
+    run, repair = (read_json(tmp_path / "runs" / name / "summary.json") for name in ("backdoor", "backdoor-repair-1"))
+    assert fedwitness.audit(tmp_path / "runs/backdoor").findings == [] and run["metrics"]["backdoor_success"] > 0.9
+    assert (repair["parent"]["barred"], repair["verdict"]) == (["client-2", "client-7"], "valid")
+    assert repair["metrics"]["backdoor_success"] < 0.05 and repair["accuracy"] > run["accuracy"] - 0.01
 
 
 def test_the_demo_tutorials_configs_are_accepted(tmp_path):

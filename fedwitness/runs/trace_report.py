@@ -127,9 +127,9 @@ class TraceReport:
 
     @property
     def mistakes_in_words(self) -> str:
-        kinds = [f"{m.label} for {m.predicted}" + f" ({m.count})" * (len(self.mistakes) > 1) for m in self.mistakes]
+        kinds = [f"{m.predicted} instead of {m.label}" + f" ({m.count} times)" * (m.count > 1) for m in self.mistakes]
         count = "the input" if self.inputs == 1 else f"{len(self.wrong_rows)} of the {self.inputs} inputs"
-        return f"The model of round {len(self.rounds)} gets {count} wrong. It takes class {first_few(kinds)}."
+        return f"The model of round {len(self.rounds)} gets {count} wrong. It answers {first_few(kinds, 3)}."
 
     @property
     def accounted_in_words(self) -> str:

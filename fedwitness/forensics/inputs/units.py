@@ -10,6 +10,8 @@ from .task_format import TaskFormat
 
 # How far from a whole number a pixel may lie once its standardisation is undone. Published means are rounded.
 _PIXEL_TOLERANCE = 0.1
+# Values that all stay below this need not be on a scale to 255.
+_DIM = 32
 
 
 def in_training_units(x: NDArray[Any], task: TaskFormat, notes: list[str]) -> NDArray[Any]:
@@ -25,12 +27,13 @@ def _white(task: TaskFormat) -> int | None:
     """Return 255 or 1, if the training images ran from 0 to that. Without the data, their moments tell."""
     if task.data:
         low, high = task.data.test.x.min(), task.data.test.x.max()
-        return None if low < 0 or high > 255 else 255 if high > 1 else 1
+        return None if low < 0 else 1 if high <= 1 else 255 if _DIM < high <= 255 else None
     mean, std = np.array(task.model.input_mean), np.array(task.model.input_std)
     if (mean == 0).all() and (std == 255).all():
         return 255
     # Values from 0 to w have a variance of at most mean * (w - mean).
-    return next((white for white in (1, 255) if (std**2 <= 1.001 * mean * (white - mean)).all()), None)
+    whites = (1, 255) if (mean + 3 * std).max() > _DIM else (1,)
+    return next((white for white in whites if (std**2 <= 1.001 * mean * (white - mean)).all()), None)
 
 
 def _pixels(x: NDArray[Any], white: int, task: TaskFormat, notes: list[str]) -> NDArray[Any]:
@@ -41,7 +44,7 @@ def _pixels(x: NDArray[Any], white: int, task: TaskFormat, notes: list[str]) -> 
             return x
         notes.append("The pixels run from 0 to 1, and were multiplied by 255 to match the training images.")
         return x * 255.0
-    if low >= 0 and high <= 255 and (is_whole or high > ((white - mean) / std).max() + _PIXEL_TOLERANCE):
+    if low >= 0 and high <= 255 and (is_whole or high > _DIM):
         if white == 255:
             return x
         notes.append("The pixels run from 0 to 255, and were divided by 255 to match the training images.")

@@ -129,7 +129,8 @@ class TraceReport:
     def mistakes_in_words(self) -> str:
         kinds = [f"{m.predicted} instead of {m.label}" + f" ({m.count} times)" * (m.count > 1) for m in self.mistakes]
         count = "the input" if self.inputs == 1 else f"{len(self.wrong_rows)} of the {self.inputs} inputs"
-        return f"The model of round {len(self.rounds)} gets {count} wrong. It answers {first_few(kinds, 3)}."
+        answers = ", ".join(kinds[:3]) + ", among other mistakes" * (len(kinds) > 3)
+        return f"The model of round {len(self.rounds)} gets {count} wrong. It answers {answers}."
 
     @property
     def accounted_in_words(self) -> str:

@@ -71,9 +71,9 @@ def print_trace(found: "TraceReport") -> None:
         (
             (
                 row.node,
-                f"{row.contribution:+.2f}",
+                f"{row.contribution:+z.2f}",
                 f"{row.share:.0%}",
-                "-" if row.score is None else f"{row.score:.1f}",
+                "-" if row.score is None else f"{row.score:z.1f}",
                 "accused" * row.is_accused,
             )
             for row in nodes
@@ -84,7 +84,7 @@ def print_trace(found: "TraceReport") -> None:
     rounds, columns = found.largest_rounds(_MOST_ROWS), 4 if found.accused else 3
     print_table(
         ("round", "contribution", "share", "by the accused")[:columns],
-        ((r.round, f"{r.contribution:+.2f}", f"{r.share:.0%}", f"{r.by_accused:+.2f}")[:columns] for r in rounds),
+        ((r.round, f"{r.contribution:+z.2f}", f"{r.share:.0%}", f"{r.by_accused:+z.2f}")[:columns] for r in rounds),
         numeric=range(columns),
     )
     _print_rest(len(found.rounds) - len(rounds), "round")

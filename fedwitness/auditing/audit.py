@@ -55,6 +55,7 @@ def audit(
     secret: PathLike | None = None,
     see: Callable[[Entry], None] = lambda entry: None,
     inquiry: Inquiry | None = None,
+    verified: Sequence[VerifiedBlock] | None = None,
 ) -> AuditReport:
     """Audit a run folder or an evidence folder.
 
@@ -64,7 +65,7 @@ def audit(
 
     `rules` are the plug-ins of your own that it may run, such as an aggregator or an algorithm, as `file.py:Object` or
     by their installed names. `secret` is the file from which the server drew its privacy noise. `see` is called with
-    each transaction that counts.
+    each transaction that counts. `verified` stands in for the folder's blocks, for a caller that has read them.
 
     Bad input raises `InputError`. Any other failure of the audit itself is entered as unchecked.
     """
@@ -77,6 +78,8 @@ def audit(
         source = block_source(
             folder, channel, task, [kept for comparison in comparisons for kept in comparison.checkpoints]
         )
+        if verified is not None:
+            source = BlockSource(lambda: iter(verified), source.scope)
         blocks = compared_blocks(source.read(), comparisons, report, is_live=channel is not None)
         with closing(ModelFiles(folder, report)) as files:
             try:

@@ -47,7 +47,7 @@ class Debugger:
         self.breakpoints: list[Breakpoint] = []
         self.removed: list[str] = []
         self._given_scenario = scenario
-        self._reader, self._pause = Reader(self.folder), ExitStack()
+        self._reader, self._pause = Reader(self.folder, keeps_blocks=True), ExitStack()
         self._metrics: Metrics = {}
         self._findings: tuple[int, list[Finding]] = 0, []
         self._judged, self._numbers = JudgedHistory(), 0
@@ -310,7 +310,7 @@ class Debugger:
         if number > self._findings[0]:
             closed, rules = self.timeline.closed, self._scenario.rules if self._given_scenario else []
             secret = self.folder.secret if self._given_scenario and self.folder.secret.exists() else None
-            report = audit(self.folder.path, rules=rules, secret=secret)
+            report = audit(self.folder.path, rules=rules, secret=secret, verified=self._reader.blocks)
             self._findings = closed, [*report.findings, *report.unchecked, *report.notes]
         one = self.timeline.round(number)
         tasks = {signed.record.task_id for signed in (one.global_record, one.closing_record) if signed}

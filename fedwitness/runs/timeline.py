@@ -1,6 +1,6 @@
 """A run's ledger as a list of rounds. A repair has its parent's rounds up to the repaired one, then its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from fedwitness.fl_nodes.exchange.store import file_digest, models_folder, read_
 from fedwitness.fl_nodes.history import Round, RoundFold, Signed
 from fedwitness.fl_nodes.model_file import load_weights
 from fedwitness.fl_nodes.weights import UnusableModel, Weights
+from fedwitness.ledger_gateway.ledger import VerifiedBlock
 from fedwitness.ledger_gateway.world_state import KeyValues
 
 from ..errors import DamagedLedger, InputError
@@ -31,6 +32,7 @@ class Timeline:
         self.lines: dict[str, list[Round]] = {}
         self._folds: dict[str, RoundFold] = {}
         self.entries: list[Signed[records.Record]] = []
+        self._digests: dict[tuple[Path, int, int, int], str] = {}
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Timeline":
@@ -103,7 +105,7 @@ class Timeline:
             if sha256 in self.left_out:
                 raise self.left_out_error()
             raise InputError(f"{maker}'s model {name} is not in {self.folder.nodes}")
-        if intact := next((path for path in present if file_digest(path) == sha256), None):
+        if intact := next((path for path in present if self._digest(path) == sha256), None):
             return intact
         raise DamagedLedger(f"{present[0]} is not the file that {maker} signed. Audit the run.")
 
@@ -120,6 +122,13 @@ class Timeline:
         except UnusableModel as fault:
             raise InputError(f"{maker}'s file {sha256[:12]} is unusable: {fault}") from None
 
+    def _digest(self, path: Path) -> str:
+        """Hash a file, unless it is unchanged since the last time. A trace reads each model several times."""
+        status = path.stat()
+        if (key := (path, status.st_ino, status.st_size, status.st_ctime_ns)) not in self._digests:
+            self._digests[key] = file_digest(path)
+        return self._digests[key]
+
     def _begin(self, task: records.Task) -> None:
         line = []
         if parent := task.repairs:
@@ -131,16 +140,24 @@ class Timeline:
 
 
 class Reader:
-    """Follows a ledger that may still grow. Each block is verified, once."""
+    """Follows a ledger that may still grow. Each block is verified, once, and with `keeps_blocks` stays in `blocks`."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, keeps_blocks: bool = False) -> None:
         self.timeline = Timeline(folder)
+        self.blocks: list[VerifiedBlock] = []
+        self._keeps_blocks = keeps_blocks
         self._news, self._scope, self._state = block_reader(folder), tasks_in_scope(folder), KeyValues()
 
     def read_on(self) -> Timeline:
-        for entry in sound(replay_on(self._state, self._news(), self._scope), self.timeline.folder):
+        for entry in sound(replay_on(self._state, self._new_blocks(), self._scope), self.timeline.folder):
             self.timeline.see(entry)
         return self.timeline
 
     def close(self) -> None:
         self._state.close()
+
+    def _new_blocks(self) -> Iterator[VerifiedBlock]:
+        for block in self._news():
+            if self._keeps_blocks:
+                self.blocks.append(block)
+            yield block

@@ -104,7 +104,9 @@ class Timeline:
         if not (present := [path for path in copies if path.is_file()]):
             if sha256 in self.left_out:
                 raise self.left_out_error()
-            raise InputError(f"{maker}'s model {name} is not in {self.folder.nodes}")
+            kept = self.task.keep_models
+            cause = "" if kept == "all" else f". The task has keep_models: {kept}, which deletes the earlier rounds'."
+            raise InputError(f"{maker}'s model {name} is not in {self.folder.nodes}{cause}")
         if intact := next((path for path in present if self._digest(path) == sha256), None):
             return intact
         raise DamagedLedger(f"{present[0]} is not the file that {maker} signed. Audit the run.")

@@ -124,14 +124,12 @@ def trace(
     Raises `InputError` if the inputs or the run cannot be traced, and `DamagedLedger` if a file was changed.
     """
     from .evidence_folder.sources import source_folders
-    from .forensics.trace import TraceOptions, trace_run
     from .runs.timeline import Timeline
 
     folder, with_ledger = source_folders(run, ledger)
     timeline = Timeline.read(with_ledger)
     timeline.folder = folder
-    options = TraceOptions(reference, model, _named_scenario(timeline, scenario), list(map(_rule_entry, rules)), secret)
-    return trace_run(timeline, inputs, options)
+    return _trace(timeline, inputs, reference, model, scenario, rules, secret)
 
 
 def report(
@@ -142,6 +140,8 @@ def report(
     checkpoint: PathLike | None = None,
     rules: Sequence[Any] = (),
     secret: PathLike | None = None,
+    disclosures: PathLike | Sequence[PathLike] = (),
+    rounds: Collection[int] = (),
     inputs: "Inputs | None" = None,
     reference: "Inputs | None" = None,
     model: Any = None,
@@ -149,8 +149,7 @@ def report(
 ) -> Path:
     """Write the page of a run or a sweep, and return its path. `export` is a folder for its plots and tables.
 
-    A run is audited for it, with `checkpoint`, `rules` and `secret` as `audit` takes them. With `inputs`, the page also
-    shows their trace, for which the other arguments are as `trace` takes them.
+    A run is audited for it, and with `inputs` also traced. The other arguments are as `audit` and `trace` take them.
     """
     from .reporting.run_page import write_run_page
     from .runs.timeline import Timeline
@@ -159,21 +158,16 @@ def report(
     page, plots = (None if path is None else Path(path).expanduser() for path in (out, export))
     if page and (page.suffix not in (".html", ".htm") or not page.parent.is_dir()):
         raise InputError(f"cannot write the page to {page}. Name an .html file, in a folder that exists.")
-    if inputs is None and any(given is not None for given in (reference, model, scenario)):
-        raise InputError("--reference, --model and --scenario are for a trace. Name its inputs with --input.")
+    if inputs is None and (reference is not None or scenario is not None):
+        raise InputError("--reference and --scenario are for a trace. Name its inputs with --input.")
     if is_sweep(run):
-        if checkpoint or rules or secret or inputs is not None:
+        if checkpoint or rules or secret or disclosures or rounds or inputs is not None or model is not None:
             raise InputError(f"{run} is a sweep, whose page shows each run's own audit. Those options are for one run.")
         return report_sweep(Path(run).expanduser(), page, plots)
-    timeline, traced = Timeline(RunFolder.existing(run)), None
-    audited = audit(run, checkpoint, rules=rules, secret=secret, see=timeline.see)
-    if inputs is not None:
-        from .forensics.trace import TraceOptions, trace_run
-
-        trusted = _named_scenario(timeline, scenario)
-        traced = trace_run(
-            timeline, inputs, TraceOptions(reference, model, trusted, list(map(_rule_entry, rules)), secret)
-        )
+    timeline = Timeline(RunFolder.existing(run))
+    replay = {"disclosures": disclosures, "rounds": rounds, "model": model if disclosures or inputs is None else None}
+    audited = audit(run, checkpoint, rules=rules, secret=secret, see=timeline.see, **replay)
+    traced = None if inputs is None else _trace(timeline, inputs, reference, model, scenario, rules, secret)
     return write_run_page(timeline, audited, page, plots, traced)
 
 
@@ -198,6 +192,22 @@ def is_sweep(folder: PathLike, ray: str | None = None) -> bool:
     if ray and not found:
         raise InputError(f"--ray spreads the runs of a sweep, and {folder} holds none")
     return found
+
+
+def _trace(
+    timeline: "Timeline",
+    inputs: "Inputs",
+    reference: "Inputs | None",
+    model: Any,
+    scenario: "Source | None",
+    rules: Sequence[Any],
+    secret: PathLike | None,
+) -> "TraceReport":
+    from .forensics.trace import TraceOptions, trace_run
+
+    model = _rule_entry(model) if isinstance(model, str | os.PathLike) else model  # It may be an object's file.
+    options = TraceOptions(reference, model, _named_scenario(timeline, scenario), list(map(_rule_entry, rules)), secret)
+    return trace_run(timeline, inputs, options)
 
 
 def _named_scenario(timeline: "Timeline", given: "Source | None") -> "Scenario | None":

@@ -43,6 +43,8 @@ def trace_run(timeline: Timeline, inputs: Inputs, options: TraceOptions) -> Trac
     """Trace the mistakes that the last closed round's model makes on these inputs."""
     folder, notes = timeline.folder, list[str]()
     require_traceable(timeline)
+    if not (folder.nodes / timeline.task.node_id).is_dir():
+        raise InputError(f"{folder.path} has none of the server's models. Name a run's folder, or the server's.")
     scenario = options.scenario or _stored(folder)
     model = options.scenario.model if options.scenario and options.model is None else options.model
     model = built_in_entry(timeline, scenario) if model is None else model

@@ -19,7 +19,21 @@ from .. import api
 from ..errors import FedwitnessError, InputError
 from . import debug_cli, disclose_cli, network_cli, reports, serve_cli, trace_cli
 from .audit_process import INCOMPLETE, ProofFound
-from .options import Checkpoint, Json, Out, Ray, Round, Rpc, Rules, Run, Secret, Settings
+from .options import (
+    Checkpoint,
+    Disclosures,
+    Json,
+    Model,
+    Out,
+    Ray,
+    ReplayedRounds,
+    Round,
+    Rpc,
+    Rules,
+    Run,
+    Secret,
+    Settings,
+)
 from .output import INTERRUPTED, counted, err, out, print_json, say, text
 
 if TYPE_CHECKING:
@@ -163,16 +177,9 @@ def audit(
     task: Annotated[str | None, typer.Option(metavar="ID", help="With --network: only this task.")] = None,
     rules: Rules = None,
     secret: Secret = None,
-    disclosures: Annotated[
-        list[Path] | None,
-        typer.Option("--disclosure", metavar="FILE", help="Also train again the client that wrote this file."),
-    ] = None,
-    rounds: Annotated[
-        list[int] | None, typer.Option("--round", metavar="N", min=1, help="Replay only this round. Repeat for more.")
-    ] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="FILE.py:FUNCTION", help="A model of your own that a replay may run.")
-    ] = None,
+    disclosures: Disclosures = None,
+    rounds: ReplayedRounds = None,
+    model: Model = None,
     as_json: Json = False,
 ) -> None:
     """Check a run's history. Exits 0 if valid, 1 if invalid, 3 if incomplete."""

@@ -11,7 +11,19 @@ import fedwitness
 
 from ..errors import InputError
 from . import reports
-from .options import Checkpoint, Json, Model, Reference, Round, Rules, Run, Scenario, Secret
+from .options import (
+    Checkpoint,
+    Disclosures,
+    Json,
+    Model,
+    Reference,
+    ReplayedRounds,
+    Round,
+    Rules,
+    Run,
+    Scenario,
+    Secret,
+)
 from .output import INTERRUPTED, print_json, say
 
 app = typer.Typer()
@@ -80,6 +92,8 @@ def report(
     checkpoint: Checkpoint = None,
     rules: Rules = None,
     secret: Secret = None,
+    disclosures: Disclosures = None,
+    rounds: ReplayedRounds = None,
     inputs: Annotated[
         Path | None, typer.Option("--input", metavar="FILE", help="Also trace the mistakes on these inputs.")
     ] = None,
@@ -95,6 +109,8 @@ def report(
         checkpoint=checkpoint,
         rules=rules or (),
         secret=secret,
+        disclosures=disclosures or (),
+        rounds=rounds or (),
         inputs=inputs,
         reference=reference,
         model=model,

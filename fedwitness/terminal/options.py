@@ -25,6 +25,13 @@ Rules = Annotated[
     typer.Option("--rule", metavar="FILE.py:OBJECT", help="A rule of your own that it may run, or its .object file."),
 ]
 Secret = Annotated[Path | None, typer.Option("--secret", metavar="FILE", help="The server's noise.secret.")]
+Disclosures = Annotated[
+    list[Path] | None,
+    typer.Option("--disclosure", metavar="FILE", help="Also train again the client that wrote this file."),
+]
+ReplayedRounds = Annotated[
+    list[int] | None, typer.Option("--round", metavar="N", min=1, help="Replay only this round. Repeat for more.")
+]
 Reference = Annotated[
     Path | None,
     typer.Option(
@@ -32,7 +39,7 @@ Reference = Annotated[
     ),
 ]
 Model = Annotated[
-    str | None, typer.Option("--model", metavar="FILE.py:FUNCTION", help="A model of your own, for trace.")
+    str | None, typer.Option("--model", metavar="FILE.py:FUNCTION", help="A model of your own that it may run.")
 ]
 Scenario = Annotated[
     Path | None,

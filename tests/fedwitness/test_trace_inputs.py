@@ -15,7 +15,7 @@ from fedwitness.forensics.run_data import task_format
 from fedwitness.scenarios.schema import Data
 from tests.support.running import DATA, needs_data, write
 
-HEART = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num".split()
+HEART = ["age", "sex", "cp", "trestbps", "chol", "fbs", "restecg", "thalach", "exang", "oldpeak", "slope", "ca", "thal", "num"]
 
 
 class Task:

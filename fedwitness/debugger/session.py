@@ -281,7 +281,12 @@ class Debugger:
             exclusion_reasons(one),
             group_rounds(self.timeline.task, one),
         )
-        return Stop(number, None, opening, closing, answers, metrics, before, reasons, groups, findings, accused)
+        witnesses = {holder: dict.fromkeys(call.record.witnesses, "silent") for holder, call in one.calls.items()}
+        for holder, reports in one.reports.items():
+            witnesses[holder].update((witness, report.record.outcome) for witness, report in reports.items())
+        return Stop(
+            number, None, opening, closing, answers, metrics, before, reasons, groups, witnesses, findings, accused
+        )
 
     def _starting_figures(self) -> dict[str, float | None]:
         """Return the scores of the model that the task started from. Only `start_from` gives any."""

@@ -22,6 +22,7 @@ class Stop:
 
     `metrics` is its row of metrics.csv, with the ledger's own figures. `before` has the last earlier value of each.
     `reasons` is `excluded` with what the clients' own records add. Only a secure round has `groups`.
+    `witnesses` has, for each client whose file was lost, what each witness that was called found.
     """
 
     round_id: int
@@ -33,6 +34,7 @@ class Stop:
     before: dict[str, float] = field(repr=False)
     reasons: dict[str, str] = field(repr=False)
     groups: list[GroupRound] = field(repr=False)
+    witnesses: dict[str, dict[str, str]] = field(repr=False)
     _findings: Callable[[], list[Finding]] = field(repr=False)
     _accused: Callable[[], list[str]] = field(repr=False)
     breakpoint: "Breakpoint | None" = None

@@ -75,6 +75,9 @@ def print_stop(debugger: Debugger) -> None:
             _print_group(group)
         if len(stop.groups) > _NAMED:
             say(f"  ... and {len(stop.groups) - _NAMED} more groups. Step in to a client for its own.")
+    for holder in [holder for holder in stop.witnesses if stop.client in (None, holder)][:_NAMED]:
+        found = ", ".join(f"{witness} {outcome}" for witness, outcome in stop.witnesses[holder].items())
+        say(f"  witnesses of {holder}'s file: {found}")
     for finding in stop.findings[:_NAMED]:
         print_finding(finding)
     if len(stop.findings) > _NAMED:

@@ -92,7 +92,7 @@ def print_trace(found: "TraceReport") -> None:
     for note in found.notes:
         say(text("Note: ", "bold yellow"), note)
     say(text(found.verdict, "bold red" if found.accused else "bold"), f". {found.reason}")
-    say(f"A score above {found.bound:g} accuses. {found.caution}")
+    say(f"A score above {found.bound:.3g} accuses. {found.caution}")
 
 
 def _print_rest(count: int, noun: str) -> None:

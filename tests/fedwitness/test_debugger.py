@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save
 import fedwitness
 from fedwitness.debugger.stops import Condition
 from fedwitness.fl_nodes.events import RoundScored
+from fedwitness.ledger_gateway.embedded.blocks import ChainVerifier
 from tests.support.history import sql
 from tests.support.long_run import LongRun
 from tests.support.running import COMMAND, ROOT, cli, read_json, read_metrics, wait_until, write
@@ -43,6 +44,17 @@ def test_a_round_has_the_same_accused_in_whatever_order_rounds_are_visited(fault
     with fedwitness.debug(faulty) as debugger:
         assert all(debugger.goto(number).accused == accused[number] for number in (7, 2, 6, 6, 10, 1))
     assert accused[6] and not accused[2]
+
+
+def test_a_stop_shows_the_witnesses_and_verifies_no_block_again(run, monkeypatch):
+    result = run(attacks=[{"name": "drop", "clients": ["client-1"], "from_round": 2, "reset": True}], report=False)
+    said = cli("debug", result.folder, "-c", "goto 2").stdout
+    assert "witnesses of client-1's file: client-" in said and "[link-failed]" in said
+    with fedwitness.debug(result) as debugger:
+        monkeypatch.delattr(ChainVerifier, "verify")
+        assert debugger.goto(1).witnesses == {}
+        assert debugger.goto(2).witnesses == {"client-1": {"client-0": "served", "client-2": "served"}}
+        assert "link-failed" in [finding.code for finding in debugger.here.findings]
 
 
 def test_moves_and_breakpoints(faulty):

@@ -4,18 +4,22 @@ import csv
 import json
 import shutil
 import statistics
+from dataclasses import replace
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from PIL import Image
 from selenium.webdriver import ActionChains
 
 import fedwitness
+from fedwitness.fl_nodes.data.sets.mnist import SAMPLE_FOLDER, MnistSample
 from fedwitness.reporting.run_page import write_run_page
 from fedwitness.reporting.sweep_page import _over_seeds
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.results import read_metrics
 from fedwitness.runs.spreadsheets import write_csv
+from fedwitness.runs.trace_report import Mistake
 from tests.support.browser import chromium
 from tests.support.history import sql
 from tests.support.large_history import digest, made_up
@@ -124,6 +128,37 @@ def test_a_runs_page(page, run, tmp_path):
     for column in "bytes_download", "bytes_upload":
         assert sum(int(link[column]) for link in traffic) == result.summary["costs"][column]
     assert [link["failed_uploads"] for link in traffic] == [row[6] for row in page.rows("#links")] == ["0", "1", "0"]
+
+
+def test_a_trace_and_a_cleared_client(page, run, tmp_path):
+    attack = {"name": "backdoor", "clients": ["client-3"], "size": 8, "before_commitment": True}
+    result = run(rounds=4, clients={"count": 6, "epochs": 3}, attacks=[attack], report=False)
+    x, y = MnistSample().shape(SAMPLE_FOLDER).test[np.arange(5, 2000, 100)]
+    x[:, :, :8, :8] = 255
+    np.savez(inputs := tmp_path / "mrs-smith.npz", x=x, y=y)
+    fedwitness.disclose(result, "client-0", disclosure := tmp_path / "disclosure")
+    cli("report", result.folder, "--input", inputs, "--disclosure", disclosure, "--export", tmp_path / "paper")
+    page.open(path := result.folder / "report.html")
+    assert page.one("#cleared").text.startswith("Cleared by replay: client-0.")
+    assert page.one("#accused strong").text == "Accused: client-3." and "accuses 1 client" in page.one("#traced").text
+    assert "not proof" in page.one("#caution").text and "smith" not in path.read_text()
+
+    traced, rows = fedwitness.trace(result, inputs), page.rows("#shares")
+    assert rows[0][0] == "client-3 accused" and f"accounts for {traced.accounted:.0%}" in page.one("#accounted").text
+    assert {row[0].split()[0]: float(row[2]) for row in rows} == pytest.approx(traced.contributions, abs=0.006)
+    assert {int(row[0]): float(row[1]) for row in page.rows("#round-shares")} == pytest.approx(traced.rounds, abs=0.006)
+    assert [row["node"] for row in read_csv(tmp_path / "paper/trace.csv") if row["is_accused"] == "True"] == [
+        "client-3"
+    ]
+    assert "the accused" in texts_of(tmp_path / "paper/trace.svg")
+    assert "attack: backdoor, client-3" in texts_of(tmp_path / "paper/accuracy.svg")
+
+    names = dict(zip(HOSTILE, traced.contributions.values(), strict=False))
+    changes = {"contributions": names, "scores": names, "by_round": {name: {1: 1.0} for name in names}}
+    hostile = replace(traced, accused=HOSTILE, notes=HOSTILE, mistakes=[Mistake(*HOSTILE[2:], 1)], **changes)
+    page.open(write_run_page(*made_up(tmp_path, HOSTILE, 4), trace=hostile))
+    assert page.browser.title != "ran" and all(name in page.one("#accused").text for name in HOSTILE)
+    assert "<script>" not in hostile._repr_html_()
 
 
 def test_public_files_alone_and_a_damaged_ledger_still_give_a_page(page, clean_run, tmp_path):

@@ -15,7 +15,7 @@ from fedwitness.forensics.run_data import task_format
 from fedwitness.scenarios.schema import Data
 from tests.support.running import DATA, needs_data, write
 
-HEART = ["age", "sex", "cp", "trestbps", "chol", "fbs", "restecg", "thalach", "exang", "oldpeak", "slope", "ca", "thal", "num"]
+HEART = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num"
 
 
 class Task:
@@ -131,8 +131,8 @@ def test_features_and_sensors_are_in_their_own_units(shape, tmp_path):
 
 @needs_data
 def test_each_row_of_a_hospitals_table_alone(tmp_path):
-    files = sorted((DATA / "heart").glob("processed.*"))
-    keys = {"columns": HEART, "label": "num", "relabel": {2: 1, 3: 1, 4: 1}, "categorical": ["cp", "slope", "thal"]}
+    files, names = sorted((DATA / "heart").glob("processed.*")), HEART.split(",")
+    keys = {"columns": names, "label": "num", "relabel": {2: 1, 3: 1, 4: 1}, "categorical": ["cp", "slope", "thal"]}
     task = Task(name="csv", path=list(map(str, files)), **keys)
     lines = [file.read_text().splitlines() for file in files]
     held_out = np.concatenate(lines)[split_rows(list(map(len, lines)), 0.2)[1]].tolist()
@@ -140,7 +140,7 @@ def test_each_row_of_a_hospitals_table_alone(tmp_path):
     for row in range(0, 184, 9):
         *cells, label = held_out[row].split(",")
         cells = [cell.replace(".", ",") for cell in (str(min(1, int(label))), *reversed(cells))]
-        table = f"Complaints\n\nID;{';'.join(reversed(HEART)).upper()}\np-17;{';'.join(cells)}\n"
+        table = f"Complaints\n\nID;{';'.join(reversed(names)).upper()}\np-17;{';'.join(cells)}\n"
         task.check(write(tmp_path / "row.csv", table), [row])
 
 

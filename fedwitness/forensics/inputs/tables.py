@@ -46,7 +46,8 @@ class _Table:
         is_csv = task.settings and task.settings.name == "csv" and not task.settings.shaper
         self._settings: Csv = DATA.build(task.settings, Csv) if task.settings and is_csv else Csv()
         phrases, count = task.encoding.meaning, len(task.encoding.feature_mean)
-        self._missing = MissingMarks(p.removeprefix(_MARK) for p in phrases[count:] if p.startswith(_MARK))
+        marks = (phrase.removeprefix(_MARK) for phrase in phrases[count:] if phrase.startswith(_MARK))
+        self._missing = MissingMarks([*marks, *self._settings.missing])
         self._classes = [phrase for phrase in phrases[count:] or phrases if phrase.startswith(_CLASS)]
         is_named = len(task.input_shape) == 1 and len(phrases) >= count + task.encoding.classes
         self._features = {phrase: n for n, phrase in enumerate(phrases[:count] if is_named else ())}

@@ -165,7 +165,11 @@ def report(
             raise InputError(f"{run} is a sweep, whose page shows each run's own audit. Those options are for one run.")
         return report_sweep(Path(run).expanduser(), page, plots)
     timeline = Timeline(RunFolder.existing(run))
-    replay = {"disclosures": disclosures, "rounds": rounds, "model": model if disclosures or inputs is None else None}
+    replay: dict[str, Any] = {
+        "disclosures": disclosures,
+        "rounds": rounds,
+        "model": model if disclosures or inputs is None else None,
+    }
     audited = audit(run, checkpoint, rules=rules, secret=secret, see=timeline.see, **replay)
     traced = None if inputs is None else _trace(timeline, inputs, reference, model, scenario, rules, secret)
     return write_run_page(timeline, audited, page, plots, traced)

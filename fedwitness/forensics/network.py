@@ -43,7 +43,7 @@ def built_in_entry(timeline: Timeline, stored: Scenario | None) -> PlugIn:
     if spec.name not in MODEL.built_in:
         advice = "Name it with --model FILE.py:FUNCTION, or a scenario that has it with --scenario."
         if stored:
-            advice = f"If you trust the run's code, give --scenario {timeline.folder.scenario}, or give trace --model."
+            advice = f"Name it with `fedwitness trace --model`, or trust the run's --scenario {timeline.folder.scenario}"
         raise InputError(f"the model {spec.name!r:.80} is not built in. {advice}")
     is_early = stored and not spec.structure and stored.model.name == spec.name
     parameters = stored.model.parameters if stored and is_early else spec.parameters
@@ -54,15 +54,12 @@ def built_in_entry(timeline: Timeline, stored: Scenario | None) -> PlugIn:
 
 def start_network(timeline: Timeline, model: Any, task: TaskFormat, inputs: Samples, notes: list[str]) -> TaskNetwork:
     """Build the model, and check that it is the task's. `inputs` stand in for the run's data in its trial."""
-    spec, batch_size = (
-        timeline.task.model,
-        max(2, timeline.rounds[0].global_record.record.hyperparameters["batch_size"]),
-    )
+    spec, declared = timeline.task.model, timeline.rounds[0].global_record.record.hyperparameters.get("batch_size")
+    batch_size = max(2, declared) if isinstance(declared, int) else 2  # A model may fit no larger one.
     try:
         entry, trial = model_entry(model), spread(inputs, 2)
-        data = task.data or DataSet(
-            trial, trial, task.encoding.classes, vocabulary=cast(Any, task.vocabulary_size or ())
-        )
+        tokens: Any = task.vocabulary_size or ()
+        data = task.data or DataSet(trial, trial, task.encoding.classes, vocabulary=tokens)
         scenario = Scenario.check({"clients": {"batch_size": batch_size}}).model_copy(update={"model": entry})
         learner = Learner(scenario, data, will_fork=False, client_sizes=[batch_size])
         if not learner.fits(spec):

@@ -59,7 +59,7 @@ def _class_numbers(y: NDArray[Any], count: int, task: TaskFormat) -> NDArray[np.
     classes = task.encoding.classes
     is_one_hot = y.dtype.kind in "biuf" and y.size == count * classes and y.shape[-1:] == (classes,)
     if is_one_hot and np.isin(y, (0, 1)).all() and (y.sum(axis=-1) == 1).all():
-        return y.reshape(count, classes).argmax(axis=1).astype(np.int64)
+        return np.asarray(y.reshape(count, classes).argmax(axis=1), np.int64)
     if y.ndim and (y.size != count or max(y.shape) != count):
         raise InputError(f"x holds {counted(count, 'input')}, and y has the shape {y.shape}. Give each one label.")
     if y.dtype.kind not in "biufUS":

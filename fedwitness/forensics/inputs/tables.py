@@ -72,6 +72,7 @@ class _Table:
         if len(file) < len(whole):
             notes.append(f"Left out {counted(len(whole) - len(file), 'row')} with no label.")
         values, decimal = file.numbers(numbers, roles) if numbers else (np.zeros((0, len(file))), ".")
+        x: NDArray[Any]
         if self._features:
             x = self._task.scaled(self._lined_up(file, dict(zip(numbers, values, strict=True)), texts, decimal))
         elif texts:

@@ -43,16 +43,16 @@ def _pixels(x: NDArray[Any], white: int, task: TaskFormat, notes: list[str]) -> 
         if white == 1 or x.dtype.kind in "iu":
             return x
         notes.append("The pixels run from 0 to 1, and were multiplied by 255 to match the training images.")
-        return x * 255.0
+        return np.asarray(x * 255.0)
     if low >= 0 and high <= 255 and (is_whole or high > _DIM):
         if white == 255:
             return x
         notes.append("The pixels run from 0 to 255, and were divided by 255 to match the training images.")
-        return x / 255.0
+        return np.asarray(x / 255.0)
     undone = (x * std + mean) * (255 / white)
     if np.abs(undone - np.clip(np.round(undone), 0, 255)).max() <= _PIXEL_TOLERANCE:
         notes.append("The pixels were standardised already, with the task's mean and deviation.")
-        return np.round(undone) * (white / 255)
+        return np.asarray(np.round(undone) * (white / 255))
     raise InputError(
         f"the pixels run from {low:.4g} to {high:.4g}, so their scale cannot be told. "
         "Save them from 0 to 255 or from 0 to 1, without standardising them."

@@ -174,6 +174,7 @@ def test_texts_need_the_vocabulary(tmp_path):
     task = Task(name="dbpedia", path=str(tmp_path), length=5)
     table = write(tmp_path / "bad.csv", 'id,text,label\n7,"The test of a long rose garden",14\n8,a RED red rose,1')
     task.check(table, [1, 0], [task.whole])
+    task.check(tmp_path / "test.csv", [0, 1], [task.whole])
     task.check(("A red, red rose", 0), [0], [task.whole])
     task.check(task.data.test, [0, 1])
     task.refuses((task.data.test.x + 99, [0, 13]), "token numbers below")

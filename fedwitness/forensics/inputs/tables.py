@@ -43,8 +43,11 @@ def encode_table(path: Path, task: TaskFormat, notes: list[str]) -> Samples:
 class _Table:
     def __init__(self, path: Path, task: TaskFormat) -> None:
         self._path, self._task = path, task
-        is_csv = task.settings and task.settings.name == "csv" and not task.settings.shaper
-        self._settings: Csv = DATA.build(task.settings, Csv) if task.settings and is_csv else Csv()
+        reader = task.settings.name if task.settings and not task.settings.shaper else None
+        self._is_dbpedia = reader == "dbpedia"
+        self._settings = Csv(columns=("label", "title", "text") if self._is_dbpedia else None)
+        if task.settings and reader == "csv":
+            self._settings = DATA.build(task.settings, Csv)
         phrases, count = task.encoding.meaning, len(task.encoding.feature_mean)
         marks = (phrase.removeprefix(_MARK) for phrase in phrases[count:] if phrase.startswith(_MARK))
         self._missing = MissingMarks([*marks, *self._settings.missing])
@@ -152,8 +155,7 @@ class _Table:
         self, file: CsvFile, column: CategoryColumn, decimal: str, notes: list[str]
     ) -> NDArray[np.int64]:
         texts, codes = column.different_cells(file)
-        is_from_1 = bool(self._task.settings and self._task.settings.name == "dbpedia")
-        if is_from_1:
+        if is_from_1 := self._is_dbpedia:
             notes.append("The table's labels were read as in DBpedia's files, from 1. The run's classes count from 0.")
         numbers = []
         for code, text in enumerate(texts):

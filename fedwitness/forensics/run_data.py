@@ -1,12 +1,8 @@
 """Finds what a run's folder or scenario says of its data, for `trace`."""
 
-from dataclasses import replace
-
-import numpy as np
-
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.data.encoding import encoding_of
-from fedwitness.fl_nodes.data.samples import DataSet, Samples
+from fedwitness.fl_nodes.data.samples import DataSet
 from fedwitness.fl_nodes.data.targets import MAX_CLASSES
 from fedwitness.fl_nodes.events import ignore
 from fedwitness.fl_nodes.randomness import generator, seed_libraries
@@ -20,8 +16,6 @@ from ..runs.folder import RunFolder
 from ..runs.results import read_summary
 from ..scenarios.schema import Data, Scenario
 from .inputs.task_format import TaskFormat
-
-REFERENCES_OF_A_CLASS = 200
 
 
 def is_built_in(settings: Data) -> bool:
@@ -54,16 +48,3 @@ def task_format(model: records.ModelSpec, settings: Data | None, data: DataSet |
         data = as_the_task_reads_it(data, model)
     model = model.model_copy(update={"input_shape": model.input_shape or list(data.input_shape)})
     return TaskFormat(model, model.encoding or own[0], settings, data)
-
-
-def held_out_references(data: DataSet) -> Samples:
-    """Return the first test samples of each class, as the model takes them."""
-    chosen = first_of_each_class(data.test)
-    return replace(chosen, x=data.inputs(chosen))
-
-
-def first_of_each_class(samples: Samples) -> Samples:
-    """Keep at most `REFERENCES_OF_A_CLASS` samples of each class."""
-    order = np.argsort(samples.y, kind="stable")
-    ranks = np.arange(len(order)) - np.searchsorted(samples.y[order], samples.y[order])
-    return samples[np.sort(order[ranks < REFERENCES_OF_A_CLASS])]

@@ -21,9 +21,10 @@ from ..settings.groups import PlugIn
 from .inputs.reading import Inputs, read_inputs
 from .inputs.task_format import TaskFormat
 from .network import built_in_entry, start_network
-from .run_data import first_of_each_class, held_out_references, is_built_in, run_data, task_format
+from .run_data import is_built_in, run_data, task_format
 from .run_scenario import stored_scenario
 from .tracing import Trace, require_traceable, trace_mistakes
+from .tracing.references import balanced
 
 MAX_INPUTS = 10_000
 
@@ -110,9 +111,12 @@ def _task_format(timeline: Timeline, scenario: Scenario | None, options: TraceOp
 
 
 def _references(task: TaskFormat, options: TraceOptions, notes: list[str]) -> Samples | None:
-    if options.reference is None:
-        return held_out_references(task.data) if task.data else None
-    remarks: list[str] = []
-    references = read_inputs(options.reference, task, remarks)
-    notes += [f"In the references: {remark}" for remark in remarks]
-    return first_of_each_class(references)
+    if options.reference is not None:
+        remarks: list[str] = []
+        references = read_inputs(options.reference, task, remarks)
+        notes += [f"In the references: {remark}" for remark in remarks]
+        return references
+    if task.data is None:
+        return None
+    chosen = balanced(task.data.test)  # Before scaling, since the test split may be large.
+    return Samples(task.data.inputs(chosen), chosen.y)

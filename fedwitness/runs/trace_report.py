@@ -118,7 +118,7 @@ class TraceReport:
         """Why those are accused, or why nobody is."""
         if not self.accused:
             if all(score is None for score in self.scores.values()):
-                return f"The {self.noun}s could not be compared."
+                return f"The {self.noun}s could not be scored, so this clears none of them."
             return f"No {self.noun} stands out from the others, so this may be an ordinary mistake."
         share = sum(row.share for row in self.node_rows if row.is_accused)
         start = "It stands" if len(self.accused) == 1 else "They stand"

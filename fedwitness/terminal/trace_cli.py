@@ -89,9 +89,9 @@ def print_trace(found: "TraceReport") -> None:
     )
     _print_rest(len(found.rounds) - len(rounds), "round")
     say(found.accounted_in_words)
+    say(text(found.verdict, "bold red" if found.accused else "bold"), f". {found.reason}")
     for note in found.notes:
         say(text("Note: ", "bold yellow"), note)
-    say(text(found.verdict, "bold red" if found.accused else "bold"), f". {found.reason}")
     say(f"A score above {found.bound:.3g} accuses. {found.caution}")
 
 

@@ -79,7 +79,7 @@ def test_evidence_and_a_servers_folder(backdoored, stamped, traced, digits, tmp_
         fedwitness.trace(fedwitness.evidence(backdoored, tmp_path / "bare"), stamped)
     evidence = fedwitness.evidence(backdoored, tmp_path / "evidence", with_local_models=True)
     alone = fedwitness.trace(evidence, stamped)
-    assert alone.contributions == pytest.approx(traced.contributions) and alone.notes
+    assert alone.contributions == pytest.approx(traced.contributions) and "no references" in "".join(alone.notes)
     assert fedwitness.trace(evidence, stamped, reference=digits).scores == pytest.approx(traced.scores)
 
     (tmp_path / "gateway").mkdir()

@@ -43,9 +43,7 @@ def built_in_entry(timeline: Timeline, stored: Scenario | None) -> PlugIn:
     if spec.name not in MODEL.built_in:
         advice = "Name it with --model FILE.py:FUNCTION, or a scenario that has it with --scenario."
         if stored:
-            advice = (
-                f"Name it with `trace --model`, or trust the run with --scenario {timeline.folder.scenario}"
-            )
+            advice = f"Name it with `trace --model`, or trust the run with --scenario {timeline.folder.scenario}"
         raise InputError(f"the model {spec.name!r:.80} is not built in. {advice}")
     is_early = stored and not spec.structure and stored.model.name == spec.name
     parameters = stored.model.parameters if stored and is_early else spec.parameters

@@ -101,6 +101,7 @@ class ReplayCheck(Check):
     def __init__(self, inquiry: Inquiry) -> None:
         self._inquiry = inquiry
         self._commitments = Commitments()
+        self._task_tx_ids: dict[str, str] = {}
         self._replays = {client: ClientReplay(client) for client in records.in_node_order(inquiry.clients)}
 
     def on_record(self, signed: Signed[Any], context: AuditContext) -> Iterator[Finding]:
@@ -108,6 +109,8 @@ class ReplayCheck(Check):
         if record.node_id not in self._replays or not isinstance(record, records.Join | records.Commitment):
             return
         self._commitments.add(record)
+        if isinstance(record, records.Join):
+            self._task_tx_ids[record.task_id] = record.task_tx_id
         if opened := self._opened(record.commitment_sha256, record.node_id):
             self._inquiry.found.add(opened.sha256)
             if record.num_samples != (held := opened.opening.num_samples):
@@ -143,6 +146,8 @@ class ReplayCheck(Check):
         assert answer.provenance
         if not (opened := self._opened(answer.provenance.commitment_sha256, client)):
             raise CannotReplay("no disclosure opens the commitment that its record names")
+        if opened.opening.task_tx_id != self._task_tx_ids.get(answer.task_id):
+            raise CannotReplay("it committed to another version of the task than the ledger holds")
         rebuilt = self._inquiry.rebuilt(opened, context)
         if rebuilt.departure:
             if rebuilt.doubt:

@@ -42,8 +42,7 @@ class Rebuilt:
 
     setup: Setup
     engine: Engine
-    algorithm: Algorithm
-    defenses: list[Defense]
+    scenario: Scenario
     #: Why a result that differs would prove nothing here, if so.
     doubt: str | None
     #: How the set-up departs from the task, if it does.
@@ -52,10 +51,9 @@ class Rebuilt:
     structure_doubt: str | None
 
     def trainer(self, task: records.Task, commitment: str, opening: Opening, data: tuple[Samples, Samples]) -> Trainer:
-        """Return the client's own trainer, as it was before its first round."""
-        algorithm, defenses = copy.deepcopy((self.algorithm, self.defenses))
+        """Return the client's own trainer, as it was before its first round. Its plug-ins are built anew."""
         start = opening.node_id, task, self.engine, lambda: copy.deepcopy(data), self.setup.seed
-        return Trainer(*start, algorithm, defenses, opening.noise, commitment=commitment)
+        return Trainer(*start, *_rules_of(self.scenario), opening.noise, commitment=commitment)
 
 
 def rebuild(
@@ -82,8 +80,7 @@ def rebuild(
         if not learner.fits(task.model):
             raise CannotReplay(f"{model.name}, as it is built here, does not have the task's tensors")
         engine = learner.engine_for(task.model, frozen_file)
-        algorithm = ALGORITHM.build(scenario.algorithm, Algorithm)
-        defenses = [DEFENSE.build(entry, Defense) for entry in scenario.defenses]
+        _rules_of(scenario)
         with threads_of(setup):
             doubts = [_difference(setup.platform, platform_of(scenario, task, engine, data))]
         doubts += [_doubt(kind, rule, task, supplied) for kind, rule in declared if rule]
@@ -95,7 +92,7 @@ def rebuild(
             raise CannotReplay(f"{model.name} has other code or parameters than the task's model")
         departure = f"the model {model.name}, which has the task's tensors but not its structure"
     doubt = next(filter(None, doubts), None)
-    return Rebuilt(setup, engine, algorithm, defenses, doubt, departure, structure_doubt(learner.spec, task.model))
+    return Rebuilt(setup, engine, scenario, doubt, departure, structure_doubt(learner.spec, task.model))
 
 
 @contextmanager
@@ -103,6 +100,10 @@ def threads_of(setup: Setup) -> Iterator[None]:
     """Hold the libraries to one thread, if the client did. A sum's last bits depend on their number."""
     with threadpool_limits(1 if setup.platform.get(THREADS) == "1" else None):
         yield
+
+
+def _rules_of(scenario: Scenario) -> tuple[Algorithm, list[Defense]]:
+    return ALGORITHM.build(scenario.algorithm, Algorithm), [DEFENSE.build(one, Defense) for one in scenario.defenses]
 
 
 def _rule(code: Code) -> records.Rule:

@@ -19,7 +19,7 @@ from ..defenses.privacy import ClientDp, DpSgd
 from ..learning.engine import Correction, Engine, GradientNoise, Hyperparameters, Loss, PrivateEngine, Score, UnfitModel
 from ..learning.secret_random import SecretRandom
 from ..learning.validation import validated
-from ..parts import Parts, attributes_of, has_state, is_built_in, is_immutable
+from ..parts import Parts, attributes_of, has_state, is_built_in
 from ..randomness import derive, generator, seed_libraries
 from ..round_rules import payload_tensors, publishable
 from ..weights import Weights, flatten, unflatten_update, update_of, with_update
@@ -153,19 +153,22 @@ class Trainer:
     @property
     def parts(self) -> Parts:
         """All that it carries from round to round, by name. `state_migration` relies on the order."""
+        if self.commitment and not self.remembers:  # Or a plug-in that it adds later would be put back to nothing.
+            return {}
         parts = {f"defense.{n}.attributes": attributes_of(defense) for n, defense in enumerate(self.defenses)}
         if has_state(self.algorithm):
             parts |= self._algorithm_parts | {"unconfirmed": self._unconfirmed}
-        return parts | {"history": self._history} if self.commitment and self.remembers else parts
+        return parts | {"history": self._history} if self.commitment else parts
 
     @property
     def remembers(self) -> bool:
         """Whether a round's result may depend on the rounds that it trained before."""
-        return has_state(self.algorithm) or self._has_attributes
+        return has_state(self.algorithm) or self.has_own_plug_ins
 
     @property
-    def _has_attributes(self) -> bool:
-        return not all(is_built_in(one) or is_immutable(one) for one in (self.algorithm, *self.defenses))
+    def has_own_plug_ins(self) -> bool:
+        """Whether its algorithm or a defence is a user's, whose attributes may hold state."""
+        return not all(map(is_built_in, (self.algorithm, *self.defenses)))
 
     @property
     def _algorithm_parts(self) -> Parts:
@@ -195,7 +198,7 @@ class Trainer:
         history["kept"] = history.get("kept" if is_undone else "algorithm", "")
         history["signed"] = records.digest_of([history["kept"], history.get("attributes", "")])
         history["algorithm"] = records.digest_of([history["kept"], *training])
-        if self._has_attributes:
+        if self.has_own_plug_ins:
             history["attributes"] = records.digest_of([history["signed"], *training])
 
     def provenance(self, assignment: Assignment) -> records.Provenance | None:
@@ -214,8 +217,12 @@ class Trainer:
         engine, round_id = self.engine, assignment.round_id
         if self.budget and self.defenses and assignment.repeats is None:
             assignment = replace(assignment, repeats=self.budget.count_repeats(assignment.global_tx_id))
+        if assignment.repeats:  # Other noise leaves another state.
+            for part in self._history.keys() & {"algorithm", "attributes"}:
+                self._history[part] = records.digest_of([self._history[part], assignment.repeats])
         samples, test_samples = self.load_data()
         asked = _asked_in(assignment.global_record)
+        seed_libraries(generator(self.seed, round_id, self.node_id, "libraries/scoring"))
         engine.set_parameters(assignment.base)
         before = self._score(test_samples)
         try:

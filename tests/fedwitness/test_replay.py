@@ -1,5 +1,6 @@
 """A disclosure clears an honest client, proves a cheat, and never frames anyone."""
 
+import copy
 import json
 import os
 import shutil
@@ -17,16 +18,19 @@ from fedwitness.disclosure.inquiry import CODES
 from fedwitness.experiment import commitments, platform
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.nodes.client import Client
+from fedwitness.fl_nodes.parts import put_back
 from fedwitness.scenarios.resolving import as_written
+from fedwitness.scenarios.rule_checks import build_rules
 from fedwitness.settings.yaml_text import write_yaml
+from tests.support import in_process
 from tests.support.in_process import play
-from tests.support.running import COMMAND, ROOT, cli, write
+from tests.support.running import COMMAND, ROOT, cli, first_scenario, write
 from tests.support.silos import Consortium
 
 CLIENTS = ["client-0", "client-1", "client-2"]
 DATA = {"samples_per_client": 70}
 OWN = """
-    import itertools, pathlib, torch, fedwitness
+    import dataclasses, itertools, pathlib, numpy, torch, fedwitness
 
     pathlib.Path(__file__).with_name("loaded").touch()
     calls = itertools.count()
@@ -43,6 +47,39 @@ OWN = """
     class Unrepeatable(fedwitness.Defense):
         def on_client(self, update, rng):
             return update * (1 + next(calls) / 100)
+
+    class Unseeded(fedwitness.Defense):
+        def __init__(self):
+            self.rng = numpy.random.default_rng()
+
+        def on_client(self, update, rng):
+            return update * self.rng.uniform(0.9, 1)
+
+    class UnseededLater(fedwitness.Defense):
+        factor = 1
+
+        def on_client(self, update, rng):
+            update, self.factor = update * self.factor, numpy.random.default_rng().uniform(0.9, 1)
+            return update
+
+    @dataclasses.dataclass
+    class Shrink(fedwitness.Defense):
+        factor: float = 1
+
+        def on_client(self, update, rng):
+            return update * self.factor
+
+    class Feedback(fedwitness.Defense):
+        def on_client(self, update, rng):
+            update, self.noise = update - getattr(self, "noise", 0), rng.normal(0, 0.001)
+            return update + self.noise
+
+    class Jittery(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x.flatten(1)) + torch.tensor(numpy.random.randn(len(x), 10), dtype=torch.float32)
+
+    def jittery():
+        return Jittery(784, 10)
 """
 
 
@@ -50,6 +87,12 @@ def played(folder, **keys):
     """Play a run, and let every client disclose. Returns the files."""
     run = play(folder, **{"data": DATA} | keys)
     write(folder / "scenario.yaml", write_yaml(as_written(run.scenario)))
+    return [fedwitness.disclose(folder, client, folder / client) for client in CLIENTS]
+
+
+def really_run(folder, **keys):
+    """Like `played`, for code that draws on the global generators, which `play` shares with the server's thread."""
+    fedwitness.run({"rounds": 3, "data": DATA, "clients": {"count": 3}, "report": False} | keys, folder)
     return [fedwitness.disclose(folder, client, folder / client) for client in CLIENTS]
 
 
@@ -212,7 +255,8 @@ def test_bad_input_gets_one_error_and_loses_nothing(cheated, tmp_path):
 
 def test_only_code_that_the_auditor_names_is_run(tmp_path):
     own = write(tmp_path / "own" / "own.py", OWN)
-    files = played(run := tmp_path / "run", model={"name": f"{own}:build", "width": 5}, defenses=[f"{own}:Fading"])
+    model = {"name": f"{own}:build", "width": 5}
+    files = really_run(run := tmp_path / "run", model=model, defenses=[f"{own}:Fading"])
     (copy := tmp_path / "copy").mkdir()
     shutil.copy(own, copy)
     found = json.loads(cli("audit", run, f"--disclosure={files[0].path}", "--json", cwd=copy, code=3).stdout)
@@ -222,11 +266,75 @@ def test_only_code_that_the_auditor_names_is_run(tmp_path):
     assert (report.verdict, report.cleared) == ("valid", CLIENTS), reasons(report)
 
 
-def test_code_that_does_not_repeat_gives_no_proof(tmp_path):
-    rule = f"{write(tmp_path / 'own.py', OWN)}:Unrepeatable"
+@pytest.mark.parametrize("name", ["Unrepeatable", "Unseeded", "UnseededLater"])
+def test_code_that_does_not_repeat_gives_no_proof(tmp_path, name):
+    rule = f"{write(tmp_path / 'own.py', OWN)}:{name}"
     files = played(run := tmp_path / "run", defenses=[rule])
     report = fedwitness.audit(run, disclosures=files, rules=[rule])
     assert (report.verdict, report.cleared) == ("incomplete", []) and "the same result twice" in reasons(report)
+
+
+def test_a_model_that_draws_numbers_as_it_is_scored_is_cleared(tmp_path):
+    model = f"{write(tmp_path / 'own.py', OWN)}:jittery"
+    files = really_run(run := tmp_path / "run", model=model, rounds=2)
+    report = fedwitness.audit(run, disclosures=files[1], model=model)
+    assert (report.verdict, report.cleared) == ("valid", ["client-1"]), reasons(report)
+
+
+def test_a_client_that_was_shown_another_version_of_the_task_gets_no_proof(tmp_path, monkeypatch):
+    build = in_process.build_client
+
+    def misled(setup, node, load_data):
+        committer = copy.copy(setup.committer)
+        committer._task_tx_id = "ab" * 32
+        return build(replace(setup, committer=committer, algorithm=replace(setup.algorithm, mu=1.0)), node, load_data)
+
+    monkeypatch.setattr(in_process, "build_client", misled)
+    report = fedwitness.audit(tmp_path, disclosures=played(tmp_path, algorithm="fedprox", rounds=1))
+    assert (proofs(report), report.cleared) == ([], []) and "another version of the task" in reasons(report)
+
+
+def test_a_silo_that_trained_a_round_twice_gets_no_proof(tmp_path, monkeypatch):
+    """Its first record reached the ledger late, and its state is that of the second training."""
+    store = Client.store
+
+    def twice(client, draft):
+        fields = store(client, draft)
+        put_back(client.trainer.parts, {})
+        client.train(replace(draft.assignment, repeats=1))
+        return fields
+
+    monkeypatch.setattr(Client, "store", lambda c, d: (twice if d.assignment.round_id == 1 else store)(c, d))
+    rule = f"{write(tmp_path / 'own.py', OWN)}:Feedback"
+    files = played(run := tmp_path / "run", defenses=[rule], rounds=2)
+    report = fedwitness.audit(run, disclosures=files, rules=[rule])
+    assert proofs(report) == [] and "other trainings" in reasons(report)
+
+
+@pytest.mark.parametrize("before", [[], [{"name": "client-dp"}]], ids=["none", "client-dp"])
+def test_a_client_that_starts_again_with_a_defence_of_its_own_is_cleared(tmp_path, monkeypatch, before):
+    rule, build = f"{write(tmp_path / 'own.py', OWN)}:Shrink", in_process.build_client
+    changed = first_scenario({"defenses": [*before, {"name": rule, "factor": 0.5}]})
+
+    def starting_again(setup, node, load_data):
+        client, defenses = build(setup, node, load_data), build_rules(changed).defenses
+        data, folder = setup.model.data, tmp_path / "run" / "private" / "commitments"
+        committer = commitments.Committer(changed, setup.view, setup.model.engine(), data, defenses, folder)
+        later = build(replace(setup, committer=committer, defenses=defenses), node, load_data)
+
+        def publish(fields, round_id):
+            later.join()
+            later.publish(fields, round_id)
+            vars(client).update(vars(later), publish=later.publish)
+
+        client.publish = publish
+        return client
+
+    monkeypatch.setattr(in_process, "build_client", starting_again)
+    files = played(run := tmp_path / "run", defenses=before, rounds=2)
+    for rounds in [], [2]:
+        report = fedwitness.audit(run, disclosures=files[0], rules=[rule], rounds=rounds)
+        assert (proofs(report), report.cleared) == ([], ["client-0"]), reasons(report)
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ def test_a_table_with_words(tmp_path):
         return write(tmp_path / "bad.csv", "\n".join([header, *lines]))
 
     held_out = [rows[n] for n in split_rows([30], 0.2)[1]]
-    assert task.check(table(*held_out, "Exported today,,"), range(6)) == ["Left out 1 row with no label."]
+    assert task.check(table(*held_out, "Exported today,,"), range(6))[0].startswith("Left out 1 row with no label.")
     task.refuses(
         table("30,red,ill", "30,green,ill"), "line 3, column 'colour': the task knows no 'green', only blue, red"
     )
@@ -166,6 +166,17 @@ def test_a_table_with_words(tmp_path):
     task.refuses(table("30,red", header="age,colour"), "no header with a column 'state'")
     task.refuses(table("30,31,red,ill", header="age,age,colour,state"), "two columns are named 'age'")
     task.refuses(table(), "no rows")
+
+
+def test_a_table_that_differs_from_training_files_with_no_header(tmp_path):
+    rows = [f"{20 + n},{n or '?'},{('red', 'blue')[n % 2]},{n % 2}" for n in range(30)]
+    path, names = write(tmp_path / "train.csv", "\n".join(rows * 5)), ["age", "dose", "colour", "state"]
+    task = Task(name="csv", path=str(path), columns=names, label="state", categorical=["colour"])
+    read_inputs(write(tmp_path / "usual.csv", "30,?,red,1"), task.whole, notes := [])
+    assert not notes
+    read_inputs(write(tmp_path / "gaps.csv", "?,?,,1"), task.whole, notes)
+    assert notes[0].startswith("Cells are missing in age, colour, where the training rows had none")
+    task.refuses(write(tmp_path / "other.csv", "age,dose,colour,target\n30,1,red,1"), "no header with a column 'state'")
 
 
 def test_texts_need_the_vocabulary(tmp_path):

@@ -73,11 +73,18 @@ class _Table:
         if not len(file):
             raise InputError(f"no row has a label in the column {label!r}")
         if len(file) < len(whole):
-            notes.append(f"Left out {counted(len(whole) - len(file), 'row')} with no label.")
+            count = counted(len(whole) - len(file), "row")
+            notes.append(f"Left out {count} with no label. Only rows with a label are counted and numbered.")
         values, decimal = file.numbers(numbers, roles) if numbers else (np.zeros((0, len(file))), ".")
         x: NDArray[Any]
         if self._features:
-            x = self._task.scaled(self._lined_up(file, dict(zip(numbers, values, strict=True)), texts, decimal))
+            by_name = dict(zip(numbers, values, strict=True))
+            x = self._task.scaled(self._lined_up(file, by_name, texts, decimal))
+            if gapped := self._unforeseen_gaps(file, by_name, texts, decimal):
+                notes.append(
+                    f"Cells are missing in {first_few(gapped)}, where the training rows had none missing. "
+                    "Such a number was read as the column's mean, and such a category as none of the known ones."
+                )
         elif texts:
             x = token_rows(file.columns[texts[0]].to_pylist(), self._task)
         else:
@@ -100,7 +107,9 @@ class _Table:
                     raise
         if settings.columns:
             with suppress(DataError):
-                return Body.find(self._path, labels[0], settings.columns, settings.encoding), labels[0]
+                body = Body.find(self._path, labels[0], settings.columns, settings.encoding)
+                if not _starts_with_names(body):
+                    return body, labels[0]
         rows = f", nor rows of the {len(settings.columns)} columns of the training files" if settings.columns else ""
         raise InputError(f"it has no header with a column {' or '.join(map(repr, labels))} for the right labels{rows}")
 
@@ -138,6 +147,18 @@ class _Table:
                     raw[codes == code, place] = 1
         return raw
 
+    def _unforeseen_gaps(
+        self, file: CsvFile, numbers: dict[str, NDArray[Any]], categories: Sequence[str], decimal: str
+    ) -> list[str]:
+        """Return the columns with a missing cell for which the task has no feature."""
+        gapped = [name for name, values in numbers.items() if np.isnan(values).any()]
+        gapped += [
+            name
+            for name in categories
+            if CategoryColumn(name, self._missing, most=None).is_missing(file, decimal).any()
+        ]
+        return [name for name in gapped if self._place(meaning.gap(name)) is None]
+
     def _category(self, file: CsvFile, column: CategoryColumn, text: str, decimal: str, row: int) -> int | None:
         """Return the feature that a cell sets, if any."""
         for value in text, _number(text, decimal):
@@ -171,6 +192,12 @@ class _Table:
 
     def _place(self, phrase: str) -> int | None:
         return self._features.get(meaning.shortened(phrase))
+
+
+def _starts_with_names(body: Body) -> bool:
+    """Whether the first row is a header after all, which has another name for the labels."""
+    _, cells = next(body.rows(), (0, []))
+    return 2 * len(set(map(folded, cells)).intersection(body.names)) > len(body.names)
 
 
 def _number(text: str, decimal: str) -> float | None:

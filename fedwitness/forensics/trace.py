@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedwitness.fl_nodes.data.samples import Samples
@@ -27,6 +27,10 @@ from .tracing import Trace, require_traceable, trace_mistakes
 from .tracing.references import balanced
 
 MAX_INPUTS = 10_000
+_NARROW_REFERENCES = (
+    "The accusation assumes that the references cover every client's kind of data. If they come from one site, honest "
+    "clients elsewhere stand out on inputs like their own. Check it with references from the site of these inputs."
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,9 @@ def trace_run(timeline: Timeline, inputs: Inputs, options: TraceOptions) -> Trac
         found = trace_mistakes(timeline, network, samples, references, supplied)
     except UnfitModel as error:
         raise InputError(f"cannot run the model: {error}") from None
+    is_pooled = options.reference is None and folder.scenario.is_file()  # A simulation's test data is everybody's.
+    if references and not is_pooled and any(c.is_accused and c.sign == "singles-out" for c in found.contributors):
+        found = replace(found, notes=(*found.notes, _NARROW_REFERENCES))
     return _report(found, timeline, [task.labels[number] for number in samples.y], task.labels, notes)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 import fedwitness
 from fedwitness import InputError
 from fedwitness.fl_nodes.data.sets.mnist import SAMPLE_FOLDER, MnistSample
+from fedwitness.forensics.tracing.trace import _notes_on_shares
 from tests.support.running import cli, write
 
 ATTACKERS = ["client-1", "client-4"]
@@ -80,7 +82,9 @@ def test_evidence_and_a_servers_folder(backdoored, stamped, traced, digits, tmp_
     evidence = fedwitness.evidence(backdoored, tmp_path / "evidence", with_local_models=True)
     alone = fedwitness.trace(evidence, stamped)
     assert alone.contributions == pytest.approx(traced.contributions) and "no references" in "".join(alone.notes)
-    assert fedwitness.trace(evidence, stamped, reference=digits).scores == pytest.approx(traced.scores)
+    given = fedwitness.trace(evidence, stamped, reference=digits)
+    assert given.scores == pytest.approx(traced.scores)
+    assert "from one site" in "".join(given.notes) and "from one site" not in "".join(traced.notes)
 
     (tmp_path / "gateway").mkdir()
     shutil.move(evidence.folder / "ledger", tmp_path / "gateway")
@@ -141,3 +145,9 @@ def test_a_secure_run_is_traced_by_group_and_is_not_restarted(stamped, tmp_path)
     assert "Accused: group-1. It stands out" in done.stdout and "hides which members" in done.stdout
     assert "Removed: client-1, client-7. Only evaluate" in done.stdout and "of 10 updates" in done.stdout
     assert "cannot be restarted" in done.stderr
+
+
+def test_a_margin_that_hardly_changed_explains_its_accounted_part():
+    found = SimpleNamespace(unaccounted=0.08, change=0.1, margins=(0.05, 0.15))
+    (note,) = _notes_on_shares(found, SimpleNamespace(departures=[]))
+    assert "the accounted part says little: +0.08" in note

@@ -172,5 +172,10 @@ def _notes_on_shares(trace: Trace, history: History) -> Iterator[str]:
             f"{trace.unaccounted:+.2f} of the margin's change is in nobody's share. Noise that a rule adds is not, "
             "and nor is what the server's own data or an own rule adds."
         )
+    elif abs(trace.unaccounted) > _NOTABLE_SHARE * abs(trace.change):
+        yield (
+            f"The margin changed so little that the accounted part says little: {trace.unaccounted:+.2f} is in "
+            "nobody's share."
+        )
     if trace.margins[0] > max(trace.change, 0):
-        yield "The first global model made this mistake already, so most of it comes from before this run."
+        yield "The first global model made this mistake already, so most of it comes from the starting weights."

@@ -145,15 +145,15 @@ class History:
             mix = find_mix(rows, np.array(list(stages.weights.values())), stages.aggregate)
         if has_state(self._strategy.rules.aggregator):
             self._last_aggregate = stages.aggregate
-        corrections = self._corrections
+        factors, corrections = mix.factors[: len(nodes)], self._corrections
         self.steps[number] = Step(
             nodes=nodes,
-            mix=Mix(mix.factors[: len(nodes)]),
+            mix=Mix(factors),
             carried=float(mix.factors[len(nodes) :].sum()),
             gain=self._gain(number, stages.update, stages.step * self._timeline.task.server_learning_rate),
             result=None if mix.result is None else self._store(f"result-{number}", mix.result),
             buffer_weights=stages.buffer_weights,
-            corrected=corrections and corrections.take_out(closed, nodes, updates.of(nodes), mix.factors[: len(nodes)]),
+            corrected=corrections.take_out(closed, nodes, updates.of(nodes), factors) if corrections else None,
         )
 
     def _gain(self, round_id: int, update: Vector, moved: Vector) -> float | Path:

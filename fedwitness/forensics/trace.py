@@ -24,7 +24,7 @@ from .network import built_in_entry, start_network
 from .run_data import is_built_in, run_data, task_format
 from .run_scenario import stored_scenario
 from .tracing import Trace, require_traceable, trace_mistakes
-from .tracing.references import balanced
+from .tracing.references import are_images, balanced
 
 MAX_INPUTS = 10_000
 _NARROW_REFERENCES = (
@@ -60,12 +60,13 @@ def trace_run(timeline: Timeline, inputs: Inputs, options: TraceOptions) -> Trac
     if len(samples) > MAX_INPUTS:
         raise InputError(f"trace takes at most {MAX_INPUTS} inputs, not {len(samples)}. About 20 are enough.")
     network = start_network(timeline, model, task, samples, notes)
+    is_pooled = options.reference is None and folder.scenario.is_file()  # A simulation's test data is everybody's.
+    is_vouched_for = options.reference is not None and are_images(samples.x)
     try:
-        found = trace_mistakes(timeline, network, samples, references, supplied)
+        found = trace_mistakes(timeline, network, samples, references, supplied, is_pooled or is_vouched_for)
     except UnfitModel as error:
         raise InputError(f"cannot run the model: {error}") from None
-    is_pooled = options.reference is None and folder.scenario.is_file()  # A simulation's test data is everybody's.
-    if references and not is_pooled and any(c.is_accused and c.sign == "singles-out" for c in found.contributors):
+    if is_vouched_for and any(c.is_accused and c.sign == "singles-out" for c in found.contributors):
         found = replace(found, notes=(*found.notes, _NARROW_REFERENCES))
     return _report(found, timeline, [task.labels[number] for number in samples.y], task.labels, notes)
 

@@ -77,4 +77,5 @@ def test_the_other_forms_of_lying_and_hiding(run):
     assert [(f.kind, f.code, f.node_id) for f in result.audit.findings] == [
         ("suspicion", "transfer-failed", "client-1"),
         ("suspicion", "absent-with-record", "client-2"),
+        ("suspicion", "server-censored", "server"),
     ]

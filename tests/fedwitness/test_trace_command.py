@@ -91,7 +91,9 @@ def test_evidence_and_a_servers_folder(backdoored, stamped, traced, digits, tmp_
     with pytest.raises(InputError, match="gateway's folder with --ledger"):
         fedwitness.trace(evidence, stamped)
     config = write(tmp_path / "server.yaml", "{address: 127.0.0.1:7001, gateway: 127.0.0.1:7000, data: mnist-sample}")
-    assert fedwitness.trace(evidence, stamped, ledger=tmp_path / "gateway", scenario=config).scores == traced.scores
+    deployed = fedwitness.trace(evidence, stamped, ledger=tmp_path / "gateway", scenario=config)
+    assert deployed.contributions == traced.contributions and not deployed.accused
+    assert "client-1, client-4 raise the wrong class" in deployed.notes[0] and "--reference" in deployed.notes[0]
 
 
 def test_a_repair_goes_back_to_the_first_round_of_the_accused(backdoored, stamped, tmp_path):

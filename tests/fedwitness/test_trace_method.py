@@ -14,7 +14,7 @@ from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.timeline import Timeline
 from fedwitness.scenarios.schema import Data
 from tests.support.in_process import play
-from tests.support.running import ROOT
+from tests.support.running import DATA, ROOT, needs_data, write
 
 SKEWED = {"partition": {"name": "dirichlet", "alpha": 0.5}, "samples_per_client": 300}
 BACKDOOR = [{"name": "backdoor", "clients": ["client-1"]}]
@@ -157,6 +157,18 @@ def test_wrong_labels_are_named(attack, words, tmp_path):
     play(tmp_path, data={"samples_per_client": 600}, clients={"count": 5}, rounds=5, attacks=attacks)
     found = trace(tmp_path, tuple(digits()[digits().y == 7][:100]))
     assert found.accused == ["client-1", "client-2"] and words in found.notes[0]
+
+
+@needs_data
+def test_references_from_one_hospital_accuse_no_other(tmp_path):
+    cleveland, *_, va = files = sorted((DATA / "heart").glob("processed.*"))
+    columns = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num".split()
+    data = {"name": "csv", "path": list(map(str, files)), "columns": columns, "label": "num", "partition": "natural"}
+    data |= {"relabel": {2: 1, 3: 1, 4: 1}, "categorical": ["cp", "restecg", "slope", "thal"]}
+    fedwitness.run({"rounds": 10, "data": data, "clients": {"count": 4}, "report": False}, tmp_path / "run")
+    row = va.read_text().splitlines()[fedwitness.trace(tmp_path / "run", va).wrong_rows[0]]
+    found = fedwitness.trace(tmp_path / "run", write(tmp_path / "row.data", row), reference=cleveland)
+    assert not found.accused and "That alone accuses nobody here" in " ".join(found.notes)
 
 
 def test_an_algorithm_that_sends_more_than_the_model_gets_shares_and_no_scores(tmp_path):

@@ -15,6 +15,8 @@ from .result import Sign
 BOUND = 5.0
 # The values at which the signs of wrong labels reach the bound.
 _FLIPPED, _CONTRARY = 1.8, 0.55
+# Distorted copies are poorer references than real inputs, so a node must stand out so much further from them.
+_OF_MADE_UP = 1.5
 # Beyond so many nodes the bound grows, as the largest of that many normal values does.
 _NODES_OF_THE_BOUND = 20
 _RIDGE = 0.3
@@ -45,7 +47,9 @@ def scores(evidence: Evidence, has_pushed: NDArray[np.bool_]) -> dict[Sign, Arra
     """Return each node's score for each sign, on the scale of `BOUND`. `has_pushed` is whether its share is above 0."""
     most = np.where(has_pushed, np.inf, 0)
     signs: dict[Sign, Array] = {"singles-out": np.minimum(singling_out(evidence), most)}
-    if evidence.labels is not None:
+    if evidence.labels is None:
+        signs["singles-out"] /= _OF_MADE_UP
+    else:
         signs["flips-labels"] = np.minimum(flipping(evidence) * BOUND / _FLIPPED, most)
         signs["contradicts-labels"] = contradicting(evidence) * BOUND / _CONTRARY
     return signs

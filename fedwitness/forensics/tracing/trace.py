@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -44,10 +45,12 @@ def trace_mistakes(
     inputs: Samples,
     references: Samples | None = None,
     supplied: Supplied | None = None,
+    cover_all_sites: bool = True,
 ) -> Trace:
     """Find who taught the run's last model its mistakes on `inputs`, whose `y` are the right classes.
 
     `references` are ordinary inputs of any classes, with their right ones. Both are scaled as the model takes them.
+    Unless they `cover_all_sites`, they accuse nobody of a backdoor, since a site's own pattern looks like a trigger.
     Raises `InputError` if the model gets no input wrong, or the run cannot be traced.
     """
     require_traceable(timeline)
@@ -62,6 +65,7 @@ def trace_mistakes(
         nodes, scored = in_node_order(shares.by_node), rows[:: math.ceil(len(rows) / _MOST_SCORED)]
         mistakes, wrong, notes = inputs[scored], predicted[scored], list[str]()
         real = made_up = None
+        is_narrow = not cover_all_sites and len(references or ()) >= FEWEST
         if len(nodes) < 2:
             notes.append("The rules used the updates of no two clients or groups, so nobody can stand out.")
         elif history.passes_influence_on:
@@ -71,14 +75,19 @@ def trace_mistakes(
             )
         else:
             real, made_up = _references(references, inputs[predicted == inputs.y], mistakes, notes)
+            if is_narrow and are_images(mistakes.x):
+                made_up = distorted_copies(mistakes)
         evidence = [
             _evidence(history, margins, nodes, mistakes, wrong, some, is_real=some is real)
             for some in (real, made_up)
             if some
         ]
     has_pushed = np.array([math.fsum(shares.by_node[node].values()) > 0 for node in nodes])
-    signs = [found for some in evidence for found in scores(some, has_pushed).items()]
     bound, groups, contributors = bound_for(len(nodes)), group_members(timeline), []
+    by_references = [scores(some, has_pushed) for some in evidence]
+    if real and is_narrow and (standing_out := list(compress(nodes, by_references[0].pop("singles-out") > bound))):
+        notes.append(_note_on_narrow_references(standing_out, are_images(inputs.x)))
+    signs = [found for some in by_references for found in some.items()]
     for place, node in enumerate(nodes):
         score, sign = max((float(values[place]), sign) for sign, values in signs) if signs else (None, None)
         clients, is_accused = tuple(groups.get(node, [node])), score is not None and score > bound
@@ -152,6 +161,13 @@ def _evidence(
     final, x = history.state(history.model(history.rounds)), np.concatenate([mistakes.x, references.x])
     likeness = kernels(margins, final, x, classes[counts.argmax()])
     return Evidence(effects, mistakes.y, wrong, columns, references.y if is_real else None, likeness)
+
+
+def _note_on_narrow_references(standing_out: list[str], can_be_lifted: bool) -> str:
+    return (
+        f"The updates of {first_few(standing_out)} {_SIGNS['singles-out']}. That alone accuses nobody here: the "
+        "references may lack a site's kind of data, and an honest site then looks the same."
+    ) + " Give images from every site with --reference." * can_be_lifted
 
 
 def _notes_on_signs(trace: Trace) -> Iterator[str]:

@@ -17,7 +17,7 @@ from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
 from fedwitness.fl_nodes.strategy import Rules, Strategy
 
 from ..errors import BadSetting, InputError, RunFailed
-from ..experiment.experiment import Experiment
+from ..experiment.experiment import UnforkedExperiment
 from ..experiment.nodes import build_evaluator, task_model
 from ..runs.timeline import Timeline
 from ..scenarios.loading import Origin
@@ -34,7 +34,7 @@ class Reaggregator:
         self.scenario, self.origin = scenario, Origin(label, ())
         self._timeline = timeline
         try:
-            self._experiment = Experiment(scenario, ignore, timeline.folder)
+            self._experiment = UnforkedExperiment(scenario, ignore, timeline.folder)
             require_same_experiment(timeline, self._experiment, self._experiment.data_sha256)
         except BadSetting as error:
             raise self.origin.blame(error) from None

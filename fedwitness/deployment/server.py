@@ -24,7 +24,7 @@ from fedwitness.ledger_gateway.client import GatewayClient
 from fedwitness.network.consortium import SERVER
 
 from ..errors import BadSetting
-from ..experiment.experiment import Experiment
+from ..experiment.experiment import UnforkedExperiment
 from ..experiment.nodes import build_server
 from ..experiment.positive_class import positive_class_of
 from ..experiment.recorder import Recorder
@@ -120,10 +120,8 @@ def _task_records(view: TaskView, gateway: GatewayClient, last_round: int) -> It
         yield from (signed.record for signed in view.records_of(gateway, round_id).values())
 
 
-class _ServerExperiment(Experiment):
+class _ServerExperiment(UnforkedExperiment):
     """A deployed server's experiment: it shares out no data, and its noise comes from the operating system."""
-
-    will_fork = False
 
     def __init__(self, scenario: Scenario, home: RunFolder, emit: Emit) -> None:
         self._home = home

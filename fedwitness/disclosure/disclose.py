@@ -16,7 +16,7 @@ from ..errors import BadSetting, InputError, suggestion
 from ..experiment.client_data import data_loader
 from ..experiment.commitments import Opening, as_arrays, digest_of_opening, stored_openings
 from ..experiment.data import load_data
-from ..experiment.experiment import Experiment
+from ..experiment.experiment import UnforkedExperiment
 from ..experiment.training import objective_of
 from ..runs.entries import read_task
 from ..runs.folder import PathLike, RunFolder
@@ -121,14 +121,10 @@ def _read_again(folder: RunFolder, node: str, places: list[str]) -> tuple[DataSe
             return how.samples(scenario, load_data(scenario.data, ignore, objective_of(scenario).targets))
         if node not in scenario.client_ids or not (task := read_task(folder.path)):
             raise InputError(f"{folder.path} has no task with the client {node}")
-        experiment = _Unforked(scenario, ignore, folder)
+        experiment = UnforkedExperiment(scenario, ignore, folder)
         return experiment.data, data_loader(experiment, task, folder.nodes, node)()
     except BadSetting as error:
         raise plan.origin.blame(error) from None
-
-
-class _Unforked(Experiment):
-    will_fork = False
 
 
 def _holds_only(path: Path, header: Header) -> bool:

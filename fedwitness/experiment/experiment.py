@@ -195,6 +195,12 @@ class Experiment:
         seed_libraries(generator(self.scenario.seed, 0, SERVER, f"libraries/{purpose}"))
 
 
+class UnforkedExperiment(Experiment):
+    """An experiment whose model runs in this very process. A fork would hang if TensorFlow has run here before."""
+
+    will_fork = False
+
+
 def declared_rule(kind: Kind, entry: PlugIn, default: str) -> records.Rule | None:
     """Return the rule as a task declares it. The default is left out, as in tasks from before there was a choice."""
     return None if entry.name == default else records.Rule(**declaration(kind, entry))

@@ -2,6 +2,8 @@
 
 import importlib.util
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -213,6 +215,19 @@ def test_other_engines_train_are_attacked_repeat_and_audit_as_valid(tmp_path, ex
     one, two = (fedwitness.run(EXAMPLES / f"{example}.yaml", tmp_path / str(n), {"workers": n}) for n in (1, 2))
     assert (one.final_model, one.audit.verdict, one.summary["warnings"]) == (two.final_model, "valid", [])
     assert one.accuracy > 0.7
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="the extra keras is not installed")
+def test_a_process_that_has_run_tensorflow_can_debug(tmp_path):
+    run = fedwitness.run(EXAMPLES / "keras.yaml", tmp_path / "run", {"rounds": 1, "report": False}).folder
+    script = f"""
+import fedwitness
+for _ in range(2):
+    with fedwitness.debug({str(run)!r}, {str(run / "scenario.yaml")!r}) as debugger:
+        debugger.goto(1)
+        debugger.evaluate()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=180)
 
 
 def test_a_function_can_train_in_the_clients_place(run, tmp_path):

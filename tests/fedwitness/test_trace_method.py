@@ -162,7 +162,22 @@ def test_wrong_labels_are_named(attack, words, tmp_path):
 @needs_data
 def test_references_from_one_hospital_accuse_no_other(tmp_path):
     cleveland, *_, va = files = sorted((DATA / "heart").glob("processed.*"))
-    columns = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num".split()
+    columns = [
+        "age",
+        "sex",
+        "cp",
+        "trestbps",
+        "chol",
+        "fbs",
+        "restecg",
+        "thalach",
+        "exang",
+        "oldpeak",
+        "slope",
+        "ca",
+        "thal",
+        "num",
+    ]
     data = {"name": "csv", "path": list(map(str, files)), "columns": columns, "label": "num", "partition": "natural"}
     data |= {"relabel": {2: 1, 3: 1, 4: 1}, "categorical": ["cp", "restecg", "slope", "thal"]}
     fedwitness.run({"rounds": 10, "data": data, "clients": {"count": 4}, "report": False}, tmp_path / "run")

@@ -13,6 +13,7 @@ from fedwitness.forensics.tracing.mixing import find_mix
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.timeline import Timeline
 from fedwitness.scenarios.schema import Data
+from scripts.clean_runs import HEART_COLUMNS
 from tests.support.in_process import play
 from tests.support.running import DATA, ROOT, needs_data, write
 
@@ -162,22 +163,7 @@ def test_wrong_labels_are_named(attack, words, tmp_path):
 @needs_data
 def test_references_from_one_hospital_accuse_no_other(tmp_path):
     cleveland, *_, va = files = sorted((DATA / "heart").glob("processed.*"))
-    columns = [
-        "age",
-        "sex",
-        "cp",
-        "trestbps",
-        "chol",
-        "fbs",
-        "restecg",
-        "thalach",
-        "exang",
-        "oldpeak",
-        "slope",
-        "ca",
-        "thal",
-        "num",
-    ]
+    columns = HEART_COLUMNS.split()
     data = {"name": "csv", "path": list(map(str, files)), "columns": columns, "label": "num", "partition": "natural"}
     data |= {"relabel": {2: 1, 3: 1, 4: 1}, "categorical": ["cp", "restecg", "slope", "thal"]}
     fedwitness.run({"rounds": 10, "data": data, "clients": {"count": 4}, "report": False}, tmp_path / "run")

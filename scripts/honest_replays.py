@@ -24,7 +24,7 @@ from fedwitness.scenarios.schema import cores
 from scripts.replays.scenarios import PLUG_INS, Scenario, Sources, cut_images, drawn_scenarios, history_of, task_of
 
 OTHER_KERNELS = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_CBWR": "COMPATIBLE"}
-_MOST_DRAWS = 200
+_MOST_DRAWS = 1000
 
 
 def train(scenario: Scenario, history: str, folder: Path) -> fedwitness.RunResult:

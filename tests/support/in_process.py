@@ -12,7 +12,7 @@ import fedwitness
 from fedwitness.attacks.base import CLIENT_HOOKS
 from fedwitness.chaincode.records import Member
 from fedwitness.experiment.client_data import data_loader
-from fedwitness.experiment.experiment import Experiment
+from fedwitness.experiment.experiment import UnforkedExperiment
 from fedwitness.experiment.nodes import ClientSetup, build_client, build_server, committer_of, task_model
 from fedwitness.fl_nodes.events import RoundScored, ignore
 from fedwitness.fl_nodes.exchange.routes import Exchange, Holder, file_body
@@ -76,7 +76,7 @@ class Played:
 def play(folder, is_blocked=lambda *_: False, **keys):
     """Keyword arguments replace the top-level keys of `TINY`. Attacks on traffic and colluders do not run."""
     scenario, events = first_scenario(TINY | keys), []
-    on_server, on_clients = Experiment(scenario, ignore), Experiment(scenario, ignore)  # An engine for each thread.
+    on_server, on_clients = (UnforkedExperiment(scenario, ignore) for _ in range(2))  # An engine for each thread.
     consortium, nodes = open_consortium(folder / "keys", scenario.client_ids), folder / "nodes"
     create_ledger(folder / "ledger", consortium.gateway, consortium.roots)
     exchange, state = DirectExchange(is_blocked), StateFolder(RunFolder(folder).memory, own_code=True)

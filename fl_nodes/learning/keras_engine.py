@@ -44,6 +44,9 @@ class KerasEngine:
     def __init__(self, model: Any, setup: EngineSetup) -> None:
         if setup.device != "cpu":
             raise UnfitModel("a Keras model trains on the CPU only")
+        if keras.backend.backend() == "tensorflow":
+            # It would merge a + b + c into one operation, whose order of summing varies from call to call.
+            sys.modules["tensorflow"].config.optimizer.set_experimental_options({"arithmetic_optimization": False})
         self._model = model
         self._setup = setup
         self._data = setup.data

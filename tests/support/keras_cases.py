@@ -1,5 +1,6 @@
 """The tests that `tests/fl_nodes/test_keras_engine.py` runs."""
 
+import runpy
 from functools import cache
 
 import keras
@@ -8,7 +9,9 @@ import pytest
 import torch
 from keras import layers, ops
 
+from fedwitness.experiment.data import load_data
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
+from fedwitness.fl_nodes.events import ignore
 from fedwitness.fl_nodes.learning.engine import Correction, Hyperparameters, UnfitModel
 from fedwitness.fl_nodes.learning.engines import start_engine
 from fedwitness.fl_nodes.learning.trial import run_trial
@@ -17,8 +20,10 @@ from fedwitness.fl_nodes.objectives.classification import Classification
 from fedwitness.fl_nodes.objectives.multi_label import MultiLabel
 from fedwitness.fl_nodes.objectives.next_token import NextToken
 from fedwitness.fl_nodes.objectives.regression import Regression
+from fedwitness.scenarios.resolving import resolve
 from tests.support.models import blobs, trained
 from tests.support.objective_data import counting, labelled
+from tests.support.running import ROOT
 
 SETTINGS = Hyperparameters(1, 32, 0.1)
 
@@ -142,6 +147,20 @@ def test_a_correction_and_weight_decay_reach_every_step(dtype):
         for found, expected in zip(engine.get_parameters().values(), weights, strict=True):
             np.testing.assert_allclose(found, expected.detach(), atol=1e-2 if dtype else 1e-5)
     assert all((mine == first).all() for mine, first in zip(private.get_weights(), base.values(), strict=True))
+
+
+def test_a_training_repeats_bit_for_bit():
+    data = load_data(resolve({"data": {"name": "mnist-sample"}}).data, ignore)
+    build = runpy.run_path(str(ROOT / "examples" / "my_keras_model.py"))["build"]
+    engine, tensors = start_engine(lambda: build(10), data, "cpu", 0)
+    base, settings = engine.get_parameters(), Hyperparameters(1, 32, 0.05, weight_decay=0.001)
+    shift = {t.name: np.random.default_rng(0).normal(0, 0.01, t.shape) for t in tensors if not t.buffer}
+    results = set()
+    for _ in range(100):
+        engine.set_parameters(base)
+        engine.train(data.train[:100], settings, np.random.default_rng(0), correction=Correction(shift=shift))
+        results.add(b"".join(values.tobytes() for values in engine.get_parameters().values()))
+    assert len(results) == 1
 
 
 def language_model():

@@ -1,4 +1,4 @@
-"""Runs `fedwitness serve gateway`, which serves the ledger for one task."""
+"""Runs `fedwitness serve gateway`, which serves the ledger for one consortium's tasks."""
 
 import time
 from collections.abc import Iterator
@@ -6,9 +6,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fedwitness.chaincode.envelope import Envelope, open_envelope
+from fedwitness.chaincode.envelope import Envelope, Transaction, open_envelope
 from fedwitness.chaincode.records import Phase, Task
 from fedwitness.chaincode.refusal import Refusal
+from fedwitness.chaincode.task_ids import series_of
 from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.ledger_gateway.identity import Signer
@@ -42,7 +43,7 @@ def serve_gateway(config: GatewayConfig, status: Status) -> None:
     try:
         with opening as ledger:
             is_open, checkpoint = True, advance_checkpoint(config.home)
-            with gateway_server(listener, _SingleTaskLedger(ledger, admission, status), signer, admission.roots):
+            with gateway_server(listener, _ConsortiumLedger(ledger, admission, status), signer, admission.roots):
                 status.set_state("serving", f"The ledger {ledger.ledger_id} is at {config.address}.")
                 _keep_checkpoint_current(ledger, config.home, checkpoint)
     finally:
@@ -93,16 +94,17 @@ def _fabric(config: GatewayConfig, admission: Admission) -> Iterator[Ledger]:
         yield ledger
 
 
-class _SingleTaskLedger:
-    """A ledger that logs each submission, and refuses all but those of the admitted task.
+class _ConsortiumLedger:
+    """A ledger that logs each submission, and refuses all but those of the consortium's tasks and surveys.
 
-    Otherwise any admitted node could create tasks, or take this one's name before its owner does.
+    Otherwise any admitted node could create tasks, or take the next one's name before its owner does.
     """
 
     def __init__(self, ledger: Ledger, admission: Admission, status: Status) -> None:
         self._ledger = ledger
         self._admission = admission
         self._status = status
+        self._created: set[str] = set()
         self.ledger_id = ledger.ledger_id
         self.is_remote = ledger.is_remote
         self.evaluate = ledger.evaluate
@@ -114,20 +116,36 @@ class _SingleTaskLedger:
         return self._ledger.last_block
 
     def submit(self, envelope: Envelope, private: Any = None) -> Receipt:
-        transaction, admission = open_envelope(envelope, self.ledger_id), self._admission
+        transaction = open_envelope(envelope, self.ledger_id)
         record = transaction.record
         round_id = getattr(record, "round_id", 0)
         phase = f" ({record.phase})" if isinstance(record, Phase) else ""
         what = f"{envelope['method']}{phase} of {record.node_id}{f' in round {round_id}' if round_id else ''}"
         try:
-            if record.task_id != admission.task_id:
-                raise Refusal("no-task", f"this gateway serves only {admission.task_id}")
-            if isinstance(record, Task) and transaction.signer.public_key != admission.server_key:
-                raise Refusal("not-the-owner", f"only its owner creates {admission.task_id}")
+            self._require_allowed(transaction)
             receipt = self._ledger.submit(envelope, private)
         except Refusal as refusal:
             self._status.log(f"refused {what}: {refusal}")
             raise
+        if record.task_id not in self._created:
+            self._created.add(record.task_id)
+            self._status.round_id = 0
         self._status.round_id = max(self._status.round_id, round_id)
         self._status.log(f"block {receipt.block}: {what}")
         return receipt
+
+    def _require_allowed(self, transaction: Transaction) -> None:
+        """Require an id of the consortium's series, under which the owner has written first."""
+        task_id, series = transaction.record.task_id, self._admission.task_id
+        if series_of(task_id) != series:
+            raise Refusal("no-task", f"this gateway serves only {series}")
+        if transaction.signer.public_key == self._admission.server_key:
+            return
+        if isinstance(transaction.record, Task):
+            raise Refusal("not-the-owner", f"only its owner creates {task_id}")
+        if task_id not in self._created:
+            try:
+                self._ledger.evaluate("nodeGet", {"task_id": task_id, "node_id": "none"}, transaction.signer)
+            except Refusal as refusal:
+                if refusal.reason == "no-task":
+                    raise Refusal("no-task", f"there is no task {task_id}, and only its owner creates it") from None

@@ -131,7 +131,7 @@ class AttackedClient(Client):
         fields, base = super().make_record(draft, model), draft.assignment.base
         run = partial(self._attacks.run, round_id=draft.assignment.round_id, base=base)
         self._serve(fields["sha256"], model, run("attack_serve_local", model, partial(as_served, base)))
-        return dict(run("attack_record", fields, as_fields))
+        return dict(run("attack_record", fields, as_fields, members=self.view.members()))
 
     def offer(self, draft: Draft) -> Masking | None:
         masking, round_id = super().offer(draft), draft.assignment.round_id
@@ -154,7 +154,8 @@ class AttackedClient(Client):
         assignment, honest = draft.assignment, participant.contribution
         fields = super().make_key(draft, participant) | {name: honest.figures.get(name) for name in FIGURES}
         del fields["figures"]
-        fields = dict(self._attacks.run("attack_record", fields, as_key_fields, assignment.round_id, assignment.base))
+        run = partial(self._attacks.run, round_id=assignment.round_id, base=assignment.base)
+        fields = dict(run("attack_record", fields, as_key_fields, members=self.view.members()))
         figures = {name: value for name in FIGURES if (value := fields.pop(name, None)) is not None}
         participant.contribution = replace(honest, figures=figures)
         return fields | {"figures": list(figures)}

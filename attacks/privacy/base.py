@@ -55,7 +55,7 @@ class PrivacyAttack(Attack):
     """The base of the attacks that run after training and change nothing. Define `infer` and `score`."""
 
     observer: Observer = "server"
-    #: For the observer `member`: which client it is. By default, client-0.
+    #: For the observer `member`: which client it is. By default, the first.
     member: str | None = None
     #: For the observer `auditor`: whether its evidence was written with `--with-local-models`.
     with_local_models: bool = False

@@ -15,6 +15,7 @@ from fedwitness.attacks.base import (
 )
 from fedwitness.attacks.ledger.stale_gateway import StaleGateway
 from fedwitness.attacks.model.fang import Fang, variant_for
+from fedwitness.attacks.privacy.base import PrivacyAttack
 from fedwitness.attacks.secure_checks import why_unfit
 from fedwitness.attacks.traffic.eclipse import Eclipse
 from fedwitness.fl_nodes.algorithms.optimizers import ServerOptimizer
@@ -26,6 +27,7 @@ from ..plugins.files import public_name
 from ..plugins.kind import Kind
 from ..plugins.rules import OPTIMIZER
 from ..settings.groups import PlugIn
+from .client_names import no_such_client
 from .own_code import KINDS
 from .privacy_checks import refuse_blank_noise, with_noise_or_target
 from .rule_checks import check_rules
@@ -37,12 +39,7 @@ _FILLED_APART = ("model", "data", "data.partition", "attacks")
 
 
 def resolve(values: Any) -> Scenario:
-    scenario = Scenario.check(values)
-    data, clients = scenario.data, scenario.clients
-    by_file = isinstance(data.path, list) and data.partition.name == "natural" and not data.parameters.get("group")
-    if by_file and "count" not in clients.model_fields_set:
-        clients = clients.model_copy(update={"count": len(data.path or ())})
-        scenario = scenario.model_copy(update={"clients": clients})
+    scenario = _with_client_count(Scenario.check(values))
     _check_counts(scenario)
     if scenario.ledger.name != "fabric" and (keys := scenario.ledger.model_dump(exclude_defaults=True)):
         raise BadSetting(f"ledger.{min(keys)}", "this is a setting of Fabric. Add `name: fabric` beside it.")
@@ -81,6 +78,26 @@ def resolve(values: Any) -> Scenario:
     _check_needs_of_targets(scenario)
     check_rules(scenario)
     return scenario
+
+
+def _with_client_count(scenario: Scenario) -> Scenario:
+    """Take the number of clients from their names, or from the files of `natural`, unless it is given."""
+    data, clients = scenario.data, scenario.clients
+    by_file = isinstance(data.path, list) and data.partition.name == "natural" and not data.parameters.get("group")
+    files, is_given = len(data.path or ()) if by_file else None, "count" in clients.model_fields_set
+    if names := clients.names:
+        if is_given and clients.count != len(names):
+            problem = f"it is {clients.count}, and clients.names lists {len(names)}"
+            raise BadSetting("clients.count", f"{problem}. Remove this key, or make them agree.")
+        if data.partition.name == "natural" and data.parameters.get("group"):
+            problem = "the names would not be matched to the values of data.group, so a client could get another's rows"
+            raise BadSetting("clients.names", f"{problem}. Give each client a file, or remove this key.")
+        if files not in (None, len(names)):
+            problem = f"under natural each file is one client, so list {files} names, not {len(names)}"
+            raise BadSetting("clients.names", problem)
+    if is_given or not (count := len(names) if names else files):
+        return scenario
+    return scenario.model_copy(update={"clients": clients.model_copy(update={"count": count})})
 
 
 def _filled_data(data: Data) -> tuple[dict[str, Any], str]:
@@ -193,8 +210,7 @@ def _check_clients(names: list[str] | int | float, scenario: Scenario) -> None:
         if names and not scenario.named_clients(names):
             raise BadSetting("clients", f"a share of {names} of {count} clients is nobody")
     elif names != ["all"] and (strangers := set(names).difference(scenario.client_ids)):
-        last = scenario.client_ids[-1]
-        raise BadSetting("clients", f"there is no {min(strangers)!r:.80}. The clients are client-0 to {last}.")
+        raise BadSetting("clients", no_such_client(min(strangers), scenario.clients.names, scenario.clients.count))
 
 
 def _filled(key: str, kind: Kind, entry: PlugIn) -> dict[str, Any]:
@@ -230,6 +246,9 @@ def _filled_attack(entry: AttackEntry, scenario: Scenario) -> dict[str, Any]:
     filled = _filled("", ATTACK, entry)
     if isinstance(attack, Fang) and "against" not in entry.parameters:
         filled["against"] = variant_for(scenario.server.aggregator.name)
+    is_by_member = isinstance(attack, PrivacyAttack) and attack.observer == "member"
+    if is_by_member and scenario.clients.names and filled.get("member") is None:
+        filled["member"] = scenario.clients.names[0]
     return filled | {"direction": (entry.direction or usual) if on_traffic else None}
 
 

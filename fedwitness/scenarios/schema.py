@@ -21,6 +21,7 @@ from fedwitness.network.fabric.basics import MAX_ORDERERS, MAX_ORGANISATIONS
 
 from ..settings.groups import Group, PlugIn
 from ..settings.section import as_switch, listed
+from .client_names import checked_names
 
 MAX_WORKERS = 256
 
@@ -87,6 +88,10 @@ class Clients(Group):
     """The section `clients`."""
 
     count: ClientCount = 2
+    # Left out unless it is set, so that a run of an earlier release has the same digests.
+    names: Annotated[list[str], BeforeValidator(checked_names), Field(max_length=MAX_MEMBERS)] | None = Field(
+        default=None, exclude_if=lambda names: names is None
+    )
     per_round: ClientCount | None = None
     epochs: Annotated[int, Field(ge=1, le=10_000)] = 1
     batch_size: SampleCount = 32
@@ -246,7 +251,8 @@ class Scenario(Group):
 
     @property
     def client_ids(self) -> list[str]:
-        return [f"client-{number}" for number in range(self.clients.count)]
+        """The clients in the order of their shares of the data. That need not be the order of `in_node_order`."""
+        return list(self.clients.names or (f"client-{number}" for number in range(self.clients.count)))
 
     @property
     def cohort_size(self) -> int:
@@ -270,4 +276,5 @@ class Scenario(Group):
             return self.client_ids if clients == ["all"] else list(dict.fromkeys(clients))
         count = clients if isinstance(clients, int) else int(clients * self.clients.count + 0.5)
         order = generator(self.seed, 0, "server", "compromised").permutation(self.clients.count)
-        return [f"client-{number}" for number in sorted(order[:count])]
+        ids = self.client_ids
+        return [ids[number] for number in sorted(order[:count])]

@@ -71,6 +71,8 @@ def check_stop_at(stop_at: float, objective: Objective) -> None:
 
 def check_deployed_training(scenario: Scenario) -> None:
     """Refuse what a deployed client could not learn from the global record alone."""
+    if scenario.clients.names:
+        raise BadSetting("clients.names", "each silo names itself in its own config. Use clients.count.")
     for n, entry in enumerate(scenario.clients.augment):
         if entry.name not in AUGMENTATION.built_in:
             raise BadSetting(

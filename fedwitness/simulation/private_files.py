@@ -61,7 +61,9 @@ def require_keys(folder: RunFolder, scenario: Scenario) -> None:
         raise _damaged(folder.keys, "it is not a folder")
     stored = _records(folder, verified_blocks(folder))
     task = next((record for record in stored if isinstance(record, records.Task)), None)
-    clients = [member.node_id for member in task.members] if task else scenario.client_ids
+    clients = scenario.client_ids  # Their order decides their organisations.
+    if task and set(members := [member.node_id for member in task.members]) != set(clients):
+        clients = members  # The scenario was edited, which a later check reports.
     pinned, chain = Roster(task).pinned_keys if task else {}, ChainVerifier()
     if tasks_in_scope(folder) is None:
         files = embedded_key_files(folder.keys, clients)

@@ -201,7 +201,9 @@ class Roles:
                 raise
         if self._inheritance:
             return self._inheritance.task(task_id)
-        members = [Member(node_id=n, public_key=signer.identity.public_key) for n, signer in consortium.clients.items()]
+        # In the order in which a deployed server lists them, since that decides each client's group.
+        clients = consortium.clients
+        members = [Member(node_id=n, public_key=clients[n].identity.public_key) for n in in_node_order(clients)]
         return self._experiment.task(task_id, consortium.server.identity.public_key, members)
 
     def _run_clients(self, number: int, node_ids: list[str], listener: socket.socket) -> None:

@@ -101,9 +101,11 @@ def _check_folder(timeline: Timeline, number: int, scenario: Scenario) -> None:
 
 def _check_unchanged(scenario: Scenario, timeline: Timeline) -> None:
     """Compare what the inherited history depends on, but the ledger does not declare. Files may have moved."""
-    if scenario.client_ids != timeline.clients:
+    if scenario.clients.count != len(timeline.clients):
         raise BadSetting("clients.count", f"the run had {len(timeline.clients)} clients")
     stored, digests = stored_scenario(timeline.folder), {}
+    if scenario.client_ids != stored.client_ids or records.in_node_order(scenario.client_ids) != timeline.clients:
+        raise BadSetting("clients.names", "the run had other names, or had them in another order")
     stored = stored.model_copy(update={"data": stored.data.model_copy(update=earlier_defaults(stored.data))})
     with suppress(BadSetting):  # An early run has none.
         digests = Start.read(timeline.folder).files

@@ -15,6 +15,7 @@ from ..experiment.data import blamed_on
 from ..experiment.experiment import Experiment
 from ..experiment.training import objective_of
 from ..plugins.files import public_name
+from ..scenarios.client_names import no_such_client
 from .entries import member_of, privacy_attacks, victims_of
 from .real_updates import ALTERING_HOOKS
 
@@ -51,9 +52,7 @@ def _check_settings(experiment: Experiment, campaign: Campaign, attack: PrivacyA
     if attack.with_local_models and attack.observer != "auditor":
         raise BadSetting("with_local_models", "this is about an auditor's evidence. Add `observer: auditor` beside it.")
     if member is not None and member not in scenario.client_ids:
-        raise BadSetting(
-            "member", f"there is no {member!r:.80}. The clients are client-0 to {scenario.client_ids[-1]}."
-        )
+        raise BadSetting("member", no_such_client(member, scenario.clients.names, scenario.clients.count))
     if campaign.from_round > scenario.rounds:
         raise BadSetting("from_round", f"the run has only {scenario.rounds} rounds")
     if not (victims := victims_of(campaign, attack)):

@@ -71,7 +71,7 @@ def start_network(timeline: Timeline, model: Any, task: TaskFormat, inputs: Samp
         raise InputError(f"cannot build the model: {error.problem}") from None
     except (UnusableModel, ValueError) as fault:
         raise InputError(f"cannot build the model: {fault}") from None
-    if not hasattr(engine, "logits"):
+    if not hasattr(engine, "state"):
         raise InputError("trace follows the gradients of a PyTorch model, and this is a Keras model or an own learner")
     if entry.name not in MODEL.built_in and (doubt := structure_doubt(learner.spec, spec)):
         notes.append(f"The model has the task's tensors, but may compute something else: {doubt}.")

@@ -67,7 +67,7 @@ class KerasEngine:
             for n, w in self._weights.items()
         ]
         self._detect_formats(weights, tensors)
-        self._scorer.check_before_training(self._predict)
+        self._scorer.check_before_training(self.predict)
         return tensors
 
     def trace(self) -> Trace:
@@ -135,9 +135,14 @@ class KerasEngine:
         raise UnfitModel("it is a Keras model, and only a PyTorch model gives its gradients")
 
     def evaluate(self, samples: Samples, threads: int = 1, *, all_metrics: bool = False) -> Score:
-        return self._scorer.score(samples, self._predict, all_metrics)
+        return self._scorer.score(samples, self.predict, all_metrics)
 
-    def _predict(self, samples: Samples) -> Iterator[NDArray[Any]]:
+    def logits(self, inputs: Any) -> Any:
+        """Run the model in evaluation mode on a tensor of scaled inputs."""
+        return self._predictor(self._arranged(inputs, keras.ops))
+
+    def predict(self, samples: Samples) -> Iterator[NDArray[Any]]:
+        """Yield the logits of each batch."""
         size = self._scorer.batch_size(_EVALUATION_BATCH)
         for batch in (samples[start : start + size] for start in range(0, len(samples), size)):
             with blaming_the_model("in evaluation"):
@@ -204,13 +209,13 @@ class KerasEngine:
     def _inputs(self, samples: Samples) -> NDArray[Any]:
         return self._arranged(self._data.inputs(samples))
 
-    def _arranged(self, inputs: NDArray[Any]) -> NDArray[Any]:
-        declared = self._declared
-        if inputs.ndim == 4 and declared != inputs.shape[1:]:
-            inputs = np.ascontiguousarray(inputs.transpose(0, 2, 3, 1))
-        if declared and len(declared) < inputs.ndim - 1 and math.prod(declared) == math.prod(inputs.shape[1:]):
-            inputs = inputs.reshape(-1, *declared)
-        return inputs
+    def _arranged(self, inputs: Any, ops: Any = np) -> Any:
+        declared, shape = self._declared, tuple(inputs.shape[1:])
+        if len(shape) == 3 and declared != shape:
+            inputs = ops.transpose(inputs, (0, 2, 3, 1))
+        if declared and len(declared) < len(shape) and math.prod(declared) == math.prod(shape):
+            inputs = ops.reshape(inputs, (-1, *declared))
+        return np.ascontiguousarray(inputs) if ops is np else inputs
 
 
 class _Logits(keras.Model):  # type: ignore[misc]

@@ -86,7 +86,7 @@ class TorchEngine:
         self._tune(max(values.nbytes for values in weights.values()) if weights else 0)
         self.set_parameters(weights)
         with self._evaluating():
-            self._scorer.check_before_training(self._predict)
+            self._scorer.check_before_training(self.predict)
         self.set_parameters(weights)
         return tensors
 
@@ -232,7 +232,7 @@ class TorchEngine:
     def evaluate(self, samples: Samples, threads: int = 1, *, all_metrics: bool = False) -> Score:
         threads = threads if self._scores_side_by_side else 1
         with self._evaluating():
-            return self._scorer.score(samples, partial(self._predict, threads=threads), all_metrics)
+            return self._scorer.score(samples, partial(self.predict, threads=threads), all_metrics)
 
     def _evaluating(self) -> AbstractContextManager[Any]:
         """Switch to evaluation mode. A model may draw numbers even then, so the generator is put back afterwards."""
@@ -240,8 +240,9 @@ class TorchEngine:
         restoring: AbstractContextManager[Any] = torch.random.fork_rng(devices=[])
         return restoring
 
-    def _predict(self, samples: Samples, threads: int = 1) -> Iterator[NDArray[Any]]:
+    def predict(self, samples: Samples, threads: int = 1) -> Iterator[NDArray[Any]]:
         """Yield the logits of each batch. The batches are the same for any number of threads."""
+        self._model.eval()
         torch.default_generator.manual_seed(0)
         size = self._evaluation_batch
         job = size * max(1, self._scorer.batch_size(_SAMPLES_IN_A_JOB) // size)

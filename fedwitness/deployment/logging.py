@@ -44,7 +44,8 @@ def describe_members(keys: Mapping[str, str]) -> str:
 
 
 def log_event(event: Event, status: Status, metric: str) -> None:
-    """Log the event, and keep the round of the health check current. `metric` names the objective's own metric."""
+    """Log the event, count it, and keep the health check's round current. `metric` is the objective's own metric."""
+    status.metrics.observe(event)
     match event:
         case events.ModelFound() | events.GlobalModelPublished() | events.LocalModelPublished() | events.Resumed():
             status.round_id = event.round_id

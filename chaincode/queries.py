@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, cast, get_args
 
 from pydantic import Field
 
@@ -15,7 +15,11 @@ from .state import Parts, State, TaskState, membership_keys
 PAGE_SIZE = 1000
 # A confirmation grows with the floor, so that a thousand of them may not fit in one reply.
 PAGE_BYTES = 8 * 2**20
-_KEY_OF_ROLE: dict[str | None, str] = {"request": "phase", "reply": "phase", "call": "call", "report": "report"}
+_ROLE_OF_METHOD = {"witnessCall": "call", "witnessReport": "report", "scoreRequest": "scoring", "scoreReply": "score"}
+_KEY_OF_ROLE: dict[str | None, str] = {"request": "phase", "reply": "phase"}
+_KEY_OF_ROLE.update({role: role for role in _ROLE_OF_METHOD.values()})
+# These span several kinds of key, so they can only follow the blocks.
+_Followed = Literal["global-or-call", "global-or-call-or-scoring"]
 
 
 class TaskQuery(records.Strict):
@@ -42,8 +46,8 @@ class MetadataQuery(TaskQuery):
     round_id: records.RoundId | None = None
     node_id: records.Name | None = None
     #: Without one, it asks for `global` and `local`. `request` and `reply` are secure aggregation's, and `call` and
-    #: `report` the witnesses'.
-    role: Literal["global", "local", "request", "reply", "call", "report", "global-or-call"] | None = None
+    #: `report` the witnesses'. `scoring` is the request for the silos' scores, and `score` a reply to it.
+    role: Literal["global", "local", "request", "reply", "call", "report", "scoring", "score", _Followed] | None = None
     group: Annotated[int, Field(ge=0, lt=records.MAX_GROUPS)] | None = None
     step: Annotated[int, Field(ge=1, le=1000)] | None = None
     bookmark: records.Text | None = None
@@ -63,8 +67,8 @@ class MetadataQuery(TaskQuery):
 
 def _role_of(envelope: Envelope) -> str | None:
     method, fields = envelope["method"], envelope["fields"]
-    if method in ("witnessCall", "witnessReport"):
-        return "call" if method == "witnessCall" else "report"
+    if method in _ROLE_OF_METHOD:
+        return _ROLE_OF_METHOD[method]
     if method == "roundPhase":
         return "reply" if "request_tx_id" in fields else "request"
     return fields.get("role", "local") if method in ("metadataPublish", "maskKey", "roundDecline") else None
@@ -84,8 +88,8 @@ def _node_get(task: TaskState, query: NodeQuery, caller: str) -> dict[str, Any]:
 
 def _metadata_get(task: TaskState, query: MetadataQuery, caller: str) -> dict[str, Any]:
     node_id = query.node_id or (task.rules["owner"] if query.role == "global" else None)
-    if query.role == "global-or-call":
-        raise Refusal("malformed", "the role global-or-call needs after_block")
+    if query.role in get_args(_Followed):
+        raise Refusal("malformed", f"the role {query.role} needs after_block")
     bookmark, kind = None, _KEY_OF_ROLE.get(query.role, "record")
     if query.round_id and node_id and kind == "record":
         found = [task.get("record", query.round_id, node_id)]

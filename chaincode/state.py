@@ -58,6 +58,8 @@ class TaskState:
     result/R/G            the id of the record that ended group G's steps
     call/R/NODE           the server's signed call for witnesses of that client's file
     report/R/NODE/WITNESS a witness's signed report on it
+    scoring/R/request     the server's signed request for a score
+    score/R/NODE          a silo's signed reply to it
     finish                the signed finish
     tx/ID                 a transaction that was applied
     organisation/NODE     on Fabric, the MSP that it joined through

@@ -17,6 +17,7 @@ _MOST_WANTED = 16
 
 Kind = TypeVar("Kind", bound=records.Record)
 Side = Literal["request", "reply"]
+Call = records.WitnessCall | records.ScoreRequest
 
 
 class ForgedRecord(GatewayError):
@@ -210,18 +211,21 @@ class TaskView:
 
     def await_server_records(
         self, gateway: GatewayClient, after_block: int
-    ) -> tuple[Signed[records.GlobalModel] | None, list[Signed[records.WitnessCall]], int]:
-        """Wait for global records or calls for witnesses past `after_block`.
+    ) -> tuple[Signed[records.GlobalModel] | None, list[Signed[Call]], int]:
+        """Wait for global records, or calls for witnesses or for scores, past `after_block`.
 
         Returns the newest global record if there is one, the calls since, and the block to go on from.
         """
         query = MetadataQuery(task_id=self.task_id, role="global-or-call" if self.task.witnesses else "global")
+        if self.task.score_every:
+            query = MetadataQuery(task_id=self.task_id, role="global-or-call-or-scoring")
         found: list[Transaction] = []
         while not found:
             found, after_block = self._search(gateway, query, wait=POLL_SECONDS, after_block=after_block)
-        calls: list[Signed[records.WitnessCall]] = []
-        while found and isinstance(found[-1].record, records.WitnessCall):
-            calls.append(Signed(self._from_owner(call := found.pop(), records.WitnessCall), 0, call.tx_id))
+        calls: list[Signed[Call]] = []
+        while found and isinstance(record := found[-1].record, Call):
+            self._from_owner(call := found.pop(), type(record))
+            calls.append(Signed(record, 0, call.tx_id))
         return self._as_global(found[-1]) if found else None, calls[::-1], after_block
 
     def reports(
@@ -231,6 +235,19 @@ class TaskView:
         query = MetadataQuery(task_id=self.task_id, role="report")
         found, after_block = self._search(gateway, query, wait=min(seconds, POLL_SECONDS), after_block=after_block)
         return [self._pinned(transaction).record for transaction in found], after_block
+
+    def score_request(self, gateway: GatewayClient, round_id: int) -> records.ScoreRequest | None:
+        """Return the round's request for the silos' scores, if it has one."""
+        found, _ = self._search(gateway, MetadataQuery(task_id=self.task_id, round_id=round_id, role="scoring"))
+        return self._from_owner(found[0], records.ScoreRequest) if found else None
+
+    def scores(
+        self, gateway: GatewayClient, round_id: int, after_block: int, seconds: float
+    ) -> tuple[list[Signed[records.ScoreReply]], int]:
+        """Wait for the silos' scores past `after_block`. Also returns the block to go on from."""
+        query = MetadataQuery(task_id=self.task_id, round_id=round_id, role="score")
+        found, after_block = self._search(gateway, query, wait=min(seconds, POLL_SECONDS), after_block=after_block)
+        return list(map(self._pinned, found)), after_block
 
     def answers(
         self, gateway: GatewayClient, round_id: int, after_block: int, seconds: float

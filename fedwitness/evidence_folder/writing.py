@@ -1,6 +1,5 @@
 """`fedwitness.evidence`: verifies a run's ledger and files, and copies those that an auditor needs."""
 
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -21,6 +20,7 @@ from ..errors import DamagedLedger, InputError
 from ..runs.entries import replay
 from ..runs.evidence_manifest import ListedFile, Manifest
 from ..runs.folder import PathLike, RunFolder, write_json
+from ..runs.new_folder import new_folder, require_new_folder
 from ..runs.stored_ledger import copy_blocks, current_checkpoint, tasks_in_scope, verified_blocks
 from ..version import __version__
 from .declared_privacy import declared_privacy
@@ -65,7 +65,8 @@ def evidence(
     _require_usable_out(folder, source, ledger_source)
     if with_local_models and (earlier := Manifest.of(source)) and not earlier.with_local_models:
         raise InputError(f"{source.path} is evidence without local models. Name the run that it was written from.")
-    with _new_folder(folder) as target:
+    with new_folder(folder, last="ledger") as draft:
+        target = RunFolder(draft)
         selection = _copy_ledger(ledger_source, target)
         found = _intact_copies(selection, source)
         if ledger is not None:
@@ -121,37 +122,7 @@ def _require_usable_out(out: Path, *sources: RunFolder) -> None:
             raise InputError(
                 f"--out: {out} is inside {source.path}, which has private files. Name a folder outside it."
             )
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"--out: {out} is not an empty folder. Name a new one.")
-    if not (parent := _nearest_existing(out.resolve())).is_dir():
-        raise InputError(f"--out: {parent} is not a folder")
-
-
-def _nearest_existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if folder.exists())
-
-
-@contextmanager
-def _new_folder(out: Path) -> Iterator[RunFolder]:
-    """Yield a draft, whose content becomes `out` only if the block succeeds."""
-    out = out.resolve()
-    parent = _nearest_existing(out)
-    draft = RunFolder(parent / f".evidence-{secrets.token_hex(4)}.part")
-    try:
-        draft.path.mkdir()
-    except OSError as error:
-        raise InputError(f"--out: cannot write in {parent}: {error.strerror}") from None
-    try:
-        yield draft
-        if parent == out:
-            # It may be a mount point or the current folder, so it is not replaced. Without ledger/ nothing reads it.
-            for path in sorted(draft.path.iterdir(), key=lambda path: path == draft.ledger):
-                path.rename(out / path.name)
-        else:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            draft.path.rename(out)
-    finally:
-        shutil.rmtree(draft.path, ignore_errors=True)
+    require_new_folder(out)
 
 
 def _copy_ledger(source: RunFolder, target: RunFolder) -> Selection:

@@ -11,6 +11,11 @@ def is_classifier_metric(column: str, columns: Container[str]) -> bool:
     return column.removeprefix("objective_") in CLASSIFIER_METRICS and f"objective_{column}" not in columns
 
 
+def is_of_a_class(column: str) -> bool:
+    """Whether a column holds the accuracy on one class."""
+    return column.startswith("accuracy_") and column.removeprefix("accuracy_").isdecimal()
+
+
 def with_direction(metric: str, higher_is_better: bool) -> str:
     """Return a metric's title, which says if less of it is better."""
     return metric if higher_is_better else f"{metric} (lower is better)"

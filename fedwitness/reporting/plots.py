@@ -2,9 +2,11 @@
 
 import io
 import math
+import textwrap
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -26,28 +28,38 @@ _STYLE: Any = {
     "text.usetex": False,
     "svg.fonttype": "none",
     "svg.hashsalt": "fedwitness",
+    "pdf.fonttype": 42,  # Many publishers refuse the default, Type 3.
     "figure.autolayout": False,
     "figure.constrained_layout.use": False,
-    "font.size": 9,
+    "font.size": 11,  # Still legible at half the width: on a phone, or in one column of a paper.
+    "axes.titlesize": 12,
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
 _ONE_AT_A_TIME = threading.Lock()  # The style is global, and runs may end side by side.
-_LABEL = 48
+# With no date in it, a file is the same each time.
+_UNDATED: dict[str, Any] = {"svg": {"Date": None}, "png": None, "pdf": {"CreationDate": None}}
+# In characters.
+_LABEL, _TITLE_LINE, _AXIS_LABEL = 56, 58, 32
 _PIXELS = 1000
-# In inches: the figure, and a legend entry's sample with the gaps beside it.
-_WIDTH, _LEGEND_KEY = 6.4, 0.6
+# In inches: the figure, the axes' height, a line of text, and a legend entry's sample with the gaps beside it.
+_WIDTH, _AXES_HEIGHT, _LINE, _LEGEND_KEY = 6.4, 2.6, 0.24, 0.75
 
 
 @dataclass(frozen=True)
 class Curve:
-    """Values by round. `spread` is drawn on either side, and `tails` as thin lines. `note` follows the label."""
+    """Values by round. `spread` is drawn on either side, and `tails` as thin lines. `note` follows the label.
+
+    `style` numbers its colour and dashes, by default by its place in the plot. With `is_context` it is grey instead.
+    """
 
     label: str
     values: Mapping[int, float]
     spread: Mapping[int, float] = field(default_factory=dict)
     tails: Sequence[Mapping[int, float]] = ()
     note: str = ""
+    style: int | None = None
+    is_context: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,13 +72,14 @@ class Span:
 
 @dataclass(frozen=True)
 class Plot:
-    """Base of the plots. `name` is that of its file."""
+    """Base of the plots. `name` is that of its file, and `quantity` labels its vertical axis."""
 
     name: str
     title: str
+    quantity: str = field(default="", kw_only=True)
 
     def render(self, kind: str) -> bytes:
-        """Return the plot as a file of the kind `svg` or `png`."""
+        """Return the plot as a file of the kind `svg`, `png` or `pdf`."""
         with _ONE_AT_A_TIME, matplotlib.rc_context(_STYLE):
             figure, file = Figure(), io.BytesIO()
             FigureCanvasSVG(figure)
@@ -74,8 +87,11 @@ class Plot:
             labels = [_short(handle.get_label(), _LABEL) + self.note(n) for n, handle in enumerate(handles)]
             columns = max(1, min(4, int(_WIDTH // (_widest(labels, "legend.fontsize") + _LEGEND_KEY))))
             figure.legend(handles, labels, loc="lower center", ncols=columns, frameon=False)
-            _arrange(figure, axes, _short(self.title, 80), math.ceil(len(labels) / columns))
-            figure.savefig(file, format=kind, dpi=300, metadata={"Date": None} if kind == "svg" else None)
+            axes.set_xlabel("round")
+            axes.set_ylabel(_short(self.quantity, _AXIS_LABEL))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            _arrange(figure, axes, self.title, math.ceil(len(labels) / columns))
+            figure.savefig(file, format=kind, dpi=300, metadata=_UNDATED[kind])
         return file.getvalue()
 
     def note(self, entry: int) -> str:
@@ -102,7 +118,7 @@ class Curves(Plot):
         handles = []
         for n, curve in enumerate(self.curves):
             rounds, values = list(curve.values), np.array(list(curve.values.values()), float)
-            colour, dashes = _COLOURS[n % len(_COLOURS)], _DASHES[n // len(_COLOURS) % len(_DASHES)]
+            colour, dashes = ("#777777", "--") if curve.is_context else _look(n if curve.style is None else curve.style)
             marker = "." if len(rounds) <= 40 else None
             handles += axes.plot(rounds, values, color=colour, linestyle=dashes, marker=marker, label=curve.label)
             if curve.spread:
@@ -119,10 +135,8 @@ class Curves(Plot):
             axes.broken_barh(bars, (1 - lane * (n + 1), lane * 0.8), **style)
             handles.append(Patch(color=colour, label=f"attack: {span.label}"))
         for number in self.repaired:
-            handles.append(axes.axvline(number - 0.5, color="#444", linestyle="--", label=f"repair of round {number}"))
+            handles.append(axes.axvline(number - 0.5, color="#444", linestyle=":", label=f"repair of round {number}"))
         axes.margins(y=0.2 if self.spans else 0.05)
-        axes.set_xlabel("round")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(axis="y", alpha=0.25)
         return handles
 
@@ -138,6 +152,7 @@ class Grid(Plot):
     cells: Sequence[tuple[int, int, int]]
     states: Sequence[tuple[str, str]]
     marked: Sequence[tuple[int, int]]
+    quantity: str = field(default="client", kw_only=True)
 
     def draw(self, axes: Any) -> list[Any]:
         rounds, rows, states = np.array(self.cells).T
@@ -151,25 +166,41 @@ class Grid(Plot):
         if self.marked:
             size = 5 if len(self.clients) <= 50 else 1.5
             handles += axes.plot(*np.array(self.marked).T, "x", color="#c00000", markersize=size, label="suspected")
-        axes.set_xlabel("round")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.yaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
         names = {row: _short(client, 20) for row, client in enumerate(self.clients)}
         axes.yaxis.set_major_formatter(FuncFormatter(lambda row, _: names.get(round(row), "")))
         return handles
 
 
+def export_plots(plots: Sequence[Plot], folder: Path) -> None:
+    """Write each plot into the folder as SVG, PNG and PDF."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for plot in plots:
+        for kind in _UNDATED:
+            (folder / f"{plot.name}.{kind}").write_bytes(plot.render(kind))
+
+
+def _look(style: int) -> tuple[str, str]:
+    return _COLOURS[style % len(_COLOURS)], _DASHES[style // len(_COLOURS) % len(_DASHES)]
+
+
 def _arrange(figure: Figure, axes: Any, title: str, legend_rows: int) -> None:
     """Set the margins, in inches. Matplotlib's layout engines would take longer than all the drawing."""
-    height, bottom = 3.2 + 0.2 * legend_rows, 0.55 + 0.2 * legend_rows
-    figure.set_size_inches(_WIDTH, height)
-    figure.subplots_adjust(bottom=bottom / height, top=1 - 0.3 / height, right=1 - 0.25 / _WIDTH)
+    lines = textwrap.wrap(_short(title, 3 * _TITLE_LINE), _TITLE_LINE, break_on_hyphens=False)
+    top, bottom = 0.12 + _LINE * len(lines), 0.65 + _LINE * legend_rows
+    figure.set_size_inches(_WIDTH, height := top + _AXES_HEIGHT + bottom)
+    figure.subplots_adjust(bottom=bottom / height, top=1 - top / height, right=1 - 0.25 / _WIDTH)
     ticks = axes.yaxis.get_major_formatter()
-    figure.subplots_adjust(left=(0.2 + _widest(ticks.format_ticks(axes.get_yticks()), "ytick.labelsize")) / _WIDTH)
+    left = 0.2 + _LINE + _widest(ticks.format_ticks(axes.get_yticks()), "ytick.labelsize")
+    figure.subplots_adjust(left=left / _WIDTH)
     # A scale such as 1e6 stands above the ticks, where the title would start.
-    axes.set_title(title, loc="left", y=1, x=0.018 * len(ticks.get_offset()))
-    axes.xaxis.set_label_coords(0.5, -0.28 / (height - bottom - 0.3))
-    axes.yaxis.set_label_coords(0, 0.5)
+    start = left + 0.12 * len(ticks.get_offset())
+    start = max(0.1, min(start, _WIDTH - 0.1 - _widest(lines, "axes.titlesize")))
+    axes.set_title("\n".join(lines), loc="left", y=1, x=(start - left) / (_WIDTH - 0.25 - left))
+    axes.xaxis.set_label_coords(0.5, -0.32 / _AXES_HEIGHT)
+    axes.yaxis.set_label_coords(
+        (0.05 + _LINE) / _WIDTH - 0.005, (bottom + _AXES_HEIGHT / 2) / height, figure.transFigure
+    )
 
 
 def _widest(labels: Sequence[str], size: Any) -> float:

@@ -2,66 +2,88 @@
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from ..runs.folder import RunFolder
-from ..runs.results import Metrics, format_number, met_stop_rule, read_metrics
-from .pages import export_plots, write_page
-from .plots import MAX_CURVES, Curve, Curves, Plot
+from ..runs.results import Metrics, first_few, format_number, met_stop_rule, read_metrics
+from .plots import MAX_CURVES, Curve, Curves, Plot, export_plots
 
 MAX_PLOTS = 60
 
+Row = Mapping[str, Any]
 
-def write_sweep_page(
+
+def sweep_values(
     folder: Path,
     keys: Sequence[str],
+    seed_keys: Sequence[str],
     metrics: Mapping[str, str],
-    rows: Sequence[dict[str, Any]],
+    rows: Sequence[Row],
     tables: Sequence[Any],
-    out: Path | None = None,
-    export: Path | None = None,
-) -> Path:
-    """Write a sweep's page. `metrics` are those to plot, each with its title.
+    attacks: Sequence[tuple[str, str]],
+    linked: Collection[str],
+    export: Path | None,
+) -> dict[str, Any]:
+    """Return the arguments of `pages.write_page` for a sweep. With `export`, write all its plots there.
 
-    `keys` are those that it varies, but for the seed. With several, each value of the first has its own plots.
+    `keys` are those that it varies, but for `seed_keys`. `metrics` are those to plot, each with its title. `attacks`
+    are (name, description), and `linked` the runs that have a page.
     """
+    plots = _plots(folder, keys, metrics, rows)
+    if export:
+        export_plots(plots, export)
+    counted = [row for row in rows if row["suspicions"] is not None]
+    suspects = Counter(node for row in counted for node in row["suspected"].split())
+    return {
+        "template": "sweep.html",
+        "scripts": [],
+        "plots": plots[:MAX_PLOTS],
+        "name": folder.resolve().name,
+        "more_plots": max(0, len(plots) - MAX_PLOTS),
+        "has_stopped": any(met_stop_rule(row["stop_reason"]) for row in rows),
+        "keys": [*keys, *seed_keys],
+        "attacks": attacks,
+        "tables": tables,
+        "rows": rows,
+        "counted": counted,
+        "suspects": first_few([f"{node} in {n} run{'s' * (n > 1)}" for node, n in suspects.most_common()], 8),
+        "own_metrics": list(dict.fromkeys(row["metric"] for row in rows if row["metric"])),
+        "format_number": format_number,
+        "first_few": first_few,
+        "pages": {run: f"./{quote(run)}/report.html" for run in linked},
+    }
+
+
+def _plots(folder: Path, keys: Sequence[str], metrics: Mapping[str, str], rows: Sequence[Row]) -> list[Plot]:
+    """Plot each metric. With several keys, each value of the first has its own plots."""
+    outer, inner = (keys[:1], keys[1:]) if len(keys) > 1 else ([], keys)
+    # Numbered over all planned runs, so a series keeps its colour where another has failed or lacks the metric.
+    styles: dict[str, int] = {}
     panels: dict[str, dict[str, list[Metrics]]] = defaultdict(lambda: defaultdict(list))
     stopped: set[tuple[str, str]] = set()
-    outer, inner = (keys[:1], keys[1:]) if len(keys) > 1 else ([], keys)
-    for row in (row for row in rows if row["status"] == "completed"):
-        panel, label = "".join(f", {key} {row[key]}" for key in outer), ", ".join(str(row[key]) for key in inner)
-        panels[panel][label or "mean"].append(read_metrics(RunFolder(folder / row["run"])))
-        if met_stop_rule(row["stop_reason"]):
-            stopped.add((panel, label or "mean"))
+    for row in rows:
+        panel = "".join(f", for {key} = {row[key]}" for key in outer)
+        styles.setdefault(label := ", ".join(str(row[key]) for key in inner) or "mean", len(styles))
+        if row["status"] == "completed":
+            panels[panel][label].append(read_metrics(RunFolder(folder / row["run"])))
+            if met_stop_rule(row["stop_reason"]):
+                stopped.add((panel, label))
     plots: list[Plot] = []
     for metric, name in metrics.items():
         for panel, groups in panels.items():
-            curves = [_over_seeds(label, runs, metric, (panel, label) in stopped) for label, runs in groups.items()]
-            curves = [curve for curve in curves if curve.values]
-            for start in range(0, len(curves), MAX_CURVES):
-                title = name + (f" by {', '.join(inner)}" if inner else "") + panel
-                plots.append(Curves(f"curves-{len(plots) + 1}", title, curves[start : start + MAX_CURVES]))
-    if export:
-        export_plots(plots, export)
-    has_page = {row["run"] for row in rows if not out and RunFolder(folder / row["run"]).report.exists()}
-    return write_page(
-        out or RunFolder(folder).report,
-        "sweep.html",
-        [],
-        plots[:MAX_PLOTS],
-        name=folder.resolve().name,
-        more_plots=max(0, len(plots) - MAX_PLOTS),
-        has_stopped=bool(stopped),
-        tables=tables,
-        rows=rows,
-        own_metrics=list(dict.fromkeys(row["metric"] for row in rows if row["metric"])),
-        format_number=format_number,
-        pages={run: f"./{quote(run)}/report.html" for run in has_page},
-    )
+            batches: dict[int, list[Curve]] = defaultdict(list)
+            for label in sorted(groups, key=styles.__getitem__):
+                if (curve := _over_seeds(label, groups[label], metric, (panel, label) in stopped)).values:
+                    batches[styles[label] // MAX_CURVES].append(replace(curve, style=styles[label] % MAX_CURVES))
+            title = name + (f" by {', '.join(inner)}" if inner else "") + panel
+            for curves in batches.values():
+                plots.append(Curves(f"curves-{len(plots) + 1}", title, curves, quantity=metric))
+    return plots
 
 
 def _over_seeds(label: str, runs: list[Metrics], metric: str, has_stopped: bool = False) -> Curve:

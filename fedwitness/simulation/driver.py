@@ -11,6 +11,7 @@ from typing import Any
 from fedwitness.attacks.base import overridden
 from fedwitness.attacks.campaign import AttackFailed
 from fedwitness.attacks.on_ledger import rewrite_history
+from fedwitness.chaincode.records import in_node_order
 from fedwitness.fl_nodes.events import Emit, Event
 from fedwitness.fl_nodes.exchange.store import remove_scratch_files
 from fedwitness.ledger_gateway.embedded.storage import recover
@@ -129,8 +130,8 @@ class RunDriver:
             with suppress(OSError):
                 self._write_summary("completed" if recorder.completed and not self._lacks_privacy_results else status)
             raise
-        verdict = report and report.verdict
-        summary = self._write_summary("completed", verdict=verdict, anchor=recorder.anchor, **on_privacy)
+        audited = {"verdict": report and report.verdict, "findings": report and _count_findings(report)}
+        summary = self._write_summary("completed", **audited, anchor=recorder.anchor, **on_privacy)
         if report:
             from ..reporting.run_page import write_run_page
 
@@ -270,6 +271,13 @@ def _closing_audit(scenario: Scenario, timeline: Timeline) -> AuditReport:
     folder = timeline.folder
     secret = folder.secret if folder.secret.exists() else None
     return audit(folder.path, rules=scenario.rules, secret=secret, see=timeline.see)
+
+
+def _count_findings(report: AuditReport) -> dict[str, Any]:
+    """Return the key `findings` of summary.json."""
+    proofs, suspicions = ([one for one in report.findings if one.kind == kind] for kind in ("proof", "suspicion"))
+    suspected = in_node_order({finding.node_id for finding in suspicions if finding.node_id})
+    return {"proofs": len(proofs), "suspicions": len(suspicions), "suspected": suspected}
 
 
 def _explain_failure(folder: RunFolder, failure: ProcessFailed | None) -> str:

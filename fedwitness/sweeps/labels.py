@@ -19,6 +19,11 @@ def labels_of(options: list[Any]) -> list[Any]:
     return [json.dumps(option, default=str) for option in options]
 
 
+def short_label(value: Any) -> str:
+    """Return a value's shortest label."""
+    return str(_label(value, detail=False, with_folder=False))
+
+
 def _label(value: Any, detail: bool, with_folder: bool) -> Any:
     label = partial(_label, detail=detail, with_folder=with_folder)
     if isinstance(value, list):

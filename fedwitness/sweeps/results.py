@@ -1,20 +1,23 @@
 """Collects the results of a sweep's runs into results.csv, its tables and its page."""
 
 import json
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..reporting.metric_names import CLASSIFIER_METRICS, is_classifier_metric, with_direction, with_positive
+from ..runs.folder import RunFolder
 from ..runs.html_tables import html_table
 from ..runs.privacy_results import privacy_columns
 from ..runs.results import met_stop_rule
 from ..runs.spreadsheets import write_csv
+from .attack_names import Entry, describe_attacks, key_title
 from .tables import SEED_KEYS, Table, positive_classes, summarise
 
 _FACTS = ("status", "rounds", "accuracy", "loss", "final_model", "verdict", "seconds", "metric", "higher_is_better")
-_LATER_FACTS = ("rounds_run", "stop_reason", "positive_class")
+_LATER_FACTS = ("rounds_run", "stop_reason", "positive_class", "proofs", "suspicions", "suspected")
 _NOTES = ("warnings", "error")
 
 Row = dict[str, Any]
@@ -52,6 +55,8 @@ def read_row(folder: Path, run: str, choice: dict[str, Any], error: str | None) 
         own = {summary["metric"]: summary["score"]}
         facts = {name: summary.get(name) for name in (*_FACTS, *_LATER_FACTS)}
         facts["rounds_run"] = facts["rounds"]  # In a sweep over `rounds`, that column holds the limit.
+        if found := summary.get("findings"):  # Empty cells, and not zeros, for a run that was not counted.
+            facts |= found | {"suspected": " ".join(found["suspected"])}
         figures = facts | own | summary.get("metrics", {}) | privacy_columns(summary) | facts | own
         if summary["privacy"]:
             figures["epsilon"] = summary["privacy"]["epsilon"]
@@ -77,11 +82,35 @@ def write_results(folder: Path, labels: Labels, rows: list[Row]) -> SweepResult:
 
 
 def write_page(
-    folder: Path, labels: Labels, rows: list[Row], out: Path | None = None, export: Path | None = None
+    folder: Path,
+    labels: Labels,
+    rows: list[Row],
+    out: Path | None = None,
+    export: Path | None = None,
+    attacks: Sequence[Sequence[Entry]] = (),
 ) -> Path:
-    """Write the sweep's report.html."""
-    from ..reporting.sweep_page import write_sweep_page
+    """Write the sweep's report.html. `attacks` are each run's."""
+    from ..reporting import pages
 
+    linked = [row["run"] for row in rows if not out and RunFolder(folder / row["run"]).report.exists()]
+    values = page_values(folder, labels, rows, attacks, linked, export)
+    return pages.write_page(out or RunFolder(folder).report, **values)
+
+
+def page_values(
+    folder: Path,
+    labels: Labels,
+    rows: list[Row],
+    attacks: Sequence[Sequence[Entry]],
+    linked: Collection[str],
+    export: Path | None = None,
+) -> dict[str, Any]:
+    """Return the arguments of `pages.write_page` for a page that links to the runs in `linked`."""
+    from ..reporting.sweep_page import sweep_values
+
+    names = {key: key_title(key, attacks) for key in labels}
+    labels = {names[key]: values for key, values in labels.items()}
+    rows = [{names.get(key, key): value for key, value in row.items()} for row in rows]
     tables, titles = _tables(labels, rows), _main_metrics(labels, rows)
     if further := [name for name in _further_metrics(labels, rows) if name not in titles and _is_measured(name, rows)]:
         tables += summarise(labels, rows, further, title="Further metrics of the classifiers", as_grids=False)
@@ -90,7 +119,8 @@ def write_page(
         titles = dict([*(listed := list(titles.items()))[:1], ("loss", "loss"), *listed[1:]])
     if len(positives := positive_classes(rows)) == 1:
         titles |= {name: with_positive(titles[name], positives[0]) for name in titles if name in CLASSIFIER_METRICS}
-    return write_sweep_page(folder, [key for key in labels if key not in SEED_KEYS], titles, rows, tables, out, export)
+    keys, seeds = ([key for key in labels if (key in SEED_KEYS) == is_seed] for is_seed in (False, True))
+    return sweep_values(folder, keys, seeds, titles, rows, tables, describe_attacks(attacks), linked, export)
 
 
 def _tables(labels: Labels, rows: list[Row]) -> list[Table]:

@@ -14,13 +14,14 @@ from ..runs.folder import PathLike, replacing
 from ..scenarios.file_parameters import with_anchored_files
 from ..scenarios.loading import Origin, Plan
 from ..scenarios.resolving import as_written, resolve
+from ..scenarios.schema import AttackEntry
 from ..settings.yaml_text import read_own_yaml, write_yaml
 from ..simulation.folders import default_folders
 from .jobs import Job, set_aside
 from .labels import labels_of
 from .local import run_here
 from .naming import JobNamer
-from .results import SweepResult, read_row, write_page, write_results
+from .results import Labels, Row, SweepResult, page_values, read_row, write_page, write_results
 
 FORMAT = 1
 PLAN_FILE = "sweep.yaml"
@@ -68,18 +69,36 @@ def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher 
             raise
         result = write_results(folder, labels, list(map(row, jobs)))
         if any(scenario.report for _, scenario in plan.runs):
-            write_page(folder, labels, result.rows)
+            write_page(folder, labels, result.rows, attacks=[as_written(one)["attacks"] for _, one in plan.runs])
         return result
 
 
 def report_sweep(folder: Path, out: Path | None, export: Path | None) -> Path:
-    """Write a stored sweep's page. It runs none of the code that the sweep names."""
+    """Write a stored sweep's page."""
+    labels, rows, attacks = _read_sweep(folder)
+    return write_page(folder, labels, rows, out, export, attacks)
+
+
+def sweep_view(folder: Path) -> dict[str, Any]:
+    """Return the arguments of `pages.write_page` for a sweep that may be running. It links to each run that began."""
+    labels, rows, attacks = _read_sweep(folder)
+    begun = {row["run"] for row in rows if (folder / row["run"]).is_dir()}
+    rows = [row | {"status": "begun"} if row["run"] in begun and row["status"] == "not run" else row for row in rows]
+    return page_values(folder, labels, rows, attacks, begun)
+
+
+def _read_sweep(folder: Path) -> tuple[Labels, list[Row], list[list[dict[str, Any]]]]:
+    """Return a stored sweep's labels, its rows, and each run's attacks. It runs none of the code that they name."""
     stored = _read_plan(folder / PLAN_FILE)
     labels, chosen = _labelled(stored["axes"])
     if len(chosen) != len(stored["runs"]) or any(Path(str(run)).name != run for run in stored["runs"]):
         raise InputError(f"{folder / PLAN_FILE} is damaged")
     rows = [read_row(folder, run, choice, None) for run, choice in zip(stored["runs"], chosen, strict=True)]
-    return write_page(folder, labels, rows, out, export)
+    try:
+        attacks = [[AttackEntry.check(one).model_dump() for one in run["attacks"]] for run in stored["runs"].values()]
+    except (BadSetting, KeyError, TypeError):
+        raise InputError(f"{folder / PLAN_FILE} is damaged") from None
+    return labels, rows, attacks
 
 
 def _labelled(axes: dict[str, list[Any]]) -> tuple[dict[str, list[Any]], list[dict[str, Any]]]:

@@ -30,11 +30,24 @@ class Identity:
     def has_signed(self, message: bytes, signature: bytes) -> bool:
         key = self.certificate.public_key()
         assert isinstance(key, ec.EllipticCurvePublicKey)
-        try:
-            key.verify(signature, message, ec.ECDSA(hashes.SHA256()))
-        except InvalidSignature:
-            return False
-        return True
+        return _verifies(key, message, signature)
+
+
+def has_signed(public_key: str, message: bytes, signature: bytes) -> bool:
+    """Whether this key, a compressed point in hex, has signed the message."""
+    try:
+        key = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), bytes.fromhex(public_key))
+    except ValueError:
+        return False
+    return _verifies(key, message, signature)
+
+
+def _verifies(key: ec.EllipticCurvePublicKey, message: bytes, signature: bytes) -> bool:
+    try:
+        key.verify(signature, message, ec.ECDSA(hashes.SHA256()))
+    except InvalidSignature:
+        return False
+    return True
 
 
 @lru_cache(maxsize=4096)

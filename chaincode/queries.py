@@ -35,7 +35,10 @@ class NodeQuery(TaskQuery):
 
 
 class DataQuery(NodeQuery):
-    """The parameters of `dataGet`, which returns a node's address. Only the owner may ask without a round."""
+    """The parameters of `dataGet`, which returns a node's address.
+
+    Without a round, a client may ask only for its own address or the owner's.
+    """
 
     round_id: records.RoundId | None = None
 
@@ -83,7 +86,8 @@ def _task_get(task: TaskState, query: TaskQuery, caller: str) -> dict[str, Any]:
 
 
 def _node_get(task: TaskState, query: NodeQuery, caller: str) -> dict[str, Any]:
-    return {"join": task.get("join", query.node_id)}
+    moves = task.moves_of(query.node_id)
+    return {"join": task.get("join", query.node_id)} | ({"moves": moves} if moves else {})
 
 
 def _metadata_get(task: TaskState, query: MetadataQuery, caller: str) -> dict[str, Any]:
@@ -110,7 +114,8 @@ def _metadata_get(task: TaskState, query: MetadataQuery, caller: str) -> dict[st
 def _data_get(task: TaskState, query: DataQuery, caller: str) -> dict[str, Any]:
     owner = task.rules["owner"]
     if query.round_id is None:
-        task.require_owner(caller)
+        if query.node_id not in (owner, caller):
+            task.require_owner(caller)
     elif query.node_id != owner and caller not in (owner, query.node_id):
         raise Refusal("no-right", f"only {owner} may fetch the models of {query.node_id}")
     elif (

@@ -40,15 +40,19 @@ def membership_keys(node_id: str) -> list[Parts]:
 
 
 class TaskState:
-    """Reads and writes one task's keys. Each is written once, and a client's transaction reads only small ones.
+    """Reads and writes one task's keys. A client's transaction reads only small ones.
+
+    Each is written once, but for `member`, `retired`, `moves` and `organisation` when a key or an address changes.
 
     task                  the signed task
     rules                 the parts of it that transactions need
-    change/N              a signed admission or removal
+    change/N              a signed admission, removal or change of key
     member/NODE           its pinned key
+    retired/KEY           the name that had this key, and the key that took its place
     leaving/NODE          a removal that waits for the next round
     removed/NODE          a removal in force
     join/NODE             the signed join
+    moves/NODE            how often it has given its address anew
     commitment/NODE/SHA   the first round and the sample count of a later commitment
     committed/NODE/R      set if one counts from round R
     round/R               the digest of the global model that opened round R
@@ -62,8 +66,9 @@ class TaskState:
     score/R/NODE          a silo's signed reply to it
     finish                the signed finish
     tx/ID                 a transaction that was applied
-    organisation/NODE     on Fabric, the MSP that it joined through
-    address/NODE          private data
+    organisation/NODE     on Fabric, the MSP that it last gave its address through
+    address/NODE          private data: the address that it joined with
+    address/NODE/N        private data: the address after its Nth move
     """
 
     def __init__(self, state: State, task_id: str) -> None:
@@ -94,7 +99,11 @@ class TaskState:
             yield key, _decode(value)
 
     def get_address(self, node_id: str) -> Any:
-        return _decode(self._state.get_private(self.key("address", node_id)))
+        moves = self.moves_of(node_id)
+        return _decode(self._state.get_private(self.key("address", node_id, *[moves] * bool(moves))))
+
+    def moves_of(self, node_id: str) -> int:
+        return int(self.get("moves", node_id) or 0)
 
     def put_private(self, *parts: str | int, value: Any) -> None:
         self._state.put_private(self.key(*parts), _encode(value))
@@ -112,6 +121,8 @@ class TaskState:
         owner = self.rules["owner"]
         member = self.get("member", node.node_id)
         if member is None or member["public_key"] != node.public_key:
+            if self.get("retired", node.public_key):
+                raise Refusal("retired-key", f"{owner} has retired this key of {node.node_id!r}")
             raise Refusal("not-a-member", f"{owner} has not admitted {node.node_id!r} with this key")
 
     def require_member(self, node: Identity) -> None:

@@ -14,7 +14,7 @@ class Admission(MembershipChange):
 
 
 class AdmissionType(RecordType[Admission]):
-    """Reads `finish`, `change` and the client's `member`. Writes `member` and `change`."""
+    """Reads `finish`, `change`, and the client's `member` and `retired`. Writes `member` and `change`."""
 
     method = "nodeAdmit"
     schema = Admission
@@ -24,5 +24,7 @@ class AdmissionType(RecordType[Admission]):
         member = record.member
         if task.get("member", member.node_id) is not None:
             raise Refusal("conflict", f"the name {member.node_id} is taken in this task")
+        if task.get("retired", member.public_key):
+            raise Refusal("conflict", "a key that was retired cannot come back")
         task.put("member", member.node_id, value={"public_key": member.public_key})
         task.put("change", record.sequence, value=transaction.envelope)

@@ -57,7 +57,7 @@ class RecordType(ABC, Generic[R]):
     def read_private(self, record: R, private: Any) -> dict[Parts, Any]:
         """Validate the private data sent with the record, and return the private keys and values to write."""
         if private is not None:
-            raise Refusal("malformed", "only nodeJoin takes private data")
+            raise Refusal("malformed", "only nodeJoin and nodeMove take private data")
         return {}
 
     def authenticate(self, task: TaskState, record: R, transaction: Transaction) -> None:

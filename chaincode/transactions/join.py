@@ -25,6 +25,14 @@ class PrivateAddress(Strict):
     salt: Digest
 
 
+def read_address(private: Any, address_sha256: str) -> dict[str, Any]:
+    """Validate an address and its salt against the digest that their node signed."""
+    address = parse(PrivateAddress, private).model_dump()
+    if digest_of(address) != address_sha256:
+        raise Refusal("malformed", "the address and salt do not hash to address_sha256")
+    return address
+
+
 class JoinType(RecordType[Join]):
     """Reads `finish` and the signer's `join`. Writes `join`, and the private `address`."""
 
@@ -32,10 +40,7 @@ class JoinType(RecordType[Join]):
     schema = Join
 
     def read_private(self, record: Join, private: Any) -> dict[Parts, Any]:
-        address = parse(PrivateAddress, private).model_dump()
-        if digest_of(address) != record.address_sha256:
-            raise Refusal("malformed", "the address and salt do not hash to address_sha256")
-        return {("address", record.node_id): address}
+        return {("address", record.node_id): read_address(private, record.address_sha256)}
 
     def apply(self, task: TaskState, record: Join, transaction: Transaction) -> None:
         task.require_unfinished()

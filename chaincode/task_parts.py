@@ -64,6 +64,18 @@ class Encoding(Strict):
     target_std: Annotated[list[Annotated[Number, Field(gt=0)]], Field(max_length=MAX_FEATURES)] = optional([])
 
 
+class Reading(Strict):
+    """The server's `data` settings that `encoding` does not show. No rule reads them, but `predict` does."""
+
+    #: The columns of a table with no header.
+    columns: Annotated[list[Text], Field(max_length=MAX_FEATURES)] = optional([])
+    relabel: Annotated[dict[Text, Text], Field(max_length=MAX_FEATURES)] = optional({})
+    #: What parts the tags in a label's cell.
+    separator: Text | None = optional()
+    #: The side to which pictures are resized.
+    size: Annotated[int, Field(ge=1, le=2**16)] | None = optional()
+
+
 class FrozenFile(FileRef):
     """The file of the tensors that training never changes. They are in no round's files, and travel at most once."""
 
@@ -95,6 +107,7 @@ class ModelSpec(Strict):
     tensors: Annotated[list[Tensor], Field(min_length=1, max_length=10_000)]
     input_shape: Annotated[list[Annotated[int, Field(ge=1, le=MAX_MODEL_BYTES)]], Field(max_length=8)] = optional([])
     encoding: Encoding | None = optional()
+    reading: Reading | None = optional()
     frozen: FrozenFile | None = optional()
     tied: Annotated[dict[Text, Text], Field(max_length=10_000)] = optional({})
     #: Those of a built-in model, with a file by its name alone.

@@ -39,6 +39,7 @@ from ..settings.groups import PlugIn
 from .campaigns import campaign_of
 from .data import blamed_on, load_with_digest, share_data
 from .learner import TORCH_ENGINE, Learner, is_fork_safe
+from .reading import declared_reading
 from .start_from import read_source
 from .training import check_noisy_steps, declared_objective, objective_of
 
@@ -101,7 +102,8 @@ class Experiment:
     def task(self, task_id: str, public_key: str, members: list[records.Member]) -> records.Task:
         """Return the task that a server with this key creates for the scenario."""
         scenario, server = self.scenario, self.scenario.server
-        model = self.learner.spec.model_copy(update={"encoding": encoding_of(self.data)})
+        declared = {"encoding": encoding_of(self.data), "reading": declared_reading(scenario.data)}
+        model = self.learner.spec.model_copy(update=declared)
         selector, seed = declaration(SELECTOR, server.selector), derive(scenario.seed, 0, SERVER, "cohort").hex()
         own = (n for n, entry in enumerate(scenario.defenses) if entry.name not in DEFENSE.built_in)
         drawn_by = next((n for n in own if has_step(self.rules.defenses[n], "draw_cohort")), None)

@@ -31,7 +31,7 @@ def changed_terms(stored: Task, today: Task, weighting: str, fits: bool) -> list
             terms.pop("witnesses", None)
         if not stored.server_data_sha256:
             terms.pop("server_data_sha256", None)
-        for name in "input_shape", "encoding":
+        for name in "input_shape", "encoding", "reading":
             if not getattr(stored.model, name):
                 terms["model"].pop(name, None)
         if stored.rules_version == 1 and stored.model.encoding and (encoding := terms["model"].get("encoding")):

@@ -23,8 +23,9 @@ def append_csv(path: Path, columns: Sequence[str], row: Row) -> None:
 
 
 def _write(file: TextIO, columns: Sequence[str], rows: Iterable[Row]) -> None:
-    csv.writer(file, lineterminator="\n").writerows([_as_text(row.get(name)) for name in columns] for row in rows)
+    csv.writer(file, lineterminator="\n").writerows([as_plain_text(row.get(name)) for name in columns] for row in rows)
 
 
-def _as_text(cell: Any) -> Any:
+def as_plain_text(cell: Any) -> Any:
+    """Put an apostrophe before a text that a spreadsheet would take for a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r")) else cell

@@ -89,6 +89,7 @@ from .transactions.phase_records import (
 )
 from .transactions.removal import Removal
 from .transactions.round_record import ModelRecord, Provenance, inputs_digest
+from .transactions.scoring import ScoreRefusal, ScoreReply, ScoreRequest, SiloScore
 from .transactions.task import Task
 from .transactions.witnessing import VectorPlace, WitnessCall, WitnessOutcome, WitnessReport
 
@@ -159,8 +160,12 @@ __all__ = [
     "RuleReason",
     "SampleCount",
     "Scalar",
+    "ScoreRefusal",
+    "ScoreReply",
+    "ScoreRequest",
     "SecureAggregation",
     "Shares",
+    "SiloScore",
     "StartFrom",
     "Strict",
     "Structure",

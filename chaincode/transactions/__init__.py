@@ -17,6 +17,7 @@ from . import (
     mask_key,
     phases,
     removal,
+    scoring,
     task,
     witnessing,
 )
@@ -35,5 +36,7 @@ RECORD_TYPES: tuple[RecordType[Any], ...] = (
     decline.DeclineType(),
     witnessing.WitnessCallType(),
     witnessing.WitnessReportType(),
+    scoring.ScoreRequestType(),
+    scoring.ScoreReplyType(),
     finish.FinishType(),
 )

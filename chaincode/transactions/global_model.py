@@ -23,6 +23,7 @@ from ..refusal import Refusal
 from ..state import Parts, TaskState
 from .base import RecordType, Transaction
 from .round_record import ModelRecord, inputs_digest, require_named_by_digest, store_in_round
+from .scoring import SiloScore
 
 
 class GlobalModel(ModelRecord):
@@ -48,6 +49,8 @@ class GlobalModel(ModelRecord):
     median_test_accuracy: Accuracy | None = optional()
     #: Under secure aggregation, the digest of the records that ended the last round's groups.
     results_sha256: Digest | None = optional()
+    #: This model's score at the silos, if they were asked for one.
+    silo_score: SiloScore | None = optional()
 
     @property
     def usable(self) -> list[str]:

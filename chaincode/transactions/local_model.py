@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from ..fields import Accuracy, Number, optional
+from ..fields import Accuracy, Number, SampleCount, optional
 from ..refusal import Refusal
 from ..state import Parts, TaskState
 from .base import RecordType, Transaction
@@ -26,6 +26,8 @@ class LocalModel(ModelRecord):
     base_score: Number | None = optional()
     test_score: Number | None = optional()
     provenance: Provenance | None = optional()
+    #: How many held-out rows it offers for scoring the model that this round gives.
+    held_out: SampleCount = optional(0)
 
 
 class LocalModelType(RecordType[LocalModel]):

@@ -31,6 +31,8 @@ class MaskKey(Record):
     #: The figures that it has. One is summed only if every client of the roster has it.
     figures: Annotated[list[Figure], Field(max_length=3)]
     provenance: Provenance | None = optional()
+    #: How many held-out rows it offers for scoring the model that this round gives.
+    held_out: SampleCount = optional(0)
 
 
 class MaskKeyType(RecordType[MaskKey]):

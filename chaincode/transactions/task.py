@@ -36,7 +36,7 @@ from ..task_parts import (
 from .base import Record, RecordType, Transaction
 
 # The fields that are copied to the small key `rules`, so that other transactions need not read the whole task.
-_RULE_FIELDS = {"max_samples", "min_clients", "rounds", "stop_at_accuracy", "secure", "witnesses"}
+_RULE_FIELDS = {"max_samples", "min_clients", "rounds", "stop_at_accuracy", "secure", "witnesses", "score_every"}
 
 
 class Task(Record):
@@ -72,6 +72,8 @@ class Task(Record):
     #: For each rule that runs models on data of the server's own, by its label, the digest of those samples.
     server_data_sha256: Annotated[dict[Text, Digest], Field(max_length=64)] = optional({})
     secure: SecureAggregation | None = optional()
+    #: If set, the server has no data. The silos score the last round's model, and that of one in so many rounds.
+    score_every: Annotated[int, Field(ge=1, le=MAX_ROUNDS)] | None = optional()
     #: Whether its clients commit to what they train from, so that they can be replayed.
     commitments: bool = optional(False)
     #: How many other clients the server must call as witnesses when a client's file does not arrive.

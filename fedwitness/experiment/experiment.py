@@ -53,6 +53,8 @@ class Experiment:
     """
 
     will_fork = True
+    #: Without data of its own, a server has only a stand-in for it, and the silos score the model.
+    has_data = True
 
     def __init__(
         self, scenario: Scenario, emit: Emit, begun: RunFolder | None = None, load: DataLoader = load_with_digest
@@ -138,6 +140,7 @@ class Experiment:
             start_from=self.learner.start_from,
             server_data_sha256={label: _digest(samples) for label, samples in self.rule_samples.items()},
             secure=secure,
+            score_every=None if self.has_data else server.evaluate_every,
             commitments=True,
             witnesses=server.witnesses,
         )

@@ -87,7 +87,7 @@ def report(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run or of a sweep.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html in that folder.")] = None,
     export: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also write the plots as SVG and PNG, and the tables as CSV.")
+        Path | None, typer.Option(metavar="DIR", help="Also write the plots as SVG, PNG and PDF, and tables as CSV.")
     ] = None,
     checkpoint: Checkpoint = None,
     rules: Rules = None,

@@ -59,6 +59,7 @@ from .task_parts import (
     Structure,
     Tensor,
 )
+from .transactions.address_change import AddressChange
 from .transactions.admission import Admission
 from .transactions.base import Record
 from .transactions.commitment import Commitment
@@ -66,6 +67,7 @@ from .transactions.decline import Decline
 from .transactions.finish import Finish, has_reached
 from .transactions.global_model import GlobalModel, results_digest
 from .transactions.join import Join, PrivateAddress
+from .transactions.key_change import NO_KEY, Consent, KeyChange, consent_bytes
 from .transactions.local_model import LocalModel
 from .transactions.mask_key import Figure, MaskKey, read_point
 from .transactions.membership_change import MembershipChange
@@ -104,15 +106,18 @@ __all__ = [
     "MAX_SUMMED",
     "MAX_WITNESSES",
     "NAME_PATTERN",
+    "NO_KEY",
     "RULES_VERSION",
     "RULE_REASONS",
     "UNREAD",
     "Accuracy",
+    "AddressChange",
     "Admission",
     "ClientCount",
     "CohortRule",
     "Commitment",
     "Confirm",
+    "Consent",
     "Decline",
     "DeclineReason",
     "Digest",
@@ -127,6 +132,7 @@ __all__ = [
     "FrozenFile",
     "GlobalModel",
     "Join",
+    "KeyChange",
     "LocalModel",
     "MaskKey",
     "Masked",
@@ -185,6 +191,7 @@ __all__ = [
     "WitnessCall",
     "WitnessOutcome",
     "WitnessReport",
+    "consent_bytes",
     "digest_of",
     "has_reached",
     "in_node_order",

@@ -7,12 +7,14 @@ so that a channel with an older chaincode is noticed before a run starts.
 from typing import Any
 
 from . import (
+    address_change,
     admission,
     commitment,
     decline,
     finish,
     global_model,
     join,
+    key_change,
     local_model,
     mask_key,
     phases,
@@ -27,7 +29,9 @@ RECORD_TYPES: tuple[RecordType[Any], ...] = (
     task.TaskType(),
     admission.AdmissionType(),
     removal.RemovalType(),
+    key_change.KeyChangeType(),
     join.JoinType(),
+    address_change.AddressChangeType(),
     commitment.CommitmentType(),
     global_model.GlobalModelType(),
     local_model.LocalModelType(),

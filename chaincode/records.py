@@ -46,6 +46,8 @@ from .fields import (
 from .task_parts import (
     CohortRule,
     Encoding,
+    Follows,
+    FreshStart,
     FrozenFile,
     Member,
     ModelSpec,
@@ -93,6 +95,7 @@ from .transactions.removal import Removal
 from .transactions.round_record import ModelRecord, Provenance, inputs_digest
 from .transactions.scoring import ScoreRefusal, ScoreReply, ScoreRequest, SiloScore
 from .transactions.task import Task
+from .transactions.withdrawal import Withdrawal
 from .transactions.witnessing import VectorPlace, WitnessCall, WitnessOutcome, WitnessReport
 
 __all__ = [
@@ -129,6 +132,8 @@ __all__ = [
     "FileFault",
     "FileRef",
     "Finish",
+    "Follows",
+    "FreshStart",
     "FrozenFile",
     "GlobalModel",
     "Join",
@@ -188,6 +193,7 @@ __all__ = [
     "Whole",
     "Withdraw",
     "WithdrawReason",
+    "Withdrawal",
     "WitnessCall",
     "WitnessOutcome",
     "WitnessReport",

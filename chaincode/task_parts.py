@@ -182,3 +182,20 @@ class Parent(Strict):
     sha256: Digest
     reason: Text
     without: Nodes | None = optional()
+
+
+class FreshStart(FileRef):
+    """A first model that was built anew, with the seed from which each silo can build it too."""
+
+    seed: Digest
+
+
+class Follows(Strict):
+    """Names the consortium's task before this one, and every silo that has withdrawn so far, in node order.
+
+    After a withdrawal, a task starts either from a `parent` or from `fresh`.
+    """
+
+    task_id: Name
+    withdrawn: Nodes
+    fresh: FreshStart | None = optional()

@@ -21,6 +21,7 @@ from . import (
     removal,
     scoring,
     task,
+    withdrawal,
     witnessing,
 )
 from .base import RecordType
@@ -30,6 +31,7 @@ RECORD_TYPES: tuple[RecordType[Any], ...] = (
     admission.AdmissionType(),
     removal.RemovalType(),
     key_change.KeyChangeType(),
+    withdrawal.WithdrawalType(),
     join.JoinType(),
     address_change.AddressChangeType(),
     commitment.CommitmentType(),

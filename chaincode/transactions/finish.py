@@ -1,4 +1,4 @@
-"""`taskFinish`: the owner ends a task, once one of its stop rules is met."""
+"""`taskFinish`: the owner ends a task, once one of its stop rules is met or a silo has withdrawn."""
 
 from typing import Literal
 
@@ -13,14 +13,14 @@ class Finish(Record):
 
     round_id: RoundId
     sha256: Digest
-    reason: Literal["rounds", "accuracy", "score"]
+    reason: Literal["rounds", "accuracy", "score", "withdrawal"]
     accuracy: Accuracy | None
     #: The objective's own metric, in a task with `stop_at`.
     score: Number | None = optional()
 
 
 class FinishType(RecordType[Finish]):
-    """Reads `finish` and the last `round`. Writes `finish`."""
+    """Reads `finish`, the last `round` and the first `withdrawal`. Writes `finish`."""
 
     method = "taskFinish"
     schema = Finish
@@ -36,6 +36,7 @@ class FinishType(RecordType[Finish]):
             "rounds": record.round_id > rules["rounds"],
             "accuracy": has_reached(record.accuracy, rules["stop_at_accuracy"]),
             "score": has_reached(record.score, rules.get("stop_at"), rules.get("higher_is_better", True)),
+            "withdrawal": record.reason == "withdrawal" and task.get("withdrawal", 1),
         }
         if not stop_rule_is_met[record.reason]:
             raise Refusal("stop-rule", f"the task's stop rule on {record.reason} is not met")

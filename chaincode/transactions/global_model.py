@@ -147,6 +147,8 @@ def _require_last_round(task: TaskState, record: GlobalModel) -> dict[str, Any]:
         parent = task.rules["parent"]
         if record.base_sha256 != parent or parent not in (None, record.sha256):
             raise Refusal("wrong-base", "the first global model is its parent's, or else has no base")
+        if task.rules.get("fresh") not in (None, record.sha256):
+            raise Refusal("wrong-base", "the first global model is not the fresh one that the task declares")
         return {"cohort": [], "membership": 0}
     stored = task.get("record", record.round_id - 1, record.node_id)
     if stored is None:

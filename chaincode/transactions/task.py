@@ -17,13 +17,16 @@ from ..fields import (
     SampleCount,
     Targets,
     Text,
+    in_node_order,
     optional,
 )
 from ..identity import Identity
 from ..refusal import Refusal
 from ..state import TaskState
+from ..task_ids import nth_task, number_of, series_of
 from ..task_parts import (
     CohortRule,
+    Follows,
     Member,
     ModelSpec,
     ObjectiveRule,
@@ -34,6 +37,7 @@ from ..task_parts import (
     StartFrom,
 )
 from .base import Record, RecordType, Transaction
+from .withdrawal import withdrawals_in
 
 # The fields that are copied to the small key `rules`, so that other transactions need not read the whole task.
 _RULE_FIELDS = {"max_samples", "min_clients", "rounds", "stop_at_accuracy", "secure", "witnesses", "score_every"}
@@ -78,6 +82,7 @@ class Task(Record):
     commitments: bool = optional(False)
     #: How many other clients the server must call as witnesses when a client's file does not arrive.
     witnesses: Annotated[int, Field(ge=0, le=MAX_WITNESSES)] = optional(0)
+    follows: Follows | None = optional()
 
     @property
     def targets(self) -> Targets:
@@ -104,7 +109,10 @@ class Task(Record):
 
 
 class TaskType(RecordType[Task]):
-    """Reads `rules`, and of a parent task `round` and, for a repair, `task` and `member`. Writes the task's keys."""
+    """Reads `rules`, and of a parent task `round` and, for a repair, `task` and `member`. Writes the task's keys.
+
+    Of a task that it follows, it reads `task`, `finish` and `withdrawal`, and writes `next`.
+    """
 
     method = "taskCreate"
     schema = Task
@@ -131,11 +139,15 @@ class TaskType(RecordType[Task]):
                 raise Refusal("wrong-base", "the parent names no global model on this ledger")
         if record.repairs:
             _require_repairable(task.of(record.repairs.task_id), record.repairs.round_id, record)
+        if follows := record.follows:
+            _require_next_in_series(task, record, follows)
+            task.of(follows.task_id).put("next", value=record.task_id)
         task.put("task", value=transaction.envelope)
         task.put(
             "rules",
             value=record.model_dump(include=_RULE_FIELDS)
             | {"owner": record.node_id, "tx_id": transaction.tx_id, "parent": parent and parent.sha256}
+            | ({"withdrawn": follows.withdrawn, "fresh": follows.fresh and follows.fresh.sha256} if follows else {})
             | ({"repaired_round": record.repairs.round_id} if record.repairs else {})
             | (
                 {}
@@ -145,6 +157,26 @@ class TaskType(RecordType[Task]):
         )
         for member in members:
             task.put("member", member.node_id, value={"public_key": member.public_key})
+
+
+def _require_next_in_series(task: TaskState, record: Task, follows: Follows) -> None:
+    last, series = task.of(follows.task_id), series_of(follows.task_id)
+    if record.task_id != nth_task(series, number_of(follows.task_id) + 1) or last.get("finish") is None:
+        raise Refusal("wrong-base", f"{record.task_id} does not come after a finished task {follows.task_id}")
+    if last.get("task")["fields"]["public_key"] != record.public_key:
+        raise Refusal("not-the-owner", f"only the owner of {follows.task_id} may go on from it")
+    withdrawn = [*last.rules.get("withdrawn", ()), *(signed["fields"]["member_id"] for signed in withdrawals_in(last))]
+    if follows.withdrawn != in_node_order(withdrawn):
+        raise Refusal("stale-membership", "the task does not list the silos that have withdrawn")
+    if back := {member.node_id for member in record.members} & {*withdrawn}:
+        raise Refusal("not-a-member", f"{min(back)} has withdrawn")
+    if bool(follows.fresh) != bool(withdrawn and not record.parent):
+        raise Refusal("wrong-base", "after a withdrawal, and only then, a task with no parent declares a fresh start")
+    if parent := record.parent:
+        # The model's scaling and frozen tensors have then come the same way as its weights.
+        spec = Task.model_validate(task.of(parent.task_id).get("task")["fields"]).model
+        if record.repairs or series_of(parent.task_id) != series or spec != record.model:
+            raise Refusal("wrong-base", "the parent must be a task of this consortium, with the same model")
 
 
 def _require_repairable(parent: TaskState, round_id: int, record: Task) -> None:

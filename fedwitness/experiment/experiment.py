@@ -40,7 +40,7 @@ from .campaigns import campaign_of
 from .data import blamed_on, load_with_digest, share_data
 from .learner import TORCH_ENGINE, Learner, is_fork_safe
 from .reading import declared_reading
-from .start_from import read_source
+from .start_from import Source, read_source
 from .training import check_noisy_steps, declared_objective, objective_of
 
 DataLoader = Callable[[Data, Emit, records.Targets], tuple[DataSet, str]]
@@ -69,7 +69,7 @@ class Experiment:
                 import_module(TORCH_ENGINE)
             self._seed("data")
             self.data, self.data_sha256 = loading.result() if loading else load(scenario.data, emit, targets)
-        if source := read_source(scenario, begun):
+        if source := self._read_source(begun):
             self.data = source.aligned(self.data)
         self._seed("rules")
         rules = build_rules(scenario)
@@ -150,6 +150,9 @@ class Experiment:
 
     def campaigns_with(self, hooks: tuple[str, ...]) -> list[Campaign]:
         return [campaign for campaign in self.campaigns if overridden(campaign.attack, hooks)]
+
+    def _read_source(self, begun: RunFolder | None) -> Source | None:
+        return read_source(self.scenario, begun)
 
     def _share_out(self, root_size: int) -> tuple[dict[str, Share], Samples | None]:
         """Return each client's share, and what the server trains on, whose first `root_size` samples are distinct."""

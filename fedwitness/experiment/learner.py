@@ -65,7 +65,8 @@ class Learner:
     """A scenario's model. Creating one checks the model against the data, and raises `BadSetting` if it does not fit.
 
     `client_sizes` are the numbers of the clients' training samples. Without them, the model must take a batch of one.
-    `source` gives the first weights, and `data` must then be `source.aligned`.
+    `source` gives the first weights, and `data` must then be `source.aligned`. Otherwise they follow from `seed`, which
+    by default follows from the scenario's.
     """
 
     def __init__(
@@ -76,7 +77,9 @@ class Learner:
         will_fork: bool,
         client_sizes: Collection[int] | None = None,
         source: Source | None = None,
+        seed: str | None = None,
     ) -> None:
+        self.seed = seed or derive(scenario.seed, 0, SERVER, "model").hex()
         self._scenario = scenario
         self._data = data
         self._source = source
@@ -155,12 +158,11 @@ class Learner:
 
     @cached_property
     def _started(self) -> tuple[Engine, list[records.Tensor]]:
-        seed = int.from_bytes(derive(self._scenario.seed, 0, SERVER, "model"))
         return start_engine(
             self._build,
             self._data,
             self._scenario.device,
-            seed,
+            int(self.seed, 16),
             self._scenario.clients.batch_size,
             **engine_options(self._scenario),
         )

@@ -1,7 +1,7 @@
 """Deletes the models of old rounds, where a task keeps only its last ones."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from fedwitness.chaincode.records import weights_file
@@ -13,9 +13,11 @@ class Retention:
     """Deletes old files from the stores of one process: only those that it has marked. Its marks outlast a crash.
 
     A mark is an empty file `used/ROUND.SHA256` beside `models/`. A model may be used again, and the last use counts.
+    Files with the digests `lasting` are never marked.
     """
 
-    def __init__(self, rounds: int, model_folders: Iterable[Path]) -> None:
+    def __init__(self, rounds: int, model_folders: Iterable[Path], lasting: Collection[str] = ()) -> None:
+        self._lasting = lasting
         self._rounds = rounds
         self._round_id = 0
         self._lock = threading.Lock()
@@ -26,6 +28,8 @@ class Retention:
                 self._note(mark)
 
     def mark(self, folder: Path, sha256: str) -> None:
+        if sha256 in self._lasting:
+            return
         with self._lock:
             folder.with_name(MARKS).mkdir(parents=True, exist_ok=True)
             (mark := folder.with_name(MARKS) / f"{self._round_id:08d}.{sha256}").touch()

@@ -57,7 +57,9 @@ def models_folder(nodes: Path, node_id: str) -> Path:
 
 def retention_of(task: Task, nodes: Path, node_ids: Iterable[str]) -> Retention | None:
     folders = (models_folder(nodes, node_id) for node_id in node_ids)
-    return None if task.keep_models == "all" else Retention(task.keep_models, folders)
+    # An earlier task keeps the parent as its own, and silos that join late check a fresh start.
+    start = task.follows and (task.parent or task.follows.fresh)
+    return None if task.keep_models == "all" else Retention(task.keep_models, folders, [start.sha256] if start else [])
 
 
 def remove_scratch_files(nodes: Path, node_id: str = "*") -> None:

@@ -1,6 +1,6 @@
 """Sums a few whole numbers over several silos, so that only the totals can be read.
 
-Each pair of silos shares a mask, which one adds and the other subtracts. Nothing is escrowed, so every silo must answer.
+Each pair of silos shares a mask, which one adds and the other subtracts. With no escrow, every silo must answer.
 A `purpose` must serve for one vector and one set of silos only: two uses would give away their difference.
 """
 

@@ -134,6 +134,17 @@ class Collector:
         wait: Wait,
     ) -> records.Exclusion | None:
         """Fetch and check a client's files. Returns the reason to exclude it, if there is one."""
+        with wait.shown_as("upload", awaited := {record.node_id}):
+            if (fault := self._fetch(record, files, wait)) not in ("unreachable", "fetch-timeout"):
+                awaited.clear()
+        return fault
+
+    def _fetch(
+        self,
+        record: records.LocalModel | records.Masked,
+        files: Iterable[tuple[records.FileRef, list[records.Tensor]]],
+        wait: Wait,
+    ) -> records.Exclusion | None:
         store, has_time = self._node.store, partial(wait.has_time, record.node_id)
         try:
             for file, tensors in files:

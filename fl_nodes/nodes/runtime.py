@@ -1,8 +1,8 @@
 """All that differs between a simulated node and a deployed one. These defaults do nothing, and never retry."""
 
 import math
-from collections.abc import Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 from fedwitness.chaincode import records
 
@@ -46,6 +46,10 @@ class ServerRuntime(Runtime):
 
     def is_worth_awaiting(self, client: str) -> bool:
         return True
+
+    def awaiting(self, step: str, missing: Callable[[], Iterable[str]], round_id: int) -> AbstractContextManager[None]:
+        """Wrap a wait for clients' `step`. `missing` returns those that still owe it, and any thread may call it."""
+        return nullcontext()
 
     def clients_last_busy(self) -> float:
         """When a client was last known to be at work, by the round's clock. `round_timeout` counts from then."""

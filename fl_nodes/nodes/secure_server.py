@@ -33,6 +33,8 @@ _DETAILS = {
     "too-few-to-sum": "too few clients were left for a sum",
     "not-unmasked": "the sum could not be opened",
 }
+# What the clients owe after each request.
+_OWED = {"roster": "masked update", "sum": "confirmation", "unmask": "unmasking", "recover": "recovery shares"}
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,8 @@ class SecureCollector:
             return [s for s in due if s.record.request_tx_id == asked[s.record.node_id].request.tx_id], block
 
         known = [step.replies[client] for client, step in asked.items() if client in step.replies]
-        for reply in itertools.chain(known, wait.for_answers(awaited, poll)):
+        owed = " or ".join(sorted({_OWED[steps[-1].request.record.phase] for steps in running}))
+        for reply in itertools.chain(known, wait.for_answers(awaited, poll, owed)):
             round.add(reply)
             if isinstance(left := reply.record, records.Withdraw):
                 self.node.emit(RefusalNoticed(node_id=left.node_id, round_id=round.number, reason=left.reason))

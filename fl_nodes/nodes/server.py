@@ -274,17 +274,26 @@ class Server:
 
     def _await_joins(self) -> None:
         """Wait until all have joined, or one has not for a round's time."""
-        gateway, runtime = self.node.gateway, self.node.runtime
-        for client in (member.node_id for member in self.task.members):
-            deadline, told = gateway.clock() + self._round_timeout, gateway.clock()
-            while runtime.is_worth_awaiting(client):
-                if self.view.has_joined(gateway, client, min(deadline - gateway.clock(), runtime.recheck_seconds)):
-                    break
-                if gateway.clock() >= min(deadline, told + POLL_SECONDS):
-                    self.node.emit(events.AwaitingClients(round_id=1, clients=[client]))
-                    told = gateway.clock()
-                if gateway.clock() >= deadline:
+        for member in self.task.members:
+            awaited = {member.node_id}
+            with self.node.runtime.awaiting("join", awaited.copy, 0):
+                if not self._await_join(member.node_id):
                     return
+                awaited.clear()
+
+    def _await_join(self, client: str) -> bool:
+        """Wait for the client to join, or to be no longer worth awaiting. Returns False if the time ran out."""
+        gateway, runtime = self.node.gateway, self.node.runtime
+        deadline, told = gateway.clock() + self._round_timeout, gateway.clock()
+        while runtime.is_worth_awaiting(client):
+            if self.view.has_joined(gateway, client, min(deadline - gateway.clock(), runtime.recheck_seconds)):
+                break
+            if gateway.clock() >= min(deadline, told + POLL_SECONDS):
+                self.node.emit(events.AwaitingClients(round_id=1, clients=[client]))
+                told = gateway.clock()
+            if gateway.clock() >= deadline:
+                return False
+        return True
 
     def _repair(self, recovery: Recovery) -> OpenRound:
         *earlier, again = recovery.inherited

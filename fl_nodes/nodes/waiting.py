@@ -1,6 +1,7 @@
 """The server's wait for the clients' answers, in a round or in one step of it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fedwitness.chaincode.records import in_node_order
@@ -28,8 +29,16 @@ class Wait:
     def has_time(self, client: str) -> bool:
         return self._time_left() > 0 and self._node.runtime.is_worth_awaiting(client)
 
-    def for_answers(self, awaited: set[str], poll: Poll) -> Iterator[Signed[Any]]:
+    def shown_as(self, step: str, awaited: set[str]) -> AbstractContextManager[None]:
+        """Tell the runtime meanwhile that `awaited` owe this step. Those left in it at the end have timed out."""
+        return self._node.runtime.awaiting(step, awaited.copy, self._round_id) if self._timeout > 0 else nullcontext()
+
+    def for_answers(self, awaited: set[str], poll: Poll, step: str = "update") -> Iterator[Signed[Any]]:
         """Yield each client's first answer as it comes, and take the client from `awaited`, until the time is up."""
+        with self.shown_as(step, awaited):
+            yield from self._answers(awaited, poll)
+
+    def _answers(self, awaited: set[str], poll: Poll) -> Iterator[Signed[Any]]:
         node, runtime = self._node, self._node.runtime
         while awaited:
             if not (left := self._time_left()):

@@ -126,10 +126,12 @@ class _ConsortiumLedger:
             receipt = self._ledger.submit(envelope, private)
         except Refusal as refusal:
             self._status.log(f"refused {what}: {refusal}")
+            self._status.metrics.count_transaction(envelope["method"], None)
             raise
+        self._status.metrics.count_transaction(envelope["method"], receipt.block)
         if record.task_id not in self._created:
             self._created.add(record.task_id)
-            self._status.round_id = 0
+            self._status.set_task(record.task_id)
         self._status.round_id = max(self._status.round_id, round_id)
         self._status.log(f"block {receipt.block}: {what}")
         return receipt

@@ -3,7 +3,8 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from fedwitness.fl_nodes.nodes.task_view import TaskView
 from fedwitness.ledger_gateway.client import GatewayClient
 from fedwitness.network.consortium import SERVER
 
+from ..runs.results import first_few
 from .calls import DONE, HERE, LEAVING, REMOVED, TOO_LATE, WANTED
 from .floor import advice_for_server, mismatch
 from .owner import Owner
@@ -119,6 +121,11 @@ class DeployedServer(Deployed, ServerRuntime):
     def is_worth_awaiting(self, client: str) -> bool:
         return not self._registry.is_gone(client)
 
+    def awaiting(self, step: str, missing: Callable[[], Iterable[str]], round_id: int) -> AbstractContextManager[None]:
+        return self._status.awaiting(
+            step, lambda: filter(self.is_worth_awaiting, missing()), round_id, clock=self._gateway.clock
+        )
+
     def before_closing(self, view: TaskView) -> None:
         """Write the changes of members, and wait until the next round can have enough clients.
 
@@ -140,12 +147,15 @@ class DeployedServer(Deployed, ServerRuntime):
             if (
                 usable := len(roster.clients.keys() - stranded - self._registry.away)
             ) >= task.min_clients or status.round_id >= task.rounds:
+                status.set_trouble("members", None)
                 status.set_state("training")
                 return
             count = (
                 usable if task.secure and task.secure.groups > 1 else len(roster.clients.keys() - self._registry.away)
             )
             status.set_state("awaiting clients", f"It has {count} of {task.min_clients}. Admit another to go on.")
+            if away := records.in_node_order(roster.clients.keys() & self._registry.away):
+                status.set_trouble("members", f"the rounds are stalled by {first_few(away)} (cannot take part)")
             time.sleep(LOOK_SECONDS)
 
     def _change(self, view: TaskView, method: str, client: str, **fields: Any) -> None:

@@ -115,15 +115,19 @@ def members(config: ServerFile, as_json: Json = False) -> None:
 
 
 @silo.command()
-def health(role: Role, config: Config) -> None:
+def health(
+    role: Role,
+    config: Config,
+    live: Annotated[bool, typer.Option("--live", help="Exit 0 if it answers, even with trouble.")] = False,
+) -> None:
     """Ask a role on this host how it is. Exits 0 if it is well."""
     from ..deployment.config import CONFIGS, blaming
-    from ..deployment.status import ask_health
+    from ..deployment.health import ask_health
 
     with blaming(config):
         answer = ask_health(CONFIGS[role].read(config))
     print_json(answer)
-    raise typer.Exit(bool(answer["trouble"]))
+    raise typer.Exit(bool(answer["trouble"]) and not live)
 
 
 def _owner(file: Path) -> "Owner":

@@ -6,12 +6,13 @@ import pytest
 
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.deployment.gateway import _ConsortiumLedger
+from fedwitness.deployment.status import Status
 from tests.support.history import History
 
 
 def test_only_the_owner_opens_an_id_and_only_in_its_series(ledger, consortium, tmp_path):
     admission = SimpleNamespace(task_id="task", server_key=consortium.server.identity.public_key)
-    guarded = _ConsortiumLedger(ledger, admission, SimpleNamespace(round_id=0, log=lambda line: None))
+    guarded = _ConsortiumLedger(ledger, admission, Status(SimpleNamespace(role="gateway", name="gateway")))
     for task_id in "task", "task.2", "task.2.survey-1":
         history = History(guarded, consortium, tmp_path, task_id)
         thief = {"node_id": "client-0", "public_key": consortium.clients["client-0"].identity.public_key, "members": []}

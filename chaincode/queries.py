@@ -11,6 +11,7 @@ from . import records
 from .envelope import Envelope, Identity
 from .refusal import Refusal, parse
 from .state import Parts, State, TaskState, membership_keys
+from .transactions.withdrawal import withdrawals_in
 
 PAGE_SIZE = 1000
 # A confirmation grows with the floor, so that a thousand of them may not fit in one reply.
@@ -85,6 +86,10 @@ def _task_get(task: TaskState, query: TaskQuery, caller: str) -> dict[str, Any]:
     }
 
 
+def _end_get(task: TaskState, query: TaskQuery, caller: str) -> dict[str, Any]:
+    return {"withdrawals": withdrawals_in(task), "finish": task.get("finish")}
+
+
 def _node_get(task: TaskState, query: NodeQuery, caller: str) -> dict[str, Any]:
     moves = task.moves_of(query.node_id)
     return {"join": task.get("join", query.node_id)} | ({"moves": moves} if moves else {})
@@ -131,6 +136,7 @@ def _data_get(task: TaskState, query: DataQuery, caller: str) -> dict[str, Any]:
 
 QUERIES: dict[str, tuple[type[TaskQuery], Callable[[TaskState, Any, str], dict[str, Any]]]] = {
     "taskGet": (TaskQuery, _task_get),
+    "endGet": (TaskQuery, _end_get),
     "nodeGet": (NodeQuery, _node_get),
     "metadataGet": (MetadataQuery, _metadata_get),
     "dataGet": (DataQuery, _data_get),

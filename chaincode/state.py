@@ -65,6 +65,9 @@ class TaskState:
     scoring/R/request     the server's signed request for a score
     score/R/NODE          a silo's signed reply to it
     finish                the signed finish
+    withdrawal/N          a signed withdrawal
+    withdrawn/NODE        set once it has withdrawn
+    next                  the id of the task that follows
     tx/ID                 a transaction that was applied
     organisation/NODE     on Fabric, the MSP that it last gave its address through
     address/NODE          private data: the address that it joined with

@@ -112,6 +112,23 @@ class TaskView:
         join = found.record
         return join if is_own and isinstance(join, records.Join) and join.task_tx_id == self.task_tx_id else None
 
+    def withdrawn(self, gateway: GatewayClient) -> list[str]:
+        """Return the silos that have withdrawn in this task."""
+        names = []
+        for found in map(self._open, gateway.call("endGet", task_id=self.task_id)["withdrawals"]):
+            if not (isinstance(own := found.record, records.Withdrawal) and own.member_id == own.node_id):
+                own = self._from_owner(found, records.Withdrawal)
+            else:
+                self._pinned(found)
+            names.append(own.member_id)
+        return names
+
+    def await_finish(self, gateway: GatewayClient) -> records.Finish:
+        """Wait for the record that ends the task."""
+        while not (envelope := gateway.call("endGet", task_id=self.task_id, wait=POLL_SECONDS)["finish"]):
+            pass
+        return self._from_owner(self._open(envelope), records.Finish)
+
     def last_global_record(self, gateway: GatewayClient) -> records.GlobalModel | None:
         """Return the newest global record, found by doubling and halving."""
         last, step, is_growing = None, 1, True

@@ -64,6 +64,8 @@ class TaskCreated(Event):
     rounds: int
     #: The task's terms of secure aggregation, if it has any.
     secure: Mapping[str, Any] | None = None
+    #: Whether the silos score its models, since the server has no data.
+    is_scored_at_silos: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +181,33 @@ class WitnessReported(NodeEvent):
     kind = "witnessReport"
     holder: str
     outcome: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowsOffered(Event):
+    """A silo will score the task's models on this many held-out rows, or on none for this reason."""
+
+    kind = "held-out"
+    node_id: str
+    rows: int
+    why_none: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreGiven(NodeEvent):
+    """A silo is about to sign its score of the model that the round gave, or else its refusal."""
+
+    kind = "scoreReply"
+    why_refused: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreMissing(Event):
+    """The silos give no score of the model that the round gave."""
+
+    kind = "no-score"
+    round_id: int
+    why: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -344,7 +373,7 @@ class RoundSkipped(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class RoundScored(Event):
-    """A round is closed, and the server has scored the model that it gave.
+    """A round is closed, and the model that it gave has been scored.
 
     Round 0 is the model that a run with `start_from` starts with. It has no clients, and may be emitted again.
     """
@@ -370,6 +399,9 @@ class RoundScored(Event):
     #: None if the round was not timed from its start.
     seconds: float | None = None
     seconds_evaluation: float = 0
+    #: If the score comes from the silos: how many gave it, and on how many held-out rows.
+    silos: int | None = None
+    rows: int | None = None
 
     def score(self, metric: str) -> float | None:
         """Return the value of one of the objective's metrics, or None if the round has none."""

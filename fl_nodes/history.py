@@ -45,6 +45,9 @@ class Round:
     #: By the client whose file was lost: the server's call for witnesses, and their reports by witness.
     calls: dict[str, Signed[records.WitnessCall]] = field(default_factory=dict)
     reports: dict[str, dict[str, Signed[records.WitnessReport]]] = field(default_factory=dict)
+    #: The server's request that the silos score the model which this round gave, and their replies by silo.
+    score_request: Signed[records.ScoreRequest] | None = None
+    scores: dict[str, Signed[records.ScoreReply]] = field(default_factory=dict)
 
     def add(self, signed: Signed[Any]) -> None:
         """Take in any record of the round but a global one. A reply must come after its request."""
@@ -59,6 +62,10 @@ class Round:
             self.calls[record.holder] = signed
         elif isinstance(record, records.WitnessReport):
             self.reports.setdefault(record.holder, {})[record.node_id] = signed
+        elif isinstance(record, records.ScoreRequest):
+            self.score_request = signed
+        elif isinstance(record, records.ScoreReply):
+            self.scores[record.node_id] = signed
         elif isinstance(record, records.Request):
             if record.step == len(steps := self.steps.setdefault(record.group, [])) + 1:
                 steps.append(PhaseStep(signed))

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from fedwitness.chaincode.records import (
     MAX_NUMBER,
@@ -14,6 +14,7 @@ from fedwitness.chaincode.records import (
     ModelRecord,
     Task,
     Tensor,
+    has_reached,
 )
 
 from .algorithms.secure.encoding import Layout
@@ -65,6 +66,13 @@ def files_of(record: ModelRecord, task: Task) -> Iterator[tuple[FileRef, list[Te
 def publishable(figure: float | None) -> float | None:
     """Return the figure, or None if it has diverged and so has no place in a record."""
     return figure if figure is not None and abs(figure) <= MAX_NUMBER else None
+
+
+def met_stop_rule(task: Task, accuracy: float | None, own_metric: float | None) -> Literal["accuracy", "score"] | None:
+    """Return the stop rule that a model with these figures meets, if any."""
+    if has_reached(accuracy, task.stop_at_accuracy):
+        return "accuracy"
+    return "score" if has_reached(own_metric, task.stop_at, task.higher_is_better) else None
 
 
 def summarise(included: Sequence[LocalModel]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class MetricsTable:
 
     def __init__(self, path: Path, metric: str, rates_of: Callable[[int], Figures]) -> None:
         self._path = path
-        self._metric = metric
+        self.metric = metric
         self._rates_of = rates_of
         self._rows: dict[int, Row] = {}
         self._added: list[str] = []
@@ -49,8 +49,8 @@ class MetricsTable:
     @property
     def last_score(self) -> float | None:
         """The objective's own metric in the last row."""
-        is_built_in = self._metric in ("accuracy", "loss")
-        return self.last_row.get(self._metric if is_built_in else self._score_column(self._metric))
+        is_built_in = self.metric in ("accuracy", "loss")
+        return self.last_row.get(self.metric if is_built_in else self._score_column(self.metric))
 
     def inherit(self, rows: Metrics) -> None:
         """Start with these rows of another run's file."""
@@ -62,7 +62,7 @@ class MetricsTable:
     def add(self, built_in: Row, own: Figures, scores: Figures) -> None:
         """Add a round's row. `own` are the figures of plug-ins, and `scores` those of the objective."""
         number, before = built_in["round"], self.columns
-        own = {f"own_{name}" if name in built_in or name == self._metric else name: own[name] for name in own}
+        own = {f"own_{name}" if name in built_in or name == self.metric else name: own[name] for name in own}
         rates = self._rates_of(number)
         for name in *own, *rates, *built_in:
             self._add_column(name)

@@ -19,9 +19,11 @@ from fedwitness.fl_nodes.algorithms.base import Algorithm
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.defenses.base import Defense, has_step
 from fedwitness.fl_nodes.defenses.budget import PrivacyBudget
+from fedwitness.fl_nodes.events import RowsOffered
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.nodes.client import Client
 from fedwitness.fl_nodes.nodes.evaluation import ServerEvaluator
+from fedwitness.fl_nodes.nodes.held_out_scorer import offered_rows
 from fedwitness.fl_nodes.nodes.node import Node
 from fedwitness.fl_nodes.nodes.runtime import ClientRuntime, ServerRuntime
 from fedwitness.fl_nodes.nodes.server import Server
@@ -37,7 +39,7 @@ from fedwitness.fl_nodes.strategy import Strategy
 from ..scenarios.schema import Scenario, cores
 from .commitments import Committer
 from .experiment import Experiment
-from .training import hyperparameters_of
+from .training import hyperparameters_of, objective_of
 
 # More would only wait for each other's turn in Python.
 _MOST_SCORING_THREADS = 4
@@ -133,7 +135,11 @@ def build_client(
         attacks = NodeAttacks(node_id, campaigns, setup.model, node.emit)
         trainer = AttackedTrainer(*training, attacks=attacks)
         return AttackedClient(node, setup.view, trainer, *rest, attacks=attacks, collusion=setup.collusion)
-    return Client(node, setup.view, Trainer(*training), *rest)
+    honest, rows = Trainer(*training), 0
+    if task.score_every:
+        rows, why_none = offered_rows(honest, objective_of(setup.scenario), setup.model.data)
+        node.emit(RowsOffered(node_id=node_id, rows=rows, why_none=why_none))
+    return Client(node, setup.view, honest, *rest, held_out=rows)
 
 
 def _objection(setup: ClientSetup, node_id: str, record: records.GlobalModel) -> records.DeclineReason | None:

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from fedwitness.chaincode.records import Record, TransferFault
 from fedwitness.fl_nodes import events
 from fedwitness.fl_nodes.events import Event
+from fedwitness.fl_nodes.silo_scores import figure_name
 
 from ..errors import DamagedLedger, InputError
 from ..runs import events as run_events
@@ -59,6 +60,8 @@ class Recorder:
         self._rerouted: Counter[int] | None = Counter() if any(d.name == "reroute" for d in scenario.defenses) else None
         self._lost_transfers: set[tuple[int, str, str]] = set()
         self._skipped: dict[int, str] = {}
+        self._is_scored_at_silos = False
+        self._unscored: dict[int, str] = {}
         self._costs: dict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(COSTS, 0))
         self._masked_uploads: dict[int, dict[str, events.CostMeasured]] = defaultdict(dict)
         self._costs_before_resume: dict[int, Counter[str]] = defaultdict(Counter)
@@ -120,8 +123,10 @@ class Recorder:
                 self._lost_transfers.add((event.round_id, event.node_id, event.reason))
             case events.SumOpened() | events.UpdateClipped() | events.ClientDeclined() | events.RefusalNoticed():
                 self._secure.add(event)
-            case events.TaskCreated() if event.secure:
-                self._secure.terms = dict(event.secure)
+            case events.TaskCreated():
+                self._record_task(event)
+            case events.ScoreMissing():
+                self._unscored[event.round_id] = event.why
             case events.DataRead():
                 self._facts["data_notes"] = event.notes
             case events.Resumed():
@@ -163,6 +168,8 @@ class Recorder:
             "metric": self.metric,
             "score": _finite(table.last_score),
             "higher_is_better": self._higher_is_better,
+            "scored_by": "silos" if self._is_scored_at_silos else "server",
+            **{name: table.last_row.get(name) for name in ("scored_silos", "scored_rows") if self._is_scored_at_silos},
             "positive_class": self._positive_class,
             "metrics": {name: _finite(value) for name, value in table.last_measured.items()} | self._detection.rates(),
             "costs": {name: _total([row[name] for row in rows]) for name in COSTS} | self._unknown_costs,
@@ -177,6 +184,13 @@ class Recorder:
         }
         write_json(self._folder.summary, summary)
         return summary
+
+    def _record_task(self, event: events.TaskCreated) -> None:
+        if event.secure:
+            self._secure.terms = dict(event.secure)
+        if event.is_scored_at_silos and not self._is_scored_at_silos:
+            self._is_scored_at_silos = True
+            self.metric = self._table.metric = figure_name(self.metric)
 
     def _stored_records(self) -> list[Record] | None:
         try:
@@ -204,7 +218,7 @@ class Recorder:
             self._truth.forget_from(round_id)
             self._lost_transfers = {lost for lost in self._lost_transfers if lost[0] < round_id}
         self._detection.forget_from(round_id)
-        for by_round in self._costs, self._skipped, self._rerouted or {}:
+        for by_round in self._costs, self._skipped, self._unscored, self._rerouted or {}:
             by_round.pop(round_id, None)
 
     def _record_round(self, event: events.RoundScored) -> None:
@@ -228,6 +242,8 @@ class Recorder:
             "excluded": len(event.excluded),
             "seconds": event.seconds and round(event.seconds, 4),
         }
+        if self._is_scored_at_silos:
+            row |= {"scored_silos": event.silos, "scored_rows": event.rows}
         if self._rerouted is not None:
             row["rerouted"] = self._rerouted[event.round]
         row |= {name: round(value, 4) for name, value in costs.items()} | self._unknown_costs
@@ -267,6 +283,9 @@ class Recorder:
             rounds = first_few([f"{number} ({why})" for number, why in self._skipped.items()])
             groups = " Under secure aggregation, a rule counts each group as one update." if self._secure.terms else ""
             warnings.append(f"Rounds that left the model unchanged: {rounds}.{groups}")
+        if self._unscored:
+            rounds = first_few([f"{number} ({why})" for number, why in self._unscored.items()], 3)
+            warnings.append(f"Rounds whose model the silos did not score: {rounds}.")
         return warnings + self._secure.warnings() + self.more_warnings
 
 

@@ -1,5 +1,6 @@
 """A client: it fetches the round's global model, has its trainer train, and publishes the result."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -35,6 +36,7 @@ from ..model_file import view_weights
 from ..round_rules import files_of, is_too_large
 from ..weights import UnusableModel, Weights
 from .defense_routes import DefenseRoutes
+from .held_out_scorer import HeldOutScorer
 from .mask_memory import MaskMemory, RoundIsOver, forget_before, masking_folder
 from .node import Node
 from .runtime import ClientRuntime
@@ -62,7 +64,10 @@ class Client:
         objection: Objection = lambda global_record: None,
         serving: Sequence[Defense] = (),
         state_folder: StateFolder | None = None,
+        *,
+        held_out: int = 0,
     ) -> None:
+        """`held_out` is how many rows it offers, in a task whose models the silos score."""
         self.node = node
         self.view = view
         self.trainer = trainer
@@ -70,6 +75,8 @@ class Client:
         self._routes = DefenseRoutes(node, view, serving)
         self.state = StateStore(state_folder, node.node_id, trainer.parts)
         self._state_folder = state_folder
+        is_asked = view.task.score_every is not None
+        self.scorer = HeldOutScorer(node, view, trainer, held_out, self._masking_folder) if is_asked else None
 
     @property
     def holder(self) -> Holder:
@@ -143,7 +150,7 @@ class Client:
             **draft.figures,
             **store.stage(model).fields,
             "base_sha256": global_record.sha256,
-            **self._provenance(draft),
+            **self._optional_fields(draft),
         } | ({"payload": store.stage(payload).ref.model_dump()} if payload else {})
 
     def offer(self, draft: Draft) -> Masking | None:
@@ -197,12 +204,13 @@ class Client:
             "num_samples": draft.figures["num_samples"],
             "hyperparameters": draft.figures["hyperparameters"],
             "figures": list(participant.contribution.figures),
-            **self._provenance(draft),
+            **self._optional_fields(draft),
         }
 
-    def _provenance(self, draft: Draft) -> dict[str, Any]:
+    def _optional_fields(self, draft: Draft) -> dict[str, Any]:
         provenance = self.trainer.provenance(draft.assignment)
-        return {"provenance": provenance.model_dump()} if provenance else {}
+        fields = {"provenance": provenance and provenance.model_dump(), "held_out": self.scorer and self.scorer.rows}
+        return {name: value for name, value in fields.items() if value}
 
     def publish(self, fields: dict[str, Any], round_id: int) -> None:
         """Sign and submit the record. If the contract refuses it, decline, so that the server need not wait."""
@@ -238,8 +246,9 @@ class Client:
             self.decline(record.round_id, "too-large", f"the global model has {record.size} bytes")
             return None
         try:
-            contents = []
-            for file, tensors in files_of(record, task):
+            scored = self.scorer.take_model(record.sha256) if self.scorer else None
+            contents = [scored] if scored else []
+            for file, tensors in itertools.islice(files_of(record, task), len(contents), None):
                 node.fetch(self.view, record, file, (copy := MemoryFile(file)).receive, is_open)
                 contents.append(view_weights(copy.content, tensors))
         except UnusableModel as error:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 
-from fedwitness.chaincode.records import GlobalModel
+from fedwitness.chaincode.records import GlobalModel, SiloScore
 
 from ..data.samples import DataSet, Samples
 from ..defenses.base import RuleFailed
@@ -24,6 +24,12 @@ class Measurement:
     score: Score
     columns: dict[str, float | None]
     seconds: float
+
+    @classmethod
+    def at_silos(cls, score: SiloScore | None, seconds: float = 0) -> "Measurement":
+        """Take the silos' figures as the score."""
+        figures = dict(score.figures) if score else {}
+        return cls(Score(figures.pop("accuracy", None), figures.pop("loss", None), figures), {}, seconds)
 
 
 @dataclass(frozen=True)

@@ -121,6 +121,15 @@ def kept_secrets(folder: Path, commitment: str | None) -> dict[int, str]:
     return dict(sorted(found.items()))
 
 
+def mask_secret(folder: Path, round_id: int) -> str | None:
+    """Return a client's mask secret of its latest round, unless that is another, or the secret is lost."""
+    try:
+        line = _parsed(_first_line(folder / f"{round_id:08d}"))
+    except FileNotFoundError:
+        return None
+    return line.mask_secret if line else None
+
+
 def _append(path: Path, *lines: Strict) -> None:
     with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.writelines(line.model_dump_json().encode() + b"\n" for line in lines)

@@ -23,8 +23,12 @@ class RoundReporter:
         self._thread = ThreadPoolExecutor(1)
         self._reported: Future[None] | None = None
 
-    def measure(self, weights: Weights, round_id: int) -> Future[Measurement]:
-        """Start to score the model that a round gave."""
+    def measure(
+        self, weights: Weights, round_id: int, silo_score: records.SiloScore | None = None, seconds: float = 0
+    ) -> Future[Measurement]:
+        """Start to score the model that a round gave. A server with no data has only what the silos gave."""
+        if self._task.score_every:
+            return self._thread.submit(Measurement.at_silos, silo_score, seconds)
         handed_over = [weights]  # So that the evaluator can free them.
 
         def job() -> Measurement:
@@ -47,6 +51,7 @@ class RoundReporter:
 
 
 def _scored(record: records.GlobalModel, measured: Measurement, seconds: float | None) -> RoundScored:
+    at_silos = record.silo_score if record.silo_score and record.silo_score.figures else None
     return RoundScored(
         round=record.round_id - 1,
         sha256=record.sha256,
@@ -62,4 +67,6 @@ def _scored(record: records.GlobalModel, measured: Measurement, seconds: float |
         is_final=not record.cohort,
         seconds=seconds,
         seconds_evaluation=measured.seconds,
+        silos=at_silos.silos if at_silos else None,
+        rows=at_silos.rows if at_silos else None,
     )

@@ -12,7 +12,7 @@ from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
 
-from .. import events, history
+from .. import events, history, silo_scores
 from ..algorithms.secure.server import Coordinator
 from ..algorithms.secure.sums import mean_figures
 from ..defenses.pipeline import Outcome, RoundInputs
@@ -21,7 +21,7 @@ from ..exchange.store import StoredModel
 from ..exchange.transfers import Transfers
 from ..learning.engine import Hyperparameters
 from ..model_file import ModelFile
-from ..round_rules import median_accuracy, publishable, summarise
+from ..round_rules import median_accuracy, met_stop_rule, publishable, summarise
 from ..strategy import Strategy
 from ..weights import UnusableModel, Weights
 from .collection import Collector, RoundResults
@@ -31,6 +31,7 @@ from .node import Node
 from .recovery import Recovery
 from .reporter import RoundReporter
 from .runtime import ServerRuntime
+from .score_collection import ScoreCollector
 from .secure_server import SecureCollector
 from .state import StateFolder, StateStore
 from .steps import Step
@@ -44,7 +45,7 @@ class TrainingFailed(Exception):
 
 @dataclass(frozen=True)
 class OpenRound:
-    """A round that is on the ledger. A repair has the `results` of its first one in hand."""
+    """A round that is on the ledger. A repair, or a server that restarts, may have its `results` in hand."""
 
     record: records.GlobalModel
     block: int
@@ -96,10 +97,12 @@ class Server:
         # Its store also holds the clients' files, and those it serves to nobody.
         self._public = {task.model.frozen.sha256} if task.model.frozen else set()
         terms = task.secure.model_dump() if task.secure else None
-        node.emit(events.TaskCreated(node_id=node.node_id, clients=len(task.members), rounds=task.rounds, secure=terms))
+        about: dict[str, Any] = {"clients": len(task.members), "rounds": task.rounds, "secure": terms}
+        node.emit(events.TaskCreated(node_id=node.node_id, is_scored_at_silos=bool(task.score_every), **about))
         node.gateway.submit("taskCreate", task)
         self.view = TaskView(node.gateway, task.task_id, task.public_key)
         self.view.join(node.gateway, 0, node.address)
+        self._scores = ScoreCollector(node, self.view, round_timeout)
 
     def file_for(self, sha256: str, caller: Identity) -> Path | None:
         """Return where the file is, if the caller has the right to it."""
@@ -127,7 +130,7 @@ class Server:
                 seconds, started = time.monotonic() - started, time.monotonic()
                 reporter.report(current.record, measured.result, seconds)
             reporter.wait()
-            measured = measured or reporter.measure(self._load(current.record), current.record.round_id - 1)
+            measured = measured or self._measure(current.record)
             return self._finish(current.record, measured.result())
 
     def _advance(self, current: OpenRound, results: RoundResults) -> tuple[OpenRound, Future[Measurement]]:
@@ -136,8 +139,15 @@ class Server:
             model = self.close_round(current, results)
             self._state.keep(round_id)
         invitation = Invitation() if round_id == self.task.rounds else self._invite(model)
-        measured = self._reporter.measure(model.weights, round_id)
+        started, score = time.monotonic(), None
+        if self.task.score_every:
+            self._public.add(model.stored.sha256)
+            score = model.account["silo_score"] = self._scores.collect(current.record, results, model.stored.ref)
+        measured = self._reporter.measure(model.weights, round_id, score, time.monotonic() - started)
         return self._publish(model, Invitation() if self._stop_reason(measured.result) else invitation), measured
+
+    def _measure(self, record: records.GlobalModel) -> Future[Measurement]:
+        return self._reporter.measure(self._load(record), record.round_id - 1, record.silo_score)
 
     def call_witnesses(self, current: OpenRound, results: RoundResults) -> None:
         """Have witnesses try each file that was lost, after all of the round's own transfers."""
@@ -309,11 +319,11 @@ class Server:
         node.open_round(now)
         first_unscored = 1 if self.task.start_from and now == 1 else max(node.runtime.scored + 2, view.first_round, 2)
         for unscored in (view.global_record(node.gateway, n) for n in range(first_unscored, now + 1)):
-            measured = self._reporter.measure(self._load(unscored), unscored.round_id - 1)
-            self._reporter.report(unscored, measured.result, None)
+            self._reporter.report(unscored, self._measure(unscored).result, None)
             self._reporter.wait()
         if record.cohort:
             current = self._invite_again(record, view.members(record.membership), recovery.to_open_round(record))
+            current = replace(current, results=self._scores.settled_results(record))
         else:
             current = OpenRound(record, 0, ())
         self._make_public(record)
@@ -339,16 +349,12 @@ class Server:
     def _stop_reason(self, measured: Callable[[], Measurement]) -> Literal["accuracy", "score"] | None:
         """Return the stop rule that the model meets, if any. Only a task that has one waits for the score."""
         task = self.task
-        if task.stop_at_accuracy is not None and records.has_reached(measured().score.accuracy, task.stop_at_accuracy):
-            return "accuracy"
-        if task.stop_at is not None and records.has_reached(
-            self._own_metric(measured()), task.stop_at, task.higher_is_better
-        ):
-            return "score"
-        return None
+        if task.stop_at_accuracy is None and task.stop_at is None:
+            return None
+        return met_stop_rule(task, measured().score.accuracy, self._own_metric(measured()))
 
     def _own_metric(self, measured: Measurement) -> float | None:
-        return publishable(measured.score.of(self.task.metric))
+        return publishable(measured.score.of(silo_scores.score_name(self.task)))
 
     def _finish(self, final: records.GlobalModel, measured: Measurement) -> records.Finish:
         node, task, reason = self.node, self.task, self._stop_reason(lambda: measured)

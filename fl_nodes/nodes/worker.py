@@ -9,7 +9,7 @@ from functools import partial
 from queue import Queue
 from typing import Any
 
-from fedwitness.chaincode.records import GlobalModel, WitnessCall
+from fedwitness.chaincode.records import GlobalModel, ScoreRequest, WitnessCall
 from fedwitness.ledger_gateway.client import GatewayClient
 
 from ..events import AdmissionNoticed, ExclusionNoticed
@@ -52,7 +52,7 @@ class _Worker:
         self._gateway = gateway
         self._clients = clients
         self._transfers = transfers
-        self._open_round = 0
+        self._open_round = self._newest_round = 0
         self._follower: RoundFollower | None = None
         # Work, a failure on another thread, or the final model.
         self._inbox: Queue[Callable[[], None] | BaseException | GlobalModel] = Queue(_READY_AHEAD)
@@ -111,23 +111,37 @@ class _Worker:
     def _watch_rounds(self, first_round: int, block: int) -> None:
         # One long poll wakes the whole process, so idle clients cost nothing.
         view, newest = next(iter(self._clients.values())).view, 0
-        holders_heard_of: set[str] = set()
+        # A call for witnesses goes by its holder, and the request for scores by the server.
+        heard_of: set[str] = set()
         while True:
             signed, calls, block = view.await_server_records(self._gateway, block)
             # A dishonest gateway could show a round or a call again, or a round past the last.
             if signed and signed.record.round_id > newest:
-                newest, holders_heard_of = signed.record.round_id, set()
+                newest = self._newest_round = signed.record.round_id
+                heard_of.clear()
                 if newest >= first_round:
                     self._open(signed)
                     if not signed.record.cohort:
                         self._inbox.put(signed.record)
                         return
             for call in calls:
-                if call.record.round_id == newest and call.record.holder not in holders_heard_of:
-                    holders_heard_of.add(call.record.holder)
-                    self._witness(call)
+                subject = call.record.holder if isinstance(call.record, WitnessCall) else call.record.node_id
+                if call.record.round_id == newest and subject not in heard_of:
+                    heard_of.add(subject)
+                    (self._witness if isinstance(call.record, WitnessCall) else self._score)(call)
 
-    def _witness(self, signed: Signed[WitnessCall]) -> None:
+    def _score(self, signed: Signed[Any]) -> None:
+        request: ScoreRequest = signed.record
+
+        def prepare(client: Client) -> None:
+            scorer = client.scorer
+            if scorer and (job := scorer.prepare(signed, lambda: request.round_id == self._newest_round)):
+                self._inbox.put(lambda: self._send(partial(scorer.send, job())))
+
+        for client in filter(None, map(self._clients.get, request.silos)):
+            self._in_background(partial(prepare, client))
+
+    def _witness(self, signed: Signed[Any]) -> None:
         for witness in filter(None, map(self._clients.get, signed.record.witnesses)):
             self._send(partial(report, witness.node, signed, witness.examine))
 

@@ -36,7 +36,7 @@ class FinishCheck(Check):
                 f"No round of {task.task_id} included a client, so the final model is the one that it started from."
             )
             yield location_of(signed).note("nothing-trained", None, message)
-        if isinstance(record, records.Finish) and record.reason == "score":
+        if isinstance(record, records.Finish) and record.reason == "score" and not task.score_every:
             message = (
                 f"{task.node_id} stopped after round {record.round_id - 1} of {task.rounds}. It claims that "
                 f"{task.metric} reached {record.score:.4g}, where the task asks for {task.stop_at:.4g}."

@@ -25,7 +25,7 @@ MAX_BATCH = 16
 LARGE_BYTES = 64 * 1024
 
 # For each query that can wait, the part of its answer that it waits for.
-_AWAITED = {"taskGet": "task", "nodeGet": "join", "metadataGet": "records"}
+_AWAITED = {"taskGet": "task", "endGet": "finish", "nodeGet": "join", "metadataGet": "records"}
 
 Result = TypeVar("Result")
 # (the reader's node id, a record of the round that it asked about) -> what the operator shows it, if anything

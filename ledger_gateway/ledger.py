@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 from fedwitness.chaincode.envelope import Envelope, Identity, Transaction
 
+from .checkpoint import Checkpoint
+
 PAGE_BYTES = 2**21
 # Marks a folder as an export of Fabric's blocks. It is named here, where no extra is needed to see it.
 FABRIC_MANIFEST = "fabric.json"
@@ -39,6 +41,15 @@ class VerifiedBlock:
     trust_root: str
     transactions: list[Transaction]
     rejected: list[Rejected] = field(default_factory=list)
+    #: On Fabric, the `head` of a checkpoint that ends here. On a shared channel, that is not the block's hash.
+    head: str | None = None
+    #: Whether others' transactions were taken out of it.
+    is_partial: bool = False
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """The checkpoint that ends on this block."""
+        return Checkpoint.of(self.trust_root, self.number + 1, self.hash, self.head or self.hash)
 
 
 class LedgerUnavailable(Exception):
@@ -96,6 +107,9 @@ class Ledger(Protocol):
 
     def evaluate(self, method: str, params: Any, caller: Identity) -> dict[str, Any]:
         """Answer a query for `caller`. It writes nothing."""
+
+    def block_of(self, tx_id: str) -> int | None:
+        """Return the number of the block that holds this transaction, if one does."""
 
     async def wait_for_block(self, after: int, seconds: float) -> None:
         """Return when there is a block past number `after`, or when the time is up. It may return sooner."""

@@ -15,6 +15,7 @@ from fedwitness.chaincode.records import Strict, Whole
 from fedwitness.chaincode.refusal import Refusal, parse
 
 from . import jsonrpc
+from .block_feed import BlockFeed, BlocksQuery
 from .identity import Signer, TrustRoots
 from .jsonrpc import RpcError
 from .ledger import Ledger, LedgerUnavailable, OrdererRefused, OutcomeUnknown
@@ -47,9 +48,14 @@ _POLL_FIELDS = tuple(_Poll.model_fields)
 
 
 def gateway_server(
-    listener: socket.socket, ledger: Ledger, me: Signer, roots: TrustRoots, show: RecordFilter | None = None
+    listener: socket.socket,
+    ledger: Ledger,
+    me: Signer,
+    roots: TrustRoots,
+    show: RecordFilter | None = None,
+    feed: BlockFeed | None = None,
 ) -> HttpServer:
-    """Build the gateway's HTTP server on `listener`. The caller starts it."""
+    """Build the gateway's HTTP server on `listener`. The caller starts it. With a `feed`, it also hands out blocks."""
     # One large request at a time for each caller, so that more connections do not let it take more memory.
     with_large_request: set[str] = set()
 
@@ -62,7 +68,7 @@ def gateway_server(
         try:
             if is_large:
                 with_large_request.add(caller.public_key)
-            return await _answer(request, _Session(ledger, caller, show))
+            return await _answer(request, _Session(ledger, caller, show, feed))
         finally:
             if is_large:
                 with_large_request.remove(caller.public_key)
@@ -88,20 +94,26 @@ class _Session:
     Waits count from its start, so a batch of polls is no slower than one.
     """
 
-    def __init__(self, ledger: Ledger, caller: Identity, show: RecordFilter | None = None) -> None:
+    def __init__(
+        self, ledger: Ledger, caller: Identity, show: RecordFilter | None = None, feed: BlockFeed | None = None
+    ) -> None:
+        self._feed = feed
         self._ledger = ledger
         self._caller = caller
         self._show = show
         self._started = time.monotonic()
 
     async def dispatch(self, method: str, params: dict[str, Any] | list[Any]) -> dict[str, Any]:
-        if method != "ledgerInfo" and method not in TRANSACTIONS and method not in QUERIES:
+        feed = self._feed if method == "blocksGet" else None
+        if not feed and method != "ledgerInfo" and method not in TRANSACTIONS and method not in QUERIES:
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
         if params and (isinstance(params, list) or method == "ledgerInfo"):
             raise RpcError(jsonrpc.INVALID_PARAMS, "Invalid params: give them by name, and ledgerInfo none")
         try:
             if method == "ledgerInfo":
                 return {"ledger_id": self._ledger.ledger_id, "last_block": self._ledger.last_block}
+            if feed:
+                return await self._blocks(feed, parse(BlocksQuery, dict(params)))
             if method in TRANSACTIONS:
                 return await self._submit(method, parse(_Submission, dict(params)))
             return await self._query(method, dict(params))
@@ -156,6 +168,11 @@ class _Session:
         # Reading blocks checks no rights, so make a query that the contract refuses to a non-member.
         await self._call(self._ledger.evaluate, "nodeGet", {"task_id": query.task_id, "node_id": "none"}, self._caller)
         return {"records": found, "bookmark": None, "through_block": after}
+
+    async def _blocks(self, feed: BlockFeed, query: BlocksQuery) -> dict[str, Any]:
+        if query.first > (seen := self._ledger.last_block):
+            await self._ledger.wait_for_block(seen, self._left(min(query.wait, MAX_WAIT_SECONDS)))
+        return await in_thread(feed.page, query.first, self._caller)
 
     async def _call(self, method: Callable[..., Result], *arguments: Any) -> Result:
         return await in_thread(method, *arguments) if self._ledger.is_remote else method(*arguments)

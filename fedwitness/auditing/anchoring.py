@@ -44,27 +44,46 @@ def read_anchors(sender: str, rpc: Any) -> list[Checkpoint]:
 class CheckpointComparison:
     """Compares the chain with every checkpoint that has its trust root, so a later anchor cannot undo an earlier."""
 
-    codes = ("checkpoint-root", "checkpoint-head", "checkpoint-height", "peer-behind", "no-anchor", "other-anchors")
+    codes = (
+        "checkpoint-root",
+        "checkpoint-head",
+        "checkpoint-height",
+        "peer-behind",
+        "no-anchor",
+        "other-anchors",
+        "weak-checkpoint",
+    )
 
     def __init__(self, name: str, checkpoints: Sequence[Checkpoint], report: AuditReport) -> None:
         self._name = name
         self.checkpoints = checkpoints
         self._report = report
         self._height = 0
+        self._has_begun = self._has_gaps = False
         self._heads: dict[int, set[str]] = defaultdict(set)
 
     def add(self, block: VerifiedBlock) -> None:
         """Compare the next block with the checkpoints that end on it."""
         at = Location(block=block.number)
         self._height = block.number + 1
+        self._has_begun |= bool(block.transactions)
+        self._has_gaps |= self._has_begun and block.is_partial
         if block.number == 0:
             self._choose_checkpoints(block.trust_root, at)
         if self._height not in self._heads:
             return
-        if others := self._heads.pop(self._height) - {block.hash}:
+        heads, head = self._heads.pop(self._height), block.checkpoint.head
+        if others := heads - {block.hash, head}:
             self._heads.clear()
-            message = f"{self._name} has {min(others)} here, and the ledger {block.hash}: it was rewritten."
+            how = "it was rewritten, or a record was left out" if self._has_gaps else "it was rewritten"
+            message = f"{self._name} has {min(others)} here, and the ledger {head}: {how}."
             self._report.add(at.proof("checkpoint-head", None, message))
+        elif self._has_gaps and head not in heads:
+            message = (
+                f"{self._name} vouches only for whole blocks, and transactions were taken out of some. "
+                "It is from a release before 0.5.0, or what was taken out is this task's own."
+            )
+            self._report.add(at.unchecked("weak-checkpoint", None, message))
         else:
             self._report.anchored_through = block.number
 

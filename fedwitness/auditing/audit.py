@@ -4,7 +4,7 @@ import errno
 import mmap
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,22 +12,20 @@ from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 
 from ..errors import InputError
-from ..runs.entries import Entry, replay
+from ..runs.entries import Entry
 from ..runs.evidence_manifest import Manifest
 from ..runs.folder import PathLike, RunFolder
 from ..runs.stored_ledger import verified_blocks
 from ..settings.groups import PlugIn
 from .anchoring import CheckpointComparison, read_anchors, read_checkpoint
 from .checks.base import Check
-from .files import ModelFiles
 from .findings import AuditReport, Location
+from .ledger_audit import LedgerAudit
 from .left_out import merge_left_out
-from .refusals import Refusals
 from .sources import BlockSource, block_source, folder_to_audit
 from .supplied import Supplied
-from .tasks import Tasks
 
-CODES = ("after-damage", "audit-failed", "no-task", "live-channel", "left-out")
+CODES = ("after-damage", "audit-failed", "no-task", "live-channel", "left-out", "shared-channel")
 
 # What the largest block needs, read and parsed.
 _SPARE_BYTES = 256 * 2**20
@@ -70,35 +68,48 @@ def audit(
     Bad input raises `InputError`. Any other failure of the audit itself is entered as unchecked.
     """
     folder, report = folder_to_audit(run, network), AuditReport()
-    further = [inquiry.check] if inquiry else []
     channel = None if network is None else Path(network).expanduser()
-    try:
+    with reporting_failure(report):
         manifest = Manifest.of(folder)
-        supplied, comparisons = Supplied.read(rules, secret), _comparisons(checkpoint, anchor, rpc, report)
+        supplied, comparisons = Supplied.read(rules, secret), read_comparisons(checkpoint, anchor, rpc, report)
         source = block_source(
             folder, channel, task, [kept for comparison in comparisons for kept in comparison.checkpoints]
         )
         if verified is not None:
             source = BlockSource(lambda: iter(verified), source.scope)
-        blocks = compared_blocks(source.read(), comparisons, report, is_live=channel is not None)
-        with closing(ModelFiles(folder, report)) as files:
-            try:
-                tasks = Tasks(files, supplied, report, lambda: replay(source.read(), source.scope), further)
-                _audit_tasks(replay(blocks, source.scope), source.scope, tasks, see, report)
+        further = [inquiry.check] if inquiry else []
+        with closing(LedgerAudit(folder, source, supplied, report, see, further)) as ledger_audit:
+            with reporting_damage(report):
+                for block in compared_blocks(source.read(), comparisons, report, is_live=channel is not None):
+                    ledger_audit.add(block)
+                ledger_audit.end()
                 if inquiry:
                     inquiry.conclude(report)
-            except BrokenChain as damage:
-                _report_damage(damage, report)
-            files.check_the_rest()
-        if manifest:
-            merge_left_out(manifest, report)
+            ledger_audit.files.check_the_rest()
+        merge_left_out(folder, manifest, report)
         if channel:
             _note_channel(source, report)
+    return report
+
+
+@contextmanager
+def reporting_failure(report: AuditReport) -> Iterator[None]:
+    """Enter any failure of the audit itself as unchecked. Bad input still raises."""
+    try:
+        yield
     except (InputError, KeyboardInterrupt):
         raise
     except BaseException as error:  # A user's rule may raise anything, and so may a library that is out of memory.
         _report_failure(error, report)
-    return report
+
+
+@contextmanager
+def reporting_damage(report: AuditReport) -> Iterator[None]:
+    """Enter a broken chain as a proof against whoever kept it."""
+    try:
+        yield
+    except BrokenChain as damage:
+        _report_damage(damage, report)
 
 
 def chain_damage(
@@ -122,9 +133,10 @@ def chain_damage(
     return next((finding.message for finding in (*report.findings, *report.unchecked)), None)
 
 
-def _comparisons(
+def read_comparisons(
     checkpoint: PathLike | None, anchor: str | None, rpc: Any, report: AuditReport
 ) -> list[CheckpointComparison]:
+    """Return a comparison for the checkpoint, and one for the anchors, as far as they are given."""
     comparisons = []
     if checkpoint is not None:
         comparisons.append(CheckpointComparison("The checkpoint", [read_checkpoint(checkpoint)], report))
@@ -163,22 +175,6 @@ def _note_channel(source: BlockSource, report: AuditReport) -> None:
     if source.scope is None and len(report.tasks) > 1:
         message += f" All its tasks were audited: {', '.join(report.tasks)}. Choose one with --task."
     report.add(Location().note("live-channel", None, message))
-
-
-def _audit_tasks(
-    entries: Iterator[Entry], scope: list[str] | None, tasks: Tasks, see: Callable[[Entry], None], report: AuditReport
-) -> None:
-    refusals = Refusals(report)
-    for entry in entries:
-        report.current_task = entry.transaction.record.task_id
-        if refusals.accepts(entry) and tasks.add(entry):
-            see(entry)
-        report.current_task = None
-    refusals.end()
-    tasks.end()
-    if not report.tasks or (scope and scope[-1] not in report.tasks):
-        message = f"The ledger holds no task{f' {scope[-1]}' if scope else ''} to check."
-        report.add(Location().unchecked("no-task", None, message))
 
 
 def compared_blocks(

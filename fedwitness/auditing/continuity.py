@@ -40,7 +40,8 @@ def advance_checkpoint(folder: RunFolder) -> Checkpoint:
     except BrokenChain as damage:
         raise _refusal(folder, f"It is damaged: {damage}.") from None
     if now != kept:
-        if kept and (now.trust_root != kept.trust_root or now.height <= kept.height):
+        # A release before 0.5.0 wrote the same state of a shared channel in format 1.
+        if kept and (now.trust_root != kept.trust_root or (now.height, now.format) <= (kept.height, kept.format)):
             raise _refusal(folder, "It was cut or replaced while it was open.")
         write_json(folder.checkpoint, now.model_dump(), durable=True)
     return now

@@ -1,24 +1,36 @@
-"""Merges into one finding all that stays unchecked because an evidence folder leaves files out."""
+"""Merges into one finding all that stays unchecked because evidence or a silo's folder leaves files out."""
 
 import re
+from collections.abc import Callable
 
 from ..runs.evidence_manifest import Manifest
+from ..runs.folder import RunFolder
 from .findings import AuditReport, Finding, Location
+from .silo_audit import SiloAudit
 
 # The checks that cannot be made without the clients' models.
 _DEPENDENT_CODES = ("aggregate", "exclusion", "payload")
 _DIGEST = re.compile(r"([0-9a-f]{64})\.safetensors")
+_ASK = "For the rest, ask for evidence --with-local-models."
+_ONLY_THE_SERVER = "Without secure aggregation, only the server's folder can show the rest."
 
 
-def merge_left_out(manifest: Manifest, report: AuditReport) -> None:
-    """Replace the findings about files that the manifest leaves out. One that it should hold keeps its own finding.
+def merge_left_out(folder: RunFolder, manifest: Manifest | None, report: AuditReport) -> None:
+    """Replace the findings about files that the folder leaves out. One that it should hold keeps its own finding.
 
     Only unchecked findings are replaced, and by an unchecked one, so a forged manifest cannot change the verdict.
     """
-    left_out = {file.sha256 for file in manifest.left_out}
+    if manifest:
+        left_out = {file.sha256 for file in manifest.left_out}
+        _merge(report, lambda digests: not left_out.isdisjoint(digests), "This evidence leaves out the clients'", _ASK)
+    elif silos := SiloAudit.all_in(folder):
+        wanted = {sha256 for silo in silos.values() for sha256 in silo.missing}
+        _merge(report, wanted.isdisjoint, "A silo does not get the other clients'", _ONLY_THE_SERVER)
 
+
+def _merge(report: AuditReport, is_left_out: Callable[[list[str]], bool], subject: str, advice: str) -> None:
     def names_one(finding: Finding) -> bool:
-        return finding.code == "model-missing" and not left_out.isdisjoint(_DIGEST.findall(finding.message))
+        return finding.code == "model-missing" and is_left_out(_DIGEST.findall(finding.message))
 
     if not (tasks := {finding.task_id for finding in report.unchecked if names_one(finding)}):
         return
@@ -28,7 +40,7 @@ def merge_left_out(manifest: Manifest, report: AuditReport) -> None:
         if not (names_one(finding) or (finding.code in _DEPENDENT_CODES and finding.task_id in tasks))
     ]
     message = (
-        "This evidence leaves out the clients' own models, so no average was recomputed and no update was looked at. "
-        "The records and the files that it holds were checked. For the rest, ask for evidence --with-local-models."
+        f"{subject} own models, so no average was recomputed and no update was looked at. "
+        f"The records and the files that it holds were checked. {advice}"
     )
     report.add(Location().unchecked("left-out", None, message))

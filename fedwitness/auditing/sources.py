@@ -8,20 +8,28 @@ from functools import partial
 from pathlib import Path
 
 from fedwitness.chaincode.records import Task
+from fedwitness.chaincode.task_ids import series_of
 from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
 
 from ..errors import InputError, suggestion
 from ..runs.folder import PathLike, RunFolder
-from ..runs.stored_ledger import channel_blocks, channel_trust_roots, holds_ledger, tasks_in_scope, verified_blocks
+from ..runs.stored_ledger import (
+    Scope,
+    channel_blocks,
+    channel_trust_roots,
+    holds_ledger,
+    tasks_in_scope,
+    verified_blocks,
+)
 
 
 @dataclass(frozen=True)
 class BlockSource:
-    """The blocks to audit. `scope` lists a task after those that it repairs, or is None for all tasks."""
+    """The blocks to audit. `scope` is None for all tasks."""
 
     read: Callable[[], Iterator[VerifiedBlock]]
-    scope: list[str] | None
+    scope: Scope | None
 
 
 def folder_to_audit(run: PathLike | None, network: PathLike | None) -> RunFolder:
@@ -53,7 +61,8 @@ def block_source(
     task = task or _task_of(checkpoints, channel_trust_roots(network, ancestry))
     if task not in ancestry:
         return BlockSource(partial(channel_blocks, network), None)
-    return BlockSource(partial(channel_blocks, network, task), ancestry[task])
+    tasks = [*ancestry[task][:-1], series_of(task)]
+    return BlockSource(partial(channel_blocks, network, tasks), Scope(tasks))
 
 
 def _list_tasks(network: Path, ancestry: dict[str, list[str]]) -> None:

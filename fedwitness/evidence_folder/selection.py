@@ -54,7 +54,7 @@ class NamedFile:
 class Selection:
     """The tasks of a ledger, and the files that its records name, by digest."""
 
-    def __init__(self, accepted: Iterable[Signed[Any]]) -> None:
+    def __init__(self, accepted: Iterable[Signed[Any]] = ()) -> None:
         self.tasks: dict[str, records.Task] = {}
         self.files: dict[str, NamedFile] = {}
         #: The rounds that opened a sum which is not the whole of what their global model averages.
@@ -71,17 +71,26 @@ class Selection:
         self._signers: dict[str, set[str]] = defaultdict(set)
         # Round and base model -> the digest and the included clients of each global model made from them.
         self._closings: dict[tuple[int, str | None], list[tuple[str, set[str]]]] = defaultdict(list)
+        self._just_named: list[NamedFile] = []
         for signed in accepted:
-            self._add(signed.record)
-            if privacy_rules(self.tasks[signed.record.task_id]) and not isinstance(signed.record, records.Phase):
-                self.privacy_records.append(signed.record)
-            if (fold := self._folds.get(signed.record.task_id)) and (closed := fold.add(signed)):
-                self._add_secure_round(closed)
+            self.add(signed)
         for fold in self._folds.values():
             if fold.open_round:
                 self._add_secure_round(fold.open_round)
-        for sha256 in self._global_records.keys() & self._signers.keys():
-            self._mark_single_client(sha256, self._signers[sha256])
+
+    def add(self, signed: Signed[Any]) -> list[NamedFile]:
+        """Take in the next record. Returns the files that it names, or that the round which it closes disputes."""
+        record, self._just_named = signed.record, []
+        self._add(record)
+        task = self.tasks.get(record.task_id)
+        if task and privacy_rules(task) and not isinstance(record, records.Phase):
+            self.privacy_records.append(record)
+        if (fold := self._folds.get(record.task_id)) and (closed := fold.add(signed)):
+            self._add_secure_round(closed)
+        for sha256 in (file.sha256 for file in self._just_named):
+            if sha256 in self._global_records and sha256 in self._signers:
+                self._mark_single_client(sha256, self._signers[sha256])
+        return self._just_named
 
     def _add(self, record: records.Record) -> None:
         if isinstance(record, records.Task):
@@ -147,6 +156,7 @@ class Selection:
         file = self.files.setdefault(sha256, NamedFile(sha256, kind, record.node_id, round_id, [], is_secure))
         file.kind = max(file.kind, kind, key=_LEAST_TO_MOST_REVEALING.index)
         file.holders = list(dict.fromkeys([*file.holders, task.node_id, record.node_id]))
+        self._just_named.append(file)
 
     def _mark_single_client(self, sha256: str, clients: set[str]) -> None:
         file = self.files[sha256]

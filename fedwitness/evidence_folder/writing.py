@@ -21,14 +21,21 @@ from ..runs.entries import replay
 from ..runs.evidence_manifest import ListedFile, Manifest
 from ..runs.folder import PathLike, RunFolder, write_json
 from ..runs.new_folder import new_folder, require_new_folder
-from ..runs.stored_ledger import copy_blocks, current_checkpoint, tasks_in_scope, verified_blocks
+from ..runs.stored_ledger import copy_blocks, current_checkpoint, shows_others, tasks_in_scope, verified_blocks
 from ..version import __version__
 from .declared_privacy import declared_privacy
 from .notices import notices
 from .selection import NamedFile, Selection
 from .sources import require_servers_folder, source_folders
 
-_ON_FABRIC = "The ledger is the whole Fabric channel, with its configuration and every other transaction on it."
+_ON_FABRIC = (
+    "The ledger has the Fabric channel's configuration and every block's header. Other tasks' and chaincodes' "
+    "transactions were taken out."
+)
+_OLD_CHECKPOINT = (
+    "The ledger is the whole Fabric channel from the task's first block to its last, with others' transactions. "
+    "The run's checkpoint is from a release before 0.5.0, and can vouch only for whole blocks."
+)
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,6 @@ def evidence(
                 held.append(_listed(file, path=copy.relative_to(target.path).as_posix(), size=copy.stat().st_size))
             else:
                 missing.append(_listed(file))
-        is_on_fabric = tasks_in_scope(target) is not None
         manifest = Manifest(
             written_by=f"fedwitness {__version__}",
             with_local_models=with_local_models,
@@ -88,7 +94,7 @@ def evidence(
             privacy=declared_privacy(list(selection.tasks.values()), selection.privacy_records),
             notices=[
                 *notices(selection, held, missing, with_local_models=with_local_models, source_has_files=bool(found)),
-                *[_ON_FABRIC] * is_on_fabric,
+                *_channel_notices(target),
             ],
             files=held,
             left_out=left_out,
@@ -127,18 +133,24 @@ def _require_usable_out(out: Path, *sources: RunFolder) -> None:
 
 def _copy_ledger(source: RunFolder, target: RunFolder) -> Selection:
     """Copy the blocks, and verify the copy, so that the selection is of exactly those blocks while the run goes on."""
-    report, comparisons = AuditReport(), []
+    report = AuditReport()
     # The evidence gets a new checkpoint, which would hide a ledger that was cut short of this one.
-    if source.checkpoint.exists():
-        comparisons.append(CheckpointComparison("Its checkpoint.json", [read_checkpoint(source.checkpoint)], report))
+    kept = read_checkpoint(source.checkpoint) if source.checkpoint.exists() else None
+    comparisons = [CheckpointComparison("Its checkpoint.json", [kept], report)] if kept else []
     with _refusing_damage(source):
-        copy_blocks(source, target)
+        copy_blocks(source, target, kept)
         selection = _read_selection(target, *comparisons)
     if report.findings:
         raise _damaged(source, report.findings[0].message)
     if not selection.tasks:
         raise InputError(f"the ledger in {source.path} holds no task yet")
     return selection
+
+
+def _channel_notices(target: RunFolder) -> list[str]:
+    if tasks_in_scope(target) is None:
+        return []
+    return [_OLD_CHECKPOINT if shows_others(target) else _ON_FABRIC]
 
 
 def _read_selection(folder: RunFolder, *comparisons: CheckpointComparison) -> Selection:

@@ -1,34 +1,43 @@
 """Reads a run's ledger, embedded or on Fabric, as a stream of verified blocks."""
 
 import os
-import shutil
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from fedwitness.chaincode.task_ids import series_of
 from fedwitness.ledger_gateway.checkpoint import Checkpoint
 from fedwitness.ledger_gateway.embedded import storage
 from fedwitness.ledger_gateway.embedded.blocks import ChainVerifier
-from fedwitness.ledger_gateway.ledger import FABRIC_MANIFEST, BrokenChain, CannotOpenLedger, VerifiedBlock
+from fedwitness.ledger_gateway.ledger import FABRIC_MANIFEST, CannotOpenLedger, VerifiedBlock
 
 from ..errors import InputError
 from ..extras import needing
 from .folder import RunFolder
 
 
-def tasks_in_scope(folder: RunFolder) -> list[str] | None:
-    """Return the run's tasks on a Fabric channel: any that it repairs, then its own.
+@dataclass(frozen=True)
+class Scope:
+    """A run's tasks on a Fabric channel: those that it names, and all other tasks and surveys of their series."""
 
-    Returns None for an embedded ledger, all of which is the run's.
-    """
+    #: Any tasks that the run repairs, then its own.
+    tasks: Sequence[str]
+
+    def __contains__(self, task_id: object) -> bool:
+        return isinstance(task_id, str) and series_of(task_id) in map(series_of, self.tasks)
+
+
+def tasks_in_scope(folder: RunFolder) -> Scope | None:
+    """Return the run's tasks on a Fabric channel, or None for an embedded ledger, all of which is the run's."""
     with _opening():
         if not _is_fabric(folder):
             return None
         from fedwitness.ledger_gateway.fabric.block_files import Manifest
 
         manifest = Manifest.read(folder.ledger)
-        return [*manifest.follows, manifest.task_id]
+        return Scope([*manifest.follows, manifest.task_id])
 
 
 def block_reader(folder: RunFolder) -> Callable[[], Iterator[VerifiedBlock]]:
@@ -69,13 +78,13 @@ def verified_blocks(folder: RunFolder, network: Path | None = None) -> Generator
         if network is None:
             yield from chain.verified_blocks(block_files.stored_blocks(folder.ledger), manifest)
         else:
-            yield from channel_blocks(network, manifest.task_id, manifest.chaincode)
+            yield from channel_blocks(network, [*manifest.follows, manifest.task_id], manifest.chaincode)
 
 
 def channel_blocks(
-    network: Path, task_id: str = "all", chaincode: str | None = None
+    network: Path, tasks: Sequence[str] = ("all",), chaincode: str | None = None
 ) -> Generator[VerifiedBlock, None, None]:
-    """Yield the verified blocks of a live channel. Only their trust root depends on `task_id`."""
+    """Yield the verified blocks of a live channel. Only their checkpoints depend on `tasks`, as in a `Scope`."""
     with _opening():
         from fedwitness.ledger_gateway.fabric.block_files import Manifest
         from fedwitness.ledger_gateway.fabric.verification import chain
@@ -83,7 +92,9 @@ def channel_blocks(
         from .channels import connections_of, open_peers
 
         with open_peers(connection := connections_of(network)[0]) as peers:
-            manifest = Manifest(chaincode=chaincode or connection.chaincode, task_id=task_id)
+            manifest = Manifest(
+                chaincode=chaincode or connection.chaincode, task_id=tasks[-1], follows=list(tasks[:-1])
+            )
             yield from chain.verified_blocks(peers.blocks_so_far(), manifest)
 
 
@@ -114,20 +125,37 @@ def current_checkpoint(folder: RunFolder) -> Checkpoint:
         return take_checkpoint(folder.ledger)
 
 
-def copy_blocks(source: RunFolder, target: RunFolder) -> None:
-    """Copy the blocks that a ledger has now, unverified, and nothing else in its folder. Its writer may be running."""
+def copy_blocks(source: RunFolder, target: RunFolder, kept: Checkpoint | None = None) -> None:
+    """Copy the blocks that a ledger has now, unverified, and nothing else in its folder. Its writer may be running.
+
+    Of a shared channel, it leaves out all transactions that an audit of the run does not need. If `kept` is a
+    checkpoint of format 1, that needs whole blocks from the run's first record to its own last block.
+    """
     with _opening():
         if not _is_fabric(source):
             storage.copy_ledger(source.ledger, target.ledger)
             return
-        from fedwitness.ledger_gateway.fabric.block_files import Manifest, block_path, height_of
+        from fedwitness.ledger_gateway.fabric import block_files, redaction
 
-        block_path(target.ledger, 0).parent.mkdir(parents=True)
-        Manifest.read(source.ledger).write(target.ledger)
-        for number in range(height_of(source.ledger)):
-            if not (block := block_path(source.ledger, number)).is_file():
-                raise BrokenChain("block-missing", number, f"there is no file {block.name}")
-            shutil.copyfile(block, block_path(target.ledger, number))
+        manifest = block_files.Manifest.read(source.ledger)
+        subject, has_begun, has_gaps = manifest.subject, False, False
+        for number, block in enumerate(block_files.stored_blocks(source.ledger)):
+            has_begun = has_begun or subject.has_record_in(block)
+            stays_whole = has_begun and kept and kept.format == 1 and number < kept.height
+            shown = block if stays_whole else redaction.redacted(block, number, subject)
+            block_files.write_block(target.ledger, number, shown, manifest)
+            has_gaps |= shown is not block
+        if has_gaps:
+            manifest.model_copy(update={"format": block_files.PARTIAL_FORMAT}).write(target.ledger)
+
+
+def shows_others(folder: RunFolder) -> bool:
+    """Return whether an export of a channel holds a transaction that the audit of its tasks does not need."""
+    with _opening():
+        from fedwitness.ledger_gateway.fabric import block_files, redaction
+
+        subject, blocks = block_files.Manifest.read(folder.ledger).subject, block_files.stored_blocks(folder.ledger)
+        return not all(redaction.is_partial(block) or all(subject.needed(block)) for block in blocks)
 
 
 def _is_fabric(folder: RunFolder) -> bool:

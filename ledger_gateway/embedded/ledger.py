@@ -92,6 +92,10 @@ class EmbeddedLedger:
         with self._while_open():
             return queries.evaluate(Draft(self._state, self._private), method, params, caller)
 
+    def block_of(self, tx_id: str) -> int | None:
+        with self._while_open():
+            return int(block) if (block := self._block_of_tx.get(tx_id)) else None
+
     async def wait_for_block(self, after: int, seconds: float) -> None:
         await self._waiters.wait(after, seconds)
 

@@ -39,9 +39,9 @@ class BlockFile:
             db.execute(_SCHEMA)
             db.execute("INSERT INTO blocks VALUES (?, ?, ?, ?)", genesis)
 
-    def append(self, block: Block) -> None:
+    def append(self, *blocks: Block) -> None:
         with self._db:
-            self._db.execute("INSERT INTO blocks VALUES (?, ?, ?, ?)", block)
+            self._db.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?)", blocks)
 
     def bodies_after(self, number: int) -> Iterator[tuple[int, bytes]]:
         return self._db.execute("SELECT number, body FROM blocks WHERE number > ? ORDER BY number", (number,))

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from fabric_protos.common import common_pb2
@@ -11,13 +12,20 @@ from google.protobuf.message import DecodeError
 
 from fedwitness.chaincode.records import Name, Strict, Text, digest_of, optional
 from fedwitness.chaincode.refusal import Refusal, parse
+from fedwitness.chaincode.task_ids import series_of
 
 from ..checkpoint import Checkpoint
-from ..ledger import FABRIC_MANIFEST, BrokenChain, CannotOpenLedger
-from .messages import Message
+from ..ledger import FABRIC_MANIFEST, BrokenChain, CannotOpenLedger, create_atomically
+from .messages import Message, packed
+from .redaction import Subject, SubjectDigest
 
 FORMAT = 1
+#: The same, but its blocks may be partial.
+PARTIAL_FORMAT = 2
 MAX_BLOCK_BYTES = 128 * 2**20
+
+# For the export that was last checkpointed: by its folder and trust root, its height, last hash and digest.
+_digested: dict[tuple[Path, str], tuple[int, bytes, SubjectDigest]] = {}
 
 
 class Manifest(Strict):
@@ -27,6 +35,10 @@ class Manifest(Strict):
     chaincode: Text
     task_id: Name
     follows: list[Name] = optional([])
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(self.chaincode, frozenset(map(series_of, (*self.follows, self.task_id))))
 
     def trust_root(self, first_block: Message) -> str:
         """Hash block 0 together with the manifest. Nobody signs the manifest, so a checkpoint must cover it."""
@@ -43,8 +55,8 @@ class Manifest(Strict):
                 manifest = parse(cls, json.loads(file.read(2**16)))
         except (OSError, ValueError, RecursionError, Refusal) as error:
             raise CannotOpenLedger(f"cannot read {path}: {error}") from None
-        if manifest.format != FORMAT:
-            raise CannotOpenLedger(f"{path} has format {manifest.format}; this release reads format {FORMAT}")
+        if manifest.format not in (FORMAT, PARTIAL_FORMAT):
+            raise CannotOpenLedger(f"{path} has format {manifest.format}; this release reads formats 1 and 2")
         return manifest
 
 
@@ -71,19 +83,40 @@ def header_hash(header: Message) -> bytes:
 def stored_blocks(folder: Path) -> Iterator[Message]:
     """Yield the exported blocks, unverified."""
     for number in range(height_of(folder)):
-        yield _read_block(folder, number)
+        yield read_block(folder, number)
 
 
 def arriving_blocks(folder: Path) -> Iterator[Message]:
     """Yield the blocks of an export that is still growing. Ask for a block only once its file is there."""
-    return (_read_block(folder, number) for number in itertools.count())
+    return (read_block(folder, number) for number in itertools.count())
 
 
 def take_checkpoint(folder: Path) -> Checkpoint:
-    """Return a checkpoint of the exported blocks, without verifying them."""
-    height = height_of(folder)
-    root, head = Manifest.read(folder).trust_root(_read_block(folder, 0)), _read_block(folder, height - 1)
-    return Checkpoint(format=1, trust_root=root, height=height, head=header_hash(head.header).hex())
+    """Return a checkpoint of the exported blocks, without verifying them. Called again, it reads only the new ones."""
+    height, manifest = height_of(folder), Manifest.read(folder)
+    root, subject = manifest.trust_root(read_block(folder, 0)), manifest.subject
+    done, head, digest = _digested.get((folder, root), (0, b"", SubjectDigest()))
+    if not 0 < done <= height or header_hash(read_block(folder, done - 1).header) != head:
+        done, digest = 0, SubjectDigest()
+    for number in range(done, height):
+        with suppress(BrokenChain):  # The audit reports it.
+            digest = digest.after(read_block(folder, number), subject)
+    head = header_hash(read_block(folder, height - 1).header)
+    _digested.clear()
+    _digested[folder, root] = height, head, digest
+    return Checkpoint.of(root, height, head.hex(), digest.head(head))
+
+
+def write_block(folder: Path, number: int, block: Message, manifest: Manifest) -> None:
+    """Add a block to an export, whole or not at all. Block 0 creates the folder."""
+    if number == 0:
+        with create_atomically(folder) as draft:
+            manifest.write(draft)
+            block_path(draft, 0).parent.mkdir()
+            block_path(draft, 0).write_bytes(packed(block))
+    else:
+        (draft := folder / ".block.part").write_bytes(packed(block))
+        draft.replace(block_path(folder, number))
 
 
 def height_of(folder: Path) -> int:
@@ -91,7 +124,8 @@ def height_of(folder: Path) -> int:
     return 1 + max((int(path.stem) for path in folder.glob(f"blocks/{'[0-9]' * 8}.block")), default=0)
 
 
-def _read_block(folder: Path, number: int) -> Message:
+def read_block(folder: Path, number: int) -> Message:
+    """Return one exported block, unverified."""
     path = block_path(folder, number)
     if not path.is_file():
         raise BrokenChain("block-missing", number, f"there is no file {path.name}")

@@ -3,10 +3,10 @@
 import threading
 from pathlib import Path
 
-from ..ledger import LedgerUnavailable, create_atomically
-from .block_files import Manifest, block_path
+from ..ledger import LedgerUnavailable
+from .block_files import Manifest, block_path, write_block
 from .connection import Connection
-from .messages import Message, packed
+from .messages import Message
 from .peers import RETRY_SECONDS, Peers
 
 
@@ -46,17 +46,8 @@ class BlockExport:
 
     def _store(self, block: Message) -> None:
         number = block.header.number
-        if block_path(self._folder, number).exists():
-            pass  # From before a restart.
-        elif number == 0:
-            with create_atomically(self._folder) as folder:
-                self._manifest.write(folder)
-                block_path(folder, 0).parent.mkdir()
-                block_path(folder, 0).write_bytes(packed(block))
-        else:
-            draft = self._folder / ".block.part"
-            draft.write_bytes(packed(block))
-            draft.replace(block_path(self._folder, number))
+        if not block_path(self._folder, number).exists():  # Else it is from before a restart.
+            write_block(self._folder, number, block, self._manifest)
         with self._changed:
             self._last = number
             self._changed.notify_all()

@@ -81,15 +81,18 @@ class FabricLedger:
                 raise OutcomeUnknown(str(error)) from None
             raise
         self._has_read(committed_by)
-        with self._changed:
-            if (block := self._events.get(f"tx/{tx_id}")) is None:
-                raise OutcomeUnknown("a peer reported the commit, but no peer has delivered its block")
-        return Receipt(tx_id, int(block))
+        if (block := self.block_of(tx_id)) is None:
+            raise OutcomeUnknown("a peer reported the commit, but no peer has delivered its block")
+        return Receipt(tx_id, block)
 
     def evaluate(self, method: str, params: Any, caller: Identity) -> dict[str, Any]:
         proposal = self._proposal(method, params, caller.der)
         answer: dict[str, Any] = json.loads(self._peers.attempt(lambda peer: peer.evaluate(proposal), self.last_block))
         return answer
+
+    def block_of(self, tx_id: str) -> int | None:
+        with self._changed:
+            return int(block) if (block := self._events.get(f"tx/{tx_id}")) else None
 
     async def wait_for_block(self, after: int, seconds: float) -> None:
         await self._waiters.wait(after, seconds)

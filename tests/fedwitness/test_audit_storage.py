@@ -85,6 +85,7 @@ def test_the_untouched_history_is_valid_and_the_audit_changes_nothing(folder):
         "anchored_through": None,
         "findings": [],
         "unchecked": [],
+        "cleared": [],
     }
     assert fedwitness.audit(folder, folder / "checkpoint.json").anchored_through == LAST
     assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,6 +1,5 @@
 """Verifies Fabric's blocks, and gives their transactions in the same form as the embedded ledger does."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 
@@ -11,9 +10,10 @@ from fedwitness.chaincode.envelope import Transaction
 from fedwitness.chaincode.refusal import Refusal
 
 from ...ledger import BrokenChain, Rejected, VerifiedBlock
-from ..block_files import Manifest, header_bytes, header_hash
+from ..block_files import PARTIAL_FORMAT, Manifest, header_bytes, header_hash
 from ..calls import ledger_id_of, read_event
 from ..messages import Message, packed
+from ..redaction import SubjectDigest, flags_of, is_partial, require_whole_data
 from .channel_config import ChannelConfig, UnauthorisedChange
 from .transactions import EndorsedTransaction
 from .validity import VALID, Validation, Validator
@@ -21,33 +21,42 @@ from .validity import VALID, Validation, Validator
 
 def verified_blocks(blocks: Iterable[Message], manifest: Manifest) -> Iterator[VerifiedBlock]:
     """Verify and yield each block in order. Raises `BrokenChain` at the first damage."""
-    with closing(Validator(manifest.chaincode)) as validator:
-        chain = _Chain(manifest, validator)
-        for number, block in enumerate(blocks):
-            try:
-                verified = chain.verify(number, block)
-            except DecodeError:
-                raise BrokenChain("block-unreadable", number, "it is not a Fabric block") from None
-            yield verified
+    with closing(ChainVerifier(manifest)) as chain:
+        yield from map(chain.verify, blocks)
 
 
-class _Chain:
+class ChainVerifier:
     """Verifies blocks in order. Block 0 is unsigned: it names the organisations that later ones are checked against."""
 
     _config: ChannelConfig
     _trust_root: str
 
-    def __init__(self, manifest: Manifest, validator: Validator) -> None:
-        self._manifest = manifest
-        self._validator = validator
+    def __init__(self, manifest: Manifest) -> None:
+        self.height = 0
+        self._manifest, self._subject = manifest, manifest.subject
+        self._validator = Validator(self._subject)
+        self._digest = SubjectDigest()
         self._head = b""
 
-    def verify(self, number: int, block: Message) -> VerifiedBlock:
-        envelopes = self._check_links(number, block)
-        metadata = [*block.metadata.metadata, b"", b"", b""]
+    def verify(self, block: Message) -> VerifiedBlock:
+        """Verify the next block and return its transactions. Raises `BrokenChain`."""
+        try:
+            verified = self._verify(self.height, block)
+        except DecodeError:
+            raise BrokenChain("block-unreadable", self.height, "it is not a Fabric block") from None
+        self.height += 1
+        return verified
+
+    def close(self) -> None:
+        self._validator.close()
+
+    def _verify(self, number: int, block: Message) -> VerifiedBlock:
+        partial = bool(number) and self._manifest.format == PARTIAL_FORMAT and is_partial(block)
+        envelopes = self._check_links(number, block, partial)
         if number:
-            self._check_signature(number, block.header, metadata[common_pb2.SIGNATURES])
-        flags = metadata[common_pb2.TRANSACTIONS_FILTER]
+            self._check_signature(number, block.header, next(iter(block.metadata.metadata), b""), partial)
+        self._validator.has_gaps |= partial
+        flags = flags_of(block)
         if len(flags) != len(envelopes):
             raise BrokenChain("validation-flag", number, "it does not have one flag for each transaction")
         if number == 0 or _is_config(envelopes):
@@ -61,29 +70,32 @@ class _Chain:
                 message = f"transaction {position} is flagged {said}, but the rules make it {validation.code}"
                 raise BrokenChain("validation-flag", number, message)
         self._head = header_hash(block.header)
-        return VerifiedBlock(number, self._head.hex(), self._trust_root, *self._records(number, validations))
+        self._digest = self._digest.after(block, self._subject)
+        accepted, rejected = self._records(number, validations)
+        return VerifiedBlock(
+            number, self._head.hex(), self._trust_root, accepted, rejected, self._digest.head(self._head), partial
+        )
 
-    def _check_links(self, number: int, block: Message) -> list[Message]:
+    def _check_links(self, number: int, block: Message, partial: bool) -> list[Message]:
         header, data = block.header, block.data.data
         if header.number != number:
             raise BrokenChain("block-order", number, f"this place holds block {header.number}")
         if header.previous_hash != self._head:
             message = f"it follows {header.previous_hash.hex():.64}, but the block before is {self._head.hex()}"
             raise BrokenChain("block-link", number, message)
-        if (found := hashlib.sha256(b"".join(data)).digest()) != header.data_hash:
-            message = f"its data hashes to {found.hex()}, its header says {header.data_hash.hex():.64}"
-            raise BrokenChain("block-content", number, message)
+        if not partial:
+            require_whole_data(block, number)
         envelopes = [common_pb2.Envelope.FromString(raw) for raw in data]
         # The hash is over the transactions joined, so it does not show where one ends and the next begins.
         is_whole = [
-            e.payload and (e.signature or not number) and packed(e) == raw
+            (partial and not raw) or (e.payload and (e.signature or not number) and packed(e) == raw)
             for e, raw in zip(envelopes, data, strict=True)
         ]
         if not envelopes or not all(is_whole):
             raise BrokenChain("block-content", number, "its data is not a list of whole transactions")
         return envelopes
 
-    def _check_signature(self, number: int, header: Message, metadata: bytes) -> None:
+    def _check_signature(self, number: int, header: Message, metadata: bytes, partial: bool) -> None:
         signed = common_pb2.Metadata.FromString(metadata)
         signatures = [
             (
@@ -96,6 +108,9 @@ class _Chain:
         signers = self._config.membership.signers(signatures)
         if not self._config.policies.named("/Channel/Orderer/BlockValidation", signers):
             raise BrokenChain("block-signature", number, "no orderer of the channel signed its header")
+        # The orderer signs the number of the last configuration too, so none can pass for another's transaction.
+        if partial and common_pb2.OrdererBlockMetadata.FromString(signed.value).last_config.index == number:
+            raise BrokenChain("block-content", number, "it changes the channel, and that change was taken out")
 
     def _configure(self, number: int, block: Message, transaction: EndorsedTransaction) -> None:
         envelope = configtx_pb2.ConfigEnvelope.FromString(transaction.data)

@@ -10,6 +10,7 @@ from fabric_protos.ledger.rwset import rwset_pb2
 from fabric_protos.ledger.rwset.kvrwset import kv_rwset_pb2
 from fabric_protos.peer import (
     chaincode_event_pb2,
+    chaincode_pb2,
     proposal_pb2,
     proposal_response_pb2,
     transaction_pb2,
@@ -49,6 +50,12 @@ class EndorsedTransaction:
     def event(self) -> bytes:
         """The event's payload. The endorsers signed it whole, whereas a submitter can shift the arguments' bytes."""
         return bytes(chaincode_event_pb2.ChaincodeEvent.FromString(self.action.events).payload)
+
+    @property
+    def arguments(self) -> list[bytes]:
+        """The arguments of the call, as its submitter gives them."""
+        proposal = proposal_pb2.ChaincodeProposalPayload.FromString(self._endorsed.chaincode_proposal_payload)
+        return list(chaincode_pb2.ChaincodeInvocationSpec.FromString(proposal.input).chaincode_spec.input.args)
 
     @property
     def endorsements(self) -> list[tuple[bytes, bytes, bytes]]:

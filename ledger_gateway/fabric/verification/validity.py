@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from ...world_state import KeyValues
 from ..messages import Message
+from ..redaction import Subject
 from .channel_config import ChannelConfig
 from .endorsement import LIFECYCLE, Definitions
 from .transactions import EndorsedTransaction, Key, version_of
@@ -28,8 +29,10 @@ class Validation:
 class Validator:
     """Validates transactions that concern one chaincode or its definition. For other chaincodes, the flag stands."""
 
-    def __init__(self, chaincode: str) -> None:
-        self._chaincode = chaincode
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._chaincode = subject, subject.chaincode
+        #: Whether transactions were taken out of the blocks so far. What rests on those cannot be recomputed.
+        self.has_gaps = False
         self._definitions = Definitions()
         self._seen = KeyValues()
 
@@ -41,6 +44,9 @@ class Validator:
         validations = []
         for position, (envelope, flag) in enumerate(zip(envelopes, flags, strict=True)):
             validation = Validation("BAD_PAYLOAD")
+            if not envelope.payload:
+                validations.append(validation)
+                continue
             with suppress(DecodeError):
                 transaction = EndorsedTransaction(envelope.payload)
                 block.ids.add(transaction.header.tx_id)
@@ -81,13 +87,17 @@ class Validator:
             return "BAD_PROPOSAL_TXID"
         if not transaction.is_consistent:
             return "INVALID_ENDORSER_TRANSACTION"
-        if block.is_taken(header.tx_id):
+        if block.is_taken(header.tx_id) or (self.has_gaps and flag == transaction_pb2.DUPLICATE_TXID):
             return "DUPLICATE_TXID"
         if not self._definitions.is_endorsed(transaction, config):
             return "ENDORSEMENT_POLICY_FAILURE"
         block.endorsed_ids.add(header.tx_id)
-        if not all(block.is_current(key, version) for key, version in transaction.reads()):
-            return "MVCC_READ_CONFLICT"
+        for key, version in transaction.reads():
+            if self.has_gaps and key.namespace != LIFECYCLE and not self._subject.owns(key):
+                if flag == transaction_pb2.MVCC_READ_CONFLICT:
+                    return "MVCC_READ_CONFLICT"
+            elif not block.is_current(key, version):
+                return "MVCC_READ_CONFLICT"
         # Only a query reads a range. Sent for ordering anyway, it changes nothing whichever way it went.
         if transaction.reads_a_range and not transaction.writes and flag == transaction_pb2.PHANTOM_READ_CONFLICT:
             return "PHANTOM_READ_CONFLICT"

@@ -3,8 +3,11 @@
 import hashlib
 import random
 import sys
+import threading
 
 import numpy as np
+
+_this_thread = threading.local()
 
 
 def derive(seed: int | str, round_id: int, node_id: str, purpose: str) -> bytes:
@@ -15,9 +18,16 @@ def generator(seed: int | str, round_id: int, node_id: str, purpose: str) -> np.
     return np.random.default_rng(int.from_bytes(derive(seed, round_id, node_id, purpose)))
 
 
+def leave_libraries_alone() -> None:
+    """Make `seed_libraries` do nothing on this thread, which replays built-in rules while another thread trains."""
+    _this_thread.leaves_them = True
+
+
 def seed_libraries(rng: np.random.Generator) -> None:
     """Pin the global generators, which dropout and users' code draw on."""
     seed = int(rng.integers(2**32))
+    if getattr(_this_thread, "leaves_them", False):
+        return
     random.seed(seed)
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):

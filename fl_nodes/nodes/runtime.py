@@ -51,6 +51,10 @@ class ServerRuntime(Runtime):
         """Wrap a wait for clients' `step`. `missing` returns those that still owe it, and any thread may call it."""
         return nullcontext()
 
+    def has_withdrawal(self) -> bool:
+        """Whether a silo has withdrawn. The open round is then the task's last."""
+        return False
+
     def clients_last_busy(self) -> float:
         """When a client was last known to be at work, by the round's clock. `round_timeout` counts from then."""
         return -math.inf

@@ -25,13 +25,18 @@ class ScoreCollector:
     round_timeout: float
 
     def collect(
-        self, opening: records.GlobalModel, results: RoundResults, model: records.FileRef
+        self, opening: records.GlobalModel, results: RoundResults, model: records.FileRef, is_void: bool
     ) -> records.SiloScore | None:
-        """Have the silos score the `model` that was made from `results`, if that is due."""
+        """Have the silos score the `model` that was made from `results`, if that is due.
+
+        The last model of a task that `is_void`, since a silo has withdrawn, needs no score.
+        """
         node, task, round_id = self.node, self.view.task, opening.round_id
         if not (rows := silo_scores.silos_to_ask(task, opening, model.sha256, results.included)):
             self._note_too_few(round_id, results.included)
             return silo_scores.kept_score(opening, model.sha256)
+        if is_void and not self.view.score_request(node.gateway, round_id):
+            return None
         request = records.ScoreRequest(
             task_id=task.task_id,
             node_id=node.node_id,

@@ -95,7 +95,7 @@ class Server:
         self._reporter = RoundReporter(node, task, evaluator)
         self._state = StateStore(state_folder, node.node_id, {} if strategy.is_replayable else strategy.parts)
         # Its store also holds the clients' files, and those it serves to nobody.
-        self._public = {task.model.frozen.sha256} if task.model.frozen else set()
+        self._public = {file.sha256 for file in (task.model.frozen, task.follows and task.follows.fresh) if file}
         terms = task.secure.model_dump() if task.secure else None
         about: dict[str, Any] = {"clients": len(task.members), "rounds": task.rounds, "secure": terms}
         node.emit(events.TaskCreated(node_id=node.node_id, is_scored_at_silos=bool(task.score_every), **about))
@@ -138,11 +138,13 @@ class Server:
         with self._step("aggregating", round_id := current.record.round_id):
             model = self.close_round(current, results)
             self._state.keep(round_id)
-        invitation = Invitation() if round_id == self.task.rounds else self._invite(model)
+        is_void = self.node.runtime.has_withdrawal()
+        invitation = Invitation() if is_void or round_id == self.task.rounds else self._invite(model)
         started, score = time.monotonic(), None
         if self.task.score_every:
             self._public.add(model.stored.sha256)
-            score = model.account["silo_score"] = self._scores.collect(current.record, results, model.stored.ref)
+            score = self._scores.collect(current.record, results, model.stored.ref, is_void)
+            model.account["silo_score"] = score
         measured = self._reporter.measure(model.weights, round_id, score, time.monotonic() - started)
         return self._publish(model, Invitation() if self._stop_reason(measured.result) else invitation), measured
 
@@ -358,14 +360,15 @@ class Server:
 
     def _finish(self, final: records.GlobalModel, measured: Measurement) -> records.Finish:
         node, task, reason = self.node, self.task, self._stop_reason(lambda: measured)
-        if not reason and final.round_id <= task.rounds:
+        is_void = node.runtime.has_withdrawal()
+        if not (reason or is_void) and final.round_id <= task.rounds:
             raise TrainingFailed("the task has no clients left")
         finish = records.Finish(
             task_id=task.task_id,
             node_id=node.node_id,
             round_id=final.round_id,
             sha256=final.sha256,
-            reason=reason or "rounds",
+            reason="withdrawal" if is_void else reason or "rounds",
             accuracy=measured.score.accuracy,
             score=self._own_metric(measured) if task.objective or task.stop_at is not None else None,
         )

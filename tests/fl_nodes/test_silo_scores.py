@@ -179,11 +179,11 @@ def test_a_silo_refuses_a_sum_that_would_not_hide_it(tmp_path, silos, refusal):
     def choosing(server):
         collect = server._scores.collect
 
-        def some(opening, results, model):
+        def some(opening, results, *rest):
             included = [answer for answer in results.included if answer.node_id in silos]
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(silo_scores, "silos_to_ask", lambda *_: {a.node_id: a.held_out for a in included})
-                return collect(opening, results, model)
+                return collect(opening, results, *rest)
 
         object.__setattr__(server._scores, "collect", some)
 

@@ -27,6 +27,7 @@ from .secure_replies import SecureRepliesCheck
 from .secure_steps import SecureStepsCheck
 from .secure_sums import SecureSumsCheck
 from .server_data import ServerDataCheck
+from .silo_scores import SiloScoresCheck
 from .updates import UpdatesCheck
 from .witnesses import WitnessesCheck
 
@@ -38,6 +39,7 @@ CHECKS: tuple[type[Check], ...] = (
     CommitmentsCheck,
     DeclinesCheck,
     FiguresCheck,
+    SiloScoresCheck,
     FirstModelCheck,
     ExclusionsCheck,
     WitnessesCheck,

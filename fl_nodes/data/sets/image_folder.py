@@ -22,7 +22,7 @@ MAX_PIXEL_BYTES = 4 * 2**30
 MAX_SIDE = 1024
 # A scanner that stores 12 bits in 16 would be left with 16 greys.
 _LEAST_GREYS = 64
-_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 # What Windows and macOS leave in a folder, besides names that start with a dot.
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 _TEST_FOLDERS = ("test", "val", "valid", "validation")
@@ -122,19 +122,19 @@ def _list_classes(root: Path) -> tuple[_Listing, list[Path]]:
     """List the classes that have pictures, and all else that the folder holds."""
     listing, others = {}, []
     for entry in _entries(root):
-        files = list(_files_in(entry)) if entry.is_dir() else []
-        if pictures := [file for file in files if file.suffix.lower() in _SUFFIXES]:
+        files = list(files_in(entry)) if entry.is_dir() else []
+        if pictures := [file for file in files if file.suffix.lower() in SUFFIXES]:
             listing[unicodedata.normalize("NFC", entry.name)] = pictures  # macOS stores names decomposed.
-        others += [file for file in files if file.suffix.lower() not in _SUFFIXES] if pictures else [entry]
+        others += [file for file in files if file.suffix.lower() not in SUFFIXES] if pictures else [entry]
     return listing, others
 
 
-def _files_in(folder: Path) -> Iterator[Path]:
+def files_in(folder: Path) -> Iterator[Path]:
     """Yield the files at any depth, in sorted order. A link to a folder is not followed."""
     with os.scandir(folder) as entries:
         visible = sorted((entry for entry in entries if not _is_system_file(entry.name)), key=lambda entry: entry.name)
     for entry in visible:
         if entry.is_dir(follow_symlinks=False):
-            yield from _files_in(folder / entry.name)
+            yield from files_in(folder / entry.name)
         elif entry.is_file():
             yield folder / entry.name

@@ -124,7 +124,7 @@ class YesNoReader(LabelReader):
 
     def read(self, files: Sequence[LabelledFile], categories: Collection[Coded]) -> Labels:
         used: set[str | None] = set()
-        y = np.column_stack([np.concatenate([_yes_or_no(c, part, used) for part in files]) for c in self.columns])
+        y = np.column_stack([np.concatenate([yes_or_no(c, part, used) for part in files]) for c in self.columns])
         constant = [column.name for column, own in zip(self.columns, y.T, strict=True) if own.min() == own.max()]
         if len(constant) == len(self.columns):
             advice = 'If an empty cell means no, set data.relabel to {"": 0}.'
@@ -162,7 +162,7 @@ class TagReader(LabelReader):
         return Labels(y, [meaning.tag(column.name, tag) for tag in tags.values], notes + _unused_notes(tags.unused))
 
 
-def _yes_or_no(column: CategoryColumn, part: LabelledFile, used: set[str | None]) -> NDArray[np.float32]:
+def yes_or_no(column: CategoryColumn, part: LabelledFile, used: set[str | None]) -> NDArray[np.float32]:
     """Read a file's column as 0 and 1, and add the keys of `relabel` that matched to `used`."""
     texts, codes = column.different_cells(part.file)
     values = []

@@ -38,6 +38,11 @@ class Lineage:
             found.update(client for client, first in part.first_rounds.items() if first < until)
         return found
 
+    def origin(self, task_id: str) -> records.Task:
+        """Return the task with no parent that this one's model goes back to."""
+        *_, (first, _) = self._back_from(task_id, 1)
+        return first.task
+
     def rounds_before(self, task_id: str, round_id: int) -> int:
         """Return how many rounds went into that model."""
         return sum(until - 1 for _, until in self._back_from(task_id, round_id))
@@ -52,6 +57,7 @@ class Lineage:
     def _back_from(self, task_id: str, round_id: int) -> Iterator[tuple[Participation, int]]:
         while True:
             yield (part := self.of(task_id)), round_id
-            if not (parent := part.task.parent):
+            # A repair, which only a simulation makes, is no part of a consortium's series.
+            if not (part.task.follows and (parent := part.task.parent)):
                 return
             task_id, round_id = parent.task_id, parent.round_id

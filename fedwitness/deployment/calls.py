@@ -1,4 +1,4 @@
-"""The calls that a client makes to the server outside the ledger, and the server's one-byte answers."""
+"""The calls that a client makes to the server outside the ledger, and the server's short answers."""
 
 from contextlib import suppress
 
@@ -13,6 +13,9 @@ HERE = "/here"
 LEAVING = "/leaving"
 #: The client needs nothing more from the server.
 DONE = "/done"
+#: Asks for the number of the consortium's current task. Releases before 0.5.0 have only one.
+TASK = "/task"
+NUMBER_BYTES = 4
 
 REMOVED, WANTED, TOO_LATE, NOT_SECURE, SUMS_TOO_FEW = b"0", b"1", b"2", b"3", b"4"
 
@@ -39,7 +42,11 @@ class ServerCalls:
     def done(self) -> None:
         self._call(DONE)
 
-    def _call(self, path: str) -> bytes | None:
+    def task_number(self) -> int:
+        """Return the number of the task that the server says it is at, or 0. Only the ledger can confirm that."""
+        return int.from_bytes(self._call(TASK, NUMBER_BYTES) or b"")
+
+    def _call(self, path: str, size: int = 1) -> bytes | None:
         with suppress(UnusableModel):
-            return b"".join(self._exchange.download(self._signer, self._server, path, 1))
+            return b"".join(self._exchange.download(self._signer, self._server, path, size))
         return None

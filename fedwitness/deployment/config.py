@@ -63,7 +63,7 @@ class RoleConfig(Group):
     listen: Address | None = None
     health: Address = "127.0.0.1:0"
     folder: FilePath
-    _relative_to: Path = Path()
+    _file: Path = Path()
 
     @classmethod
     def read(cls, file: PathLike) -> Self:
@@ -79,7 +79,7 @@ class RoleConfig(Group):
         if (config.name.lower() == SERVER) != (cls.role == SERVER) or (cls.role == SERVER and config.name != SERVER):
             raise BadSetting("name", f"the task's server is named {SERVER}, and no other role is")
         places = {key: getattr(config, key) for key in ("folder", "mailbox") if key in cls.model_fields}
-        config._relative_to = path.parent
+        config._file = path
         return config.model_copy(
             update={key: os.path.normpath(path.parent / os.path.expanduser(place)) for key, place in places.items()}
         )
@@ -106,7 +106,7 @@ class RoleConfig(Group):
     def _given(self) -> dict[str, Any]:
         of_scenario = (key for key, field in type(self).model_fields.items() if field.annotation is Any)
         given = {key: getattr(self, key) for key in of_scenario if key in self.model_fields_set}
-        return dict(with_anchored_files(given, {"": self._relative_to}))
+        return dict(with_anchored_files(given, {"": self._file.parent}))
 
 
 class Applicant(RoleConfig):
@@ -130,6 +130,7 @@ class NodeConfig(RoleConfig):
 
     gateway: Address
     interceptor: Address | None = None
+    stay: bool = False
     seed: Any = None
     data: Any
     model: Any = None
@@ -137,6 +138,14 @@ class NodeConfig(RoleConfig):
     device: Any = None
     algorithm: Any = None
     objective: Any = None
+
+    def read_again(self) -> Self:
+        """Return the config as its file has it now, for the next task. What a running role has opened must stay."""
+        today = self.read(self._file)
+        for key in (*RoleConfig.model_fields, "gateway", "interceptor"):
+            if getattr(today, key) != getattr(self, key):
+                raise BadSetting(key, "this has changed while the role ran. Start the role again.")
+        return today
 
 
 class Share(Group):
@@ -229,7 +238,7 @@ class InterceptorConfig(RoleConfig):
     def read(cls, file: PathLike) -> Self:
         config = super().read(file)
         given = [attack.model_dump(exclude_unset=True) for attack in config.attacks]
-        attacks = with_anchored_files(given, {"": config._relative_to}, "attacks")
+        attacks = with_anchored_files(given, {"": config._file.parent}, "attacks")
         return config.model_copy(update={"attacks": list(map(AttackEntry.check, attacks))})
 
 

@@ -1,0 +1,67 @@
+"""What a deployed server keeps from one task to the next: its key, its listener and its way to the ledger."""
+
+from functools import cached_property
+from pathlib import Path
+
+from fedwitness.chaincode.envelope import Identity
+from fedwitness.chaincode.task_ids import nth_task
+from fedwitness.fl_nodes.exchange.routes import Body, Exchange, Holder, only
+from fedwitness.network.consortium import SERVER
+
+from ..scenarios.rule_checks import check_new_task
+from .calls import NUMBER_BYTES, TASK
+from .config import ServerConfig
+from .connections import RetryingGatewayClient, connect_to_gateway
+from .membership import Registry
+from .owner import Owner
+from .status import Status, own_listener
+from .succession import Succession
+from .task_folder import TaskFolder
+
+
+class ServerRole:
+    """A deployed server. Creating one opens its ports."""
+
+    #: How often it asks the ledger for withdrawals.
+    POLL_SECONDS = 0.5
+
+    def __init__(self, config: ServerConfig, folder: TaskFolder, status: Status) -> None:
+        self.config, self.folder, self.status = config, folder, status
+        self._listener, self.owner = own_listener(config), Owner(config)
+        self._registry: Registry | None = None
+        self._is_serving = False
+        self.owner.require_in_date()
+        self.succession = Succession(config, self.owner, lambda: self.gateway)
+        status.serve_health()
+        status.log(f"it owns {self.owner.task_id}, with the fingerprint {self.owner.fingerprint}")
+
+    @property
+    def task_id(self) -> str:
+        return nth_task(self.owner.task_id, self.folder.number)
+
+    @cached_property
+    def gateway(self) -> RetryingGatewayClient:
+        """The way to the ledger. The first use waits for the gateway."""
+        return connect_to_gateway(self.config, self.owner.signer, self.owner.roots, self.status)
+
+    def serve(self, registry: Registry, exchange: Exchange) -> None:
+        """Have this registry answer the clients from now on."""
+        self._registry = registry
+        if not self._is_serving:
+            holder, self._is_serving = Holder(self.owner.signer, self._file_for, self._answer), True
+            exchange.server(self._listener, only(SERVER), {SERVER: holder}).start()
+
+    def go_on(self) -> None:
+        """Put the finished task's files away, and read the config for the next."""
+        self.config = self.config.read_again()
+        check_new_task(self.config.scenario())
+        self._registry = None
+        self.folder.advance(self.folder.number + 1)
+
+    def _file_for(self, sha256: str, caller: Identity) -> Path | None:
+        return registry.file_for(sha256, caller) if (registry := self._registry) else None
+
+    def _answer(self, path: str, caller: Identity) -> Body | None:
+        if path == TASK:
+            return NUMBER_BYTES, iter([self.folder.number.to_bytes(NUMBER_BYTES)])
+        return registry.answer(path, caller) if (registry := self._registry) else None

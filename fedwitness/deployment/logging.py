@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes import events
+from fedwitness.fl_nodes import events, silo_scores
+from fedwitness.fl_nodes.data.notes import counted
 from fedwitness.fl_nodes.events import Event
 
 from ..runs.results import format_number
@@ -55,10 +56,20 @@ def log_event(event: Event, status: Status, metric: str) -> None:
         case events.RoundScored():
             outcome = f"closed with {len(event.included)} models" if event.round else "the model that it starts from"
             outcome += ", too few to change the model" if event.skipped == "too-few-clients" else ""
-            score = event.score(metric)
-            status.log(f"round {event.round}: {outcome}{'' if score is None else f', {metric} {format_number(score)}'}")
+            status.log(f"round {event.round}: {outcome}{_score_in_words(event, metric)}")
+        case events.RowsOffered(rows=0):
+            status.log(f"it takes no part in scoring the task's models, as {event.why_none}")
+        case events.RowsOffered():
+            status.log(f"it helps to score the task's models, on {counted(event.rows, 'held-out row')}")
     if message := _message(event):
         status.log(f"round {vars(event)['round_id']}: {message}")
+
+
+def _score_in_words(event: events.RoundScored, metric: str) -> str:
+    name, where = metric, ""
+    if event.rows and event.silos:
+        name, where = silo_scores.figure_name(metric), f" {silo_scores.measured_on(event.rows, event.silos)}"
+    return "" if (score := event.score(name)) is None else f", {name} {format_number(score)}{where}"
 
 
 def _message(event: Event) -> str | None:
@@ -92,6 +103,10 @@ def _message(event: Event) -> str | None:
             return f"withdraws from the sum as {event.reason}: {event.detail}"
         case events.RefusalNoticed():
             return f"{event.node_id} refuses as {event.reason}{_REFUSAL_ADVICE.get(event.reason, '')}"
+        case events.ScoreGiven():
+            return f"refuses to score its model: {event.why_refused}" if event.why_refused else "scores its model"
+        case events.ScoreMissing():
+            return f"its model has no score, since {event.why}"
         case events.FetchRerouted():
             return f"got the model of {event.node_id} through {event.mirror}"
         case events.WitnessesCalled():

@@ -21,6 +21,7 @@ from fedwitness.network.fabric.basics import MAX_ORDERERS, MAX_ORGANISATIONS
 
 from ..settings.groups import Group, PlugIn
 from ..settings.section import as_switch, listed
+from ..settings.tracking import Tracking
 from .client_names import checked_names
 
 MAX_WORKERS = 256
@@ -234,10 +235,12 @@ class Scenario(Group):
     stop_at: Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)] | None = None
     start_from: FilePath | None = None
     secure_aggregation: Secure = None
+    tracking: Tracking | None = Field(default=None, exclude_if=lambda tracking: tracking is None)
 
     def for_digest(self, **options: Any) -> dict[str, Any]:
         """Dump it without the later keys that have their defaults, so that it has the digests of earlier releases."""
         values = self.model_dump(**options)
+        values.pop("tracking", None)  # It changes no result.
         for section, keys in _LATER_KEYS.items():
             group, dumped = (getattr(self, section), values.get(section, {})) if section else (self, values)
             for key in keys:

@@ -1,6 +1,6 @@
 """Lines a silo's data up with the task, so that each input and each output means the same in all silos."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -34,7 +34,7 @@ def as_the_task_reads_it(data: DataSet, model: records.ModelSpec) -> DataSet:
     own_features, features = _phrases(own)[0], _phrases(task)[0]
     inputs, notes = [data.train.x, data.test.x], []
     if own_features and features and len(data.input_shape) == 1:
-        notes = _require_same_columns(own_features, features)
+        notes = _require_same_columns(own_features, features, _rare_categories(data, task))
     else:
         _require_same_inputs(data, own, task, model.input_shape)
     if (own_features, own.feature_mean, own.feature_std) != (features, task.feature_mean, task.feature_std):
@@ -119,7 +119,16 @@ def _require_same_inputs(data: DataSet, own: records.Encoding, task: records.Enc
         raise BadSetting("data", f"its inputs have the shape {list(data.input_shape)}, and the task's {shape}")
 
 
-def _require_same_columns(own: Sequence[str], task: Sequence[str]) -> list[str]:
+def _rare_categories(data: DataSet, task: records.Encoding) -> set[str]:
+    """Return the features that so few rows have that a survey leaves them out, if the task comes from one."""
+    if meaning.RARE_CATEGORIES not in task.meaning:
+        return set()
+    middle = (0.5 - np.array(data.feature_mean)) / data.feature_std
+    counts = sum(np.count_nonzero(part.x > middle, axis=0) for part in (data.train, data.test))
+    return {meaning.shortened(data.meaning[n]) for n in np.flatnonzero(np.less(counts, meaning.FEWEST_ROWS))}
+
+
+def _require_same_columns(own: Sequence[str], task: Sequence[str], rare: Collection[str]) -> list[str]:
     """Check that a table lines up with the task's, and give notes on where they differ."""
     own_columns, columns = ({meaning.column_of(phrase) for phrase in phrases} for phrases in (own, task))
     advice = "Every silo needs the same columns, with the same ones categorical."
@@ -127,7 +136,7 @@ def _require_same_columns(own: Sequence[str], task: Sequence[str]) -> list[str]:
         who, other = ("it", "the task") if column in own_columns else ("the task", "this silo")
         raise BadSetting("data", f"{who} has the column {column!r}, and {other} has not. {advice}")
     valued = {meaning.column_of(phrase) for phrase in task if not meaning.is_gap(phrase)}
-    unmarked, unscaled, known = [], [], set(task)
+    unmarked, unscaled, unnamed, known = [], [], [], set(task)
     for phrase in (phrase for phrase in own if phrase not in known):
         column = meaning.column_of(phrase)
         if meaning.is_gap(phrase):
@@ -136,6 +145,8 @@ def _require_same_columns(own: Sequence[str], task: Sequence[str]) -> list[str]:
             unscaled.append(column)
         elif meaning.is_number(phrase) or meaning.number(column) in known:
             raise BadSetting("data.categorical", f"the task reads the column {column!r} in another way. {advice}")
+        elif phrase in rare:
+            unnamed.append(phrase)
         else:
             raise _unknown(phrase)
     notes = []
@@ -144,7 +155,9 @@ def _require_same_columns(own: Sequence[str], task: Sequence[str]) -> list[str]:
     if unmarked:
         notes.append(f"The task has no feature to mark the gaps of {some(unmarked)}, so they go unmarked.")
     if unscaled:
-        notes.append(f"Left out {some(unscaled)}, of which the server's training rows have no value.")
+        notes.append(f"Left out {some(unscaled)}, for which the task has no scale, and only marks the gaps.")
+    if unnamed:
+        notes.append(f"The task has no feature for {some(unnamed)}. The few rows get 0 for every category.")
     return notes
 
 
@@ -159,12 +172,12 @@ def _class_numbers(own: Sequence[str], task: Sequence[str], occurring: NDArray[n
 
 
 def _unknown(phrase: str, more: str = "") -> BadSetting:
-    advice = "If the server's data only lacks it, its config must list all under data.values, or set renumber: false."
+    advice = "To include it, the server's config must list all under data.values, or set renumber: false."
     return BadSetting("data", f"it has {phrase!r}, which the task does not know.{more} {advice}")
 
 
 def _too_far(column: str) -> BadSetting:
-    problem = f"{column} lies over {MOST_DEVIATIONS} of the server's deviations from the server's mean"
+    problem = f"{column} lies over {MOST_DEVIATIONS} of the task's deviations from the task's mean"
     return BadSetting("data", f"on average, {problem}. Is it in another unit?")
 
 

@@ -1,6 +1,7 @@
 """Describes a data set's features, outputs and scaling in the form that a task declares."""
 
 import json
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -46,10 +47,14 @@ def _phrases(data: DataSet) -> list[str]:
     phrases = list(data.meaning)
     if data.vocabulary and not any(map(meaning.is_vocabulary, phrases)):
         phrases.append(meaning.vocabulary(records.digest_of(list(data.vocabulary))))
-    if data.class_names:
-        for n, (phrase, name) in enumerate(zip(data.meaning[-data.classes :], data.class_names, strict=True)):
-            # A whole number is written without its ".0", unless a remark says otherwise.
-            if not phrase.removesuffix(".0").endswith(f" = {name}"):
-                phrases.append(f"class {n} is written {name}")
-    phrases += [f"a missing value is written {mark}" for mark in data.missing_marks]
+    phrases += remarks(data.meaning[-data.classes :], data.class_names, data.missing_marks)
     return list(map(meaning.shortened, phrases))
+
+
+def remarks(outputs: Sequence[str], class_names: Sequence[str], missing_marks: Sequence[str]) -> list[str]:
+    """Return the phrases that say how a table writes its classes, if it has any, and a missing value."""
+    spelled = enumerate(zip(outputs, class_names, strict=False))
+    # A whole number is written without its ".0", unless a remark says otherwise.
+    odd = ((n, name) for n, (phrase, name) in spelled if not phrase.removesuffix(".0").endswith(f" = {name}"))
+    phrases = [f"class {n} is written {name}" for n, name in odd]
+    return phrases + [f"a missing value is written {mark}" for mark in missing_marks]

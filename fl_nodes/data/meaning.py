@@ -8,6 +8,11 @@ _VOCABULARY = "a vocabulary with the digest "
 # What the ledger takes, and how much of a longer phrase is kept at each end.
 _LONGEST, _HEAD, _TAIL = 256, 140, 100
 
+#: In a survey, a silo shows nothing that fewer of its rows have.
+FEWEST_ROWS = 10
+#: The last remark of an encoding that silos agreed on in a survey.
+RARE_CATEGORIES = f"a category of fewer than {FEWEST_ROWS} rows in each silo has no feature"
+
 
 def number(column: str) -> str:
     return _NUMBER + column
@@ -72,6 +77,11 @@ def column_of(phrase: str) -> str:
     """Return the column that a feature comes from, cut to the length that a shortened phrase keeps."""
     name = phrase.removeprefix(_NUMBER) if is_number(phrase) else phrase.partition(" = ")[0].removesuffix(_GAP)
     return name[: _HEAD - len(_NUMBER)]
+
+
+def whole_column_of(phrase: str) -> str:
+    """Return the column of a number's or a gap's phrase that was not shortened."""
+    return phrase.removeprefix(_NUMBER) if is_number(phrase) else phrase.removesuffix(_GAP)
 
 
 def shortened(phrase: str) -> str:

@@ -1,0 +1,201 @@
+"""A silo's side of a survey: what it shows of its table, and what it checks before it goes on."""
+
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedwitness.chaincode import records
+
+from .. import meaning
+from ..meaning import FEWEST_ROWS
+from ..notes import some
+from ..samples import DataSet, Samples
+from ..tables.spelling import folded
+from ..targets import OBJECTIVES
+from .agreement import Agreement, Objection, plain_spelling
+from .statistics import Sums, sums_of
+from .units import ratio_to_agreed, size_ratio
+
+# Values that spread this much more widely than the agreed deviation would swamp the other inputs.
+_WIDEST = 10
+_OVERRIDE = "If they are right, list the column under units_checked."
+
+
+class OwnTable:
+    """A table as a silo has read it. The statistics are of `train`, and the values of all rows of `data`.
+
+    `labels` and `categorical` name columns, as the silo's config does.
+    """
+
+    def __init__(self, data: DataSet, train: Samples, labels: Collection[str], categorical: Collection[str]) -> None:
+        self._data = data
+        self._train = train
+        features, outputs = data.meaning[: len(data.feature_mean)], data.meaning[len(data.feature_mean) :]
+        self._places = {phrase: n for n, phrase in enumerate(features)}
+        self._labels = list(map(folded, labels))
+        #: The role of each column, and the number of rows that have each of its values.
+        self._roles: dict[str, records.ColumnRole] = {}
+        self._counts: dict[str, dict[str, int]] = {}
+        categories = {name: _values_of(meaning.category(name, ""), features) for name in map(folded, categorical)}
+        taken = {meaning.category(name, value) for name, values in categories.items() for value in values}
+        for phrase in (phrase for phrase in features if phrase not in taken):
+            if (name := meaning.whole_column_of(phrase)) not in categories:
+                self._roles[name] = "number"
+        for name, values in categories.items():
+            self._roles[name] = "category"
+            self._counts[name] = {value: self._rows_with(meaning.category(name, value)) for value in values}
+        self._add_labels(outputs)
+
+    def require_fit(self, survey: records.Survey) -> None:
+        """Raise `Objection` unless the table is as the server's config says."""
+        if survey.targets != self._data.targets:
+            raise Objection(
+                "objective", None, "objective", f"the task's is {OBJECTIVES[survey.targets]}. Name it here."
+            )
+        categorical = [name for name, role in self._roles.items() if role == "category"]
+        for key, own, wanted in ("label", self._labels, survey.label), ("categorical", categorical, survey.categorical):
+            for name in sorted(set(own) ^ set(own if wanted is None else wanted)):
+                problem = f"the server's config has {wanted} here, and this one {own}. They must be the same."
+                raise Objection("columns", name, f"data.{key}", problem)
+        for name in (name for name in survey.ignore if name in self._roles):
+            raise Objection("columns", name, "data.ignore", f"the server's config ignores {name!r}. List it here too.")
+        for name, listed in survey.values.items():
+            if name not in self._counts:
+                problem = f"the server's config lists the values of {name!r}, which is not the label or a category here"
+                raise Objection("columns", name, "data.categorical", problem)
+            for value in self._others(name, listed):
+                problem = f"the column {name!r} has {value!r:.60}, and the server's config lists only {some(listed)}"
+                raise Objection("values", name, "data", f"{problem}. Copy its data.values and data.relabel to here.")
+        for name in self._counts.keys() & self._labels:
+            for value in (value for value in survey.relabelled if self._counts[name].get(value)):
+                problem = f"the server's config renames the label {plain_spelling(value)!r:.60}, and this one does not"
+                raise Objection("values", name, "data.relabel", f"{problem}. Copy that key to here.")
+
+    def description(self, survey: records.Survey) -> dict[str, Any]:
+        """Return the fields of the silo's description. It has no values of a column that the server has listed."""
+        columns, spellings = [], {}
+        for name, role in self._roles.items():
+            counts = {} if name in survey.values else self._counts.get(name, {})
+            values = [value for value, count in counts.items() if count >= FEWEST_ROWS]
+            has_gaps = self._rows_with(meaning.gap(name)) >= FEWEST_ROWS
+            columns.append({"name": name, "role": role, "values": values, "has_gaps": has_gaps})
+            if role == "classes":
+                written = dict(zip(self._counts[name], self._data.class_names, strict=True))
+                spellings = {value: written[value] for value in values if written[value] != plain_spelling(value)}
+        return {"columns": columns, "spellings": spellings, "missing_marks": list(self._data.missing_marks)}
+
+    @cached_property
+    def sums(self) -> dict[str, Sums]:
+        """The silo's part of the sums, for each column of numbers."""
+        return {name: sums_of(known, len(self._train) - len(known)) for name, known in self._numbers()}
+
+    def require_known_classes(self, agreement: Agreement) -> None:
+        """Raise `Objection` if the model would have no output for one of this silo's classes or tags."""
+        for name in self._counts.keys() & self._labels:
+            advice = f"Ask the server's operator to list all of {name!r} under data.values, or merge some by relabel."
+            if rare := self._others(name, agreement.values(name)):
+                problem = f"no silo has {FEWEST_ROWS} rows of {name} = {some(list(map(plain_spelling, rare)))}"
+                raise Objection("rare-class", name, "data", f"{problem}, so none has named it. {advice}")
+            if len(agreement.values(name)) < 2:
+                raise Objection("rare-class", name, "data", f"the silos have only one value of {name!r}. {advice}")
+
+    def compare_units(self, totals: Mapping[str, Sums], checked: Collection[str]) -> list[str]:
+        """Raise `Objection` for a column that seems to have another unit than elsewhere. Return notes on the rest.
+
+        The operator vouches for the columns in `checked`.
+        """
+        notes, vouched = [], set(map(folded, checked))
+        for name, known in self._numbers():
+            own, total = self.sums[name], totals[name]
+            others, deviation = total - own, (total.weight and total.deviation) or 1.0
+            if name in vouched or not len(known) or not others.could_be_of(records.MAX_SUMMED):
+                continue
+            if ratio := size_ratio(own, others):
+                doubt = " Only one other silo has it, so either may be wrong." * (others.varying == 1)
+                raise _other_unit(name, ratio, own.mean, others.mean, doubt)
+            if total.weight or name in self._labels:
+                _require_within_scale(name, known, deviation)
+            if own.weight and not own.varying and others.varying:
+                notes.append(
+                    f"The column {name} is {own.mean:g} in all or nearly all rows here, and has the mean "
+                    f"{others.mean:.4g} at the other silos. Check that this does not stand for a missing value."
+                )
+        return notes
+
+    def compare_with(self, encoding: records.Encoding, checked: Collection[str]) -> None:
+        """Like `compare_units`, for a silo that was not in the survey."""
+        count, vouched = len(encoding.feature_mean), set(map(folded, checked))
+        scaling = zip(
+            encoding.feature_mean + encoding.target_mean, encoding.feature_std + encoding.target_std, strict=True
+        )
+        agreed = dict(zip(encoding.meaning[: count + encoding.classes], scaling, strict=False))
+        for name, known in self._numbers():
+            phrase = meaning.shortened((meaning.target if name in self._labels else meaning.number)(name))
+            if name not in vouched and len(known) and phrase in agreed:
+                mean, deviation = agreed[phrase]
+                if ratio := ratio_to_agreed(self.sums[name], mean, deviation):
+                    raise _other_unit(name, ratio, self.sums[name].mean, mean)
+                _require_within_scale(name, known, deviation)
+
+    def _add_labels(self, outputs: Collection[str]) -> None:
+        data, first = self._data, self._labels[0]
+        y = np.concatenate([data.train.y, data.test.y])
+        if data.targets == "classes":
+            values, counts = _values_of(meaning.class_(first, ""), outputs), np.bincount(y, minlength=data.classes)
+            self._roles[first] = "classes"
+        elif values := _values_of(meaning.tag(first, ""), outputs):
+            self._roles[first], counts = "tags", np.count_nonzero(y, axis=0)
+        else:
+            self._roles |= dict.fromkeys(self._labels, "target" if data.targets == "numbers" else "label")
+            return
+        self._counts[first] = dict(zip(values, counts.tolist(), strict=True))
+
+    def _others(self, column: str, known: Collection[str]) -> list[str]:
+        return [value for value, count in self._counts[column].items() if count and value not in known]
+
+    def _feature(self, samples: Samples, phrase: str) -> NDArray[np.float64]:
+        """Return a feature without the silo's own scaling, or zeros if the table has no such feature."""
+        if (n := self._places.get(phrase)) is None:
+            return np.zeros(len(samples))
+        mean, std = self._data.feature_mean[n], self._data.feature_std[n]
+        raw = samples.x[:, n].astype(np.float64) * std + mean
+        # The errors of single precision follow from the exact mean, and would give that away. They also spoil a 0.
+        return raw.round(4 - int(np.floor(np.log10(std))))
+
+    def _rows_with(self, phrase: str) -> int:
+        return sum(int(np.count_nonzero(self._feature(p, phrase) > 0.5)) for p in (self._data.train, self._data.test))
+
+    def _numbers(self) -> Iterator[tuple[str, NDArray[np.float64]]]:
+        """Yield each column of numbers, with its known values in the training rows."""
+        for name, role in self._roles.items():
+            if role == "target":
+                yield name, self._train.y[:, self._labels.index(name)]
+            elif role == "number":
+                is_known = self._feature(self._train, meaning.gap(name)) < 0.5
+                yield name, self._feature(self._train, meaning.number(name))[is_known]
+
+
+def _other_unit(column: str, ratio: float, own_mean: float, their_mean: float, doubt: str = "") -> Objection:
+    problem = (
+        f"the column {column!r} seems to be in another unit than at the other silos. Its values are about "
+        f"{max(ratio, 1 / ratio):.3g} times {'larger' if ratio > 1 else 'smaller'}: "
+        f"the mean is {own_mean:.3g} here, and {their_mean:.3g} there"
+    )
+    return Objection("units", column, "data", f"{problem}.{doubt} Convert them. {_OVERRIDE}")
+
+
+def _require_within_scale(column: str, known: NDArray[np.float64], deviation: float) -> None:
+    if known.std() > _WIDEST * deviation:
+        problem = (
+            f"the column {column!r} runs from {known.min():g} to {known.max():g}, and the silos' deviation, "
+            f"which leaves out rare extremes, is only {deviation:.3g}. Such values would swamp the model"
+        )
+        advice = "List a code for no value under data.missing, or the column under data.ignore in every config."
+        raise Objection("scale", column, "data", f"{problem}. {advice} {_OVERRIDE}")
+
+
+def _values_of(prefix: str, phrases: Collection[str]) -> list[str]:
+    return [phrase.removeprefix(prefix) for phrase in phrases if phrase.startswith(prefix)]

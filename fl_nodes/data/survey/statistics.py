@@ -1,0 +1,96 @@
+"""What a silo adds to a survey's sums for one column of numbers, and what the totals say.
+
+Anyone who reads the ledger can read the totals, and two surveys may differ by one silo. So each silo's part is made
+coarse enough to be seen alone. The sums are of whole numbers, and so do not depend on masks or order.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, fields
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedwitness.chaincode.records import MAX_NUMBER, MAX_SAMPLES
+
+from ..meaning import FEWEST_ROWS
+
+#: The bytes of each number in a masked vector.
+WIDTH = 48
+#: A column's typical size is given as a logarithm, in this many steps for each doubling.
+SIZE_STEPS = 8
+_ONE = 2**96
+_MOST_BITS = 4
+
+
+@dataclass(frozen=True)
+class Sums:
+    """The sums of one column, over one silo or several."""
+
+    #: About the number of known values, and that times their mean and their mean square, in fixed point.
+    weight: int = 0
+    total: int = 0
+    squares: int = 0
+    #: The number of silos in which the column varies, and the sums of their sizes and of the squares of those.
+    varying: int = 0
+    sizes: int = 0
+    size_squares: int = 0
+
+    def __sub__(self, other: "Sums") -> "Sums":
+        return Sums(*(ours - theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def mean(self) -> float:
+        return float(Fraction(self.total, self.weight * _ONE))
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(Fraction(self.squares * self.weight - self.total**2, (self.weight * _ONE) ** 2))
+
+    def could_be_of(self, silos: int) -> bool:
+        """Whether that many honest silos could have these sums."""
+        return (
+            0 <= self.weight <= silos * MAX_SAMPLES
+            and self.total**2 <= self.squares * self.weight
+            and 0 <= self.squares <= self.weight * (int(MAX_NUMBER) * _ONE) ** 2
+            and 0 <= self.varying <= min(silos, self.weight)
+            and self.sizes**2 <= self.size_squares * self.varying
+            and 0 <= self.size_squares <= self.varying * (1100 * SIZE_STEPS) ** 2
+        )
+
+
+SUMS_PER_COLUMN = len(fields(Sums))
+
+
+def flattened(columns: Sequence[Sums]) -> list[int]:
+    return [number for sums in columns for number in astuple(sums)]
+
+
+def by_column(numbers: Sequence[int]) -> list[Sums]:
+    return [Sums(*numbers[start : start + SUMS_PER_COLUMN]) for start in range(0, len(numbers), SUMS_PER_COLUMN)]
+
+
+def sums_of(known: NDArray[np.float64], gaps: int) -> Sums:
+    """Return a silo's part, for a column with these `known` values and this many gaps."""
+    values, counts = np.unique(known, return_counts=True)
+    weight = len(known) + gaps % FEWEST_ROWS  # The number of rows is public, so this shows the gaps only in tens.
+    if len(known) - counts.max(initial=0) < FEWEST_ROWS:  # Its mean would count the few rows that differ.
+        is_common = counts.max(initial=0) >= FEWEST_ROWS
+        return _moments(weight, float(values[counts.argmax()]), 0) if is_common else Sums()
+    ordered, depth = np.repeat(values, counts), min(FEWEST_ROWS, len(known) // 4)
+    low, high = ordered[depth - 1], ordered[-depth]
+    ordered = ordered.clip(low - 2 * (high - low), high + 2 * (high - low))  # Or the deviation would count outliers.
+    if low == high:
+        return _moments(weight, float(low), 0)
+    # The fewer the rows, the more each of them shows, and so the coarser the steps.
+    bits, deviation = min(_MOST_BITS, max(1, int(math.log2(len(known) / FEWEST_ROWS)))), float(ordered.std())
+    step = 2.0 ** (math.floor(math.log2(deviation)) - bits)
+    mean, deviation = (round(value / step) * step for value in (float(ordered.mean()), deviation))
+    size = round(SIZE_STEPS * math.log2(np.median(np.abs(ordered[ordered != 0]))))
+    return _moments(weight, mean, deviation, 1, size, size**2)
+
+
+def _moments(weight: int, mean: float, deviation: float, *sizes: int) -> Sums:
+    centre, spread = round(Fraction(mean) * _ONE), round(Fraction(deviation) * _ONE)
+    return Sums(weight, weight * centre, weight * (centre**2 + spread**2), *sizes)

@@ -11,7 +11,7 @@ from fedwitness.ledger_gateway.client import GatewayError
 from fedwitness.ledger_gateway.ledger import LedgerUnavailable
 from fedwitness.ledger_gateway.transport.open_files import raise_file_limit
 
-from ..errors import BadSetting, RunFailed
+from ..errors import BadSetting, InputError, RunFailed
 from ..runs.folder import PathLike
 from ..runs.locks import write_lock
 from .client import serve_client
@@ -19,6 +19,7 @@ from .config import CONFIGS, blaming
 from .gateway import serve_gateway
 from .interceptor import serve_interceptor
 from .server import serve_server
+from .server_attacks import ServerAttacks
 from .status import Status
 
 _SERVE: dict[str, Any] = {
@@ -29,8 +30,14 @@ _SERVE: dict[str, Any] = {
 }
 
 
-def serve(role: str, file: PathLike) -> None:
-    """Run the role until it ends. It leaves threads behind, so the process must end afterwards."""
+def serve(role: str, file: PathLike, attacks: PathLike | None = None) -> None:
+    """Run the role until it ends. It leaves threads behind, so the process must end afterwards.
+
+    `attacks` is a file of attacks for a server to run.
+    """
+    if attacks and role != "server":
+        raise InputError(f"--attacks makes a server cheat. A deployed {role} does not take it.")
+    options = {"attacks": ServerAttacks(attacks)} if attacks else {}
     raise_file_limit()
     with blaming(file):
         config = CONFIGS[role].read(file)
@@ -39,7 +46,7 @@ def serve(role: str, file: PathLike) -> None:
             if lock is None:
                 raise BadSetting("folder", f"{config.name} is running in {config.folder} already")
             try:
-                _SERVE[role](config, Status(config))
+                _SERVE[role](config, Status(config), **options)
             except (AttackFailed, RuleFailed, TrainingFailed, StateLost, GatewayError, LedgerUnavailable) as error:
                 raise RunFailed(str(error)) from None
             except Refusal as refusal:

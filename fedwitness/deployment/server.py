@@ -5,18 +5,21 @@ import time
 from ..scenarios.rule_checks import check_new_task
 from .config import ServerConfig
 from .membership import LOOK_SECONDS
+from .server_attacks import ServerAttacks
 from .server_role import ServerRole
 from .server_task import ServerTask, StartOutdated, stored_task
 from .status import Status
 from .task_folder import TaskFolder
 
 
-def serve_server(config: ServerConfig, status: Status) -> None:
+def serve_server(config: ServerConfig, status: Status, attacks: ServerAttacks | None = None) -> None:
+    if attacks:
+        status.log(f"warning: {attacks.warning}")
     folder = TaskFolder(config)
     scenario = config.scenario(stored := stored_task(config.home))
     if not stored:
         check_new_task(scenario)
-    role = ServerRole(config, folder, status)
+    role = ServerRole(config, folder, status, attacks)
     while (folder.finished.exists() and role.succession.is_followed(folder.number)) or _serve_task(role):
         role.go_on()
 

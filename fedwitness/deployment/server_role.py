@@ -14,6 +14,7 @@ from .config import ServerConfig
 from .connections import RetryingGatewayClient, connect_to_gateway
 from .membership import Registry
 from .owner import Owner
+from .server_attacks import ServerAttacks
 from .status import Status, own_listener
 from .succession import Succession
 from .task_folder import TaskFolder
@@ -25,8 +26,8 @@ class ServerRole:
     #: How often it asks the ledger for withdrawals.
     POLL_SECONDS = 0.5
 
-    def __init__(self, config: ServerConfig, folder: TaskFolder, status: Status) -> None:
-        self.config, self.folder, self.status = config, folder, status
+    def __init__(self, config: ServerConfig, folder: TaskFolder, status: Status, attacks: ServerAttacks | None) -> None:
+        self.config, self.folder, self.status, self.attacks = config, folder, status, attacks
         self._listener, self.owner = own_listener(config), Owner(config)
         self._registry: Registry | None = None
         self._is_serving = False

@@ -84,6 +84,9 @@ class ServerTask:
         with self._recording(task, lambda: _task_records(server.view, gateway, finish.round_id)) as (recorder, emit):
             ledger = gateway.gateway.ledger_id
             emit(RunStarted(data_sha256=experiment.data_sha256, ledger=ledger, positive_class=positive))
+            if role.attacks:
+                experiment.campaigns = role.attacks.campaigns(task, self.scenario.seed, status.log)
+                recorder.more_warnings.append(role.attacks.warning)
             runtime = ServerUntilWithdrawal(role.owner, self._registry, gateway, status, scored=recorder.last_round)
             self._registry.server = server = self._server(task, runtime, emit)
             status.set_state("training")

@@ -1,0 +1,78 @@
+"""A consortium of real roles that runs one task after another."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import fedwitness
+from fedwitness.chaincode import records
+from fedwitness.deployment.fresh_start import confirm_fresh_start
+from fedwitness.experiment.data import load_data
+from fedwitness.experiment.learner import Learner
+from fedwitness.fl_nodes.events import ignore
+from fedwitness.fl_nodes.exchange.store import ModelStore, file_digest
+from fedwitness.scenarios.resolving import resolve
+from tests.support.running import cli, read_json
+from tests.support.silos import Consortium
+
+DATA = {"name": "mnist-sample", "samples_per_client": 60}
+
+
+def task_of(consortium):
+    return records.Task.model_validate_json((consortium.server.state / "private" / "task.json").read_bytes())
+
+
+def test_members_stay_train_on_and_go_back_to_before_a_silo_that_withdraws(tmp_path):
+    with closing(Consortium(tmp_path, stay=True)) as consortium:
+        server, terms = consortium.server, {"clients": {"count": 2}, "keep_models": 1}
+        consortium.gateway.configure()
+        consortium.serving(rounds=2, **terms)
+        north, south, late = (
+            consortium.client(name, data=DATA, share={"number": n, "of": 3})
+            for n, name in enumerate(["north", "south", "late"])
+        )
+        assert "has not finished" in cli("silo", "next", server.config, code=2).stderr
+        consortium.start_with(north, south)
+        consortium.enrol(late)
+        north.says("It stays for the next task")
+        first = read_json(server.state / "summary.json")["final_model"]
+        late.start().says("the task ended before this client called")
+
+        south.kill()  # The next task waits for it, which gives the newcomer time to call.
+        consortium.serving(rounds=3, **terms)
+        cli("silo", "next", server.config, "--from-last-model")
+        server.says("2 of 3 have been admitted and have called. It waits for south")
+        south.start()
+        server.says("It stays.", 2)
+        assert (task_of(consortium).parent.sha256, len(consortium.rounds())) == (first, 4)
+        assert file_digest(north.state / "tasks" / "1" / "final.safetensors") == first
+        second = file_digest(late.state / "final.safetensors")
+
+        cli("silo", "withdraw", late.config)
+        late.ends()
+        server.says("It stays.", 3)
+        third = task_of(consortium)
+        assert (third.parent.sha256, third.rounds, third.follows.withdrawn) == (first, 3, ["late"])
+        final = read_json(server.state / "summary.json")["final_model"]
+        assert file_digest(north.state / "final.safetensors") == final != second
+        assert read_json(server.state / "tasks" / "2" / "summary.json")["final_model"] == second
+        report = consortium.audit()
+        assert (report.findings, {entry.code for entry in report.unchecked}) == ([], {"pruned"})
+        assert "Nothing of late is left" in next(f.message for f in report.notes if f.code == "withdrawn")
+
+
+def test_a_silo_confirms_only_a_first_model_that_follows_from_the_seed(tmp_path, history):
+    scenario = resolve({"data": "mnist-sample"})
+    data, store, seed = load_data(scenario.data, ignore), ModelStore(tmp_path, "server"), "ab" * 32
+    learner = Learner(scenario, data, will_fork=False, seed=seed)
+
+    def confirm(change):
+        stored = store.save({name: values + change for name, values in learner.first_model(learner.spec).items()})
+        follows = {"task_id": "task", "withdrawn": ["late"], "fresh": stored.ref.model_dump() | {"seed": seed}}
+        task = records.Task.model_validate(history.task_fields(model=learner.spec.model_dump(), follows=follows))
+        confirm_fresh_start(scenario, data, task, lambda file, what: store.path(file.sha256), None)
+
+    confirm(np.float32(1e-8))
+    with pytest.raises(fedwitness.RunFailed, match="cannot confirm that nothing of it is left"):
+        confirm(np.float32(1e-3))

@@ -13,11 +13,12 @@ from fedwitness.fl_nodes.nodes.task_view import TaskView
 from fedwitness.fl_nodes.weights import UnusableModel
 from fedwitness.network.consortium import SERVER
 
+from ..errors import BadSetting
 from .admission import Enrolment
 from .calls import NOT_SECURE, REMOVED, SUMS_TOO_FEW, TOO_LATE, ServerCalls
 from .config import ClientConfig
 from .connections import connect_to_gateway, exchange_of
-from .floor import floor_error, mismatch_on_ledger
+from .floor import floor_error, require_floor
 from .logging import describe_members, describe_protection
 from .status import Status, own_listener
 from .task_folder import MAX_TASKS, TaskFolder
@@ -76,9 +77,11 @@ class ClientRole:
         view = TaskView(self.gateway, self.task_id, self.admission.server_key)
         if self.number > 1 and not view.task.follows:
             raise Refusal("wrong-base", f"{self.task_id} does not say which task it follows, or who has withdrawn")
-        if why := mismatch_on_ledger(config, view, self.gateway):
+        try:
+            require_floor(config, view, self.gateway)
+        except BadSetting:
             self.calls.here()  # So that the server logs it.
-            raise floor_error(why, config.floor)
+            raise
         self.folder.advance(self.number)
         status.log(describe_protection(view.task))
         status.log(describe_members(view.roster.clients))

@@ -19,11 +19,12 @@ def mismatch(floor: int, terms: records.SecureAggregation | None) -> bytes | Non
     return SUMS_TOO_FEW if terms.min_clients < floor else None
 
 
-def mismatch_on_ledger(config: ClientConfig, view: TaskView, gateway: GatewayClient) -> bytes | None:
-    """Judge the task as its owner signed it. If the config is silent, a task that the client has joined goes on."""
+def require_floor(config: ClientConfig, view: TaskView, gateway: GatewayClient) -> None:
+    """Raise `BadSetting` if the signed task protects too little. With a silent config, a joined task goes on."""
     found = mismatch(config.floor, view.task.secure)
     is_silent = config.model_fields_set.isdisjoint(("secure_aggregation", "peers"))
-    return None if found and is_silent and view.has_own_join(gateway) else found
+    if found and not (is_silent and view.has_own_join(gateway)):
+        raise floor_error(found, config.floor)
 
 
 def floor_error(why: bytes, floor: int) -> BadSetting:

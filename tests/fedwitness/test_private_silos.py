@@ -8,8 +8,8 @@ import pytest
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.roster import Roster
-from fedwitness.deployment.client import _await_task
 from fedwitness.deployment.config import CONFIGS
+from fedwitness.deployment.floor import require_floor
 from fedwitness.deployment.membership import first_members, has_room, stranded_clients
 from fedwitness.errors import BadSetting
 from fedwitness.fl_nodes.nodes.task_view import ForgedRecord, TaskView
@@ -87,8 +87,9 @@ def task_on_ledger(tmp_path, history):
 
 
 def accept(config, gateway, admission):
-    """With a server that wants the client whatever its floor."""
-    return _await_task(config, gateway, SimpleNamespace(here=lambda: b"1"), admission, SimpleNamespace(log=print))
+    view = TaskView(gateway, admission.task_id, admission.server_key)
+    require_floor(config, view, gateway)
+    return view
 
 
 def test_a_client_holds_its_floor_against_the_signed_task(config, task_on_ledger):

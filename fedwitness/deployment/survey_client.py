@@ -1,7 +1,6 @@
 """A client's part in the surveys of a server with no data."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -10,35 +9,28 @@ from fedwitness.chaincode.refusal import Refusal, parse
 from fedwitness.fl_nodes.algorithms.secure import small_sums
 from fedwitness.fl_nodes.algorithms.secure.primitives import KeyPair
 from fedwitness.fl_nodes.data.notes import some
-from fedwitness.fl_nodes.data.samples import DataSet
 from fedwitness.fl_nodes.data.sets.table import Csv
 from fedwitness.fl_nodes.data.survey.agreement import Agreement, NoResult, Objection
 from fedwitness.fl_nodes.data.survey.own_table import OwnTable
 from fedwitness.fl_nodes.data.survey.statistics import WIDTH, flattened
-from fedwitness.ledger_gateway.client import GatewayClient
 
 from ..errors import BadSetting, RunFailed
 from ..experiment.data import share_data
 from ..plugins.experiments import DATA
-from ..scenarios.schema import Scenario
-from .config import ClientConfig
+from .client_role import ClientRole
+from .own_setup import OwnSetup
 from .runtime import DeployedClient
-from .status import Status
 from .survey_view import Surveys, SurveyView
 
 
 class SurveyClient:
-    """Answers the surveys before one task. It keeps no state, so a client that restarts goes on from the ledger."""
+    """Answers the surveys before a task. It stores nothing, and a client that restarts goes on from the ledger."""
 
-    def __init__(
-        self, config: ClientConfig, data: DataSet, gateway: GatewayClient, task_id: str, owner_key: str, status: Status
-    ) -> None:
-        self._config = config
-        self._data = data
-        self._gateway = gateway
-        self._owner_key = owner_key
-        self._status = status
-        self._surveys = Surveys(gateway, task_id, owner_key)
+    def __init__(self, role: ClientRole, own: OwnSetup) -> None:
+        self._role, self._own = role, own
+        self._config, self._gateway, self._status = role.config, role.gateway, role.status
+        self._owner_key = role.admission.server_key
+        self._surveys = Surveys(role.gateway, role.task_id, self._owner_key)
         self._steps: tuple[SurveyView, Iterator[None]] | None = None
 
     def answer(self) -> None:
@@ -46,6 +38,8 @@ class SurveyClient:
 
         Raises `BadSetting`, after an objection on the ledger, if the silo cannot take part.
         """
+        if self._surveys.task_id != self._role.task_id:
+            self._surveys = Surveys(self._gateway, self._role.task_id, self._owner_key)
         if (view := self._surveys.latest()) is None:
             return
         if not self._steps or self._steps[0] is not view:
@@ -54,6 +48,7 @@ class SurveyClient:
             next(self._steps[1], None)
         except Objection as objection:
             self._object(view, objection.reason, objection.column)
+            self._role.calls.leaving()
             raise BadSetting(objection.key, str(objection)) from None
         except NoResult as error:
             self._status.log(f"warning: {view.id} has no result, so it waits for another: {error}")
@@ -70,8 +65,10 @@ class SurveyClient:
         except Refusal as refusal:
             if refusal.reason != "not-a-member":
                 raise
-            with _as_bad_setting():
+            try:
                 self._table.compare_with(encoding, self._config.units_checked)
+            except Objection as objection:
+                raise BadSetting(objection.key, str(objection)) from None
             return
         confirmed = {answer.sha256 for answer in view.answers(records.SurveyConfirmation).values()}
         if confirmed != {reference.sha256} or view.lacking(records.SurveyConfirmation):
@@ -79,8 +76,7 @@ class SurveyClient:
 
     @cached_property
     def _table(self) -> OwnTable:
-        config, data = self._config, self._data
-        scenario: Scenario = config.scenario()
+        config, scenario, data = self._config, self._own.scenario, self._own.data
         if scenario.data.name != "csv" or scenario.data.shaper:
             raise Objection("not-a-table", None, "data", "the server has no data, so every silo needs a csv table")
         table, train = DATA.build(scenario.data, Csv), data.train
@@ -157,11 +153,3 @@ class SurveyClient:
 def _until_all(view: SurveyView, kind: type[records.SurveyAnswer]) -> Iterator[None]:
     while len(view.answers(kind)) < len(view.keys):
         yield
-
-
-@contextmanager
-def _as_bad_setting() -> Iterator[None]:
-    try:
-        yield
-    except Objection as objection:
-        raise BadSetting(objection.key, str(objection)) from None

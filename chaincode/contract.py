@@ -5,6 +5,7 @@ from typing import Any
 from .state import State, TaskState
 from .transactions import RECORD_TYPES
 from .transactions.base import Transaction
+from .transactions.survey import require_same_kind
 
 _TYPE_OF = {record_type.schema: record_type for record_type in RECORD_TYPES}
 
@@ -25,6 +26,7 @@ def apply(state: State, transaction: Transaction) -> bool:
     record = transaction.record
     record_type, task = _TYPE_OF[type(record)], TaskState(state, record.task_id)
     record_type.authenticate(task, record, transaction)
+    require_same_kind(task, record)
     if has_applied(state, transaction):
         return False
     record_type.authorise(task, transaction.signer)

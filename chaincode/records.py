@@ -94,11 +94,29 @@ from .transactions.phase_records import (
 from .transactions.removal import Removal
 from .transactions.round_record import ModelRecord, Provenance, inputs_digest
 from .transactions.scoring import ScoreRefusal, ScoreReply, ScoreRequest, SiloScore
+from .transactions.survey import (
+    MAX_CELL_LENGTH,
+    ColumnRole,
+    ObjectionReason,
+    Survey,
+    SurveyAnswer,
+    SurveyColumn,
+    SurveyConfirmation,
+    SurveyDescription,
+    SurveyObjection,
+    SurveyRecord,
+    SurveyReference,
+    SurveyStep,
+    SurveySums,
+    SurveyTerms,
+    encoding_digest,
+)
 from .transactions.task import Task
 from .transactions.withdrawal import Withdrawal
 from .transactions.witnessing import VectorPlace, WitnessCall, WitnessOutcome, WitnessReport
 
 __all__ = [
+    "MAX_CELL_LENGTH",
     "MAX_FEATURES",
     "MAX_GROUPS",
     "MAX_MEMBERS",
@@ -118,6 +136,7 @@ __all__ = [
     "Admission",
     "ClientCount",
     "CohortRule",
+    "ColumnRole",
     "Commitment",
     "Confirm",
     "Consent",
@@ -149,6 +168,7 @@ __all__ = [
     "Name",
     "Nodes",
     "Number",
+    "ObjectionReason",
     "ObjectiveRule",
     "Open",
     "Parameters",
@@ -182,6 +202,17 @@ __all__ = [
     "Structure",
     "SumFault",
     "SumRequest",
+    "Survey",
+    "SurveyAnswer",
+    "SurveyColumn",
+    "SurveyConfirmation",
+    "SurveyDescription",
+    "SurveyObjection",
+    "SurveyRecord",
+    "SurveyReference",
+    "SurveyStep",
+    "SurveySums",
+    "SurveyTerms",
     "Targets",
     "Task",
     "Tensor",
@@ -199,6 +230,7 @@ __all__ = [
     "WitnessReport",
     "consent_bytes",
     "digest_of",
+    "encoding_digest",
     "has_reached",
     "in_node_order",
     "inputs_digest",

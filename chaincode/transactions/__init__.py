@@ -20,6 +20,7 @@ from . import (
     phases,
     removal,
     scoring,
+    survey,
     task,
     withdrawal,
     witnessing,
@@ -27,6 +28,7 @@ from . import (
 from .base import RecordType
 
 RECORD_TYPES: tuple[RecordType[Any], ...] = (
+    *survey.SURVEY_TYPES,
     task.TaskType(),
     admission.AdmissionType(),
     removal.RemovalType(),

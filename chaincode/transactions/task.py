@@ -37,6 +37,7 @@ from ..task_parts import (
     StartFrom,
 )
 from .base import Record, RecordType, Transaction
+from .survey import SurveyReference, require_confirmed
 from .withdrawal import withdrawals_in
 
 # The fields that are copied to the small key `rules`, so that other transactions need not read the whole task.
@@ -83,6 +84,8 @@ class Task(Record):
     #: How many other clients the server must call as witnesses when a client's file does not arrive.
     witnesses: Annotated[int, Field(ge=0, le=MAX_WITNESSES)] = optional(0)
     follows: Follows | None = optional()
+    #: If its server has no data: the survey in which the silos agreed on `model.encoding`.
+    survey: SurveyReference | None = optional()
 
     @property
     def targets(self) -> Targets:
@@ -142,6 +145,8 @@ class TaskType(RecordType[Task]):
         if follows := record.follows:
             _require_next_in_series(task, record, follows)
             task.of(follows.task_id).put("next", value=record.task_id)
+        if record.survey:
+            require_confirmed(task, record.survey, record.public_key, record.model.encoding)
         task.put("task", value=transaction.envelope)
         task.put(
             "rules",

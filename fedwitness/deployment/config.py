@@ -164,6 +164,7 @@ class ClientConfig(NodeConfig, Applicant):
     fetch_timeout: Seconds = 10.0
     secure_aggregation: Secure = SecureAggregation()
     peers: Annotated[list[Fingerprint] | None, BeforeValidator(_some_peers)] = None
+    units_checked: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
     witness_for: Annotated[dict[Name, Address], Field(max_length=10_000)] = Field(default_factory=dict)
 
     @property

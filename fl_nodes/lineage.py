@@ -36,6 +36,7 @@ class Lineage:
         found: set[str] = set()
         for part, until in self._back_from(task_id, round_id):
             found.update(client for client, first in part.first_rounds.items() if first < until)
+            found.update(part.task.survey.silos if part.task.survey else ())
         return found
 
     def origin(self, task_id: str) -> records.Task:

@@ -7,6 +7,7 @@ from pathlib import Path
 from fedwitness.chaincode.records import Task, Tensor
 from fedwitness.fl_nodes.algorithms.secure.sums import GroupSum, open_sums
 from fedwitness.fl_nodes.history import Round
+from fedwitness.fl_nodes.lineage import Participation
 from fedwitness.fl_nodes.model_file import load_weights
 from fedwitness.fl_nodes.weights import UnusableModel, Weights
 
@@ -33,6 +34,8 @@ class AuditContext:
     #: In a repair: the task that it repairs, and the round that it closes again, as that task closed it.
     parent: Task | None = None
     repaired: Round | None = None
+    #: Who was drawn in each of the ledger's tasks so far. The audits of all tasks share it.
+    participation: dict[str, Participation] = field(default_factory=dict)
     _copies: dict[tuple[str, str], list[Copy]] = field(default_factory=dict)
     _sums: tuple[Round, list[GroupSum]] | None = None
 

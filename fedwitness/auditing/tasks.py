@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.lineage import Participation
 
 from ..runs.entries import Entry
 from .checks.base import Check
@@ -37,6 +38,7 @@ class Tasks:
         self._report = report
         self._read_again = read_again
         self._audits: dict[str, TaskAudit] = {}
+        self._participation: dict[str, Participation] = {}
 
     def add(self, entry: Entry) -> bool:
         """Audit an accepted entry. Returns False if its task cannot be audited."""
@@ -69,6 +71,7 @@ class Tasks:
     def _new_audit(self, task: records.Task, report: AuditReport, *, is_rereading: bool = False) -> TaskAudit:
         replays = Replays(task, self._supplied)
         context = AuditContext(task, self._files, replays, report, self._supplied, is_rereading=is_rereading)
+        context.participation = {} if is_rereading else self._participation
         return TaskAudit(context, self._further)
 
     def _audit_of_repair(self, repair: records.Task) -> TaskAudit:

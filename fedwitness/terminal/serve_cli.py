@@ -41,7 +41,13 @@ class _PlainLines(logging.Formatter):
 
 
 @app.command()
-def serve(role: Role, config: Config) -> None:
+def serve(
+    role: Role,
+    config: Config,
+    attacks: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Make a server cheat by these attacks, for a demo or a drill.")
+    ] = None,
+) -> None:
     """Run one role on this host."""
     from ..deployment import roles
 
@@ -51,7 +57,7 @@ def serve(role: Role, config: Config) -> None:
     logging.getLogger("fedwitness.serve").setLevel(logging.INFO)
     code = 0
     try:
-        roles.serve(role, config)
+        roles.serve(role, config, attacks)
     except KeyboardInterrupt:
         say("Stopped. It goes on when it is started again.", console=err)
     except (FedwitnessError, OSError) as error:

@@ -11,6 +11,7 @@ from . import records
 from .envelope import Envelope, Identity
 from .refusal import Refusal, parse
 from .state import Parts, State, TaskState, membership_keys
+from .transactions.survey import SurveyStep
 from .transactions.withdrawal import withdrawals_in
 
 PAGE_SIZE = 1000
@@ -67,6 +68,13 @@ class MetadataQuery(TaskQuery):
             and self.group in (None, fields.get("group"))
             and self.step in (None, fields.get("step"))
         )
+
+
+class SurveyQuery(TaskQuery):
+    """The parameters of `surveyGet`, which returns a survey's opening, or else the answers of `silos` to a `step`."""
+
+    step: SurveyStep | None = None
+    silos: Annotated[list[records.Name], Field(max_length=records.MAX_SUMMED)] = Field(default_factory=list)
 
 
 def _role_of(envelope: Envelope) -> str | None:
@@ -134,12 +142,24 @@ def _data_get(task: TaskState, query: DataQuery, caller: str) -> dict[str, Any]:
     return {"address": private["address"]}
 
 
+def _survey_get(task: TaskState, query: SurveyQuery, caller: str) -> dict[str, Any]:
+    if query.step is None:
+        return {"survey": task.get("survey")}
+    found, size = [], 0
+    for envelope in filter(None, (task.get(query.step, silo) for silo in query.silos)):
+        found.append(envelope)
+        if (size := size + len(json.dumps(envelope))) >= PAGE_BYTES:
+            break
+    return {"records": found, "has_more": size >= PAGE_BYTES}
+
+
 QUERIES: dict[str, tuple[type[TaskQuery], Callable[[TaskState, Any, str], dict[str, Any]]]] = {
     "taskGet": (TaskQuery, _task_get),
     "endGet": (TaskQuery, _end_get),
     "nodeGet": (NodeQuery, _node_get),
     "metadataGet": (MetadataQuery, _metadata_get),
     "dataGet": (DataQuery, _data_get),
+    "surveyGet": (SurveyQuery, _survey_get),
 }
 
 

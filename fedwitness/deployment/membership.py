@@ -57,7 +57,7 @@ class Registry:
         if path == DONE:
             return 1, self._done(caller.node_id)
         if path == LEAVING:
-            self._set_aside(caller.node_id, "its config does not fit the task, and its own log says why")
+            self.set_aside(caller.node_id, "its config does not fit the task, and its own log says why")
             return 1, iter([WANTED])
         if found := _HERE.fullmatch(path):
             return 1, iter([self._here(caller, None if found[1] is None else int(found[1]))])
@@ -91,10 +91,10 @@ class Registry:
             self.away.discard(client)
             self._status.log_change(client, f"{client} has called")
             return WANTED
-        self._set_aside(client, why)
+        self.set_aside(client, why)
         return answer
 
-    def _set_aside(self, client: str, why: str) -> None:
+    def set_aside(self, client: str, why: str) -> None:
         self._callers.pop(client, None)
         self.away.add(client)
         self._status.log_change(

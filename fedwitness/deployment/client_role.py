@@ -1,6 +1,7 @@
 """What a deployed client keeps from one task to the next: its key, its listener and its ways to the others."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from fedwitness.chaincode import records
@@ -61,7 +62,7 @@ class ClientRole:
         if withdrawn_mark(self.config).exists():
             raise Withdrawn
 
-    def await_task(self) -> TaskView:
+    def await_task(self, meanwhile: Callable[[], None]) -> TaskView:
         """Call the server until this client is in its task. Raises `BadSetting` if that protects it too little."""
         config, status = self.config, self.status
         while not self._is_in_the_servers_task():
@@ -72,6 +73,7 @@ class ClientRole:
             if answer in (NOT_SECURE, SUMS_TOO_FEW):
                 raise floor_error(answer, config.floor)
             status.set_state("awaiting the task", "" if answer else f"The server at {self.server.address} is away.")
+            meanwhile()
             time.sleep(_CALL_SECONDS)
         # The server's answers only save waiting. What counts is the task that it signed.
         view = TaskView(self.gateway, self.task_id, self.admission.server_key)

@@ -36,6 +36,7 @@ from .own_data import READING, Reading
 from .own_setup import OwnSetup, log_notes
 from .private_files import reading
 from .runtime import DeployedClient
+from .survey_client import SurveyClient
 from .task_folder import FINAL_MODEL, reseeded
 
 _FINAL_FETCH_SECONDS = 60.0
@@ -46,8 +47,9 @@ class ClientTask:
 
     def __init__(self, role: ClientRole, own: OwnSetup) -> None:
         self._role, self._config, self._status = role, role.config, role.status
-        self._view = role.await_task()
+        self._view = role.await_task((survey := SurveyClient(role, own)).answer)
         try:
+            survey.check(self._view.task)
             self._client, self._learner = self._build(own)
         except BadSetting:
             role.calls.leaving()

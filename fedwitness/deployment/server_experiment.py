@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.data.sharing import Share
+from fedwitness.fl_nodes.data.survey.stand_in import stand_in
 from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.randomness import generator
 from fedwitness.network.consortium import SERVER
@@ -20,11 +21,19 @@ from .private_files import reading
 
 
 class ServerExperiment(UnforkedExperiment):
-    """A deployed server's data, model and rules. An earlier task's model, `parent`, takes the place of `start_from`."""
+    """A deployed server's data, model and rules. An earlier task's model, `parent`, takes the place of `start_from`.
 
-    def __init__(self, scenario: Scenario, home: RunFolder, emit: Emit, parent: Source | None) -> None:
-        self._home, self._parent = home, parent
-        super().__init__(scenario, emit)
+    A server with no data gives the `agreed` encoding, and builds its model on made-up rows.
+    """
+
+    def __init__(
+        self, scenario: Scenario, home: RunFolder, emit: Emit, parent: Source | None, agreed: records.Encoding | None
+    ) -> None:
+        self._home, self._parent, self.has_data = home, parent, agreed is None
+        if agreed:
+            super().__init__(scenario, emit, load=lambda settings, emit, targets: (stand_in(agreed, targets), ""))
+        else:
+            super().__init__(scenario, emit)
 
     def _read_source(self, begun: RunFolder | None) -> Source | None:
         return self._parent or read_source(self.scenario)

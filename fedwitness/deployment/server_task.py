@@ -26,6 +26,7 @@ from ..runs.events import RunStarted
 from ..runs.folder import RunFolder, write_json
 from ..runs.journal import Journal
 from ..scenarios.own_code import own_plug_ins
+from ..scenarios.rule_checks import build_rules
 from ..scenarios.secure_checks import secure_terms
 from .agreement import require_task_model
 from .connections import exchange_of
@@ -35,6 +36,7 @@ from .private_files import reading
 from .server_experiment import ServerExperiment
 from .server_role import ServerRole
 from .succession import describe_start
+from .survey_server import Agreed, agree_on_data, check_without_data, has_no_data, inherited_data
 from .task_folder import reseeded
 from .total_privacy import add_earlier_tasks
 from .withdrawal import ServerUntilWithdrawal
@@ -51,7 +53,7 @@ def stored_task(home: RunFolder) -> records.Task | None:
 
 
 class ServerTask:
-    """The server's current task. Creating one reads its data and builds its model."""
+    """The server's current task. Creating one reads its data, or surveys the silos', and builds its model."""
 
     def __init__(self, role: ServerRole) -> None:
         self._role, self._status, self._started = role, role.status, time.monotonic()
@@ -65,10 +67,12 @@ class ServerTask:
             self._status.log(describe_start(start, self.scenario.rounds))
         self._notes: list[str] = []
         self._parent = role.succession.source_of(start.parent) if start.parent else None
-        self._experiment = ServerExperiment(self.scenario, config.home, self._note_data, self._parent)
-        self._terms = stored.secure if stored else secure_terms(self.scenario, self._experiment.rules)
+        self._terms = stored.secure if stored else secure_terms(self.scenario, build_rules(self.scenario))
         self._registry = Registry(role.owner, role.status, role.folder.served, self._terms)
         self._exchange = exchange_of(config, role.owner.roots, self.scenario.server.fetch_timeout)
+        self._agreed = self._agree_on_data() if has_no_data(self.scenario) else None
+        encoding = self._agreed.encoding if self._agreed else None
+        self._experiment = ServerExperiment(self.scenario, config.home, self._note_data, self._parent, encoding)
         self._awaited: list[str] = []
 
     def run(self) -> None:
@@ -77,13 +81,14 @@ class ServerTask:
         if (positive := positive_class_of(self.scenario, experiment.data)) is not None:
             status.log(f"the positive class is {positive}")
         role.serve(self._registry, self._exchange)
-        task = self._checked(self._stored) if self._stored else self._new_task(self._await_members())
+        surveyed = self._agreed and self._agreed.members
+        task = self._checked(self._stored) if self._stored else self._new_task(surveyed or self._await_members())
         status.log(describe_protection(task))
         gateway = role.gateway
         remove_scratch_files(home.nodes, SERVER)
         with self._recording(task, lambda: _task_records(server.view, gateway, finish.round_id)) as (recorder, emit):
             ledger = gateway.gateway.ledger_id
-            emit(RunStarted(data_sha256=experiment.data_sha256, ledger=ledger, positive_class=positive))
+            emit(RunStarted(data_sha256=experiment.data_sha256 or None, ledger=ledger, positive_class=positive))
             if role.attacks:
                 experiment.campaigns = role.attacks.campaigns(task, self.scenario.seed, status.log)
                 recorder.more_warnings.append(role.attacks.warning)
@@ -113,7 +118,15 @@ class ServerTask:
             self._notes.extend(event.notes)
             log_event(event, self._status, "")
 
-    def _await_members(self) -> list[records.Member]:
+    def _agree_on_data(self) -> Agreed:
+        role, scenario = self._role, self.scenario
+        check_without_data(scenario)
+        if inherited := inherited_data(scenario, self._stored or (self._parent.task if self._parent else None)):
+            return inherited
+        role.serve(self._registry, self._exchange)
+        return agree_on_data(scenario, role.task_id, self._await_members, role.gateway, self._registry, self._status)
+
+    def _await_members(self, meanwhile: Callable[[], object] = lambda: None) -> list[records.Member]:
         """Wait for `clients.count` clients or, in a later task, for all that the last one still had."""
         role, registry, follows = self._role, self._registry, self._start.follows
         least = max(self.scenario.server.min_clients, self._terms.min_clients if self._terms else 1)
@@ -131,6 +144,7 @@ class ServerTask:
             self._status.set_state(
                 "awaiting clients", f"{len(members)} of {wanted} have been admitted and have called.{whom}"
             )
+            meanwhile()
             time.sleep(LOOK_SECONDS)
 
     def _declared(self, members: list[records.Member]) -> records.Task:
@@ -142,6 +156,7 @@ class ServerTask:
         if self._parent and self._parent.task:
             require_task_model(self._experiment.learner, self._parent.task.model, self._status.log)
             terms["model"] = self._parent.task.model
+        terms["survey"] = self._agreed.reference if self._agreed else None
         return task.model_copy(update=terms | {"follows": start.follows, "parent": start.parent})
 
     def _new_task(self, members: list[records.Member]) -> records.Task:

@@ -28,6 +28,7 @@ from .secure_steps import SecureStepsCheck
 from .secure_sums import SecureSumsCheck
 from .server_data import ServerDataCheck
 from .silo_scores import SiloScoresCheck
+from .succession import SuccessionCheck
 from .updates import UpdatesCheck
 from .witnesses import WitnessesCheck
 
@@ -49,6 +50,7 @@ CHECKS: tuple[type[Check], ...] = (
     SecureClosingCheck,
     QuorumCheck,
     RepairCheck,
+    SuccessionCheck,
     AggregationCheck,
     AttendanceCheck,
     ClaimsCheck,

@@ -105,6 +105,8 @@ def _filled_data(data: Data) -> tuple[dict[str, Any], str]:
     with at("data"):
         if data.path and "name" not in data.model_fields_set and not data.shaper:
             raise BadSetting("name", "name the data set that data.path holds, such as mnist or fashion-mnist")
+        if data.test_samples is not None and "test_fraction" in data.parameters:
+            raise BadSetting("test_samples", "give this or data.test_fraction, not both")
         if data.path and data.downloader:
             raise BadSetting("downloader", "with data.path there is nothing to download. Remove one of them.")
         for key in "downloader", "shaper":
@@ -112,6 +114,8 @@ def _filled_data(data: Data) -> tuple[dict[str, Any], str]:
                 with at(key):
                     DATA.find(name)
         filled = _filled("", DATA, data) | {"partition": _filled("partition", PARTITION, data.partition)}
+        if data.test_samples is not None:
+            filled.pop("test_fraction", None)
         return filled, getattr(DATA.find(data.name), "default_model", "mlp")
 
 

@@ -68,6 +68,10 @@ class Data(PlugIn):
     path: FilePath | Annotated[list[FilePath], Field(min_length=1, max_length=MAX_MEMBERS)] | None = None
     partition: PlugIn = PlugIn(name="iid")
     samples_per_client: SampleCount | None = None
+    # Left out unless it is set, so that a run of an earlier release has the same digests.
+    test_samples: Annotated[StrictInt, Field(ge=0, le=MAX_SAMPLES)] | None = Field(
+        default=None, exclude_if=lambda count: count is None
+    )
     standardise: bool = True
     downloader: FilePath | None = None
     shaper: FilePath | None = None

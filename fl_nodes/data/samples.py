@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,6 +12,9 @@ from fedwitness.chaincode.records import Targets
 
 from .scaling import channel_mean_and_deviation, mean_and_deviation, scaled
 from .targets import DESCRIPTIONS, MAX_CLASSES, MAX_TOKENS, OBJECTIVES, REGRESSION_HINT, UNSCORED, checked, likely_kind
+
+if TYPE_CHECKING:
+    from .tables.held_out import HeldOutRows
 
 _NOT_GIVEN = cast(Targets, None)
 
@@ -107,11 +110,13 @@ class DataSet:
     #: Under `numbers`: by which each column of `y` is standardised for training. By default, from the training rows.
     target_mean: Sequence[float] = ()
     target_std: Sequence[float] = ()
+    #: For a table: where its test samples are in its files.
+    held_out_rows: "HeldOutRows | None" = field(default=None, repr=False, kw_only=True)
     _is_guessed: bool = field(default=False, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         for name, x in ("training", self.train.x), ("test", self.test.x):
-            if not len(x) or x.ndim < 2 or x.shape[1:] != self.input_shape:
+            if not len(self.train) or x.ndim < 2 or x.shape[1:] != self.input_shape:
                 raise ValueError(f"the {name} inputs have the shape {x.shape}: none, or not like the others")
             if x.dtype.kind not in "biuf" or (x.dtype.kind == "f" and not np.isfinite(x).all()):
                 raise ValueError(f"the {name} inputs must all be finite numbers")
@@ -170,7 +175,8 @@ class DataSet:
     def _numbered_tokens(self, size: int) -> list[str]:
         if not 2 <= size <= MAX_TOKENS:
             raise ValueError(f"a vocabulary must have 2 to {MAX_TOKENS} tokens, not {size}")
-        if any(x.dtype.kind not in "iu" or x.min() < 0 or x.max() >= size for x in (self.train.x, self.test.x)):
+        parts = self.train.x, self.test.x
+        if any(x.dtype.kind not in "iu" or x.min(initial=0) < 0 or x.max(initial=0) >= size for x in parts):
             raise ValueError(f"the inputs must be tokens of the vocabulary: whole numbers from 0 to {size - 1}")
         return list(map(str, range(size)))
 
@@ -182,6 +188,9 @@ class DataSet:
         widths = [width]
         if not width or fewest <= width <= most:
             for name, part, words in ("train", self.train, "training"), ("test", self.test, "test"):
+                if not len(part):  # A silo may hold out nothing.
+                    self._set(test=Samples(part.x, self.train.y[:0], part.groups))
+                    continue
                 y, needed = checked(kind, part.x, part.y, width, words)
                 width = needed if kind in ("numbers", "labels") else width
                 widths.append(needed)
@@ -246,24 +255,31 @@ def _standardised(train: Samples, test: Samples, classes: int, targets: Targets,
     return DataSet(train, test, classes, targets=targets, **scaling)
 
 
-def split_rows(counts: Sequence[int], test_fraction: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def split_rows(
+    counts: Sequence[int], test_fraction: float, test_samples: int | None = None
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Choose the training rows and the test rows of files with these numbers of rows, joined in order.
+
+    `test_samples`, if given, is the number of test rows, whatever the fraction is.
 
     They are the same for every seed, so that runs can be compared. A test row is one too when its file is read alone,
     so a server that reads all silos' files scores on no row that a silo trains on.
     """
     total = sum(counts)
-    due = np.diff(np.rint(np.cumsum([0, *counts]) / max(1, total) * max(1, round(test_fraction * total))))
-    cuts = [min(int(cut), max(1, round(test_fraction * count))) for cut, count in zip(due, counts, strict=True)]
+    wanted = max(test_fraction > 0, round(test_fraction * total)) if test_samples is None else test_samples
+    cuts = np.diff(np.rint(np.cumsum([0, *counts]) / max(1, total) * wanted)).astype(int).tolist()
+    if test_samples is None:
+        cuts = [min(cut, max(1, round(test_fraction * count))) for cut, count in zip(cuts, counts, strict=True)]
     if sum(cuts) >= total:
-        raise DataError("data.test_fraction", f"holding out {sum(cuts)} of {total} samples leaves none to train on")
+        key = "data.test_fraction" if test_samples is None else "data.test_samples"
+        raise DataError(key, f"holding out {sum(cuts)} of {total} samples leaves none to train on")
     is_test = np.zeros(total, bool)
     for start, count, cut in zip(np.cumsum([0, *counts]), counts, cuts, strict=False):
         is_test[start + np.random.RandomState(0).permutation(count)[:cut]] = True
     return np.flatnonzero(~is_test), np.flatnonzero(is_test)
 
 
-def split(samples: Samples, test_fraction: float) -> tuple[Samples, Samples]:
+def split(samples: Samples, test_fraction: float, test_samples: int | None = None) -> tuple[Samples, Samples]:
     """Split the samples into a training part and a test part."""
-    train, test = split_rows([len(samples)], test_fraction)
+    train, test = split_rows([len(samples)], test_fraction, test_samples)
     return samples.only(train), samples.only(test)

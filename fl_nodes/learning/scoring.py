@@ -57,9 +57,9 @@ class Scorer:
         """Raise `UnfitModel` now for what would go wrong in a round."""
         with self._blaming("refuses it", "model"):
             self._objective.check_model(lambda samples: np.concatenate(list(predict(samples))), self._data)
-        test = self._data.test
         if self._has_own_metrics:
-            self._require_room(len(test))
+            self._require_room(len(self._data.test))
+        test = self._data.test or self._data.train  # A silo may hold out nothing.
         if not type(self._objective).__module__.startswith(Objective.__module__.rpartition(".")[0]):  # A user's own.
             self.score(spread(test, self.batch_size(min(len(test), _TRIAL_SAMPLES))), predict, all_metrics=True)
             if self.spec.shape == (1,) and test.y.shape[1:] == (1,):

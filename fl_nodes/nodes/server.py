@@ -96,6 +96,8 @@ class Server:
         self._state = StateStore(state_folder, node.node_id, {} if strategy.is_replayable else strategy.parts)
         # Its store also holds the clients' files, and those it serves to nobody.
         self._public = {file.sha256 for file in (task.model.frozen, task.follows and task.follows.fresh) if file}
+        if task.start_from:  # A silo trains alone from it, to compare.
+            self._public.add(task.start_from.first_model_sha256)
         terms = task.secure.model_dump() if task.secure else None
         about: dict[str, Any] = {"clients": len(task.members), "rounds": task.rounds, "secure": terms}
         node.emit(events.TaskCreated(node_id=node.node_id, is_scored_at_silos=bool(task.score_every), **about))

@@ -1,6 +1,6 @@
 """A ledger's transactions, verified and replayed through the contract."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -37,13 +37,13 @@ class Entry:
         return Signed(self.transaction.record, self.block, self.transaction.tx_id)
 
 
-def replay(blocks: Iterable[VerifiedBlock], scope: Collection[str] | None) -> Iterator[Entry]:
+def replay(blocks: Iterable[VerifiedBlock], scope: Container[str] | None) -> Iterator[Entry]:
     """Yield the entries of the tasks in `scope`, or of all. Other tasks are replayed too, as one may be a parent."""
     with closing(KeyValues()) as state:
         yield from replay_on(state, blocks, scope)
 
 
-def replay_on(state: KeyValues, blocks: Iterable[VerifiedBlock], scope: Collection[str] | None) -> Iterator[Entry]:
+def replay_on(state: KeyValues, blocks: Iterable[VerifiedBlock], scope: Container[str] | None) -> Iterator[Entry]:
     """Like `replay`, on a world state that may already hold earlier blocks."""
     for block in blocks:
         entries = [_apply(state, block.number, transaction) for transaction in block.transactions]

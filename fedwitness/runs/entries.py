@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from fedwitness.chaincode import contract
+from fedwitness.chaincode import contract, records
 from fedwitness.chaincode.envelope import Transaction
 from fedwitness.chaincode.records import Decline, MaskKey, ModelRecord, Phase, Request, Task, WitnessCall, WitnessReport
 from fedwitness.chaincode.refusal import Refusal
@@ -54,12 +54,12 @@ def replay_on(state: KeyValues, blocks: Iterable[VerifiedBlock], scope: Containe
 
 
 def sound(entries: Iterable[Entry], folder: RunFolder) -> Iterator[Entry]:
-    """Yield the entries that count. Raise `DamagedLedger` at any damage or refused transaction."""
+    """Yield the entries that count, but no survey's. Raise `DamagedLedger` at any damage or refused transaction."""
     try:
         for entry in entries:
             if entry.refusal:
                 raise BrokenChain("refused-transaction", entry.block, str(entry.refusal))
-            if not entry.invalid:
+            if not (entry.invalid or isinstance(entry.transaction.record, records.SurveyRecord)):
                 yield entry
     except BrokenChain as damage:
         where = "" if damage.block is None else f" at block {damage.block}"

@@ -1,7 +1,6 @@
 """Builds a task's model from its record. A name on the ledger runs only if it is built in."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,11 +9,9 @@ from fedwitness.chaincode.records import ModelSpec
 from fedwitness.fl_nodes.defenses.traces import output_layer
 
 from ..errors import BadSetting, InputError
+from ..inference.models import entry_of, require_fit
 from ..plugins.experiments import MODEL
 from ..plugins.files import guarded
-from ..scenarios.objects import with_named_objects
-from ..scenarios.overrides import anchored
-from ..settings.groups import PlugIn
 
 MAX_INPUT_VALUES = 2**20
 
@@ -28,13 +25,13 @@ def build_model(spec: ModelSpec, given: Any) -> torch.nn.Module:
     layer = output_layer(spec.tensors)
     classes = spec.encoding.classes if spec.encoding else layer and max(2, layer.shape[0])  # One output, two classes.
     try:
-        entry = model_entry(spec.name if given is None else given)
+        entry = entry_of(spec.name if given is None else given, "model")
         bound = MODEL.bind(entry, input_shape=tuple(spec.input_shape), classes=classes, vocabulary=())
         if entry.name in MODEL.built_in:
             with torch.device("meta"):  # Takes no memory, whatever sizes a ledger names.
-                _require_fit(guarded(f"building {entry.name}", bound), spec)
+                require_fit(guarded(f"building {entry.name}", bound), spec)
         model: torch.nn.Module = guarded(f"building {entry.name}", bound)
-        _require_fit(model, spec)
+        require_fit(model, spec)
         if torch.Size(spec.input_shape).numel() > MAX_INPUT_VALUES:
             raise BadSetting("", f"an input has more than {MAX_INPUT_VALUES} values")
         guarded("a trial on noise", lambda: model.eval()(torch.zeros(2, *spec.input_shape)))
@@ -48,19 +45,3 @@ def with_shape(spec: ModelSpec, input_shape: Sequence[int] | None) -> ModelSpec:
     if input_shape and spec.input_shape and list(input_shape) != spec.input_shape:
         raise InputError(f"the ledger declares inputs of the shape {spec.input_shape}. Leave out --input-shape.")
     return spec.model_copy(update={"input_shape": list(input_shape or spec.input_shape)})
-
-
-def model_entry(given: Any) -> PlugIn:
-    """Return the entry for a model that the user gave by name, as an entry or as an object."""
-    if isinstance(given, PlugIn):
-        return given
-    return PlugIn.check(anchored(with_named_objects(given, "model"), Path.cwd(), "model"))
-
-
-def _require_fit(model: object, spec: ModelSpec) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise BadSetting("", f"this one is a {type(model).__name__}")
-    shapes = {name: list(values.shape) for name, values in model.state_dict().items()}
-    declared = {tensor.name: tensor.shape for tensor in (*spec.tensors, *(spec.frozen.tensors if spec.frozen else ()))}
-    if shapes != declared | {name: declared.get(first) for name, first in spec.tied.items()}:
-        raise BadSetting("", "its tensors are not those that the task declares")

@@ -11,11 +11,11 @@ from fedwitness.network.consortium import SERVER
 from ..errors import BadSetting, InputError
 from ..experiment.data import load_data
 from ..experiment.encoding import as_the_task_reads_it
+from ..inference.inputs.task_format import TaskFormat
 from ..plugins.experiments import DATA
 from ..runs.folder import RunFolder
 from ..runs.results import read_summary
 from ..scenarios.schema import Data, Scenario
-from .inputs.task_format import TaskFormat
 
 
 def is_built_in(settings: Data) -> bool:

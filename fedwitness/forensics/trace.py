@@ -12,14 +12,14 @@ from fedwitness.fl_nodes.learning.engine import UnfitModel
 from ..auditing.supplied import Supplied
 from ..errors import BadSetting, InputError
 from ..experiment.data import earlier_defaults
+from ..inference.inputs.reading import Inputs, read_inputs
+from ..inference.inputs.task_format import TaskFormat
 from ..runs.folder import PathLike, RunFolder
 from ..runs.models import global_record
 from ..runs.timeline import Timeline
 from ..runs.trace_report import Mistake, TraceReport
 from ..scenarios.schema import Scenario
 from ..settings.groups import PlugIn
-from .inputs.reading import Inputs, read_inputs
-from .inputs.task_format import TaskFormat
 from .network import built_in_entry, start_network
 from .run_data import is_built_in, run_data, task_format
 from .run_scenario import stored_scenario

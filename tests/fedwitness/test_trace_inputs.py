@@ -10,8 +10,8 @@ from fedwitness.experiment.data import load_data
 from fedwitness.fl_nodes.data.encoding import encoding_of
 from fedwitness.fl_nodes.data.samples import split_rows
 from fedwitness.fl_nodes.events import ignore
-from fedwitness.forensics.inputs.reading import read_inputs
 from fedwitness.forensics.run_data import task_format
+from fedwitness.inference.inputs.reading import read_inputs
 from fedwitness.scenarios.schema import Data
 from tests.support.running import DATA, needs_data, write
 

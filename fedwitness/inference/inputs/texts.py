@@ -24,7 +24,8 @@ def token_rows(texts: Sequence[str], task: TaskFormat) -> NDArray[np.int64]:
     if not (task.data and task.settings):
         raise InputError(
             "the ledger has only a digest of the vocabulary, and the run's data is not at hand. "
-            "Name the run's scenario with --scenario, or give token numbers in an .npz file."
+            + (task.advice("Give") or "Name the run's scenario with --scenario, or give")
+            + " token numbers in an .npz file."
         )
     if task.settings.name not in _TOKENISERS or task.settings.shaper:
         raise InputError("the run's own reader cut its texts into tokens, so give token numbers in an .npz file")

@@ -1,4 +1,4 @@
-"""Encodes arrays of inputs and labels, in the shapes and types in which people save them."""
+"""Reads arrays of inputs and labels, in the shapes and types in which people save them."""
 
 import math
 from typing import Any
@@ -7,24 +7,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedwitness.fl_nodes.data.notes import counted
-from fedwitness.fl_nodes.data.samples import Samples
 
 from ...errors import InputError
+from .raw import Labels, RawInputs
 from .task_format import TaskFormat
 from .texts import token_rows
 from .units import in_training_units
 
 
-def encode_arrays(x: NDArray[Any], y: NDArray[Any], task: TaskFormat, notes: list[str]) -> Samples:
-    """Return the inputs as the model takes them, with their class numbers. What was converted goes into `notes`."""
+def read_arrays(x: NDArray[Any], y: NDArray[Any] | None, task: TaskFormat, notes: list[str]) -> RawInputs:
+    """Check the inputs, and their labels if there are any. What was converted goes into `notes`."""
     if not x.size:
         raise InputError("x holds no input")
-    inputs = encode_inputs(x, task, notes)
-    return Samples(inputs, _class_numbers(y, len(inputs), task))
+    inputs, read = raw_inputs(x, task, notes), _class_numbers if task.targets == "classes" else _columns
+    return RawInputs(
+        inputs, None if y is None else lambda: Labels(read(y, len(inputs), task), np.ones(len(inputs), bool))
+    )
 
 
-def encode_inputs(x: NDArray[Any], task: TaskFormat, notes: list[str]) -> NDArray[Any]:
-    """Return one input or several as a batch for the model."""
+def raw_inputs(x: NDArray[Any], task: TaskFormat, notes: list[str]) -> NDArray[Any]:
+    """Return one input or several as a batch in the units of the training data."""
+    if task.columns and not task.columns.are_features and x.shape[-1:] != task.input_shape:
+        raise InputError(
+            f"x has the shape {x.shape}, and the task makes {task.input_shape[0]} features of a table's "
+            f"{len(task.columns.names)} columns. Give the rows as a CSV file, with the columns' names in a header."
+        )
     if x.dtype.kind in "US" and task.is_text:
         return token_rows(np.ravel(x).astype(str).tolist(), task)
     if x.dtype.kind not in "biuf":
@@ -33,7 +40,7 @@ def encode_inputs(x: NDArray[Any], task: TaskFormat, notes: list[str]) -> NDArra
         raise InputError("x holds NaN or infinity")
     batch = _as_batch(x, task.input_shape)
     if not task.is_text:
-        return task.scaled(in_training_units(batch, task, notes))
+        return in_training_units(batch, task, notes)
     if (batch != np.round(batch)).any() or batch.min() < 0 or batch.max() >= task.vocabulary_size:
         raise InputError(f"the task reads text, so x must hold texts, or token numbers below {task.vocabulary_size}")
     return batch.astype(np.int64)
@@ -70,3 +77,13 @@ def _class_numbers(y: NDArray[Any], count: int, task: TaskFormat) -> NDArray[np.
         y = y.astype(int)
     labels, places = np.unique(np.broadcast_to(y.ravel(), count), return_inverse=True)
     return np.array([task.class_number(label) for label in labels.tolist()], np.int64)[places]
+
+
+def _columns(y: NDArray[Any], count: int, task: TaskFormat) -> NDArray[Any]:
+    """Read the numbers, or the labels of 0 and 1, of each of `count` inputs."""
+    shape = count, task.encoding.classes
+    if y.dtype.kind not in "biuf" or not np.isfinite(y).all() or y.squeeze().shape != np.empty(shape).squeeze().shape:
+        raise InputError(f"y must hold finite numbers in the shape {shape}, and has the shape {y.shape}")
+    if task.targets == "labels" and not np.isin(y, (0, 1)).all():
+        raise InputError("y must hold a 0 or a 1 for each label")
+    return y.reshape(shape).astype(np.float64)

@@ -1,1 +1,0 @@
-"""Reads the inputs that a user wants traced, and encodes them as the task on the ledger does."""

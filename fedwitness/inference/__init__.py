@@ -1,0 +1,1 @@
+"""Runs a task's model on new inputs: what `trace` and `predict` share."""

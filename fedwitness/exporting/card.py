@@ -13,6 +13,7 @@ from fedwitness.chaincode import records
 from fedwitness.fl_nodes.data.notes import counted
 
 from ..evidence_folder.declared_privacy import declared_privacy
+from ..runs.models import global_record
 from .description import ONNX, WEIGHTS, Description
 from .history import WITHDRAWAL, History
 
@@ -52,7 +53,7 @@ def model_card(history: History, description: Description) -> str:
 
 
 def _summary(history: History) -> Iterator[str]:
-    task, rounds, model = history.task, history.timeline.rounds, history.task.model
+    task, rounds, model = history.task, history.rounds, history.task.model
     frozen = model.frozen.tensors if model.frozen else []
     trained, fixed = (sum(math.prod(t.shape) for t in part) for part in (model.tensors, frozen))
     size = f"{trained:,} trained values" + f" and {fixed:,} frozen ones" * bool(frozen)
@@ -70,6 +71,8 @@ def _summary(history: History) -> Iterator[str]:
             yield f"{_code(one.task_id)} started from {source}. Its reason: {_code(parent.reason)}."
         elif one.start_from:
             yield f"{_code(one.task_id)} started from {_code(one.start_from.name)}, {_code(one.start_from.sha256)}."
+    if task.follows and task.follows.withdrawn:
+        yield f"Before this task began, these members had withdrawn: {_listed(task.follows.withdrawn)}."
     own = " --model FILE.py:FUNCTION" * (":" in model.name)
     yield f"    fedwitness predict THIS_FOLDER FILE --out predictions.csv{own}\n    fedwitness verify THIS_FOLDER RUN"
 
@@ -91,13 +94,12 @@ def _inputs_and_outputs(description: Description) -> Iterator[str]:
 
 
 def _members(history: History) -> Iterator[str]:
-    timeline, task_id = history.timeline, history.task.task_id
-    joins = (signed.record for signed in timeline.entries if isinstance(signed.record, records.Join))
+    joins = (signed.record for signed in history.timeline.entries if isinstance(signed.record, records.Join))
     samples = {join.node_id: join.num_samples for join in joins}
-    included = Counter(client for one in timeline.rounds for client in one.included)
-    excluded = Counter(client for one in timeline.rounds for client in one.excluded)
-    clients = records.in_node_order({*included, *excluded, *(c for one in timeline.rounds for c in one.members)})
-    yield f"{_code(history.task.node_id)} coordinated {counted(len(clients), 'member')} in {_code(task_id)}."
+    included = Counter(client for one in history.rounds for client in one.included)
+    excluded = Counter(client for one in history.rounds for client in one.excluded)
+    clients = records.in_node_order({*included, *excluded, *(m.node_id for m in history.task.members)})
+    yield f"{_code(history.task.node_id)} coordinated these members."
     rows = [(_code(c), samples.get(c, "never joined"), included[c], excluded[c]) for c in clients]
     yield _table(("Member", "Training samples", "Rounds included", "Rounds drawn but left out"), rows)
 
@@ -136,10 +138,10 @@ def _privacy(history: History) -> Iterator[str]:
 
 
 def _scores(history: History) -> Iterator[str]:
-    finish, last = history.finish.record, history.timeline.rounds[-1].closing_record
+    finish, last = history.finish.record, global_record(history.timeline)
     figures = {history.task.metric: finish.score} | {"accuracy": finish.accuracy}
     where = "the server, on its own test data"
-    if score := getattr(last and last.record, "silo_score", None):
+    if score := getattr(last, "silo_score", None):
         figures, where = score.figures, f"{counted(score.silos, 'silo')}, on {score.rows} rows that they held out"
     if rows := [(_code(name), f"{value:.4g}") for name, value in sorted(figures.items()) if value is not None]:
         yield f"This model was scored by {where}."

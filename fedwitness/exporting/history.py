@@ -7,7 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.history import Signed
+from fedwitness.chaincode.task_ids import nth_task, number_of, series_of
+from fedwitness.fl_nodes.history import Round, Signed
+from fedwitness.fl_nodes.lineage import Lineage, Participation
 from fedwitness.fl_nodes.weights import Weights
 
 from .. import api
@@ -36,12 +38,24 @@ class History:
     def task(self) -> records.Task:
         return self.timeline.task
 
+    @cached_property
+    def rounds(self) -> list[Round]:
+        """The rounds that the model went through, those of earlier tasks included."""
+        task, rounds = self.task, self.timeline.rounds
+        while (parent := task.parent) and parent.task_id in self.timeline.tasks:
+            if not task.repairs:  # A repair's own rounds start with its parent's.
+                rounds = [*self.timeline.lines[parent.task_id][: parent.round_id - 1], *rounds]
+            task = self.timeline.tasks[parent.task_id]
+        return rounds
+
     @property
     def audit(self) -> AuditSummary:
         counts = Counter((finding.kind, finding.code, finding.node_id) for finding in self.findings)
         report = AuditReport()
         report.add(*self.findings)
-        found = [Found.model_validate(dict(zip(Found.model_fields, (*key, n), strict=True))) for key, n in counts.items()]
+        found = [
+            Found.model_validate(dict(zip(Found.model_fields, (*key, n), strict=True))) for key, n in counts.items()
+        ]
         return AuditSummary(verdict=report.verdict, findings=found)
 
     @cached_property
@@ -73,7 +87,9 @@ class History:
 class AuditedLedger:
     """A folder's ledger, read once by the audit. Raises `DamagedLedger` if a block or a file was changed."""
 
-    def __init__(self, run: PathLike, checkpoint: PathLike | None, rules: Sequence[Any], secret: PathLike | None) -> None:
+    def __init__(
+        self, run: PathLike, checkpoint: PathLike | None, rules: Sequence[Any], secret: PathLike | None
+    ) -> None:
         self._entries: list[Entry] = []
         self._report = api.audit(run, checkpoint, rules=rules, secret=secret, see=self._entries.append)
         self._folder = RunFolder.existing(run)
@@ -93,29 +109,25 @@ class AuditedLedger:
         if not self.finishes:
             raise InputError(f"no task in {path} has finished, so there is no final model. Resume it, or wait for it.")
         last = next(reversed(self.finishes))
-        if self.finishes[last].record.reason == WITHDRAWAL:
+        if silos := self._withdrawn_in(last):
             raise InputError(
-                f"the task {last} ended because a silo withdrew, so its model still holds that silo's contribution. "
-                "Wait for the next task, which trains without it."
+                f"the model of {last}, the last task that finished, still holds the contribution of {silos}, which "
+                "withdrew. Wait for the next task, which trains without it."
             )
         for task in self._after(last):
             if task.repairs:
+                without = ", ".join(task.repairs.without or ())
                 raise InputError(
-                    f"{task.task_id} trains {task.repairs.task_id} again without {', '.join(task.repairs.without or ())}"
-                    f", and has not finished. Let it finish, or export the model with them: --task {last}"
+                    f"{task.task_id} repairs {task.repairs.task_id} without {without}, and has not finished. "
+                    f"Let it finish, or export the model from before the repair with --task {last}"
                 )
         return last
 
     def notes_on(self, task_id: str) -> list[str]:
         """Say what the ledger shows of a task's model that its own history does not."""
-        later = [task.task_id for task in self._after(task_id)]
-        ended = [name for name in (task_id, *later) if name in self.finishes]
-        notes = [f"The ledger has later tasks: {', '.join(later)}."] * bool(later)
-        return notes + [
-            f"{name} ended because a silo withdrew. This model may still hold that silo's contribution."
-            for name in ended
-            if self.finishes[name].record.reason == WITHDRAWAL
-        ]
+        later, silos = ", ".join(task.task_id for task in self._after(task_id)), self._withdrawn_in(task_id)
+        notes = [f"The ledger has later tasks: {later}."] * bool(later)
+        return notes + [f"This model still holds the contribution of {silos}, which withdrew."] * bool(silos)
 
     def history(self, task_id: str) -> History:
         if task_id not in self.tasks:
@@ -131,9 +143,22 @@ class AuditedLedger:
         findings = [
             finding
             for finding in (*self._report.findings, *self._report.unchecked)
-            if finding.task_id is None or (finding.round_id or 0) <= last_rounds.get(finding.task_id, -1)
+            if finding.task_id is None or (finding.round_id or 0) <= last_rounds.get(_task_of(finding.task_id), -1)
         ]
         return History(timeline, finish, findings)
+
+    def _withdrawn_in(self, task_id: str) -> str:
+        """Name the silos that have withdrawn, then or later, and whose data went into a task's final model."""
+        parts, withdrawals = {name: Participation(task) for name, task in self.tasks.items()}, []
+        for record in (entry.transaction.record for entry in self._entries):
+            if isinstance(record, records.GlobalModel):
+                parts[record.task_id].add(record)
+            elif isinstance(record, records.Withdrawal) and series_of(record.task_id) == series_of(task_id):
+                withdrawals.append(record)
+        finish = self.finishes[task_id].record
+        held = Lineage(parts.__getitem__).contributors(task_id, finish.round_id)
+        held |= {one.member_id for one in withdrawals if one.task_id == task_id and finish.reason == WITHDRAWAL}
+        return ", ".join(records.in_node_order(held.intersection(one.member_id for one in withdrawals)))
 
     def _after(self, task_id: str) -> list[records.Task]:
         return list(self.tasks.values())[list(self.tasks).index(task_id) + 1 :]
@@ -144,3 +169,7 @@ class AuditedLedger:
         while (parent := task.parent) and parent.task_id in self.tasks:
             last[parent.task_id], task = parent.round_id - (not task.repairs), self.tasks[parent.task_id]
         return last
+
+
+def _task_of(task_or_survey: str) -> str:
+    return nth_task(series_of(task_or_survey), number_of(task_or_survey))

@@ -91,38 +91,35 @@ class _Graph:
 
     def add(self, operation: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
         """Add a node, and return the name of its output. An input is a name, or else an array."""
-        names = [value if isinstance(value, str) else self._constant(numpy_helper.from_array(value)) for value in inputs]
+        names = [
+            value if isinstance(value, str) else self._constant(numpy_helper.from_array(value)) for value in inputs
+        ]
         self.nodes.append(helper.make_node(operation, names, [name or self._name()], **attributes))
         return self.nodes[-1].output[0]
 
     def include(self, graph: onnx.GraphProto, source: str) -> str:
-        """Add a graph with one input, which gets `source`, and return the name of its one output."""
-        names = {"": "", graph.input[0].name: source}
-        self.nodes += self._renamed(graph, names, {})
-        return names[graph.output[0].name]
-
-    def _renamed(
-        self, graph: onnx.GraphProto, names: dict[str, str], stored: dict[str, onnx.TensorProto]
-    ) -> list[onnx.NodeProto]:
-        """Return a graph's nodes in the order in which its outputs need them. Their constants join `constants`."""
-        stored = stored | {tensor.name: tensor for tensor in graph.initializer}
+        """Add a graph, in the order in which its one output needs the nodes. Its one input is `source`."""
+        names, pending = {"": "", graph.input[0].name: source}, [graph.output[0].name]
+        stored = {tensor.name: tensor for tensor in graph.initializer}
         makers = {output: node for node in graph.node for output in node.output}
-        pending, ordered = [output.name for output in reversed(graph.output)], []
         while pending:
             if (name := pending[-1]) in names:
                 pending.pop()
             elif name in stored:
                 names[name] = self._constant(numpy_helper.from_array(numpy_helper.to_array(stored[name])))
-            elif lacking := [own for own in (node := makers[name]).input if own not in names]:
+            elif lacking := [own for own in makers[name].input if own not in names]:
                 pending += reversed(lacking)
-            elif any(attribute.HasField("g") for attribute in node.attribute):
-                raise InputError("the model has a loop or a branch in its graph, which is not written as ONNX")
             else:
-                names |= {output: self._name() for output in node.output if output}
-                inputs, outputs = ([names[own] for own in side] for side in (node.input, node.output))
-                ordered.append(helper.make_node(node.op_type, inputs, outputs, domain=node.domain or None))
-                ordered[-1].attribute.extend(sorted(node.attribute, key=lambda attribute: attribute.name))
-        return ordered
+                self._copy(makers[name], names)
+        return names[graph.output[0].name]
+
+    def _copy(self, node: onnx.NodeProto, names: dict[str, str]) -> None:
+        if any(attribute.HasField("g") for attribute in node.attribute):
+            raise InputError("the model has a loop or a branch in its graph, which is not written as ONNX")
+        names |= {output: self._name() for output in node.output if output}
+        inputs, outputs = ([names[own] for own in side] for side in (node.input, node.output))
+        self.nodes.append(helper.make_node(node.op_type, inputs, outputs, domain=node.domain or None))
+        self.nodes[-1].attribute.extend(sorted(node.attribute, key=lambda attribute: attribute.name))
 
     def _constant(self, tensor: onnx.TensorProto) -> str:
         tensor.name = self._name()
@@ -166,7 +163,9 @@ def _add_features(graph: _Graph, columns: Columns) -> str:
     """Do what `Columns.features` does."""
     cells = graph.add("Gather", INPUT, columns.sources, axis=1)
     gaps = graph.add("IsNaN", cells)
-    flags = (graph.add("Cast", flag, to=TensorProto.DOUBLE) for flag in (gaps, graph.add("Equal", cells, columns.values)))
+    flags = (
+        graph.add("Cast", flag, to=TensorProto.DOUBLE) for flag in (gaps, graph.add("Equal", cells, columns.values))
+    )
     others = graph.add("Where", columns.is_gap, *flags)
     return graph.add("Where", columns.is_number, graph.add("Where", gaps, columns.values, cells), others)
 

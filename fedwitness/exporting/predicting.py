@@ -55,7 +55,7 @@ def predict(
     sources = _sources(inputs, task)
     if out is not None:
         require_usable_out(Path(out).expanduser(), [path, *filter(_is_path, sources)])
-    read = [_read(source, task, notes, is_one_of_several=len(sources) > 1) for source in sources]
+    read = _read_all(sources, task, notes)
     if (count := sum(len(raw.x) for raw, _ in read)) * task.encoding.classes > MAX_OUTPUT_VALUES:
         raise InputError(f"{count} inputs give more than {MAX_OUTPUT_VALUES} outputs. Name fewer at a time.")
     run = _onnx_model(path, description) if onnx else _model(path, description, OwnCode(model, objective), notes)
@@ -102,17 +102,25 @@ def _sources(inputs: Any, task: TaskFormat) -> list[Any]:
     return [inputs]
 
 
-def _read(source: Any, task: TaskFormat, notes: list[str], *, is_one_of_several: bool) -> tuple[RawInputs, Labels]:
+def _read_all(sources: Sequence[Any], task: TaskFormat, notes: list[str]) -> list[tuple[RawInputs, Labels]]:
+    """Read each source. A note names its file, unless it holds for all."""
+    remarks: list[list[str]] = [[] for _ in sources]
+    read = [_read(source, task, own) for source, own in zip(sources, remarks, strict=True)]
+    notes += (common := [note for note in remarks[0] if all(note in own for own in remarks)])
+    for source, own in zip(sources, remarks, strict=True):
+        notes += [f"{source}: {note}" for note in own if note not in common]
+    return read
+
+
+def _read(source: Any, task: TaskFormat, notes: list[str]) -> tuple[RawInputs, Labels]:
     """Read one source. A fault in its labels costs the metrics, and not the predictions."""
-    own: list[str] = []
     with blamed_on(source):
-        raw = read_raw(source, task, own, needs_labels=False)
+        raw = read_raw(source, task, notes, needs_labels=False)
     labels = Labels(np.zeros(0), np.zeros(len(raw.x), bool))
     try:
         labels = raw.labels() if raw.labels else labels
     except InputError as error:
-        own.append(f"The labels were not used: {str(error).rstrip('.')}.")
-    notes += [f"{source}: {note}" if is_one_of_several else note for note in own]
+        notes.append(f"The labels were not used: {str(error).rstrip('.')}.")
     return raw, labels
 
 

@@ -81,7 +81,9 @@ def require_predictable(task: TaskFormat) -> None:
 def noise(task: TaskFormat, count: int) -> NDArray[Any]:
     """Return made-up inputs as the model takes them. They are the same each time."""
     rng, shape = np.random.default_rng(0), (count, *task.input_shape)
-    return rng.integers(task.vocabulary_size or 1, size=shape) if task.is_text else rng.standard_normal(shape, np.float32)
+    return (
+        rng.integers(task.vocabulary_size or 1, size=shape) if task.is_text else rng.standard_normal(shape, np.float32)
+    )
 
 
 def trial_data(task: TaskFormat) -> DataSet:

@@ -29,9 +29,7 @@ def is_picture(path: Path) -> bool:
 def read_pictures(path: Path, task: TaskFormat, notes: list[str]) -> RawInputs:
     """Read one picture, or those of a folder at any depth, in sorted order. A folder's name may be their class."""
     if len(task.input_shape) != 3 or task.input_shape[0] not in (1, 3):
-        raise InputError(
-            f"the task takes no pictures, but inputs of the shape {task.input_shape}. Name one file."
-        )
+        raise InputError(f"the task takes no pictures, but inputs of the shape {task.input_shape}. Name one file.")
     if not (white := white_of(task)):
         raise InputError("the scale of the task's pixels cannot be told. Save the pictures in that scale, as an .npz.")
     found = list(files_in(path)) if path.is_dir() else [path]

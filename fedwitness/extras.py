@@ -13,6 +13,7 @@ _MODULES = {
     "packets": {"netfilterqueue", "scapy"},
     "keras": {"keras", "tensorflow"},
     "lora": {"peft", "transformers"},
+    "onnx": {"onnx", "onnxruntime", "tf2onnx"},
     "ray": {"ray"},
 }
 

@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from .disclosure.disclose import Disclosure, disclose
     from .errors import DamagedLedger, FedwitnessError, InputError, RunFailed
     from .evidence_folder.writing import Evidence, evidence
+    from .exporting.predicting import predict
+    from .exporting.predictions import PredictionResult
+    from .exporting.verifying import Verification, verify
+    from .exporting.writing import ExportedModel, export
     from .fl_nodes.algorithms.base import Algorithm, BroadcastContext, ClientContext, ServerContext
     from .fl_nodes.algorithms.optimizers import ServerOptimizer
     from .fl_nodes.data.samples import DataSet, Samples
@@ -72,6 +76,10 @@ _MODULES = {
     ".disclosure.disclose": ("Disclosure", "disclose"),
     ".errors": ("DamagedLedger", "FedwitnessError", "InputError", "RunFailed"),
     ".evidence_folder.writing": ("Evidence", "evidence"),
+    ".exporting.predicting": ("predict",),
+    ".exporting.predictions": ("PredictionResult",),
+    ".exporting.verifying": ("Verification", "verify"),
+    ".exporting.writing": ("ExportedModel", "export"),
     ".fl_nodes.algorithms.base": ("Algorithm", "BroadcastContext", "ClientContext", "ServerContext"),
     ".fl_nodes.algorithms.optimizers": ("ServerOptimizer",),
     ".fl_nodes.data.samples": ("DataSet", "Samples"),
@@ -117,6 +125,7 @@ __all__ = [
     "Disclosure",
     "Drop",
     "Evidence",
+    "ExportedModel",
     "FedwitnessError",
     "Finding",
     "Forward",
@@ -132,6 +141,7 @@ __all__ = [
     "Objective",
     "OutputSpec",
     "PhaseContext",
+    "PredictionResult",
     "Predictions",
     "PrivacyAttack",
     "PrivacyScore",
@@ -150,6 +160,7 @@ __all__ = [
     "TraceReport",
     "TrainingContext",
     "UnusableModel",
+    "Verification",
     "WitnessContext",
     "anchor",
     "audit",
@@ -158,13 +169,16 @@ __all__ = [
     "demo",
     "disclose",
     "evidence",
+    "export",
     "ledger",
     "load_model",
     "localize",
+    "predict",
     "report",
     "resume",
     "run",
     "trace",
+    "verify",
 ]
 
 

@@ -14,7 +14,7 @@ from .settings.groups import PlugIn
 
 if TYPE_CHECKING:
     from .auditing.findings import AuditReport
-    from .forensics.inputs.reading import Inputs
+    from .inference.inputs.reading import Inputs
     from .runs.entries import Entry
     from .runs.timeline import Timeline
     from .runs.trace_report import TraceReport

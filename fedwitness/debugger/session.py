@@ -24,7 +24,7 @@ from .secure_groups import NO_RESTART, open_groups, require_whole
 from .stops import Breakpoint, Condition, Stop
 
 if TYPE_CHECKING:  # They are slow to import, and stepping through a run needs none of them.
-    from ..forensics.inputs.reading import Inputs
+    from ..inference.inputs.reading import Inputs
     from ..runs.trace_report import TraceReport
     from ..scenarios.loading import Source
     from ..scenarios.schema import Scenario

@@ -17,7 +17,7 @@ import fedwitness
 
 from .. import api
 from ..errors import FedwitnessError, InputError
-from . import debug_cli, disclose_cli, network_cli, reports, series_cli, serve_cli, trace_cli
+from . import debug_cli, disclose_cli, export_cli, network_cli, reports, series_cli, serve_cli, trace_cli
 from .audit_process import INCOMPLETE, ProofFound
 from .options import (
     Checkpoint,
@@ -48,6 +48,7 @@ app.add_typer(network_cli.app, name="network")
 app.add_typer(debug_cli.app)
 app.add_typer(disclose_cli.app)
 app.add_typer(trace_cli.app)
+app.add_typer(export_cli.app)
 app.add_typer(serve_cli.app)
 serve_cli.silo.add_typer(series_cli.app)
 app.add_typer(serve_cli.silo, name="silo")

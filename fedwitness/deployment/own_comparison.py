@@ -74,7 +74,7 @@ def _first_model(client: Client, first: records.GlobalModel) -> Weights:
     node, file = client.node, records.FileRef(sha256=first.sha256, size=first.size)
     if not node.store.path(file.sha256).exists():
         if first.size > client.view.task.max_model_size:
-            raise UnusableModel("too-large", f"it has {first.size} bytes")
+            raise UnusableModel("wrong-shape", f"it has {first.size} bytes")
         deadline, keep = time.monotonic() + _FETCH_SECONDS, partial(node.store.receive, file, first.node_id)
         node.fetch(client.view, first, file, keep, lambda: time.monotonic() < deadline)
     return node.store.load(file.sha256, first.node_id, client.view.task.model.tensors)

@@ -207,7 +207,8 @@ class KerasEngine:
                 variable.assign(np.array([rng.integers(2**31), 0], variable.dtype))
 
     def _inputs(self, samples: Samples) -> NDArray[Any]:
-        return self._arranged(self._data.inputs(samples))
+        arranged: NDArray[Any] = self._arranged(self._data.inputs(samples))
+        return arranged
 
     def _arranged(self, inputs: Any, ops: Any = np) -> Any:
         declared, shape = self._declared, tuple(inputs.shape[1:])

@@ -1,0 +1,212 @@
+"""A silo's own audit: it checks each block as it comes, and answers a round only once all before it has passed."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, get_args
+
+from fedwitness.chaincode import records
+from fedwitness.fl_nodes.exchange.routes import Exchange, Remote
+from fedwitness.fl_nodes.exchange.store import ModelStore
+from fedwitness.fl_nodes.weights import UnusableModel
+from fedwitness.ledger_gateway.ledger import VerifiedBlock
+from fedwitness.network.consortium import SERVER
+
+from ..auditing.audit import reporting_failure
+from ..auditing.findings import AuditReport, Finding
+from ..auditing.ledger_audit import LedgerAudit
+from ..auditing.silo_audit import SiloAudit
+from ..auditing.sources import BlockSource
+from ..auditing.supplied import Supplied
+from ..errors import DamagedLedger, RunFailed
+from ..evidence_folder.selection import NamedFile, Selection
+from ..runs.entries import Entry
+from ..runs.stored_ledger import Scope, verified_blocks
+from .config import NodeConfig
+from .connections import RetryingGatewayClient
+from .ledger_follower import AuditStop, LedgerFollower
+from .public_files import fetch_public_file
+from .status import Status
+
+_LONGEST_PAUSE = 2.0
+# A file that has not arrived by then fails the health check.
+_PATIENCE_SECONDS = 10.0
+# A decline for these reasons says nothing of the silo's data. It may be why the audit lacks the model too.
+_ABOUT_THE_FILE = (*get_args(records.TransferFault), "too-large")
+_MOST_FINDINGS = 1000
+_WITHOUT_LOCAL_MODELS = ("model-missing", "aggregate", "exclusion", "payload")
+
+
+def require_not_stopped(config: NodeConfig) -> None:
+    """Raise `AuditStop` if this silo has stopped on a proof or a fork before. It needs no gateway to know that."""
+    if (earlier := SiloAudit.all_in(config.home).get(config.name)) and earlier.stopped:
+        file = SiloAudit.path(config.home, config.name)
+        raise AuditStop(f"{earlier.stopped} It found that in an earlier start, and wrote it in {file}.")
+
+
+class OwnAudit(LedgerFollower):
+    """Keeps the ledger and the public files in the silo's folder, and runs the checks of `audit` on them.
+
+    It runs only built-in rules. `server` gives the server as it is now.
+    """
+
+    def __init__(
+        self,
+        config: NodeConfig,
+        gateway: RetryingGatewayClient,
+        series: str,
+        status: Status,
+        exchange: Exchange,
+        server: Callable[[], Remote],
+    ) -> None:
+        super().__init__(config, gateway, series, status)
+        self._name, self._exchange, self._server = config.name, exchange, server
+        self._files, self._selection = ModelStore(config.home.nodes, SERVER), Selection()
+        self._report, self._state = AuditReport(), SiloAudit()
+        earlier = SiloAudit.all_in(config.home).get(config.name)
+        self._missing = set(earlier.missing if earlier else ())
+        source = BlockSource(lambda: verified_blocks(config.home), Scope([series]))
+        self._audit = LedgerAudit(config.home, source, Supplied({}, None), self._report)
+        #: By task and round: the block, the id and the model of its global record.
+        self._opened: dict[tuple[str, int], tuple[int, str, str]] = {}
+        self._findings_seen = self._unchecked_seen = 0
+        self._unchecked: Counter[str] = Counter()
+        self._written: tuple[object, ...] = ()
+
+    def before_submitting(self, fields: dict[str, Any]) -> None:
+        """Wait until the audit has passed the global record that these fields answer."""
+        super().before_submitting(fields)
+        if not fields.get("round_id") or fields.get("reason") in _ABOUT_THE_FILE:
+            return
+        place = fields["task_id"], fields["round_id"]
+
+        def has_passed() -> bool:
+            return place in self._opened and self._opened[place][0] < self.height
+
+        if not self.wait_until(has_passed, _PATIENCE_SECONDS):
+            self._status.set_trouble(
+                "answer", f"its answer in round {place[1]} waits for its audit of what came before"
+            )
+            if not self.wait_until(has_passed):
+                raise RunFailed(f"it ended before it had checked the opening of round {place[1]}")
+            self._status.set_trouble("answer", None)
+        _, tx_id, sha256 = self._opened[place]
+        if fields.get("global_tx_id", tx_id) != tx_id or fields.get("base_sha256", sha256) != sha256:
+            self._fail(
+                AuditStop(
+                    f"it stops at a fork. For round {place[1]}, the gateway showed it a global record that "
+                    f"{SERVER} has signed, and that is not the one in {self._home.ledger}."
+                )
+            )
+            self.raise_if_stopped()
+
+    def _take(self, block: VerifiedBlock) -> None:
+        entries = self._audit.replay(block)
+        for entry in entries:
+            if not (entry.refusal or entry.invalid):
+                self._note(entry)
+        with reporting_failure(self._report):
+            self._audit.check(entries)
+        self._state.blocks = self._report.checked["blocks"] = block.number + 1
+        self._judge()
+
+    def _note(self, entry: Entry) -> None:
+        """Fetch the public files that a record names, and note a round's opening."""
+        record = entry.transaction.record
+        if isinstance(record, records.Task) and record.public_key != self._server().public_key:
+            raise AuditStop(f"it stops, since {record.task_id} in block {entry.block} is not its owner's task.")
+        for file in self._selection.add(entry.signed):
+            if file.is_held_by_default and not self._files.path(file.sha256).exists():
+                self._fetch(file, self._selection.tasks[record.task_id], entry.block)
+        if isinstance(record, records.GlobalModel):
+            self._opened[record.task_id, record.round_id] = entry.block, entry.transaction.tx_id, record.sha256
+            self._state.task_id, self._state.round_id = record.task_id, record.round_id - 1
+
+    def _fetch(self, file: NamedFile, task: records.Task, block: int) -> None:
+        """Keep trying, so that a server gains nothing by holding back the file that would show it up."""
+        may_be_gone = task.keep_models != "all" or file.kind == "disputed-vector"
+        started, pause = time.monotonic(), 0.05
+        while not (may_be_gone and file.sha256 in self._missing):
+            try:
+                signer = self._gateway.signer
+                if fetch_public_file(self._exchange, signer, self._server(), self._files, task, block, file.sha256):
+                    break
+                if may_be_gone:
+                    self._missing.add(file.sha256)
+                    break
+                why = "it says that it has no such file"
+            except UnusableModel as error:
+                why = str(error)
+            if time.monotonic() - started > _PATIENCE_SECONDS:
+                what = f"the {file.kind} {file.sha256[:12]} of block {block}"
+                self._status.set_trouble("audit", f"it answers no round until {SERVER} hands over {what}: {why}")
+            self._pause(pause := min(2 * pause, _LONGEST_PAUSE))
+        self._status.set_trouble("audit", None)
+
+    def _judge(self) -> None:
+        """Log what is new in the report. Raise at a proof against the server or the ledger."""
+        report = self._report
+        found, unchecked = report.findings[self._findings_seen :], report.unchecked[self._unchecked_seen :]
+        self._findings_seen, self._unchecked_seen = len(report.findings), len(report.unchecked)
+        for finding in found:
+            self._status.log(f"audit: {_describe(finding)}")
+        for finding in found:
+            if finding.kind == "proof" and finding.node_id in (None, SERVER):
+                raise self._stop_for(finding)
+        for finding in unchecked:
+            if finding.code == "audit-failed":
+                raise RunFailed(f"{finding.message} To take part without an audit, set `audit: false`.")
+            self._unchecked[finding.code] += 1
+            task = self._selection.tasks.get(finding.task_id or "")
+            if task and not task.secure and finding.code in _WITHOUT_LOCAL_MODELS:
+                why = "the task has no secure aggregation, so a silo can recompute no average."
+                self._status.log_change(f"plain {task.task_id}", f"audit: {why} It checks the records.")
+            elif self._unchecked[finding.code] == 1:
+                self._status.log(f"audit: {_describe(finding)}")
+
+    def _stop_for(self, proof: Finding) -> Exception:
+        if proof.code == "model-damaged":
+            return DamagedLedger(f"in {self._home.path}, {proof.message} Delete that file, and start again.")
+        return AuditStop(
+            f"it stops on a {_describe(proof)} It has sent nothing that rests on that block. "
+            f"The evidence: fedwitness audit {self._home.path}"
+        )
+
+    def _after_storing(self) -> None:
+        state, report = self._state, self._report
+        kinds = Counter[str](proof=0, suspicion=0)
+        if (now := (state.task_id, state.round_id, len(report.findings), len(self._missing))) != self._written:
+            self._written = now
+            kinds.update(finding.kind for finding in report.findings)
+            self._status.set_audit(state.round_id, {**kinds, "unchecked": self._unchecked.total()})
+            self._write()
+
+    def _end(self) -> None:
+        if self.height:
+            with reporting_failure(self._report):
+                self._audit.end()
+            self._unchecked_seen = len(self._report.unchecked)
+            try:
+                self._judge()
+            except AuditStop as stop:
+                self._fail(stop)
+            self._write()
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, AuditStop) and not self._failure:
+            self._state.stopped = str(error)
+            self._write()
+        super()._fail(error)
+
+    def _write(self) -> None:
+        findings = sorted(self._report.findings, key=lambda finding: finding.kind != "proof")
+        self._state.findings, self._state.unchecked = findings[:_MOST_FINDINGS], dict(self._unchecked)
+        self._state.missing = sorted(self._missing)
+        self._state.write(self._home, self._name)
+
+
+def _describe(finding: Finding) -> str:
+    whom = finding.node_id or "the ledger"
+    what = {"proof": f"proof against {whom}", "suspicion": f"suspicion of {whom}"}.get(finding.kind, finding.kind)
+    where = [f"round {finding.round_id}"] * bool(finding.round_id) + [f"block {finding.block}"] * bool(finding.block)
+    return f"{what} ({', '.join([finding.code, *where])}): {finding.message}"

@@ -12,6 +12,7 @@ from .files import ModelFiles
 from .findings import AuditReport, Location
 from .replays import Replays
 from .supplied import Supplied
+from .surveys import SurveyAudit
 from .task_audit import TaskAudit
 
 
@@ -22,7 +23,7 @@ class Tasks:
     `further` make the checks that this audit has beside the registered ones.
     """
 
-    codes = ("parent",)
+    codes = ("parent", *SurveyAudit.codes)
 
     def __init__(
         self,
@@ -39,11 +40,15 @@ class Tasks:
         self._read_again = read_again
         self._audits: dict[str, TaskAudit] = {}
         self._participation: dict[str, Participation] = {}
+        self._surveys = SurveyAudit()
 
     def add(self, entry: Entry) -> bool:
-        """Audit an accepted entry. Returns False if its task cannot be audited."""
+        """Audit an accepted entry. Returns False if it is a survey's, or its task cannot be audited."""
         record = entry.transaction.record
-        if isinstance(record, records.Task):
+        if isinstance(record, records.SurveyRecord):
+            self._surveys.add(record)
+        elif isinstance(record, records.Task):
+            self._report.add(*self._surveys.check(record, Location(block=entry.block)))
             self._begin(record, Location(block=entry.block))
         if audit := self._audits.get(record.task_id):
             audit.add(entry.signed)

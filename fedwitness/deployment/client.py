@@ -30,9 +30,9 @@ def serve_client(config: ClientConfig, status: Status) -> None:
 
 def _serve_task(role: ClientRole, own: OwnSetup) -> bool:
     """Take part in the server's current task. Returns whether the client goes on to another."""
-    status = role.status
+    status, task = role.status, None
     try:
-        finish = ClientTask(role, own).run()
+        finish = (task := ClientTask(role, own)).run()
         if finish.reason == "withdrawal":
             status.log("a silo has withdrawn, so this task's model is not kept, and the others train on in a new task")
             return True
@@ -47,6 +47,8 @@ def _serve_task(role: ClientRole, own: OwnSetup) -> bool:
             status.set_state("removed", outcome)
             return False
     role.calls.done()
+    if task:
+        task.compare()
     status.set_state("finished", outcome + " It stays for the next task." * role.config.stay)
     while role.config.stay and role.calls.task_number() <= role.number:
         role.require_not_withdrawn()

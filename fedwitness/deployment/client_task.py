@@ -3,6 +3,7 @@
 import secrets
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,7 @@ from .agreement import agree_with_task, require_task_model
 from .client_role import ClientRole
 from .fresh_start import confirm_fresh_start
 from .logging import log_event
+from .own_comparison import comparison_file, prepare_comparison
 from .own_data import READING, Reading
 from .own_setup import OwnSetup, log_notes
 from .private_files import reading
@@ -47,6 +49,8 @@ class ClientTask:
 
     def __init__(self, role: ClientRole, own: OwnSetup) -> None:
         self._role, self._config, self._status = role, role.config, role.status
+        #: After `run`, this compares the final model with training alone. No other role need wait for that.
+        self.compare: Callable[[], None] = lambda: None
         self._view = role.await_task((survey := SurveyClient(role, own)).answer)
         try:
             survey.check(self._view.task)
@@ -75,6 +79,9 @@ class ClientTask:
         role.require_not_withdrawn()
         if finish.reason != "withdrawal":
             self._save_final(final)
+            if self._config.compare_alone:
+                file = comparison_file(self._config)
+                self.compare = prepare_comparison(client, self._learner, final, file, role.status.log)
             if final.sha256 == view.global_record(role.gateway, view.first_round).sha256:
                 role.status.log(
                     "warning: no round changed the model, so the final model is the one that the task started from"

@@ -78,7 +78,9 @@ class RoleConfig(Group):
             raise BadSetting("address", "this is where the others reach it. To listen on all addresses, use `listen`.")
         if (config.name.lower() == SERVER) != (cls.role == SERVER) or (cls.role == SERVER and config.name != SERVER):
             raise BadSetting("name", f"the task's server is named {SERVER}, and no other role is")
-        places = {key: getattr(config, key) for key in ("folder", "mailbox") if key in cls.model_fields}
+        places = {
+            key: getattr(config, key) for key in ("folder", "mailbox", "held_out_file") if getattr(config, key, None)
+        }
         config._file = path
         return config.model_copy(
             update={key: os.path.normpath(path.parent / os.path.expanduser(place)) for key, place in places.items()}
@@ -161,6 +163,8 @@ class ClientConfig(NodeConfig, Applicant):
     role = "client"
 
     share: Share | None = None
+    held_out_file: FilePath | None = None
+    compare_alone: bool = True
     fetch_timeout: Seconds = 10.0
     secure_aggregation: Secure = SecureAggregation()
     peers: Annotated[list[Fingerprint] | None, BeforeValidator(_some_peers)] = None

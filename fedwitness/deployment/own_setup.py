@@ -15,6 +15,7 @@ from ..plugins.experiments import MODEL
 from ..plugins.rules import DEFENSE
 from ..scenarios.schema import Scenario
 from .config import ClientConfig
+from .held_out_file import write_held_out
 from .status import Status
 
 
@@ -32,6 +33,7 @@ class OwnSetup:
         defenses = _own_defenses(scenario)
         data = load_data(scenario.data, ignore, objective_of(scenario).targets)
         log_notes(data, status)
+        write_held_out(config, scenario, data, status.log)
         _check_model(scenario, data, status)
         return cls(scenario, defenses, data)
 

@@ -13,6 +13,7 @@ from fedwitness.network.consortium import SERVER
 from ..runs.folder import write_json
 from ..scenarios.schema import Scenario
 from .config import NodeConfig
+from .own_comparison import comparison_file
 from .own_data import READING, SETTINGS
 from .private_files import reading
 
@@ -68,7 +69,7 @@ class TaskFolder:
             yield from (home.metrics, home.summary, home.journal, home.deployed_task, home.secret)
             yield from (self.finished, self.served)
         else:
-            yield from (home.path / FINAL_MODEL, own / SETTINGS, own / READING)
+            yield from (home.path / FINAL_MODEL, own / SETTINGS, own / READING, comparison_file(self._config))
 
 
 def read_task_number(config: NodeConfig) -> int:

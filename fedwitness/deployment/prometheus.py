@@ -27,7 +27,8 @@ class RoleMetrics:
     """Counts what a role does, from the start of its process. `health` gives the present state."""
 
     def __init__(self, role: str, health: Callable[[], Health]) -> None:
-        disable_created_metrics()  # They would double the series, and repeat the process's start time.
+        # The `_created` series would only repeat when the process started.
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._health = health
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)

@@ -90,7 +90,7 @@ class Status:
     def health(self) -> Health:
         """Return how it is doing. Without a gateway it cannot tell who has answered, and so names no client."""
         config, lost = self._config, self.trouble
-        awaited, stalls = ([], []) if lost else self._waits.now()
+        awaited, stalls = ([], []) if lost or self.state == "finished" else self._waits.now()
         return Health(
             role=config.role,
             name=config.name,

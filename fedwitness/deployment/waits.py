@@ -80,7 +80,7 @@ class Waits:
     def now(self) -> tuple[list[Awaited], list[Stall]]:
         """Return whom it waits for, longest first, and who stalls the rounds."""
         with self._lock:
-            awaited, stalls = [], {}
+            awaited, stalls = list[Awaited](), dict[str, Stall]()
             for wait in self._open:
                 self._note_answers(wait)
                 seconds, names = wait.seconds, in_node_order(wait.lacking)

@@ -1,4 +1,6 @@
-FROM python:3.11-slim
+# Any base with Python 3.11 or later, pip and useradd will do.
+ARG BASE=python:3.11-slim
+FROM $BASE
 
 # PyTorch's default build for Linux brings several gigabytes of CUDA libraries.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu

@@ -42,6 +42,7 @@ from ..runs.repair import Repair
 from ..runs.stored_ledger import current_checkpoint
 from ..runs.timeline import Timeline
 from ..scenarios.schema import Scenario
+from ..tracking.tracker import Tracker
 from .anchoring import RunAnchors
 from .processes import Failure, run_processes
 from .resume_checks import BlocksVerifiedOnce, require_whole_ledger
@@ -69,6 +70,7 @@ class RunDriver:
         self._watch = watch
         self._started = started
         self._recorder = Recorder(folder, scenario)
+        self._tracker = Tracker(folder, scenario)
 
     def run(self, blocks: BlocksVerifiedOnce | None = None) -> RunResult:
         """Do what is left of the run. Raises `RunFailed`, or `BadSetting` if the scenario cannot run.
@@ -80,7 +82,8 @@ class RunDriver:
             folder.private.mkdir(mode=0o700, exist_ok=True)
             with closing(Journal(folder.journal)) as self._journal:
                 self._catch_up(blocks or BlocksVerifiedOnce(folder))
-                result = self._complete()
+                with self._tracker:
+                    result = self._complete()
         except OSError as error:
             raise RunFailed(f"{error}\n{self._advice}") from None
         folder.journal.unlink()
@@ -218,7 +221,7 @@ class RunDriver:
     def _write_summary(self, status: str, **more: Any) -> dict[str, Any]:
         if self._anchors and self._anchors.is_pending:
             self._recorder.more_warnings.append("An anchor was under way when the run ended. It may still be mined.")
-        self._recorder.more_warnings += _hang_warnings(self._folder)
+        self._recorder.more_warnings += _hang_warnings(self._folder) + self._tracker.finish(status)
         return self._recorder.write_summary(status, time.monotonic() - self._started, **more)
 
     def _run_attacks_on_history(self) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedwitness.fl_nodes.events import Emit
 
-from ..errors import BadSetting
+from ..errors import BadSetting, RunFailed
 from ..extras import needing
 from ..plugins.object_store import save_objects
 from ..runs.folder import PathLike, RunFolder
@@ -17,7 +17,8 @@ from ..runs.results import read_metrics, read_summary
 from ..scenarios.loading import Origin, load_plan
 from ..scenarios.resolving import as_written
 from ..scenarios.schema import Scenario
-from ..settings.yaml_text import write_yaml
+from ..settings.yaml_text import read_yaml_file, write_yaml
+from ..tracking.tracker import Tracker, check_tracking
 from .anchoring import RunAnchors
 from .driver import RunDriver
 from .folders import existing_folder, new_folder
@@ -43,10 +44,11 @@ def run_scenario(
 
 
 def resume_run(path: PathLike, watch: Emit) -> RunResult:
-    """Resume a run from its ledger. A run that is complete is left as it is."""
+    """Resume a run from its ledger. A run that is complete is left as it is, and only its tracking catches up."""
     started, folder = time.monotonic(), RunFolder(Path(path).expanduser())
     with existing_folder(folder) as lock:
         if not folder.journal.exists() and (summary := read_summary(folder)) and summary.status == "completed":
+            _complete_tracking(folder)
             rows = list(read_metrics(folder).values())
             return RunResult(folder.path, json.loads(folder.summary.read_bytes()), rows, None)
         require_resumable(folder)
@@ -62,8 +64,20 @@ def resume_run(path: PathLike, watch: Emit) -> RunResult:
             raise plan.origin.blame(error) from None
 
 
+def _complete_tracking(folder: RunFolder) -> None:
+    if not (isinstance(stored := read_yaml_file(folder.scenario), dict) and stored.get("tracking")):
+        return
+    try:
+        check_tracking(scenario := Scenario.check(stored))
+    except BadSetting as error:
+        raise Origin(str(folder.scenario), ()).blame(error) from None
+    if warnings := Tracker(folder, scenario).catch_up():
+        raise RunFailed(warnings[0])
+
+
 def _check_environment(scenario: Scenario, resumed: RunFolder | None = None) -> RunAnchors | None:
     """Check the Fabric network, packet tools and EVM account that the scenario needs. Returns its anchors, if any."""
+    check_tracking(scenario)
     if scenario.ledger.name == "fabric":
         with needing("fabric"):
             from ..experiment.channel import check_fabric_for

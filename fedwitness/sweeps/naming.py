@@ -64,7 +64,7 @@ def _start_digest(path: Path) -> str:
 
 
 def _decisive(values: dict[str, Any]) -> dict[str, Any]:
-    return values | {"workers": None}
+    return {key: value for key, value in values.items() if key != "tracking"} | {"workers": None}
 
 
 def _means(stored: dict[str, Any], scenario: Scenario) -> bool:

@@ -10,13 +10,14 @@ from typing import Any
 from ..errors import BadSetting, InputError
 from ..extras import needing
 from ..plugins.object_store import open_objects, save_objects
-from ..runs.folder import PathLike, replacing
+from ..runs.folder import PathLike, RunFolder, replacing
 from ..scenarios.file_parameters import with_anchored_files
 from ..scenarios.loading import Origin, Plan
 from ..scenarios.resolving import as_written, resolve
 from ..scenarios.schema import AttackEntry
 from ..settings.yaml_text import read_own_yaml, write_yaml
 from ..simulation.folders import default_folders
+from ..tracking.tracker import catch_up_all, check_tracking
 from .jobs import Job, set_aside
 from .labels import labels_of
 from .local import run_here
@@ -38,6 +39,8 @@ def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher 
         jobs = [namer.job(choice, scenario) for choice, (_, scenario) in zip(chosen, plan.runs, strict=True)]
     except BadSetting as error:
         raise plan.origin.blame(error) from None
+    for _, scenario in plan.runs:
+        check_tracking(scenario)
     choices = {job.name: choice for job, choice in zip(jobs, chosen, strict=True)}
     errors: dict[str, str | None] = {}
     with ExitStack() as stack:
@@ -70,6 +73,8 @@ def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher 
         result = write_results(folder, labels, list(map(row, jobs)))
         if any(scenario.report for _, scenario in plan.runs):
             write_page(folder, labels, result.rows, attacks=[as_written(one)["attacks"] for _, one in plan.runs])
+        ran = zip(result.rows, plan.runs, strict=True)
+        catch_up_all((RunFolder(folder / r["run"]), scenario) for r, (_, scenario) in ran if r["status"] == "completed")
         return result
 
 

@@ -44,6 +44,9 @@ def load_data(settings: Data, emit: Emit, targets: Targets = "classes") -> DataS
         data = _read_list(settings, source, list(map(Path, settings.path)))
     else:
         data = _read(settings, source, _fetch(settings, source, progress))
+    if settings.test_samples not in (None, len(data.test)):
+        problem = f"this data comes with a test split of its own, of {len(data.test)} samples"
+        raise BadSetting("data.test_samples", f"{problem}. Remove this key.")
     if not settings.standardise:
         if data.train.x.dtype != "uint8":
             raise BadSetting("data.standardise", "only images from 0 to 255 can be left unstandardised")
@@ -59,8 +62,10 @@ def load_data(settings: Data, emit: Emit, targets: Targets = "classes") -> DataS
 
 
 def load_with_digest(settings: Data, emit: Emit, targets: Targets) -> tuple[DataSet, str]:
-    """Do `load_data`, and hash the samples."""
+    """Do `load_data`, and hash the samples. It is for a run or a server, which needs test samples."""
     data = load_data(settings, emit, targets)
+    if not len(data.test):
+        raise BadSetting("data", "the server scores each model on the test samples, and there are none. Hold some out.")
     return data, data.digest()
 
 
@@ -84,7 +89,7 @@ def _source(settings: Data, targets: Targets) -> DataSource | None:
         choices = " or ".join(OBJECTIVES[kind] for kind in source.possible_targets)
         problem = f"the objective needs {DESCRIPTIONS[targets]}, which the data set {settings.name} cannot give"
         raise BadSetting("objective", f"{problem}. Set this to {choices}.")
-    return source.for_targets(targets)
+    return source.for_targets(targets, settings.test_samples)
 
 
 def earlier_defaults(stored: Data) -> dict[str, object]:

@@ -191,7 +191,7 @@ def _rescaled(
     if is_table:
         raw = _lined_up(raw, phrases[: len(own_features)], features, task.feature_mean)
     scaled = (raw - task.feature_mean) / task.feature_std
-    for n in np.flatnonzero(np.abs(scaled).mean(axis=0) > MOST_DEVIATIONS):
+    for n in np.flatnonzero(np.abs(scaled).sum(axis=0) > MOST_DEVIATIONS * len(scaled)):
         # A category or a gap that is rare at the server may be common here.
         if not is_table or meaning.is_number(features[n]):
             feature = features[n] if is_table else f"feature {n}"

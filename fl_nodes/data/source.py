@@ -19,11 +19,14 @@ class DataSource:
     possible_targets: ClassVar[tuple[Targets, ...]] = ("classes",)
     #: The kind that `shape` is to give.
     wanted_targets: Targets = "classes"
+    #: How many samples `shape` is to hold out, if that was given as a count.
+    wanted_test_samples: int | None = None
 
-    def for_targets(self, targets: Targets) -> Self:
-        """Return a copy whose `shape` gives this kind of target."""
+    def for_targets(self, targets: Targets, test_samples: int | None = None) -> Self:
+        """Return a copy whose `shape` gives this kind of target, and holds out this many samples if it splits them."""
         source = copy.copy(self)
         object.__setattr__(source, "wanted_targets", targets)  # Most subclasses are frozen.
+        object.__setattr__(source, "wanted_test_samples", test_samples)
         return source
 
     def fetch(self, progress: Progress) -> Path:

@@ -31,7 +31,7 @@ class Npz(DataSource):
     `vocabulary` says that x holds token numbers, and how many different ones there are.
     """
 
-    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.2
     layout: Literal["images", "sensors"] | None = None
     renumber: bool = True
     vocabulary: Annotated[int, Field(ge=2, le=MAX_TOKENS)] | None = None
@@ -58,7 +58,9 @@ class Npz(DataSource):
                 problem = f"{path} holds {names['x']} beside {names[unread[0]]}, which would not be read"
                 raise DataError("data.path", f"{problem}. Keep x and y, or x_train, y_train, x_test and y_test.")
             train, test = (
-                split(samples(""), self.test_fraction) if "x" in names else (samples("_train"), samples("_test"))
+                split(samples(""), self.test_fraction, self.wanted_test_samples)
+                if "x" in names
+                else (samples("_train"), samples("_test"))
             )
         make, train, test = self._by_layout(train, test)
         if targets != "classes":

@@ -39,7 +39,7 @@ class ImageFolder(DataSource):
     """
 
     size: Annotated[int, Field(ge=4, le=MAX_SIDE)] | None = None
-    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.2
     default_model = "cnn"
 
     def shape(self, path: Path) -> DataSet:
@@ -63,7 +63,7 @@ class ImageFolder(DataSource):
             if image.mode.startswith("I;16") and parts[0].x.max() < _LEAST_GREYS:
                 problem = f"pictures such as {first} have 16 bits and use only the low ones, which would be cut off"
                 raise DataError("data.path", f"{problem}. Scale them to 0 to 65535, or put them in an .npz.")
-        train, test = parts if len(parts) == 2 else split(parts[0], self.test_fraction)
+        train, test = parts if len(parts) == 2 else split(parts[0], self.test_fraction, self.wanted_test_samples)
         notes = [f"Left out the folder {folder.name}, as {roots[1].name} is the test set." for folder in unused]
         if left_out := [str(file.relative_to(path)) for files in others for file in files]:
             notes.append(f"Left out what is not a picture in a class's folder: {some(left_out)}.")

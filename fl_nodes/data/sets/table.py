@@ -37,7 +37,7 @@ class Csv(DataSource):
     ignore: tuple[str, ...] = ()
     values: dict[str, tuple[str | float, ...]] | None = None
     decimal: Literal[".", ","] | None = None
-    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.2
     columns: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
     relabel: dict[Cell, Cell] | None = None
     missing: tuple[Cell, ...] = ()

@@ -49,12 +49,12 @@ class CsvFile:
     columns: dict[str, Cells]
     _numbers: _Numbers | None
     #: Each row's place in the body.
-    _rows: NDArray[np.int32]
+    rows: NDArray[np.int32]
     is_one_of_several: bool = False
     _coded: dict[str, Any] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     @property
     def path(self) -> Path:
@@ -67,7 +67,7 @@ class CsvFile:
 
     def place(self, row: int, column: str) -> str:
         """Say where a cell is. It reads the rows above it again, so it is for errors only."""
-        line, _ = next(islice(self.body.rows(), int(self._rows[row]), None))
+        line, _ = next(islice(self.body.rows(), int(self.rows[row]), None))
         return f"{self.path}, " * self.is_one_of_several + f"line {line}, column {column!r}"
 
     def coded(self, column: str) -> Any:
@@ -84,7 +84,7 @@ class CsvFile:
             self,
             columns={name: cells.filter(mask) for name, cells in self.columns.items()},
             _numbers=numbers and replace(numbers, values=numbers.values.T[is_kept].T),
-            _rows=self._rows[is_kept],
+            rows=self.rows[is_kept],
         )
 
     def numbers(self, features: Sequence[str], roles: ColumnRoles) -> tuple[NDArray[Any], str]:
@@ -113,7 +113,7 @@ class CsvFile:
         lists = pc.split_pattern(self.columns[column], separator)
         rows = pc.list_parent_indices(lists).to_numpy()
         pieces = {column: lists.flatten()}
-        return replace(self, columns=pieces, _numbers=None, _rows=self._rows[rows]), rows
+        return replace(self, columns=pieces, _numbers=None, rows=self.rows[rows]), rows
 
 
 def read_csv(body: Body, roles: ColumnRoles) -> CsvFile:

@@ -17,6 +17,7 @@ from .body import Body
 from .categories import CategoryColumn, texts_of
 from .csv_file import ColumnRoles, CsvFile, read_csv
 from .features import features_of
+from .held_out import HeldOutRows
 from .labels import ClassReader, LabelledFile, LabelReader, NumberReader, TagReader, YesNoReader
 from .numbers import NumberFormat
 from .spelling import MissingMarks, as_text, folded
@@ -61,7 +62,8 @@ class _Reader:
         categories = {folded(name): self._column(name).read(with_marks) for name in settings.categorical}
         labels = self._labels.read(labelled, categories.values())
 
-        train, test = split_rows([len(file) for file in files], settings.test_fraction)
+        counts = [len(file) for file in files]
+        train, test = split_rows(counts, settings.test_fraction, settings.wanted_test_samples)
         groups = self._groups(files, by_file)
         joined = np.hstack([part.features for part in labelled]) if len(files) > 1 else labelled[0].features
         features = features_of(columns, joined, categories, train, test)
@@ -81,6 +83,11 @@ class _Reader:
             class_names=labels.class_names,
             missing_marks=self._missing.own,
             notes=[*features.notes, *self._row_notes(whole, len(labels.y)), *labels.notes],
+            held_out_rows=HeldOutRows(
+                [file.body for file in files],
+                np.repeat(np.arange(len(files)), counts)[test],
+                np.concatenate([file.rows for file in files])[test],
+            ),
         )
 
     def _label_reader(self) -> LabelReader:

@@ -87,11 +87,14 @@ class SurveyClient:
     def _take_part(self, view: SurveyView) -> Iterator[None]:
         """Go through a survey's steps, and yield whenever one lacks an answer."""
         name, survey = self._config.name, view.survey
-        if view.answers(records.SurveyObjection) or name in view.answers(records.SurveyConfirmation):
+        objections = view.answers(records.SurveyObjection)
+        if name in objections or name in view.answers(records.SurveyConfirmation):
             return
         self._require_allowed_sum(view)
         table = self._table
         table.require_fit(survey)
+        if objections:  # Only now, so that all silos hear of their own faults at once.
+            return
         own = table.description(survey)
         # Other statistics get another key, so that no mask ever hides two vectors.
         content = records.digest_of([own, {column: repr(sums) for column, sums in table.sums.items()}])

@@ -118,7 +118,7 @@ class OwnTable:
                 raise _other_unit(name, ratio, own.mean, others.mean, doubt)
             if total.weight or name in self._labels:
                 _require_within_scale(name, known, deviation)
-            if own.weight and not own.varying and others.varying:
+            if own.weight and not own.varying and others.varying and abs(own.mean - others.mean) > others.deviation:
                 notes.append(
                     f"The column {name} is {own.mean:g} in all or nearly all rows here, and has the mean "
                     f"{others.mean:.4g} at the other silos. Check that this does not stand for a missing value."

@@ -214,7 +214,7 @@ def test_the_audit_proves_a_false_encoding_that_all_silos_confirmed(survey, monk
 def test_junk_in_place_of_a_masked_vector_gives_no_result(survey, monkeypatch):
     true = small_sums.masked
     monkeypatch.setattr(small_sums, "masked", lambda *given: true(*given, given[2]))  # The masks no longer cancel.
-    with pytest.raises(RunFailed, match="task.survey-1 has no result: no tables have such sums"):
+    with pytest.raises(RunFailed, match="survey-1 has no result: no tables have such sums"):
         survey.start_all(*THREE).agree()
     assert not [fields for fields in survey.records() if "sha256" in fields]
 

@@ -15,6 +15,7 @@ from fedwitness.fl_nodes.data.survey.agreement import Agreement, NoResult, liste
 from fedwitness.fl_nodes.data.tables.spelling import folded
 from fedwitness.fl_nodes.data.targets import OBJECTIVES
 from fedwitness.fl_nodes.defenses.base import Rule
+from fedwitness.fl_nodes.defenses.privacy import ClientDp, DpSgd
 from fedwitness.ledger_gateway.client import GatewayClient
 from fedwitness.network.consortium import SERVER
 
@@ -73,6 +74,10 @@ def check_without_data(scenario: Scenario) -> None:
     for key, entry in (*needy, *((f"metrics.{n}", metric) for n, metric in enumerate(scenario.metrics))):
         problem = f"{public_name(entry.name)} needs rows of the server's own, and without data.path it has none"
         raise BadSetting(key, f"{problem}. Remove it, or give the server a table.")
+    if any(isinstance(defense, ClientDp | DpSgd) for defense in rules.defenses):
+        for key in (key for key in ("stop_at", "stop_at_accuracy") if getattr(scenario, key) is not None):
+            problem = "silos that add privacy noise give no score, and without data.path the server has none"
+            raise BadSetting(key, f"{problem}. Remove this key.")
     if not 2 <= scenario.clients.count <= records.MAX_SUMMED:
         raise BadSetting("clients.count", f"a server with no data starts with 2 to {records.MAX_SUMMED} clients")
     _terms(scenario)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from fedwitness.chaincode.records import Record
 from fedwitness.fl_nodes.exchange.routes import Exchange
@@ -33,11 +33,20 @@ _RETRY_SECONDS = 1.0
 Result = TypeVar("Result")
 
 
+class SubmissionObserver(Protocol):
+    """Sees each record before a node signs it, and may hold it back or raise. Then it sees the receipt."""
+
+    def before_submitting(self, fields: dict[str, Any]) -> None: ...
+
+    def add_receipt(self, receipt: Receipt) -> None: ...
+
+
 class RetryingGatewayClient(GatewayClient):
     """A gateway client that retries for as long as it takes. Its clock stops meanwhile, so no round times out."""
 
     def __init__(self, gateway: Gateway, signer: Signer, status: Status, pin: "_LedgerPin") -> None:
         super().__init__(gateway, signer, Connections(), timeout=_REPLY_SECONDS)
+        self.observer: SubmissionObserver | None = None
         self._status = status
         self._pin = pin
         self._lock = threading.Lock()
@@ -49,7 +58,11 @@ class RetryingGatewayClient(GatewayClient):
             return (self._lost_at or time.monotonic()) - self._lost_seconds
 
     def submit(self, method: str, record: Record | dict[str, Any], private: Any = None) -> Receipt:
+        if self.observer:
+            self.observer.before_submitting(dict(record))
         self._pin.add_receipt(receipt := super().submit(method, record, private))
+        if self.observer:
+            self.observer.add_receipt(receipt)
         return receipt
 
     def call(self, method: str, **params: Any) -> dict[str, Any]:

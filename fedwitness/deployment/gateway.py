@@ -24,6 +24,7 @@ from ..runs.folder import RunFolder
 from .admission import Enrolment
 from .config import GatewayConfig
 from .enrolment import Admission
+from .ledger_copy import block_feed
 from .private_files import reading
 from .status import Status, own_listener
 
@@ -43,7 +44,11 @@ def serve_gateway(config: GatewayConfig, status: Status) -> None:
     try:
         with opening as ledger:
             is_open, checkpoint = True, advance_checkpoint(config.home)
-            with gateway_server(listener, _ConsortiumLedger(ledger, admission, status), signer, admission.roots):
+            served, feed = (
+                _ConsortiumLedger(ledger, admission, status),
+                block_feed(config.home, ledger, admission.task_id),
+            )
+            with gateway_server(listener, served, signer, admission.roots, feed=feed):
                 status.set_state("serving", f"The ledger {ledger.ledger_id} is at {config.address}.")
                 _keep_checkpoint_current(ledger, config.home, checkpoint)
     finally:
@@ -108,6 +113,7 @@ class _ConsortiumLedger:
         self.ledger_id = ledger.ledger_id
         self.is_remote = ledger.is_remote
         self.evaluate = ledger.evaluate
+        self.block_of = ledger.block_of
         self.wait_for_block = ledger.wait_for_block
         self.committed_after = ledger.committed_after
 

@@ -238,6 +238,11 @@ class Debugger:
         self.refresh()
         if self._await_task().task.secure:
             raise InputError(NO_RESTART)
+        if not self._given_scenario and (tracking := self._scenario.tracking) and tracking.uri:
+            raise InputError(
+                f"the run's scenario would log to {tracking.uri}, with your MLflow credentials. "
+                f"If you trust it, start the debugger with --scenario {self.folder.scenario}"
+            )
         first = None if once else self.first_accused_round
         number = min(first, self.stop.round_id if self.stop else first) if first else self.here.round_id
         one, reaggregator = self.timeline.round(number), self._reaggregator

@@ -209,6 +209,7 @@ class ServerConfig(NodeConfig):
     server: Any = None
     metrics: Any = None
     keep_models: Any = None
+    tracking: Any = None
     secure_aggregation: Any = None
 
     def scenario(self, begun: Task | None = None) -> Scenario:

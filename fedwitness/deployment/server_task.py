@@ -1,5 +1,6 @@
 """Runs one task on a deployed server: it waits for its clients, creates the task, and trains."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ from ..runs.journal import Journal
 from ..scenarios.own_code import own_plug_ins
 from ..scenarios.rule_checks import build_rules
 from ..scenarios.secure_checks import secure_terms
+from ..tracking.tracker import Tracker, check_tracking
 from .agreement import require_task_model
 from .connections import exchange_of
 from .logging import describe_protection, log_event
@@ -63,9 +65,12 @@ class ServerTask:
         self._start = start = role.succession.start_of(number, config.scenario(stored), stored)
         config = config.model_copy(update={"rounds": start.rounds}) if start.rounds else config
         self.scenario = reseeded(config.scenario(stored), number)
+        check_tracking(self.scenario)
+        self._tracker = Tracker(config.home, self.scenario, role.task_id, database_in=config.home.path)
         if start.follows:
             self._status.log(describe_start(start, self.scenario.rounds))
         self._notes: list[str] = []
+        self._missing: list[str] = []
         self._parent = role.succession.source_of(start.parent) if start.parent else None
         self._terms = stored.secure if stored else secure_terms(self.scenario, build_rules(self.scenario))
         self._registry = Registry(role.owner, role.status, role.folder.served, self._terms)
@@ -97,6 +102,7 @@ class ServerTask:
             status.set_state("training")
             with runtime.watching(server.view, role.POLL_SECONDS):
                 finish = server.run(partial(experiment.learner.first_model, task.model))
+            recorder.more_warnings += self._tracker.finish("completed")
             summary = recorder.write_summary("completed", time.monotonic() - self._started, verdict=None, anchor=None)
         add_earlier_tasks(summary, role.folder, home)
         role.folder.finished.touch()
@@ -128,6 +134,19 @@ class ServerTask:
 
     def _await_members(self, meanwhile: Callable[[], object] = lambda: None) -> list[records.Member]:
         """Wait for `clients.count` clients or, in a later task, for all that the last one still had."""
+        # Before the first task, a silo may take as long as it likes to start.
+        patience = self.scenario.server.round_timeout if self._start.follows else math.inf
+        with self._status.awaiting("call", self._not_called, patience=patience):
+            return self._await_calls(meanwhile)
+
+    def _not_called(self) -> list[str]:
+        if self._start.follows:
+            return self._missing
+        called, admitted = {member.node_id for member in self._registry.waiting()}, self._role.owner.members()
+        clients = (name for name, member in admitted.items() if member.identity.unit == "client")
+        return [name for name in clients if not (name in called or self._registry.is_gone(name))]
+
+    def _await_calls(self, meanwhile: Callable[[], object]) -> list[records.Member]:
         role, registry, follows = self._role, self._registry, self._start.follows
         least = max(self.scenario.server.min_clients, self._terms.min_clients if self._terms else 1)
         while True:
@@ -137,6 +156,7 @@ class ServerTask:
                     raise StartOutdated
                 called, before = {member.node_id for member in members}, role.succession.view(follows.task_id).roster
                 missing = [client for client in before.clients if not (client in called or registry.is_gone(client))]
+                self._missing = missing
             wanted = max(least, len(members) + len(missing)) if follows else self.scenario.clients.count
             if len(members) >= wanted:
                 return members
@@ -196,7 +216,8 @@ class ServerTask:
                         recorder.record(written)
                         log_event(written, self._status, task.metric)
 
-            yield recorder, emit
+            with self._tracker:
+                yield recorder, emit
 
     def _server(self, task: records.Task, runtime: ServerUntilWithdrawal, emit: Emit) -> Server:
         """Build the server, which puts the task on the ledger."""

@@ -67,7 +67,7 @@ class TaskFolder:
             yield from (home.memory / owner, home.memory.with_name("memory-index") / owner)
         if name == SERVER:
             yield from (home.metrics, home.summary, home.journal, home.deployed_task, home.secret)
-            yield from (self.finished, self.served)
+            yield from (home.tensorboard, home.tracking_state, self.finished, self.served)
         else:
             yield from (home.path / FINAL_MODEL, own / SETTINGS, own / READING, comparison_file(self._config))
 

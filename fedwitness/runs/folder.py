@@ -54,6 +54,14 @@ class RunFolder:
         return self.path / "summary.json"
 
     @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def tracking_state(self) -> Path:
+        return self.private / "tracking"
+
+    @property
     def truth(self) -> Path:
         return self.path / "truth.json"
 

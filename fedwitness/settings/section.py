@@ -65,8 +65,8 @@ class Section(BaseModel):
         # A misspelt key also makes the right one seem missing, so it is told first.
         problem = min(problems, key=lambda p: p["type"] != "extra_forbidden")
         key, given = ".".join(map(str, problem["loc"]))[:200], problem["input"]
-        # What is typed under `anchor` may be a key or hold one.
-        shown = "what was given" if problem["loc"][:1] == ("anchor",) else f"{given!r:.60}"
+        # What is typed under these may be a key or a password, or hold one.
+        shown = "what was given" if problem["loc"][:1] in (("anchor",), ("tracking",)) else f"{given!r:.60}"
         match problem["type"]:
             case "extra_forbidden":
                 message = _unknown_key(cls, problem["loc"])

@@ -1,7 +1,9 @@
 """Merges into one finding all that stays unchecked because evidence or a silo's folder leaves files out."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Container
+
+from fedwitness.network.consortium import SERVER
 
 from ..runs.evidence_manifest import Manifest
 from ..runs.folder import RunFolder
@@ -22,15 +24,18 @@ def merge_left_out(folder: RunFolder, manifest: Manifest | None, report: AuditRe
     """
     if manifest:
         left_out = {file.sha256 for file in manifest.left_out}
-        _merge(report, lambda digests: not left_out.isdisjoint(digests), "This evidence leaves out the clients'", _ASK)
+        _merge(report, left_out, (), "This evidence leaves out the clients'", _ASK)
     elif silos := SiloAudit.all_in(folder):
-        wanted = {sha256 for silo in silos.values() for sha256 in silo.missing}
-        _merge(report, wanted.isdisjoint, "A silo does not get the other clients'", _ONLY_THE_SERVER)
+        left_out = {sha256 for silo in silos.values() for sha256 in silo.left_out}
+        clients = {finding.node_id for finding in report.unchecked} - {SERVER}
+        _merge(report, left_out, clients, "A silo does not get the other clients'", _ONLY_THE_SERVER)
 
 
-def _merge(report: AuditReport, is_left_out: Callable[[list[str]], bool], subject: str, advice: str) -> None:
+def _merge(report: AuditReport, left_out: set[str], signers: Container[str | None], subject: str, advice: str) -> None:
     def names_one(finding: Finding) -> bool:
-        return finding.code == "model-missing" and is_left_out(_DIGEST.findall(finding.message))
+        return finding.code == "model-missing" and (
+            finding.node_id in signers or not left_out.isdisjoint(_DIGEST.findall(finding.message))
+        )
 
     if not (tasks := {finding.task_id for finding in report.unchecked if names_one(finding)}):
         return

@@ -26,6 +26,8 @@ class SiloAudit(BaseModel):
     unchecked: dict[str, int] = {}
     #: The public files that the server no longer had.
     missing: list[str] = []
+    #: The server's files that it does not fetch, such as a global model that is one client's own.
+    left_out: list[str] = []
     #: Why the silo takes no more part, if it has stopped on a proof.
     stopped: str | None = None
 

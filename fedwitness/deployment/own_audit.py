@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.exchange.routes import Exchange, Remote
-from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.weights import UnusableModel
 from fedwitness.ledger_gateway.ledger import VerifiedBlock
 from fedwitness.network.consortium import SERVER
@@ -25,7 +24,7 @@ from ..runs.stored_ledger import Scope, verified_blocks
 from .config import NodeConfig
 from .connections import RetryingGatewayClient
 from .ledger_follower import AuditStop, LedgerFollower
-from .public_files import fetch_public_file
+from .public_files import ServersFiles
 from .status import Status
 
 _LONGEST_PAUSE = 2.0
@@ -61,7 +60,7 @@ class OwnAudit(LedgerFollower):
     ) -> None:
         super().__init__(config, gateway, series, status)
         self._name, self._exchange, self._server = config.name, exchange, server
-        self._files, self._selection = ModelStore(config.home.nodes, SERVER), Selection()
+        self._files, self._selection = ServersFiles(config), Selection()
         self._report, self._state = AuditReport(), SiloAudit()
         earlier = SiloAudit.all_in(config.home).get(config.name)
         self._missing = set(earlier.missing if earlier else ())
@@ -72,6 +71,10 @@ class OwnAudit(LedgerFollower):
         self._findings_seen = self._unchecked_seen = 0
         self._unchecked: Counter[str] = Counter()
         self._written: tuple[object, ...] = ()
+
+    def sharing_downloads(self, exchange: Exchange) -> Exchange:
+        """Return the exchange for the silo's training, which then needs no second download of a global model."""
+        return self._files.keeping(exchange)
 
     def before_submitting(self, fields: dict[str, Any]) -> None:
         """Wait until the audit has passed the global record that these fields answer."""
@@ -116,7 +119,9 @@ class OwnAudit(LedgerFollower):
         if isinstance(record, records.Task) and record.public_key != self._server().public_key:
             raise AuditStop(f"it stops, since {record.task_id} in block {entry.block} is not its owner's task.")
         for file in self._selection.add(entry.signed):
-            if file.is_held_by_default and not self._files.path(file.sha256).exists():
+            if not file.is_held_by_default:
+                self._state.left_out += [file.sha256] * (record.node_id == SERVER)
+            elif not self._files.path(file.sha256).exists():
                 self._fetch(file, self._selection.tasks[record.task_id], entry.block)
         if isinstance(record, records.GlobalModel):
             self._opened[record.task_id, record.round_id] = entry.block, entry.transaction.tx_id, record.sha256
@@ -128,8 +133,7 @@ class OwnAudit(LedgerFollower):
         started, pause = time.monotonic(), 0.05
         while not (may_be_gone and file.sha256 in self._missing):
             try:
-                signer = self._gateway.signer
-                if fetch_public_file(self._exchange, signer, self._server(), self._files, task, block, file.sha256):
+                if self._files.fetch(self._exchange, self._gateway.signer, self._server(), task, block, file.sha256):
                     break
                 if may_be_gone:
                     self._missing.add(file.sha256)

@@ -5,13 +5,17 @@ with `/size` after it the answer is its size in 8 bytes, or 0 if the server no l
 """
 
 import re
+import threading
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.roster import Roster
 from fedwitness.fl_nodes.exchange.routes import Body, Exchange, Remote, file_body
-from fedwitness.fl_nodes.exchange.store import ModelStore
+from fedwitness.fl_nodes.exchange.store import ModelStore, remove_scratch_files
 from fedwitness.fl_nodes.round_rules import payload_tensors
 from fedwitness.fl_nodes.weights import UnusableModel, size_limit
 from fedwitness.ledger_gateway.identity import Signer
@@ -35,20 +39,55 @@ _LAG_SECONDS = 2.0
 _SPARE_BYTES = 64 * 2**20
 
 
-def fetch_public_file(
-    exchange: Exchange, me: Signer, server: Remote, store: ModelStore, task: records.Task, block: int, sha256: str
-) -> bool:
-    """Fetch a file into the store. Returns False if the server says that it has none. Raises `UnusableModel`."""
-    path = f"/public/{block}/{sha256}"
-    if not (size := int.from_bytes(b"".join(exchange.download(me, server, f"{path}/size", _SIZE_BYTES)))):
-        return False
+class ServersFiles:
+    """A silo's copies of the server's files, in nodes/server/models. Its audit and its training download each once."""
+
+    def __init__(self, config: NodeConfig) -> None:
+        self._store = ModelStore(config.home.nodes, SERVER)
+        self.path = self._store.path
+        self._locks = [threading.Lock() for _ in range(256)]
+        if len(list(config.own_state.parent.iterdir())) == 1:  # Another role of this folder may be writing one.
+            remove_scratch_files(config.home.nodes, SERVER)
+
+    def fetch(
+        self, exchange: Exchange, me: Signer, server: Remote, task: records.Task, block: int, sha256: str
+    ) -> bool:
+        """Fetch a public file. Returns False if the server says that it has none. Raises `UnusableModel`."""
+        path = f"/public/{block}/{sha256}"
+        if not (size := int.from_bytes(b"".join(exchange.download(me, server, f"{path}/size", _SIZE_BYTES)))):
+            return False
+        if size > _largest_public_file(task):
+            raise UnusableModel("too-large", f"the server offers {size} bytes, which is more than the task needs")
+        self.keep(records.FileRef(sha256=sha256, size=size), exchange.download(me, server, path, size))
+        return True
+
+    def keep(self, file: records.FileRef, download: Iterator[bytes]) -> Path:
+        """Return where the file is. The download is started only if it is not there."""
+        with self._locks[int(file.sha256[:2], 16)]:
+            if not self.path(file.sha256).exists():
+                self._store.receive(file, SERVER, download)
+        return self.path(file.sha256)
+
+    def keeping(self, exchange: Exchange) -> Exchange:
+        """Return an exchange like this one, whose downloads from the server go through these copies."""
+        return _KeepingExchange(**vars(exchange), files=self)
+
+
+@dataclass(frozen=True)
+class _KeepingExchange(Exchange):
+    files: ServersFiles = field(kw_only=True)
+
+    def download_file(self, me: Signer, holder: Remote, file: records.FileRef) -> Iterator[bytes]:
+        download = super().download_file(me, holder, file)
+        body = file_body(self.files.keep(file, download)) if holder.node_id == SERVER else None
+        yield from body[1] if body and body[0] == file.size else super().download_file(me, holder, file)
+
+
+def _largest_public_file(task: records.Task) -> int:
     frozen = task.model.frozen.tensors if task.model.frozen else []
     # A sum has 8 bytes for each value, and a model at least 1.
     most = max(8 * task.max_model_size, size_limit(frozen), size_limit(payload_tensors(task, "global")), _SPARE_BYTES)
-    if size > min(most, records.MAX_MODEL_BYTES):
-        raise UnusableModel("too-large", f"the server offers {size} bytes, which is more than the task needs")
-    store.receive(records.FileRef(sha256=sha256, size=size), SERVER, exchange.download(me, server, path, size))
-    return True
+    return min(most, records.MAX_MODEL_BYTES)
 
 
 class ServerLedger(LedgerFollower):

@@ -1,12 +1,14 @@
 """Runs `fedwitness serve client`: it takes part in one task after another, for as long as it is to stay."""
 
 import time
+from contextlib import ExitStack
 
 from fedwitness.chaincode.refusal import Refusal
 
 from .client_role import ClientRole, Withdrawn
 from .client_task import ClientTask
 from .config import ClientConfig
+from .own_audit import require_not_stopped
 from .own_setup import OwnSetup
 from .status import Status
 from .task_folder import FINAL_MODEL
@@ -19,11 +21,13 @@ def serve_client(config: ClientConfig, status: Status) -> None:
     try:
         if withdrawn_mark(config).exists():
             raise Withdrawn
+        require_not_stopped(config)
         own = OwnSetup.read(config, status)
-        role = ClientRole(config, status)
-        while _serve_task(role, own):
-            role.go_on()
-            own = OwnSetup.read(role.config, status)
+        with ExitStack() as stack:
+            role = ClientRole(config, status, stack)
+            while _serve_task(role, own):
+                role.go_on()
+                own = OwnSetup.read(role.config, status)
     except Withdrawn:
         status.set_state("withdrawn", "It takes no more part.")
 

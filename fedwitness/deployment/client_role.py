@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from fedwitness.chaincode import records
@@ -21,6 +22,7 @@ from .config import ClientConfig
 from .connections import connect_to_gateway, exchange_of
 from .floor import floor_error, require_floor
 from .logging import describe_members, describe_protection
+from .own_audit import OwnAudit
 from .status import Status, own_listener
 from .task_folder import MAX_TASKS, TaskFolder
 from .withdrawal import withdrawn_mark
@@ -36,7 +38,7 @@ class Withdrawn(Exception):
 class ClientRole:
     """A deployed client. Creating one opens its ports, and waits for its admission and its gateway."""
 
-    def __init__(self, config: ClientConfig, status: Status) -> None:
+    def __init__(self, config: ClientConfig, status: Status, stack: ExitStack) -> None:
         self.status = status
         self._listener, application = own_listener(config), Enrolment(config)
         self.folder = TaskFolder(config)
@@ -48,6 +50,10 @@ class ClientRole:
         self.server = Remote(SERVER, self.admission.server_key, self.admission.server_address)
         self.gateway = connect_to_gateway(config, self.signer, self.admission.roots, status)
         self._configure(config)
+        self.audit = None
+        if config.audit:
+            audit = OwnAudit(config, self.gateway, self.admission.task_id, status, self.exchange, lambda: self.server)
+            self.audit = stack.enter_context(audit)
 
     @property
     def task_id(self) -> str:

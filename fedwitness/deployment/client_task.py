@@ -76,6 +76,8 @@ class ClientTask:
                 raise BadSetting("data", f"{refusal}. Set data.samples_per_client.") from None
             raise
         finish = view.await_finish(role.gateway)
+        if role.audit:
+            role.audit.catch_up()
         role.require_not_withdrawn()
         if finish.reason != "withdrawal":
             self._save_final(final)
@@ -118,9 +120,8 @@ class ClientTask:
             read.write(own.scenario, config.own_state)
             setup = replace(setup, committer=Committer(scenario, view, engine, data, defenses, home.openings))
         runtime = DeployedClient(config.peers)
-        node = Node(
-            role.gateway, role.exchange, config.address, store, emit, runtime, peer_address=config.witness_for.get
-        )
+        exchange = role.audit.sharing_downloads(role.exchange) if role.audit else role.exchange
+        node = Node(role.gateway, exchange, config.address, store, emit, runtime, peer_address=config.witness_for.get)
         return build_client(setup, node, lambda: samples), learner
 
     def _fetch_frozen(self, file: records.FrozenFile) -> Path:

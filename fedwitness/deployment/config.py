@@ -166,6 +166,7 @@ class ClientConfig(NodeConfig, Applicant):
     held_out_file: FilePath | None = None
     compare_alone: bool = True
     fetch_timeout: Seconds = 10.0
+    audit: bool = True
     secure_aggregation: Secure = SecureAggregation()
     peers: Annotated[list[Fingerprint] | None, BeforeValidator(_some_peers)] = None
     units_checked: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)

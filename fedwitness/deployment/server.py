@@ -1,6 +1,7 @@
 """Runs `fedwitness serve server`: one task after another, for as long as there is a next one."""
 
 import time
+from contextlib import ExitStack
 
 from ..scenarios.rule_checks import check_new_task
 from .config import ServerConfig
@@ -19,9 +20,10 @@ def serve_server(config: ServerConfig, status: Status, attacks: ServerAttacks | 
     scenario = config.scenario(stored := stored_task(config.home))
     if not stored:
         check_new_task(scenario)
-    role = ServerRole(config, folder, status, attacks)
-    while (folder.finished.exists() and role.succession.is_followed(folder.number)) or _serve_task(role):
-        role.go_on()
+    with ExitStack() as stack:
+        role = ServerRole(config, folder, status, attacks, stack)
+        while (folder.finished.exists() and role.succession.is_followed(folder.number)) or _serve_task(role):
+            role.go_on()
 
 
 def _serve_task(role: ServerRole) -> bool:

@@ -1,5 +1,6 @@
 """What a deployed server keeps from one task to the next: its key, its listener and its way to the ledger."""
 
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from .config import ServerConfig
 from .connections import RetryingGatewayClient, connect_to_gateway
 from .membership import Registry
 from .owner import Owner
+from .public_files import ServerLedger
 from .server_attacks import ServerAttacks
 from .status import Status, own_listener
 from .succession import Succession
@@ -26,11 +28,14 @@ class ServerRole:
     #: How often it asks the ledger for withdrawals.
     POLL_SECONDS = 0.5
 
-    def __init__(self, config: ServerConfig, folder: TaskFolder, status: Status, attacks: ServerAttacks | None) -> None:
+    def __init__(
+        self, config: ServerConfig, folder: TaskFolder, status: Status, attacks: ServerAttacks | None, stack: ExitStack
+    ) -> None:
         self.config, self.folder, self.status, self.attacks = config, folder, status, attacks
         self._listener, self.owner = own_listener(config), Owner(config)
         self._registry: Registry | None = None
-        self._is_serving = False
+        self._is_serving, self._stack = False, stack
+        self._ledger: ServerLedger | None = None
         self.owner.require_in_date()
         self.succession = Succession(config, self.owner, lambda: self.gateway)
         status.serve_health()
@@ -42,8 +47,15 @@ class ServerRole:
 
     @cached_property
     def gateway(self) -> RetryingGatewayClient:
-        """The way to the ledger. The first use waits for the gateway."""
-        return connect_to_gateway(self.config, self.owner.signer, self.owner.roots, self.status)
+        """The way to the ledger. The first use waits for the gateway, and starts to copy its blocks."""
+        gateway = connect_to_gateway(self.config, self.owner.signer, self.owner.roots, self.status)
+        self._ledger = self._stack.enter_context(ServerLedger(self.config, gateway, self.owner.task_id, self.status))
+        return gateway
+
+    def copy_ledger(self) -> None:
+        """Wait until its folder has all blocks so far."""
+        if self._ledger:
+            self._ledger.catch_up()
 
     def serve(self, registry: Registry, exchange: Exchange) -> None:
         """Have this registry answer the clients from now on."""
@@ -65,4 +77,6 @@ class ServerRole:
     def _answer(self, path: str, caller: Identity) -> Body | None:
         if path == TASK:
             return NUMBER_BYTES, iter([self.folder.number.to_bytes(NUMBER_BYTES)])
+        if self._ledger and (public := self._ledger.answer(path, caller)):
+            return public
         return registry.answer(path, caller) if (registry := self._registry) else None

@@ -102,6 +102,7 @@ class ServerTask:
             status.set_state("training")
             with runtime.watching(server.view, role.POLL_SECONDS):
                 finish = server.run(partial(experiment.learner.first_model, task.model))
+            role.copy_ledger()
             recorder.more_warnings += self._tracker.finish("completed")
             summary = recorder.write_summary("completed", time.monotonic() - self._started, verdict=None, anchor=None)
         add_earlier_tasks(summary, role.folder, home)

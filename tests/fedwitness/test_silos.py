@@ -153,7 +153,7 @@ def test_clients_come_and_go_and_an_interceptor_drops_one(on_loopback):
     assert {f.kind for f in report.findings} <= {"suspicion"} and report.unchecked[-1].code == "pruned"
     fedwitness.report(server.state, export=consortium.folder / "plots")
     assert "late" in (consortium.folder / "plots" / "grid.csv").read_text()
-    assert len(list(first.state.glob("nodes/*/models/*"))) <= 4
+    assert len(list(first.state.glob("nodes/client-0/models/*"))) <= 4
     assert "would change its rounds" in cli("serve", "server", consortium.serving(rounds=7).config, code=2).stderr
 
 

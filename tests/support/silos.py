@@ -124,10 +124,9 @@ class Consortium:
         return []
 
     def run_folder(self):
-        """Stops the gateway, and gives the server's folder the ledger."""
+        """Stops the gateway. The server's folder has its own copy of the ledger."""
         self.gateway.process.terminate()
         self.gateway.ends()
-        shutil.copytree(self.gateway.state / "ledger", self.server.state / "ledger")
         return self.server.state
 
     def audit(self, **options):

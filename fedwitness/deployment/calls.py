@@ -1,5 +1,6 @@
 """The calls that a client makes to the server outside the ledger, and the server's short answers."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 from fedwitness.fl_nodes.exchange.routes import Exchange, Remote
@@ -23,10 +24,10 @@ REMOVED, WANTED, TOO_LATE, NOT_SECURE, SUMS_TOO_FEW = b"0", b"1", b"2", b"3", b"
 class ServerCalls:
     """Makes a client's calls. An answer is None if the server cannot be reached."""
 
-    def __init__(self, exchange: Exchange, signer: Signer, server: Remote, floor: int) -> None:
+    def __init__(self, exchange: Exchange, signer: Signer, servers: Iterable[Remote], floor: int) -> None:
         self._exchange = exchange
         self._signer = signer
-        self._server = server
+        self._servers = servers
         self._floor = floor
 
     def here(self) -> bytes | None:
@@ -47,6 +48,7 @@ class ServerCalls:
         return int.from_bytes(self._call(TASK, NUMBER_BYTES) or b"")
 
     def _call(self, path: str, size: int = 1) -> bytes | None:
-        with suppress(UnusableModel):
-            return b"".join(self._exchange.download(self._signer, self._server, path, size))
+        for server in self._servers:
+            with suppress(UnusableModel):
+                return b"".join(self._exchange.download(self._signer, server, path, size))
         return None

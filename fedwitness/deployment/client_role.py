@@ -9,7 +9,7 @@ from fedwitness.chaincode import records
 from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.chaincode.task_ids import nth_task
-from fedwitness.fl_nodes.exchange.routes import Body, Holder, Remote, only
+from fedwitness.fl_nodes.exchange.routes import Body, Holder, only
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.nodes.task_view import TaskView
 from fedwitness.fl_nodes.weights import UnusableModel
@@ -22,7 +22,11 @@ from .config import ClientConfig
 from .connections import connect_to_gateway, exchange_of
 from .floor import floor_error, require_floor
 from .logging import describe_members, describe_protection
+<<<<<<< Updated upstream
 from .own_audit import OwnAudit
+=======
+from .server_finder import ServerFinder
+>>>>>>> Stashed changes
 from .status import Status, own_listener
 from .task_folder import MAX_TASKS, TaskFolder
 from .withdrawal import withdrawn_mark
@@ -47,8 +51,8 @@ class ClientRole:
         self._holder: Holder | None = None
         status.serve_health()
         self.signer, self.admission = application.await_admission(status)
-        self.server = Remote(SERVER, self.admission.server_key, self.admission.server_address)
         self.gateway = connect_to_gateway(config, self.signer, self.admission.roots, status)
+        self._servers = ServerFinder(self.admission, self.gateway)
         self._configure(config)
         self.audit = None
         if config.audit:
@@ -78,7 +82,9 @@ class ClientRole:
                 raise Refusal("finished", "the task ended before this client called")
             if answer in (NOT_SECURE, SUMS_TOO_FEW):
                 raise floor_error(answer, config.floor)
-            status.set_state("awaiting the task", "" if answer else f"The server at {self.server.address} is away.")
+            status.set_state(
+                "awaiting the task", "" if answer else f"The server at {self._servers.likeliest.address} is away."
+            )
             meanwhile()
             time.sleep(_CALL_SECONDS)
         # The server's answers only save waiting. What counts is the task that it signed.
@@ -108,16 +114,17 @@ class ClientRole:
         while not store.path(file.sha256).exists():
             self.status.set_state("awaiting the task", f"It fetches {what}, {file.size} bytes.")
             try:
-                store.receive(file, SERVER, self.exchange.download_file(self.signer, self.server, file))
+                store.receive(file, SERVER, self.exchange.download_file(self.signer, self._servers.likeliest, file))
             except UnusableModel as error:
                 self.status.log(f"{what} did not arrive: {error}. It keeps trying.")
+                self.calls.task_number()  # It finds a server that has moved.
                 time.sleep(_RETRY_SECONDS)
         return store.path(file.sha256)
 
     def _configure(self, config: ClientConfig) -> None:
         self.config = config
         self.exchange = exchange_of(config, self.admission.roots, config.fetch_timeout)
-        self.calls = ServerCalls(self.exchange, self.signer, self.server, config.floor)
+        self.calls = ServerCalls(self.exchange, self.signer, self._servers, config.floor)
 
     def _is_in_the_servers_task(self) -> bool:
         self.require_not_withdrawn()

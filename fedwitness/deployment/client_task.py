@@ -32,6 +32,7 @@ from ..scenarios.schema import Scenario
 from .agreement import agree_with_task, require_task_model
 from .client_role import ClientRole
 from .fresh_start import confirm_fresh_start
+from .key_changes import require_privacy_budget, with_current_keys
 from .logging import log_event
 from .own_comparison import comparison_file, prepare_comparison
 from .own_data import READING, Reading
@@ -63,15 +64,13 @@ class ClientTask:
         """Join, train to the task's end, and save its final model, unless a withdrawal has ended it."""
         role, view, client = self._role, self._view, self._client
         role.calls.accepting()  # It may have left before.
-        role.serve(client.holder)
+        role.serve(with_current_keys(client.holder, view, role.gateway))
         try:
             final = run_clients({self._config.name: client}, role.gateway, self._first_round, self._drawn)
         except Refusal as refusal:
             if refusal.reason == "conflict":
-                fixed = "its address" if view.task.commitments else "its address and its number of samples"
-                raise BadSetting(
-                    "", f"{fixed} cannot change once it has joined. Undo that, or ask to be admitted under a new name."
-                ) from None
+                fixed = "its number of samples cannot change once it has joined"
+                raise BadSetting("", f"{fixed}. Undo that, or ask to be admitted under a new name.") from None
             if refusal.reason == "too-many-samples":
                 raise BadSetting("data", f"{refusal}. Set data.samples_per_client.") from None
             raise
@@ -113,15 +112,23 @@ class ClientTask:
             TaskModel(lambda: engine, data, task.model.tensors),
             config.own_state / "privacy-budget.json",
         )
+        require_privacy_budget(budget_file, defenses, config, view, role.gateway)
         budget = PrivacyBudget(budget_file, defenses, task.rounds, len(samples[0]), status.log)
         secret = secrets.token_hex(32)
         setup = ClientSetup(scenario, view, model, algorithm, defenses, state, secret=secret, budget=budget)
         if task.commitments:
             read.write(own.scenario, config.own_state)
             setup = replace(setup, committer=Committer(scenario, view, engine, data, defenses, home.openings))
+<<<<<<< Updated upstream
         runtime = DeployedClient(config.peers)
         exchange = role.audit.sharing_downloads(role.exchange) if role.audit else role.exchange
         node = Node(role.gateway, exchange, config.address, store, emit, runtime, peer_address=config.witness_for.get)
+=======
+        runtime = DeployedClient(config.peers, view)
+        node = Node(
+            role.gateway, role.exchange, config.address, store, emit, runtime, peer_address=config.witness_for.get
+        )
+>>>>>>> Stashed changes
         return build_client(setup, node, lambda: samples), learner
 
     def _fetch_frozen(self, file: records.FrozenFile) -> Path:

@@ -38,6 +38,7 @@ def _serve_task(role: ServerRole) -> bool:
     while not task.has_served_all() and time.monotonic() < deadline:
         time.sleep(LOOK_SECONDS)
     while not role.succession.is_followed(role.folder.number):
+        role.keep_up(role.task_id)
         if not role.config.stay:
             return False
         role.status.set_state("finished", "It stays. Ask for the next task with `fedwitness silo next`.")

@@ -13,6 +13,7 @@ from ..scenarios.rule_checks import check_new_task
 from .calls import NUMBER_BYTES, TASK
 from .config import ServerConfig
 from .connections import RetryingGatewayClient, connect_to_gateway
+from .key_changes import record_key_changes
 from .membership import Registry
 from .owner import Owner
 from .public_files import ServerLedger
@@ -63,6 +64,12 @@ class ServerRole:
         if not self._is_serving:
             holder, self._is_serving = Holder(self.owner.signer, self._file_for, self._answer), True
             exchange.server(self._listener, only(SERVER), {SERVER: holder}).start()
+
+    def keep_up(self, finished: str) -> None:
+        """Between two tasks, put new changes of keys and the server's own address on the record of the last."""
+        view = self.succession.view(finished)
+        record_key_changes(self.owner.keys, view, self.gateway, self.status.log)
+        view.give_address(self.gateway, self.config.address)
 
     def go_on(self) -> None:
         """Put the finished task's files away, and read the config for the next."""

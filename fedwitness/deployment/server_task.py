@@ -153,6 +153,7 @@ class ServerTask:
         while True:
             members, missing = registry.waiting(), []
             if follows:
+                role.keep_up(follows.task_id)
                 if role.succession.withdrawn(follows.task_id) != follows.withdrawn:
                     raise StartOutdated
                 called, before = {member.node_id for member in members}, role.succession.view(follows.task_id).roster
@@ -232,9 +233,7 @@ class ServerTask:
             if refusal.reason == "stale-membership":
                 home.deployed_task.unlink()
                 raise StartOutdated from None
-            if refusal.reason != "conflict":
-                raise
-            raise BadSetting("address", f"it cannot change once the task has begun ({refusal})") from None
+            raise
 
 
 def _task_records(view: TaskView, gateway: GatewayClient, last_round: int) -> Iterator[records.Record]:

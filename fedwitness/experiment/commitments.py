@@ -1,11 +1,13 @@
 """Makes each client's hiding commitment to what it trains from, and stores what opens it.
 
 A commitment is the SHA-256 of an `Opening` as JSON. The salt and the noise's secret follow from the client's key and
-from all the rest, so a client that starts again on the same terms makes the same commitment.
+from all the rest, so a client that starts again on the same terms makes the same commitment. One that has a new key
+keeps its commitment, unless it adds noise: whoever has the old key could derive that.
 """
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -84,6 +86,8 @@ class Commitment:
 
     sha256: str
     noise: str | None
+    #: After its key was replaced: its commitment to the same terms with the old key's noise.
+    earlier: "Commitment | None" = None
 
 
 class Committer:
@@ -135,13 +139,28 @@ class Committer:
             noise=noise,
             salt=signer.secret(f"commitment {terms}"),
             setup=self._setup,
-        ).model_dump_json()
-        sha256 = digest_of_opening(opening)
+        )
+        # Only a silo's key can be replaced.
+        earlier = None if self._noise else self._under_earlier_key(opening)
+        if earlier and not noise:
+            return earlier
+        sha256 = digest_of_opening(text := opening.model_dump_json())
         # Never emptied, since another process may write the same bytes, or be killed as it does.
         (file := self._folder / f"{signer.node_id}.{sha256}.json").touch(0o600)
         with file.open("r+b") as stream:
-            stream.write(opening.encode())
-        return Commitment(sha256, noise)
+            stream.write(text.encode())
+        return Commitment(sha256, noise, earlier)
+
+    def _under_earlier_key(self, opening: Opening) -> Commitment | None:
+        """Return the latest commitment that differs from this only in what follows from the client's key."""
+        of_key, found = {"salt", "noise"}, []
+        for sha256, file in stored_openings(self._folder, opening.node_id).items():
+            with suppress(ValueError):  # Another process may be writing it.
+                stored = Opening.model_validate_json(text := file.read_text("utf-8"))
+                is_same = stored.model_dump_json(exclude=of_key) == opening.model_dump_json(exclude=of_key)
+                if is_same and stored.salt != opening.salt and digest_of_opening(text) == sha256:
+                    found.append((file.stat().st_mtime_ns, sha256, stored.noise))
+        return Commitment(*max(found)[1:]) if found else None
 
 
 def stored_openings(folder: Path, node_id: str) -> dict[str, Path]:

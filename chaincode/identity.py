@@ -1,5 +1,6 @@
 """A node's public identity, read from its certificate."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -31,6 +32,12 @@ class Identity:
         key = self.certificate.public_key()
         assert isinstance(key, ec.EllipticCurvePublicKey)
         return _verifies(key, message, signature)
+
+
+def fingerprint(*public_keys: str) -> str:
+    """Return a digest of the keys that is short enough to read out on the telephone."""
+    digest = hashlib.sha256(" ".join(public_keys).encode()).hexdigest()
+    return "-".join(digest[start : start + 4] for start in range(0, 32, 4))
 
 
 def has_signed(public_key: str, message: bytes, signature: bytes) -> bool:

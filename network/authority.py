@@ -8,7 +8,7 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import AttributeOID, ExtendedKeyUsageOID, NameOID
 
 from fedwitness.ledger_gateway.identity import Signer
 
@@ -58,9 +58,11 @@ class Authority:
         return certificate.sign(self._own.key, hashes.SHA256())
 
 
-def signing_request(key: ec.EllipticCurvePrivateKey, node_id: str, unit: str) -> bytes:
-    """Return a certificate signing request, in PEM."""
+def signing_request(key: ec.EllipticCurvePrivateKey, node_id: str, unit: str, challenge: str | None = None) -> bytes:
+    """Return a certificate signing request, in PEM. `challenge` is what shows the authority that it may grant it."""
     request = x509.CertificateSigningRequestBuilder().subject_name(_subject("", node_id, unit))
+    if challenge:
+        request = request.add_attribute(AttributeOID.CHALLENGE_PASSWORD, challenge.encode())
     return request.sign(key, hashes.SHA256()).public_bytes(_PEM)
 
 

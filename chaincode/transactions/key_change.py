@@ -6,7 +6,7 @@ import rfc8785
 from pydantic import Field
 
 from ..fields import Name, PublicKey, RoundId, Strict
-from ..identity import has_signed
+from ..identity import fingerprint, has_signed
 from ..refusal import Refusal
 from ..state import TaskState
 from .base import RecordType, Transaction
@@ -47,13 +47,23 @@ class KeyChange(MembershipChange):
     new_key: PublicKey | None
     consent: Consent | None
     #: The task's latest round. The old key has signed for no later one.
-    round_id: RoundId | None
+    last_round: RoundId | None
 
     def has_consent(self, owner_key: str) -> bool:
         """Whether both keys have signed that they have one holder."""
         if not (self.consent and self.new_key):
             return False
         return self.consent.holds(owner_key, self.member_id, self.old_key, self.new_key)
+
+    def in_words(self) -> str:
+        """Return what the owner did, in one or two sentences."""
+        old = f"the key {fingerprint(self.old_key)} of the {self.role} {self.member_id}"
+        if not self.new_key:
+            return f"{self.node_id} revoked {old}."
+        replaced = f"{self.node_id} replaced {old} by {fingerprint(self.new_key)}."
+        if self.consent:
+            return f"{replaced} Both keys signed that they have one holder."
+        return f"{replaced} The old key did not consent, so only the owner says that they have one holder."
 
 
 class KeyChangeType(RecordType[KeyChange]):
@@ -67,7 +77,7 @@ class KeyChangeType(RecordType[KeyChange]):
 
     def apply(self, task: TaskState, record: KeyChange, transaction: Transaction) -> None:
         require_next_sequence(task, record)
-        _require_latest_round(task, record.round_id)
+        _require_latest_round(task, record.last_round)
         name, old, new, owner_key = record.member_id, record.old_key, record.new_key, transaction.signer.public_key
         if name == record.node_id or owner_key in (old, new):
             raise Refusal("malformed", "the owner's own key cannot be changed")

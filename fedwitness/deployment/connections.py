@@ -2,14 +2,15 @@
 
 import errno
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from fedwitness.chaincode.records import Record
+from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.exchange.routes import Exchange
 from fedwitness.interceptor.preamble import encode
 from fedwitness.ledger_gateway.client import Gateway, GatewayClient, GatewayError, TransientError
@@ -17,13 +18,17 @@ from fedwitness.ledger_gateway.identity import Signer, TrustRoots
 from fedwitness.ledger_gateway.ledger import Receipt
 from fedwitness.ledger_gateway.transport.addresses import open_socket
 from fedwitness.ledger_gateway.transport.calling import Connections
-from fedwitness.ledger_gateway.transport.tls import OutOfDate
+from fedwitness.ledger_gateway.transport.tls import OutOfDate, identify
 
 from ..errors import BadSetting, InputError
-from ..runs.folder import replacing, write_json
 from ..settings.section import host_and_port
-from .config import NodeConfig
-from .private_files import reading
+from .admission import kept_admission, new_key_file
+from .config import ClientConfig, NodeConfig
+from .enrolment import Admission, fingerprint
+from .key_register import KeyRegister
+from .ledger_pin import LedgerPin, note_gateway
+from .removed_gateways import RemovedGateways
+from .server_finder import ServerFinder
 from .status import Status
 
 # Longer than a gateway waits for Fabric.
@@ -41,11 +46,57 @@ class SubmissionObserver(Protocol):
     def add_receipt(self, receipt: Receipt) -> None: ...
 
 
-class RetryingGatewayClient(GatewayClient):
+class CheckingGatewayClient(GatewayClient):
+    """A gateway client that turns away a gateway whose key `is_retired`, also on a connection that is open."""
+
+    def __init__(
+        self, gateway: Gateway, signer: Signer, is_retired: Callable[[str], bool], connections: Connections
+    ) -> None:
+        super().__init__(gateway, signer, connections, timeout=_REPLY_SECONDS)
+        self._is_retired = is_retired
+        #: The key with which the gateway last answered.
+        self.gateway_key = ""
+
+    def _post(self, request: bytes, seconds: float) -> Any:
+        if (key := self.gateway_key) and self._is_retired(key):
+            self._connections.close()  # The same gateway may be back with a new key.
+        reply = super()._post(request, seconds)
+        self._require_in_use(self.gateway_key)
+        return reply
+
+    def _connect(self) -> socket.socket:
+        sock = super()._connect()
+        assert isinstance(sock, ssl.SSLSocket)
+        try:
+            self._require_in_use(key := identify(sock, self.gateway.roots).public_key)
+        except BaseException:
+            sock.close()
+            raise
+        self.gateway_key = key
+        return sock
+
+    def _require_in_use(self, key: str) -> None:
+        if self._is_retired(key):
+            raise TransientError(
+                f"the owner has retired this gateway's key, {fingerprint(key)}. "
+                "Unless it gets a new one, set `gateway` to another and restart"
+            )
+
+
+class RetryingGatewayClient(CheckingGatewayClient):
     """A gateway client that retries for as long as it takes. Its clock stops meanwhile, so no round times out."""
 
-    def __init__(self, gateway: Gateway, signer: Signer, status: Status, pin: "_LedgerPin") -> None:
-        super().__init__(gateway, signer, Connections(), timeout=_REPLY_SECONDS)
+    def __init__(
+        self,
+        gateway: Gateway,
+        signer: Signer,
+        is_retired: Callable[[str], bool],
+        config: NodeConfig,
+        status: Status,
+        pin: LedgerPin,
+    ) -> None:
+        super().__init__(gateway, signer, is_retired, Connections())
+        self._config = config
         self.observer: SubmissionObserver | None = None
         self._status = status
         self._pin = pin
@@ -79,7 +130,17 @@ class RetryingGatewayClient(GatewayClient):
                 return job()
             except TransientError as error:
                 self._set_trouble(f"{self.gateway.address}: {error}", asked)
+            except Refusal as refusal:
+                if refusal.reason != "retired-key":
+                    raise
+                self._require_new_key(refusal)
             time.sleep(_RETRY_SECONDS)
+
+    def _require_new_key(self, refusal: Refusal) -> None:
+        """Raise unless the client has asked for a new key, and so restarts when that is admitted."""
+        if not (isinstance(config := self._config, ClientConfig) and new_key_file(config).exists()):
+            raise InputError(f"{refusal}. Ask for another with `fedwitness silo request client CONFIG --new-key`.")
+        self._status.set_trouble("its key", f"{refusal}. It waits for {config.name}.admission in {config.mailbox}")
 
     def _set_trouble(self, trouble: str | None, asked: float) -> None:
         with self._lock:
@@ -94,60 +155,28 @@ class RetryingGatewayClient(GatewayClient):
             self._status.trouble = trouble
 
 
-class _LedgerPin:
-    """Pins a node to the first ledger that it finds, and to every block for which it holds a receipt.
-
-    A gateway whose whole folder was restored from a backup cannot tell that blocks are missing. Its nodes can.
-    """
-
-    def __init__(self, folder: Path, client: GatewayClient) -> None:
-        self._id_file, self._block_file = folder / "ledger", folder / "last-block"
-        self._client = client
-        self._lock = threading.Lock()
-        with reading(self._block_file) as file:
-            self._last_block = int(file.read_bytes()) if file.exists() else 0
-
-    @property
-    def ledger_id(self) -> str:
-        with reading(self._id_file) as file:
-            return file.read_text("utf-8")
-
-    def add_receipt(self, receipt: Receipt) -> None:
-        with self._lock:
-            if receipt.block > self._last_block:
-                write_json(self._block_file, receipt.block, durable=True)
-                self._last_block = receipt.block
-
-    def require_same_ledger(self) -> None:
-        needed, info = self._last_block, self._client.call("ledgerInfo")
-        found = str(info.get("ledger_id"))
-        if not self._id_file.exists():
-            with replacing(self._id_file) as draft:
-                draft.write_text(found, "utf-8")
-        if found != self.ledger_id:
-            raise BadSetting(
-                "gateway", f"it has the ledger {found!r:.80}, and {self._id_file} names {self.ledger_id!r:.80}"
-            )
-        if not isinstance(last := info.get("last_block"), int) or last < needed:
-            raise TransientError(
-                f"its ledger ends at block {last!r:.20}, and this node's last record is in block {needed}. "
-                "It is still catching up, or was cut or restored from an old backup"
-            )
-
-
 def connect_to_gateway(config: NodeConfig, signer: Signer, roots: TrustRoots, status: Status) -> RetryingGatewayClient:
     """Wait for the gateway, and return a client that is pinned to its ledger."""
     unpinned = Gateway(config.gateway, None, "", roots)
-    pin = _LedgerPin(config.own_state, GatewayClient(unpinned, signer, Connections(), timeout=_REPLY_SECONDS))
+    removed = RemovedGateways(config.own_state / "removed-gateways") if isinstance(config, ClientConfig) else None
+    is_retired = (removed or KeyRegister(config.home.private / "owner")).is_retired
+    pin = LedgerPin(config.own_state, probe := CheckingGatewayClient(unpinned, signer, is_retired, Connections()))
     try:
-        RetryingGatewayClient(unpinned, signer, status, pin).retrying(pin.require_same_ledger)
+        RetryingGatewayClient(unpinned, signer, is_retired, config, status, pin).retrying(pin.require_same_ledger)
     except GatewayError as error:
         if isinstance(error.__cause__, OutOfDate):
             raise InputError(f"cannot use the gateway at {config.gateway}: {error.__cause__}.") from None
         raise BadSetting(
             "gateway", f"{config.gateway} is no gateway that the task's owner admitted ({error})"
         ) from None
-    return RetryingGatewayClient(Gateway(config.gateway, None, pin.ledger_id, roots), signer, status, pin)
+    pinned = Gateway(config.gateway, None, pin.ledger_id, roots)
+    gateway = RetryingGatewayClient(pinned, signer, is_retired, config, status, pin)
+    if removed and isinstance(config, ClientConfig):
+        servers = ServerFinder(Admission.read(kept_admission(config)), gateway)
+        removed.keep_asking(exchange_of(config, roots, config.fetch_timeout), signer, servers)
+    else:
+        note_gateway(config.own_state, probe.gateway_key)
+    return gateway
 
 
 def exchange_of(config: NodeConfig, roots: TrustRoots, fetch_timeout: float) -> Exchange:

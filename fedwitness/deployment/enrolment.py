@@ -1,6 +1,5 @@
 """Reads the two files that travel between a silo and the task's owner. Neither holds a secret."""
 
-import hashlib
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,11 +11,12 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-from cryptography.x509.oid import NameOID
+from cryptography.x509.oid import AttributeOID, NameOID
 from pydantic import BaseModel, ValidationError
 
 from fedwitness.chaincode.envelope import Identity, from_base64, read_identity
-from fedwitness.chaincode.records import NAME_PATTERN, Name, PublicKey, Text
+from fedwitness.chaincode.identity import fingerprint as fingerprint
+from fedwitness.chaincode.records import NAME_PATTERN, Consent, Name, PublicKey, Text
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.ledger_gateway.identity import TrustRoots, has_issued, out_of_date
 
@@ -26,19 +26,22 @@ MAX_BYTES = 2**16
 ROLES = ("client", "gateway")
 
 
-def fingerprint(*public_keys: str) -> str:
-    """Return a digest of the keys that is short enough to read out on the telephone."""
-    digest = hashlib.sha256(" ".join(public_keys).encode()).hexdigest()
-    return "-".join(digest[start : start + 4] for start in range(0, 32, 4))
+def point_of(key: ec.EllipticCurvePublicKey) -> str:
+    """Return a public key as records name it."""
+    return key.public_bytes(Encoding.X962, PublicFormat.CompressedPoint).hex()
 
 
 @dataclass(frozen=True)
 class Request:
-    """NAME.request: a certificate signing request in PEM, with the role as its unit."""
+    """NAME.request: a certificate signing request in PEM, with the role as its unit.
+
+    Its challenge password, if it has one, is the `consent` of the key that it is to replace, as JSON.
+    """
 
     name: str
     role: str
     key: ec.EllipticCurvePublicKey
+    consent: Consent | None = None
 
     @classmethod
     def read(cls, path: Path) -> "Request":
@@ -49,17 +52,19 @@ class Request:
                 request.subject.get_attributes_for_oid, (NameOID.COMMON_NAME, NameOID.ORGANIZATIONAL_UNIT_NAME)
             )
             key, is_signed = request.public_key(), request.is_signature_valid
+            challenges = (one.value for one in request.attributes if one.oid == AttributeOID.CHALLENGE_PASSWORD)
+            consent = next(map(Consent.model_validate_json, challenges), None)
         except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
             raise InputError(f"{path} is not a request that a silo wrote, or is not whole") from None
         if not (is_signed and isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
             raise InputError(f"{path} is not signed with the P-256 key that it names")
         if role.value not in ROLES or not re.fullmatch(NAME_PATTERN, str(name.value)):
             raise InputError(f"{path} asks for the role {role.value!r:.70} as {name.value!r:.70}, which cannot be")
-        return cls(str(name.value), str(role.value), key)
+        return cls(str(name.value), str(role.value), key, consent)
 
     @property
     def public_key(self) -> str:
-        return self.key.public_bytes(Encoding.X962, PublicFormat.CompressedPoint).hex()
+        return point_of(self.key)
 
 
 class Admission(BaseModel, frozen=True):

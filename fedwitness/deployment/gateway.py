@@ -1,12 +1,12 @@
 """Runs `fedwitness serve gateway`, which serves the ledger for one consortium's tasks."""
 
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fedwitness.chaincode.envelope import Envelope, Transaction, open_envelope
+from fedwitness.chaincode.envelope import Envelope, Identity, Transaction, open_envelope
 from fedwitness.chaincode.records import Phase, Task
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.chaincode.task_ids import series_of
@@ -18,7 +18,7 @@ from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.ledger_gateway.world_state import KeyValues
 
 from ..auditing.continuity import advance_checkpoint, require_uncut, require_uncut_channel
-from ..errors import BadSetting, DamagedLedger
+from ..errors import BadSetting, DamagedLedger, InputError
 from ..extras import needing
 from ..runs.folder import RunFolder
 from .admission import Enrolment
@@ -26,6 +26,7 @@ from .config import GatewayConfig
 from .enrolment import Admission
 from .ledger_copy import block_feed
 from .private_files import reading
+from .retired_keys import RetiredKeys
 from .status import Status, own_listener
 
 
@@ -44,23 +45,31 @@ def serve_gateway(config: GatewayConfig, status: Status) -> None:
     try:
         with opening as ledger:
             is_open, checkpoint = True, advance_checkpoint(config.home)
-            served, feed = (
-                _ConsortiumLedger(ledger, admission, status),
-                block_feed(config.home, ledger, admission.task_id),
-            )
-            with gateway_server(listener, served, signer, admission.roots, feed=feed):
+            retired = RetiredKeys(ledger, admission.task_id, admission.server_key)
+            guarded = _ConsortiumLedger(ledger, admission, status, retired)
+
+            def watch_own_key() -> None:
+                if signer.identity.public_key in retired and not application.wants_new_key:
+                    raise InputError(f"the owner has retired the key of {config.name}, so no node uses it any more.")
+
+            watch_own_key()
+            feed = block_feed(config.home, guarded, admission.task_id)
+            with gateway_server(listener, guarded, signer, admission.roots, feed=feed):
                 status.set_state("serving", f"The ledger {ledger.ledger_id} is at {config.address}.")
-                _keep_checkpoint_current(ledger, config.home, checkpoint)
+                _keep_checkpoint_current(ledger, config.home, checkpoint, watch_own_key)
     finally:
         if is_open:
             advance_checkpoint(config.home)
 
 
-def _keep_checkpoint_current(ledger: Ledger, home: RunFolder, checkpoint: Checkpoint) -> NoReturn:
+def _keep_checkpoint_current(
+    ledger: Ledger, home: RunFolder, checkpoint: Checkpoint, watch: Callable[[], None]
+) -> NoReturn:
     """Advance checkpoint.json as blocks arrive, so that a gateway that is killed leaves a recent one."""
     due = 0.0
     while True:
         time.sleep(0.1)  # A signal that reaches another thread would not end a longer wait.
+        watch()
         if ledger.last_block >= checkpoint.height and time.monotonic() >= due:
             started, checkpoint = time.thread_time(), advance_checkpoint(home)
             # Listing a long export takes time, and must not take more than a tenth of it.
@@ -105,14 +114,14 @@ class _ConsortiumLedger:
     Otherwise any admitted node could create tasks, or take the next one's name before its owner does.
     """
 
-    def __init__(self, ledger: Ledger, admission: Admission, status: Status) -> None:
+    def __init__(self, ledger: Ledger, admission: Admission, status: Status, retired: RetiredKeys) -> None:
         self._ledger = ledger
         self._admission = admission
         self._status = status
         self._created: set[str] = set()
+        self._retired = retired
         self.ledger_id = ledger.ledger_id
         self.is_remote = ledger.is_remote
-        self.evaluate = ledger.evaluate
         self.block_of = ledger.block_of
         self.wait_for_block = ledger.wait_for_block
         self.committed_after = ledger.committed_after
@@ -121,6 +130,17 @@ class _ConsortiumLedger:
     def last_block(self) -> int:
         return self._ledger.last_block
 
+    def evaluate(self, method: str, params: Any, caller: Identity) -> dict[str, Any]:
+        """Answer a query. A silo with a new key still reads the tasks and surveys that list an earlier one."""
+        self._require_not_retired(caller)
+        try:
+            return self._ledger.evaluate(method, params, caller)
+        except Refusal as refusal:
+            for earlier in self._retired.earlier_identities(caller) if refusal.reason == "not-a-member" else ():
+                with suppress(Refusal):
+                    return self._ledger.evaluate(method, params, earlier)
+            raise
+
     def submit(self, envelope: Envelope, private: Any = None) -> Receipt:
         transaction = open_envelope(envelope, self.ledger_id)
         record = transaction.record
@@ -128,6 +148,7 @@ class _ConsortiumLedger:
         phase = f" ({record.phase})" if isinstance(record, Phase) else ""
         what = f"{envelope['method']}{phase} of {record.node_id}{f' in round {round_id}' if round_id else ''}"
         try:
+            self._require_not_retired(transaction.signer)
             self._require_allowed(transaction)
             receipt = self._ledger.submit(envelope, private)
         except Refusal as refusal:
@@ -141,6 +162,10 @@ class _ConsortiumLedger:
         self._status.round_id = max(self._status.round_id, round_id)
         self._status.log(f"block {receipt.block}: {what}")
         return receipt
+
+    def _require_not_retired(self, node: Identity) -> None:
+        if node.public_key in self._retired:
+            raise Refusal("retired-key", f"the owner has retired this key of {node.node_id!r}")
 
     def _require_allowed(self, transaction: Transaction) -> None:
         """Require an id of the consortium's series, under which the owner has written first."""

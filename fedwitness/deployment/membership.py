@@ -1,10 +1,12 @@
 """Decides who is in a deployed task: the server answers clients' calls, and follows the owner's register."""
 
 import re
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +24,16 @@ from fedwitness.network.consortium import SERVER
 from ..runs.results import first_few
 from .calls import DONE, HERE, LEAVING, REMOVED, TOO_LATE, WANTED
 from .floor import advice_for_server, mismatch
+from .key_changes import record_key_changes
 from .owner import Owner
+from .removed_gateways import GATEWAY
 from .runtime import Deployed
 from .status import Status
 
 LOOK_SECONDS = 0.2
 
 _HERE = re.compile(rf"{HERE}(?:/([0-9]{{1,4}}))?")
+_GATEWAY = re.compile(rf"{GATEWAY}/([0-9a-f]{{66}})")
 
 
 class Registry:
@@ -47,13 +52,18 @@ class Registry:
         self._served = served
         served.mkdir(exist_ok=True)
         self.server: Server | None = None
+        self._recording = threading.Lock()
 
     def file_for(self, sha256: str, caller: Identity) -> Path | None:
-        return self.server.file_for(sha256, caller) if self.server else None
+        if not self.server or self._owner.keys.is_retired(caller.public_key):
+            return None
+        return self.server.file_for(sha256, caller)
 
     def answer(self, path: str, caller: Identity) -> Body | None:
-        if caller.unit != "client":
+        if caller.unit != "client" or self._owner.keys.is_retired(caller.public_key):
             return None
+        if found := _GATEWAY.fullmatch(path):
+            return 1, iter([REMOVED if self._owner.keys.is_retired(found[1]) else WANTED])
         if path == DONE:
             return 1, self._done(caller.node_id)
         if path == LEAVING:
@@ -66,14 +76,33 @@ class Registry:
     def waiting(self, known: Collection[str] = ()) -> list[records.Member]:
         """Return the callers that can be admitted, but for those in `known`."""
         callers = dict(self._callers)
-        names = (name for name in records.in_node_order(callers) if name not in known)
+        names = (
+            n for n in records.in_node_order(callers) if n not in known and not self._owner.keys.is_retired(callers[n])
+        )
         return [records.Member(node_id=n, public_key=callers[n]) for n in names if not self._owner.is_removed(n)]
 
+    def record_key_changes(self) -> None:
+        """Put the owner's new changes of keys on the ledger. Call it only while the server waits for its clients.
+
+        They count at once, also within a round. Written at any other time, one could collide with a global record.
+        """
+        if server := self.server:
+            with self._recording:
+                record_key_changes(self._owner.keys, server.view, server.node.gateway, self._status.log)
+
     def has_served(self, clients: Collection[str]) -> bool:
+        self.record_key_changes()
         return all((self._served / client).exists() or self.is_gone(client) for client in clients)
 
     def is_gone(self, client: str) -> bool:
-        return client in self.away or self._owner.is_removed(client)
+        return client in self.away or self._owner.is_removed(client) or self._is_long_without_key(client)
+
+    def _is_long_without_key(self, client: str) -> bool:
+        """Whether its key is revoked, and a whole round has since waited in vain for a new one."""
+        if not (change := self._owner.keys.latest(client)) or change.certificate:
+            return False
+        recorded = self.server and self.server.view.roster.retired.get(change.old_key)
+        return not self.server or bool(recorded and self._status.round_id > (recorded.last_round or 0) + 1)
 
     def _here(self, caller: Identity, floor: int | None) -> bytes:
         client = caller.node_id
@@ -119,11 +148,12 @@ class DeployedServer(Deployed, ServerRuntime):
         self._status = status
 
     def is_worth_awaiting(self, client: str) -> bool:
+        self._registry.record_key_changes()  # The client may be back with a new key.
         return not self._registry.is_gone(client)
 
     def awaiting(self, step: str, missing: Callable[[], Iterable[str]], round_id: int) -> AbstractContextManager[None]:
         return self._status.awaiting(
-            step, lambda: filter(self.is_worth_awaiting, missing()), round_id, clock=self._gateway.clock
+            step, lambda: filterfalse(self._registry.is_gone, missing()), round_id, clock=self._gateway.clock
         )
 
     def before_closing(self, view: TaskView) -> None:
@@ -133,6 +163,7 @@ class DeployedServer(Deployed, ServerRuntime):
         """
         task, roster, status = view.task, view.roster, self._status
         while True:
+            self._registry.record_key_changes()
             for client in list(filter(self._owner.is_removed, roster.clients)):
                 self._change(view, "nodeRemove", client, member_id=client)
             for member in self._registry.waiting(roster.pinned_keys):
@@ -144,17 +175,16 @@ class DeployedServer(Deployed, ServerRuntime):
             stranded = stranded_clients(task, roster)
             if task.secure and task.secure.groups > 1:
                 status.log_change("stranded clients", _describe_stranded(stranded, task.secure, roster))
+            unable = self._registry.away | {client for client, key in roster.clients.items() if key == records.NO_KEY}
             if (
-                usable := len(roster.clients.keys() - stranded - self._registry.away)
+                usable := len(roster.clients.keys() - stranded - unable)
             ) >= task.min_clients or status.round_id >= task.rounds:
                 status.set_trouble("members", None)
                 status.set_state("training")
                 return
-            count = (
-                usable if task.secure and task.secure.groups > 1 else len(roster.clients.keys() - self._registry.away)
-            )
+            count = usable if task.secure and task.secure.groups > 1 else len(roster.clients.keys() - unable)
             status.set_state("awaiting clients", f"It has {count} of {task.min_clients}. Admit another to go on.")
-            if away := records.in_node_order(roster.clients.keys() & self._registry.away):
+            if away := records.in_node_order(roster.clients.keys() & unable):
                 status.set_trouble("members", f"the rounds are stalled by {first_few(away)} (cannot take part)")
             time.sleep(LOOK_SECONDS)
 

@@ -2,11 +2,12 @@
 
 import logging
 import os
+import signal
 import sys
 import traceback
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,7 +19,11 @@ if TYPE_CHECKING:
     from ..deployment.owner import Owner
 
 app = typer.Typer()
-silo = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Admit and remove silos, and check their health.")
+silo = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Admit and remove silos, replace their keys, and check their health.",
+)
 
 
 class RoleName(StrEnum):
@@ -31,6 +36,7 @@ class RoleName(StrEnum):
 Role = Annotated[RoleName, typer.Argument(metavar="ROLE", help="gateway, server, client or interceptor.")]
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The role's YAML file.")]
 ServerFile = Annotated[Path, typer.Argument(metavar="SERVER_CONFIG", help="The server's YAML file.")]
+SiloName = Annotated[str, typer.Argument(metavar="NAME", help="A client or a gateway.")]
 
 
 class _PlainLines(logging.Formatter):
@@ -50,11 +56,14 @@ def serve(
 ) -> None:
     """Run one role on this host."""
     from ..deployment import roles
+    from ..deployment.admission import RESTART
 
+    file = config.absolute()
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainLines("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("fedwitness.serve").setLevel(logging.INFO)
+    signal.signal(RESTART, lambda *_: _restart(role, file))
     code = 0
     try:
         roles.serve(role, config, attacks)
@@ -70,54 +79,98 @@ def serve(
     os._exit(code)  # Without waiting for transfers, which may be trying again for good.
 
 
+def _restart(role: str, config: Path) -> None:
+    """Start the role again in this process. It goes on from the ledger, as it does after it was killed."""
+    sys.stdout.flush()
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "fedwitness", "serve", role, config])
+
+
 @silo.command()
-def request(role: Role, config: Config) -> None:
+def request(
+    role: Role,
+    config: Config,
+    new_key: Annotated[bool, typer.Option("--new-key", help="Ask to replace its key, under the same name.")] = False,
+) -> None:
     """Make a silo's key, and the request to send to the task's owner. `serve` does so too."""
     from ..deployment.admission import Enrolment
-    from ..deployment.config import CONFIGS, Applicant, ClientConfig, blaming
+    from ..deployment.config import CONFIGS, Applicant, ClientConfig, GatewayConfig, blaming
+    from ..deployment.owner import SERVER_KEY_IS_FIXED, WRITER_KEY_IS_FIXED
 
     with blaming(config):
         settings = CONFIGS[role].read(config)
+        if new_key and role == RoleName.server:
+            raise InputError(SERVER_KEY_IS_FIXED)
+        is_embedded = isinstance(settings, GatewayConfig) and not settings.ledger.network
+        if new_key and is_embedded and settings.home.ledger.exists():
+            raise InputError(WRITER_KEY_IS_FIXED)
         if not isinstance(settings, Applicant):
             raise InputError(f"only a client or a gateway asks to be admitted, and no {role}")
         if isinstance(settings, ClientConfig):
             settings.scenario()
-        application = Enrolment(settings)
-    say(f"{settings.name} has been admitted already." if application.is_admitted else application.advice)
+        application = Enrolment(settings, new_key=new_key)
+    is_done = application.is_admitted and not application.wants_new_key
+    say(f"{settings.name} has been admitted already." if is_done else application.advice)
+    if new_key:
+        signed = "has signed" if application.has_consent else "is not at hand, and has not signed"
+        say(f"The old key {signed} the request. The owner admits it with `silo admit --replace`.")
 
 
 @silo.command()
 def admit(
-    config: ServerFile, requests: Annotated[list[Path], typer.Argument(metavar="REQUEST...", help="What silos sent.")]
+    config: ServerFile,
+    requests: Annotated[list[Path], typer.Argument(metavar="REQUEST...", help="What silos sent.")],
+    replace: Annotated[bool, typer.Option("--replace", help="Replace the keys of silos that were admitted.")] = False,
 ) -> None:
     """Admit silos to the task, also while it runs."""
     from ..deployment.enrolment import fingerprint
+    from ..deployment.owner import describe_member
 
     owner = _owner(config)
-    for asked, answer in owner.admit(requests):
+    for asked, answer in owner.admit(requests, replace=replace):
         say(f"Admitted the {asked.role} {asked.name}, with the fingerprint {fingerprint(asked.public_key)}.")
+        if replace and (history := describe_member(owner.members()[asked.name])["history"]):
+            say(f"  {_change_in_words(history[-1])}.")
         say(f"  Send it {answer}")
     say(f"The owner's fingerprint is {owner.fingerprint}.")
+    if replace:
+        _put_on_record(config)
 
 
 @silo.command()
-def remove(config: ServerFile, name: Annotated[str, typer.Argument(metavar="NAME", help="A client.")]) -> None:
-    """Remove a client from the task for good."""
-    _owner(config).remove(name)
-    say(f"The server removes {name} when the open round closes.")
+def revoke(config: ServerFile, name: SiloName) -> None:
+    """Revoke a silo's key, which may be lost or stolen. The name can get a new key later."""
+    from ..deployment.enrolment import fingerprint
+
+    member = _owner(config).revoke(name)
+    say(f"The key {fingerprint(member.identity.public_key)} of {name} is revoked.")
+    _put_on_record(config)
+
+
+@silo.command()
+def remove(config: ServerFile, name: SiloName) -> None:
+    """Remove a client or a gateway for good."""
+    if _owner(config).remove(name).identity.unit == "gateway":
+        say(f"The gateway {name} is removed. Each node that uses it needs another as its `gateway`, and a restart.")
+        _put_on_record(config)
+    else:
+        say(f"The server removes {name} when the open round closes.")
 
 
 @silo.command()
 def members(config: ServerFile, as_json: Json = False) -> None:
-    """List those whom the owner has admitted."""
+    """List those whom the owner has admitted, and each change of their keys."""
     from ..deployment.owner import describe_member
 
     found = [describe_member(member) for member in _owner(config).members().values()]
     if as_json:
         print_json(found)
     else:
-        rows = ((m["name"], m["role"], m["fingerprint"], "removed" if m["removed"] else "") for m in found)
+        states = ("removed" if m["removed"] else "revoked" if m["revoked"] else "" for m in found)
+        rows = ((m["name"], m["role"], m["fingerprint"], state) for m, state in zip(found, states, strict=True))
         print_table(("name", "role", "fingerprint", ""), rows)
+        changes = ((change, member["name"]) for member in found for change in member["history"])
+        for change, name in sorted(changes, key=lambda pair: pair[0]["time"]):
+            say(f"{change['time']} {name}: {_change_in_words(change)}.")
 
 
 @silo.command()
@@ -134,6 +187,21 @@ def health(
         answer = ask_health(CONFIGS[role].read(config))
     print_json(answer)
     raise typer.Exit(bool(answer["trouble"]) and not live)
+
+
+def _change_in_words(change: dict[str, Any]) -> str:
+    if not (new := change["new_fingerprint"]):
+        return f"The key {change['old_fingerprint']} was revoked"
+    consent = "with" if change["consent"] else "without"
+    return f"The key {change['old_fingerprint']} was replaced by {new}, {consent} its consent"
+
+
+def _put_on_record(file: Path) -> None:
+    from ..deployment.config import ServerConfig, blaming
+    from ..deployment.owner_records import record_if_stopped
+
+    with blaming(file):
+        say(record_if_stopped(ServerConfig.read(file)))
 
 
 def _owner(file: Path) -> "Owner":

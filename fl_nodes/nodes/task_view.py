@@ -1,5 +1,7 @@
 """One task as a node sees it through a gateway that it need not trust: every record is verified."""
 
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
 
@@ -43,17 +45,23 @@ class TaskView:
         self.had_finished = reply["finish"] is not None
         self.roster = Roster(self.task)
         self._changes: list[Signed[records.MembershipChange]] = []
+        self._changing = threading.Lock()
+        #: The keys with which it has seen each node sign. A node has several if its key was replaced.
+        self.keys_seen: dict[str, set[str]] = defaultdict(set)
         self._members: tuple[int, tuple[str, ...]] | None = None
         self._parent: TaskView | None = None
         self._apply_changes(reply["changes"])
 
     def refresh_roster(self, gateway: GatewayClient) -> None:
-        self._apply_changes(gateway.call("taskGet", task_id=self.task_id)["changes"])
+        changes = gateway.call("taskGet", task_id=self.task_id)["changes"]
+        with self._changing:
+            self._apply_changes(changes)
 
     def join(self, gateway: GatewayClient, num_samples: int, address: str, commitment: str | None = None) -> int | None:
         """Join the task. The salt follows from the node's key, so after a restart this is the same record again.
 
-        A client that joined with another `commitment` commits anew. Returns the round from which that counts, if so.
+        A client that joined with another `commitment` commits anew. Returns the round from which that counts, if so,
+        which may be past the last. A node that joined at another address gives this one.
         """
         private = {"address": address, "salt": gateway.signer.secret(f"salt {self.task_tx_id}")}
         join = records.Join(
@@ -64,27 +72,47 @@ class TaskView:
             address_sha256=records.digest_of(private),
             commitment_sha256=commitment,
         )
+        from_round = None
         try:
             gateway.submit("nodeJoin", join, private)
         except Refusal as refusal:
-            first = self._own_join(gateway) if refusal.reason == "conflict" and commitment else None
-            if commitment and first and first.address_sha256 == join.address_sha256:
-                return self._commit_anew(gateway, num_samples, commitment)
-            if refusal.reason != "no-task":
+            if refusal.reason == "no-task":
+                self._await_task(gateway)  # This node's gateway lags behind the one that showed the task.
+                gateway.submit("nodeJoin", join, private)
+                return None
+            first = refusal.reason in ("conflict", "finished") and self._join_of(gateway, join.node_id)
+            if not first or not (commitment or first.record.num_samples == num_samples):
                 raise
-            self._await_task(gateway)  # This node's gateway lags behind the one that showed the task.
-            gateway.submit("nodeJoin", join, private)
-        return None
+            if commitment:
+                from_round = self._commit_anew(gateway, num_samples, commitment)
+        self.give_address(gateway, address)
+        return from_round
+
+    def give_address(self, gateway: GatewayClient, address: str) -> None:
+        """Give the address of a node that has joined anew, unless its gateway can read that very one."""
+        node_id = gateway.signer.node_id
+        try:
+            if self.address(gateway, node_id) == address:
+                return
+        except Refusal as refusal:
+            if refusal.reason not in ("no-right", "no-address"):  # On Fabric, it may now use another organisation.
+                raise
+        sequence = gateway.call("nodeGet", task_id=self.task_id, node_id=node_id).get("moves", 0) + 1
+        private = {"address": address, "salt": gateway.signer.secret(f"salt {self.task_tx_id} {sequence}")}
+        fields = {"task_id": self.task_id, "node_id": node_id, "sequence": sequence}
+        gateway.submit("nodeMove", fields | {"address_sha256": records.digest_of(private)}, private)
 
     def _commit_anew(self, gateway: GatewayClient, num_samples: int, commitment: str) -> int | None:
         last = self.last_global_record(gateway)
         fields = {"task_id": self.task_id, "node_id": gateway.signer.node_id, "num_samples": num_samples}
-        for round_id in range(last.round_id + 1 if last else self.first_round, self.task.rounds + 1):
+        for round_id in range(last.round_id + 1 if last else self.first_round, self.task.rounds + 2):
             try:
                 gateway.submit("nodeCommit", fields | {"from_round": round_id, "commitment_sha256": commitment})
                 return round_id
             except Refusal as refusal:
-                if refusal.reason == "conflict":  # It has made this one before.
+                if refusal.reason == "stop-rule":  # The last round has opened.
+                    return round_id
+                if refusal.reason in ("conflict", "finished"):  # It has made this one before, or needs none.
                     break
                 if refusal.reason != "closed-round":
                     raise
@@ -97,20 +125,22 @@ class TaskView:
 
     def joins(self, gateway: GatewayClient) -> list[records.Record]:
         """Return the join of each node that is or was a member, and has joined."""
-        found = (gateway.call("nodeGet", task_id=self.task_id, node_id=one)["join"] for one in self.roster.pinned_keys)
-        return [self._pinned(self._open(envelope)).record for envelope in found if envelope]
+        found = (self._join_of(gateway, node_id) for node_id in list(self.roster.pinned_keys))
+        return [signed.record for signed in found if signed]
 
     def has_own_join(self, gateway: GatewayClient) -> bool:
         """Whether the ledger holds a join of this very task that the caller signed. A gateway cannot forge that."""
-        return self._own_join(gateway) is not None
+        return self._join_of(gateway, gateway.signer.node_id, gateway.signer.identity.public_key) is not None
 
-    def _own_join(self, gateway: GatewayClient) -> records.Join | None:
-        if not (envelope := gateway.call("nodeGet", task_id=self.task_id, node_id=gateway.signer.node_id)["join"]):
+    def _join_of(self, gateway: GatewayClient, node_id: str, key: str | None = None) -> Signed[records.Join] | None:
+        """Return the node's join of this very task, if it has one. With a `key`, only if that signed it."""
+        if not (envelope := gateway.call("nodeGet", task_id=self.task_id, node_id=node_id)["join"]):
             return None
         found = self._open(envelope)
-        is_own = found.signer.public_key == gateway.signer.identity.public_key
-        join = found.record
-        return join if is_own and isinstance(join, records.Join) and join.task_tx_id == self.task_tx_id else None
+        if key not in (None, found.signer.public_key) or not isinstance(join := found.record, records.Join):
+            return None
+        self._learn_keys(gateway, [found])
+        return self._pinned(found) if (join.node_id, join.task_tx_id) == (node_id, self.task_tx_id) else None
 
     def withdrawn(self, gateway: GatewayClient) -> list[str]:
         """Return the silos that have withdrawn in this task."""
@@ -119,6 +149,7 @@ class TaskView:
             if not (isinstance(own := found.record, records.Withdrawal) and own.member_id == own.node_id):
                 own = self._from_owner(found, records.Withdrawal)
             else:
+                self._learn_keys(gateway, [found])
                 self._pinned(found)
             names.append(own.member_id)
         return names
@@ -275,7 +306,7 @@ class TaskView:
         return list(map(self._pinned, found)), after_block
 
     def address(self, gateway: GatewayClient, node_id: str, round_id: int | None = None) -> str:
-        """Return the address of the holder of that round's model. Only the owner may leave the round out."""
+        """Return the address of the holder of that round's model. With no round, the owner's or the caller's own."""
         return str(gateway.call("dataGet", task_id=self.task_id, round_id=round_id, node_id=node_id)["address"])
 
     def _global_record(self, gateway: GatewayClient, round_id: int) -> records.GlobalModel | None:
@@ -292,11 +323,21 @@ class TaskView:
         return Signed(self._from_owner(transaction, records.GlobalModel), 0, transaction.tx_id)
 
     def _pinned(self, transaction: Transaction) -> Signed[Any]:
-        if transaction.signer.public_key != self.roster.pinned_keys.get(transaction.record.node_id):
+        if not self._has_pinned_key(transaction):
             raise ForgedRecord(f"a record of {transaction.record.node_id} was not signed with its pinned key")
+        self.keys_seen[transaction.record.node_id].add(transaction.signer.public_key)
         if isinstance(transaction.record, records.Request):
             self._from_owner(transaction, records.Request)
         return Signed(transaction.record, 0, transaction.tx_id)
+
+    def _has_pinned_key(self, transaction: Transaction) -> bool:
+        record = transaction.record
+        return self.roster.may_sign(record.node_id, transaction.signer.public_key, getattr(record, "round_id", 0))
+
+    def _learn_keys(self, gateway: GatewayClient, found: list[Transaction]) -> None:
+        """Read the changes of membership again if a key is unknown, since one may be replaced within a round."""
+        if not all(map(self._has_pinned_key, found)):
+            self.refresh_roster(gateway)
 
     def _await_task(self, gateway: GatewayClient) -> dict[str, Any]:
         while True:
@@ -325,6 +366,7 @@ class TaskView:
         found = [self._open(envelope) for envelope in reply["records"]]
         if not all(query.matches(transaction.envelope) for transaction in found):
             raise ForgedRecord("the gateway answered with a record that was not asked for")
+        self._learn_keys(gateway, found)
         return found, reply
 
     def _apply_changes(self, envelopes: list[Any]) -> None:

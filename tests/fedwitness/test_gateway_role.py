@@ -12,7 +12,7 @@ from tests.support.history import History
 
 def test_only_the_owner_opens_an_id_and_only_in_its_series(ledger, consortium, tmp_path):
     admission = SimpleNamespace(task_id="task", server_key=consortium.server.identity.public_key)
-    guarded = _ConsortiumLedger(ledger, admission, Status(SimpleNamespace(role="gateway", name="gateway")))
+    guarded = _ConsortiumLedger(ledger, admission, Status(SimpleNamespace(role="gateway", name="gateway")), set())
     for task_id in "task", "task.2", "task.2.survey-1":
         history = History(guarded, consortium, tmp_path, task_id)
         thief = {"node_id": "client-0", "public_key": consortium.clients["client-0"].identity.public_key, "members": []}

@@ -22,11 +22,8 @@ from .config import ClientConfig
 from .connections import connect_to_gateway, exchange_of
 from .floor import floor_error, require_floor
 from .logging import describe_members, describe_protection
-<<<<<<< Updated upstream
 from .own_audit import OwnAudit
-=======
 from .server_finder import ServerFinder
->>>>>>> Stashed changes
 from .status import Status, own_listener
 from .task_folder import MAX_TASKS, TaskFolder
 from .withdrawal import withdrawn_mark
@@ -56,7 +53,9 @@ class ClientRole:
         self._configure(config)
         self.audit = None
         if config.audit:
-            audit = OwnAudit(config, self.gateway, self.admission.task_id, status, self.exchange, lambda: self.server)
+            audit = OwnAudit(
+                config, self.gateway, self.admission.task_id, status, self.exchange, lambda: self._servers.likeliest
+            )
             self.audit = stack.enter_context(audit)
 
     @property

@@ -119,16 +119,9 @@ class ClientTask:
         if task.commitments:
             read.write(own.scenario, config.own_state)
             setup = replace(setup, committer=Committer(scenario, view, engine, data, defenses, home.openings))
-<<<<<<< Updated upstream
-        runtime = DeployedClient(config.peers)
+        runtime = DeployedClient(config.peers, view)
         exchange = role.audit.sharing_downloads(role.exchange) if role.audit else role.exchange
         node = Node(role.gateway, exchange, config.address, store, emit, runtime, peer_address=config.witness_for.get)
-=======
-        runtime = DeployedClient(config.peers, view)
-        node = Node(
-            role.gateway, role.exchange, config.address, store, emit, runtime, peer_address=config.witness_for.get
-        )
->>>>>>> Stashed changes
         return build_client(setup, node, lambda: samples), learner
 
     def _fetch_frozen(self, file: records.FrozenFile) -> Path:

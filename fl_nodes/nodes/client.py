@@ -97,7 +97,9 @@ class Client:
         """Join, or after a restart commit anew if what it trains from has changed."""
         node = self.node
         if round_id := self.view.join(node.gateway, num_samples, node.address, self.trainer.commitment):
-            node.emit(CommittedAnew(node_id=node.node_id, round_id=round_id))
+            self.trainer.keep_earlier_until(round_id)
+            if round_id <= self.view.task.rounds:
+                node.emit(CommittedAnew(node_id=node.node_id, round_id=round_id))
 
     def prepare(
         self, round_id: int, is_open: Callable[[], bool], read: Signed[records.GlobalModel] | None = None

@@ -42,6 +42,7 @@ class Masking:
     def reply(self, steps: Sequence[PhaseStep], keys: Keys) -> records.Reply | None:
         """Answer the last step. A client that returns None stays silent."""
         try:
+            self._require_peers(steps[-1].request.record)
             return self.participant.reply(steps, keys)
         except Refused as refused:
             node_id, round_id = self.node.node_id, steps[-1].request.record.round_id
@@ -49,6 +50,13 @@ class Masking:
                 ClientWithdrew(node_id=node_id, round_id=round_id, reason=refused.reason, detail=str(refused))
             )
             return records.Withdraw(**reply_fields(node_id, steps[-1]), reason=refused.reason)
+
+    def _require_peers(self, request: records.Request) -> None:
+        """Ask about a roster's clients once more, since a key may have been replaced while this one trained."""
+        keys, node = self.view.roster.pinned_keys, self.node
+        for client in request.clients if isinstance(request, records.RosterRequest) else ():
+            if client in keys and client != node.node_id and not node.runtime.accepts_peer(keys[client]):
+                raise Refused("not-a-peer", f"the roster has {client}, whom its `peers` do not list")
 
     def send(self, reply: records.Reply) -> None:
         node = self.node

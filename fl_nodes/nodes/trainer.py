@@ -144,6 +144,10 @@ class Trainer:
     budget: PrivacyBudget | None = None
     #: The digest of its commitment to all this, if it has one.
     commitment: str | None = None
+    #: The `secret` and the `commitment` that it had under the key before its present one.
+    earlier: tuple[str | None, str] | None = field(default=None, kw_only=True)
+    # The round from which it goes by another `secret` and `commitment`, and those.
+    _due: tuple[int, str | None, str | None] | None = field(default=None, kw_only=True)
     _algorithm_state: dict[Any, Any] = field(default_factory=dict)
     # The round that it last trained in, and the algorithm's state from before.
     _unconfirmed: dict[str, Any] = field(default_factory=dict)
@@ -179,8 +183,16 @@ class Trainer:
         """The last round that changed the algorithm's state, if any."""
         return self._unconfirmed.get("round")
 
+    def keep_earlier_until(self, round_id: int) -> None:
+        """Train on its `earlier` terms, if it has any, until its new commitment counts. So it loses no open round."""
+        if self.earlier:
+            self._due = round_id, self.secret, self.commitment
+            self.secret, self.commitment = self.earlier
+
     def begin_round(self, assignment: Assignment) -> None:
         """Undo the algorithm's last round unless the server used its update, so that both ends stay in step."""
+        if self._due and assignment.round_id >= self._due[0]:
+            _, self.secret, self.commitment = self._due
         is_undone = self.unconfirmed_round not in (None, assignment.confirmed_round)
         if self.commitment and self.remembers:
             self._extend_history([assignment.global_tx_id, self.commitment], is_undone)

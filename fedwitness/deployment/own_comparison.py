@@ -10,6 +10,7 @@ from typing import Any
 from fedwitness.chaincode import records
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.data.notes import counted
+from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.learning.engine import Hyperparameters, UnfitModel
 from fedwitness.fl_nodes.learning.training_alone import Comparison, compare, train_alone
 from fedwitness.fl_nodes.nodes.client import Client
@@ -40,17 +41,17 @@ def comparison_file(config: NodeConfig) -> Path:
 
 
 def prepare_comparison(
-    client: Client, learner: Learner, final: records.GlobalModel, file: Path, log: Log
+    client: Client, learner: Learner, final: records.GlobalModel, file: Path, log: Log, unseen: Samples | None = None
 ) -> Callable[[], None]:
     """Read what the comparison needs while the server is still there. Returns the job, which needs no other role."""
-    if not len(client.trainer.load_data()[1]):
+    if not len(held_out := client.trainer.load_data()[1] if unseen is None else unseen):
         return partial(log, "it holds out no rows, so it cannot compare the global model with training alone")
     rounds, first = _rounds_behind(client, final)
     try:
         start = _first_model(client, first) if first else learner.first_model(client.view.task.model)
     except UnusableModel as error:
         return partial(log, f"it cannot compare with training alone, without the model that the task began on: {error}")
-    return _Job(client, final, rounds, start, file, log).run
+    return _Job(client, final, rounds, start, held_out, file, log).run
 
 
 def _rounds_behind(
@@ -86,12 +87,13 @@ class _Job:
     final: records.GlobalModel
     rounds: list[Hyperparameters]
     start: Weights
+    held_out: Samples
     file: Path
     log: Log
 
     def run(self) -> None:
         trainer, task, final = self.client.trainer, self.client.view.task, self.final
-        samples, held_out = trainer.load_data()
+        samples, held_out = trainer.load_data()[0], self.held_out
         budget = f"its {counted(len(samples), 'training row')} for {counted(len(self.rounds), 'round')}"
         self.log(f"to compare, it trains the same model alone, on {budget}. To skip this, set compare_alone: false")
         try:
@@ -101,15 +103,17 @@ class _Job:
         except (UnfitModel, UnusableModel) as error:
             self.log(f"warning: it could not compare the global model with training alone: {error}")
             return
-        verdict = _verdict(found, task.higher_is_better)
+        higher_is_better = found.metric == task.metric and task.higher_is_better
+        verdict = _verdict(found, higher_is_better)
         about: dict[str, Any] = {"format": FORMAT, "silo": trainer.node_id, "task_id": task.task_id}
         about |= {"final_model": final.sha256, "rounds": len(self.rounds), "training_rows": len(samples)}
-        about |= {"held_out_rows": len(held_out), "metric": task.metric, "higher_is_better": task.higher_is_better}
+        about |= {"held_out_rows": len(held_out), "higher_is_better": higher_is_better}
         write_json(self.file, about | vars(found) | {"verdict": verdict})
-        ours, own = (figures.get(task.metric) for figures in (found.global_model, found.alone))
+        ours, own = (figures.get(found.metric) for figures in (found.global_model, found.alone))
+        instead = "" if found.metric == task.metric else f"which give no {task.metric}, the "
         self.log(
-            f"on its {counted(len(held_out), 'held-out row')}, {task.metric} is {_in_words(ours)} for the global model "
-            f"and {_in_words(own)} for the one that it trained alone. "
+            f"on its {counted(len(held_out), 'held-out row')}, {instead}{found.metric} is {_in_words(ours)} "
+            f"for the global model and {_in_words(own)} for the one that it trained alone. "
             f"{_VERDICTS[verdict].format(margin=f'±{format_number(found.margin)}')} All figures are in {self.file}."
         )
 

@@ -23,7 +23,7 @@ from fedwitness.fl_nodes.events import RowsOffered
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.nodes.client import Client
 from fedwitness.fl_nodes.nodes.evaluation import ServerEvaluator
-from fedwitness.fl_nodes.nodes.held_out_scorer import offered_rows
+from fedwitness.fl_nodes.nodes.held_out_scorer import offer_of
 from fedwitness.fl_nodes.nodes.node import Node
 from fedwitness.fl_nodes.nodes.runtime import ClientRuntime, ServerRuntime
 from fedwitness.fl_nodes.nodes.server import Server
@@ -107,6 +107,8 @@ class ClientSetup:
     #: What keeps a silo within its target ε.
     budget: PrivacyBudget | None = None
     committer: Committer | None = None
+    #: What a silo scores the global model on, if not all its test samples.
+    unseen: Samples | None = None
 
 
 def committer_of(experiment: Experiment, view: TaskView, model: TaskModel, folder: Path) -> Committer | None:
@@ -135,11 +137,12 @@ def build_client(
         attacks = NodeAttacks(node_id, campaigns, setup.model, node.emit)
         trainer = AttackedTrainer(*training, attacks=attacks)
         return AttackedClient(node, setup.view, trainer, *rest, attacks=attacks, collusion=setup.collusion)
-    honest, rows = Trainer(*training), 0
+    honest, offer = Trainer(*training), None
     if task.score_every:
-        rows, why_none = offered_rows(honest, objective_of(setup.scenario), setup.model.data)
-        node.emit(RowsOffered(node_id=node_id, rows=rows, why_none=why_none))
-    return Client(node, setup.view, honest, *rest, held_out=rows)
+        held_out = load_data()[1] if setup.unseen is None else setup.unseen
+        offer = offer_of(held_out, honest, objective_of(setup.scenario), setup.model.data)
+        node.emit(RowsOffered(node_id=node_id, rows=offer.rows, why_none=offer.why_none))
+    return Client(node, setup.view, honest, *rest, held_out=offer)
 
 
 def _objection(setup: ClientSetup, node_id: str, record: records.GlobalModel) -> records.DeclineReason | None:

@@ -24,6 +24,7 @@ FEWEST_ROWS = 2 * _GROUPS
 class Comparison:
     """Both models' figures. `difference` is the global model's `metric` minus the other's, with its 95% `margin`."""
 
+    metric: str
     global_model: dict[str, float | None]
     alone: dict[str, float | None]
     difference: float | None
@@ -44,7 +45,10 @@ def train_alone(
 
 
 def compare(engine: Engine, global_model: Weights, alone: Weights, held_out: Samples, metric: str) -> Comparison:
-    """Score both models. The margin is from a jackknife, which leaves out each tenth of the rows in turn."""
+    """Score both models by `metric`, or by the loss if these rows give no such figure, as one class gives no AUC.
+
+    The margin is from a jackknife, which leaves out each tenth of the rows in turn.
+    """
     groups = np.random.default_rng(0).permutation(len(held_out)) % _GROUPS
     parts = [np.flatnonzero(groups != n) for n in range(_GROUPS if len(held_out) >= FEWEST_ROWS else 0)]
     figures, on_parts = [], []
@@ -53,10 +57,14 @@ def compare(engine: Engine, global_model: Weights, alone: Weights, held_out: Sam
         score = engine.evaluate(held_out, all_metrics=True)
         found = {} if score.accuracy is None else {"accuracy": score.accuracy}
         figures.append({name: publishable(v) for name, v in {**found, "loss": score.loss, **score.metrics}.items()})
+    if all(found.get(metric) is None for found in figures):
+        metric = "loss"
+    for weights in global_model, alone:
+        engine.set_parameters(weights)
         on_parts.append([publishable(engine.evaluate(held_out[part]).of(metric)) for part in parts])
     differences = [found for found in map(_minus, *on_parts) if found is not None]
     margin = _T * math.sqrt((_GROUPS - 1) * statistics.pvariance(differences)) if len(differences) == _GROUPS else None
-    return Comparison(figures[0], figures[1], _minus(figures[0].get(metric), figures[1].get(metric)), margin)
+    return Comparison(metric, figures[0], figures[1], _minus(*(found.get(metric) for found in figures)), margin)
 
 
 def _minus(first: float | None, second: float | None) -> float | None:

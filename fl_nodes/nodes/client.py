@@ -36,7 +36,7 @@ from ..model_file import view_weights
 from ..round_rules import files_of, is_too_large
 from ..weights import UnusableModel, Weights
 from .defense_routes import DefenseRoutes
-from .held_out_scorer import HeldOutScorer
+from .held_out_scorer import HeldOutScorer, Offer
 from .mask_memory import MaskMemory, RoundIsOver, forget_before, masking_folder
 from .node import Node
 from .runtime import ClientRuntime
@@ -65,9 +65,9 @@ class Client:
         serving: Sequence[Defense] = (),
         state_folder: StateFolder | None = None,
         *,
-        held_out: int = 0,
+        held_out: Offer | None = None,
     ) -> None:
-        """`held_out` is how many rows it offers, in a task whose models the silos score."""
+        """`held_out` is what it offers, in a task whose models the silos score."""
         self.node = node
         self.view = view
         self.trainer = trainer
@@ -75,8 +75,7 @@ class Client:
         self._routes = DefenseRoutes(node, view, serving)
         self.state = StateStore(state_folder, node.node_id, trainer.parts)
         self._state_folder = state_folder
-        is_asked = view.task.score_every is not None
-        self.scorer = HeldOutScorer(node, view, trainer, held_out, self._masking_folder) if is_asked else None
+        self.scorer = HeldOutScorer(node, view, trainer, held_out, self._masking_folder) if held_out else None
 
     @property
     def holder(self) -> Holder:

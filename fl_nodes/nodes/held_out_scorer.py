@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -44,19 +45,28 @@ class _Refused(Exception):
         self.reason = reason
 
 
-def offered_rows(trainer: Trainer, objective: Objective, data: DataSet) -> tuple[int, str]:
-    """Return how many held-out rows a silo offers for scoring, and if none, why.
+@dataclass(frozen=True)
+class Offer:
+    """The held-out samples that a silo scores on. `rows` is their weight in a score, or 0 for the reason `why_none`."""
+
+    samples: Samples
+    rows: int = 0
+    why_none: str = ""
+
+
+def offer_of(held_out: Samples, trainer: Trainer, objective: Objective, data: DataSet) -> Offer:
+    """Decide whether a silo offers its held-out rows for scoring.
 
     The offer is public. So it depends on no model, or a server could choose models that ask about single rows.
     """
-    held_out, metric = trainer.load_data()[1], trainer.task.metric
+    metric = trainer.task.metric
     if any(isinstance(defense, ClientDp | DpSgd) for defense in trainer.defenses):
-        return 0, "its privacy noise would not cover a score"
+        return Offer(held_out, 0, "its privacy noise would not cover a score")
     if not len(held_out):
-        return 0, "it holds out no rows"
+        return Offer(held_out, 0, "it holds out no rows")
     if metric in (*DIRECTIONS, "r2") and _is_undefined(metric, objective, data, held_out):
-        return 0, f"its {len(held_out)} held-out rows have labels too much alike to give {metric}"
-    return objective.count(objective.encode(held_out.y, data)), ""
+        return Offer(held_out, 0, f"the labels of its held-out rows are too much alike to give {metric}")
+    return Offer(held_out, objective.count(objective.encode(held_out.y, data)))
 
 
 def _is_undefined(metric: str, objective: Objective, data: DataSet, held_out: Samples) -> bool:
@@ -67,13 +77,13 @@ def _is_undefined(metric: str, objective: Objective, data: DataSet, held_out: Sa
 
 
 class HeldOutScorer:
-    """For each request, a worker calls `prepare`, then `score` on the thread that trains, and then `send`.
+    """For each request, a worker calls `prepare`, runs the job on the thread that trains, and calls `send`.
 
-    `rows` is how many it offers, and `folder` its `masking_folder`.
+    `folder` is the client's `masking_folder`.
     """
 
-    def __init__(self, node: Node[ClientRuntime], view: TaskView, trainer: Trainer, rows: int, folder: Path) -> None:
-        self.rows = rows
+    def __init__(self, node: Node[ClientRuntime], view: TaskView, trainer: Trainer, offer: Offer, folder: Path) -> None:
+        self.rows, self._held_out = offer.rows, offer.samples
         self._node = node
         self._view = view
         self._trainer = trainer
@@ -167,7 +177,7 @@ class HeldOutScorer:
         trainer = self._trainer
         seed_libraries(generator(trainer.seed, round_id, trainer.node_id, "libraries/held-out"))
         trainer.engine.set_parameters(weights)
-        score = trainer.engine.evaluate(trainer.load_data()[1], all_metrics=True)
+        score = trainer.engine.evaluate(self._held_out, all_metrics=True)
         return {metric: publishable(score.of(metric)) for metric in silo_scores.metrics_of(trainer.task)}
 
     def _reply(self, signed: Request, **content: object) -> records.ScoreReply:

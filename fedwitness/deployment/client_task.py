@@ -41,6 +41,7 @@ from .private_files import reading
 from .runtime import DeployedClient
 from .survey_client import SurveyClient
 from .task_folder import FINAL_MODEL, reseeded
+from .unseen_rows import unseen_rows
 
 _FINAL_FETCH_SECONDS = 60.0
 
@@ -82,7 +83,7 @@ class ClientTask:
             self._save_final(final)
             if self._config.compare_alone:
                 file = comparison_file(self._config)
-                self.compare = prepare_comparison(client, self._learner, final, file, role.status.log)
+                self.compare = prepare_comparison(client, self._learner, final, file, role.status.log, self._unseen)
             if final.sha256 == view.global_record(role.gateway, view.first_round).sha256:
                 role.status.log(
                     "warning: no round changed the model, so the final model is the one that the task started from"
@@ -116,6 +117,8 @@ class ClientTask:
         budget = PrivacyBudget(budget_file, defenses, task.rounds, len(samples[0]), status.log)
         secret = secrets.token_hex(32)
         setup = ClientSetup(scenario, view, model, algorithm, defenses, state, secret=secret, budget=budget)
+        self._unseen = unseen_rows(samples, task, config.own_state, status.log)
+        setup = replace(setup, unseen=self._unseen)
         if task.commitments:
             read.write(own.scenario, config.own_state)
             setup = replace(setup, committer=Committer(scenario, view, engine, data, defenses, home.openings))

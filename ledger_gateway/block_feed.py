@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -64,9 +63,12 @@ class BlockFeed:
             self._find_tasks()
             last, tasks = self._searched, list(self._tasks.items())
         for task_id, begins in reversed(tasks):
-            with suppress(Refusal):
+            try:
                 self._ledger.evaluate("nodeGet", {"task_id": task_id, "node_id": "none"}, caller)
                 return last
+            except Refusal as refusal:
+                if refusal.reason == "retired-key":
+                    raise
             last = begins - 1
         raise Refusal("not-a-member", f"{caller.node_id} is no member of {self._series}")
 

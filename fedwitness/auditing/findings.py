@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from html import escape
 from typing import Any, Literal
 
+from .holders import Holders
+
 Verdict = Literal["valid", "invalid", "incomplete"]
 
 _MOST_ROWS = 200
@@ -65,6 +67,8 @@ class AuditReport:
     cleared: list[str] = field(default_factory=list)
     #: The task that `add` gives to new findings.
     current_task: str | None = None
+    #: Who held each name. `add` gives a finding to the holder whose key is concerned.
+    holders: Holders = field(default_factory=Holders, repr=False, compare=False)
 
     @property
     def verdict(self) -> Verdict:
@@ -76,6 +80,11 @@ class AuditReport:
         """Enter each finding in the list for its kind."""
         for finding in findings:
             entries = {"unchecked": self.unchecked, "note": self.notes}.get(finding.kind, self.findings)
+            if finding.kind != "note" and finding.node_id and self.current_task:
+                holder, why = self.holders.attribute(
+                    self.current_task, finding.node_id, finding.round_id, finding.block
+                )
+                finding = replace(finding, node_id=holder, message=finding.message + why)
             entries.append(replace(finding, task_id=self.current_task))
 
     def as_json(self) -> dict[str, Any]:

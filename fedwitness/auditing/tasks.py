@@ -45,6 +45,7 @@ class Tasks:
     def add(self, entry: Entry) -> bool:
         """Audit an accepted entry. Returns False if it is a survey's, or its task cannot be audited."""
         record = entry.transaction.record
+        self._report.holders.add(entry.transaction, entry.block)
         if isinstance(record, records.SurveyRecord):
             self._surveys.add(record)
         elif isinstance(record, records.Task):

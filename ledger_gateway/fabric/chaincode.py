@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 from fedwitness.chaincode import contract, queries
 from fedwitness.chaincode.envelope import read_identity
-from fedwitness.chaincode.records import Join
+from fedwitness.chaincode.records import AddressChange, Join
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.chaincode.state import TaskState
 
@@ -54,7 +54,7 @@ def _transact(call: Call, method: str) -> Reply:
     state, record = _State(call), transaction.record
     if not contract.submit(state, transaction, private):
         return Reply(HTTPStatus.OK)
-    if isinstance(record, Join):
+    if isinstance(record, Join | AddressChange):
         TaskState(state, record.task_id).put("organisation", record.node_id, value=call.caller_msp_id)
     return Reply(HTTPStatus.OK, event=(method, b"%s %s" % (transaction.tx_id.encode(), call.arguments[1])))
 

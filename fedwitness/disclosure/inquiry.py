@@ -13,6 +13,7 @@ from ..auditing.checks.base import Check, location_of
 from ..auditing.commitments import Answer, Commitments, trained_answers
 from ..auditing.context import AuditContext
 from ..auditing.findings import AuditReport, Finding, Location
+from ..auditing.holders import name_of
 from ..auditing.replays import CannotReplay
 from ..errors import InputError
 from .client_replay import ClientReplay
@@ -66,8 +67,8 @@ class Inquiry:
         strangers = self.clients - {self.opened[sha256].opening.node_id for sha256 in self.found}
         # One finding says it for all their rounds.
         report.unchecked[:] = [one for one in report.unchecked if one.code != "replay" or one.node_id not in strangers]
-        open_cases = {finding.node_id for finding in report.findings if finding.kind == "proof"}
-        open_cases |= {finding.node_id for finding in report.unchecked if finding.code in CODES}
+        open_cases = {name_of(finding.node_id) for finding in report.findings if finding.kind == "proof"}
+        open_cases |= {name_of(finding.node_id) for finding in report.unchecked if finding.code in CODES}
         for client in records.in_node_order(self.clients - open_cases):
             rounds = sorted(set(self.reproduced[client]))
             if client in strangers:

@@ -13,6 +13,7 @@ from fedwitness.fl_nodes.data.sets.table import Csv
 from fedwitness.fl_nodes.data.survey.agreement import Agreement, NoResult, Objection
 from fedwitness.fl_nodes.data.survey.own_table import OwnTable
 from fedwitness.fl_nodes.data.survey.statistics import WIDTH, flattened
+from fedwitness.fl_nodes.nodes.task_view import TaskView
 
 from ..errors import BadSetting, RunFailed
 from ..experiment.data import share_data
@@ -20,6 +21,7 @@ from ..plugins.experiments import DATA
 from .client_role import ClientRole
 from .own_setup import OwnSetup
 from .runtime import DeployedClient
+from .server_finder import latest_task
 from .survey_view import Surveys, SurveyView
 
 
@@ -42,6 +44,8 @@ class SurveyClient:
             self._surveys = Surveys(self._gateway, self._role.task_id, self._owner_key)
         if (view := self._surveys.latest()) is None:
             return
+        if view.keys.get(self._config.name) != self._gateway.signer.identity.public_key:
+            return  # Its key was replaced, so the server opens another survey.
         if not self._steps or self._steps[0] is not view:
             self._steps = view, self._take_part(view)
         try:
@@ -135,7 +139,11 @@ class SurveyClient:
         if len(view.keys) < config.floor:
             problem = f"the server's survey would sum {len(view.keys)} silos, and this one asks for {config.floor}"
             raise Objection("too-few", None, "secure_aggregation.min_clients", f"{problem}. {nothing}")
-        accepts = DeployedClient(config.peers).accepts_peer
+        # The last task shows which keys of its peers have handed over to new ones.
+        last = config.peers and latest_task(self._gateway, self._role.admission.task_id)
+        accepts = DeployedClient(
+            config.peers, TaskView(self._gateway, last, self._owner_key) if last else None
+        ).accepts_peer
         if others := [silo for silo, key in view.keys.items() if silo != config.name and not accepts(key)]:
             problem = f"the server's survey would sum it with {some(others)}, whose fingerprints are not listed here"
             raise Objection("not-a-peer", None, "peers", f"{problem}. {nothing}")

@@ -159,7 +159,7 @@ def test_the_result_is_the_same_bits_after_restarts_and_without_a_silo_that_drop
 
 def test_several_labels_are_agreed_on_as_numbers_as_columns_and_as_tags(survey):
     def agreed(number, tables, objective, **keys):
-        survey.history.task_id = f"task.{number}"
+        survey.history.task_id = f"task-{number}"
         data = {"name": "csv", "ignore": ["ward", "ill"]} | keys
         encoding = survey.start_all(*tables, data=data, objective=objective).agree(objective=objective).encoding
         own = survey.silos["client-1"].data

@@ -15,6 +15,8 @@ _MODULES = {
     "lora": {"peft", "transformers"},
     "onnx": {"onnx", "onnxruntime", "tf2onnx"},
     "ray": {"ray"},
+    "tensorboard": {"tensorboardX"},
+    "mlflow": {"mlflow", "sqlalchemy", "alembic"},
 }
 
 

@@ -71,6 +71,8 @@ def _summary(history: History) -> Iterator[str]:
             yield f"{_code(one.task_id)} started from {source}. Its reason: {_code(parent.reason)}."
         elif one.start_from:
             yield f"{_code(one.task_id)} started from {_code(one.start_from.name)}, {_code(one.start_from.sha256)}."
+    if history.model != model:
+        yield "This early ledger does not hold the preprocessing. That was worked out again from the run's data."
     if task.follows and task.follows.withdrawn:
         yield f"Before this task began, these members had withdrawn: {_listed(task.follows.withdrawn)}."
     own = " --model FILE.py:FUNCTION" * (":" in model.name)
@@ -133,7 +135,7 @@ def _privacy(history: History) -> Iterator[str]:
     else:
         spent = f"ε = {_rounded_up(privacy['epsilon']):g} at δ = {privacy['delta']:g}"
         yield f"Under {_code(privacy['defense'])}, the most that a member spent is {spent}, by what the nodes declared."
-    if history.task.model.encoding and history.task.model.encoding.feature_mean:
+    if history.model.encoding and history.model.encoding.feature_mean:
         yield "`model.json` holds each feature's mean and deviation, which no privacy noise covers."
 
 
@@ -141,7 +143,7 @@ def _scores(history: History) -> Iterator[str]:
     finish, last = history.finish.record, global_record(history.timeline)
     figures = {history.task.metric: finish.score} | {"accuracy": finish.accuracy}
     where = "the server, on its own test data"
-    if score := getattr(last, "silo_score", None):
+    if score := last.silo_score:
         figures, where = score.figures, f"{counted(score.silos, 'silo')}, on {score.rows} rows that they held out"
     if rows := [(_code(name), f"{value:.4g}") for name, value in sorted(figures.items()) if value is not None]:
         yield f"This model was scored by {where}."

@@ -104,7 +104,7 @@ class Unreadable(InputError):
 def task_format(model: records.ModelSpec, targets: records.Targets, overrides: dict[str, Any] | None) -> TaskFormat:
     """Return how the task's inputs are read. Raises `InputError` if its record does not say, or contradicts itself."""
     if not ((encoding := model.encoding) and model.input_shape):
-        raise InputError("this early ledger does not say how its inputs are encoded. Use fedwitness.load_model.")
+        raise InputError("the task does not say how its inputs are encoded")
     features, scaled_targets = len(encoding.feature_mean), encoding.classes * (targets == "numbers")
     if not (
         encoding.classes <= (MAX_TOKENS if targets == "tokens" else MAX_CLASSES)

@@ -15,6 +15,7 @@ from fedwitness.fl_nodes.weights import Weights
 from .. import api
 from ..auditing.findings import AuditReport, Finding
 from ..errors import DamagedLedger, InputError, suggestion
+from ..forensics.run_data import with_encoding_of_data
 from ..inference.models import batch_size_of
 from ..runs.entries import Entry
 from ..runs.folder import PathLike, RunFolder
@@ -64,6 +65,13 @@ class History:
         ids = {"task_id": self.task.task_id, "task_tx_id": created.tx_id, "finish_tx_id": self.finish.tx_id}
         return Origin(**ids, sha256=self.finish.record.sha256)
 
+    @cached_property
+    def model(self) -> records.ModelSpec:
+        """The task's model. An early ledger does not say how inputs are encoded, so the run's data must."""
+        if (model := self.task.model).encoding and model.input_shape:
+            return model
+        return with_encoding_of_data(model, self.timeline.folder)
+
     def weights(self) -> Weights:
         """Load and verify the whole final model."""
         return global_model(self.timeline, global_record(self.timeline))
@@ -74,13 +82,13 @@ class History:
             format=FORMAT,
             origin=self.origin,
             targets=task.targets,
-            **spelled_out(task_format(task.model, task.targets, None)),
+            **spelled_out(task_format(self.model, task.targets, None)),
             weights_sha256=weights_sha256,
             onnx=onnx,
             audit=self.audit,
             objective=task.objective,
             batch_size=batch_size_of(self.timeline),
-            model=task.model,
+            model=self.model,
         )
 
 

@@ -40,11 +40,10 @@ def onnx_model(description: Description, runner: Runner) -> tuple[bytes, dict[st
         with warnings.catch_warnings(action="ignore"):  # The comparison below decides.
             core = (_from_torch if is_torch else _from_keras)(runner.engine, noise(task, _TRACED_BATCH))
         content: bytes = _whole_model(core, description, task).SerializeToString(deterministic=True)
-    except InputError:
-        raise
+        _require_same_outputs(OnnxRunner(content, task), runner, task)
     except Exception as error:
-        raise InputError(f"the model cannot be written as ONNX: {type(error).__name__}: {error!s:.400}") from None
-    _require_same_outputs(OnnxRunner(content, task), runner, task)
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"the model cannot be written as ONNX: {cause!s:.500}") from None
     return content, {name: version(name).partition("+")[0] for name in ("onnx", "torch" if is_torch else "tf2onnx")}
 
 
@@ -69,7 +68,7 @@ def _from_keras(engine: Any, example: NDArray[Any]) -> onnx.ModelProto:
     import keras
 
     if keras.backend.backend() != "tensorflow":
-        raise InputError("a Keras model is written as ONNX only on the backend tensorflow")
+        raise InputError("a Keras model needs the backend tensorflow for that")
     with needing("onnx"):
         import tensorflow as tf
         import tf2onnx
@@ -115,7 +114,7 @@ class _Graph:
 
     def _copy(self, node: onnx.NodeProto, names: dict[str, str]) -> None:
         if any(attribute.HasField("g") for attribute in node.attribute):
-            raise InputError("the model has a loop or a branch in its graph, which is not written as ONNX")
+            raise InputError("its graph has a loop or a branch")
         names |= {output: self._name() for output in node.output if output}
         inputs, outputs = ([names[own] for own in side] for side in (node.input, node.output))
         self.nodes.append(helper.make_node(node.op_type, inputs, outputs, domain=node.domain or None))
@@ -200,7 +199,7 @@ def _require_same_outputs(written: OnnxRunner, runner: Runner, task: TaskFormat)
         mean, std = task.encoding.target_mean or 0.0, task.encoding.target_std or 1.0
         given, expected = ((values - mean) / std for values in (given, expected))
         if not np.allclose(given, expected, rtol=0, atol=_TOLERANCE * max(1, np.abs(expected).max())):
-            raise InputError("as ONNX, the model gives other outputs than it does itself, so nothing was written")
+            raise InputError("the graph gives other outputs than the model")
 
 
 def _trial_inputs(task: TaskFormat) -> RawInputs:

@@ -1,4 +1,4 @@
-"""Finds what a run's folder or scenario says of its data, for `trace`."""
+"""Finds what a run's folder or scenario says of its data, for `trace` and `export`."""
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.data.encoding import encoding_of
@@ -11,11 +11,13 @@ from fedwitness.network.consortium import SERVER
 from ..errors import BadSetting, InputError
 from ..experiment.data import load_data
 from ..experiment.encoding import as_the_task_reads_it
+from ..experiment.reading import declared_reading
 from ..inference.inputs.task_format import TaskFormat
 from ..plugins.experiments import DATA
 from ..runs.folder import RunFolder
 from ..runs.results import read_summary
 from ..scenarios.schema import Data, Scenario
+from .run_scenario import as_it_ran
 
 
 def is_built_in(settings: Data) -> bool:
@@ -48,3 +50,16 @@ def task_format(model: records.ModelSpec, settings: Data | None, data: DataSet |
         data = as_the_task_reads_it(data, model)
     model = model.model_copy(update={"input_shape": model.input_shape or list(data.input_shape)})
     return TaskFormat(model, model.encoding or own[0], settings, data)
+
+
+def with_encoding_of_data(model: records.ModelSpec, folder: RunFolder) -> records.ModelSpec:
+    """Add to an early task's model what later ones declare. Only a built-in reader runs for that."""
+    problem = "this early ledger does not say how its inputs are encoded, and"
+    if not ((scenario := as_it_ran(folder)) and is_built_in(scenario.data)):
+        advice = "fedwitness.load_model gives the weights."
+        raise InputError(f"{problem} {folder.path} has no scenario with a built-in data set. {advice}")
+    try:
+        task = task_format(model, scenario.data, run_data(scenario, folder))
+    except BadSetting as error:
+        raise InputError(f"{problem} the data of {folder.scenario} is not at hand: {error}") from None
+    return task.model.model_copy(update={"encoding": task.encoding, "reading": declared_reading(scenario.data)})

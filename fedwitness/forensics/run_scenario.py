@@ -19,6 +19,14 @@ def stored_scenario(folder: RunFolder) -> Scenario:
         raise Origin(str(folder.scenario), ()).blame(error) from None
 
 
+def as_it_ran(folder: RunFolder) -> Scenario | None:
+    """Return the stored scenario, if there is one, with the data settings of the release that wrote it."""
+    if not folder.scenario.is_file():
+        return None
+    scenario = stored_scenario(folder)
+    return scenario.model_copy(update={"data": scenario.data.model_copy(update=earlier_defaults(scenario.data))})
+
+
 def read_scenario(folder: RunFolder, given: Source | None) -> Scenario:
     """Load a run's scenario. The folder may be anyone's, so it runs code or sends anchors only if it is `given`."""
     if given is None and ((own := own_plug_ins(stored := stored_scenario(folder))) or stored.anchor):

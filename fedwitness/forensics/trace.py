@@ -11,10 +11,9 @@ from fedwitness.fl_nodes.learning.engine import UnfitModel
 
 from ..auditing.supplied import Supplied
 from ..errors import BadSetting, InputError
-from ..experiment.data import earlier_defaults
 from ..inference.inputs.reading import Inputs, read_inputs
 from ..inference.inputs.task_format import TaskFormat
-from ..runs.folder import PathLike, RunFolder
+from ..runs.folder import PathLike
 from ..runs.models import global_record
 from ..runs.timeline import Timeline
 from ..runs.trace_report import Mistake, TraceReport
@@ -22,7 +21,7 @@ from ..scenarios.schema import Scenario
 from ..settings.groups import PlugIn
 from .network import built_in_entry, start_network
 from .run_data import is_built_in, run_data, task_format
-from .run_scenario import stored_scenario
+from .run_scenario import as_it_ran
 from .tracing import Trace, require_traceable, trace_mistakes
 from .tracing.references import are_images, balanced
 
@@ -50,7 +49,7 @@ def trace_run(timeline: Timeline, inputs: Inputs, options: TraceOptions) -> Trac
     require_traceable(timeline)
     if not (folder.nodes / timeline.task.node_id).is_dir():
         raise InputError(f"{folder.path} has none of the server's models. Name a run's folder, or the server's.")
-    scenario = options.scenario or _stored(folder)
+    scenario = options.scenario or as_it_ran(folder)
     model = options.scenario.model if options.scenario and options.model is None else options.model
     model = built_in_entry(timeline, scenario) if model is None else model
     rules = [*options.rules, *(options.scenario.rules if options.scenario else ())]
@@ -91,13 +90,6 @@ def _report(found: Trace, timeline: Timeline, right: list[str], labels: list[str
         model=global_record(timeline).sha256,
         notes=[*notes, *found.notes],
     )
-
-
-def _stored(folder: RunFolder) -> Scenario | None:
-    if not folder.scenario.is_file():
-        return None
-    scenario = stored_scenario(folder)
-    return scenario.model_copy(update={"data": scenario.data.model_copy(update=earlier_defaults(scenario.data))})
 
 
 def _task_format(timeline: Timeline, scenario: Scenario | None, options: TraceOptions, notes: list[str]) -> TaskFormat:

@@ -84,7 +84,7 @@ class TaskFormat:
     @property
     def has_rare_categories(self) -> bool:
         """Whether the silos trained on categories that have no feature."""
-        return getattr(meaning, "RARE_CATEGORIES", None) in self.encoding.meaning
+        return meaning.RARE_CATEGORIES in self.encoding.meaning
 
     @cached_property
     def _outputs(self) -> list[str]:

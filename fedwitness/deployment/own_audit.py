@@ -2,10 +2,11 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
 from fedwitness.chaincode import records
+from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.exchange.routes import Exchange, Remote
 from fedwitness.fl_nodes.weights import UnusableModel
 from fedwitness.ledger_gateway.ledger import VerifiedBlock
@@ -46,7 +47,7 @@ def require_not_stopped(config: NodeConfig) -> None:
 class OwnAudit(LedgerFollower):
     """Keeps the ledger and the public files in the silo's folder, and runs the checks of `audit` on them.
 
-    It runs only built-in rules. `server` gives the server as it is now.
+    It runs only built-in rules. `servers` are the places at which the server may be.
     """
 
     def __init__(
@@ -56,10 +57,12 @@ class OwnAudit(LedgerFollower):
         series: str,
         status: Status,
         exchange: Exchange,
-        server: Callable[[], Remote],
+        servers: Iterable[Remote] | Callable[[], Remote],
     ) -> None:
         super().__init__(config, gateway, series, status)
-        self._name, self._exchange, self._server = config.name, exchange, server
+        self._name, self._exchange = config.name, exchange
+        self._servers = [servers()] if callable(servers) else servers
+        self._owner_key = next(iter(self._servers)).public_key
         self._files, self._selection = ServersFiles(config), Selection()
         self._report, self._state = AuditReport(), SiloAudit()
         earlier = SiloAudit.all_in(config.home).get(config.name)
@@ -69,6 +72,7 @@ class OwnAudit(LedgerFollower):
         #: By task and round: the block, the id and the model of its global record.
         self._opened: dict[tuple[str, int], tuple[int, str, str]] = {}
         self._findings_seen = self._unchecked_seen = 0
+        self._logged: set[Finding] = set()
         self._unchecked: Counter[str] = Counter()
         self._written: tuple[object, ...] = ()
 
@@ -116,7 +120,7 @@ class OwnAudit(LedgerFollower):
     def _note(self, entry: Entry) -> None:
         """Fetch the public files that a record names, and note a round's opening."""
         record = entry.transaction.record
-        if isinstance(record, records.Task) and record.public_key != self._server().public_key:
+        if isinstance(record, records.Task) and record.public_key != self._owner_key:
             raise AuditStop(f"it stops, since {record.task_id} in block {entry.block} is not its owner's task.")
         for file in self._selection.add(entry.signed):
             if not file.is_held_by_default:
@@ -129,37 +133,56 @@ class OwnAudit(LedgerFollower):
 
     def _fetch(self, file: NamedFile, task: records.Task, block: int) -> None:
         """Keep trying, so that a server gains nothing by holding back the file that would show it up."""
-        may_be_gone = task.keep_models != "all" or file.kind == "disputed-vector"
         started, pause = time.monotonic(), 0.05
-        while not (may_be_gone and file.sha256 in self._missing):
-            try:
-                if self._files.fetch(self._exchange, self._gateway.signer, self._server(), task, block, file.sha256):
-                    break
-                if may_be_gone:
-                    self._missing.add(file.sha256)
-                    break
-                why = "it says that it has no such file"
-            except UnusableModel as error:
-                why = str(error)
+        while why := self._try_to_fetch(file, task, block):
             if time.monotonic() - started > _PATIENCE_SECONDS:
                 what = f"the {file.kind} {file.sha256[:12]} of block {block}"
                 self._status.set_trouble("audit", f"it answers no round until {SERVER} hands over {what}: {why}")
             self._pause(pause := min(2 * pause, _LONGEST_PAUSE))
         self._status.set_trouble("audit", None)
 
+    def _try_to_fetch(self, file: NamedFile, task: records.Task, block: int) -> str | None:
+        """Return why it must try again, if it must."""
+        why = None
+        for server in () if file.sha256 in self._missing else self._servers:
+            try:
+                if self._files.fetch(self._exchange, self._gateway.signer, server, task, block, file.sha256):
+                    return None
+            except UnusableModel as error:
+                why = str(error)
+                continue
+            if file.kind != "disputed-vector" and not self._is_pruned(file, task):
+                return "it says that it has no such file"
+            self._missing.add(file.sha256)
+            return None
+        return why
+
+    def _is_pruned(self, file: NamedFile, task: records.Task) -> bool:
+        """Whether the round has opened before which the task lets its server delete this file."""
+        if task.keep_models == "all" or file.round_id is None:
+            return False
+        made_in = file.round_id - (file.kind in ("server-model", "scores"))
+        query = {"task_id": task.task_id, "round_id": made_in + task.keep_models + 1, "role": "global"}
+        try:
+            return bool(self._gateway.call("metadataGet", **query)["records"])
+        except Refusal as refusal:  # It was never in that task, and trains in none of its rounds.
+            return refusal.reason == "not-a-member"
+
     def _judge(self) -> None:
         """Log what is new in the report. Raise at a proof against the server or the ledger."""
         report = self._report
-        found, unchecked = report.findings[self._findings_seen :], report.unchecked[self._unchecked_seen :]
+        found = [finding for finding in report.findings[self._findings_seen :] if finding not in self._logged]
+        unchecked = report.unchecked[self._unchecked_seen :]
         self._findings_seen, self._unchecked_seen = len(report.findings), len(report.unchecked)
+        self._logged.update(found)
         for finding in found:
             self._status.log(f"audit: {_describe(finding)}")
         for finding in found:
             if finding.kind == "proof" and finding.node_id in (None, SERVER):
                 raise self._stop_for(finding)
+        if report.unchecked and (last := report.unchecked[-1]).code == "audit-failed":
+            raise RunFailed(f"{last.message} To take part without an audit, set `audit: false`.")
         for finding in unchecked:
-            if finding.code == "audit-failed":
-                raise RunFailed(f"{finding.message} To take part without an audit, set `audit: false`.")
             self._unchecked[finding.code] += 1
             task = self._selection.tasks.get(finding.task_id or "")
             if task and not task.secure and finding.code in _WITHOUT_LOCAL_MODELS:
@@ -171,10 +194,7 @@ class OwnAudit(LedgerFollower):
     def _stop_for(self, proof: Finding) -> Exception:
         if proof.code == "model-damaged":
             return DamagedLedger(f"in {self._home.path}, {proof.message} Delete that file, and start again.")
-        return AuditStop(
-            f"it stops on a {_describe(proof)} It has sent nothing that rests on that block. "
-            f"The evidence: fedwitness audit {self._home.path}"
-        )
+        return AuditStop(f"it stops on a {_describe(proof)} The evidence: fedwitness audit {self._home.path}")
 
     def _after_storing(self) -> None:
         state, report = self._state, self._report
@@ -189,7 +209,8 @@ class OwnAudit(LedgerFollower):
         if self.height:
             with reporting_failure(self._report):
                 self._audit.end()
-            self._unchecked_seen = len(self._report.unchecked)
+            # The end takes some suspicions back, and lists again what was unchecked.
+            self._findings_seen, self._unchecked_seen = 0, len(self._report.unchecked)
             try:
                 self._judge()
             except AuditStop as stop:

@@ -13,6 +13,7 @@ from fedwitness.fl_nodes.data.sets.table import Csv
 from fedwitness.fl_nodes.data.survey.agreement import Agreement, NoResult, Objection
 from fedwitness.fl_nodes.data.survey.own_table import OwnTable
 from fedwitness.fl_nodes.data.survey.statistics import WIDTH, flattened
+from fedwitness.fl_nodes.defenses.privacy import GaussianMechanism
 from fedwitness.fl_nodes.nodes.task_view import TaskView
 
 from ..errors import BadSetting, RunFailed
@@ -58,25 +59,29 @@ class SurveyClient:
             self._status.log(f"warning: {view.id} has no result, so it waits for another: {error}")
 
     def check(self, task: records.Task) -> None:
-        """Check a task that names a survey. A silo that was not in the survey compares its units now."""
+        """Check a task that names a survey. Compare the units too, as this silo or its file may have come later."""
         if not (reference := task.survey):
             return
         encoding = task.model.encoding
         if encoding is None or records.encoding_digest(encoding) != reference.sha256:
             raise RunFailed(f"the task's encoding is not the one that it names as the result of {reference.survey_id}")
+        if not self._may_be_confirmed(reference):
+            raise RunFailed(f"the task's encoding is not the one that the silos confirmed in {reference.survey_id}")
+        try:
+            self._table.compare_with(encoding, self._config.units_checked)
+        except Objection as objection:
+            raise BadSetting(objection.key, str(objection)) from None
+
+    def _may_be_confirmed(self, reference: records.SurveyReference) -> bool:
+        """Whether all the survey's silos confirmed this digest. Only one of them can ask, and others pass."""
         try:
             view = SurveyView(self._gateway, reference.survey_id, self._owner_key)
         except Refusal as refusal:
             if refusal.reason != "not-a-member":
                 raise
-            try:
-                self._table.compare_with(encoding, self._config.units_checked)
-            except Objection as objection:
-                raise BadSetting(objection.key, str(objection)) from None
-            return
-        confirmed = {answer.sha256 for answer in view.answers(records.SurveyConfirmation).values()}
-        if confirmed != {reference.sha256} or view.lacking(records.SurveyConfirmation):
-            raise RunFailed(f"the task's encoding is not the one that the silos confirmed in {reference.survey_id}")
+            return True
+        confirmed = [answer.sha256 for answer in view.answers(records.SurveyConfirmation).values()]
+        return confirmed == [reference.sha256] * len(view.keys)
 
     @cached_property
     def _table(self) -> OwnTable:
@@ -107,6 +112,8 @@ class SurveyClient:
             self._object(view, "changed", None)
             return
         self._status.log(f"it describes its table in {view.id}, with {some(survey.silos)}")
+        if any(isinstance(defense, GaussianMechanism) for defense in self._own.defenses):
+            self._status.log("warning: a survey adds no noise, so this silo's ε does not cover what it shows there")
         self._send(view, "surveyDescribe", records.SurveyDescription, key=pair.public, **own)
         yield from _until_all(view, records.SurveyDescription)
 
@@ -117,7 +124,7 @@ class SurveyClient:
         if agreement.misfits:
             self._status.log(f"it waits for a new survey, since {some(list(agreement.misfits))} cannot take part")
             return
-        table.require_known_classes(agreement)
+        table.require_known_values(agreement)
         keys = [descriptions[silo].key for silo in survey.silos]
         if descriptions[name].key != pair.public or len(set(keys)) < len(keys):
             raise NoResult("the keys for its masks are not one of each silo")

@@ -41,7 +41,7 @@ _OBJECTIONS: dict[records.ObjectionReason, str] = {
     "values": "its values do not fit",
     "rare-class": "it has a class that is too rare to be named. List them all under data.values",
     "units": "its unit seems to be another than the others'",
-    "scale": "some of its values lie far outside the agreed scale",
+    "scale": "the agreed scale does not suit its values",
     "changed": "its data has changed since it answered",
 }
 

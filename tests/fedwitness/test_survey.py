@@ -96,6 +96,7 @@ def test_nothing_rare_reaches_the_ledger_and_a_rare_category_is_no_feature(surve
         ({"ward": np.char.title}, {}, "'East' here is 'east' at other silos"),
         ({"ill": lambda ill: (ill == "yes") * 1}, {}, "this silo has '0', '1', where others have only 'no', 'yes'"),
         ({"ill": with_cells("unsure", 3)}, {}, "no silo has 10 rows of ill = unsure"),
+        ({"ward": np.char.add("room", (np.arange(120) % 30).astype(str))}, {}, "most rows have a value of 'ward'"),
         ({"ill": np.arange(120)}, {"objective": "regression"}, "objective: the task's is classification"),
     ],
 )
@@ -105,6 +106,12 @@ def test_only_the_odd_silo_stops_and_the_survey_goes_on_when_it_is_put_right(sur
     assert "client-0 objects to task.survey-1" in survey.status.text and "unsure" not in json.dumps(survey.records())
     survey.start(0, THREE[0])
     assert survey.agree().reference.survey_id == "task.survey-2"
+
+
+def test_tables_too_small_for_any_statistics_are_refused(survey):
+    values = {"ill": ["yes", "no"], "ward": ["east", "west", "north"]}
+    survey.start_all(patients(0, rows=10), patients(1, rows=10), data=TABLE | {"values": values})
+    assert "too small for a survey" in stopped(survey, data={"name": "csv", "values": values})["client-0"]
 
 
 def test_an_operator_can_vouch_for_a_unit_and_the_server_can_list_rare_classes(survey):

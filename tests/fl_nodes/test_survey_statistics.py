@@ -23,6 +23,11 @@ def test_a_column_with_few_values_adds_nothing():
     assert {sums_of(np.arange(n, dtype=float), 100 - n) for n in range(10)} == {Sums()}
 
 
+def test_a_small_table_shows_only_its_range():
+    (sums,) = {sums_of(column((0, 16 - n), (1, n)), 0) for n in (7, 8, 9)}
+    assert (sums.mean, sums.deviation) == (0.5, 0.5)
+
+
 def test_the_size_of_a_rare_extreme_leaves_no_trace():
     assert len({sums_of(column((0, 150), (1, 98), (extreme, 2)), 0) for extreme in (9, 999, 1e9)}) == 1
 

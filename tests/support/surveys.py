@@ -82,7 +82,9 @@ class Survey:
             gateway=self._line(name),
             status=Log(config),
             task_id=self.history.task_id,
-            admission=SimpleNamespace(server_key=self.history.signers["server"].identity.public_key),
+            admission=SimpleNamespace(
+                task_id=self.history.task_id, server_key=self.history.signers["server"].identity.public_key
+            ),
             calls=SimpleNamespace(leaving=lambda: None),
         )
         self.errors.pop(name, None)

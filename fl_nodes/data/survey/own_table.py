@@ -92,15 +92,22 @@ class OwnTable:
         """The silo's part of the sums, for each column of numbers."""
         return {name: sums_of(known, len(self._train) - len(known)) for name, known in self._numbers()}
 
-    def require_known_classes(self, agreement: Agreement) -> None:
-        """Raise `Objection` if the model would have no output for one of this silo's classes or tags."""
-        for name in self._counts.keys() & self._labels:
+    def require_known_values(self, agreement: Agreement) -> None:
+        """Raise `Objection` if the model would lack one of this silo's classes or tags, or most rows' category."""
+        for name in (name for name in self._labels if name in self._counts):
             advice = f"Ask the server's operator to list all of {name!r} under data.values, or merge some by relabel."
             if rare := self._others(name, agreement.values(name)):
                 problem = f"no silo has {FEWEST_ROWS} rows of {name} = {some(list(map(plain_spelling, rare)))}"
                 raise Objection("rare-class", name, "data", f"{problem}, so none has named it. {advice}")
             if len(agreement.values(name)) < 2:
                 raise Objection("rare-class", name, "data", f"the silos have only one value of {name!r}. {advice}")
+        for name in (name for name, role in self._roles.items() if role == "category"):
+            counts = self._counts[name]
+            lost = sum(counts[value] for value in self._others(name, set(agreement.values(name))))
+            if 2 * lost > len(self._data.train) + len(self._data.test):
+                problem = f"most rows have a value of {name!r} that no silo has {FEWEST_ROWS} times, so none is named"
+                advice = "Ask the server's operator to list them all under data.values, or to ignore the column."
+                raise Objection("values", name, "data", f"{problem}. {advice}")
 
     def compare_units(self, totals: Mapping[str, Sums], checked: Collection[str]) -> list[str]:
         """Raise `Objection` for a column that seems to have another unit than elsewhere. Return notes on the rest.
@@ -111,14 +118,18 @@ class OwnTable:
         for name, known in self._numbers():
             own, total = self.sums[name], totals[name]
             others, deviation = total - own, (total.weight and total.deviation) or 1.0
+            if not total.weight and 2 * len(known) > len(self._train):
+                problem = f"no silo has {FEWEST_ROWS} training rows with a value of {name!r}, so it can have no scale"
+                raise Objection("scale", name, "data", f"{problem}. The tables are too small for a survey.")
             if name in vouched or not len(known) or not others.could_be_of(records.MAX_SUMMED):
                 continue
             if ratio := size_ratio(own, others):
                 doubt = " Only one other silo has it, so either may be wrong." * (others.varying == 1)
                 raise _other_unit(name, ratio, own.mean, others.mean, doubt)
-            if total.weight or name in self._labels:
+            if total.weight:
                 _require_within_scale(name, known, deviation)
-            if own.weight and not own.varying and others.varying and abs(own.mean - others.mean) > others.deviation:
+            is_constant = own.weight and not own.deviation
+            if is_constant and others.varying and abs(own.mean - others.mean) > others.deviation:
                 notes.append(
                     f"The column {name} is {own.mean:g} in all or nearly all rows here, and has the mean "
                     f"{others.mean:.4g} at the other silos. Check that this does not stand for a missing value."
@@ -126,7 +137,7 @@ class OwnTable:
         return notes
 
     def compare_with(self, encoding: records.Encoding, checked: Collection[str]) -> None:
-        """Like `compare_units`, for a silo that was not in the survey."""
+        """Like `compare_units`, with only a task's encoding to go by."""
         count, vouched = len(encoding.feature_mean), set(map(folded, checked))
         scaling = zip(
             encoding.feature_mean + encoding.target_mean, encoding.feature_std + encoding.target_std, strict=True

@@ -75,9 +75,13 @@ def sums_of(known: NDArray[np.float64], gaps: int) -> Sums:
     """Return a silo's part, for a column with these `known` values and this many gaps."""
     values, counts = np.unique(known, return_counts=True)
     weight = len(known) + gaps % FEWEST_ROWS  # The number of rows is public, so this shows the gaps only in tens.
-    if len(known) - counts.max(initial=0) < FEWEST_ROWS:  # Its mean would count the few rows that differ.
-        is_common = counts.max(initial=0) >= FEWEST_ROWS
-        return _moments(weight, float(values[counts.argmax()]), 0) if is_common else Sums()
+    if len(known) < FEWEST_ROWS:
+        return Sums()
+    if len(known) - counts.max() < FEWEST_ROWS:  # Its mean would count the few rows that differ.
+        if counts.max() >= FEWEST_ROWS:
+            return _moments(weight, float(values[counts.argmax()]), 0)
+        step = 2.0 ** math.floor(math.log2((values[-1] - values[0]) / 2))  # Every count is small, so only the range.
+        return _moments(weight, round((values[0] + values[-1]) / 2 / step) * step, step)
     ordered, depth = np.repeat(values, counts), min(FEWEST_ROWS, len(known) // 4)
     low, high = ordered[depth - 1], ordered[-depth]
     ordered = ordered.clip(low - 2 * (high - low), high + 2 * (high - low))  # Or the deviation would count outliers.

@@ -36,6 +36,7 @@ def replay_digest(transactions):
         draft = Draft(state)
         draft.get, draft.prefetch = lambda key: reads.add(key) or state.get(key), reads.update
         assert contract.apply(draft, transaction)
+        reads.discard(f"{transaction.record.task_id}.survey-1/rules")  # A new task asks who began its series.
         digest.update(repr((sorted(reads), sorted(draft.writes.items()))).encode())
         state.update(draft.writes)
         reads.clear()

@@ -16,11 +16,12 @@ from ..runs.timeline import Timeline
 
 _TRANSFER_FAULTS = get_args(records.TransferFault)
 _FILE_FAULTS = get_args(records.FileFault)
+_NOT_FETCHED = ("absent", *get_args(records.MetadataFault))
 # From the usual to the rare.
 STATES = {
-    "included": "#b8d8ec",
-    "unavailable": "#e9f1f6",
-    "round still open": "#e4e4e4",
+    "included": "#9cc9e6",
+    "unavailable": "#dbe9f2",
+    "round still open": "#d4d8dc",
     "declined": "#999999",
     "too few clients": "#f0e442",
     "sum not opened": "#b3a21a",
@@ -54,26 +55,42 @@ class Cell:
     suspected: str
 
 
-def grid_cells(timeline: Timeline, audit: AuditReport) -> Iterator[Cell]:
-    """Yield a cell for each client that a round drew.
+#: (task, round) -> node -> what the audit holds against it there, as (kind, code).
+Marks = dict[tuple[str | None, int], dict[str, list[tuple[str, str]]]]
 
-    Only a client that the audit suspects is marked: in the round of the finding, and in those that led to it.
-    """
-    about: dict[tuple[str | None, int | None, str | None], list[str]] = defaultdict(list)
+
+def audit_marks(audit: AuditReport) -> Marks:
+    """Mark each node in the round of a finding against it, and a suspected one also in the rounds that led to that."""
+    marks: Marks = defaultdict(lambda: defaultdict(list))
     for finding in audit.findings:
-        if finding.kind == "suspicion":
-            about[finding.task_id, finding.round_id, finding.node_id].append(finding.code)
-    suspects = {(task_id, node_id) for task_id, _, node_id in about}
+        if finding.node_id and finding.round_id:
+            marks[finding.task_id, finding.round_id][finding.node_id].append((finding.kind, finding.code))
+    suspects = {(finding.task_id, finding.node_id) for finding in audit.findings if finding.kind == "suspicion"}
+    for (task_id, number), accused in audit.accused.items():
+        for client, why in accused.items():
+            if (task_id, client) in suspects:
+                marks[task_id, number][client].append(("suspicion", why))
+    return dict(marks)
+
+
+def outcomes(one: Round) -> Iterator[tuple[str, str, str]]:
+    """Yield each client that a round drew, with its state and the reason for its exclusion, if any."""
+    excluded, reasons = one.excluded, exclusion_reasons(one)
+    for client in one.global_record.record.cohort:
+        # A client that is offline now and then is part of the scenario, and was not excluded.
+        if (why := reasons.get(client, "")) == "declined: unavailable":
+            yield client, "unavailable", ""
+        else:
+            yield client, _state(excluded.get(client, ""), one), why
+
+
+def grid_cells(timeline: Timeline, audit: AuditReport) -> Iterator[Cell]:
+    """Yield a cell for each client that a round drew."""
+    marks = audit_marks(audit)
     for one in timeline.rounds:
-        excluded, reasons, task_id = one.excluded, exclusion_reasons(one), one.global_record.record.task_id
-        accused = audit.accused.get((task_id, one.number), {})
-        for client in one.global_record.record.cohort:
-            reason, why = excluded.get(client, ""), reasons.get(client, "")
-            doubts = [*about.get((task_id, one.number, client), ())]
-            if client in accused and (task_id, client) in suspects:
-                doubts.append(accused[client])
-            # A client that is offline now and then is part of the scenario, and was not excluded.
-            state, why = ("unavailable", "") if why == "declined: unavailable" else (_state(reason, one), why)
+        marked = marks.get((one.global_record.record.task_id, one.number), {})
+        for client, state, why in outcomes(one):
+            doubts = (code for kind, code in marked.get(client, ()) if kind == "suspicion")
             yield Cell(one.number, client, state, why, "; ".join(doubts))
 
 
@@ -81,30 +98,32 @@ def links(timeline: Timeline) -> list[dict[str, object]]:
     """Count the whole transfers between the server and each client, by the records that the two signed."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for one in timeline.rounds:
-        as_it_happened = timeline.lines[one.global_record.record.task_id][one.number - 1]  # A repair fetches nothing.
-        excluded, download = (
-            as_it_happened.excluded,
-            {"downloads": 1, "bytes_download": _size(one.global_record.record)},
-        )
-        for client, model in one.models.items():
-            counts[client].update(download)
-            if (reason := excluded.get(client)) in _TRANSFER_FAULTS:
-                counts[client].update(failed_uploads=1)
-            elif one.closing_record and reason not in ("absent", *get_args(records.MetadataFault)):
-                counts[client].update(uploads=1, bytes_upload=_size(model.record))
-        for client in one.keys:
-            counts[client].update(download)
-        for client, upload in _masked_uploads(one):
-            counts[client].update(upload)
-        for client, decline in one.declines.items():
-            if decline.record.reason in _TRANSFER_FAULTS:
-                counts[client].update(failed_downloads=1)
-            elif decline.record.reason in ("record-refused", *_FILE_FAULTS):
-                counts[client].update(download)
+        for client, added in transfers(timeline, one):
+            counts[client].update(added)
     return [
         {"client": client} | {name: counts[client][name] for name in LINK_COLUMNS[1:]}
         for client in records.in_node_order(counts)
     ]
+
+
+def transfers(timeline: Timeline, one: Round) -> Iterator[tuple[str, dict[str, int]]]:
+    """Yield what each transfer of a round adds to its client's counts."""
+    excluded = timeline.lines[one.global_record.record.task_id][one.number - 1].excluded  # A repair fetches nothing.
+    download = {"downloads": 1, "bytes_download": _size(one.global_record.record)}
+    for client, model in one.models.items():
+        yield client, download
+        if (reason := excluded.get(client)) in _TRANSFER_FAULTS:
+            yield client, {"failed_uploads": 1}
+        elif one.closing_record and reason not in _NOT_FETCHED:
+            yield client, {"uploads": 1, "bytes_upload": _size(model.record)}
+    for client in one.keys:
+        yield client, download
+    yield from _masked_uploads(one)
+    for client, decline in one.declines.items():
+        if decline.record.reason in _TRANSFER_FAULTS:
+            yield client, {"failed_downloads": 1}
+        elif decline.record.reason in ("record-refused", *_FILE_FAULTS):
+            yield client, download
 
 
 def _masked_uploads(one: Round) -> Iterator[tuple[str, dict[str, int]]]:

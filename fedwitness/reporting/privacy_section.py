@@ -46,11 +46,11 @@ def budget_section(timeline: Timeline) -> ShownBudget | None:
     return ShownBudget(format_number(privacy["epsilon"]), sentences, privacy.get("covers"), rows)
 
 
-def privacy_section(folder: RunFolder, summary: Summary | None) -> list[ShownAttack]:
+def privacy_section(folder: RunFolder, summary: Summary | None, with_examples: bool) -> list[ShownAttack]:
     """Return the attacks of the summary. They have examples only if the folder's private/ can be read."""
     if not (summary and summary.privacy_attacks):
         return []
-    stored = PrivacyResults.read(folder)
+    stored = PrivacyResults.read(folder) if with_examples else None
     return [_shown(result, stored.examples.get(result.index) if stored else None) for result in summary.privacy_attacks]
 
 

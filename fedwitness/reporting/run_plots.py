@@ -4,6 +4,7 @@ import math
 import statistics
 
 from fedwitness.attacks.base import IDLE_ACTIONS
+from fedwitness.fl_nodes.silo_scores import score_name
 
 from ..plugins.files import public_name
 from ..runs.results import COSTS, METRICS, Metrics, read_truth
@@ -36,7 +37,7 @@ def run_plots(timeline: Timeline, metrics: Metrics, positive: str | None) -> lis
             label or column, {n: v if math.isfinite(v) else math.nan for n, v in values.items() if v is not None}
         )
 
-    metric = timeline.task.metric if timeline.tasks else "accuracy"
+    metric = score_name(timeline.task) if timeline.tasks else "accuracy"
     if metric not in ("accuracy", "loss"):
         title = with_direction(metric, timeline.task.higher_is_better)
         title = with_positive(title, positive if metric in CLASSIFIER_METRICS else None)
@@ -46,7 +47,7 @@ def run_plots(timeline: Timeline, metrics: Metrics, positive: str | None) -> lis
     claimed = _reported(timeline, "training_loss", "the clients' own training (mean of their claims)")
     add("loss", "Loss", "loss", measured("loss", _GLOBAL), claimed)
 
-    columns = next(iter(metrics.values()), {})
+    columns = dict.fromkeys(column for row in metrics.values() for column in row)
     further = [column for column in columns if is_classifier_metric(column, columns) and column != metric]
     add("classifier", with_positive("Further metrics of the global model", positive), "score", *map(measured, further))
     others: dict[str, list[Curve]] = {}

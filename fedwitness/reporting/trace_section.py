@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
 
 from ..runs.spreadsheets import write_csv
 from ..runs.trace_report import NodeRow, RoundRow, TraceReport
@@ -39,8 +38,6 @@ class RoundBars(Plot):
         axes.use_sticky_edges = False
         axes.axhline(0, color="#444", linewidth=0.8)
         axes.set_xlim(0.4, len(rounds) + 0.6)
-        axes.set_xlabel("round")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(axis="y", alpha=0.25)
         return handles
 
@@ -64,7 +61,7 @@ class TraceSection:
         ]
         cut = len(bars) if len(bars) <= 2 * _SHOWN_ROWS else len(report.accused) + _SHOWN_ROWS
         title = "Push towards the mistake (above 0), and away from it (below 0)"
-        plot = RoundBars("trace", title, report.round_rows, report.noun, bool(report.accused))
+        plot = RoundBars("trace", title, report.round_rows, report.noun, bool(report.accused), quantity="contribution")
         return cls(report, bars[:cut], bars[cut:], plot)
 
     def export_tables(self, folder: Path) -> None:

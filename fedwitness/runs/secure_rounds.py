@@ -65,15 +65,10 @@ def group_members(timeline: Timeline) -> dict[str, list[str]]:
     return members
 
 
-def rounding_error(timeline: Timeline) -> float | None:
-    """Return the most by which rounding can have moved one value of an open sum's mean, or None if there is none."""
-    errors = (
-        opened.rounding_error
-        for one in timeline.rounds
-        if one.steps
-        for opened in open_sums(timeline.task, one, lambda *_: {})  # No file is read for this.
-    )
-    return max(errors, default=None)
+def rounding_error(task: records.Task, one: Round) -> float:
+    """Return the most by which rounding can have moved one value of an open sum's mean, or 0 if there is none."""
+    opened = open_sums(task, one, lambda *_: {}) if one.steps else []  # No file is read for this.
+    return max((group.rounding_error for group in opened), default=0)
 
 
 def exclusion_reasons(one: Round) -> dict[str, str]:

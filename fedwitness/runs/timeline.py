@@ -1,5 +1,6 @@
 """A run's ledger as a list of rounds. A repair has its parent's rounds up to the repaired one, then its own."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -77,6 +78,12 @@ class Timeline:
             f"this needs a client's own model, which the evidence {self.folder.path} leaves out. {advice}"
         )
 
+    def up_to(self, task_id: str) -> "Timeline":
+        """Return a view whose own task is this one. It shares the entries and the rounds, and is only for reading."""
+        view, ids = copy.copy(self), list(self.tasks)
+        view.tasks = {earlier: self.tasks[earlier] for earlier in ids[: ids.index(task_id) + 1]}
+        return view
+
     def round(self, number: int) -> Round:
         if type(number) is not int or not 1 <= number <= self.closed:
             have = f"The closed rounds are 1 to {self.closed}." if self.closed else "No round has closed."
@@ -87,6 +94,8 @@ class Timeline:
         record = entry.transaction.record
         signed: Signed[Any] = Signed(record, entry.block, entry.transaction.tx_id)
         self.entries.append(signed)
+        if isinstance(record, records.SurveyRecord):  # A survey comes before its task, under an id of its own.
+            return
         if isinstance(record, records.Task):
             self._begin(record)
         elif isinstance(record, records.Admission):

@@ -10,73 +10,22 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from PIL import Image
-from selenium.webdriver import ActionChains
 
 import fedwitness
 from fedwitness.fl_nodes.data.sets.mnist import SAMPLE_FOLDER, MnistSample
+from fedwitness.reporting.participation import STATES
 from fedwitness.reporting.run_page import write_run_page
 from fedwitness.reporting.sweep_page import _over_seeds
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.results import read_metrics
 from fedwitness.runs.spreadsheets import write_csv
 from fedwitness.runs.trace_report import Mistake
-from tests.support.browser import chromium
+from tests.support.browser import page as page
 from tests.support.history import sql
 from tests.support.large_history import digest, made_up
 from tests.support.running import SMALL, cli, wait_until
 
 HOSTILE = ["=1+1", "<script>", "$\\frac$ \"'&amp;", "</script><img src=x onerror=document.title='ran'>"]
-
-
-class Page:
-    def __init__(self, browser, downloads):
-        self.browser, self.downloads = browser, downloads
-
-    def open(self, path):
-        self.browser.get(path.as_uri())
-        assert [entry for entry in self.browser.get_log("browser") if entry["level"] == "SEVERE"] == []
-        assert self.run("return performance.getEntriesByType('resource').length") == 0
-        assert self.run("return [...document.images].every(image => image.naturalWidth > 0)")
-        return self
-
-    def run(self, script, *arguments):
-        return self.browser.execute_script(script, *arguments)
-
-    def one(self, selector):
-        return self.browser.find_element("css selector", selector)
-
-    def rows(self, table):
-        cells = "[...row.cells].map(cell => cell.textContent)"
-        return self.run(f"return [...document.querySelectorAll('{table} tbody tr')].map(row => {cells})")
-
-    def head(self):
-        pairs = "[...document.querySelectorAll('dl div')].map(pair => [...pair.children].map(part => part.innerText))"
-        return dict(self.run(f"return {pairs}"))
-
-    def search(self, words):
-        self.run("search.value = arguments[0]; search.dispatchEvent(new Event('input'))", words)
-        return self.rows("#records")
-
-    def point_at(self, round_id, row):
-        """Gives what the page says of that cell, and the colour in its corner."""
-        canvas = self.one("canvas")
-        x, y, colour = self.run(
-            """canvas.scrollIntoView({block: "center"});
-            const x = LEFT + (arguments[0] - 1) * width - frame.scrollLeft;
-            const y = TOP + arguments[1] * height - frame.scrollTop;
-            const colour = canvas.getContext("2d").getImageData(x + 1, y + 1, 1, 1).data;
-            return [x + (width - canvas.width) / 2, y + (height - canvas.height) / 2, [...colour]]""",
-            round_id,
-            row,
-        )
-        ActionChains(self.browser, 0).move_to_element_with_offset(canvas, round(x), round(y)).perform()
-        return self.one("#cell").text, "#{:02x}{:02x}{:02x}".format(*colour)
-
-
-@pytest.fixture(scope="module")
-def page(tmp_path_factory):
-    with chromium(downloads := tmp_path_factory.mktemp("downloads")) as browser:
-        yield Page(browser, downloads)
 
 
 def texts_of(svg):
@@ -97,24 +46,29 @@ def test_a_runs_page(page, run, tmp_path):
     page.open(result.folder / "report.html")
     assert page.one("#verdict").text == "Verdict: invalid" and f"{result.accuracy:.4f}" in page.one(".figures").text
 
-    assert page.point_at(1, 1) == ("client-1, round 1: included.", "#b8d8ec")
-    said = "client-1, round 2: excluded, unreachable. Suspected: transfer-failed; link-failed."
-    assert page.point_at(2, 1) == (said, "#e69f00")
-    ActionChains(page.browser, 0).click().perform()
+    assert page.text("#headline") == "The server cheated in round 3"
+    assert page.point_at(1, "client-1").startswith("client-1, round 1: Included")
+    said = page.point_at(2, "client-1")
+    assert "refused or broke (unreachable). suspicion The server says that its file did not arrive" in said
+    assert [page.cell(number, "client-1")[2] for number in (1, 2)] == [STATES["included"], STATES["transfer failed"]]
     (record,) = fedwitness.ledger(result, 2, "client-1")
-    assert [row[0] for row in page.rows("#records")] == [str(record["block"])]
-    assert page.search(record["weights_file"]) == page.search(f"block:{record['block']}") != []
+    assert [row[3] for row in page.search("client-1 round 2")] == [str(record["block"])]
+    assert page.search(f"block:{record['block']}")[0] == page.search(record["weights_file"])[0]
 
-    assert [row[:4] for row in page.rows("#findings")] == [
-        ["proof", "wrong-aggregate", "server", "3"],
-        ["suspicion", "transfer-failed", "client-1", "2"],
-        ["suspicion", "link-failed", "client-1", "2"],
+    assert [" ".join(text.split()[:4]) for text in page.go("#/findings").texts("#findings li")] == [
+        "proof server, round 3,",
+        "suspicion client-1, round 2,",
+        "suspicion client-1, round 2,",
     ]
-    assert ["on the file of client-1: served" in row for row in page.search("on the file of")] == [True] * 2
-    page.one("#findings tr:nth-child(2) a").click()
-    assert [row[2:4] for row in page.rows("#records")] == [["2", "client-1"], ["3", "server"]]
-    assert len(page.search("")) + 1 == result.audit.checked["blocks"]
+    assert [row[1:3] for row in page.click("#findings li:nth-child(2) a").rows("#evidence-records")] == [
+        ["server", "after 2"],
+        ["client-1", "2"],
+    ]
+    assert [row[4] for row in page.search("served")] == ["on the file of client-1: served"] * 2
+    page.search("")
+    assert page.text("[data-view=ledger] .pager").endswith(f" of {result.audit.checked['blocks'] - 1}")
 
+    page.go("#/training")
     for kind in "svg", "png":
         page.one(f"[data-name=accuracy] [data-save={kind}]").click()
         wait_until((page.downloads / f"accuracy.{kind}").exists)
@@ -127,7 +81,9 @@ def test_a_runs_page(page, run, tmp_path):
     traffic = read_csv(tmp_path / "paper/traffic.csv")
     for column in "bytes_download", "bytes_upload":
         assert sum(int(link[column]) for link in traffic) == result.summary["costs"][column]
-    assert [link["failed_uploads"] for link in traffic] == [row[6] for row in page.rows("#links")] == ["0", "1", "0"]
+    shown = page.go("#/traffic").rows("#links")
+    assert [link["failed_uploads"] for link in traffic] == [row[6] for row in shown] == ["0", "1", "0"]
+    assert [row[2] for row in shown] == [f"{int(link['bytes_download']) / 1e6:.3f}" for link in traffic]
 
 
 def test_a_trace_and_a_cleared_client(page, run, tmp_path):
@@ -140,7 +96,8 @@ def test_a_trace_and_a_cleared_client(page, run, tmp_path):
     cli("report", result.folder, "--input", inputs, "--disclosure", disclosure, "--export", tmp_path / "paper")
     page.open(path := result.folder / "report.html")
     assert page.one("#cleared").text.startswith("Cleared by replay: client-0.")
-    assert page.one("#accused strong").text == "Accused: client-3." and "accuses 1 client" in page.one("#traced").text
+    assert "accuses 1 client" in page.one("#traced").text
+    assert page.click("#traced a").one("#accused strong").text == "Accused: client-3."
     assert "not proof" in page.one("#caution").text and "smith" not in path.read_text()
 
     traced, rows = fedwitness.trace(result, inputs), page.rows("#shares")
@@ -156,7 +113,7 @@ def test_a_trace_and_a_cleared_client(page, run, tmp_path):
     names = dict(zip(HOSTILE, traced.contributions.values(), strict=False))
     changes = {"contributions": names, "scores": names, "by_round": {name: {1: 1.0} for name in names}}
     hostile = replace(traced, accused=HOSTILE, notes=HOSTILE, mistakes=[Mistake(*HOSTILE[2:], 1)], **changes)
-    page.open(write_run_page(*made_up(tmp_path, HOSTILE, 4), trace=hostile))
+    page.open(write_run_page(*made_up(tmp_path, HOSTILE, 4), trace=hostile), "#/trace")
     assert page.browser.title != "ran" and all(name in page.one("#accused").text for name in HOSTILE)
     assert "<script>" not in hostile._repr_html_()
 
@@ -167,8 +124,11 @@ def test_public_files_alone_and_a_damaged_ledger_still_give_a_page(page, clean_r
     assert page.open(fedwitness.report(tmp_path)).one("#verdict").text == "Verdict: valid"
     for number in 9, 1:
         sql(tmp_path, "DELETE FROM blocks WHERE number = ?", number)
-        assert page.open(fedwitness.report(tmp_path)).rows("#findings")[0][:2] == ["proof", "block-missing"]
-        assert len(page.rows("#records")) == number - 1
+        assert page.open(fedwitness.report(tmp_path)).text("#headline") == "This history was altered or damaged"
+        assert "block-missing" in page.click(".charges a").text("[data-view=evidence]")
+        assert len(page.search("")) == number - 1
+        for view in "clients", "traffic", "findings":
+            page.go(f"#/{view}")
     with pytest.raises(fedwitness.InputError, match=r"Name an \.html file"):
         fedwitness.report(tmp_path, tmp_path / "ledger" / "ledger.sqlite")
 
@@ -214,7 +174,7 @@ def test_a_digest_is_found_only_if_every_digit_is_right(page, clean_run):
     (record,) = fedwitness.ledger(clean_run, 2, "client-1")
     for right in record["sha256"], record["tx_id"]:
         for length in 12, 17, 64:
-            assert [row[0] for row in page.search(right[:length])] == [str(record["block"])]
+            assert [row[3] for row in page.search(right[:length])] == [str(record["block"])]
             assert page.search(right[: length - 1] + ("0" if right[length - 1] != "0" else "1")) == []
 
 
@@ -222,8 +182,8 @@ def test_only_a_client_that_the_audit_suspects_is_marked(page, tmp_path):
     timeline, audit = made_up(tmp_path, ["client-0", "client-1", "client-2"], 2)
     audit.accused["task", 2] = dict.fromkeys(["client-0", "client-2"], "it stands out")
     page.open(write_run_page(timeline, audit))
-    assert page.point_at(2, 0)[0] == "client-0, round 2: included. Suspected: it stands out."
-    assert page.point_at(2, 2)[0] == "client-2, round 2: included."
+    assert "suspicion it stands out." in page.point_at(2, "client-0")
+    assert page.point_at(2, "client-2") == "client-2, round 2: Included in the new global model. Its records"
     assert page.head()["clients suspected"] == str(len(audit.findings)) == "2"
 
 
@@ -234,14 +194,15 @@ def test_names_stay_text_in_the_page_the_plots_and_every_csv(page, tmp_path):
     summary = {"status": "failed", "rounds": 1, "warnings": HOSTILE, "data_notes": HOSTILE}
     (tmp_path / "summary.json").write_text(json.dumps(summary))
     page.open(write_run_page(*made_up(tmp_path, HOSTILE, 4), export=tmp_path / "paper"))
-    assert page.browser.title != "ran" and page.run("return [document.scripts.length, document.images.length]") == [
-        2,
-        6,
-    ]
-    assert [row[2] for row in page.rows("#findings")] == [row[0] for row in page.rows("#links")] == HOSTILE
-    assert page.point_at(2, 1)[0].startswith("<script>, round 2: excluded")
+    assert page.run("return [document.scripts.length, document.images.length]") == [3, 6]
     assert page.one("#data-notes").get_attribute("textContent") == "".join(HOSTILE)
     assert all(name in page.one("main").text for name in HOSTILE)
+    assert page.go("#/findings").texts("#findings b") == HOSTILE
+    assert [row[0] for row in page.go("#/traffic").rows("#links")] == HOSTILE
+    assert page.point_at(2, "<script>").startswith("<script>, round 2: Left out")
+    page.search("block 6")
+    assert page.click("#records a").fields()["node_id"] == HOSTILE[3]
+    assert page.browser.title != "ran" and page.run("return document.images.length") == 6
     assert {"=1+1", "attack: drop, <script>", f"attack: drop, {HOSTILE[2]}"} <= {
         *texts_of(tmp_path / "paper/metric-1.svg")
     }
@@ -252,14 +213,13 @@ def test_names_stay_text_in_the_page_the_plots_and_every_csv(page, tmp_path):
 @pytest.mark.slow
 def test_a_thousand_clients_in_three_hundred_rounds(page, tmp_path):
     page.open(path := write_run_page(*made_up(tmp_path, [f"client-{n}" for n in range(1000)], 300)))
-    assert path.stat().st_size < 50e6 and page.run("return document.querySelectorAll('*').length") < 2000
-    assert page.one("#records-pager span").text == "1 to 25 of 300,302"
-    assert [row[2:4] for row in page.search(digest(300_300))] == [["300", "client-999"]]
-    page.run("zoom.value = 1; zoom.oninput(); frame.scrollTo(250 * width, 250 * height); draw()")
-    said = "client-259, round 260: excluded, unreachable. Suspected: transfer-failed."
-    assert page.point_at(260, 259) == (said, "#e69f00")
-    page.one("#notable").click()
-    assert page.run("return rows.length") == 300
+    assert path.stat().st_size < 60e6 and page.run("return document.querySelectorAll('main *').length") < 2000
+    assert page.go("#/ledger").text(".pager span") == "1 to 25 of 300,302"
+    assert [row[1:3] for row in page.search(digest(300_300))] == [["client-999", "300"]]
+    page.go("#/clients?zoom=1&node=client-250&round=255")
+    assert "(unreachable). suspicion" in page.point_at(250, "client-249")
+    assert page.cell(250, "client-249")[2] == STATES["transfer failed"]
+    assert page.click("#notable").run("return grid.nodes.length") == 1 + 300
 
 
 def test_a_sweeps_page(page, tmp_path):
@@ -268,8 +228,7 @@ def test_a_sweeps_page(page, tmp_path):
     page.open(result.folder / "report.html")
     assert page.rows("table")[:2] == result.tables[0].rows
     assert [row["extra.label"] for row in read_csv(result.folder / "results.csv")[:2]] == ["<script>", "'=1+1"]
-    page.one("td a").click()
-    assert page.one("#verdict").text == "Verdict: valid"
+    assert page.click("td a").one("#verdict").text == "Verdict: valid"
 
     fedwitness.report(result.folder, export=tmp_path / "paper")
     assert {"<script> (n=2)", "=1+1 (n=2)"} <= {*texts_of(tmp_path / "paper/curves-1.svg")}

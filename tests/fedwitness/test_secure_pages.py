@@ -21,8 +21,7 @@ from fedwitness.sweeps.sweep import _labelled
 from fedwitness.terminal import reports
 from fedwitness.terminal.debug_shell import Shell
 from fedwitness.terminal.live import Narrator, RunDisplay
-from tests.fedwitness.test_report import Page
-from tests.support.browser import chromium
+from tests.support.browser import page as page
 from tests.support.in_process import TINY, play
 from tests.support.running import first_scenario
 
@@ -146,27 +145,27 @@ def test_the_ledger_lists_phases_only_when_asked(played, capsys):
     assert "group-0, step 3: client-2, client-4; without client-0 (dropped-out)" in capsys.readouterr().out
 
 
-def test_the_report_of_the_run_and_of_its_evidence(result, tmp_path):
+def test_the_report_of_the_run_and_of_its_evidence(page, result, tmp_path):
     fedwitness.evidence(result, tmp_path / "evidence")
-    with chromium(tmp_path) as browser:
-        page = Page(browser, tmp_path).open(fedwitness.report(result, export=tmp_path))
-        head = page.head()
-        assert head["updates included"] == "16" and head["Rounding error"].startswith("at most 1.2e-08")
-        assert page.point_at(2, 0)[0].startswith("client-0 of group-0, round 2: excluded, dropped-out: no reply to sum")
-        assert page.point_at(3, 1)[0].startswith("client-1 of group-1, round 3: excluded, withdrew: too-coarse")
-        assert [row[2:7] for row in page.rows("#sums")[2:5]] == [
-            ["3", "2", "2", "roster 3/3, sum 2/3, roster 2/2, sum 2/2, unmask 2/2", "sum of 2"],
-            ["3", "3", "1", "roster 3/3, sum 3/3, unmask 2/3, recover 2/3", "sum of 3"],
-            ["3", "0", "1", "roster 1/3", "not opened: too-few-to-sum"],
-        ]
-        assert {row[4] for row in page.search("")} == {"task", "join", "global", "finish"}
-        masked, *_, last = fedwitness.ledger(result, 4, "client-2", phases=True)[1:]
-        shown = page.search("round:4 group:group-0 node:client-2")
-        assert (shown[0][9], shown[-1][10]) == (masked["sha256"][:16], last["tx_id"][:16])
+    head = page.open(fedwitness.report(result, export=tmp_path)).head()
+    assert head["updates included"] == "16" and head["Rounding error"].startswith("at most 1.2e-08")
+    said = "client-0 of group-0, round 2: Left out: it fell silent during the secure sum (dropped-out: no reply to sum)"
+    assert page.point_at(2, "client-0").startswith(said)
+    assert "too little of its update (withdrew: too-coarse)" in page.point_at(3, "client-1")
+    assert [row[2:7] for row in page.go("#/sums").rows("#sums")[2:5]] == [
+        ["3", "2", "2", "roster 3/3, sum 2/3, roster 2/2, sum 2/2, unmask 2/2", "sum of 2"],
+        ["3", "3", "1", "roster 3/3, sum 3/3, unmask 2/3, recover 2/3", "sum of 3"],
+        ["3", "0", "1", "roster 1/3", "not opened: too-few-to-sum"],
+    ]
+    assert {row[0] for row in page.search("")} == {"Task", "Join", "Global model", "Finish"}
+    assert "Masking key" in {row[0] for row in page.click("#phases").rows("#records")}
+    masked, *_, last = fedwitness.ledger(result, 4, "client-2", phases=True)[1:]
+    shown = page.search("round:4 group:group-0 node:client-2")
+    assert (shown[0][5], shown[-1][3]) == (f"{masked['sha256'][:12]}…", str(last["block"]))
 
-        page.open(fedwitness.report(tmp_path / "evidence"))
-        assert page.head()["accuracy, as the server signed"] == f"{result.accuracy:.4f}"
-        assert "was killed" not in page.one("main").text
+    page.open(fedwitness.report(tmp_path / "evidence"))
+    assert page.head()["accuracy, as the server signed"] == f"{result.accuracy:.4f}"
+    assert "was killed" not in page.one("main").text
     with (tmp_path / "traffic.csv").open() as file:
         links = list(csv.DictReader(file))
     for name in "bytes_download", "bytes_upload":

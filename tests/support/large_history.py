@@ -23,10 +23,13 @@ def made_up(folder, clients, rounds):
         stored = {"sha256": digest(len(timeline.entries)), "size": 400_000, "num_samples": 60, "hyperparameters": {}}
         return kind.model_construct(task_id="task", node_id=node, round_id=round_id, **figures, **stored, **more)
 
-    rule = SimpleNamespace(name=clients[0], size=len(clients), parameters={}, frozen=None, encoding=None)
-    members = [SimpleNamespace(node_id=client, public_key="") for client in clients]
-    terms = {"model": rule, "cohort_rule": rule, "aggregator": rule, "defenses": [], "parent": None}
-    terms |= {"server_learning_rate": 1.0, "public_key": ""}
+    members = [records.Member.model_construct(node_id=client, public_key="") for client in clients]
+    terms = {
+        "model": records.ModelSpec.model_construct(name=clients[0], encoding=None),
+        "cohort_rule": records.CohortRule.model_construct(name="uniform", size=len(clients)),
+        "aggregator": records.Rule.model_construct(name=clients[0], parameters={}),
+    }
+    terms |= {"defenses": [], "parent": None, "rounds": rounds, "server_learning_rate": 1.0, "public_key": ""}
     enter(records.Task.model_construct(task_id="task", node_id="server", members=members, **terms))
     local = model(records.LocalModel, "", 1, role="local")
     for number in range(1, rounds + 2):

@@ -1,87 +1,186 @@
-// One canvas of the window's size, which draws only what is scrolled into view.
-const [LEFT, TOP, TALLEST, ROW, WIDEST, MARK] = [84, 20, 520, 18, 64, "#c00000"];
-const frame = document.getElementById("grid"), [canvas, spacer] = frame.children;
-const zoom = document.getElementById("zoom"), notable = document.getElementById("notable");
-const rounds = data.taskOfRound.length;
-// The rare states come last, so that they show where many cells share a pixel.
-const cells = data.cells.toSorted((one, other) => one[2] - other[2]);
-const cellsOf = Map.groupBy(cells, (cell) => cell[1]);
-let rows, rowOf, width, height;
+// What became of each node in each round. One canvas of the window's size draws only what is scrolled into view.
+const [TOP, TALLEST, WIDEST, SCROLLBAR] = [24, 560, 64, 18];
+const ROW = matchMedia("(pointer: coarse)").matches ? 32 : 22;
+const [FONT, SERVER_COLOUR, MARKS] = ["12px system-ui, sans-serif", "#c9cfe8", { suspicion: "#7a4a00", proof: "#c00000" }];
+const frame = byId("grid"), [canvas, spacer] = frame.children;
+// `nodes` are the rows, and `columns` has the rounds. `width` and `height` are a cell's.
+const grid = { nodes: [], columns: [], left: 0, width: 0, height: 0, pointed: null, revealed: "" };
+const runsOf = new WeakMap();
 
-function layOut() {
-  rows = [...data.clients.keys()].filter((n) => !notable.checked || cellsOf.get(n)?.some((cell) => cell.length > 3));
-  rowOf = new Map(rows.map((client, row) => [client, row]));
-  const zoomed = (fitted) => fitted * Math.max(1, ROW / fitted) ** zoom.value;
-  height = zoomed(Math.min(ROW, (TALLEST - TOP) / rows.length));
-  frame.style.height = `${Math.min(TALLEST, TOP + rows.length * height) + 18}px`;
-  width = zoomed(Math.min(WIDEST, (frame.offsetWidth - LEFT - 18) / rounds));
-  spacer.style.width = `${LEFT + rounds * width}px`;
-  spacer.style.height = `${TOP + rows.length * height}px`;
+const gridNodes = (task) => (task ? [item("task", task).server, ...item("clients", task)] : []);
+
+function notableNodes(columns) {
+  const isUsual = (state) => ["included", "unavailable", "round still open"].includes(state);
+  return new Set(columns.flatMap((round) => [
+    ...round.outcomes.flatMap((outcome) => (isUsual(outcome.state) ? [] : outcome.clients)),
+    ...(item("marks", round.task, round.number) ?? []).map(([node]) => node),
+  ]));
+}
+
+// Gives a round's column as [first row, rows, state], with the rare states last, to show where cells share a pixel.
+function runs(round) {
+  if (runsOf.get(round)?.nodes !== grid.nodes) {
+    const found = [], order = Object.keys(item("glossary").states);
+    for (const { state, clients } of round.outcomes.toSorted((one, other) => order.indexOf(one.state) - order.indexOf(other.state))) {
+      for (const row of clients.map((client) => grid.rowOf.get(client)).filter(Boolean)) {
+        const last = found.at(-1);
+        if (last?.[2] === state && last[0] + last[1] === row) last[1]++;
+        else found.push([row, 1, state]);
+      }
+    }
+    runsOf.set(round, { nodes: grid.nodes, found });
+  }
+  return runsOf.get(round).found;
+}
+
+function showGrid(given) {
+  const task = chosenTask(), about = item("task", task), pen = canvas.getContext("2d");
+  grid.columns = range(about?.rounds, (n) => item("round", task, n + 1));
+  const notable = given.only && notableNodes(grid.columns);
+  const nodes = gridNodes(task).filter((node, row) => !notable || !row || notable.has(node));
+  if (nodes.join() !== grid.nodes.join()) {
+    pen.font = FONT;
+    const widest = nodes.reduce((most, node) => Math.max(most, pen.measureText(node).width), 40);
+    Object.assign(grid, { nodes, rowOf: new Map(nodes.map((node, row) => [node, row])), widest });
+  }
+  const zoom = Math.min(1, Math.max(0, Number(given.zoom) || 0)), zoomed = (fitted) => fitted * Math.max(1, ROW / fitted) ** zoom;
+  // A running task has room for all its rounds, so that no cell moves when one is added.
+  const count = Math.max(1, grid.columns.length, item("isRunning") && about ? Math.min(about.planned, 2 * grid.columns.length + 300) : 0);
+  grid.left = Math.ceil(Math.min((grid.widest ?? 0) + 10, frame.offsetWidth / 3));
+  grid.height = zoomed(Math.min(ROW, (TALLEST - TOP) / nodes.length));
+  grid.width = zoomed(Math.min(WIDEST, (frame.offsetWidth - grid.left - SCROLLBAR) / count));
+  frame.style.height = `${Math.min(TALLEST, TOP + nodes.length * grid.height) + SCROLLBAR}px`;
+  Object.assign(spacer.style, { width: `${grid.left + count * grid.width}px`, height: `${TOP + nodes.length * grid.height}px` });
   canvas.style.width = canvas.style.height = "0";
-  canvas.style.width = `${frame.clientWidth}px`;
-  canvas.style.height = `${frame.clientHeight}px`;
+  Object.assign(canvas.style, { width: `${frame.clientWidth}px`, height: `${frame.clientHeight}px` });
+  byId("zoom").value = zoom;
+  byId("notable").checked = Boolean(given.only);
+  reveal(chosenCell(), zoom);
+  showLegend();
+  showCell();
+}
+
+function chosenCell() {
+  const row = grid.rowOf?.get(route.given.node), column = route.given.round - 1;
+  return row !== undefined && grid.columns[column] ? { row, column } : null;
+}
+
+// Scrolls to a cell when it is newly chosen, but not when news arrives.
+function reveal(cell, zoom) {
+  if (!cell || grid.revealed === (grid.revealed = [cell.row, cell.column, zoom].join())) return;
+  const nearest = (now, start, size, room) => Math.min(start, Math.max(now, start + size - room));
+  frame.scrollLeft = nearest(frame.scrollLeft, cell.column * grid.width, grid.width, frame.clientWidth - grid.left);
+  frame.scrollTop = nearest(frame.scrollTop, cell.row * grid.height, grid.height, frame.clientHeight - TOP);
+}
+
+function showLegend() {
+  const present = new Set(grid.columns.flatMap((round) => round.outcomes.map((outcome) => outcome.state)));
+  const kinds = new Set(grid.columns.flatMap((round) => (item("marks", round.task, round.number) ?? []).flatMap(([, marks]) => marks.map(([kind]) => kind))));
+  const states = [["the server", SERVER_COLOUR], ...Object.entries(item("glossary").states).filter(([state]) => present.has(state)), ["not drawn", "#fff"]];
+  patch(byId("legend"), states.map(([label, colour]) => element("span", swatch(colour), label)),
+    [...kinds].sort().map((kind) => element("span", element(`b.mark.${kind}`, kind === "proof" ? "✕" : "?"), kind)));
+}
+
+function showCell() {
+  const cell = grid.pointed ?? chosenCell(), task = chosenTask();
   draw();
+  if (!cell || !grid.columns[cell.column]) return patch(byId("cell"), element("p.hint", "Tap or click a cell, or use the arrow keys, to read what happened there."));
+  const node = grid.nodes[cell.row], round = grid.columns[cell.column];
+  const group = Object.entries(item("groups", task)).find(([, clients]) => clients.includes(node))?.[0];
+  const marks = [...Map.groupBy(marksOf(round, node), ([kind]) => kind)];
+  patch(byId("cell"),
+    element("p", element("b", `${node}${group ? ` of ${group}` : ""}, round ${round.number}: `), wordsFor(task, round, node)),
+    marks.map(([kind, all]) => element("p", tag(kind), " ", all.map(([, code]) => plainWords(code) || `${code}.`).join(" "), " ", link(address("findings", { kind, node }), "Findings"))),
+    element("p", { "data-key": "records" }, link(address("ledger", { q: `${node} round ${round.number}` }), "Its records", { id: "cell-records" })));
 }
 
 function draw() {
-  const [right, bottom, pen] = [frame.clientWidth, frame.clientHeight, canvas.getContext("2d")];
-  canvas.width = right * devicePixelRatio;
-  canvas.height = bottom * devicePixelRatio;
+  const [right, bottom, pen] = [frame.clientWidth, frame.clientHeight, canvas.getContext("2d")], { left, width, height } = grid;
+  [canvas.width, canvas.height] = [right * devicePixelRatio, bottom * devicePixelRatio];
   pen.scale(devicePixelRatio, devicePixelRatio);
-  const [left, top] = [LEFT - frame.scrollLeft, TOP - frame.scrollTop], gap = Math.min(width, height) > 6 ? 1 : 0;
-  const xOf = (round) => left + (round - 1) * width, yOf = (row) => top + row * height, marks = [];
-  let state = null;
-  for (const cell of cells) {
-    const x = xOf(cell[0]), y = yOf(rowOf.get(cell[1]));
-    if (!(x > LEFT - width && x < right && y > TOP - height && y < bottom)) continue;
-    if (cell[2] !== state) pen.fillStyle = data.states[(state = cell[2])][1];
-    pen.fillRect(Math.floor(x), Math.floor(y), Math.ceil(width) - gap, Math.max(Math.ceil(height) - gap, state ? 2 : 1));
-    if (cell[4]) marks.push([x + width / 2, y + height / 2]);
+  const [x0, y0, colours] = [left - frame.scrollLeft, TOP - frame.scrollTop, item("glossary").states];
+  const xOf = (column) => x0 + column * width, yOf = (row) => y0 + row * height;
+  const visible = grid.columns.filter((_, column) => xOf(column) > left - width && xOf(column) < right);
+  const fill = (round, row, rows, colour, least) => {
+    pen.fillStyle = colour;
+    pen.fillRect(Math.floor(xOf(round.number - 1)), Math.floor(yOf(row)), Math.ceil(width), Math.max(Math.ceil(rows * height), least));
+  };
+  for (const isUsual of [true, false]) {
+    for (const round of visible) {
+      for (const [row, rows, state] of runs(round)) if (isUsual === (state === "included")) fill(round, row, rows, colours[state], isUsual ? 1 : 2);
+    }
   }
-  pen.fillStyle = MARK;
-  const size = Math.max(2.5, Math.min(width, height) / 2);
-  for (const [x, y] of marks) pen.fillRect(x - size / 2, y - size / 2, size, size);
-  pen.clearRect(0, 0, LEFT, bottom);
-  pen.clearRect(0, 0, right, TOP);
-  Object.assign(pen, { fillStyle: "#56616b", font: "12px system-ui, sans-serif", textBaseline: "middle", textAlign: "center" });
-  const everyRound = Math.ceil(36 / width), everyRow = Math.ceil(ROW / height - 1e-9);
-  for (let round = 1; round <= rounds; round += everyRound) {
-    if (xOf(round) + width / 2 >= LEFT) pen.fillText(round, xOf(round) + width / 2, TOP / 2);
+  for (const round of visible) fill(round, 0, 1, round.closing ? SERVER_COLOUR : colours["round still open"], 2);
+  if (Math.min(width, height) > 6) {
+    for (const round of visible) pen.clearRect(Math.floor(xOf(round.number)) - 1, 0, 2, bottom);
+    grid.nodes.forEach((_, row) => pen.clearRect(0, Math.floor(yOf(row + 1)) - 1, right, 2));
+  }
+  Object.assign(pen, { textBaseline: "middle", textAlign: "center", font: `bold ${FONT}` });
+  for (const round of visible) {
+    for (const [node, marks] of item("marks", round.task, round.number) ?? []) {
+      drawMark(pen, xOf(round.number - 0.5), yOf(grid.rowOf.get(node) + 0.5), marks.some(([kind]) => kind === "proof") ? "proof" : "suspicion");
+    }
+  }
+  for (const [cell, thickness] of [[grid.pointed, 1], [chosenCell(), 2.5]]) {
+    Object.assign(pen, { strokeStyle: "#10181f", lineWidth: thickness });
+    if (cell) pen.strokeRect(xOf(cell.column) - (width < 6) * 2, yOf(cell.row) - (height < 6) * 2, width + (width < 6) * 4, height + (height < 6) * 4);
+  }
+  drawLabels(pen, xOf, yOf, right, bottom);
+}
+
+function drawMark(pen, x, y, kind) {
+  const radius = Math.max(kind === "proof" ? 3 : 1.5, Math.min(grid.width, grid.height, 22) * 0.38);
+  pen.fillStyle = MARKS[kind];
+  pen.beginPath();
+  pen.arc(x, y, radius, 0, 2 * Math.PI);
+  pen.fill();
+  pen.fillStyle = "#fff";
+  if (radius > 6) pen.fillText(kind === "proof" ? "✕" : "?", x, y + 1);
+}
+
+function drawLabels(pen, xOf, yOf, right, bottom) {
+  const { left, width, height } = grid;
+  pen.clearRect(0, 0, left - 2, bottom);
+  pen.clearRect(0, 0, right, TOP - 2);
+  Object.assign(pen, { fillStyle: "#4d5863", font: FONT });
+  const step = (least) => [1, 2, 5, 10, 20, 50, 100, 200, 500].find((size) => size >= least) ?? 1000 * Math.ceil(least / 1000);
+  const everyRound = step((12 + 7 * String(grid.columns.length).length) / width), everyRow = step(18 / height);
+  for (let round = everyRound; round <= grid.columns.length; round += everyRound) {
+    if (xOf(round - 0.5) >= left) pen.fillText(round, xOf(round - 0.5), TOP / 2);
   }
   pen.textAlign = "right";
-  pen.fillText("round", LEFT - 8, TOP / 2 - 2);
-  for (let row = 0; row < rows.length; row += everyRow) {
-    if (yOf(row) + height / 2 >= TOP + 5) pen.fillText(data.clients[rows[row]], LEFT - 8, yOf(row) + height / 2, LEFT - 8);
+  pen.fillText("round", left - 8, TOP / 2);
+  for (let row = 0; row < grid.nodes.length; row += everyRow) {
+    if (yOf(row + 0.5) >= TOP) pen.fillText(grid.nodes[row], left - 8, Math.max(TOP + 4, yOf(row + 0.5)), left - 8);
   }
 }
 
-function cellUnder(event) {
-  if (event.offsetX < LEFT || event.offsetY < TOP) return undefined;
-  const round = 1 + Math.floor((event.offsetX - LEFT + frame.scrollLeft) / width);
-  const client = rows[Math.floor((event.offsetY - TOP + frame.scrollTop) / height)];
-  return cellsOf.get(client)?.find((cell) => cell[0] === round);
+function cellUnder({ offsetX, offsetY }) {
+  const column = Math.floor((offsetX - grid.left + frame.scrollLeft) / grid.width), row = Math.floor((offsetY - TOP + frame.scrollTop) / grid.height);
+  return offsetX >= grid.left && offsetY >= TOP && grid.columns[column] && row < grid.nodes.length ? { row, column } : null;
 }
 
-canvas.onmousemove = (event) => {
-  const [round, client, state, reason, doubt] = cellUnder(event) ?? [];
-  if (!round) return;
-  const fate = reason ? `excluded, ${reason}` : data.states[state][0];
-  const name = data.clients[client], group = Object.hasOwn(data.groups, name) ? ` of ${data.groups[name]}` : "";
-  document.getElementById("cell").textContent = `${name}${group}, round ${round}: ${fate}.${doubt ? ` Suspected: ${doubt}.` : ""}`;
-};
-
-canvas.onclick = (event) => {
-  const [round, client] = cellUnder(event) ?? [];
-  if (round) lookUp(`node:${data.clients[client]} round:${round} task:${data.taskOfRound[round - 1]}`);
-};
-
-const present = new Set(cells.map((cell) => cell[2]));
-const marked = cells.some((cell) => cell[4]) ? [["suspected", MARK]] : [];
-for (const [label, colour] of [...data.states.filter((_, n) => present.has(n)), ...marked, ["not drawn", "#fff"]]) {
-  const swatch = element("i");
-  swatch.style.cssText = `background: ${colour}; outline: 1px solid #d5dade`;
-  document.getElementById("legend").append(element("span", swatch, label));
+function choose(cell) {
+  grid.pointed = null;
+  if (cell) revise({ node: grid.nodes[cell.row], round: cell.column + 1 });
 }
-zoom.oninput = notable.onchange = window.onresize = layOut;
+
+canvas.onclick = (event) => choose(cellUnder(event));
+canvas.onpointermove = canvas.onpointerleave = (event) => {
+  const cell = event.type === "pointermove" && event.pointerType === "mouse" ? cellUnder(event) : null;
+  if (JSON.stringify(cell) === JSON.stringify(grid.pointed)) return;
+  grid.pointed = cell;
+  showCell();
+};
+frame.onkeydown = (event) => {
+  if (event.altKey || event.ctrlKey || event.metaKey || !grid.columns.length) return;
+  if (event.key === "Enter" && chosenCell()) return go(address("ledger", { q: `${route.given.node} round ${route.given.round}` }));
+  const step = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1], PageUp: [-25, 0], PageDown: [25, 0], Home: [0, -Infinity], End: [0, Infinity] }[event.key];
+  if (!step) return;
+  event.preventDefault();
+  const now = chosenCell(), within = (value, { length }) => Math.min(length - 1, Math.max(0, value));
+  choose(now ? { row: within(now.row + step[0], grid.nodes), column: within(now.column + step[1], grid.columns) } : { row: 0, column: 0 });
+};
 frame.onscroll = draw;
-layOut();
+byId("zoom").oninput = ({ target }) => revise({ zoom: Number(target.value) || null });
+byId("notable").onchange = ({ target }) => revise({ only: target.checked ? "notable" : null });

@@ -1,5 +1,4 @@
-"use strict";
-
+// Saves a plot as a file.
 const PNG_WIDTH = 1920;
 
 function asPng(image) {
@@ -10,11 +9,8 @@ function asPng(image) {
   return canvas.toDataURL("image/png");
 }
 
-for (const button of document.querySelectorAll("[data-save]")) {
-  button.onclick = () => {
-    const figure = button.closest("figure"), image = figure.querySelector("img"), link = document.createElement("a");
-    link.href = button.dataset.save === "svg" ? image.src : asPng(image);
-    link.download = `${figure.dataset.name}.${button.dataset.save}`;
-    link.click();
-  };
-}
+document.addEventListener("click", ({ target }) => {
+  if (!target.dataset?.save) return;
+  const figure = target.closest("figure"), image = figure.querySelector("img"), kind = target.dataset.save;
+  element("a", { href: kind === "svg" ? image.src : asPng(image), download: `${figure.dataset.name}.${kind}` }).click();
+});

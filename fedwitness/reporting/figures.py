@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.silo_scores import score_name
 
 from ..runs.results import COSTS, METRICS, Metrics, Summary
 from ..runs.timeline import Timeline
@@ -30,6 +31,8 @@ class Figures:
 
 def backed_figures(timeline: Timeline, summary: Summary | None, metrics: Metrics) -> Figures:
     """Keep the rows of metrics.csv, and the result in summary.json, that agree with the ledger."""
+    if timeline.tasks and timeline.task.score_every:
+        return _scored_at_silos(timeline, summary)
     rows = {number: row for number, row in metrics.items() if _backs_row(timeline, number, row)}
     unbacked = [f"{len(metrics) - len(rows)} of the {len(metrics)} rounds in metrics.csv"] * (len(rows) < len(metrics))
     if summary and _backs_summary(timeline, summary):
@@ -42,6 +45,17 @@ def backed_figures(timeline: Timeline, summary: Summary | None, metrics: Metrics
     left_out = f"The verified ledger does not back {' or '.join(unbacked)}. Those figures are left out."
     last = own_metric_first(timeline.task.metric, last) if round_id else {}
     return Figures(rows, round_id, last, privacy, left_out if unbacked else "")
+
+
+def _scored_at_silos(timeline: Timeline, summary: Summary | None) -> Figures:
+    """Take the model's figures from the ledger itself, where the server signs what the silos' scores add up to."""
+    closings = ((one.number, one.closing_record.record) for one in timeline.rounds if one.closing_record)
+    rows = {number: dict(closing.silo_score.figures) for number, closing in closings if closing.silo_score}
+    round_id = max(rows, default=0)
+    last = own_metric_first(score_name(timeline.task), rows[round_id]) if rows else {}
+    closing = summary and _closing(timeline, summary.rounds)
+    privacy = summary.privacy if summary and closing and closing.sha256 == summary.final_model else None
+    return Figures(rows, round_id, last, privacy, "")
 
 
 def signed_result(timeline: Timeline) -> dict[str, float | None]:

@@ -1,0 +1,1 @@
+"""Scripted demos, which start real roles and narrate what those did."""

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from .refusal import Refusal
 from .state import State, TaskState
+from .task_ids import series_of, survey_id
 from .transactions import RECORD_TYPES
 from .transactions.base import Transaction
 from .transactions.survey import require_same_kind
@@ -30,9 +32,22 @@ def apply(state: State, transaction: Transaction) -> bool:
     if has_applied(state, transaction):
         return False
     record_type.authorise(task, transaction.signer)
+    if task.get("rules") is None:
+        _require_owner_of_series(task, transaction)
     record_type.apply(task, record, transaction)
     task.put("tx", transaction.tx_id, value=True)
     return True
+
+
+def _require_owner_of_series(task: TaskState, transaction: Transaction) -> None:
+    """Leave a series' ids to whoever began it. Its silos audit them all, so a stranger's task could halt them."""
+    series = series_of(task.task_id)
+    firsts = [task.of(first) for first in (survey_id(series, 1), series)]
+    if begun := next((first for first in firsts if first.get("rules")), None):
+        if begun.get("member", begun.rules["owner"])["public_key"] != transaction.signer.public_key:
+            raise Refusal("not-the-owner", f"only the owner of {begun.task_id} may create {task.task_id}")
+    elif all(first.task_id != task.task_id for first in firsts):
+        raise Refusal("wrong-base", f"{task.task_id} cannot come before {series}")
 
 
 def has_applied(state: State, transaction: Transaction) -> bool:

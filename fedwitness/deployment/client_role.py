@@ -53,9 +53,7 @@ class ClientRole:
         self._configure(config)
         self.audit = None
         if config.audit:
-            audit = OwnAudit(
-                config, self.gateway, self.admission.task_id, status, self.exchange, lambda: self._servers.likeliest
-            )
+            audit = OwnAudit(config, self.gateway, self.admission.task_id, status, self.exchange, self._servers)
             self.audit = stack.enter_context(audit)
 
     @property

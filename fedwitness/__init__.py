@@ -7,7 +7,7 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .anchors import anchor
-    from .api import audit, demo, report, resume, run, trace
+    from .api import audit, demo, explore, report, resume, run, trace
     from .attacks.base import (
         Attack,
         CollusionContext,
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .disclosure.disclose import Disclosure, disclose
     from .errors import DamagedLedger, FedwitnessError, InputError, RunFailed
     from .evidence_folder.writing import Evidence, evidence
+    from .explorer.server import Explorer
     from .exporting.predicting import predict
     from .exporting.predictions import PredictionResult
     from .exporting.verifying import Verification, verify
@@ -56,7 +57,7 @@ if TYPE_CHECKING:
 # Each public name's module. It is imported on first use, so that a command loads only what it needs.
 _MODULES = {
     ".anchors": ("anchor",),
-    ".api": ("audit", "demo", "report", "resume", "run", "trace"),
+    ".api": ("audit", "demo", "explore", "report", "resume", "run", "trace"),
     ".attacks.base": (
         "Attack",
         "CollusionContext",
@@ -76,6 +77,7 @@ _MODULES = {
     ".disclosure.disclose": ("Disclosure", "disclose"),
     ".errors": ("DamagedLedger", "FedwitnessError", "InputError", "RunFailed"),
     ".evidence_folder.writing": ("Evidence", "evidence"),
+    ".explorer.server": ("Explorer",),
     ".exporting.predicting": ("predict",),
     ".exporting.predictions": ("PredictionResult",),
     ".exporting.verifying": ("Verification", "verify"),
@@ -125,6 +127,7 @@ __all__ = [
     "Disclosure",
     "Drop",
     "Evidence",
+    "Explorer",
     "ExportedModel",
     "FedwitnessError",
     "Finding",
@@ -169,6 +172,7 @@ __all__ = [
     "demo",
     "disclose",
     "evidence",
+    "explore",
     "export",
     "ledger",
     "load_model",

@@ -14,6 +14,7 @@ from .settings.groups import PlugIn
 
 if TYPE_CHECKING:
     from .auditing.findings import AuditReport
+    from .explorer.server import Explorer
     from .inference.inputs.reading import Inputs
     from .runs.entries import Entry
     from .runs.timeline import Timeline
@@ -173,6 +174,24 @@ def report(
     audited = audit(run, checkpoint, rules=rules, secret=secret, see=timeline.see, **replay)
     traced = None if inputs is None else _trace(timeline, inputs, reference, model, scenario, rules, secret)
     return write_run_page(timeline, audited, page, plots, traced)
+
+
+def explore(
+    run: PathLike,
+    port: int = 0,
+    *,
+    checkpoint: PathLike | None = None,
+    rules: Sequence[Any] = (),
+    secret: PathLike | None = None,
+) -> "Explorer":
+    """Serve the live page of a run, a sweep, a role or evidence on 127.0.0.1, and return at once.
+
+    The result has the page's `url`, `wait` and `close`. Port 0 is any free one. The other arguments are `audit`'s.
+    """
+    from .explorer.run_source import AuditOptions
+    from .explorer.server import Explorer
+
+    return Explorer(Path(run).expanduser(), port, AuditOptions(checkpoint, tuple(map(_rule_entry, rules)), secret))
 
 
 def demo(out: PathLike | None = None) -> "RunResult":

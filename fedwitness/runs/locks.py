@@ -59,6 +59,16 @@ def is_live(folder: RunFolder) -> bool:
     return True
 
 
+def is_paused(folder: RunFolder) -> bool:
+    """Return whether a debugger keeps the run from closing its round. Only the run's owner can tell."""
+    with suppress(OSError):
+        with suppress(BlockingIOError), _locked(folder.private, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return False
+        with _locked(folder.private, fcntl.LOCK_SH | fcntl.LOCK_NB):  # Or it is the run itself that looks.
+            return True
+    return False
+
+
 def await_started(run: PathLike) -> RunFolder:
     """Return the run's folder, after waiting for a live run that is still loading its data."""
     folder = RunFolder(Path(run).expanduser())

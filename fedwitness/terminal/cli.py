@@ -17,7 +17,7 @@ import fedwitness
 
 from .. import api
 from ..errors import FedwitnessError, InputError
-from . import debug_cli, disclose_cli, export_cli, network_cli, reports, series_cli, serve_cli, trace_cli
+from . import debug_cli, disclose_cli, explore_cli, export_cli, network_cli, reports, series_cli, serve_cli, trace_cli
 from .audit_process import INCOMPLETE, ProofFound
 from .options import (
     Checkpoint,
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(network_cli.app, name="network")
 app.add_typer(debug_cli.app)
+app.add_typer(explore_cli.app)
 app.add_typer(disclose_cli.app)
 app.add_typer(trace_cli.app)
 app.add_typer(export_cli.app)

@@ -137,7 +137,8 @@ def build_client(
         attacks = NodeAttacks(node_id, campaigns, setup.model, node.emit)
         trainer = AttackedTrainer(*training, attacks=attacks)
         return AttackedClient(node, setup.view, trainer, *rest, attacks=attacks, collusion=setup.collusion)
-    honest, offer = Trainer(*training), None
+    earlier = (made.earlier.noise, made.earlier.sha256) if made and made.earlier else None
+    honest, offer = Trainer(*training, earlier=earlier), None
     if task.score_every:
         held_out = load_data()[1] if setup.unseen is None else setup.unseen
         offer = offer_of(held_out, honest, objective_of(setup.scenario), setup.model.data)

@@ -120,6 +120,11 @@ def _detail(record: dict[str, Any]) -> str:
         from ..runs.witness_records import describe_witnessing
 
         return describe_witnessing(record)
+    if record["role"] == "scoring":
+        return f"asks {', '.join(record['silos'])} to score {record['model']['sha256'][:8]}"
+    if record["role"] == "score":
+        figures = ", ".join(f"{name} {figure(value)}" for name, value in record.get("figures", {}).items())
+        return str(record.get("refusal") or figures or "masked")
     excluded = ", ".join(f"{node} ({why})" for node, why in record.get("excluded", {}).items())
     return str(record.get("reason", excluded))
 

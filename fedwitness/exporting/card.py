@@ -73,6 +73,8 @@ def _summary(history: History) -> Iterator[str]:
             yield f"{_code(one.task_id)} started from {_code(one.start_from.name)}, {_code(one.start_from.sha256)}."
     if history.model != model:
         yield "This early ledger does not hold the preprocessing. That was worked out again from the run's data."
+    if task.survey:
+        yield f"The columns, classes and scaling come from a survey of {_listed(task.survey.silos)}."
     if task.follows and task.follows.withdrawn:
         yield f"Before this task began, these members had withdrawn: {_listed(task.follows.withdrawn)}."
     own = " --model FILE.py:FUNCTION" * (":" in model.name)
@@ -108,13 +110,14 @@ def _members(history: History) -> Iterator[str]:
 
 def _rules(history: History) -> Iterator[str]:
     task, first = history.task, history.timeline.rounds[0].global_record.record
+    cohort = "all" if (size := task.cohort_rule.size) == records.MAX_MEMBERS else f"up to {size}"
     rules = [
         ("Objective", _rule(task.objective, "classification")),
         ("Algorithm", _rule(task.algorithm, "fedavg")),
         ("Aggregator", f"{_rule(task.aggregator)}, with the weighting {_code(task.weighting)}"),
         ("Server optimizer", f"{_rule(task.server_optimizer, 'sgd')}, at a rate of {task.server_learning_rate:g}"),
         ("Defences", ", ".join(map(_rule, task.defenses)) or "none"),
-        ("Members in a round", f"up to {task.cohort_rule.size}, by {_rule(task.cohort_rule)}"),
+        ("Members in a round", f"{cohort}, by {_rule(task.cohort_rule)}"),
         ("Training in round 1", _code(json.dumps(first.hyperparameters, sort_keys=True))),
         ("Schedule", _rule(task.schedule, "constant")),
     ]

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 
 from fedwitness.fl_nodes.exchange.store import file_digest
-from fedwitness.fl_nodes.model_file import load_weights
-from fedwitness.fl_nodes.weights import UnusableModel
 
 from ..errors import BadSetting, InputError, suggestion
 from ..inference.inputs.raw import Labels, RawInputs
@@ -22,7 +20,8 @@ from .description import DESCRIPTION, ONNX, WEIGHTS, Description, spelled_out
 from .metrics import metrics_of
 from .onnx_running import OnnxRunner
 from .predictions import PredictionResult, require_usable_out
-from .runner import Outputs, OwnCode, Runner, require_predictable, unfrozen
+from .runner import Outputs, OwnCode, Runner, require_predictable
+from .weights import read_weights
 
 DATA_KEYS = ("columns", "decimal", "encoding", "label", "missing", "relabel", "separator", "size")
 MAX_OUTPUT_VALUES = 2**29
@@ -125,15 +124,10 @@ def _read(source: Any, task: TaskFormat, notes: list[str]) -> tuple[RawInputs, L
 
 
 def _model(folder: Path, description: Description, own: OwnCode, notes: list[str]) -> _Model:
-    path, model = folder / WEIGHTS, description.model
-    if not path.is_file() or file_digest(path) != description.weights_sha256:
+    path = folder / WEIGHTS
+    is_intact = path.is_file() and file_digest(path) == description.weights_sha256
+    if not (weights := is_intact and read_weights(path, description.model, description.origin.sha256)):
         raise _changed(path)
-    tensors = {tensor.name: tensor for tensor in unfrozen(model).tensors}
-    try:
-        tied = [tensors[first].model_copy(update={"name": name}) for name, first in model.tied.items()]
-        weights = load_weights(path, [*tensors.values(), *tied])
-    except (UnusableModel, KeyError):
-        raise _changed(folder / DESCRIPTION) from None
     return Runner(description, weights, own, notes)
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedwitness.chaincode.records import ModelSpec
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.learning.engine import UnfitModel
 from fedwitness.fl_nodes.objectives.base import Objective
@@ -21,6 +20,7 @@ from ..plugins.files import guarded
 from ..plugins.rules import declaration
 from ..settings.groups import PlugIn
 from .description import Description
+from .weights import unfrozen
 
 #: The built-in objective for each kind of target that can be predicted.
 OBJECTIVES = {"classes": "classification", "numbers": "regression", "labels": "multi-label"}
@@ -94,12 +94,6 @@ def trial_data(task: TaskFormat) -> DataSet:
     samples = Samples(noise(task, _TRIAL_ROWS), y)
     known: dict[str, Any] = encoding.model_dump(include={"classes", "meaning", "target_mean", "target_std"})
     return DataSet(samples, samples, targets=task.targets, **known | {"vocabulary": task.vocabulary_size or ()})
-
-
-def unfrozen(model: ModelSpec) -> ModelSpec:
-    """List the frozen tensors with the others, as one file holds them all."""
-    frozen = model.frozen.tensors if model.frozen else []
-    return model.model_copy(update={"tensors": [*model.tensors, *frozen], "frozen": None})
 
 
 def _built_in(task: TaskFormat, data: DataSet) -> PlugIn:

@@ -9,12 +9,14 @@ from fedwitness.fl_nodes.exchange.store import file_digest
 from fedwitness.fl_nodes.model_file import digest_of_weights
 from fedwitness.fl_nodes.weights import Weights
 
+from ..auditing.holders import name_of
 from ..errors import DamagedLedger, InputError
 from ..runs.folder import PathLike
 from .card import model_card
 from .description import CARD, DESCRIPTION, ONNX, WEIGHTS, Description, Unreadable
 from .history import AuditedLedger, History
 from .runner import OwnCode
+from .weights import read_weights
 from .writing import onnx_file
 
 _PREPROCESSING = {"input_mean", "input_std", "input_shape", "encoding", "reading"}
@@ -65,15 +67,16 @@ def verify(
         if (task_id := origins.get(claimed.origin.finish_tx_id)) is None:
             problem = f"No task in {run} ended with the transaction that {DESCRIPTION} names. It has another history."
             return Verification({"history": problem})
-        history = ledger.history(task_id)
-        weights = history.weights()
     except Unreadable as error:
         return Verification({"model": f"{error}."})
     except DamagedLedger as error:
         return Verification({"ledger": str(error)})
-    made, notes = history.description(digest_of_weights(weights), claimed.onnx), ledger.notes_on(task_id)
+    # The ledger's digests settle the weights, so the run need not hold the file any more.
+    history, notes = ledger.history(task_id), ledger.notes_on(task_id)
+    weights = read_weights(path / WEIGHTS, history.model, history.origin.sha256)
+    made = history.description(digest_of_weights(weights) if weights else claimed.weights_sha256, claimed.onnx)
     problems = dict(_differences(claimed, made)) | dict(_audit_problems(history, claimed, notes))
-    if problem := _file_problem(path / WEIGHTS, made.weights_sha256):
+    if problem := _file_problem(path / WEIGHTS, made.weights_sha256 if weights else None):
         problems["weights"] = problem
     if not _has_text(path / CARD, model_card(history, made.model_copy(update={"audit": claimed.audit}))):
         problems["card"] = f"{CARD} is not the card that this history gives."
@@ -116,7 +119,7 @@ def _audit_problems(history: History, claimed: Description, notes: list[str]) ->
     then, now = claimed.audit, history.audit
     proofs = [finding for finding in history.findings if finding.kind == "proof"]
     listed = {(found.code, found.node_id) for found in then.findings if found.kind == "proof"}
-    for proof in [proof for proof in proofs if proof.node_id == history.task.node_id][:1]:
+    for proof in [proof for proof in proofs if name_of(proof.node_id) == history.task.node_id][:1]:
         yield "ledger", f"The audit proves that the server broke the task's rules ({proof.code}). {proof.message}"
     if hidden := [proof for proof in proofs if (proof.code, proof.node_id) not in listed]:
         yield "card", f"The card leaves out the audit's proof {hidden[0].code} against {hidden[0].node_id}."
@@ -129,7 +132,7 @@ def _audit_problems(history: History, claimed: Description, notes: list[str]) ->
         )
 
 
-def _file_problem(path: Path, sha256: str) -> str | None:
+def _file_problem(path: Path, sha256: str | None) -> str | None:
     if not path.is_file():
         return f"{path.name} is missing."
     return None if file_digest(path) == sha256 else f"{path.name} is not the file that this history gives."
@@ -143,11 +146,13 @@ def _has_text(path: Path, text: str) -> bool:
         return file.read(len(text) + 1) == text
 
 
-def _onnx_problem(path: Path, made: Description, weights: Weights, own: OwnCode, notes: list[str]) -> str | None:
+def _onnx_problem(path: Path, made: Description, weights: Weights | None, own: OwnCode, notes: list[str]) -> str | None:
     if made.onnx is None:
         return f"{ONNX} was not exported with this model." if path.exists() else None
     if problem := _file_problem(path, made.onnx.sha256):
         return problem
+    if weights is None:
+        raise InputError("that needs the right weights")
     if (again := onnx_file(made, weights, own, notes)[1]).sha256 == made.onnx.sha256:
         return None
     then, now = (", ".join(map(" ".join, file.libraries.items())) for file in (made.onnx, again))

@@ -63,6 +63,8 @@ def export(
     ledger = AuditedLedger(run, checkpoint, rules, secret)
     history = ledger.history(ledger.last_finished() if task is None else task)
     weights, notes = history.weights(), ledger.notes_on(history.task.task_id)
+    if digest_of_weights({t.name: weights[t.name] for t in history.model.tensors}) != history.origin.sha256:
+        raise InputError("the final model's file is not laid out as a node writes it, so no export could be verified")
     description, content = history.description(digest_of_weights(weights)), None
     if onnx:
         content, file = onnx_file(description, weights, OwnCode(model, objective), notes)

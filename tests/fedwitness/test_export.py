@@ -2,11 +2,16 @@
 
 import csv
 import hashlib
+import importlib.util
 import json
 import os
 import shutil
+import subprocess
+import sys
 import tarfile
+import textwrap
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -255,6 +260,9 @@ def test_evidence_serves_as_the_run_and_no_other_history_does(ward, tmp_path):
     evidence = fedwitness.evidence(ward.folder, tmp_path / "evidence")
     assert fedwitness.verify(ward.model, evidence)
     assert fedwitness.verify(fedwitness.export(evidence, tmp_path / "model"), ward.folder)
+    shutil.copytree(ward.folder / "ledger", tmp_path / "bare/ledger")
+    found = fedwitness.verify(ward.model, tmp_path / "bare")
+    assert (found.problems, found.verdict) == ({}, "incomplete")
     twin = trained(tmp_path)
     assert twin.finish.sha256 == ward.finish.sha256
     assert list(fedwitness.verify(ward.model, twin.folder).problems) == ["history"]
@@ -307,6 +315,10 @@ def test_an_own_model_runs_only_if_it_is_named_and_is_the_tasks(tmp_path):
     expected = module(torch.tensor(load_data(played.scenario.data, ignore).test.x)).detach().numpy()
     assert result.probabilities[:, 1:] == pytest.approx(expected, abs=1e-6)
     assert fedwitness.verify(model, played.folder, model=net)
+    for name in "0.weight", "4.weight":  # A frozen and a tied one, which the final model's digest does not cover.
+        changed = shutil.copytree(plain, tmp_path / name)
+        forge(changed, "model.safetensors", partial(save_file, weights | {name: -weights[name]}))
+        assert "weights" in fedwitness.verify(changed, played.folder).problems
     with pytest.raises(InputError, match=r"model.onnx must be made again to be checked: .* --model"):
         fedwitness.verify(model, played.folder)
 
@@ -400,8 +412,31 @@ def test_runs_of_the_first_release(tmp_path):
         accuracy = read_json(tmp_path / name / "summary.json")["accuracy"]
         assert both_ways(model, test, model=net).metrics["accuracy"] == pytest.approx(accuracy)
         assert fedwitness.verify(model, tmp_path / name, model=net)
+    stored = ROOT / "tests/fixtures/export-1"
+    assert fedwitness.verify(stored, tmp_path / "repair")
+    assert fedwitness.predict(stored, test).metrics == fedwitness.predict(tmp_path / "repair-model", test).metrics
     with pytest.raises(InputError, match=r"no task .* has finished"):
         fedwitness.export(tmp_path / "interrupted", tmp_path / "none")
+
+
+def test_a_keras_model(tmp_path):
+    """In a process of its own, since a process with TensorFlow cannot fork."""
+    if not importlib.util.find_spec("tensorflow"):
+        pytest.skip("needs the extra keras")
+    script = f"""
+        import fedwitness
+        from pathlib import Path
+        from tests.fedwitness.test_export import both_ways, ignore, load_data, play
+
+        folder, net = Path({str(tmp_path)!r}), {f"{ROOT}/examples/my_keras_model.py:build"!r}
+        played = play(folder / "run", model=net, rounds=1, clients={{"count": 1}})
+        model = fedwitness.export(played.folder, folder / "model", onnx=True, model=net)
+        result = both_ways(model, load_data(played.scenario.data, ignore).test, model=net)
+        assert result.metrics["accuracy"] == played.finish.accuracy
+        assert fedwitness.verify(model, played.folder, model=net)
+    """
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
 
 
 @needs_data

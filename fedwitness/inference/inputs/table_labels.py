@@ -75,7 +75,9 @@ class TableLabels:
             try:
                 numbers.append(self.task.class_number(label))
             except InputError as error:
-                raise InputError(f"{file.place(int((codes == code).argmax()), column.name)}: {error}") from None
+                advice = self.task.advice(" To rename labels, add --set 'data.relabel={OLD: NEW, ...}'")
+                place = file.place(int((codes == code).argmax()), column.name)
+                raise InputError(f"{place}: {error}{advice}") from None
         return np.array(numbers, np.int64)[codes]
 
 

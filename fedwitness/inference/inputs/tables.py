@@ -116,8 +116,9 @@ def _by_column(
     gaps = np.isnan(x)
     gapped = (name for name, has_gaps in zip(names.values(), gaps.any(axis=0), strict=True) if has_gaps)
     if unforeseen := [name for name in gapped if not columns.marks_gaps(name)]:
+        usual = "few or none" if task.has_rare_categories else "none"
         notes.append(
-            f"Cells are missing in {first_few(unforeseen)}, where the training rows had none missing. "
+            f"Cells are missing in {first_few(unforeseen)}, where the training rows had {usual} missing. "
             "Such a number was read as the column's mean, and such a category as none of the known ones."
         )
     if len(empty := np.flatnonzero(gaps.all(axis=1))):

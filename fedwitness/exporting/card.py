@@ -127,7 +127,7 @@ def _rules(history: History) -> Iterator[str]:
 def _privacy(history: History) -> Iterator[str]:
     tasks = list(history.timeline.tasks.values())
     if secure := history.task.secure:
-        yield f"Under secure aggregation, the server opened no sum of fewer than {secure.min_clients} updates."
+        yield f"The task uses secure aggregation, with no sum of fewer than {secure.min_clients} updates."
     else:
         yield "There was no secure aggregation, so the server saw each member's model."
     privacy = declared_privacy(tasks, [signed.record for signed in history.timeline.entries])

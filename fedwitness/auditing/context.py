@@ -41,7 +41,7 @@ class AuditContext:
 
     def copies(self, sha256: str, maker: str) -> list[Copy]:
         """Return the maker's and the server's copies of a file, whether or not they are intact."""
-        if (sha256, maker) not in self._copies:
+        if not self._copies.get((sha256, maker)):  # A silo gets a masked vector only once it is in dispute.
             self._copies[sha256, maker] = self.files.copies(sha256, [maker, self.task.node_id])
         return self._copies[sha256, maker]
 

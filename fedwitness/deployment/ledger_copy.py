@@ -78,11 +78,10 @@ class LedgerCopy:
 
     def keep_fork(self, blocks: Iterable[bytes]) -> None:
         """Write another history, from block 0 on, into fork/ledger."""
-        shutil.rmtree(self.fork_folder.path, ignore_errors=True)
-        self.fork_folder.path.mkdir()
-        with closing(_blocks_in(self.fork_folder, self._ledger_id, self._series)) as other:
-            for number, block in enumerate(blocks):
-                other.append(number, [block])
+        folder, history = self.fork_folder, list(blocks)
+        with exclusive_lock(self._home.private), closing(_blocks_in(folder, self._ledger_id, self._series)) as other:
+            shutil.rmtree(folder.ledger, ignore_errors=True)
+            other.append(0, history)
 
     def close(self) -> None:
         with exclusive_lock(self._home.private):

@@ -5,10 +5,10 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from fedwitness.chaincode.envelope import from_base64
 from fedwitness.chaincode.refusal import Refusal, parse
@@ -34,10 +34,6 @@ _CLOSE_SECONDS = 10.0
 
 class AuditStop(FedwitnessError):
     """A node has found a proof against the server or the ledger, and takes no more part."""
-
-
-class _Interrupted(KeyboardInterrupt):
-    """Ends the main thread's work as SIGTERM does, wherever it waits."""
 
 
 class Closed(Exception):
@@ -113,6 +109,9 @@ class LedgerFollower(ABC):
                 why = "; ".join(self._status.health().troubles) or "the gateway does not send it"
                 raise RunFailed(f"it could not check block {height}: {why}. Start it again to go on.")
         try:
+            for number, block in islice(_numbered(self._page(max(self.height - 1, 0), 0)), 1):
+                with self._stopping_at_a_fork(number, block):
+                    self._copy.compare(number, block)
             self._require_receipts()
         except AuditStop as stop:
             self._fail(stop)
@@ -142,24 +141,30 @@ class LedgerFollower(ABC):
         try:
             with self._working:
                 self._read_stored()
-            while not self._is_closed:
+            while not (self._is_closed or self._failure):
                 self._read_on()
         except Closed:
             pass
         except Exception as error:
-            self._fail(error)
+            if not self._is_closed or isinstance(error, AuditStop):
+                self._fail(error)
+        self._end_main_thread()
 
     def _fail(self, error: Exception) -> None:
         with self._changed:
             self._failure = self._failure or error
             self._changed.notify_all()
-            if not self._is_closed:
+
+    def _end_main_thread(self) -> None:
+        """Raise the failure in the main thread, wherever that waits. Once more if something there has caught it."""
+        with self._changed:
+            while not self._is_closed:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+                self._changed.wait_for(lambda: self._is_closed, _CLOSE_SECONDS)
 
     def _interrupt(self, *_: object) -> None:
-        if self._failure and not self._is_closed:
-            self._is_closed = True
-            raise _Interrupted
+        if not self._is_closed:
+            self.raise_if_stopped()
 
     def _read_stored(self) -> None:
         try:
@@ -173,16 +178,11 @@ class LedgerFollower(ABC):
         page, before = self._page(self.height, _POLL_SECONDS if self.height else 0), self.height
         with self._working:
             for number, block in _numbered(page):
-                try:
+                with self._stopping_at_a_fork(number, block):
                     if number < self._next:
                         self._copy.compare(number, block)
                     else:
                         self._add(block)
-                except BrokenChain as damage:
-                    self._store()
-                    self._stop_on_fork(number, block, damage_in_words(damage))
-                except Fork as fork:
-                    self._stop_on_fork(fork.number, fork.block, f"Its block {fork.number} is not the one kept here.")
             self._store()
             self._require_receipts()
         if not page or self.height > page.last:
@@ -198,7 +198,11 @@ class LedgerFollower(ABC):
     def _add(self, block: bytes, *, is_stored: bool = False) -> None:
         if self._is_closed:
             self._pause(0)
-        verified, kept = self._copy.verify(block), self._kept
+        try:
+            verified, kept = self._copy.verify(block), self._kept
+        except BrokenChain:
+            self._store()  # So that the checkpoint covers the block that this one does not follow.
+            raise
         if kept and kept.height == verified.number + 1 and kept.head not in (verified.hash, verified.head):
             raise BrokenChain("checkpoint-head", verified.number, f"it contradicts {self._home.checkpoint}")
         stop = None
@@ -217,7 +221,7 @@ class LedgerFollower(ABC):
             try:
                 self._copy.store(self._unstored, self._last)
             except Fork as fork:
-                self._stop_on_fork(fork.number, fork.block, f"Its block {fork.number} is not the one kept here.")
+                raise self._fork(fork.number, fork.block) from None
             self._unstored = []
             self._require_receipts()
             self._after_storing()
@@ -232,14 +236,23 @@ class LedgerFollower(ABC):
                 f"{receipt.block}, and that block in {self._home.ledger} does not hold it."
             )
 
-    def _stop_on_fork(self, number: int, block: bytes, why: str) -> NoReturn:
+    @contextmanager
+    def _stopping_at_a_fork(self, number: int, block: bytes) -> Iterator[None]:
+        try:
+            yield
+        except BrokenChain as damage:
+            raise self._fork(number, block, damage_in_words(damage)) from None
+        except Fork as fork:
+            raise self._fork(fork.number, fork.block) from None
+
+    def _fork(self, number: int, block: bytes, why: str = "") -> AuditStop:
         """Keep the gateway's history up to that block beside its own, so that anyone can compare the two."""
         with suppress(BrokenChain, GatewayError):
             self._copy.keep_fork(chain(islice(self._gateways_blocks(), number), [block]))
-        fork = self._copy.fork_folder.path
-        raise AuditStop(
-            f"it stops at a fork: the gateway shows a history that does not go on from its own. {why} "
-            f"The evidence: fedwitness audit {fork} --checkpoint {self._home.checkpoint}"
+        return AuditStop(
+            "it stops at a fork: the gateway shows a history that does not go on from its own. "
+            f"{why or f'Its block {number} is not the one kept here.'} "
+            f"The evidence: fedwitness audit {self._copy.fork_folder.path} --checkpoint {self._home.checkpoint}"
         )
 
     def _gateways_blocks(self) -> Iterator[bytes]:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, get_args
 
 from fedwitness.chaincode import records
@@ -57,11 +57,11 @@ class OwnAudit(LedgerFollower):
         series: str,
         status: Status,
         exchange: Exchange,
-        servers: Iterable[Remote] | Callable[[], Remote],
+        servers: Iterable[Remote],
     ) -> None:
         super().__init__(config, gateway, series, status)
         self._name, self._exchange = config.name, exchange
-        self._servers = [servers()] if callable(servers) else servers
+        self._servers = servers
         self._owner_key = next(iter(self._servers)).public_key
         self._files, self._selection = ServersFiles(config), Selection()
         self._report, self._state = AuditReport(), SiloAudit()

@@ -30,7 +30,7 @@ class Health:
     troubles: Sequence[str]
     awaited: Sequence[Awaited]
     stalls: Sequence[Stall]
-    #: The last round that the role's own audit has checked, and its findings by severity.
+    #: The last round that the role's own audit has checked, and its findings by kind.
     audit: tuple[int, Mapping[str, int]] | None
 
     @property

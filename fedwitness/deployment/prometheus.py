@@ -108,8 +108,8 @@ class RoleMetrics:
             yield from _waits(now)
         if now.audit:
             yield _gauge("audited_round", "The last round that its own audit has checked.", [], {(): now.audit[0]})
-            findings: dict[tuple[str, ...], float] = {(severity,): n for severity, n in now.audit[1].items()}
-            yield _gauge("audit_findings", "What its own audit has found.", ["severity"], findings)
+            findings: dict[tuple[str, ...], float] = {(kind,): n for kind, n in now.audit[1].items()}
+            yield _gauge("audit_findings", "What its own audit has found.", ["kind"], findings)
 
 
 def _waits(now: Health) -> Iterator[Metric]:

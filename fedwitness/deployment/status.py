@@ -17,7 +17,6 @@ from ..errors import BadSetting
 from ..runs.folder import replacing
 from .config import RoleConfig
 from .health import Health, address_file
-from .health import ask_health as ask_health
 from .prometheus import CONTENT_TYPE, RoleMetrics
 from .waits import Clock, Missing, Waits
 
@@ -68,7 +67,7 @@ class Status:
         self.log_change(f"trouble with {subject}", line)
 
     def set_audit(self, round_id: int, findings: Mapping[str, int]) -> None:
-        """Show the last round that the role's own audit has checked, and the number of findings of each severity."""
+        """Show the last round that the role's own audit has checked, and the number of findings of each kind."""
         self._audit = round_id, dict(findings)
 
     def awaiting(

@@ -67,15 +67,16 @@ class Waits:
                 self._round_id = round_id
                 self._passed.clear()
             self._open.append(wait)
+        has_timed_out = False
         try:
             yield
-            with self._lock:
-                self._note_answers(wait)
-                for client in wait.lacking if patience is None else ():
-                    self._note_timeout(client, wait)
+            has_timed_out = patience is None
         finally:
             with self._lock:
                 self._open.remove(wait)
+                self._note_answers(wait)
+                for client in wait.lacking if has_timed_out else ():
+                    self._note_timeout(client, wait)
 
     def now(self) -> tuple[list[Awaited], list[Stall]]:
         """Return whom it waits for, longest first, and who stalls the rounds."""

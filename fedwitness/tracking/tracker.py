@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from ..extras import needing
-from ..runs.folder import RunFolder
+from ..runs.folder import RunFolder, write_json
 from ..scenarios.resolving import as_written
 from ..scenarios.schema import Scenario
 from .job import Job, State
@@ -30,6 +30,7 @@ _FIXED = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 _INTERRUPTED_SECONDS = 2.0
+_INCOMPLETE = "The log in {} is incomplete. To complete it from metrics.csv, resume the run or restart the server."
 
 _log = logging.getLogger("fedwitness.tracking")
 
@@ -100,21 +101,31 @@ class Tracker:
         if self._reader.is_alive():
             threading.Thread(target=process.wait, daemon=True).start()
         elif process.wait():
-            return [f"The log in {_TOOLS[self._job.settings.name]} is incomplete. metrics.csv has every round."]
+            return [_INCOMPLETE.format(_TOOLS[self._job.settings.name])]
         return []
 
     def catch_up(self) -> list[str]:
         """Log what is missing of a run that has completed. Returns any warning."""
         with self:
-            return self.finish("completed")
+            warnings = self.finish("completed")
+        if self._job and not warnings:
+            _withdraw_warning(RunFolder(self._job.folder), self._job.settings.name)
+        return warnings
 
 
 def catch_up_all(runs: Iterable[tuple[RunFolder, Scenario]]) -> None:
     """Log the completed runs of a sweep that are not logged yet, up to the first that fails."""
     for tracker in (Tracker(folder, scenario) for folder, scenario in runs):
-        if not tracker.is_complete and (warnings := tracker.catch_up()):
-            _log.warning("%s Run the sweep again to log the rest.", warnings[0])
+        if not tracker.is_complete and (tracker.catch_up()):
+            _log.warning("Some runs are not logged in full. Resume the sweep to log the rest.")
             return
+
+
+def _withdraw_warning(folder: RunFolder, tool: str) -> None:
+    outdated = _INCOMPLETE.format(_TOOLS[tool])
+    if folder.summary.exists() and outdated in (summary := json.loads(folder.summary.read_bytes())).get("warnings", ()):
+        summary["warnings"].remove(outdated)
+        write_json(folder.summary, summary)
 
 
 def _send(process: subprocess.Popen[str], line: str) -> None:

@@ -7,8 +7,9 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 COPY constraints.txt /tmp/constraints.txt
 RUN pip install --no-cache-dir --constraint /tmp/constraints.txt --index-url "$TORCH_INDEX" --no-deps torch
 
+ARG EXTRAS=fabric
 COPY . /tmp/source
-RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "/tmp/source[fabric]" && rm -r /tmp/source
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "/tmp/source[$EXTRAS]" && rm -r /tmp/source
 
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --create-home --uid 10001 silo && install -d -o silo -g silo /silo /silo/state /silo/mailbox

@@ -9,6 +9,7 @@ x-role: &role
   cap_drop: [ALL]
   restart: on-failure:3
 
+# With --live, a role is healthy while it answers. Restarting it would not bring back a silo or a gateway that is down.
 x-soon: &soon
   interval: 3s
   start_period: 120s
@@ -22,7 +23,7 @@ services:
     volumes: [gateway:/silo/state, mailbox:/silo/mailbox, ./examples/silos/gateway.yaml:/silo/gateway.yaml:ro]
     healthcheck:
       <<: *soon
-      test: [CMD, fedwitness, silo, health, gateway, gateway.yaml]
+      test: [CMD, fedwitness, silo, health, gateway, gateway.yaml, --live]
 
   server:
     <<: *role
@@ -30,7 +31,7 @@ services:
     volumes: [server:/silo/state, ./examples/silos/server.yaml:/silo/server.yaml:ro]
     healthcheck:
       <<: *soon
-      test: [CMD, fedwitness, silo, health, server, server.yaml]
+      test: [CMD, fedwitness, silo, health, server, server.yaml, --live]
 
   client-0:
     <<: *role
@@ -38,7 +39,7 @@ services:
     volumes: [client-0:/silo/state, mailbox:/silo/mailbox, ./examples/silos/client-0.yaml:/silo/client-0.yaml:ro]
     healthcheck:
       <<: *soon
-      test: [CMD, fedwitness, silo, health, client, client-0.yaml]
+      test: [CMD, fedwitness, silo, health, client, client-0.yaml, --live]
 
   client-1:
     <<: *role
@@ -46,7 +47,7 @@ services:
     volumes: [client-1:/silo/state, mailbox:/silo/mailbox, ./examples/silos/client-1.yaml:/silo/client-1.yaml:ro]
     healthcheck:
       <<: *soon
-      test: [CMD, fedwitness, silo, health, client, client-1.yaml]
+      test: [CMD, fedwitness, silo, health, client, client-1.yaml, --live]
 
   # The task's owner. A role has written its request by the time it answers a health check.
   admit:

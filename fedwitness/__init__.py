@@ -7,7 +7,7 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .anchors import anchor
-    from .api import audit, demo, explore, report, resume, run, trace
+    from .api import audit, demo, demo_consortium, explore, report, resume, run, trace
     from .attacks.base import (
         Attack,
         CollusionContext,
@@ -57,7 +57,7 @@ if TYPE_CHECKING:
 # Each public name's module. It is imported on first use, so that a command loads only what it needs.
 _MODULES = {
     ".anchors": ("anchor",),
-    ".api": ("audit", "demo", "explore", "report", "resume", "run", "trace"),
+    ".api": ("audit", "demo", "demo_consortium", "explore", "report", "resume", "run", "trace"),
     ".attacks.base": (
         "Attack",
         "CollusionContext",
@@ -170,6 +170,7 @@ __all__ = [
     "catalogue",
     "debug",
     "demo",
+    "demo_consortium",
     "disclose",
     "evidence",
     "explore",

@@ -3,13 +3,15 @@
 import gc
 import sys
 
+_STARTS_NO_RUN = {"--dry-run", "--help", "consortium"}
+
 
 def main() -> None:
     if next((argument for argument in sys.argv[1:] if argument != "--"), None) == "audit":
         from .terminal.audit_process import run_in_child
 
         run_in_child(_run_command)
-    elif sys.argv[1:2] in (["run"], ["demo"], ["resume"]) and {"--dry-run", "--help"}.isdisjoint(sys.argv):
+    elif sys.argv[1:2] in (["run"], ["demo"], ["resume"]) and _STARTS_NO_RUN.isdisjoint(sys.argv):
         from .simulation.launcher_process import early_launcher
 
         # Before the commands are even imported, since a run's start waits on its launcher's imports.

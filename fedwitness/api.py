@@ -200,6 +200,14 @@ def demo(out: PathLike | None = None) -> "RunResult":
     return result
 
 
+def demo_consortium(out: PathLike | None = None) -> Path:
+    """Run `demo consortium` without its commentary, and return its folder. Raises `RunFailed` if a step fails."""
+    from .demos.consortium import run_consortium_demo
+    from .demos.narrator import Narrator
+
+    return run_consortium_demo(out, Narrator())
+
+
 def runnable(plan: "Plan", ray: str | None) -> "Plan":
     """Return the plan. Raises `InputError` if `ray` is given and the plan is not a sweep."""
     if ray and not plan.axes:

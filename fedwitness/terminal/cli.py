@@ -35,6 +35,7 @@ from .options import (
     Settings,
 )
 from .output import INTERRUPTED, counted, err, out, print_json, say, text
+from .story import tell_story
 
 if TYPE_CHECKING:
     from fedwitness.fl_nodes.events import Emit
@@ -65,11 +66,16 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 @app.command()
 def demo(
+    story: Annotated[str | None, typer.Argument(metavar="[consortium]", help="The demo with hospitals.")] = None,
     folder: Out = None,
     ledger: Annotated[str, typer.Option(metavar="NAME", help="embedded or fabric.")] = "embedded",
     settings: Settings = None,
+    pause: Annotated[bool, typer.Option("--pause", help="With consortium: wait for Enter between acts.")] = False,
 ) -> None:
-    """Train on MNIST with two clients, and show each step."""
+    """Train on MNIST with two clients, and show each step. Or watch hospitals catch a server that cheats."""
+    if story is not None or pause:
+        tell_story(story, folder, pause, has_settings=bool(settings) or ledger != "embedded")
+        return
     say(
         text(
             "A server and its clients publish metadata on a ledger, and fetch the models from each other.",

@@ -21,8 +21,7 @@ class SiloScoresCheck(Check):
 
     def __init__(self) -> None:
         self._last_score: records.SiloScore | None = None
-        # A task that a withdrawal ends needs no last score, and only its finish says so.
-        self._unless_withdrawn: Finding | None = None
+        self._has_withdrawal = False
         self._unanswered: dict[str, list[Location]] = {}
 
     def on_round(self, round: Round, context: AuditContext) -> Iterator[Finding]:
@@ -36,10 +35,8 @@ class SiloScoresCheck(Check):
             yield at.suspicion("wrong-scorers", server, message)
         elif (asked := request.silos if request else []) != list(rows):
             message = f"{server} asked {some_names(asked)} for a score, where the task asks for {some_names(rows)}."
-            if closing.cohort or request:
+            if closing.cohort or request or not self._has_withdrawal:  # A withdrawal's last model needs no score.
                 yield at.proof("wrong-scorers", server, message)
-            else:
-                self._unless_withdrawn = at.proof("wrong-scorers", server, message)
         elif rows:
             replies = {silo: signed.record for silo, signed in round.scores.items()}
             due = silo_scores.combine(task, rows, replies)
@@ -73,11 +70,10 @@ class SiloScoresCheck(Check):
         self._last_score = signed
 
     def on_record(self, signed: Signed[Any], context: AuditContext) -> Iterator[Finding]:
+        self._has_withdrawal |= isinstance(signed.record, records.Withdrawal)
         task, finish, score = context.task, signed.record, self._last_score
         if not (isinstance(finish, records.Finish) and task.score_every):
             return
-        if self._unless_withdrawn and str(finish.reason) != "withdrawal":
-            yield self._unless_withdrawn
         own = silo_scores.figure_of(score, task.metric) if task.objective or task.stop_at is not None else None
         if (finish.accuracy, finish.score) != (silo_scores.figure_of(score, "accuracy"), own):
             message = (

@@ -98,7 +98,7 @@ def agree_on_data(
     """
     surveys = Surveys(gateway, task_id, own_key := gateway.signer.identity.public_key)
     surveyor = _Surveyor(gateway, registry, status, scenario.server.round_timeout)
-    terms = _terms(scenario) | {"node_id": SERVER, "public_key": own_key}
+    terms: dict[str, Any] = _terms(scenario) | {"node_id": SERVER, "public_key": own_key}
 
     def survey_that_stands() -> SurveyView | None:
         return view if (view := surveys.latest()) and not surveyor.hear_objections(view) else None
@@ -123,7 +123,7 @@ def inherited_data(scenario: Scenario, earlier: records.Task | None) -> Agreed |
         return None
     encoding = task.model.encoding
     if not (encoding and encoding.meaning and task.model.input_shape == [len(encoding.feature_mean)]):
-        raise BadSetting("data.path", f"{task.task_id} was not trained on a table, so the server needs data like its")
+        raise BadSetting("data.path", f"{task.task_id} was not trained on a table, so the server needs data")
     if task.targets != objective_of(scenario).targets:
         raise BadSetting("objective", f"{task.task_id} was trained for {OBJECTIVES[task.targets]}")
     return Agreed(encoding, task.survey if earlier else None, None)
@@ -135,15 +135,14 @@ def _terms(scenario: Scenario) -> dict[str, Any]:
     if targets not in table.possible_targets:
         raise BadSetting("objective", "a server with no data needs classification, regression or multi-label")
     labels = [table.label] if isinstance(table.label, str) else table.label
+    listed = (table.values or {}).items()
     terms = {
         "targets": targets,
         # The defaults say nothing, so that a server need not know the columns.
         "label": None if table.label == Csv.label else list(map(folded, labels)),
         "categorical": list(map(folded, table.categorical)) or None,
         "ignore": list(map(folded, table.ignore)),
-        "values": {
-            folded(name): listed_values(values) for name, values in (table.values or {}).items() if name != table.group
-        },
+        "values": {folded(name): listed_values(values) for name, values in listed if values and name != table.group},
         "relabelled": renamed_labels(table.relabel or {}),
     }
     try:
@@ -203,8 +202,8 @@ class _Surveyor:
         deadline = clock() + self._timeout
         with self._status.awaiting("survey answer", lacking, clock=clock, patience=self._timeout):
             while len(answers := view.answers(kind)) < len(view.keys):
-                calling = self._registry.waiting()
-                if self.hear_objections(view) or any(member not in calling for member in view.survey.members):
+                calling = {member.node_id: member.public_key for member in self._registry.waiting()}
+                if self.hear_objections(view) or not view.keys.items() <= calling.items():
                     return None
                 if clock() > deadline:
                     for silo in misfits() or lacking():

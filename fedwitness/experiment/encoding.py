@@ -124,8 +124,8 @@ def _rare_categories(data: DataSet, task: records.Encoding) -> set[str]:
     if meaning.RARE_CATEGORIES not in task.meaning:
         return set()
     middle = (0.5 - np.array(data.feature_mean)) / data.feature_std
-    counts = sum(np.count_nonzero(part.x > middle, axis=0) for part in (data.train, data.test))
-    return {meaning.shortened(data.meaning[n]) for n in np.flatnonzero(np.less(counts, meaning.FEWEST_ROWS))}
+    counts = np.count_nonzero(data.train.x > middle, axis=0) + np.count_nonzero(data.test.x > middle, axis=0)
+    return {meaning.shortened(data.meaning[n]) for n in np.flatnonzero(counts < meaning.FEWEST_ROWS).tolist()}
 
 
 def _require_same_columns(own: Sequence[str], task: Sequence[str], rare: Collection[str]) -> list[str]:

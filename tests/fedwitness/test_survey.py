@@ -20,7 +20,7 @@ from fedwitness.fl_nodes.data.tables.class_labels import class_labels
 from scripts.clean_runs import HEART_COLUMNS
 from tests.support.data import load, unscaled
 from tests.support.history import TENSORS, member
-from tests.support.running import DATA, first_scenario, needs_data
+from tests.support.running import DATA, ROOT, first_scenario, needs_data
 from tests.support.surveys import TABLE, Stuck, Survey, patients, with_cells
 
 THREE = [patients(n) for n in range(3)]
@@ -106,6 +106,12 @@ def test_only_the_odd_silo_stops_and_the_survey_goes_on_when_it_is_put_right(sur
     assert "client-0 objects to task.survey-1" in survey.status.text and "unsure" not in json.dumps(survey.records())
     survey.start(0, THREE[0])
     assert survey.agree().reference.survey_id == "task.survey-2"
+
+
+def test_a_column_with_a_few_values_is_described_as_one_with_none(survey):
+    survey.start_all(patients(0, age=with_cells("?", 120)), patients(0, age=with_cells("?", 115))).agree()
+    first, second = (fields["columns"] for fields in survey.records() if "columns" in fields)
+    assert first == second
 
 
 def test_tables_too_small_for_any_statistics_are_refused(survey):
@@ -260,6 +266,7 @@ def test_the_contract_keeps_a_survey_to_its_silos_and_its_steps(history):
             {"defenses": [{"name": "upsample", "target": 1}], "rounds": 99, "clients": {"count": 99, "per_round": 9}},
             "defenses.0: upsample needs rows",
         ),
+        ({"metrics": [f"{ROOT}/examples/my_metric.py:WorstClass"]}, "metrics.0: .* needs rows"),
         ({"clients": {"count": 1}}, "clients.count: a server with no data starts with 2 to 1024"),
     ],
 )

@@ -21,7 +21,7 @@ from .units import ratio_to_agreed, size_ratio
 
 # Values that spread this much more widely than the agreed deviation would swamp the other inputs.
 _WIDEST = 10
-_OVERRIDE = "If they are right, list the column under units_checked."
+_OVERRIDE = "If it is right, list it under units_checked."
 
 
 class OwnTable:
@@ -77,7 +77,10 @@ class OwnTable:
     def description(self, survey: records.Survey) -> dict[str, Any]:
         """Return the fields of the silo's description. It has no values of a column that the server has listed."""
         columns, spellings = [], {}
-        for name, role in self._roles.items():
+        # A reader puts a column with no value last. Here one with a few goes there too, so that both look the same.
+        scarce = {name for name, role in self._roles.items() if role == "number" and not self.sums[name].weight}
+        for name in (*(name for name in self._roles if name not in scarce), *sorted(scarce)):
+            role = self._roles[name]
             counts = {} if name in survey.values else self._counts.get(name, {})
             values = [value for value, count in counts.items() if count >= FEWEST_ROWS]
             has_gaps = self._rows_with(meaning.gap(name)) >= FEWEST_ROWS
@@ -125,7 +128,7 @@ class OwnTable:
                 continue
             if ratio := size_ratio(own, others):
                 doubt = " Only one other silo has it, so either may be wrong." * (others.varying == 1)
-                raise _other_unit(name, ratio, own.mean, others.mean, doubt)
+                raise _other_unit(name, own.size, ratio, doubt)
             if total.weight:
                 _require_within_scale(name, known, deviation)
             is_constant = own.weight and not own.deviation
@@ -148,7 +151,7 @@ class OwnTable:
             if name not in vouched and len(known) and phrase in agreed:
                 mean, deviation = agreed[phrase]
                 if ratio := ratio_to_agreed(self.sums[name], mean, deviation):
-                    raise _other_unit(name, ratio, self.sums[name].mean, mean)
+                    raise _other_unit(name, self.sums[name].size, ratio)
                 _require_within_scale(name, known, deviation)
 
     def _add_labels(self, outputs: Collection[str]) -> None:
@@ -189,13 +192,12 @@ class OwnTable:
                 yield name, self._feature(self._train, meaning.number(name))[is_known]
 
 
-def _other_unit(column: str, ratio: float, own_mean: float, their_mean: float, doubt: str = "") -> Objection:
+def _other_unit(column: str, size: float, ratio: float, doubt: str = "") -> Objection:
     problem = (
-        f"the column {column!r} seems to be in another unit than at the other silos. Its values are about "
-        f"{max(ratio, 1 / ratio):.3g} times {'larger' if ratio > 1 else 'smaller'}: "
-        f"the mean is {own_mean:.3g} here, and {their_mean:.3g} there"
+        f"the column {column!r} seems to be in another unit than at the other silos: "
+        f"a typical value is about {size:.3g} here, and {size / ratio:.3g} there"
     )
-    return Objection("units", column, "data", f"{problem}.{doubt} Convert them. {_OVERRIDE}")
+    return Objection("units", column, "data", f"{problem}.{doubt} Convert the column. {_OVERRIDE}")
 
 
 def _require_within_scale(column: str, known: NDArray[np.float64], deviation: float) -> None:
@@ -204,7 +206,7 @@ def _require_within_scale(column: str, known: NDArray[np.float64], deviation: fl
             f"the column {column!r} runs from {known.min():g} to {known.max():g}, and the silos' deviation, "
             f"which leaves out rare extremes, is only {deviation:.3g}. Such values would swamp the model"
         )
-        advice = "List a code for no value under data.missing, or the column under data.ignore in every config."
+        advice = "List a code for no value under data.missing, or ignore the column in every config."
         raise Objection("scale", column, "data", f"{problem}. {advice} {_OVERRIDE}")
 
 

@@ -48,6 +48,11 @@ class Sums:
     def deviation(self) -> float:
         return math.sqrt(Fraction(self.squares * self.weight - self.total**2, (self.weight * _ONE) ** 2))
 
+    @property
+    def size(self) -> float:
+        """The typical size of the values, for the sums of one silo in which the column varies."""
+        return float(2 ** (self.sizes / SIZE_STEPS))
+
     def could_be_of(self, silos: int) -> bool:
         """Whether that many honest silos could have these sums."""
         return (

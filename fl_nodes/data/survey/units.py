@@ -22,11 +22,11 @@ def size_ratio(own: Sums, others: Sums) -> float | None:
         return None
     if distance < SIZE_STEPS * math.log2(_NEAR if _are_apart(own, others.mean, others.deviation) else _FAR):
         return None
-    return float(2 ** (max(-1000.0, min(1000.0, (own.sizes - mean) / SIZE_STEPS))))
+    return float(2 ** max(-1000.0, min(1000.0, (own.sizes - mean) / SIZE_STEPS)))
 
 
 def ratio_to_agreed(own: Sums, mean: float, deviation: float) -> float | None:
-    """Like `size_ratio`, for a silo that comes after the survey and has only the agreed mean and deviation."""
+    """Like `size_ratio`, with only the agreed mean and deviation to go by."""
     if not (own.varying and _are_apart(own, mean, deviation)):
         return None
     ratio = math.hypot(own.mean, own.deviation) / math.hypot(mean, deviation)

@@ -7,7 +7,18 @@ from typing import Any
 
 from fedwitness.chaincode import contract, records
 from fedwitness.chaincode.envelope import Transaction
-from fedwitness.chaincode.records import Decline, MaskKey, ModelRecord, Phase, Request, Task, WitnessCall, WitnessReport
+from fedwitness.chaincode.records import (
+    Decline,
+    MaskKey,
+    ModelRecord,
+    Phase,
+    Request,
+    ScoreReply,
+    ScoreRequest,
+    Task,
+    WitnessCall,
+    WitnessReport,
+)
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.fl_nodes.history import Signed
 from fedwitness.ledger_gateway.ledger import BrokenChain, VerifiedBlock
@@ -16,6 +27,8 @@ from fedwitness.ledger_gateway.world_state import Draft, KeyValues
 from ..errors import DamagedLedger, InputError, suggestion
 from .folder import PathLike, RunFolder
 from .stored_ledger import tasks_in_scope, verified_blocks
+
+_OtherRecord = MaskKey | Decline | Phase | WitnessCall | WitnessReport | ScoreRequest | ScoreReply
 
 
 @dataclass(frozen=True)
@@ -91,14 +104,14 @@ def ledger(
     """Return a run's model records in ledger order, each with its `block` and `tx_id`.
 
     Under secure aggregation only the server has such records. `phases` adds the rounds' other records, with the `role`
-    `key`, `decline`, `request`, `reply`, `call` or `report`.
+    `key`, `decline`, `request`, `reply`, `call`, `report`, `scoring` or `score`.
     """
     folder = RunFolder.existing(run)
     found, nodes = [], set()
     for entry in sound(replay(verified_blocks(folder), tasks_in_scope(folder)), folder):
         record = entry.transaction.record
         nodes.add(record.node_id)
-        if not isinstance(record, ModelRecord | MaskKey | Decline | Phase | WitnessCall | WitnessReport):
+        if not isinstance(record, ModelRecord | _OtherRecord):
             continue
         role = record.role if isinstance(record, ModelRecord) else phases and _role_in_phases(record)
         if role and round in (None, record.round_id) and node in (None, record.node_id):
@@ -110,7 +123,9 @@ def ledger(
     return found
 
 
-def _role_in_phases(record: MaskKey | Decline | Phase | WitnessCall | WitnessReport) -> str:
+def _role_in_phases(record: _OtherRecord) -> str:
+    if isinstance(record, ScoreRequest | ScoreReply):
+        return "scoring" if isinstance(record, ScoreRequest) else "score"
     if isinstance(record, WitnessCall | WitnessReport):
         return "call" if isinstance(record, WitnessCall) else "report"
     if isinstance(record, Phase):

@@ -102,9 +102,8 @@ class Page:
         return self.settle()
 
     def tap(self, x, y):
-        self.browser.execute_cdp_cmd(
-            "Input.synthesizeTapGesture", {"x": x, "y": y, "gestureSourceType": "touch", "duration": 1}
-        )
+        for kind, points in ("touchStart", [{"x": x, "y": y}]), ("touchEnd", []):
+            self.browser.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
         return self.settle()
 
     def middle_of(self, selector):

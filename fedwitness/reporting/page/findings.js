@@ -19,23 +19,23 @@ function addressOfFinding(finding) {
 const findingsAt = (given) =>
   allFindings().filter((finding) => Object.entries(FINDING_KEYS).every(([key, field]) => !given[key] || given[key] === String(finding[field])));
 
-function findingItem(finding, isLinked = true) {
+// `form` is "whole", "short" (without the audit's own message, if there are plain words) or "unlinked".
+function findingItem(finding, form = "whole") {
   const { kind, code, node_id: node, round_id: round, task_id: task, block } = finding;
   const place = [round && `round ${round}`, item("tasks").length > 1 && task, block !== null && `block ${block}`].filter(Boolean);
-  const hasRecords = isLinked && (block ?? round ?? node) !== null;
+  const plain = kind !== "unchecked" && plainWords(code), hasRecords = form !== "unlinked" && (block ?? round ?? node) !== null;
   return element("li", { "data-key": [code, node, round, task, block].join() }, tag(kind), element("div",
     element("p", node && element("b", node), node && place.length > 0 && ", ", place.join(", "), " ", element("code", code)),
-    kind !== "unchecked" && plainWords(code) && element("p", plainWords(code)),
-    element(kind !== "unchecked" && plainWords(code) ? "p.hint" : "p", finding.message),
-    hasRecords && element("p", link(addressOfFinding(finding), "See the evidence")),
+    element("p", plain || finding.message, " ", hasRecords && link(addressOfFinding(finding), "See the evidence")),
+    plain && form !== "short" && element("p.hint", finding.message),
   ));
 }
 
 // The first few of some findings, for the top of another view.
-function someFindings(found, isLinked = true) {
+function someFindings(found, form) {
   if (!found.length) return null;
   const more = found.length - SHOWN_FINDINGS;
-  return element("ul.charges.boxed", found.slice(0, SHOWN_FINDINGS).map((finding) => findingItem(finding, isLinked)),
+  return element("ul.charges.boxed", found.slice(0, SHOWN_FINDINGS).map((finding) => findingItem(finding, form)),
     more > 0 && element("li", { "data-key": "more" }, link(address("findings"), `And ${number(more)} more among the findings`)));
 }
 
@@ -68,7 +68,7 @@ async function evidenceView(given) {
   return [
     element("h2", "Evidence"),
     element("p.hint", `${found[0].kind[0].toUpperCase()}${found[0].kind.slice(1)}: ${FINDING_KINDS[found[0].kind]}`),
-    someFindings(found, false),
+    someFindings(found, "unlinked"),
     places.length > 0 && [
       element("h3", "The signed records"),
       element("p.hint", "The records that the audit points to come first, and are shaded. The others are those that they rest on. To check it yourself, run ", element("code", "fedwitness audit"), " on the folder."),

@@ -1,5 +1,5 @@
 // What became of each node in each round. One canvas of the window's size draws only what is scrolled into view.
-const [TOP, TALLEST, WIDEST, SCROLLBAR] = [24, 560, 64, 18];
+const [TOP, WIDEST, SCROLLBAR] = [24, 96, 18];
 const ROW = matchMedia("(pointer: coarse)").matches ? 32 : 22;
 const [FONT, SERVER_COLOUR, MARKS] = ["12px system-ui, sans-serif", "#c9cfe8", { suspicion: "#7a4a00", proof: "#c00000" }];
 const frame = byId("grid"), [canvas, spacer] = frame.children;
@@ -47,9 +47,10 @@ function showGrid(given) {
   // A running task has room for all its rounds, so that no cell moves when one is added.
   const count = Math.max(1, grid.columns.length, item("isRunning") && about ? Math.min(about.planned, 2 * grid.columns.length + 300) : 0);
   grid.left = Math.ceil(Math.min((grid.widest ?? 0) + 10, frame.offsetWidth / 3));
-  grid.height = zoomed(Math.min(ROW, (TALLEST - TOP) / nodes.length));
+  const tallest = Math.max(240, innerHeight / 2); // Beneath it, there is room for what a cell says.
+  grid.height = zoomed(Math.min(ROW, (tallest - TOP) / nodes.length));
   grid.width = zoomed(Math.min(WIDEST, (frame.offsetWidth - grid.left - SCROLLBAR) / count));
-  frame.style.height = `${Math.min(TALLEST, TOP + nodes.length * grid.height) + SCROLLBAR}px`;
+  frame.style.height = `${Math.min(tallest, TOP + nodes.length * grid.height) + SCROLLBAR}px`;
   Object.assign(spacer.style, { width: `${grid.left + count * grid.width}px`, height: `${TOP + nodes.length * grid.height}px` });
   canvas.style.width = canvas.style.height = "0";
   Object.assign(canvas.style, { width: `${frame.clientWidth}px`, height: `${frame.clientHeight}px` });
@@ -165,7 +166,10 @@ function choose(cell) {
   if (cell) revise({ node: grid.nodes[cell.row], round: cell.column + 1 });
 }
 
-canvas.onclick = (event) => choose(cellUnder(event));
+canvas.onclick = (event) => {
+  choose(cellUnder(event));
+  if (event.pointerType === "touch") byId("cell").scrollIntoView({ block: "nearest" });
+};
 canvas.onpointermove = canvas.onpointerleave = (event) => {
   const cell = event.type === "pointermove" && event.pointerType === "mouse" ? cellUnder(event) : null;
   if (JSON.stringify(cell) === JSON.stringify(grid.pointed)) return;

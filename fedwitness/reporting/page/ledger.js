@@ -61,7 +61,7 @@ function answerTo({ node, round, block }) {
   return [
     one && known.map((name) => element("p.answer", element("b", `${name}, round ${one.number}: `), wordsFor(chosenTask(), one, name), " ",
       link(address("clients", { node: name, round: one.number }), "Show in the grid"))),
-    node.length + round.length + block.length > 0 && someFindings(allFindings().filter(matches)),
+    node.length + round.length + block.length > 0 && someFindings(allFindings().filter(matches), "short"),
   ];
 }
 

@@ -29,10 +29,10 @@ async function recordView(given) {
   const shown = roundOf({ task: record.task, round: kind === "global" ? Math.max(1, round - 1) : round });
   const inGrid = shown && address("clients", { node, round: shown.number, task: shown === item("round", chosenTask(), shown.number) ? route.given.task : record.task });
   return [
-    element("h2", `${record.title} of ${node}`, round !== null && `, ${roundInWords(kind, round)}`),
+    element("h2", `${record.title}, signed by ${node}`, round !== null && `, ${roundInWords(kind, round)}`),
     element("p", item("kinds")[kind][1]),
     use && element(`p.answer.${use.replace(" ", "-")}`, { id: "use" }, why, roundOf(record).closing && [" ", link(address("record", closingOf(roundOf(record))), "The server's record")]),
-    someFindings(allFindings().filter(isAbout)),
+    someFindings(allFindings().filter(isAbout), "short"),
     fields ? element("dl.fields", { id: "fields", "data-key": place },
       field("block", block, "Its place in the ledger."),
       field("transaction", record.txId, "The digest of what was signed, by which other records name this one."),

@@ -25,7 +25,7 @@ _HEADERS = {
 _NOTHING = "default-src 'none'; frame-ancestors 'none'; sandbox"
 
 
-def create_app(top: RunSource | SweepSource, lock: threading.Lock) -> Flask:
+def create_app(top: RunSource | SweepSource, lock: threading.Lock, has_met_a_run: threading.Event) -> Flask:
     """Return the application that serves a run, or a sweep with each run under its name. `lock` guards `top`."""
     app, pacer = Flask(__name__, static_folder=None), Pacer()
     # Another site's page could otherwise point a name of its own at this address, and read the answers.
@@ -40,7 +40,9 @@ def create_app(top: RunSource | SweepSource, lock: threading.Lock) -> Flask:
     def advance(source: RunSource | SweepSource) -> int:
         """Do the work that is due and allowed, and return when to ask again."""
         is_running = source.is_running()
-        if not (is_slowing := is_running or (source is not top and top.is_running())):
+        if is_slowing := is_running or (source is not top and top.is_running()):
+            has_met_a_run.set()
+        else:
             pacer.forgive()
         if (seconds := pacer.allowance()) <= 0:
             return _SOON

@@ -9,7 +9,7 @@ import psutil
 from ..scenarios.schema import cores
 
 #: It may use this share of the cores however busy they are, and this share of the time that they stand idle.
-BUSY_SHARE, IDLE_SHARE = 0.01, 0.25
+BUSY_SHARE, IDLE_SHARE = 0.005, 0.5
 _MOST_SAVED = 0.5
 
 

@@ -37,6 +37,8 @@ class Explorer:
         options.check()
         self._source = SweepSource(folder) if is_sweep else RunSource(RunFolder(folder), options)
         self._lock = threading.Lock()
+        #: Set once a browser has looked at something that is still running.
+        self.has_met_a_run = threading.Event()
         try:
             listener = socket.create_server((_HOST, port))
         except OSError as error:
@@ -45,7 +47,7 @@ class Explorer:
             raise InputError(f"cannot listen on {_HOST}:{port}: {why}. Choose another --port, or none.") from None
         with listener:
             self.url = f"http://{_HOST}:{listener.getsockname()[1]}/"
-            app = create_app(self._source, self._lock)
+            app = create_app(self._source, self._lock, self.has_met_a_run)
             self._server = make_server(_HOST, 0, app, True, request_handler=_QuietHandler, fd=listener.fileno())
         self._thread = threading.Thread(target=self._server.serve_forever, name="explore", daemon=True)
         self._thread.start()

@@ -135,6 +135,7 @@ FINDINGS = {
     "wrong-figures": "It published figures that do not follow from the clients' records.",
     "wrong-start": "It started from another model than the task declares.",
     "wrong-size": "It signed a size that its own file does not have.",
+    "wrong-encoding": "It declared other columns, classes or scaling than the silos' answers give.",
     "wrong-score": "It published another score for the model than the silos' answers give.",
     "wrong-scorers": "It did not ask the silos for a score as the task demands.",
     "missed-stop": "It trained on, though the model had met the stop rule.",

@@ -37,8 +37,8 @@ class Chunk:
     def add(self, signed: Signed[Any], metric: str) -> None:
         """Append a record. `metric` names the score of its task."""
         record = signed.record
-        # A finish and a key change bear the number of a global model, and belong to no round.
-        round_id = None if isinstance(record, records.Finish | records.KeyChange) else getattr(record, "round_id", None)
+        # A finish bears the number of the final model, which is no round.
+        round_id = None if isinstance(record, records.Finish) else getattr(record, "round_id", None)
         group = getattr(record, "group", None)
         self.index.append((signed.block, record.task_id, round_id, record.node_id, kind_of(record), group))
         summary = json.dumps(_summary(record, metric))
@@ -101,7 +101,7 @@ def _summary(record: records.Record, metric: str) -> str:
             f"refuses: {record.refusal}" if record.refusal else "masked" if record.masked else _figures(record.figures)
         )
     if isinstance(record, records.KeyChange):
-        return f"{'replaces' if record.new_key else 'revokes'} the key of {record.member_id}"
+        return record.in_words()
     return ": ".join(str(value) for name in ("member_id", "reason", "column") if (value := getattr(record, name, None)))
 
 

@@ -2,6 +2,8 @@
 
 import math
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 
 from fedwitness.chaincode import records
 
@@ -44,7 +46,7 @@ def task_facts(timeline: Timeline, summary: Summary | None, rounding_error: floa
         "Server optimiser": f"{_described(task.server_optimizer, 'sgd')}, learning rate {task.server_learning_rate:g}",
         "Schedule": _described(task.schedule, "constant"),
         "Clients": f"{len(task.members):,}, of which {min(task.cohort_rule.size, len(task.members)):,} in a round",
-        "Availability": _availability(timeline),
+        "Availability": _availability(timeline.folder.scenario, changed_at(timeline.folder.scenario)),
         "Rules": ", ".join(rule.name for rule in (*task.defenses, task.aggregator)),
         "Secure aggregation": task.secure and describe_terms(task.secure.model_dump()),
         "Rounding error": rounding_error and describe_rounding(rounding_error),
@@ -58,16 +60,22 @@ def task_facts(timeline: Timeline, summary: Summary | None, rounding_error: floa
     return {name: str(value) for name, value in facts.items() if value}
 
 
+def changed_at(path: Path) -> int | None:
+    """Return when a file was last written, or None if there is none."""
+    return path.stat().st_mtime_ns if path.exists() else None
+
+
 def _continued(parent: records.Parent) -> str:
     return (
         f"{parent.task_id}, {f'after round {parent.round_id - 1}' if parent.round_id > 1 else 'from its first model'}"
     )
 
 
-def _availability(timeline: Timeline) -> str | None:
+@lru_cache(64)  # A live page asks in every round, and YAML is slow to read.
+def _availability(scenario: Path, version: int | None) -> str | None:
     """Read `clients.availability` from the folder's scenario, since the ledger does not have it."""
     with suppress(FedwitnessError, OSError, LookupError, TypeError):
-        if (chance := read_yaml_file(timeline.folder.scenario)["clients"]["availability"]) < 1:
+        if (chance := read_yaml_file(scenario)["clients"]["availability"]) < 1:
             return f"{chance:g}, by scenario.yaml"
     return None
 

@@ -25,7 +25,7 @@ from .pages import data_address, render_parts, write_page
 from .participation import LINK_COLUMNS, STATES, Cell, grid_cells, links
 from .plots import Grid, Plot, export_plots
 from .privacy_section import budget_section, privacy_section
-from .run_facts import model_figures, task_facts
+from .run_facts import changed_at, model_figures, task_facts
 from .run_plots import run_plots
 from .task_rounds import sum_row
 from .trace_section import TraceSection
@@ -64,7 +64,7 @@ class RunPage:
         """Bring the data and the parts up to date."""
         timeline, folder = self.timeline, self.timeline.folder
         self.data.update(timeline, self.audit)
-        summary, changed = read_summary(folder), [_changed_at(path) for path in (folder.metrics, folder.truth)]
+        summary, changed = read_summary(folder), [changed_at(path) for path in (folder.metrics, folder.truth)]
         for task_id in timeline.tasks:
             is_last = task_id == timeline.task.task_id
             closed, is_finished = self.data.tasks[task_id].closed, task_id in timeline.finished
@@ -198,7 +198,3 @@ def _files_of(folder: RunFolder, task_id: str) -> RunFolder:
     """Return the folder with an earlier task's figures. A deployed server moves them when its next task begins."""
     moved = folder.path / "tasks" / str(number_of(task_id))
     return RunFolder(moved) if moved.is_dir() else folder
-
-
-def _changed_at(path: Path) -> int | None:
-    return path.stat().st_mtime_ns if path.exists() else None

@@ -7,6 +7,7 @@ from itertools import groupby
 from urllib.parse import urlencode
 
 from ..auditing.findings import AuditReport, Finding
+from ..auditing.holders import name_of
 from ..runs.results import first_few
 from .glossary import FINDINGS, PATTERNS
 
@@ -78,6 +79,8 @@ def _charge(found: Sequence[Finding], has_tasks: bool) -> Charge:
 
 
 def _named(node: str) -> str:
+    if (name := name_of(node)) != node:  # The owner put this key under a silo's name, without that silo's consent.
+        return f"The holder of another key under the name {name}"
     return "The server" if node == "server" else node
 
 

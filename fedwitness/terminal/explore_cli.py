@@ -1,8 +1,6 @@
 """Defines `fedwitness explore`."""
 
-import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +8,7 @@ import typer
 
 import fedwitness
 
+from ..explorer.priority import lower_priority, move_to_own_session
 from .options import Checkpoint, Rules, Secret
 from .output import say
 
@@ -27,11 +26,13 @@ def explore(
     secret: Secret = None,
 ) -> None:
     """Serve the report as a live page, on this machine only."""
-    from threadpoolctl import threadpool_limits
-
-    os.nice(19)  # The run comes first.
+    move_to_own_session()
     with fedwitness.explore(run, port, checkpoint=checkpoint, rules=rules or (), secret=secret) as explorer:
+        from threadpoolctl import threadpool_limits
+
+        threadpool_limits(1)
         say(f"Open {explorer.url} in a browser. Ctrl-C stops serving it.")
         sys.stdout.flush()
-        with threadpool_limits(1), suppress(KeyboardInterrupt):
-            explorer.wait()
+        explorer.has_met_a_run.wait()
+        lower_priority()
+        explorer.wait()

@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import os
 import shutil
 import signal
 import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 import requests
 
@@ -125,6 +128,21 @@ def test_it_reads_only_when_asked_and_sends_only_what_is_new(history, tmp_path, 
         assert news(explorer, second)["items"] == {}
 
 
+def test_the_pacer_earns_a_share_of_the_time_and_of_the_idle_cores(monkeypatch):
+    clock = SimpleNamespace(now=0.0, idle=0.0, spent=0.0)
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.spent))
+    for name, value in {"_idle_seconds": lambda: clock.idle, "cores": lambda: 2, "BUSY_SHARE": 0.005}.items():
+        monkeypatch.setattr(pacing, name, value)
+    with (pacer := pacing.Pacer()).charging():
+        clock.spent += 1.5
+    clock.now += 10
+    assert pacer.allowance() == pytest.approx(-0.9)
+    clock.idle += 2
+    assert pacer.allowance() == pytest.approx(0.1)
+    clock.idle += 1000
+    assert pacer.allowance() == 0.5
+
+
 def test_a_role_that_stays_gets_a_verdict_for_each_task_and_the_reader_chooses_one(
     page, history, tmp_path, monkeypatch
 ):
@@ -215,6 +233,12 @@ def test_bad_input_gets_one_error(clean_run, tmp_path):
     assert "holds no ledger/" in cli("explore", tmp_path, code=2).stderr
 
 
+def is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
+
+
 def test_the_command_serves_an_evidence_folder_until_ctrl_c(clean_run, tmp_path):
     fedwitness.evidence(clean_run, tmp_path / "evidence", with_local_models=True)
     command = [*COMMAND, "explore", tmp_path / "evidence", "--checkpoint", clean_run.folder / "checkpoint.json"]
@@ -224,8 +248,14 @@ def test_the_command_serves_an_evidence_folder_until_ctrl_c(clean_run, tmp_path)
         url = wait_until(lambda: "Ctrl-C" in log.read_text() and log.read_text().split()[1], 180)
         wait_until(lambda: "Anchored through block" in get(url).text)
         assert "made from an evidence folder" in get(url).text
+        (child,), own = psutil.Process(process.pid).children(), os.nice(0)
+        assert child.nice() == own and os.getsid(child.pid) == child.pid
+        with write_lock(tmp_path / "evidence", 5):  # As if it were running.
+            get(url)
+            wait_until(lambda: {os.getpriority(os.PRIO_PROCESS, child.pid), os.nice(0)} == {19, own})
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0 and len(log.read_text().splitlines()) == 1
+        wait_until(lambda: is_free(urlsplit(url).port))
     finally:
         process.kill()
         process.wait()

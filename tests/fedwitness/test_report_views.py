@@ -179,10 +179,11 @@ def test_only_a_proof_against_a_node_is_called_cheating():
     assert title(doubt) == "No proof of cheating, but something looks wrong"
     assert title(doubt, Location().unchecked("pruned", None, "")).endswith("not everything could be checked")
     assert title(doubt, *proofs, is_final=False) == "north cheated in rounds 1, 3 to 5"
+    assert title(Location(2).proof("wrong-tag", "north@1a2b-3c4d", "")).startswith("The holder of another key under")
     assert title(doubt, Location(block=4).proof("block-link", None, "")) == "This history was altered or damaged"
 
 
 def test_every_type_of_record_has_plain_words():
     examples = (kind.schema.model_construct() for kind in RECORD_TYPES if "role" not in kind.schema.model_fields)
-    assert {*map(kind_of, examples), "global", "local", "key-change"} == glossary.KINDS.keys()
+    assert {*map(kind_of, examples), "global", "local"} == glossary.KINDS.keys()
     assert glossary.FINDINGS.keys() <= all_codes()

@@ -55,7 +55,7 @@ function findingsView(given) {
 function behind(findings) {
   const blocks = new Set(findings.map((finding) => finding.block));
   const keys = new Set(findings.map(({ task_id: task, round_id: round, node_id: node }) =>
-    [task, round, round && node === item("task", task)?.server ? null : node].join()));
+    [task, round, round && node === item("task", task)?.server ? null : node?.split("@")[0]].join()));
   const has = (...key) => keys.has(key.join());
   return (row) => blocks.has(row[BLOCK]) || has(row[TASK], null, row[NODE]) ||
     (row[ROUND] !== null && (has(row[TASK], row[ROUND], row[NODE]) || has(row[TASK], row[ROUND], null)));

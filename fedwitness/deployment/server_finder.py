@@ -1,7 +1,6 @@
 """Finds a consortium's server and its latest task, after either may have changed since a silo was admitted."""
 
 import itertools
-import time
 from collections.abc import Iterator
 
 from fedwitness.chaincode.refusal import Refusal
@@ -11,8 +10,6 @@ from fedwitness.ledger_gateway.client import GatewayClient
 from fedwitness.network.consortium import SERVER
 
 from .enrolment import Admission
-
-_ASK_SECONDS = 3.0
 
 
 def latest_task(gateway: GatewayClient, series: str) -> str | None:
@@ -37,17 +34,10 @@ class ServerFinder:
         self._admission = admission
         self._gateway = gateway
         self._on_ledger: str | None = None
-        self._due = 0.0
 
     @property
     def likeliest(self) -> Remote:
         return self._at(self._on_ledger or self._admission.server_address)
-
-    def current(self) -> Remote:
-        """Return the server where the ledger had it a few seconds ago."""
-        if time.monotonic() >= self._due:
-            self._on_ledger, self._due = self._ask_ledger(), time.monotonic() + _ASK_SECONDS
-        return self.likeliest
 
     def __iter__(self) -> Iterator[Remote]:
         yield (first := self.likeliest)

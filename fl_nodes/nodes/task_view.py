@@ -48,6 +48,8 @@ class TaskView:
         self._changing = threading.Lock()
         #: The keys with which it has seen each node sign. A node has several if its key was replaced.
         self.keys_seen: dict[str, set[str]] = defaultdict(set)
+        #: Called with each change of a key that it reads from now on.
+        self.on_key_change: Callable[[records.KeyChange], None] = lambda change: None
         self._members: tuple[int, tuple[str, ...]] | None = None
         self._parent: TaskView | None = None
         self._apply_changes(reply["changes"])
@@ -378,6 +380,8 @@ class TaskView:
                 raise ForgedRecord(f"the server admitted a second key under the name {change.member.node_id}")
             self._changes.append(Signed(change, 0, transaction.tx_id))
             self.roster.change(change)
+            if isinstance(change, records.KeyChange):
+                self.on_key_change(change)
 
     def _from_owner(self, transaction: Transaction, kind: type[Kind]) -> Kind:
         if transaction.signer.public_key != self.task.public_key or not isinstance(transaction.record, kind):

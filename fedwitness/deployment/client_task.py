@@ -65,6 +65,7 @@ class ClientTask:
         """Join, train to the task's end, and save its final model, unless a withdrawal has ended it."""
         role, view, client = self._role, self._view, self._client
         role.calls.accepting()  # It may have left before.
+        view.on_key_change = lambda change: role.status.log(change.in_words())
         role.serve(with_current_keys(client.holder, view, role.gateway))
         try:
             final = run_clients({self._config.name: client}, role.gateway, self._first_round, self._drawn)

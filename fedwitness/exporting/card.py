@@ -138,6 +138,8 @@ def _privacy(history: History) -> Iterator[str]:
     else:
         spent = f"ε = {_rounded_up(privacy['epsilon']):g} at δ = {privacy['delta']:g}"
         yield f"Under {_code(privacy['defense'])}, the most that a member spent is {spent}, by what the nodes declared."
+        unit = "training record" if privacy["defense"] == "dp-sgd" else "member's updates"
+        yield f"It covers each {unit}, if the noise was secret. In a simulation, the noise follows from the seed."
     if history.model.encoding and history.model.encoding.feature_mean:
         yield "`model.json` holds each feature's mean and deviation, which no privacy noise covers."
 

@@ -4,7 +4,6 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -94,7 +93,7 @@ class _Graph:
             value if isinstance(value, str) else self._constant(numpy_helper.from_array(value)) for value in inputs
         ]
         self.nodes.append(helper.make_node(operation, names, [name or self._name()], **attributes))
-        return self.nodes[-1].output[0]
+        return str(self.nodes[-1].output[0])
 
     def include(self, graph: onnx.GraphProto, source: str) -> str:
         """Add a graph, in the order in which its one output needs the nodes. Its one input is `source`."""
@@ -170,8 +169,9 @@ def _add_features(graph: _Graph, columns: Columns) -> str:
 
 
 def _add_outputs(graph: _Graph, scores: str, task: TaskFormat) -> list[onnx.ValueInfoProto]:
-    encoding, shape = task.encoding, ["batch", task.encoding.classes]
-    declared: dict[str, tuple[int, Sequence[Any]]]
+    encoding = task.encoding
+    shape: list[str | int] = ["batch", encoding.classes]
+    declared: dict[str, tuple[int, list[str | int]]]
     if task.targets == "numbers":
         spread = graph.add("Mul", graph.add("Cast", scores, to=TensorProto.DOUBLE), np.array(encoding.target_std))
         graph.add("Add", spread, np.array(encoding.target_mean), name="prediction")

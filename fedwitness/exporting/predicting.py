@@ -19,7 +19,7 @@ from ..runs.folder import PathLike
 from .description import DESCRIPTION, ONNX, WEIGHTS, Description, spelled_out
 from .metrics import metrics_of
 from .onnx_running import OnnxRunner
-from .predictions import PredictionResult, require_usable_out
+from .predictions import PredictionResult, answers_of, require_usable_out
 from .runner import Outputs, OwnCode, Runner, require_predictable
 from .weights import read_weights
 
@@ -63,8 +63,10 @@ def predict(
     chances = [block.probabilities for block in blocks if block.probabilities is not None]
     metrics, labelled, positive = metrics_of(values, [labels for _, labels in read], description)
     files = [name for source, (raw, _) in zip(sources, read, strict=True) for name in _files(source, raw, len(sources))]
-    outputs = Outputs(values, np.concatenate(chances) if chances else None)
-    result = PredictionResult.of(outputs, task, files, metrics, labelled, positive, notes)
+    probabilities = np.concatenate(chances) if chances else None
+    result = PredictionResult(
+        answers_of(values, task), probabilities, task.labels, files, metrics, labelled, positive, notes
+    )
     if out is not None:
         result.write_csv(out)
     return result

@@ -17,7 +17,6 @@ from ..errors import InputError
 from ..inference.inputs.task_format import TaskFormat
 from ..runs.folder import PathLike, replacing
 from ..runs.spreadsheets import as_plain_text
-from .runner import Outputs
 
 _CELLS_AT_ONCE = 2**18
 # A spreadsheet takes a signed number, or a sign alone, for no formula. Such labels keep their spelling.
@@ -44,18 +43,6 @@ class PredictionResult:
     #: The class that f1, sensitivity and specificity are about, if there are two.
     positive: str | None
     notes: list[str]
-
-    @classmethod
-    def of(cls, outputs: Outputs, task: TaskFormat, *rest: Any) -> "PredictionResult":
-        values, names = outputs.values, np.array(task.labels, object)
-        if task.targets == "classes":
-            answers = names[values.argmax(axis=1)]
-        elif task.targets == "labels":
-            kinds, places = np.unique(values > 0, axis=0, return_inverse=True)
-            answers = np.array([(task.table.separator or ";").join(names[kind]) for kind in kinds], object)[places]
-        else:
-            answers = values[:, 0] if len(names) == 1 else values
-        return cls(answers, outputs.probabilities, task.labels, *rest)
 
     def __len__(self) -> int:
         return len(self.predictions)
@@ -91,6 +78,17 @@ class PredictionResult:
                     file.write("\n".join(pc.binary_join_element_wise(*cells, ",").to_pylist()) + "\n")
         except OSError as error:
             raise InputError(f"--out: cannot write {path}: {error.strerror}") from None
+
+
+def answers_of(values: NDArray[Any], task: TaskFormat) -> NDArray[Any]:
+    """Turn a model's logits or numbers into `predictions`."""
+    names = np.array(task.labels, object)
+    if task.targets == "numbers":
+        return values[:, 0] if len(names) == 1 else values
+    if task.targets == "classes":
+        return np.asarray(names[values.argmax(axis=1)])
+    kinds, places = np.unique(values > 0, axis=0, return_inverse=True)
+    return np.array([(task.table.separator or ";").join(names[kind]) for kind in kinds], object)[places.ravel()]
 
 
 def require_usable_out(out: Path, sources: Sequence[PathLike]) -> None:

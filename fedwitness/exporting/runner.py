@@ -93,7 +93,8 @@ def trial_data(task: TaskFormat) -> DataSet:
         y = (y[:, None] == np.arange(encoding.classes)) + np.array(encoding.target_mean or 0.0)
     samples = Samples(noise(task, _TRIAL_ROWS), y)
     known: dict[str, Any] = encoding.model_dump(include={"classes", "meaning", "target_mean", "target_std"})
-    return DataSet(samples, samples, targets=task.targets, **known | {"vocabulary": task.vocabulary_size or ()})
+    known["vocabulary"] = task.vocabulary_size or ()
+    return DataSet(samples, samples, targets=task.targets, **known)
 
 
 def _built_in(task: TaskFormat, data: DataSet) -> PlugIn:

@@ -65,8 +65,8 @@ def verify(
         ledger = AuditedLedger(run, checkpoint, rules, secret)
         origins = {finish.tx_id: task_id for task_id, finish in ledger.finishes.items()}
         if (task_id := origins.get(claimed.origin.finish_tx_id)) is None:
-            problem = f"No task in {run} ended with the transaction that {DESCRIPTION} names. It has another history."
-            return Verification({"history": problem})
+            other = f"No task in {run} ended with the transaction that {DESCRIPTION} names. It has another history."
+            return Verification({"history": other})
     except Unreadable as error:
         return Verification({"model": f"{error}."})
     except DamagedLedger as error:

@@ -284,6 +284,12 @@ def test_a_cheating_servers_model_is_not_verified_and_its_card_says_why(tmp_path
     assert "card" in fedwitness.verify(model, played.folder).problems
 
 
+def test_the_card_gives_the_privacy_that_was_spent(tmp_path):
+    played = trained(tmp_path, defenses=[{"name": "client-dp", "epsilon": 3}], secure_aggregation=True)
+    card = (fedwitness.export(played.folder, tmp_path / "model").folder / "README.md").read_text()
+    assert "ε = 3 at δ = 1e-05" in card and "The task uses secure aggregation" in card
+
+
 def test_a_model_that_holds_a_withdrawn_silo_is_exported_only_by_name(ward, tmp_path):
     run = shutil.copytree(ward.folder, tmp_path / "run")
     consortium = open_consortium(run / "keys", ["client-0", "client-1"])
@@ -397,6 +403,24 @@ def test_pictures_and_arrays(tmp_path):
     np.save(tmp_path / "x.npy", x)
     for inputs in tmp_path / "x.npz", tmp_path / "x.npy", x:
         assert both_ways(model, inputs).probabilities == pytest.approx(result.probabilities, abs=1e-6)
+
+
+def test_a_grey_model_takes_colour_files_and_resizes_only_if_asked(tmp_path):
+    played = play(tmp_path / "run", rounds=1, clients={"count": 1})
+    model, digit = (
+        fedwitness.export(played.folder, tmp_path / "model"),
+        load_data(played.scenario.data, ignore).test.x[0],
+    )
+    Image.fromarray(digit[0]).convert("RGB").save(tmp_path / "same.png")
+    result = fedwitness.predict(model, tmp_path / "same.png")
+    assert (result.probabilities.tolist(), result.notes) == (
+        fedwitness.predict(model, digit).probabilities.tolist(),
+        [],
+    )
+    Image.new("RGB", (40, 30), "red").save(tmp_path / "red.jpg")
+    with pytest.raises(InputError, match=r"is 40x30, and the task's pictures are 28x28. .* --set data.size=28"):
+        fedwitness.predict(model, tmp_path / "red.jpg")
+    assert "to grey" in fedwitness.predict(model, tmp_path / "red.jpg", overrides={"data.size": 28}).notes[0]
 
 
 def test_runs_of_the_first_release(tmp_path):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +93,8 @@ def _input_columns(body: Body, labels: Sequence[str], task: TaskFormat) -> tuple
     if lacking := [column for column in task.columns.names if column not in found]:
         raise InputError(f"it lacks {counted(len(lacking), 'column')} of the task: {first_few(lacking)}")
     texts = [found[column] for column in task.columns.categories]
-    return list(dict.fromkeys(filter((set(found.values()) - set(texts)).__contains__, names))), texts
+    numbers = set(found.values()).difference(texts)
+    return [name for name in dict.fromkeys(names) if name in numbers], texts  # In the file's order, which copies none.
 
 
 def _labelled_rows(whole: CsvFile, labels: TableLabels, notes: list[str]) -> CsvFile:
@@ -114,7 +116,7 @@ def _by_column(
         x[:, n] = numbers[name] if known is None else _categories(file, name, known, decimal, task, notes)
     check_columns(x, task, columns, notes)
     gaps = np.isnan(x)
-    gapped = (name for name, has_gaps in zip(names.values(), gaps.any(axis=0), strict=True) if has_gaps)
+    gapped = compress(names.values(), np.asarray(gaps.any(axis=0)))
     if unforeseen := [name for name in gapped if not columns.marks_gaps(name)]:
         usual = "few or none" if task.has_rare_categories else "none"
         notes.append(

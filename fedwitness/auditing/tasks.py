@@ -43,12 +43,13 @@ class Tasks:
         self._surveys = SurveyAudit()
 
     def add(self, entry: Entry) -> bool:
-        """Audit an accepted entry. Returns False if it is a survey's, or its task cannot be audited."""
+        """Audit an accepted entry. Returns False if its task cannot be audited."""
         record = entry.transaction.record
         self._report.holders.add(entry.transaction, entry.block)
         if isinstance(record, records.SurveyRecord):
             self._surveys.add(record)
-        elif isinstance(record, records.Task):
+            return True
+        if isinstance(record, records.Task):
             self._report.add(*self._surveys.check(record, Location(block=entry.block)))
             self._begin(record, Location(block=entry.block))
         if audit := self._audits.get(record.task_id):

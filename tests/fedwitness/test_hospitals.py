@@ -30,9 +30,13 @@ def test_each_hospital_is_a_client_and_the_model_scores_raw_rows(tmp_path, has_c
     trained = {r["node_id"]: r["num_samples"] for r in fedwitness.ledger(tmp_path / "run", 1) if r["role"] == "local"}
     assert [trained[f"client-{n}"] for n in range(4)] == [242, 236, 98, 160]  # 736 of 303 + 294 + 123 + 200
 
-    (recipe,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    pytest.importorskip("onnx")
+    model = fedwitness.export(tmp_path / "run", tmp_path / "model", onnx=True)
+    patient = "63,1,4,145,233,?,?,108,1,2.3,?,?,?"
+    expected = fedwitness.predict(model, write(tmp_path / "new.csv", patient)).probabilities[0]
+    (recipe,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.DOTALL)
     done = subprocess.run([sys.executable, "-c", recipe], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert float(done.stdout) == pytest.approx(summary["accuracy"])
+    assert list(map(float, re.findall(r"0\.\d+", done.stdout))) == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_notes_are_shown_once_though_a_replaced_worker_has_the_data_read_again(capsys):

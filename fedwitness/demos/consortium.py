@@ -84,8 +84,8 @@ class _Story:
         for name, pid in pids.items():
             self._show(f"{name:<20} process {pid}")
         commands.wait_for("the ledger", self.home(_GATEWAY).checkpoint.exists, pids)
-        self._say("To watch the ledger grow, run this in another terminal:")
-        self._show(f"fedwitness explore {self._path('state', _GATEWAY)}")
+        self._say(f"To watch it all as {HOSPITALS[0].title} sees it, run this in another terminal:")
+        self._show(f"fedwitness explore {self._path('state', HOSPITALS[0].name)}")
 
     def train(self, ledger: Reader) -> None:
         self._act("They train privately")

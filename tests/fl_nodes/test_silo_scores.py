@@ -221,6 +221,20 @@ def test_a_server_that_restarts_makes_the_model_that_was_scored(tmp_path):
     assert not [finding for finding in run.findings() if finding[0] == "proof"]
 
 
+def test_a_task_that_a_withdrawal_ends_needs_no_last_score(tmp_path):
+    def withdrawing(server):
+        def withdraw(view):
+            fields = {"task_id": "task", "node_id": "server", "member_id": "client-1", "sequence": 1}
+            server.node.gateway.submit("nodeWithdraw", fields)
+            server.node.runtime.has_withdrawal = lambda: True
+
+        server.node.runtime.before_closing = withdraw
+
+    run = play(tmp_path, withdrawing)
+    assert (run.finish.reason, run.finish.round_id, run.finish.accuracy) == ("withdrawal", 2, None)
+    assert not run.records(records.ScoreRequest) and run.findings() == []
+
+
 def signs(change):
     def cheat(server):
         collect = server._scores.collect

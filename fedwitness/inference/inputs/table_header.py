@@ -20,7 +20,7 @@ _MOST_SOUGHT = 5
 
 def find_body(path: Path, task: TaskFormat, needs_labels: bool) -> tuple[Body, list[str]]:
     """Return the rows, and the label columns if it has them. With no header, it has the training files' columns."""
-    own, inputs = task.label_columns, task.columns.names if task.columns else ["text"] * task.is_text
+    own, inputs = task.label_columns, task.columns.names if task.columns else []
     choices = [own] if task.columns else [[name] for name in dict.fromkeys([*own[:1], *_USUAL_LABELS])]
     sought = [names[0] for names in choices if names] + sorted(inputs, key=len)[: _MOST_SOUGHT * (not needs_labels)]
     # A title may hold a column's name too.

@@ -26,7 +26,7 @@ from .raw import Labels, RawInputs
 from .table_header import find_body, own_names
 from .table_labels import TableLabels, as_number
 from .task_format import TaskFormat
-from .texts import token_rows
+from .texts import require_vocabulary, token_rows
 from .units import check_columns
 
 # The training reader's advice is on a scenario's keys.
@@ -35,6 +35,8 @@ _ADVICE = re.compile(r"\. (?:If|Set|Remove|Name|Save|Map) .*", re.DOTALL)
 
 def read_table(path: Path, task: TaskFormat, notes: list[str], *, needs_labels: bool) -> RawInputs:
     """Read a CSV file. With `needs_labels`, it must have them, and rows that have none are left out."""
+    if task.is_text:
+        require_vocabulary(task)
     with _worded(path, task):
         body, label_names = find_body(path, task, needs_labels)
         numbers, texts = _input_columns(body, label_names, task)

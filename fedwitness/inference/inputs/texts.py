@@ -19,16 +19,19 @@ _TOKENISERS: dict[str, Callable[[str], Sequence[str]]] = {
 }
 
 
+def require_vocabulary(task: TaskFormat) -> tuple[Callable[[str], Sequence[str]], Sequence[str]]:
+    """Return the task's tokeniser and its vocabulary. Raises `InputError` if either is not at hand."""
+    if not (task.data and task.settings):
+        problem = "the model reads texts, but the ledger has only a digest of the vocabulary"
+        advice = task.advice("Give") or "The run's data is not at hand. Name its scenario with --scenario, or give"
+        raise InputError(f"{problem}. {advice} token numbers in an .npz file.")
+    if task.reader not in _TOKENISERS:
+        raise InputError("the run's own reader cut its texts into tokens, so give token numbers in an .npz file")
+    return _TOKENISERS[task.settings.name], task.data.vocabulary
+
+
 def token_rows(texts: Sequence[str], task: TaskFormat) -> NDArray[np.int64]:
     """Return a row of token numbers for each text, cut and padded as the training texts were."""
-    if not (task.data and task.settings):
-        raise InputError(
-            "the ledger has only a digest of the vocabulary, and the run's data is not at hand. "
-            + (task.advice("Give") or "Name the run's scenario with --scenario, or give")
-            + " token numbers in an .npz file."
-        )
-    if task.settings.name not in _TOKENISERS or task.settings.shaper:
-        raise InputError("the run's own reader cut its texts into tokens, so give token numbers in an .npz file")
-    table = TokenTable()
-    coded = table.add(map(_TOKENISERS[task.settings.name], texts))
-    return coded.rows(table.numbers(task.data.vocabulary), task.input_shape[0]).astype(np.int64)
+    (tokenise, vocabulary), table = require_vocabulary(task), TokenTable()
+    coded = table.add(map(tokenise, texts))
+    return coded.rows(table.numbers(vocabulary), task.input_shape[0]).astype(np.int64)

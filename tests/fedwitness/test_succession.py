@@ -120,3 +120,12 @@ def test_who_may_withdraw_whom(history):
     withdraw(history, "client-1")
     assert refused(withdraw, history, "client-1", by="server", sequence=2) == "conflict"
     history.finish(reason="withdrawal")
+
+
+@pytest.mark.parametrize(("has_withdrawn", "verdict"), [(True, "valid"), (False, "invalid")])
+def test_only_a_withdrawal_lets_a_task_end_early(history, has_withdrawn, verdict):
+    history.start().all_publish()
+    if has_withdrawn:
+        withdraw(history, "client-1")
+    history.publish_global(cohort=[])
+    assert codes(history)[0] == verdict

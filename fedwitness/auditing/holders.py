@@ -78,6 +78,11 @@ class Holders:
         origin = name.origin(member.public_key)
         return origin != name.origin(name.first_key) and origin not in name.replaced
 
+    def has_no_key(self, task_id: str, node_id: str) -> bool:
+        """Whether the owner has revoked this silo's key, and has given it no other so far."""
+        name = self._names.get((self._owners.get(task_id, ""), series_of(task_id), node_id))
+        return bool(name and name.revoked - {old for old, _ in name.replaced.values()})
+
     def attribute(self, task_id: str, node_id: str, round_id: int | None, block: int | None) -> tuple[str, str]:
         """Return the holder whom a finding at this place is about, and what to add to its message, if anything."""
         owner = self._owners.get(task_id, "")

@@ -60,6 +60,7 @@ def test_a_proof_goes_to_the_holder_of_the_key_that_signed(history, tmp_path):
     other = f"client-0@{print_of(swapped)[:9]}"
     assert proofs.keys() == {(1, "client-0"), (2, other), (2, "client-1")}
     assert "without the consent" in proofs[2, other] and "consent" not in proofs[2, "client-1"]
+    assert "Somebody else may have had that key" in proofs[1, "client-0"]
     notes = [note.message for note in report.notes if note.code == "key-changed"]
     assert ["did not consent" in note for note in notes] == [True, False, False] and not report.unchecked
 
@@ -131,7 +132,7 @@ def test_a_gateway_holds_a_change_in_every_task_of_the_consortium(history, conso
         follows={"task_id": "task", "withdrawn": []}
     )
     old, new = replace_key(later, "client-0", consent=False)
-    stranger = History(history.ledger, consortium, history.nodes, "task.3")
+    stranger = History(history.ledger, consortium, history.nodes, "other")
     stranger.signers["server"] = new_key(history, "server")
     change_key(stranger.create(), consortium.clients["client-1"], None)
     admission = SimpleNamespace(task_id="task", server_key=history.task.public_key)
@@ -166,3 +167,12 @@ def test_a_client_learns_from_the_server_that_its_gateway_is_removed(gateway, co
     for one in client, restarted:
         with pytest.raises(TransientError, match="has retired this gateway's key"):
             one.call("ledgerInfo")
+
+
+def test_a_silo_is_not_suspected_of_the_rounds_in_which_it_had_no_key(history, tmp_path):
+    change_key(history.start(rounds=6), history.signers["client-0"], None)
+    while history.opening["cohort"]:
+        for client in "client-1", "client-2":
+            history.publish_local(client)
+        history.publish_global(excluded={"client-0": "absent"})
+    assert [finding for finding in fedwitness.audit(tmp_path).findings if finding.node_id == "client-0"] == []

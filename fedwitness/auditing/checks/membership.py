@@ -1,6 +1,7 @@
 """Notes each change to a task's members, their keys and their addresses."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from fedwitness.chaincode import records
@@ -37,8 +38,14 @@ class MembershipCheck(Check):
                 yield at.note("address-changed", record.node_id, f"{record.node_id} gave its address anew.")
 
     def on_end(self, context: AuditContext) -> Iterator[Finding]:
+        report = context.report
+        for n, found in enumerate(report.findings):  # A key may have been revoked only after it signed.
+            if found.node_id and found.task_id == context.task.task_id:
+                holder, why = report.holders.attribute(found.task_id, found.node_id, found.round_id, found.block)
+                if holder == found.node_id and not found.message.endswith(why):
+                    report.findings[n] = replace(found, message=found.message + why)
         for member, at in self._listed:
-            if context.report.holders.is_unexplained(context.task.task_id, member):
+            if report.holders.is_unexplained(context.task.task_id, member):
                 message = (
                     f"{context.task.node_id} listed the key {fingerprint(member.public_key)} for {member.node_id}. "
                     "An earlier task had another, and no record says that it was replaced."

@@ -76,7 +76,7 @@ def _message(event: Event) -> str | None:
     """Describe an event of a round in words, if it is worth a line."""
     match event:
         case events.CommittedAnew():
-            return "its samples, code or platform have changed, so it has committed anew, from this round on"
+            return "its samples, code, platform or key have changed, so it has committed anew, from this round on"
         case events.Resumed():
             return "it goes on from the ledger"
         case events.LocalModelPublished():

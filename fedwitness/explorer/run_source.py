@@ -49,15 +49,22 @@ class _Reading:
 
     def __init__(self, folder: RunFolder, options: AuditOptions) -> None:
         self.edition, self.files = secrets.token_hex(4), _ledger_files(folder)
-        self.audit = None
+        self.audit: RunningAudit | None = None
         timeline = Timeline(folder)
         if holds_ledger(folder):
             self.audit = RunningAudit(
                 folder, options.checkpoint, rules=options.rules, secret=options.secret, see=timeline.see
             )
         self.page = RunPage(timeline, self.audit.report if self.audit else AuditReport(), self._address, is_live=True)
-        self.is_final = self.has_followed = self.is_caught_up = False
+        self.is_final = self.is_caught_up = False
+        #: Whether the ledger was still growing as this pass read it. Then it never becomes final.
+        self.has_followed = False
         self.last_news = time.monotonic()
+
+    @property
+    def is_finished(self) -> bool:
+        timeline = self.page.timeline
+        return bool(timeline.tasks) and timeline.task.task_id in timeline.finished
 
     def read_on(self, seconds: float) -> bool:
         """Audit new blocks for about that much CPU time, or as much longer as a busy machine needs to give it."""
@@ -91,9 +98,9 @@ class RunSource:
     scripts = SCRIPTS
 
     def __init__(self, folder: RunFolder, options: AuditOptions) -> None:
-        if not (folder.scenario.is_file() or _role_folders(folder)):
-            RunFolder.existing(folder.path)
         self._folder, self._options = folder, options
+        if not (folder.scenario.is_file() or _role_folders(folder) or self.is_running()):
+            RunFolder.existing(folder.path)
         self._shown = _Reading(folder, options)
         #: The pass that will replace the shown one when it has caught up.
         self._next: _Reading | None = None
@@ -121,11 +128,12 @@ class RunSource:
             self._next = _Reading(self._folder, self._options)
         reading = self._next or shown
         has_read = not reading.is_final and reading.read_on(seconds)
-        is_settled = self._is_settled(is_running)
-        reading.has_followed |= not is_settled
         if reading.audit and reading.is_caught_up and not (reading.has_followed or reading.is_final):
-            reading.audit.end()
-            reading.is_final = True
+            if self._is_at_rest(reading, is_running) and _ledger_files(self._folder) == reading.files:
+                reading.audit.end()
+                reading.is_final = True
+            else:
+                reading.has_followed = True
         if reading is not shown and reading.is_caught_up:
             shown.close()
             self._shown, self._next, self._progress = reading, None, None
@@ -134,7 +142,7 @@ class RunSource:
         progress = Progress(self._status(is_running, has_read), is_running, self._shown.is_final and not self._next)
         if has_read or is_running or progress != self._progress:
             self._publish(progress)
-        return not reading.is_caught_up or (is_settled and reading.audit is not None and not reading.is_final)
+        return not reading.is_caught_up or (reading.has_followed and not is_running)
 
     def html(self) -> str:
         """Return the page, with its head as it stands."""
@@ -164,26 +172,23 @@ class RunSource:
             return holds_ledger(self._folder)
         if reading.is_final:
             return _ledger_files(self._folder) != reading.files
-        return reading.has_followed and reading.is_caught_up and self._is_settled(is_running)
+        is_quiet = not is_running or time.monotonic() - reading.last_news > _QUIET_SECONDS
+        return reading.is_caught_up and is_quiet and self._is_at_rest(reading, is_running)
 
-    def _is_settled(self, is_running: bool) -> bool:
-        """Whether no further block is to be expected for now."""
-        if not is_running:
-            return True
-        timeline, is_quiet = self.page.timeline, time.monotonic() - self._shown.last_news > _QUIET_SECONDS
-        is_finished = bool(timeline.tasks) and timeline.task.task_id in timeline.finished
-        is_unchanged = not self._next or _ledger_files(self._folder) == self._next.files
-        is_role = not self._folder.scenario.is_file()
-        return is_role and is_finished and (is_quiet or self._shown.is_final) and is_unchanged
+    def _is_at_rest(self, reading: _Reading, is_running: bool) -> bool:
+        """Whether no further block is to be expected for now. A role may stay for another task, and a run does not."""
+        return not is_running or (reading.is_finished and not self._folder.scenario.is_file())
 
     def _status(self, is_running: bool, has_read: bool) -> str:
         reading, timeline = self._next or self._shown, self.page.timeline
         checked = f"{reading.page.audit.checked['blocks']:,} blocks so far"
-        is_finished = bool(timeline.tasks) and timeline.task.task_id in timeline.finished
+        is_finished = self._shown.is_finished
         if not reading.is_caught_up:
             if is_running:
                 return f"Running. The audit is catching up: {checked}"
             return f"Checking the whole ledger{' once more' if self._next else ''}: {checked}"
+        if not is_running and reading.audit is None:
+            return "Not running, and it has no ledger yet"
         if not is_running:
             summary = read_summary(self._folder)
             return "Finished" if is_finished else f"Stopped before the end{f' ({summary.status})' if summary else ''}"

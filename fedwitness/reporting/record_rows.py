@@ -17,16 +17,17 @@ from ..runs.witness_records import describe_witnessing
 from .glossary import KINDS
 
 _CHUNK_RECORDS, _CHUNK_BYTES = 500, 2**20
+_DIGITS = 6  # As search.js takes them.
 
 
 @dataclass
 class Chunk:
     """Consecutive records. Each has a row of `index`, and a line of JSON with all its fields.
 
-    A row is block, task, round, node, kind and group. A line is transaction id, summary and fields.
+    A row is block, task, round, node, kind, group and the start of its digests. A line is transaction id, summary and fields.
     """
 
-    index: list[tuple[int, str, int | None, str, str, int | None]] = field(default_factory=list)
+    index: list[tuple[int, str, int | None, str, str, int | None, str]] = field(default_factory=list)
     _lines: bytearray = field(default_factory=bytearray)
     _packed: bytes | None = None
 
@@ -40,7 +41,8 @@ class Chunk:
         # A finish bears the number of the final model, which is no round.
         round_id = None if isinstance(record, records.Finish) else getattr(record, "round_id", None)
         group = getattr(record, "group", None)
-        self.index.append((signed.block, record.task_id, round_id, record.node_id, kind_of(record), group))
+        starts = signed.tx_id[:_DIGITS] + getattr(record, "sha256", "")[:_DIGITS]
+        self.index.append((signed.block, record.task_id, round_id, record.node_id, kind_of(record), group, starts))
         summary = json.dumps(_summary(record, metric))
         self._lines += f'["{signed.tx_id}",{summary},{record.model_dump_json()}]\n'.encode()
         if len(self.index) >= _CHUNK_RECORDS or len(self._lines) >= _CHUNK_BYTES:

@@ -82,15 +82,16 @@ class RunPage:
     def _run_values(self, summary: Summary | None, progress: Progress, trace: TraceSection | None) -> dict[str, Any]:
         audit, folder = self.audit, self.timeline.folder
         is_role = not folder.scenario.is_file()
+        stopped = {
+            name: own.stopped for name, own in (SiloAudit.all_in(folder) if is_role else {}).items() if own.stopped
+        }
         return {
             "audit": audit,
-            "headline": headline(audit, progress.is_final),
+            "headline": headline(audit, progress.is_final, list(stopped)),
             "tally": Counter(finding.kind for finding in (*audit.findings, *audit.unchecked)),
             "progress": progress,
             "summary": summary,
-            "stopped": {name: own.stopped for name, own in SiloAudit.all_in(folder).items() if own.stopped}
-            if is_role
-            else {},
+            "stopped": stopped,
             "is_evidence": folder.evidence_manifest.is_file(),
             "lacks_summary": not (summary or self._is_live or is_role),
             # The examples are real inputs from private/, which a live page never serves.

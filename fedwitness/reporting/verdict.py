@@ -36,8 +36,11 @@ class Headline:
     more: int
 
 
-def headline(audit: AuditReport, is_final: bool) -> Headline:
-    """Sum up an audit. Unless it `is_final`, only a proof is a verdict."""
+def headline(audit: AuditReport, is_final: bool, stopped: Sequence[str] = ()) -> Headline:
+    """Sum up an audit. Unless it `is_final`, only a proof is a verdict.
+
+    `stopped` are the silos that say they have stopped. One that met a fork may hold a history with no fault in it.
+    """
     by_node: dict[str, dict[str | None, list[Finding]]] = {"proof": defaultdict(list), "suspicion": defaultdict(list)}
     for finding in audit.findings:
         by_node[finding.kind][finding.node_id].append(finding)
@@ -47,8 +50,10 @@ def headline(audit: AuditReport, is_final: bool) -> Headline:
         tone, title = "invalid", f"{first_few([_named(node) for node in cheats], 3)} cheated {when}".strip()
     elif proved:
         tone, title = "invalid", "This history was altered or damaged"
+    elif stopped:
+        tone, title = "doubtful", f"No proof in this folder, but {first_few(stopped, 3)} stopped on what it found"
     elif not is_final:
-        tone, title = "pending", "No proof of cheating so far"
+        tone, title = "pending", f"No proof of cheating so far{', but not all can be checked' * bool(audit.unchecked)}"
     elif audit.unchecked:
         tone, title = "incomplete", "No proof of cheating, but not everything could be checked"
     elif suspected:

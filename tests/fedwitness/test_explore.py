@@ -199,7 +199,8 @@ def test_it_serves_no_file_changes_none_and_answers_only_to_its_own_name(clean_r
         assert contents(folder) == before
 
         (folder / "summary.json").write_text("<script>")
-        assert (answer := get(f"{url}news")).status_code == 503 and "summary.json is not as" in answer.text
+        answer = get(f"{url}news")
+        assert answer.status_code == 503 and "summary.json is not as" in answer.text
         assert answer.headers["Content-Type"].startswith("text/plain")
 
 

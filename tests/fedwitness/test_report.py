@@ -213,7 +213,7 @@ def test_names_stay_text_in_the_page_the_plots_and_every_csv(page, tmp_path):
 @pytest.mark.slow
 def test_a_thousand_clients_in_three_hundred_rounds(page, tmp_path):
     page.open(path := write_run_page(*made_up(tmp_path, [f"client-{n}" for n in range(1000)], 300)))
-    assert path.stat().st_size < 60e6 and page.run("return document.querySelectorAll('main *').length") < 2000
+    assert path.stat().st_size < 80e6 and page.run("return document.querySelectorAll('main *').length") < 2000
     assert page.go("#/ledger").text(".pager span") == "1 to 25 of 300,302"
     assert [row[1:3] for row in page.search(digest(300_300))] == [["client-999", "300"]]
     page.go("#/clients?zoom=1&node=client-250&round=255")

@@ -84,8 +84,9 @@ def test_search_takes_what_people_type(page, played):
         f'"{digest}.safetensors"',
         f"sha256:{digest}",
     ]
-    assert {words: [row[3] for row in page.search(words)] for words in typed} == dict.fromkeys(typed, [str(block)])
+    assert [words for words in typed if [row[3] for row in page.search(words)] != [str(block)]] == []
     assert [row[3] for row in page.search(f"St. Mary round {marys['round_id']}")] == [str(marys["block"])]
+    assert [row[0] for row in page.search(mine["provenance"]["commitment_sha256"][:9])][:2] == ["Join", "Local model"]
     assert {row[1] for row in page.search("client-5")} == {"client-5"}
     assert {row[1] for row in page.search("round-hill")} == {"round-hill"}
     assert {row[2] for row in page.search("rounds 2-3")} == {"after 1", "2", "after 2", "3", "after 3"}
@@ -169,15 +170,16 @@ def test_a_file_that_would_be_too_large_says_what_it_leaves_out(page, tmp_path, 
 
 
 def test_only_a_proof_against_a_node_is_called_cheating():
-    def title(*findings, is_final=True):
+    def title(*findings, is_final=True, stopped=()):
         (report := AuditReport()).add(*findings)
-        return headline(report, is_final).title
+        return headline(report, is_final, stopped).title
 
     doubt = Location(2, 9).suspicion("transfer-failed", "north", "")
     proofs = [Location(number, 9).proof("wrong-tag", "north", "") for number in (1, 3, 4, 5)]
     assert title() == "The audit found no cheating" and title(doubt, is_final=False) == "No proof of cheating so far"
     assert title(doubt) == "No proof of cheating, but something looks wrong"
     assert title(doubt, Location().unchecked("pruned", None, "")).endswith("not everything could be checked")
+    assert title(stopped=["north"]) == "No proof in this folder, but north stopped on what it found"
     assert title(doubt, *proofs, is_final=False) == "north cheated in rounds 1, 3 to 5"
     assert title(Location(2).proof("wrong-tag", "north@1a2b-3c4d", "")).startswith("The holder of another key under")
     assert title(doubt, Location(block=4).proof("block-link", None, "")) == "This history was altered or damaged"

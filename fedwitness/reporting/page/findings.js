@@ -46,6 +46,7 @@ function findingsView(given) {
     element("h2", "Findings"),
     element("p.row", choice(null, "All"), Object.keys(FINDING_KINDS).map((kind) => choice(kind, `${kind} ${number(counts.get(kind)?.length ?? 0)}`))),
     element("p.hint", Object.hasOwn(FINDING_KINDS, given.kind) ? FINDING_KINDS[given.kind] : "All that the audit reported, with the proofs first."),
+    given.node && element("p", { "data-key": "about" }, `Only those about ${given.node} are listed.`),
     element("ul.charges", { id: "findings" }, shown.map((finding) => findingItem(finding))),
     pager,
   ];

@@ -49,7 +49,7 @@ async function recordTable(id, places, given, isShaded = () => false) {
     ];
     return { key: record.place, isShaded: isShaded(record.place), cells: hasTasks ? [...cells, record.task] : cells };
   });
-  return [table(id, ["record", "signed by", "round", "block", "what it says", "file", ...(hasTasks ? ["task"] : [])], rows), pager];
+  return [table(id, ["record", "signed by", "round", "block", "what it says", "digest", ...(hasTasks ? ["task"] : [])], rows), pager];
 }
 
 // What the page knows beside the records, if a search names a round or a node.

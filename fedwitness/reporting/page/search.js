@@ -66,7 +66,7 @@ async function linesWith(words, chunk) {
   if (wordMatches.get(index)?.key !== key) {
     const escaped = (word) => word.replace(/[^\w]/g, (sign) => (sign > "~" ? sign : `\\${sign}`));
     const patterns = words.map((word) => new RegExp((/^[0-9a-f]{4,}$/.test(word) ? "\\b" : "") + escaped(word), "i"));
-    const lines = await readChunk(chunk), found = new Set(lines.keys().filter((n) => patterns.every((one) => one.test(lines[n]))));
+    const lines = await readChunk(chunk), found = new Set([...lines.keys()].filter((n) => patterns.every((one) => one.test(lines[n]))));
     if (!lines.length) return found;
     wordMatches.set(index, { key, found });
   }
@@ -84,10 +84,18 @@ async function placesFound(terms, showsPhases) {
     (showsPhases || (row[GROUP] === null && row[KIND] !== "key")));
   searchedWords = terms.words.join(" ");
   if (!terms.words.length) return places;
+  // A digest means the record whose own it is. Only if there is none are all records opened, to see which name it.
+  const start = terms.words.find((word) => /^[0-9a-f]{6,}$/.test(word))?.slice(0, 6);
+  const isOwn = (starts) => starts.startsWith(start) || starts.endsWith(start);
+  const own = start ? await placesWith(terms.words, places.filter((place) => isOwn(rowAt(place)[STARTS]))) : [];
+  return own.length ? own : placesWith(terms.words, places);
+}
+
+async function placesWith(words, places) {
   const found = [];
   for (const [chunk, candidates] of Map.groupBy(places, (place) => Math.floor(place / LINES))) {
-    const lines = await linesWith(terms.words, chunk);
-    if (searchedWords !== terms.words.join(" ")) break; // The reader has typed on.
+    if (searchedWords !== words.join(" ")) break; // The reader has typed on.
+    const lines = await linesWith(words, chunk);
     found.push(...candidates.filter((place) => lines.has(place % LINES)));
   }
   return found;

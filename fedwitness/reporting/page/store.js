@@ -1,5 +1,5 @@
 // Holds the page's items, and opens chunks of records. report.html has them inside it, and a live page fetches them.
-const [BLOCK, TASK, ROUND, NODE, KIND, GROUP] = Array(6).keys();
+const [BLOCK, TASK, ROUND, NODE, KIND, GROUP, STARTS] = Array(7).keys();
 const KEPT_CHUNKS = 40;
 const items = new Map(), chunks = new Map(), derived = new Map();
 const isLive = !byId("items");

@@ -24,8 +24,8 @@ const partNamed = (name) => document.querySelector(`[data-part=${name}]`);
 const link = (href, content, attributes = {}) => element("a", { href, ...attributes }, content);
 const chosenTask = () => (item("tasks").includes(route.given.task) ? route.given.task : item("tasks").at(-1));
 
-function readAddress() {
-  const [, view, query] = location.hash.match(/^#?\/?(\w*)\??(.*)$/s);
+function readAddress(hash = location.hash) {
+  const [, view, query] = hash.match(/^#?\/?(\w*)\??(.*)$/s);
   return { view: VIEWS.has(view) ? view : "overview", given: Object.fromEntries(new URLSearchParams(query)) };
 }
 
@@ -40,9 +40,12 @@ function go(to) {
 
 // Changes the address within a view, without a further step for Back.
 function revise(changes) {
-  history.replaceState(history.state, "", address(route.view, { ...route.given, ...changes }));
-  route = readAddress();
-  return render(true);
+  const revised = (route = readAddress(address(route.view, { ...route.given, ...changes })));
+  // Browsers ignore or refuse an address that changes as often as a dragged slider does, so the last one is sent again.
+  const write = () => route === revised && history.replaceState(history.state, "", address(route.view, route.given));
+  setTimeout(write, 1000);
+  render(true);
+  write();
 }
 
 function showParts() {

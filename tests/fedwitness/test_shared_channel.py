@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from fabric_protos.common import common_pb2
 from fabric_protos.orderer import configuration_pb2
+from fabric_protos.peer.lifecycle import lifecycle_pb2
 
 import fedwitness
 from fedwitness.auditing.continuity import advance_checkpoint
@@ -101,14 +102,16 @@ def test_a_block_that_two_consortia_share_reaches_a_silo_and_an_auditor_in_part(
             theirs = History(ledger, consortium, tmp_path / "nodes", "secret-trial").start(rounds=1)
             ours = History(ledger, consortium, run / "nodes", "ours").start(rounds=1)
             peers, transactions = list(admin.peers.values()), []
-            for peer in peers:
-                next(peer.blocks(ledger.last_block, ledger.last_block, 30))
+            another = admin._definition(1) | {"name": "secret-chaincode"}
+            for member in network.folder.plan.organisations:
+                admin._approve(member, another)
+            admin._transact(peers, b"CommitChaincodeDefinition", lifecycle_pb2.CommitChaincodeDefinitionArgs(**another))
             for history, node in (theirs, "client-0"), (ours, "client-0"), (theirs, "client-1"):
                 envelope = history.seal(node, "metadataPublish", history.local_fields(node))
                 arguments = [b"metadataPublish", json.dumps(envelope).encode()]
                 proposal = Proposal.new(peers[0].signer, CHANNEL, CHAINCODE, arguments)
                 transactions.append(proposal.transaction(peers[0].signer, [p.process(proposal) for p in peers[:2]]))
-            shared = ledger.last_block + 1
+            shared = peers[0].last_block() + 1
             for transaction in transactions:
                 admin.broadcast(transaction)
             export.wait_for(shared)
@@ -120,8 +123,9 @@ def test_a_block_that_two_consortia_share_reaches_a_silo_and_an_auditor_in_part(
 
     (kept := run / "checkpoint.json").write_text(take_checkpoint(run / "ledger").model_dump_json())
     evidence = fedwitness.evidence(run, tmp_path / "evidence", with_local_models=True).folder
+    assert b"secret-trial" in all_bytes(run) and b"secret-chaincode" in all_bytes(run)
     for folder in silo, evidence:
-        assert b"secret-trial" not in all_bytes(folder) and read_json(folder / "checkpoint.json") == read_json(kept)
+        assert b"secret-" not in all_bytes(folder) and read_json(folder / "checkpoint.json") == read_json(kept)
     assert verdict(silo, kept) == ("incomplete", ["left-out"])
     report = fedwitness.audit(evidence, kept)
     assert (report.verdict, report.tasks, report.checked["rounds"]) == ("valid", ["ours", "ours.2"], 2)

@@ -71,6 +71,8 @@ class AttendanceCheck(Check):
             return ()
         (closing, at), gone = closing_of(round), left_early(round)
         for client in round.global_record.record.cohort:
+            if context.report.holders.has_no_key(context.task.task_id, client):
+                continue  # The owner has kept it away.
             is_silent, decline = client in gone or not answer_of(round, client), round.declines.get(client)
             self._absences.count(client, is_silent)
             if is_silent:

@@ -27,7 +27,7 @@ class CommitmentsCheck(Check):
         if isinstance(record, records.Commitment):
             message = (
                 f"{record.node_id} committed anew from round {record.from_round} on, with {record.num_samples} "
-                "samples. Its samples, code or platform have changed."
+                "samples. Its samples, code or platform have changed, or the key behind its noise."
             )
             yield location_of(signed).note("committed-anew", record.node_id, message)
 

@@ -62,11 +62,11 @@ def deployed(data: str, peers: Peers, repeats: int, flower_repeats: int, tables:
     contest.take_turns(ours, lambda: plan, {"flower": (flower, flower_repeats)}, repeats)
 
 
-def time_silos(settings: Settings, folder: Path) -> Timing:
-    """Run a scenario with `fedwitness serve`, as a plain task."""
+def time_silos(settings: Settings, folder: Path, *, is_secure: bool = False, audits: bool = True) -> Timing:
+    """Run a scenario with `fedwitness serve`. With `audits`, each silo checks the rounds, as it does by default."""
     count = settings["clients"]["count"]
     gateway, server, *clients = (f"{LOOPBACK}:{port}" for port in _free_ports(2 + count))
-    shared = {key: settings[key] for key in ("data", "model")} | {"gateway": gateway, "secure_aggregation": False}
+    shared = {key: settings[key] for key in ("data", "model")} | {"gateway": gateway, "secure_aggregation": is_secure}
 
     def config(name: str, values: dict[str, Any]) -> Path:
         (file := folder / f"{name}.yaml").write_text(json.dumps(values))
@@ -78,7 +78,7 @@ def time_silos(settings: Settings, folder: Path) -> Timing:
     roles = [("gateway", config("gateway", {"address": gateway}))]
     for number, address in enumerate(clients):
         own = {"name": f"client-{number}", "address": address, "share": {"number": number, "of": count}}
-        roles.append(("client", config(own["name"], shared | own)))
+        roles.append(("client", config(own["name"], shared | own | {"audit": audits})))
     for role in roles:
         seconds_of([*FEDWITNESS, "silo", "request", *role])
     seconds_of([*FEDWITNESS, "silo", "admit", owner, *folder.glob("*.request")])

@@ -131,7 +131,7 @@ class TargetClass:
             others = ((each - own) * rng.dirichlet([self.alpha] * (data.classes - 1))).astype(np.int64)
             ends = taken + np.insert(others, self.target, own)
             if short := [label for label, end in enumerate(ends) if end > len(rows[label])]:
-                raise DataError("data.samples_per_client", f"class {short[0]} runs out at client-{client}")
+                raise DataError("data.samples_per_client", f"class {short[0]} runs out after {client} clients")
             shares.append(np.concatenate([r[start:end] for r, start, end in zip(rows, taken, ends, strict=True)]))
             taken = ends
         return shares

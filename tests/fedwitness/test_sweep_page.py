@@ -34,6 +34,7 @@ def test_the_page_names_the_attack_and_counts_what_the_audits_found(sweep, tmp_p
             browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
             browser.get((sweep.folder / "report.html").as_uri())
             assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+            assert browser.find_element("tag name", "th").size["height"] < 100  # Not one letter to a line.
             text = browser.find_element("tag name", "main").text
             assert f"0 proofs and {sum(counts)} suspicions. Suspected: south in 2 runs." in text
             assert "drop: client south; all rounds or from round 2;" in text

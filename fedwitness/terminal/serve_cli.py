@@ -82,7 +82,7 @@ def serve(
 def _restart(role: str, config: Path) -> None:
     """Start the role again in this process. It goes on from the ledger, as it does after it was killed."""
     sys.stdout.flush()
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "fedwitness", "serve", role, config])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "fedwitness", "serve", role, str(config)])
 
 
 @silo.command()

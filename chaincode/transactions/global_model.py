@@ -51,6 +51,8 @@ class GlobalModel(ModelRecord):
     results_sha256: Digest | None = optional()
     #: This model's score at the silos, if they were asked for one.
     silo_score: SiloScore | None = optional()
+    #: Whether a withdrawal ends the task here. It is signed, so that no ledger can put the withdrawal later.
+    on_withdrawal: bool = optional(False)
 
     @property
     def usable(self) -> list[str]:
@@ -91,6 +93,8 @@ class GlobalModelType(RecordType[GlobalModel]):
                 raise Refusal("malformed", "cohort and included must list each node once, in node order")
         if record.round_id > task.rules["rounds"] and record.cohort:
             raise Refusal("stop-rule", f"the task has only {task.rules['rounds']} rounds")
+        if record.on_withdrawal and (record.cohort or not task.get("withdrawal", 1)):
+            raise Refusal("stop-rule", "only a final model can end a task on a withdrawal, and only after one")
 
         last_task, without = _task_of_last_round(task, record)
         last = _require_last_round(last_task, record)

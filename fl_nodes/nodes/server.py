@@ -141,6 +141,7 @@ class Server:
             model = self.close_round(current, results)
             self._state.keep(round_id)
         is_void = self.node.runtime.has_withdrawal()
+        model.account["on_withdrawal"] = is_void
         invitation = Invitation() if is_void or round_id == self.task.rounds else self._invite(model)
         started, score = time.monotonic(), None
         if self.task.score_every:

@@ -127,5 +127,7 @@ def test_only_a_withdrawal_lets_a_task_end_early(history, has_withdrawn, verdict
     history.start().all_publish()
     if has_withdrawn:
         withdraw(history, "client-1")
-    history.publish_global(cohort=[])
+    else:
+        assert refused(history.publish_global, cohort=[], on_withdrawal=True) == "stop-rule"
+    history.publish_global(cohort=[], on_withdrawal=has_withdrawn)
     assert codes(history)[0] == verdict

@@ -1,7 +1,6 @@
 """Checks each round's cohort by drawing it again."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.history import Round, Signed
@@ -18,18 +17,11 @@ class CohortCheck(Check):
     codes = ("wrong-cohort", "cohort")
     covers = (records.GlobalModel,)
 
-    def __init__(self) -> None:
-        self._has_withdrawal = False
-
-    def on_record(self, signed: Signed[Any], context: AuditContext) -> Iterable[Finding]:
-        self._has_withdrawal |= isinstance(signed.record, records.Withdrawal)
-        return ()
-
     def on_open(
         self, signed: Signed[records.GlobalModel], last: Round | None, context: AuditContext
     ) -> Iterator[Finding]:
         task, record, at = context.task, signed.record, location_of(signed)
-        may_stop = self._has_withdrawal or task.stop_at_accuracy is not None or task.stop_at is not None
+        may_stop = record.on_withdrawal or task.stop_at_accuracy is not None or task.stop_at is not None
         if not record.cohort and (record.round_id > task.rounds or (last and may_stop)):
             return
         replay, members = context.replays.selection, context.members

@@ -21,7 +21,6 @@ class SiloScoresCheck(Check):
 
     def __init__(self) -> None:
         self._last_score: records.SiloScore | None = None
-        self._has_withdrawal = False
         self._unanswered: dict[str, list[Location]] = {}
 
     def on_round(self, round: Round, context: AuditContext) -> Iterator[Finding]:
@@ -35,7 +34,7 @@ class SiloScoresCheck(Check):
             yield at.suspicion("wrong-scorers", server, message)
         elif (asked := request.silos if request else []) != list(rows):
             message = f"{server} asked {some_names(asked)} for a score, where the task asks for {some_names(rows)}."
-            if closing.cohort or request or not self._has_withdrawal:  # A withdrawal's last model needs no score.
+            if request or not closing.on_withdrawal:  # A withdrawal's last model needs no score.
                 yield at.proof("wrong-scorers", server, message)
         elif rows:
             replies = {silo: signed.record for silo, signed in round.scores.items()}
@@ -70,7 +69,6 @@ class SiloScoresCheck(Check):
         self._last_score = signed
 
     def on_record(self, signed: Signed[Any], context: AuditContext) -> Iterator[Finding]:
-        self._has_withdrawal |= isinstance(signed.record, records.Withdrawal)
         task, finish, score = context.task, signed.record, self._last_score
         if not (isinstance(finish, records.Finish) and task.score_every):
             return

@@ -83,22 +83,28 @@ class OwnAudit(LedgerFollower):
     def before_submitting(self, fields: dict[str, Any]) -> None:
         """Wait until the audit has passed the global record that these fields answer."""
         super().before_submitting(fields)
-        if not fields.get("round_id") or fields.get("reason") in _ABOUT_THE_FILE:
-            return
-        place = fields["task_id"], fields["round_id"]
+        if fields.get("round_id") and fields.get("reason") not in _ABOUT_THE_FILE:
+            place = fields["task_id"], fields["round_id"]
+            self._require_passed(place, fields.get("global_tx_id"), fields.get("base_sha256"))
+
+    def check_through(self, final: records.GlobalModel) -> None:
+        """Wait until it has checked a finished task. A gateway cannot cut that short by saying that it has no more."""
+        self.catch_up()
+        self._require_passed((final.task_id, final.round_id), None, final.sha256)
+
+    def _require_passed(self, place: tuple[str, int], tx_id: str | None, sha256: str | None) -> None:
+        """Wait for the global record of this task and round, which must be the one that the silo was shown."""
 
         def has_passed() -> bool:
             return place in self._opened and self._opened[place][0] < self.height
 
         if not self.wait_until(has_passed, _PATIENCE_SECONDS):
-            self._status.set_trouble(
-                "answer", f"its answer in round {place[1]} waits for its audit of what came before"
-            )
+            self._status.set_trouble("answer", f"it waits for its audit to reach round {place[1]}")
             if not self.wait_until(has_passed):
                 raise RunFailed(f"it ended before it had checked the opening of round {place[1]}")
             self._status.set_trouble("answer", None)
-        _, tx_id, sha256 = self._opened[place]
-        if fields.get("global_tx_id", tx_id) != tx_id or fields.get("base_sha256", sha256) != sha256:
+        _, kept_id, kept_model = self._opened[place]
+        if tx_id not in (None, kept_id) or sha256 not in (None, kept_model):
             self._fail(
                 AuditStop(
                     f"it stops at a fork. For round {place[1]}, the gateway showed it a global record that "

@@ -57,7 +57,7 @@ class ServersFiles:
         if not (size := int.from_bytes(b"".join(exchange.download(me, server, f"{path}/size", _SIZE_BYTES)))):
             return False
         if size > _largest_public_file(task):
-            raise UnusableModel("too-large", f"the server offers {size} bytes, which is more than the task needs")
+            raise UnusableModel("wrong-digest", f"the server offers {size} bytes, which is more than the task needs")
         self.keep(records.FileRef(sha256=sha256, size=size), exchange.download(me, server, path, size))
         return True
 

@@ -9,6 +9,7 @@ import pytest
 
 import fedwitness
 from fedwitness.auditing.silo_audit import SiloAudit
+from fedwitness.chaincode.records import GlobalModel
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.deployment.ledger_follower import AuditStop
 from fedwitness.deployment.own_audit import require_not_stopped
@@ -187,6 +188,16 @@ def test_it_does_not_answer_a_global_record_that_the_ledger_lacks(history, hosts
         audit.before_submitting(answer)
         assert own_audit(silo).stopped is None
         audit.before_submitting(answer | {"base_sha256": "cd" * 32})
+
+
+def test_a_final_model_counts_only_if_the_ledger_has_it(history, hosts, silo):
+    final = GlobalModel.model_validate(
+        {"task_id": "task", "node_id": "server"} | history.start().play_to_the_end().opening
+    )
+    with pytest.raises(AuditStop, match="not the one in"), hosts.silo(silo) as audit:
+        audit.check_through(final)
+        assert own_audit(silo).round_id == 2
+        audit.check_through(final.model_copy(update={"sha256": "cd" * 32}))
 
 
 def test_damage_to_its_own_folder_blames_nobody_and_can_be_mended(new_task, hosts, silo):

@@ -64,7 +64,12 @@ class Enrolment:
                 asked, is_due = self._key_file, new_key or not self._key_file.exists()
             if is_due:
                 _write_secret(asked, key_pem(ec.generate_private_key(ec.SECP256R1())))
-            self.fingerprint = fingerprint(point_of((key := _read_key(asked)).public_key()))
+            try:
+                key = _read_key(asked)
+            except InputError as error:
+                advice = " Or ask for another key, with `silo request --new-key`." * (asked == self._key_file)
+                raise InputError(f"{error}{advice}") from None
+            self.fingerprint = fingerprint(point_of(key.public_key()))
             if new_key or not self.is_admitted:
                 self._write_request(key)
 

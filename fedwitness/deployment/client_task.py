@@ -27,6 +27,7 @@ from ..experiment.commitments import Committer
 from ..experiment.learner import Learner
 from ..experiment.nodes import ClientSetup, build_client
 from ..runs.folder import replacing
+from ..runs.locks import exclusive_lock
 from ..scenarios.own_code import own_plug_ins
 from ..scenarios.schema import Scenario
 from .agreement import agree_with_task, require_task_model
@@ -78,7 +79,7 @@ class ClientTask:
             raise
         finish = view.await_finish(role.gateway)
         if role.audit:
-            role.audit.catch_up()
+            role.audit.check_through(final)
         role.require_not_withdrawn()
         if finish.reason != "withdrawal":
             self._save_final(final)
@@ -159,7 +160,8 @@ class ClientTask:
         """Write the whole final model, with any frozen and tied tensors, which are in no round's file."""
         client, learner = self._client, self._learner
         file, task, store = self._config.home.path / FINAL_MODEL, client.view.task, client.node.store
-        if file.exists() and file_digest(file) == final.sha256:
+        # A client that shares this folder may have written the file.
+        if store.path(final.sha256).exists() and file.exists() and file_digest(file) == final.sha256:
             return
         if final.size > task.max_model_size:
             raise RunFailed(f"the final model has {final.size} bytes, which is more than the task allows")
@@ -171,7 +173,7 @@ class ClientTask:
             if not store.path(final.sha256).exists():
                 keep = partial(store.receive, wanted, SERVER)
                 client.node.fetch(client.view, final, wanted, keep, lambda: time.monotonic() < deadline)
-            with replacing(file) as draft:
+            with exclusive_lock(self._config.own_state.parent), replacing(file) as draft:
                 if task.model.frozen or task.model.tied:
                     weights = store.load(final.sha256, SERVER, task.model.tensors)
                     draft.write_bytes(weights_to_bytes(learner.whole_model(task.model, weights)))

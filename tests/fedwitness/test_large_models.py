@@ -239,8 +239,6 @@ def test_only_a_silo_with_other_frozen_values_fetches_them_and_each_ends_with_th
         consortium.start_with(same, other)
         for silo in same, other, server:
             silo.ends()
-        with pytest.raises(fedwitness.InputError, match="Copy the gateway's ledger/ into it"):
-            source_digest(server.state)
         folder = consortium.run_folder()
     frozen = Timeline.read(RunFolder(folder)).task.model.frozen
     holders = [
@@ -251,3 +249,6 @@ def test_only_a_silo_with_other_frozen_values_fetches_them_and_each_ends_with_th
     for silo in same, other:
         (final,) = silo.state.rglob("final.safetensors")
         np.testing.assert_equal(load_file(final), fedwitness.load_model(folder))
+    (folder / "ledger").rename(tmp_path / "ledger")  # As before 0.5.0.
+    with pytest.raises(fedwitness.InputError, match="Copy the gateway's ledger/ into it"):
+        source_digest(folder)

@@ -16,7 +16,7 @@ from fedwitness.fl_nodes.nodes.task_view import ForgedRecord, TaskView
 from fedwitness.ledger_gateway.embedded.ledger import EmbeddedLedger, create_ledger
 from fedwitness.network.consortium import open_consortium
 from tests.support.in_process import DirectGateway
-from tests.support.running import wait_until, write
+from tests.support.running import write
 from tests.support.silos import Consortium
 
 SHARE = {"name": "mnist-sample", "samples_per_client": 60}
@@ -147,7 +147,7 @@ def test_a_plain_server_gets_nothing_from_a_default_client_and_does_not_wait_for
     assert [(row["included"], row["excluded"]) for row in consortium.rounds()] == [("1", "0")]
 
 
-def test_a_silo_whose_config_does_not_fit_is_not_awaited_and_can_return(tmp_path):
+def test_a_silo_whose_config_does_not_fit_can_return_and_no_round_is_lost(tmp_path):
     def noise(multiplier):
         return [{"name": "client-dp", "noise_multiplier": multiplier}]
 
@@ -158,8 +158,7 @@ def test_a_silo_whose_config_does_not_fit_is_not_awaited_and_can_return(tmp_path
         consortium.start_with(right, wrong)
         wrong.ends(2)
         assert "with noise_multiplier: 0.01, and this config has noise_multiplier: 0.02" in wrong.log
-        wait_until(lambda: "It has 1 of 2" in server.log)
-        assert "wrong cannot take part: its config does not fit" in server.log
+        server.says("wrong cannot take part: its config does not fit")
         wrong.configure(gateway=consortium.gateway.address, data=SHARE, defenses=noise(0.01)).start().ends()
         server.ends()
-    assert [row["included"] for row in consortium.rounds()] == ["0", "2"]
+    assert [row["included"] for row in consortium.rounds()] == ["2", "2"]

@@ -36,17 +36,19 @@ PUBLISHED = {
     1: ((0.95, 0.95, 0.95), (0.94, 0.94, 0.94), (0.03, 0.05, 0.03), (0.81, 0.77, 0.84)),
     9: ((0.87, 0.87, 0.90), (0.82, 0.82, 0.84), (0.05, 0.04, 0.02), (0.59, 0.60, 0.62)),
 }
+MISSED_WITH_ONE_SEED = ("clip", 9), ("poison", 9), ("poison", 1)
 CELLS: list[Cell] = [
     *((condition, 0, 0) for condition in (*CONDITIONS, "reroute", "blocked")),
     *((condition, target, 0) for target in (9, 1) for condition in CONDITIONS),
     *((condition, 0, seed) for seed in (1, 2) for condition in CONDITIONS),
+    *((condition, target, seed) for seed in (1, 2, 3) for condition, target in MISSED_WITH_ONE_SEED),
 ]
 ON_PACKETS = ("drop", 0, 0)
 
 
 def overrides(cell: Cell, data: str | None) -> dict[str, Any]:
     condition, target, seed = cell
-    drop = {"name": "nlafl", "target": target, "count": DROPPED}
+    drop = {"name": "nlafl", "target": target, "count": DROPPED, "reset": cell != ON_PACKETS}
     poison = [
         {"name": "label-flip", "clients": POISONERS, "source": target},
         {"name": "scale", "clients": POISONERS, "factor": 10},
@@ -68,6 +70,8 @@ def overrides(cell: Cell, data: str | None) -> dict[str, Any]:
         "attacks": attacks,
         "defenses": defenses,
         "network.interceptor": "packets" if cell == ON_PACKETS else "relay",
+        # A reset drops the same updates with no wait, and a busy machine then loses no others.
+        "server.fetch_timeout": 3 if cell == ON_PACKETS else 300,
         "workers": 1,
         "report": False,
     }

@@ -149,7 +149,14 @@ class DeployedServer(Deployed, ServerRuntime):
 
     def is_worth_awaiting(self, client: str) -> bool:
         self._registry.record_key_changes()  # The client may be back with a new key.
-        return not self._registry.is_gone(client)
+        return not self._registry.is_gone(client) or self._is_needed_to_begin(client)
+
+    def _is_needed_to_begin(self, client: str) -> bool:
+        """Whether round 1 would be lost without this member, which has left but may put its config right."""
+        server = self._registry.server
+        if self._status.round_id or not server or self._owner.is_removed(client):
+            return False
+        return len(self._registry.waiting()) < server.task.min_clients
 
     def awaiting(self, step: str, missing: Callable[[], Iterable[str]], round_id: int) -> AbstractContextManager[None]:
         return self._status.awaiting(

@@ -59,18 +59,25 @@ class SurveyClient:
             self._status.log(f"warning: {view.id} has no result, so it waits for another: {error}")
 
     def check(self, task: records.Task) -> None:
-        """Check a task that names a survey. Compare the units too, as this silo or its file may have come later."""
-        if not (reference := task.survey):
-            return
-        encoding = task.model.encoding
+        """Check the task of a server with no data.
+
+        The units are compared too: this silo or its file may have come after the survey, and `start_from` has none.
+        """
+        encoding, reference = task.model.encoding, task.survey
+        if reference:
+            self._require_result(encoding, reference)
+        if encoding and (reference or task.score_every):
+            was_surveyed = bool(reference and self._config.name in reference.silos)
+            try:
+                self._table.compare_with(encoding, self._config.units_checked, was_surveyed=was_surveyed)
+            except Objection as objection:
+                raise BadSetting(objection.key, str(objection)) from None
+
+    def _require_result(self, encoding: records.Encoding | None, reference: records.SurveyReference) -> None:
         if encoding is None or records.encoding_digest(encoding) != reference.sha256:
             raise RunFailed(f"the task's encoding is not the one that it names as the result of {reference.survey_id}")
         if not self._may_be_confirmed(reference):
             raise RunFailed(f"the task's encoding is not the one that the silos confirmed in {reference.survey_id}")
-        try:
-            self._table.compare_with(encoding, self._config.units_checked)
-        except Objection as objection:
-            raise BadSetting(objection.key, str(objection)) from None
 
     def _may_be_confirmed(self, reference: records.SurveyReference) -> bool:
         """Whether all the survey's silos confirmed this digest. Only one of them can ask, and others pass."""

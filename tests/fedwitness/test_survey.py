@@ -16,6 +16,7 @@ from fedwitness.fl_nodes.algorithms.secure import small_sums
 from fedwitness.fl_nodes.data.encoding import encoding_of
 from fedwitness.fl_nodes.data.survey.agreement import Agreement
 from fedwitness.fl_nodes.data.survey.stand_in import stand_in
+from fedwitness.fl_nodes.data.survey.statistics import sums_of
 from fedwitness.fl_nodes.data.tables.class_labels import class_labels
 from scripts.clean_runs import HEART_COLUMNS
 from tests.support.data import load, unscaled
@@ -108,6 +109,38 @@ def test_only_the_odd_silo_stops_and_the_survey_goes_on_when_it_is_put_right(sur
     assert survey.agree().reference.survey_id == "task.survey-2"
 
 
+def test_the_totals_cannot_be_solved_for_each_silos_prevalence(survey):
+    """A reader of the ledger knows each silo's rows, and tries every number of smokers."""
+    sizes = 303, 294, 223
+    encoding = survey.start_all(*(patients(n, rows) for n, rows in enumerate(sizes))).agree().encoding
+    weights, place = [round(0.8 * rows) for rows in sizes], encoding.meaning.index("the column smokes")
+    parts = ({sums_of(1.0 * (np.arange(rows) < n), 0).mean * rows for n in range(rows)} for rows in weights)
+    means = sum(np.ix_(*map(list, parts))) / sum(weights)
+    assert 1e-12 < np.abs(means - encoding.feature_mean[place]).min() < 1e-3
+
+
+def test_a_constant_keeps_its_value_whatever_its_size_and_however_a_few_rows_differ(survey):
+    dose = np.full(120, 2.54e-6)
+    tables = (patients(n, dose=with_cells(odd, 3)(dose)) for n, odd in enumerate((2.54e-6, 1e-5, 0.01)))
+    encoding = survey.start_all(*tables).agree().encoding
+    place = encoding.meaning.index("the column dose")
+    assert (encoding.feature_mean[place], encoding.feature_std[place]) == (2.54e-6, 1)
+
+
+def test_a_word_among_a_categorys_numbers_is_named_as_the_cause(survey):
+    data = TABLE | {"categorical": ["ward", "smokes"]}
+    survey.start_all(patients(0, smokes=with_cells("quit", 1)), *THREE[1:], data=data)
+    assert "Look for a word in it" in stopped(survey)["client-0"]
+    data |= {"values": {"smokes": [0, 1, "quit"]}}
+    survey.start_all(patients(0, smokes=with_cells("quit", 1)), *THREE[1:], data=data)
+    assert "smokes = quit" in survey.agree(data=data).encoding.meaning
+
+
+def test_a_silo_hears_of_all_its_doubtful_columns_at_once(survey):
+    survey.start_all(*THREE).start(0, patients(0, chol=lambda mg: mg / 38.67, height=lambda cm: cm / 100))
+    assert "the column 'chol'" in stopped(survey)["client-0"] and "too: 'height'." in survey.errors["client-0"]
+
+
 def test_a_column_with_a_few_values_is_described_as_one_with_none(survey):
     survey.start_all(patients(0, age=with_cells("?", 120)), patients(0, age=with_cells("?", 115))).agree()
     first, second = (fields["columns"] for fields in survey.records() if "columns" in fields)
@@ -194,6 +227,18 @@ def test_a_silo_that_comes_later_is_told_of_its_unit_too(survey):
     survey.start(3, patients(3)).client.check(task)
     with pytest.raises(BadSetting, match="the column 'height' seems to be in another unit"):
         survey.start(3, patients(3, height=lambda cm: cm / 100)).client.check(task)
+
+
+@pytest.mark.parametrize("has_survey", [True, False])
+def test_a_silo_that_was_in_no_survey_is_told_of_a_far_smaller_unit_in_a_skewed_column(survey, has_survey):
+    """A task with `start_from` has no survey."""
+    crp = np.random.default_rng(0).lognormal(3, 1, 120)
+    agreed = survey.start_all(*(patients(n, crp=crp) for n in range(3))).agree()
+    task = survey.history.create(**task_fields(agreed.encoding, agreed.reference)).task
+    task = task.model_copy(update={"score_every": 1, "survey": task.survey if has_survey else None})
+    survey.start(3, patients(3, crp=crp / 2)).client.check(task)
+    with pytest.raises(BadSetting, match="the column 'crp' seems to be in another unit"):
+        survey.start(3, patients(3, crp=crp / 1000)).client.check(task)
 
 
 def test_the_contract_and_the_clients_refuse_another_encoding_than_the_confirmed_one(survey):

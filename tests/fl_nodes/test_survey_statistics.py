@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedwitness.fl_nodes.data.survey.statistics import Sums, by_column, flattened, sums_of
+from fedwitness.fl_nodes.data.survey.statistics import Sums, by_column, dithered, flattened, sums_of
 from fedwitness.fl_nodes.data.survey.units import size_ratio
 
 
@@ -72,6 +72,20 @@ def test_only_the_silos_in_another_unit_than_most_stop(mean, deviation, convert)
         assert stopped(convert(sites[0]), sites[1]) == [0, 1]
         two_of_five = stopped(convert(sites[0]), convert(sites[1]), *sites[2:])
         assert two_of_five == [0, 1] if not 1 / 30 < convert(100) / 100 < 30 else set(two_of_five) <= {0, 1}
+
+
+def test_a_column_of_mostly_zeros_keeps_the_size_of_its_other_values():
+    values = np.concatenate([np.zeros(200), 2.0 ** np.arange(11)])
+    assert sums_of(values, 0).size == 32
+
+
+def test_dither_moves_a_silos_statistics_by_under_half_a_step_and_leaves_a_constant():
+    rng = np.random.default_rng(0)
+    own = {str(n): sums_of(rng.normal(0, 24, 200), 0) for n in range(50)} | {"dose": sums_of(column((2.5, 200)), 0)}
+    moved = dithered(own)
+    assert moved == dithered(dict(reversed(own.items()))) and moved.pop("dose") == own["dose"]
+    shifts = np.abs([(sums.mean - own[n].mean, sums.deviation - own[n].deviation) for n, sums in moved.items()])
+    assert shifts.max() <= 0.5 and shifts.mean(axis=0) == pytest.approx([0.25, 0.25], abs=0.06)
 
 
 def test_another_prevalence_is_no_other_unit():

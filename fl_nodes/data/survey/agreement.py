@@ -158,6 +158,8 @@ class Agreement:
             rivals = [theirs for silos, theirs in sides if side and silos != side and len(silos) >= len(side)]
             if twin := next(twins, None):
                 problem = f"{twin[0]!r:.60} here is {twin[1]!r:.60} at other silos"
+                if plain_spelling(twin[0]) == plain_spelling(twin[1]):  # Their files may well spell it alike.
+                    problem += ", since one silo reads numbers and another text. Look for a word in it"
             elif rivals:
                 ours, theirs = (some([f"{plain_spelling(v)!r:.60}" for v in sorted(one)]) for one in (own, rivals[0]))
                 problem = f"this silo has {ours}, where others have only {theirs}"

@@ -1,6 +1,6 @@
 """A silo's side of a survey: what it shows of its table, and what it checks before it goes on."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,8 +16,8 @@ from ..samples import DataSet, Samples
 from ..tables.spelling import folded
 from ..targets import OBJECTIVES
 from .agreement import Agreement, Objection, plain_spelling
-from .statistics import Sums, sums_of
-from .units import ratio_to_agreed, size_ratio
+from .statistics import Sums, dithered, sums_of
+from .units import ratio_below_agreed, ratio_to_agreed, size_ratio
 
 # Values that spread this much more widely than the agreed deviation would swamp the other inputs.
 _WIDEST = 10
@@ -93,7 +93,7 @@ class OwnTable:
     @cached_property
     def sums(self) -> dict[str, Sums]:
         """The silo's part of the sums, for each column of numbers."""
-        return {name: sums_of(known, len(self._train) - len(known)) for name, known in self._numbers()}
+        return dithered({name: sums_of(known, len(self._train) - len(known)) for name, known in self._numbers()})
 
     def require_known_values(self, agreement: Agreement) -> None:
         """Raise `Objection` if the model would lack one of this silo's classes or tags, or most rows' category."""
@@ -117,7 +117,7 @@ class OwnTable:
 
         The operator vouches for the columns in `checked`.
         """
-        notes, vouched = [], set(map(folded, checked))
+        notes, objections, vouched = [], [], set(map(folded, checked))
         for name, known in self._numbers():
             own, total = self.sums[name], totals[name]
             others, deviation = total - own, (total.weight and total.deviation) or 1.0
@@ -128,20 +128,24 @@ class OwnTable:
                 continue
             if ratio := size_ratio(own, others):
                 doubt = " Only one other silo has it, so either may be wrong." * (others.varying == 1)
-                raise _other_unit(name, own.size, ratio, doubt)
-            if total.weight:
-                _require_within_scale(name, known, deviation)
+                objections.append(_other_unit(name, own.size, ratio, doubt))
+            elif total.weight and known.std() > _WIDEST * deviation:
+                objections.append(_too_wide(name, known, deviation))
             is_constant = own.weight and not own.deviation
             if is_constant and others.varying and abs(own.mean - others.mean) > others.deviation:
                 notes.append(
                     f"The column {name} is {own.mean:g} in all or nearly all rows here, and has the mean "
                     f"{others.mean:.4g} at the other silos. Check that this does not stand for a missing value."
                 )
+        _raise_first(objections)
         return notes
 
-    def compare_with(self, encoding: records.Encoding, checked: Collection[str]) -> None:
-        """Like `compare_units`, with only a task's encoding to go by."""
-        count, vouched = len(encoding.feature_mean), set(map(folded, checked))
+    def compare_with(self, encoding: records.Encoding, checked: Collection[str], *, was_surveyed: bool) -> None:
+        """Like `compare_units`, with only a task's encoding to go by.
+
+        A silo that `was_surveyed` may lie far below the mean, if another has vouched for far larger values.
+        """
+        count, vouched, objections = len(encoding.feature_mean), set(map(folded, checked)), []
         scaling = zip(
             encoding.feature_mean + encoding.target_mean, encoding.feature_std + encoding.target_std, strict=True
         )
@@ -149,10 +153,13 @@ class OwnTable:
         for name, known in self._numbers():
             phrase = meaning.shortened((meaning.target if name in self._labels else meaning.number)(name))
             if name not in vouched and len(known) and phrase in agreed:
-                mean, deviation = agreed[phrase]
-                if ratio := ratio_to_agreed(self.sums[name], mean, deviation):
-                    raise _other_unit(name, self.sums[name].size, ratio)
-                _require_within_scale(name, known, deviation)
+                own, (mean, deviation) = self.sums[name], agreed[phrase]
+                below = None if was_surveyed else ratio_below_agreed(own, mean)
+                if ratio := ratio_to_agreed(own, mean, deviation) or below:
+                    objections.append(_other_unit(name, own.size, ratio))
+                elif known.std() > _WIDEST * deviation:
+                    objections.append(_too_wide(name, known, deviation))
+        _raise_first(objections)
 
     def _add_labels(self, outputs: Collection[str]) -> None:
         data, first = self._data, self._labels[0]
@@ -175,9 +182,12 @@ class OwnTable:
         if (n := self._places.get(phrase)) is None:
             return np.zeros(len(samples))
         mean, std = self._data.feature_mean[n], self._data.feature_std[n]
-        raw = samples.x[:, n].astype(np.float64) * std + mean
+        offsets = samples.x[:, n].astype(np.float64) * std
         # The errors of single precision follow from the exact mean, and would give that away. They also spoil a 0.
-        return raw.round(4 - int(np.floor(np.log10(std))))
+        decimals = 5 - np.floor(np.log10(np.maximum(np.abs(offsets), max(abs(mean) * 1e-7, 1e-200))))
+        up, down = 10 ** np.maximum(decimals, 0), 10 ** np.maximum(-decimals, 0)
+        rounded: NDArray[np.float64] = np.rint((offsets + mean) * up / down) * down / up
+        return rounded
 
     def _rows_with(self, phrase: str) -> int:
         return sum(int(np.count_nonzero(self._feature(p, phrase) > 0.5)) for p in (self._data.train, self._data.test))
@@ -200,14 +210,21 @@ def _other_unit(column: str, size: float, ratio: float, doubt: str = "") -> Obje
     return Objection("units", column, "data", f"{problem}.{doubt} Convert the column. {_OVERRIDE}")
 
 
-def _require_within_scale(column: str, known: NDArray[np.float64], deviation: float) -> None:
-    if known.std() > _WIDEST * deviation:
-        problem = (
-            f"the column {column!r} runs from {known.min():g} to {known.max():g}, and the silos' deviation, "
-            f"which leaves out rare extremes, is only {deviation:.3g}. Such values would swamp the model"
-        )
-        advice = "List a code for no value under data.missing, or ignore the column in every config."
-        raise Objection("scale", column, "data", f"{problem}. {advice} {_OVERRIDE}")
+def _too_wide(column: str, known: NDArray[np.float64], deviation: float) -> Objection:
+    problem = (
+        f"the column {column!r} runs from {known.min():g} to {known.max():g}, and the silos' deviation, "
+        f"which leaves out rare extremes, is only {deviation:.3g}. Such values would swamp the model"
+    )
+    advice = "List a code for no value under data.missing, or ignore the column in every config."
+    return Objection("scale", column, "data", f"{problem}. {advice} {_OVERRIDE}")
+
+
+def _raise_first(objections: Sequence[Objection]) -> None:
+    """Raise the first, and name the others' columns too, so that each need not cost a survey of its own."""
+    for first in objections[:1]:
+        columns = ", ".join(repr(other.column) for other in objections[1:])
+        more = f" Check these columns too: {columns}." if columns else ""
+        raise Objection(first.reason, first.column, first.key, f"{first}{more}")
 
 
 def _values_of(prefix: str, phrases: Collection[str]) -> list[str]:

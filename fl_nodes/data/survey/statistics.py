@@ -4,8 +4,9 @@ Anyone who reads the ledger can read the totals, and two surveys may differ by o
 coarse enough to be seen alone. The sums are of whole numbers, and so do not depend on masks or order.
 """
 
+import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, fields
 from fractions import Fraction
 
@@ -89,15 +90,35 @@ def sums_of(known: NDArray[np.float64], gaps: int) -> Sums:
         return _moments(weight, round((values[0] + values[-1]) / 2 / step) * step, step)
     ordered, depth = np.repeat(values, counts), min(FEWEST_ROWS, len(known) // 4)
     low, high = ordered[depth - 1], ordered[-depth]
-    ordered = ordered.clip(low - 2 * (high - low), high + 2 * (high - low))  # Or the deviation would count outliers.
     if low == high:
         return _moments(weight, float(low), 0)
-    # The fewer the rows, the more each of them shows, and so the coarser the steps.
-    bits, deviation = min(_MOST_BITS, max(1, int(math.log2(len(known) / FEWEST_ROWS)))), float(ordered.std())
-    step = 2.0 ** (math.floor(math.log2(deviation)) - bits)
-    mean, deviation = (round(value / step) * step for value in (float(ordered.mean()), deviation))
     size = round(SIZE_STEPS * math.log2(np.median(np.abs(ordered[ordered != 0]))))
+    ordered = ordered.clip(low - 2 * (high - low), high + 2 * (high - low))  # Or the deviation would count outliers.
+    step = _step(len(known), deviation := float(ordered.std()))
+    mean, deviation = (round(value / step) * step for value in (float(ordered.mean()), deviation))
     return _moments(weight, mean, deviation, 1, size, size**2)
+
+
+def dithered(columns: Mapping[str, Sums]) -> dict[str, Sums]:
+    """Move each rounded mean and deviation of a silo by up to half a step.
+
+    The silos' weights are public, so a total of a few rounded terms could be solved for each of them. The shifts come
+    from a hash of all the silo's rounded statistics. So they show nothing more, and one table always gives the same.
+    """
+    seed, moved = hashlib.sha256(repr(sorted(columns.items())).encode()).digest(), dict(columns)
+    for name, sums in columns.items():
+        if sums.weight and sums.deviation:
+            bits, step = hashlib.sha256(seed + name.encode()).digest(), _step(sums.weight, sums.deviation)
+            first, second = (step * (int.from_bytes(half) / 2**128 - 0.5) for half in (bits[:16], bits[16:]))
+            sizes = sums.varying, sums.sizes, sums.size_squares
+            moved[name] = _moments(sums.weight, sums.mean + first, sums.deviation + second, *sizes)
+    return moved
+
+
+def _step(count: int, deviation: float) -> float:
+    """Return the step of the rounding. The fewer the rows, the more each of them shows, and so the coarser it is."""
+    bits = min(_MOST_BITS, max(1, int(math.log2(count / FEWEST_ROWS))))
+    return 2.0 ** (math.floor(math.log2(deviation)) - bits)
 
 
 def _moments(weight: int, mean: float, deviation: float, *sizes: int) -> Sums:

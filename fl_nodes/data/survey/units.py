@@ -33,5 +33,11 @@ def ratio_to_agreed(own: Sums, mean: float, deviation: float) -> float | None:
     return None if not ratio or 1 / _NEAR < ratio < _NEAR else ratio
 
 
+def ratio_below_agreed(own: Sums, mean: float) -> float | None:
+    """Return the ratio to the agreed mean if the values are far smaller, which a wide deviation would hide."""
+    size = max(own.size, math.hypot(own.mean, own.deviation)) if own.varying else math.inf
+    return size / abs(mean) if _FAR * size < abs(mean) else None
+
+
 def _are_apart(own: Sums, mean: float, deviation: float) -> bool:
     return abs(own.mean - mean) > _DEVIATIONS_APART * (own.deviation + deviation)

@@ -32,10 +32,10 @@ _BY_TARGETS = {
 # Fractions of small counts. A fine sum of a few of them could be solved for its terms, so a masked one is rounded.
 _SHARES = ("accuracy", "exact_match", "auc", "f1", "sensitivity", "specificity")
 _STEPS_IN_A_ROW = 10
-_UNIT = _STEPS_IN_A_ROW * 2**64
-_WIDTH = 32
+_UNIT = _STEPS_IN_A_ROW * 2**192  # Fine enough for the square of an error of 1e-25.
+_WIDTH = 48
 # A silo that lacks a figure masks a random term below this. Nobody can then read that sum, or tell who spoilt it.
-_SPOILING = 2**237
+_SPOILING = 2**365
 
 
 def metrics_of(task: records.Task) -> list[str]:

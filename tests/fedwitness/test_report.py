@@ -49,7 +49,7 @@ def test_a_runs_page(page, run, tmp_path):
     assert page.text("#headline") == "The server cheated in round 3"
     assert page.point_at(1, "client-1").startswith("client-1, round 1: Included")
     said = page.point_at(2, "client-1")
-    assert "refused or broke (unreachable). suspicion The server says that its file did not arrive" in said
+    assert "refused or broke (unreachable). suspicion The server says that this client's file did not arrive" in said
     assert [page.cell(number, "client-1")[2] for number in (1, 2)] == [STATES["included"], STATES["transfer failed"]]
     (record,) = fedwitness.ledger(result, 2, "client-1")
     assert [row[3] for row in page.search("client-1 round 2")] == [str(record["block"])]

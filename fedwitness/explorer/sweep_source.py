@@ -45,7 +45,8 @@ class SweepSource:
         """Return one of the sweep's runs, or None if it has not begun one of that name."""
         if name not in self._names or not (self._folder / name).is_dir():
             return None
-        self._runs[name] = self._runs.pop(name, None) or RunSource(RunFolder(self._folder / name), AuditOptions())
+        opened = self._runs.pop(name, None)
+        self._runs[name] = opened or RunSource(RunFolder(self._folder / name), AuditOptions())
         if len(self._runs) > MAX_OPEN_RUNS:
             self._runs.pop(next(iter(self._runs))).close()
         return self._runs[name]

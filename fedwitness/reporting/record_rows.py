@@ -24,7 +24,8 @@ _DIGITS = 6  # As search.js takes them.
 class Chunk:
     """Consecutive records. Each has a row of `index`, and a line of JSON with all its fields.
 
-    A row is block, task, round, node, kind, group and the start of its digests. A line is transaction id, summary and fields.
+    A row is block, task, round, node, kind, group and the start of its digests.
+    A line is transaction id, summary and fields.
     """
 
     index: list[tuple[int, str, int | None, str, str, int | None, str]] = field(default_factory=list)

@@ -157,7 +157,8 @@ def write_run_page(
     trace: TraceReport | None = None,
 ) -> Path:
     """Write a run's report.html. With `export`, also write its plots and tables into that folder."""
-    page, traced = RunPage(timeline, audit, lambda _, plot: data_address(plot)), trace and TraceSection.of(trace)
+    page = RunPage(timeline, audit, lambda _, plot: data_address(plot))
+    traced = TraceSection.of(trace) if trace else None
     page.update(Progress(), traced)
     if export:
         plots = page.plots[timeline.task.task_id] if timeline.tasks else []

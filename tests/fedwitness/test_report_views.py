@@ -159,7 +159,7 @@ def test_a_phone_needs_only_taps(page, played):
 
 
 def test_a_file_that_would_be_too_large_says_what_it_leaves_out(page, tmp_path, monkeypatch):
-    monkeypatch.setattr(run_page, "MAX_RECORD_BYTES", 60_000)
+    monkeypatch.setattr(run_page, "MAX_RECORD_BYTES", 120_000)
     page.open(run_page.write_run_page(*made_up(tmp_path, [f"client-{n}" for n in range(100)], 9)), "#/ledger")
     assert (
         "too large for one file" in page.text("[data-view=ledger]")
@@ -186,6 +186,6 @@ def test_only_a_proof_against_a_node_is_called_cheating():
 
 
 def test_every_type_of_record_has_plain_words():
-    examples = (kind.schema.model_construct() for kind in RECORD_TYPES if "role" not in kind.schema.model_fields)
+    examples = (kind.schema.model_construct() for kind in RECORD_TYPES if kind.method != "metadataPublish")
     assert {*map(kind_of, examples), "global", "local"} == glossary.KINDS.keys()
     assert glossary.FINDINGS.keys() <= all_codes()

@@ -56,7 +56,7 @@ class _Reading:
                 folder, options.checkpoint, rules=options.rules, secret=options.secret, see=timeline.see
             )
         self.page = RunPage(timeline, self.audit.report if self.audit else AuditReport(), self._address, is_live=True)
-        self.is_final = self.is_caught_up = False
+        self.is_final = self.is_caught_up = self.has_failed = False
         #: Whether the ledger was still growing as this pass read it. Then it never becomes final.
         self.has_followed = False
         self.last_news = time.monotonic()
@@ -127,13 +127,13 @@ class RunSource:
         if not self._next and self._is_outdated(shown, is_running):
             self._next = _Reading(self._folder, self._options)
         reading = self._next or shown
-        has_read = not reading.is_final and reading.read_on(seconds)
-        if reading.audit and reading.is_caught_up and not (reading.has_followed or reading.is_final):
-            if self._is_at_rest(reading, is_running) and _ledger_files(self._folder) == reading.files:
-                reading.audit.end()
-                reading.is_final = True
-            else:
-                reading.has_followed = True
+        try:
+            has_read = self._work_on(reading, seconds, is_running)
+        except BaseException:
+            # Its audit reads no further, and would pass a part of the ledger off as the whole.
+            reading.has_failed, self._next = True, None
+            reading.close()
+            raise
         if reading is not shown and reading.is_caught_up:
             shown.close()
             self._shown, self._next, self._progress = reading, None, None
@@ -159,6 +159,17 @@ class RunSource:
             if self._next:
                 self._next.close()
 
+    def _work_on(self, reading: _Reading, seconds: float, is_running: bool) -> bool:
+        """Read on, and make the last checks if this pass has seen a ledger at rest. Returns whether a block was new."""
+        has_read = not reading.is_final and reading.read_on(seconds)
+        if reading.audit and reading.is_caught_up and not (reading.has_followed or reading.is_final):
+            if self._is_at_rest(reading, is_running) and _ledger_files(self._folder) == reading.files:
+                reading.audit.end()
+                reading.is_final = True
+            else:
+                reading.has_followed = True
+        return has_read
+
     def _publish(self, progress: Progress) -> None:
         page = self.page
         page.update(progress)
@@ -168,6 +179,8 @@ class RunSource:
         self._progress = progress
 
     def _is_outdated(self, reading: _Reading, is_running: bool) -> bool:
+        if reading.has_failed:
+            return True
         if reading.audit is None:
             return holds_ledger(self._folder)
         if reading.is_final:

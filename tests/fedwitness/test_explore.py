@@ -9,6 +9,7 @@ import socket
 import subprocess
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import psutil
@@ -17,6 +18,8 @@ import requests
 
 import fedwitness
 from fedwitness.explorer import app, pacing, run_source
+from fedwitness.ledger_gateway.embedded import storage
+from fedwitness.ledger_gateway.ledger import CannotOpenLedger
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.locks import paused, write_lock
 from tests.support.browser import PHONE
@@ -108,6 +111,16 @@ def test_the_final_verdict_covers_what_was_changed_after_it_was_checked(history,
         wait_until(lambda: "Stopped before the end" in news(explorer)["items"]["parts"]["status"])
         sql(tmp_path, "DELETE FROM blocks WHERE number = 3")
         wait_until(lambda: "block-missing" in head())
+
+
+def test_a_ledger_that_could_not_be_read_for_a_moment_is_read_again(history, tmp_path):
+    history.start().all_publish()
+    history.publish_global(model(99))
+    with fedwitness.explore(tmp_path) as explorer:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(storage, "stored_blocks", Mock(side_effect=CannotOpenLedger("database is locked")))
+            assert "database is locked" in get(f"{explorer.url}news").text
+        wait_until(lambda: "The server cheated in round 1" in get(explorer.url).text)
 
 
 def test_it_reads_only_when_asked_and_sends_only_what_is_new(history, tmp_path, monkeypatch):

@@ -76,6 +76,7 @@ class ServerRole:
         self.config = self.config.read_again()
         check_new_task(self.config.scenario())
         self._registry = None
+        self.status.set_state("starting")  # Or a client that calls early is told that the next task has ended.
         self.folder.advance(self.folder.number + 1)
 
     def _file_for(self, sha256: str, caller: Identity) -> Path | None:

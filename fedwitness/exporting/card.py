@@ -61,13 +61,14 @@ def _summary(history: History) -> Iterator[str]:
     if skipped := sum(bool(one.closing_record and one.closing_record.record.skipped) for one in rounds):
         yield f"{counted(skipped, 'round')} left the model unchanged."
     if (reason := history.finish.record.reason) == WITHDRAWAL:
-        yield "**The task ended because a silo withdrew. This model still holds that silo's contribution.**"
-    elif reason != "rounds":
+        yield "**The task ended because a silo withdrew. If it took part, this model still holds its contribution.**"
+    elif reason != "rounds" and history.finish.record.round_id <= task.rounds:
         yield f"The task stopped early, of {task.rounds} rounds, since the model met its stop rule."
     for one in reversed(history.timeline.tasks.values()):
         if parent := one.parent:
             without = f", without {_listed(parent.without)}" if parent.without else ""
-            source = f"round {parent.round_id} of {_code(parent.task_id)}{without}"
+            start = f"round {parent.round_id}" if one.repairs else f"the result of round {parent.round_id - 1}"
+            source = f"{start} of {_code(parent.task_id)}{without}"
             yield f"{_code(one.task_id)} started from {source}. Its reason: {_code(parent.reason)}."
         elif one.start_from:
             yield f"{_code(one.task_id)} started from {_code(one.start_from.name)}, {_code(one.start_from.sha256)}."
@@ -78,7 +79,8 @@ def _summary(history: History) -> Iterator[str]:
     if task.follows and task.follows.withdrawn:
         yield f"Before this task began, these members had withdrawn: {_listed(task.follows.withdrawn)}."
     own = " --model FILE.py:FUNCTION" * (":" in model.name)
-    yield f"    fedwitness predict THIS_FOLDER FILE --out predictions.csv{own}\n    fedwitness verify THIS_FOLDER RUN"
+    predict = f"    fedwitness predict THIS_FOLDER FILE --out predictions.csv{own}\n" * (task.targets in _TARGETS)
+    yield f"{predict}    fedwitness verify THIS_FOLDER RUN"
 
 
 def _inputs_and_outputs(description: Description) -> Iterator[str]:
@@ -122,6 +124,8 @@ def _rules(history: History) -> Iterator[str]:
         ("Schedule", _rule(task.schedule, "constant")),
     ]
     yield _table(("Rule", "As the task declares it"), rules)
+    if task.parent and not task.repairs:
+        yield "These are the rules of the last task. Those of the earlier ones may differ, and are on the ledger."
 
 
 def _privacy(history: History) -> Iterator[str]:
@@ -130,6 +134,8 @@ def _privacy(history: History) -> Iterator[str]:
         yield f"The task uses secure aggregation, with no sum of fewer than {secure.min_clients} updates."
     else:
         yield "There was no secure aggregation, so the server saw each member's model."
+    if secure and (plain := [task.task_id for task in tasks if not task.secure]):
+        yield f"There was none in {_listed(plain)}, where the server saw each member's model."
     privacy = declared_privacy(tasks, [signed.record for signed in history.timeline.entries])
     if privacy is None:
         yield "The task declares no differential privacy. The model itself may reveal something of the training data."

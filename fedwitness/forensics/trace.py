@@ -54,6 +54,11 @@ def trace_run(timeline: Timeline, inputs: Inputs, options: TraceOptions) -> Trac
     model = built_in_entry(timeline, scenario) if model is None else model
     rules = [*options.rules, *(options.scenario.rules if options.scenario else ())]
     supplied = Supplied.read(rules, options.secret or (folder.secret if os.access(folder.secret, os.R_OK) else None))
+    if timeline.task.follows and (parent := timeline.task.parent):
+        notes.append(
+            f"Only the rounds of {timeline.task.task_id} were traced. What the members taught the model in "
+            f"{parent.task_id}, or before it, counts as the starting weights."
+        )
     task = _task_format(timeline, scenario, options, notes)
     samples, references = read_inputs(inputs, task, notes), _references(task, options, notes)
     if len(samples) > MAX_INPUTS:

@@ -83,7 +83,8 @@ def _summary(record: records.Record, metric: str) -> str:
         return f"{closes}{excluded and f', without {excluded}'}; {opens}" if record.round_id > 1 else opens
     if isinstance(record, records.Task):
         if parent := record.parent:
-            return f"continues round {parent.round_id} of {parent.task_id}: {parent.reason}"
+            what = "repairs round" if record.repairs else "goes on after round"
+            return f"{what} {parent.round_id - (not record.repairs)} of {parent.task_id}: {parent.reason}"
         return f"{len(record.members):,} clients, up to {record.rounds:,} rounds"
     if isinstance(record, records.Join | records.MaskKey | records.Commitment):
         return f"{record.num_samples:,} samples"
@@ -103,6 +104,8 @@ def _summary(record: records.Record, metric: str) -> str:
         return (
             f"refuses: {record.refusal}" if record.refusal else "masked" if record.masked else _figures(record.figures)
         )
+    if isinstance(record, records.Withdrawal):
+        return f"{record.member_id} withdraws"
     if isinstance(record, records.KeyChange):
         return record.in_words()
     return ": ".join(str(value) for name in ("member_id", "reason", "column") if (value := getattr(record, name, None)))

@@ -172,8 +172,9 @@ def test_a_role_that_stays_gets_a_verdict_for_each_task_and_the_reader_chooses_o
         page.one("#task option").click()
         assert page.settle().head()["Task"] == "task, finished" and page.head()["rounds"] == "2"
         assert page.click("#bar [data-key=clients]").run("return grid.columns.length") == 2
-    page.open(fedwitness.report(tmp_path), "#/overview?task=task")
+    page.open(fedwitness.report(tmp_path), "#/overview?task=task&round=1")
     assert page.head()["Task"] == "task, finished"
+    assert [row[-1] for row in page.click(".server a").rows("#records")] == ["task", "task"]
     assert page.go("#/overview").head()["Task"] == "task.2, not finished"
 
 

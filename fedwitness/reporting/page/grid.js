@@ -92,7 +92,9 @@ function showCell() {
   patch(byId("cell"),
     element("p", element("b", `${node}${group ? ` of ${group}` : ""}, round ${round.number}: `), wordsFor(task, round, node)),
     marks.map(([kind, all]) => element("p", tag(kind), " ", all.map(([, code]) => plainWords(code) || `${code}.`).join(" "), " ", link(address("findings", { kind, node }), "Findings"))),
-    element("p", { "data-key": "records" }, link(address("ledger", { q: `${node} round ${round.number}` }), "Its records", { id: "cell-records" })));
+    element("p", { "data-key": "records" }, link(addressOfRound(round, node), "Its records", { id: "cell-records" })));
+  // It never shrinks, or a scrolled page would jump under the mouse.
+  byId("cell").style.minHeight = `${byId("cell").offsetHeight}px`;
 }
 
 function draw() {
@@ -178,7 +180,7 @@ canvas.onpointermove = canvas.onpointerleave = (event) => {
 };
 frame.onkeydown = (event) => {
   if (event.altKey || event.ctrlKey || event.metaKey || !grid.columns.length) return;
-  if (event.key === "Enter" && chosenCell()) return go(address("ledger", { q: `${route.given.node} round ${route.given.round}` }));
+  if (event.key === "Enter" && chosenCell()) return go(addressOfRound(grid.columns[chosenCell().column], route.given.node));
   const step = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1], PageUp: [-25, 0], PageDown: [25, 0], Home: [0, -Infinity], End: [0, Infinity] }[event.key];
   if (!step) return;
   event.preventDefault();

@@ -53,14 +53,16 @@ async function recordTable(id, places, given, isShaded = () => false) {
 }
 
 // What the page knows beside the records, if a search names a round or a node.
-function answerTo({ node, round, block }) {
+function answerTo({ node, round, block, task: named }) {
+  const task = item("tasks").includes(named[0]) ? named[0] : chosenTask();
   const isIn = (ranges, value) => !ranges.length || ranges.some(([first, last]) => value !== null && first <= value && value <= last);
-  const matches = (f) => f.kind !== "note" && (!node.length || node.includes(f.node_id)) && isIn(round, f.round_id) && isIn(block, f.block);
-  const one = round.length === 1 && round[0][0] === round[0][1] && item("round", chosenTask(), round[0][0]);
-  const known = node.filter((name) => gridNodes(chosenTask()).includes(name));
+  const matches = (f) => f.kind !== "note" && (!node.length || node.includes(f.node_id)) && isIn(round, f.round_id) && isIn(block, f.block) &&
+    (!named.length || named.includes(f.task_id));
+  const one = round.length === 1 && round[0][0] === round[0][1] && item("round", task, round[0][0]);
+  const known = node.filter((name) => gridNodes(task).includes(name));
   return [
-    one && known.map((name) => element("p.answer", element("b", `${name}, round ${one.number}: `), wordsFor(chosenTask(), one, name), " ",
-      link(address("clients", { node: name, round: one.number }), "Show in the grid"))),
+    one && known.map((name) => element("p.answer", element("b", `${name}, round ${one.number}: `), wordsFor(task, one, name), " ",
+      link(address("clients", { node: name, round: one.number, ...(task !== chosenTask() && { task }) }), "Show in the grid"))),
     node.length + round.length + block.length > 0 && someFindings(allFindings().filter(matches), "short"),
   ];
 }
@@ -81,7 +83,7 @@ async function ledgerView(given) {
 
 function showSums(given) {
   const task = chosenTask(), sums = range(item("task", task)?.rounds, (n) => item("round", task, n + 1).sums).flat(), [shown, pager] = paged(sums, given);
-  const rows = shown.map((sum) => ({ key: sum.slice(0, 2).join(), cells: [...sum, link(address("ledger", { q: `round ${sum[0]} ${sum[1]}` }), "records")] }));
+  const rows = shown.map((sum) => ({ key: sum.slice(0, 2).join(), cells: [...sum, link(addressOfRound(item("round", task, sum[0]), sum[1]), "records")] }));
   patch(byId("sums"), table("sum-rows", ["round", "group", "offered", "summed", "attempts", "phases", "outcome", ""], rows), pager);
 }
 

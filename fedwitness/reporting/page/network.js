@@ -18,7 +18,7 @@ function shownRound(task, given) {
 }
 
 function clientRow(task, round, client) {
-  const outcome = outcomeOf(round, client), records = address("ledger", { q: `${client} round ${round.number}` });
+  const outcome = outcomeOf(round, client), records = addressOfRound(round, client);
   const lane = (way) => {
     const label = LANES[way][outcome?.[way] ?? "none"].replace("its model", item("task", task).isSecure ? "masked update" : "its model");
     // The key is new whenever something has moved, so that its dot runs once.
@@ -44,7 +44,7 @@ function showNetwork(given) {
   Object.assign(byId("round"), { max: about.rounds, value: round.number });
   byId("follow").hidden = !(item("isRunning") && given.round);
   patch(byId("nodes"),
-    element("div.node.server", element("p", link(address("ledger", { q: `${about.server} round ${round.number}` }), about.server), markTags(round, about.server)),
+    element("div.node.server", element("p", link(addressOfRound(round, about.server), about.server), markTags(round, about.server)),
       element("p.hint", wordsFor(task, round, about.server)),
       model("Sent out", round.opening), model("Published", round.closing)),
     element("ul", all.filter((client) => shown.has(client)).map((client) => clientRow(task, round, client)),

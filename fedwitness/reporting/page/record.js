@@ -40,7 +40,7 @@ async function recordView(given) {
     ) : element("p.warning", isLive ? "The server did not send this record's fields." : "This file leaves out this record's fields. fedwitness explore shows them."),
     element("p.row",
       fields && element("button", { "data-copy": JSON.stringify(fields, null, 2) }, "Copy the fields as JSON"),
-      shown && link(address("ledger", { q: `round ${shown.number}` }), `All records of round ${shown.number}`),
+      shown && link(addressOfRound(shown), `All records of round ${shown.number}`),
       inGrid && link(inGrid, "Show in the grid")),
   ];
 }

@@ -79,6 +79,10 @@ function addressOfRecord(place) {
   return address("record", { block, at: at || null });
 }
 
+// Gives the address of the records that fit these words in a round, and in no other task's round of that number.
+const addressOfRound = (round, words = "") =>
+  address("ledger", { q: `${words} round ${round.number}${item("tasks").length > 1 ? ` task:${round.task}` : ""}`.trim() });
+
 const allFindings = () =>
   remembered("findings", () =>
     ["findings", "unchecked", "notes"]

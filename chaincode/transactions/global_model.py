@@ -64,7 +64,7 @@ class GlobalModel(ModelRecord):
 
 
 class GlobalModelType(RecordType[GlobalModel]):
-    """Reads the last round's answers and the new cohort's membership. Writes `round`, `seat`, `removed`, `record`."""
+    """Reads the last round's answers and scores, and the cohort's membership. Writes the new round's keys."""
 
     method = "metadataPublish"
     schema = GlobalModel
@@ -100,6 +100,7 @@ class GlobalModelType(RecordType[GlobalModel]):
         last = _require_last_round(last_task, record)
         _require_cohort_accounted_for(last_task, record, last["cohort"], without, "secure" in task.rules)
         _require_results(task, record)
+        _read_scores(task, record)
         removed = _removals_taking_effect(task, last["membership"] if last_task is task else 0, record.membership)
         for node_id in record.cohort:
             gone = node_id in removed or task.get("removed", node_id)
@@ -132,6 +133,20 @@ def _require_results(task: TaskState, record: GlobalModel) -> None:
         due = results_digest(results)
     if record.results_sha256 != due:
         raise Refusal("unaccounted", "the server read other results than those on the ledger")
+
+
+def _read_scores(task: TaskState, record: GlobalModel) -> None:
+    """Read the records that its score rests on, so that evidence from a shared channel cannot leave them out.
+
+    The audit would take their absence for a proof against the server. A score has figures only if every silo has
+    replied, so no late reply can void this record.
+    """
+    if "score_every" in task.rules and (request := task.get("scoring", record.round_id - 1, "request")):
+        silos = request["envelope"]["fields"]["silos"] if record.silo_score and record.silo_score.figures else []
+        keys = [("score", record.round_id - 1, silo) for silo in silos]
+        task.prefetch(*keys)
+        for key in keys:
+            task.get(*key)
 
 
 def _task_of_last_round(task: TaskState, record: GlobalModel) -> tuple[TaskState, list[str]]:

@@ -58,8 +58,10 @@ def models_folder(nodes: Path, node_id: str) -> Path:
 def retention_of(task: Task, nodes: Path, node_ids: Iterable[str]) -> Retention | None:
     folders = (models_folder(nodes, node_id) for node_id in node_ids)
     # An earlier task keeps the parent as its own, and silos that join late check a fresh start.
-    start = task.follows and (task.parent or task.follows.fresh)
-    return None if task.keep_models == "all" else Retention(task.keep_models, folders, [start.sha256] if start else [])
+    lasting = [start.sha256] if (start := task.follows and (task.parent or task.follows.fresh)) else []
+    if task.follows and task.start_from:  # An earlier task may have begun from the same file.
+        lasting.append(task.start_from.first_model_sha256)
+    return None if task.keep_models == "all" else Retention(task.keep_models, folders, lasting)
 
 
 def remove_scratch_files(nodes: Path, node_id: str = "*") -> None:

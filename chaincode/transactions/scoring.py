@@ -31,8 +31,8 @@ from .round_record import require_open
 _MOST_FIGURES = 8
 #: By name. None stands for a figure that is undefined, or has diverged.
 Figures = Annotated[dict[Text, Number | None], Field(max_length=_MOST_FIGURES)]
-#: 32 bytes in base64.
-MaskedNumber = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/]{43}=$")]
+#: 48 bytes in base64.
+MaskedNumber = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/]{64}$")]
 ScoreRefusal = Literal["no-model", "too-few", "not-a-peer", "bad-request", "restarted"]
 
 

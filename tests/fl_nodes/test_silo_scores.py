@@ -2,6 +2,7 @@
 
 import base64
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,7 +73,18 @@ def test_only_the_sum_of_all_replies_can_be_read(secure):
     replies = [reply for reply in secure.records(records.ScoreReply) if reply.round_id == 1]
     assert len(replies) == 3 and not any(reply.figures for reply in replies)
     for some in replies[:1], replies[1:], replies[::2]:
-        assert abs(small_sums.total([reply.masked["accuracy"] for reply in some], 32, 1)[0]) > 2**200
+        assert abs(small_sums.total([reply.masked["accuracy"] for reply in some], 48, 1)[0]) > 2**330
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e-12, 1e14])
+def test_errors_of_any_size_are_pooled(size):
+    task, rows = SimpleNamespace(targets="numbers", metric="rmse", secure=None), {"north": 30, "south": 10}
+    replies = {
+        silo: SimpleNamespace(refusal=None, figures={"loss": 1.0, "rmse": n * size, "mae": n * size})
+        for silo, n in zip(rows, (1, 3), strict=True)
+    }
+    figures = silo_scores.combine(task, rows, replies).figures
+    assert (figures["rmse"] / size, figures["mae"] / size) == pytest.approx((3**0.5, 1.5))
 
 
 def test_a_scored_model_is_not_fetched_again(secure):
@@ -305,7 +317,7 @@ def test_the_contract_takes_one_request_and_only_masked_replies(tmp_path):
 
 def test_a_false_masked_reply_gives_no_figure(secure):
     replies = {reply.node_id: reply for reply in secure.records(records.ScoreReply) if reply.round_id == 1}
-    junk = {"loss": base64.b64encode(bytes(range(32))).decode()}
+    junk = {"loss": base64.b64encode(bytes(range(48))).decode()}
     replies["client-0"] = replies["client-0"].model_copy(update={"masked": junk})
     score = silo_scores.combine(secure.task, dict.fromkeys(replies, 20), replies)
     assert score.figures == {"loss": None, "accuracy": None, "mean_auc": None}

@@ -44,6 +44,19 @@ def require_not_stopped(config: NodeConfig) -> None:
         raise AuditStop(f"{earlier.stopped} It found that in an earlier start, and wrote it in {file}.")
 
 
+class _LiveReport(AuditReport):
+    """Also lists each check that could not be made as it comes. Under `keep_models`, `unchecked` holds them back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.newly_unchecked: list[Finding] = []
+
+    def add(self, *findings: Finding) -> None:
+        before = len(self.unchecked)
+        super().add(*findings)
+        self.newly_unchecked += self.unchecked[before:]
+
+
 class OwnAudit(LedgerFollower):
     """Keeps the ledger and the public files in the silo's folder, and runs the checks of `audit` on them.
 
@@ -64,14 +77,15 @@ class OwnAudit(LedgerFollower):
         self._servers = servers
         self._owner_key = next(iter(self._servers)).public_key
         self._files, self._selection = ServersFiles(config), Selection()
-        self._report, self._state = AuditReport(), SiloAudit()
+        self._report, self._state = _LiveReport(), SiloAudit()
         earlier = SiloAudit.all_in(config.home).get(config.name)
         self._missing = set(earlier.missing if earlier else ())
+        self._checked_before = earlier.blocks if earlier else 0
         source = BlockSource(lambda: verified_blocks(config.home), Scope([series]))
         self._audit = LedgerAudit(config.home, source, Supplied({}, None), self._report)
         #: By task and round: the block, the id and the model of its global record.
         self._opened: dict[tuple[str, int], tuple[int, str, str]] = {}
-        self._findings_seen = self._unchecked_seen = 0
+        self._findings_seen = 0
         self._logged: set[Finding] = set()
         self._unchecked: Counter[str] = Counter()
         self._written: tuple[object, ...] = ()
@@ -132,42 +146,46 @@ class OwnAudit(LedgerFollower):
             if not file.is_held_by_default:
                 self._state.left_out += [file.sha256] * (record.node_id == SERVER)
             elif not self._files.path(file.sha256).exists():
-                self._fetch(file, self._selection.tasks[record.task_id], entry.block)
+                self._fetch(file, entry)
         if isinstance(record, records.GlobalModel):
             self._opened[record.task_id, record.round_id] = entry.block, entry.transaction.tx_id, record.sha256
             self._state.task_id, self._state.round_id = record.task_id, record.round_id - 1
 
-    def _fetch(self, file: NamedFile, task: records.Task, block: int) -> None:
+    def _fetch(self, file: NamedFile, entry: Entry) -> None:
         """Keep trying, so that a server gains nothing by holding back the file that would show it up."""
         started, pause = time.monotonic(), 0.05
-        while why := self._try_to_fetch(file, task, block):
+        while why := self._try_to_fetch(file, entry):
             if time.monotonic() - started > _PATIENCE_SECONDS:
-                what = f"the {file.kind} {file.sha256[:12]} of block {block}"
+                what = f"the {file.kind} {file.sha256[:12]} of block {entry.block}"
                 self._status.set_trouble("audit", f"it answers no round until {SERVER} hands over {what}: {why}")
             self._pause(pause := min(2 * pause, _LONGEST_PAUSE))
         self._status.set_trouble("audit", None)
 
-    def _try_to_fetch(self, file: NamedFile, task: records.Task, block: int) -> str | None:
+    def _try_to_fetch(self, file: NamedFile, entry: Entry) -> str | None:
         """Return why it must try again, if it must."""
-        why = None
-        for server in () if file.sha256 in self._missing else self._servers:
+        record, block, why = entry.transaction.record, entry.block, None
+        if block < self._checked_before and file.sha256 in self._missing:
+            return None
+        task = self._selection.tasks[record.task_id]
+        for server in self._servers:
             try:
                 if self._files.fetch(self._exchange, self._gateway.signer, server, task, block, file.sha256):
                     return None
             except UnusableModel as error:
                 why = str(error)
                 continue
-            if file.kind != "disputed-vector" and not self._is_pruned(file, task):
+            # This record's round counts, or an old record with the same digest would excuse a new file.
+            if file.kind != "disputed-vector" and not self._is_pruned(file, task, getattr(record, "round_id", None)):
                 return "it says that it has no such file"
             self._missing.add(file.sha256)
             return None
         return why
 
-    def _is_pruned(self, file: NamedFile, task: records.Task) -> bool:
+    def _is_pruned(self, file: NamedFile, task: records.Task, round_id: int | None) -> bool:
         """Whether the round has opened before which the task lets its server delete this file."""
-        if task.keep_models == "all" or file.round_id is None:
+        if task.keep_models == "all" or round_id is None:
             return False
-        made_in = file.round_id - (file.kind in ("server-model", "scores"))
+        made_in = round_id - (file.kind in ("server-model", "scores"))
         query = {"task_id": task.task_id, "round_id": made_in + task.keep_models + 1, "role": "global"}
         try:
             return bool(self._gateway.call("metadataGet", **query)["records"])
@@ -178,8 +196,8 @@ class OwnAudit(LedgerFollower):
         """Log what is new in the report. Raise at a proof against the server or the ledger."""
         report = self._report
         found = [finding for finding in report.findings[self._findings_seen :] if finding not in self._logged]
-        unchecked = report.unchecked[self._unchecked_seen :]
-        self._findings_seen, self._unchecked_seen = len(report.findings), len(report.unchecked)
+        self._findings_seen = len(report.findings)
+        unchecked, report.newly_unchecked = report.newly_unchecked, []
         self._logged.update(found)
         for finding in found:
             self._status.log(f"audit: {_describe(finding)}")
@@ -216,7 +234,7 @@ class OwnAudit(LedgerFollower):
             with reporting_failure(self._report):
                 self._audit.end()
             # The end takes some suspicions back, and lists again what was unchecked.
-            self._findings_seen, self._unchecked_seen = 0, len(self._report.unchecked)
+            self._findings_seen, self._report.newly_unchecked = 0, []
             try:
                 self._judge()
             except AuditStop as stop:

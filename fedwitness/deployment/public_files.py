@@ -28,6 +28,7 @@ from ..runs.entries import replay_on
 from ..runs.stored_ledger import Scope
 from .config import NodeConfig
 from .connections import RetryingGatewayClient
+from .key_register import KeyRegister
 from .ledger_follower import AuditStop, LedgerFollower
 from .status import Status
 
@@ -98,7 +99,9 @@ class ServerLedger(LedgerFollower):
         self._store_of_files = ModelStore(config.home.nodes, SERVER)
         self._state, self._scope, self._selection = KeyValues(), Scope([series]), Selection()
         self._rosters: dict[str, Roster] = {}
-        #: For each file, the first task that names it.
+        self._keys = KeyRegister(config.home.private / "owner")
+        #: For each public file, the first task that names it. It stays public whatever a later record says of its
+        #: digest, since a silo that is behind cannot know of that record, and would wait for the file for ever.
         self._task_of: dict[str, str] = {}
 
     def answer(self, path: str, caller: Identity) -> Body | None:
@@ -117,12 +120,12 @@ class ServerLedger(LedgerFollower):
 
     def _may_have(self, caller: Identity, sha256: str) -> bool:
         """Whether the file is public, and the caller is still a client of the task that names it, or of a later one."""
-        if not ((file := self._selection.files.get(sha256)) and file.is_held_by_default):
+        if sha256 not in self._task_of or self._keys.is_retired(caller.public_key):
             return False
         for task_id, roster in reversed(list(self._rosters.items())):
             if caller.node_id in roster.pinned_keys:
                 return roster.clients.get(caller.node_id) == caller.public_key
-            if task_id == self._task_of.get(sha256):
+            if task_id == self._task_of[sha256]:
                 break
         return False
 
@@ -138,4 +141,5 @@ class ServerLedger(LedgerFollower):
             elif isinstance(record, records.MembershipChange) and record.task_id in self._rosters:
                 self._rosters[record.task_id].change(record)
             for file in self._selection.add(entry.signed):
-                self._task_of.setdefault(file.sha256, record.task_id)
+                if file.is_held_by_default:
+                    self._task_of.setdefault(file.sha256, record.task_id)

@@ -110,7 +110,9 @@ class Timeline:
         """Return the path of a copy of a model's file, after checking its digest."""
         name = records.weights_file(sha256)
         copies = [models_folder(self.folder.nodes, holder) / name for holder in (self.task.node_id, maker)]
-        if not (present := [path for path in copies if path.is_file()]):
+        present = [path for path in copies if path.is_file()]
+        # A silo keeps no second copy of a global model that is the same as its own.
+        if not (present := present or sorted(self.folder.nodes.glob(f"*/models/{name}"))):
             if sha256 in self.left_out:
                 raise self.left_out_error()
             kept = self.task.keep_models

@@ -34,7 +34,7 @@ def serve_client(config: ClientConfig, status: Status) -> None:
 
 def _serve_task(role: ClientRole, own: OwnSetup) -> bool:
     """Take part in the server's current task. Returns whether the client goes on to another."""
-    status, task = role.status, None
+    status, task, finish = role.status, None, None
     try:
         finish = (task := ClientTask(role, own)).run()
         if finish.reason == "withdrawal":
@@ -50,7 +50,11 @@ def _serve_task(role: ClientRole, own: OwnSetup) -> bool:
             role.calls.done()
             status.set_state("removed", outcome)
             return False
+    is_followed = bool(finish and task and task.is_followed())  # Asked first, since the server may then exit.
     role.calls.done()
+    if is_followed:
+        status.log("another task follows this one, so it goes on")
+        return True
     if task:
         task.compare()
     status.set_state("finished", outcome + " It stays for the next task." * role.config.stay)

@@ -124,7 +124,9 @@ class ClientRole:
         self.calls = ServerCalls(self.exchange, self.signer, self._servers, config.floor)
 
     def _is_in_the_servers_task(self) -> bool:
-        self.require_not_withdrawn()
+        if withdrawn_mark(self.config).exists():
+            self.calls.leaving()  # Before the first task, the ledger cannot tell the server.
+            raise Withdrawn
         self.number = max(self.number, min(self.calls.task_number(), MAX_TASKS))
         self.status.set_task(self.task_id)
         try:

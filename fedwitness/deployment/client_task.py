@@ -40,6 +40,7 @@ from .own_data import READING, Reading
 from .own_setup import OwnSetup, log_notes
 from .private_files import reading
 from .runtime import DeployedClient
+from .succession import participation_in
 from .survey_client import SurveyClient
 from .task_folder import FINAL_MODEL, reseeded
 from .unseen_rows import unseen_rows
@@ -91,6 +92,16 @@ class ClientTask:
                     "warning: no round changed the model, so the final model is the one that the task started from"
                 )
         return finish
+
+    def is_followed(self) -> bool:
+        """After `run`: whether it must go on even without `stay`, since it was started again or a silo withdrew."""
+        role, view = self._role, self._view
+        if view.had_finished and role.calls.task_number() > role.number:
+            return True
+        if not (withdrawn := set(view.withdrawn(role.gateway))):
+            return False
+        surveyed = view.task.survey.silos if view.task.survey else ()
+        return not withdrawn.isdisjoint([*surveyed, *participation_in(view, role.gateway).first_rounds])
 
     def _build(self, own: OwnSetup) -> tuple[Client, Learner]:
         role, config, status, view, task = self._role, self._config, self._status, self._view, self._view.task

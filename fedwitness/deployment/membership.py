@@ -67,7 +67,7 @@ class Registry:
         if path == DONE:
             return 1, self._done(caller.node_id)
         if path == LEAVING:
-            self.set_aside(caller.node_id, "its config does not fit the task, and its own log says why")
+            self.set_aside(caller.node_id, "its config does not fit the task or it has withdrawn, as its own log says")
             return 1, iter([WANTED])
         if found := _HERE.fullmatch(path):
             return 1, iter([self._here(caller, None if found[1] is None else int(found[1]))])
@@ -118,6 +118,7 @@ class Registry:
         else:
             self._callers[client] = caller.public_key
             self.away.discard(client)
+            (self._served / client).unlink(missing_ok=True)  # It may have said so of the task before.
             self._status.log_change(client, f"{client} has called")
             return WANTED
         self.set_aside(client, why)
@@ -183,9 +184,8 @@ class DeployedServer(Deployed, ServerRuntime):
             if task.secure and task.secure.groups > 1:
                 status.log_change("stranded clients", _describe_stranded(stranded, task.secure, roster))
             unable = self._registry.away | {client for client, key in roster.clients.items() if key == records.NO_KEY}
-            if (
-                usable := len(roster.clients.keys() - stranded - unable)
-            ) >= task.min_clients or status.round_id >= task.rounds:
+            usable = len(roster.clients.keys() - stranded - unable)
+            if usable >= task.min_clients or status.round_id >= task.rounds or self.has_withdrawal():
                 status.set_trouble("members", None)
                 status.set_state("training")
                 return

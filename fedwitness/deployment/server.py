@@ -10,7 +10,7 @@ from .server_attacks import ServerAttacks
 from .server_role import ServerRole
 from .server_task import ServerTask, StartOutdated, stored_task
 from .status import Status
-from .task_folder import TaskFolder
+from .task_folder import TaskFolder, has_finished
 
 
 def serve_server(config: ServerConfig, status: Status, attacks: ServerAttacks | None = None) -> None:
@@ -22,7 +22,7 @@ def serve_server(config: ServerConfig, status: Status, attacks: ServerAttacks | 
         check_new_task(scenario)
     with ExitStack() as stack:
         role = ServerRole(config, folder, status, attacks, stack)
-        while (folder.finished.exists() and role.succession.is_followed(folder.number)) or _serve_task(role):
+        while (has_finished(config) and role.succession.is_followed(folder.number)) or _serve_task(role):
             role.go_on()
 
 
@@ -33,7 +33,8 @@ def _serve_task(role: ServerRole) -> bool:
             (task := ServerTask(role)).run()
             break
         except StartOutdated:
-            role.status.log("another silo has withdrawn, so it prepares the task again")
+            role.status.log("a silo has left, or the owner has asked for another start, so it prepares the task again")
+            role.read_config()
     deadline = time.monotonic() + task.scenario.server.round_timeout
     while not task.has_served_all() and time.monotonic() < deadline:
         time.sleep(LOOK_SECONDS)

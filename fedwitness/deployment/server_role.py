@@ -73,11 +73,15 @@ class ServerRole:
 
     def go_on(self) -> None:
         """Put the finished task's files away, and read the config for the next."""
-        self.config = self.config.read_again()
-        check_new_task(self.config.scenario())
+        self.read_config()
         self._registry = None
         self.status.set_state("starting")  # Or a client that calls early is told that the next task has ended.
         self.folder.advance(self.folder.number + 1)
+
+    def read_config(self) -> None:
+        """Read the config again, for a task that has not begun."""
+        self.config = self.config.read_again()
+        check_new_task(self.config.scenario())
 
     def _file_for(self, sha256: str, caller: Identity) -> Path | None:
         return registry.file_for(sha256, caller) if (registry := self._registry) else None

@@ -45,7 +45,7 @@ from .withdrawal import ServerUntilWithdrawal
 
 
 class StartOutdated(Exception):
-    """A silo has withdrawn since the task was prepared, and before it was on the ledger."""
+    """A silo has left or the owner has asked for another start, before the prepared task was on the ledger."""
 
 
 def stored_task(home: RunFolder) -> records.Task | None:
@@ -154,8 +154,7 @@ class ServerTask:
             members, missing = registry.waiting(), []
             if follows:
                 role.keep_up(follows.task_id)
-                if role.succession.withdrawn(follows.task_id) != follows.withdrawn:
-                    raise StartOutdated
+                self._require_same_start()
                 called, before = {member.node_id for member in members}, role.succession.view(follows.task_id).roster
                 missing = [client for client in before.clients if not (client in called or registry.is_gone(client))]
                 self._missing = missing
@@ -168,6 +167,10 @@ class ServerTask:
             )
             meanwhile()
             time.sleep(LOOK_SECONDS)
+
+    def _require_same_start(self) -> None:
+        if self._role.succession.is_outdated(self._role.folder.number, self._start):
+            raise StartOutdated
 
     def _declared(self, members: list[records.Member]) -> records.Task:
         """Return the task as today's config gives it."""
@@ -183,6 +186,9 @@ class ServerTask:
 
     def _new_task(self, members: list[records.Member]) -> records.Task:
         """Make the task. It is stored before it is sent, so that a server that restarts sends the very same."""
+        self._require_same_start()
+        if self._agreed and any(self._registry.is_gone(member.node_id) for member in self._agreed.members or ()):
+            raise StartOutdated  # Or its share of the scaling would go into the task.
         task, home, learner = self._declared(members), self._role.config.home, self._experiment.learner
         if (follows := task.follows) and follows.withdrawn and not task.parent:
             first = ModelStore(home.nodes, SERVER).save(learner.first_model(task.model))

@@ -24,7 +24,7 @@ from ..scenarios.schema import Scenario
 from .config import ServerConfig
 from .owner import Owner
 from .private_files import reading
-from .task_folder import FINISHED, MAX_TASKS, read_task_number
+from .task_folder import MAX_TASKS, has_finished, read_task_number
 
 _NO_EPSILON = (
     "the task adds privacy noise, and its ε would not count what the last model has learned of the silos. "
@@ -43,7 +43,7 @@ class NextTask(records.Strict):
 def ask_for_next(config: ServerConfig, from_last_model: bool) -> int:
     """Ask the server for another task, and return its number. This is safe while the server runs."""
     number = read_task_number(config)
-    if (config.own_state / FINISHED).exists():
+    if has_finished(config):
         number += 1
     elif number == 1 or config.home.deployed_task.exists():
         raise InputError(f"task {number} has not finished. Ask for the next one when it has.")
@@ -62,6 +62,7 @@ class Start:
     follows: records.Follows | None = None
     parent: records.Parent | None = None
     rounds: int | None = None
+    request: NextTask | None = None
 
 
 class Succession:
@@ -108,10 +109,16 @@ class Succession:
         goes_on = request.from_last_model if request else not _adds_noise(scenario)
         parent = self._newest_model_without(follows) if goes_on else None
         if request:
-            return Start(follows, parent)
+            return Start(follows, parent, request=request)
         planned = self._lineage.rounds_before(last, self.view(last).task.rounds + 1)
         kept = self._lineage.rounds_before(parent.task_id, parent.round_id) if parent else 0
         return Start(follows, parent, max(planned - kept, 1))
+
+    def is_outdated(self, number: int, start: Start) -> bool:
+        """Whether a silo has withdrawn, or the owner has asked for another start, since `start_of` gave this one."""
+        if not (follows := start.follows):
+            return False
+        return self.withdrawn(follows.task_id) != follows.withdrawn or self._request(number) != start.request
 
     def source_of(self, parent: records.Parent) -> Source:
         """Return the parent's model, as something to start from."""
@@ -138,16 +145,20 @@ class Succession:
         return None
 
     def _participation(self, task_id: str) -> Participation:
-        view, gateway = self.view(task_id), self._gateway()
-        found = Participation(view.task)
-        for round_id in range(1, view.await_finish(gateway).round_id + 1):
-            found.add(view.global_record(gateway, round_id))
-        return found
+        return participation_in(self.view(task_id), self._gateway())
 
     def _request(self, number: int) -> NextTask | None:
         with reading(_request_file(self._config)) as file:
             request = NextTask.model_validate_json(file.read_bytes()) if file.exists() else None
         return request if request and request.number == number else None
+
+
+def participation_in(view: TaskView, gateway: GatewayClient) -> Participation:
+    """Return who took part in a finished task."""
+    found = Participation(view.task)
+    for round_id in range(1, view.await_finish(gateway).round_id + 1):
+        found.add(view.global_record(gateway, round_id))
+    return found
 
 
 def describe_start(start: Start, rounds: int) -> str:

@@ -11,6 +11,7 @@ from fedwitness.fl_nodes.randomness import derive
 from fedwitness.network.consortium import SERVER
 
 from ..runs.folder import write_json
+from ..runs.results import read_summary
 from ..scenarios.schema import Scenario
 from .config import NodeConfig
 from .own_comparison import comparison_file
@@ -75,6 +76,14 @@ class TaskFolder:
 def read_task_number(config: NodeConfig) -> int:
     """Return the number of the role's current task. This is safe while the role runs."""
     return _read(file) if (file := config.own_state / "task-number").exists() else 1
+
+
+def has_finished(config: NodeConfig) -> bool:
+    """Return whether a server has finished its current task. Release 0.4.0 left only the summary as a sign of that."""
+    if (config.own_state / FINISHED).exists():
+        return True
+    summary = read_summary(config.home) if read_task_number(config) == 1 else None
+    return summary is not None and summary.status == "completed"
 
 
 def reseeded(scenario: Scenario, number: int) -> Scenario:

@@ -37,7 +37,9 @@ def withdraw_self(config: ClientConfig) -> str:
 
 def withdraw_member(config: ServerConfig, name: str) -> str:
     """Sign a client's withdrawal as the owner. Returns the task that holds it."""
-    (owner := Owner(config)).remove(name)
+    if (member := (owner := Owner(config)).members().get(name)) and member.identity.unit != "client":
+        raise InputError(f"{name} is no client, so it has added nothing. To take it out, use `fedwitness silo remove`.")
+    owner.remove(name)
     return _submit(connect_to_gateway(config, owner.signer, owner.roots, Status(config)), owner.task_id, name)
 
 
@@ -57,7 +59,10 @@ def _submit(gateway: GatewayClient, series: str, name: str) -> str:
             if refusal.reason in ("finished", "not-a-member"):
                 number, sequence = number + 1, itertools.count(1)
             elif refusal.reason in ("no-task", "not-the-owner") and number == 1:
-                raise InputError(f"no task has begun, so {name} has nothing to withdraw. It takes no part.") from None
+                raise InputError(
+                    f"no task has begun, so the ledger cannot hold the withdrawal. {name} takes no more part. If it "
+                    "has helped to agree on the scaling, run this again once the task has begun, to take that back."
+                ) from None
             elif refusal.reason in ("no-task", "not-the-owner"):
                 advice = f"Ask the owner to run `fedwitness silo withdraw SERVER_CONFIG {name}`."
                 raise RunFailed(f"{name} is no member of the newest task with this key. {advice}") from None

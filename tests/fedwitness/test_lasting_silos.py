@@ -13,7 +13,7 @@ from fedwitness.experiment.learner import Learner
 from fedwitness.fl_nodes.events import ignore
 from fedwitness.fl_nodes.exchange.store import ModelStore, file_digest
 from fedwitness.scenarios.resolving import resolve
-from tests.support.running import cli, read_json
+from tests.support.running import cli, read_json, write
 from tests.support.silos import Consortium
 
 DATA = {"name": "mnist-sample", "samples_per_client": 60}
@@ -76,3 +76,40 @@ def test_a_silo_confirms_only_a_first_model_that_follows_from_the_seed(tmp_path,
     confirm(np.float32(1e-8))
     with pytest.raises(fedwitness.RunFailed, match="cannot confirm that nothing of it is left"):
         confirm(np.float32(1e-3))
+
+
+def test_too_few_are_left_and_the_others_start_again_in_any_order(tmp_path):
+    with closing(Consortium(tmp_path, secure_aggregation=False)) as consortium:
+        server, clients = consortium.server, {"count": 3}
+        consortium.gateway.configure()
+        consortium.serving(rounds=1000, clients=clients, server={"min_clients": 3})
+        north, south, east = (
+            consortium.client(name, data=DATA, share={"number": n, "of": 3}, compare_alone=False)
+            for n, name in enumerate(["north", "south", "east"])
+        )
+        consortium.start_with(north, south, east)
+        server.says("round 1: closed")
+        assert "is no client" in cli("silo", "withdraw", server.config, "gateway", code=2).stderr
+        cli("silo", "remove", server.config, "east")
+        server.says("It has 2 of 3")
+        cli("silo", "withdraw", server.config, "east")
+        server.says("2 of 3 have been admitted and have called")
+        consortium.serving(rounds=1, clients=clients)
+        cli("silo", "next", server.config)
+        for silo in server, north, south:
+            silo.ends()
+
+        cli("silo", "withdraw", south.config)
+        north.start().says("another task follows")
+        server.start().ends()
+        north.ends()
+        assert task_of(consortium).follows.withdrawn == ["east", "south"]
+        assert fedwitness.verify(fedwitness.export(north.state, tmp_path / "model"), server.state)
+
+
+def test_a_task_that_the_last_release_finished_has_a_next_one(tmp_path):
+    with closing(Consortium(tmp_path)) as consortium:
+        server = consortium.serving()
+        (server.state / "private" / "roles" / "server").mkdir(parents=True)
+        write(server.state / "summary.json", '{"status": "completed"}')
+        assert "Task 2 begins" in cli("silo", "next", server.config).stdout

@@ -51,6 +51,8 @@ class GlobalModel(ModelRecord):
     results_sha256: Digest | None = optional()
     #: This model's score at the silos, if they were asked for one.
     silo_score: SiloScore | None = optional()
+    #: The digest of the request for that score and, if it has figures, of the replies.
+    score_inputs_sha256: Digest | None = optional()
     #: Whether a withdrawal ends the task here. It is signed, so that no ledger can put the withdrawal later.
     on_withdrawal: bool = optional(False)
 
@@ -100,7 +102,7 @@ class GlobalModelType(RecordType[GlobalModel]):
         last = _require_last_round(last_task, record)
         _require_cohort_accounted_for(last_task, record, last["cohort"], without, "secure" in task.rules)
         _require_results(task, record)
-        _read_scores(task, record)
+        _require_scores_read(task, record)
         removed = _removals_taking_effect(task, last["membership"] if last_task is task else 0, record.membership)
         for node_id in record.cohort:
             gone = node_id in removed or task.get("removed", node_id)
@@ -135,18 +137,20 @@ def _require_results(task: TaskState, record: GlobalModel) -> None:
         raise Refusal("unaccounted", "the server read other results than those on the ledger")
 
 
-def _read_scores(task: TaskState, record: GlobalModel) -> None:
-    """Read the records that its score rests on, so that evidence from a shared channel cannot leave them out.
+def _require_scores_read(task: TaskState, record: GlobalModel) -> None:
+    """Require the very records that its score rests on. Without them, the audit would blame the server.
 
-    The audit would take their absence for a proof against the server. A score has figures only if every silo has
-    replied, so no late reply can void this record.
+    A score has figures only if every silo has replied, so no late reply can void this record.
     """
-    if "score_every" in task.rules and (request := task.get("scoring", record.round_id - 1, "request")):
+    if record.score_inputs_sha256 is None:
+        return
+    read = {}
+    if request := task.get("scoring", record.round_id - 1, "request"):
         silos = request["envelope"]["fields"]["silos"] if record.silo_score and record.silo_score.figures else []
-        keys = [("score", record.round_id - 1, silo) for silo in silos]
-        task.prefetch(*keys)
-        for key in keys:
-            task.get(*key)
+        task.prefetch(*(("score", record.round_id - 1, silo) for silo in silos))
+        read = {record.node_id: request, **{silo: task.get("score", record.round_id - 1, silo) for silo in silos}}
+    if record.score_inputs_sha256 != inputs_digest({node: one["tx_id"] for node, one in read.items() if one}):
+        raise Refusal("unaccounted", "the server read other scores than those on the ledger")
 
 
 def _task_of_last_round(task: TaskState, record: GlobalModel) -> tuple[TaskState, list[str]]:

@@ -9,6 +9,7 @@ from fedwitness.chaincode.refusal import Refusal
 
 from .. import silo_scores
 from ..events import ScoreMissing
+from ..history import Signed
 from .collection import Offer, RoundResults
 from .node import Node
 from .runtime import ServerRuntime
@@ -26,17 +27,18 @@ class ScoreCollector:
 
     def collect(
         self, opening: records.GlobalModel, results: RoundResults, model: records.FileRef, is_void: bool
-    ) -> records.SiloScore | None:
+    ) -> tuple[records.SiloScore | None, str | None]:
         """Have the silos score the `model` that was made from `results`, if that is due.
 
+        Returns the score, and the digest of the records that it rests on.
         The last model of a task that `is_void`, since a silo has withdrawn, needs no score.
         """
         node, task, round_id = self.node, self.view.task, opening.round_id
         if not (rows := silo_scores.silos_to_ask(task, opening, model.sha256, results.included)):
             self._note_too_few(round_id, results.included)
-            return silo_scores.kept_score(opening, model.sha256)
+            return silo_scores.kept_score(opening, model.sha256), None
         if is_void and not self.view.score_request(node.gateway, round_id):
-            return None
+            return None, None
         request = records.ScoreRequest(
             task_id=task.task_id,
             node_id=node.node_id,
@@ -46,16 +48,19 @@ class ScoreCollector:
             excluded=results.excluded,
         )
         try:
-            block = node.gateway.submit("scoreRequest", request).block  # After a restart, this changes nothing.
+            receipt = node.gateway.submit("scoreRequest", request)  # After a restart, this changes nothing.
         except Refusal as refusal:
             earlier = self.view.score_request(node.gateway, round_id) if refusal.reason == "conflict" else None
             if not earlier:
                 raise
+            receipt = node.gateway.submit("scoreRequest", earlier)
             if (earlier.model, earlier.silos) != (model, request.silos):
                 node.emit(ScoreMissing(round_id=round_id, why="the server made another model before it restarted"))
-                return None
-            block = node.gateway.submit("scoreRequest", earlier).block
-        return silo_scores.combine(task, rows, self._replies(request, block))
+                return None, records.inputs_digest({node.node_id: receipt.tx_id})
+        replies = self._replies(request, receipt.block)
+        score = silo_scores.combine(task, rows, {silo: signed.record for silo, signed in replies.items()})
+        read = {silo: replies[silo].tx_id for silo in rows} if score.figures else {}
+        return score, records.inputs_digest({node.node_id: receipt.tx_id, **read})
 
     def settled_results(self, opening: records.GlobalModel) -> RoundResults | None:
         """After a restart: return what a plain round's model was made from, if the silos have been asked about it.
@@ -69,11 +74,11 @@ class ScoreCollector:
         tx_ids = {client: answers[client].tx_id for client in opening.cohort if client in answers}
         return RoundResults([answers[client].record for client in tx_ids], {}, tx_ids).without(request.excluded)
 
-    def _replies(self, request: records.ScoreRequest, block: int) -> dict[str, records.ScoreReply]:
+    def _replies(self, request: records.ScoreRequest, block: int) -> dict[str, Signed[records.ScoreReply]]:
         node, round_id, awaited, replies = self.node, request.round_id, set(request.silos), {}
         wait = Wait(node, round_id, block, self.round_timeout)
         for signed in wait.for_answers(awaited, partial(self.view.scores, node.gateway, round_id), step="score"):
-            replies[signed.record.node_id] = reply = signed.record
+            replies[(reply := signed.record).node_id] = signed
             if reply.refusal:
                 node.emit(ScoreMissing(round_id=round_id, why=f"{reply.node_id} refused as {reply.refusal}"))
                 return replies

@@ -146,8 +146,8 @@ class Server:
         started, score = time.monotonic(), None
         if self.task.score_every:
             self._public.add(model.stored.sha256)
-            score = self._scores.collect(current.record, results, model.stored.ref, is_void)
-            model.account["silo_score"] = score
+            score, inputs = self._scores.collect(current.record, results, model.stored.ref, is_void)
+            model.account.update(silo_score=score, score_inputs_sha256=inputs)
         measured = self._reporter.measure(model.weights, round_id, score, time.monotonic() - started)
         return self._publish(model, Invitation() if self._stop_reason(measured.result) else invitation), measured
 

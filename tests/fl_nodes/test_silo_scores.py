@@ -1,12 +1,14 @@
 """A server with no data: the silos score each global model, and the task stops by that."""
 
 import base64
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import fedwitness
 from fedwitness.chaincode import records
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.experiment.recorder import Recorder
@@ -15,8 +17,10 @@ from fedwitness.fl_nodes.algorithms.secure import small_sums
 from fedwitness.fl_nodes.data.samples import Samples
 from fedwitness.fl_nodes.history import Signed
 from fedwitness.fl_nodes.nodes.evaluation import Measurement
+from fedwitness.network.consortium import embedded_writer
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.results import read_metrics
+from tests.support.history import rewrite
 from tests.support.running import first_scenario
 from tests.support.scored_silos import Crash, play
 
@@ -67,6 +71,15 @@ def test_each_model_gets_the_score_of_all_held_out_rows(secure):
         assert "auc" not in score.figures
     assert (secure.finish.accuracy, secure.finish.score) == (score.figures["accuracy"], score.figures["mean_auc"])
     assert secure.findings() == []
+
+
+@pytest.mark.parametrize("dropped", [("scoreReply",), ("scoreRequest", "scoreReply")])
+def test_a_ledger_that_drops_scores_cannot_frame_the_server(secure, tmp_path, dropped):
+    for name in "ledger", "nodes":
+        shutil.copytree(secure.folder / name, tmp_path / name)
+    writer = embedded_writer(secure.folder / "keys")
+    rewrite(tmp_path, writer, lambda sent: [one for one in sent if one["method"] not in dropped])
+    assert [(one.code, one.node_id) for one in fedwitness.audit(tmp_path).findings] == [("refused-transaction", None)]
 
 
 def test_only_the_sum_of_all_replies_can_be_read(secure):
@@ -250,7 +263,7 @@ def test_a_task_that_a_withdrawal_ends_needs_no_last_score(tmp_path):
 def signs(change):
     def cheat(server):
         collect = server._scores.collect
-        object.__setattr__(server._scores, "collect", lambda *arguments: change(collect(*arguments)))
+        object.__setattr__(server._scores, "collect", lambda *arguments: (change(collect(*arguments)[0]), None))
 
     return cheat
 
@@ -260,7 +273,7 @@ def stops_late(server):
 
 
 def never_asks(server):
-    object.__setattr__(server._scores, "collect", lambda *arguments: None)
+    object.__setattr__(server._scores, "collect", lambda *arguments: (None, None))
 
 
 def stops_early(server):

@@ -174,7 +174,7 @@ PATTERNS = ("often-", "implausible-", "empty-", "outlying-", "faulty-", "copied-
 def describe_outcome(state: str, reason: str, has_answered: bool) -> str:
     """Say in a sentence what became of a client that a round drew. It keeps the ledger's own word for a reason."""
     if state == "included":
-        return "Included in the new global model."
+        return "Included in the new global model, says the server."
     if state == "unavailable":
         return "Unavailable: it said that it was offline in this round."
     if not reason:
@@ -185,7 +185,7 @@ def describe_outcome(state: str, reason: str, has_answered: bool) -> str:
     why = {
         "declined": f"it declined, because {_REASONS.get(rest, rest)}",
         "withdrew": f"it withdrew from the secure sum, because {_REASONS.get(rest, rest)}",
-        "dropped-out": "it fell silent during the secure sum",
+        "dropped-out": "the server says that it fell silent during the secure sum",
         "filtered": f"the defence {rest} rejected its work",
         "precondition": f"the rule {rest} had too few models to run",
     }.get(first) or f"the server says that {_REASONS.get(first, first)}"

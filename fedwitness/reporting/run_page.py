@@ -68,7 +68,7 @@ class RunPage:
         for task_id in timeline.tasks:
             is_last = task_id == timeline.task.task_id
             closed, is_finished = self.data.tasks[task_id].closed, task_id in timeline.finished
-            made_from = closed, is_finished, progress.is_final, is_last and (summary, changed, len(self.audit.findings))
+            made_from = closed, is_finished, progress.is_final, len(self.audit.findings), is_last and (summary, changed)
             if made_from != self._made_from.get(task_id):
                 values = self._task_values(timeline.up_to(task_id), progress, is_last)
                 self.parts[task_id], self._made_from[task_id] = render_parts("task_parts.html", **values), made_from
@@ -138,7 +138,9 @@ class RunPage:
 
     def _counts(self, timeline: Timeline) -> dict[str, str]:
         states = self.data.tasks[timeline.task.task_id].states
-        suspects = {finding.node_id for finding in self.audit.findings if finding.kind == "suspicion"}
+        # A repair's rounds include those that it shares with its parent.
+        tasks = {timeline.task.task_id, *(one.global_record.record.task_id for one in timeline.rounds)}
+        suspects = {one.node_id for one in self.audit.findings if one.kind == "suspicion" and one.task_id in tasks}
         return {
             "rounds": f"{timeline.closed:,}",
             f"{'updates' if timeline.task.secure else 'models'} included": f"{states['included']:,}",

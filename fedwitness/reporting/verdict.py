@@ -27,7 +27,7 @@ class Charge:
 
 @dataclass(frozen=True)
 class Headline:
-    """A verdict in words. `tone` is `valid`, `doubtful`, `incomplete`, `invalid` or `pending`."""
+    """A verdict in words. `tone` is `valid`, `doubtful`, `stopped`, `incomplete`, `invalid` or `pending`."""
 
     tone: str
     title: str
@@ -51,7 +51,7 @@ def headline(audit: AuditReport, is_final: bool, stopped: Sequence[str] = ()) ->
     elif proved:
         tone, title = "invalid", "This history was altered or damaged"
     elif stopped:
-        tone, title = "doubtful", f"No proof in this folder, but {first_few(stopped, 3)} stopped on what it found"
+        tone, title = "stopped", f"No proof in this folder, but {first_few(stopped, 3)} stopped on what it found"
     elif not is_final:
         tone, title = "pending", f"No proof of cheating so far{', but not all can be checked' * bool(audit.unchecked)}"
     elif audit.unchecked:

@@ -183,7 +183,10 @@ def test_only_a_client_that_the_audit_suspects_is_marked(page, tmp_path):
     audit.accused["task", 2] = dict.fromkeys(["client-0", "client-2"], "it stands out")
     page.open(write_run_page(timeline, audit))
     assert "suspicion it stands out." in page.point_at(2, "client-0")
-    assert page.point_at(2, "client-2") == "client-2, round 2: Included in the new global model. Its records"
+    assert (
+        page.point_at(2, "client-2")
+        == "client-2, round 2: Included in the new global model, says the server. Its records"
+    )
     assert page.head()["clients suspected"] == str(len(audit.findings)) == "2"
 
 

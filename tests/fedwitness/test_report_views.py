@@ -8,6 +8,7 @@ from selenium.webdriver import Keys
 import fedwitness
 from fedwitness.auditing.codes import all_codes
 from fedwitness.auditing.findings import AuditReport, Location
+from fedwitness.auditing.silo_audit import SiloAudit
 from fedwitness.chaincode.transactions import RECORD_TYPES
 from fedwitness.reporting import glossary, run_page
 from fedwitness.reporting.record_rows import kind_of
@@ -156,6 +157,37 @@ def test_a_phone_needs_only_taps(page, played):
     lost = local(ledger, "st-mary")
     page.tap(*page.cell(lost["round_id"], "st-mary")[:2]).tap(*page.middle_of("#cell-records"))
     assert page.tap(*page.middle_of("#records td:nth-child(5)")).fields()["sha256"] == lost["sha256"]
+
+
+def test_a_cell_does_not_pass_the_servers_word_off_as_fact(page, played):
+    included = next(one for one in played[1] if (one["role"], one["round_id"]) == ("global", 4))["included"][0]
+    assert "Included in the new global model, says the server." in page.open(played[0]).point_at(3, included)
+
+
+def test_the_box_under_the_grid_shrinks_again_on_a_wider_screen(page, played):
+    def height():
+        return page.run("render(false); return byId('cell').offsetHeight")
+
+    page.open(played[0], "#/clients?node=server&round=3")
+    wide = height()
+    page.resize(PHONE)
+    assert height() > wide
+    page.resize(DESKTOP)
+    assert height() == wide
+
+
+def test_a_silo_that_stopped_without_a_finding_is_not_called_a_suspicion(page, tmp_path):
+    timeline, audit = made_up(tmp_path, ["north", "south"], 1)
+    SiloAudit(stopped="a fork").write(timeline.folder, "north")
+    assert page.open(run_page.write_run_page(timeline, audit)).text(".badge") == "A silo has stopped"
+
+
+def test_a_task_counts_only_its_own_suspects(page, tmp_path):
+    timeline, _ = made_up(tmp_path, ["north", "south"], 1)
+    audit = AuditReport()
+    for audit.current_task, silo in ("an-earlier-task", "north"), (timeline.task.task_id, "south"):
+        audit.add(Location(1).suspicion("transfer-failed", silo, ""))
+    assert page.open(run_page.write_run_page(timeline, audit)).head()["clients suspected"] == "1"
 
 
 def test_a_file_that_would_be_too_large_says_what_it_leaves_out(page, tmp_path, monkeypatch):

@@ -149,8 +149,8 @@ def test_the_report_of_the_run_and_of_its_evidence(page, result, tmp_path):
     fedwitness.evidence(result, tmp_path / "evidence")
     head = page.open(fedwitness.report(result, export=tmp_path)).head()
     assert head["updates included"] == "16" and head["Rounding error"].startswith("at most 1.2e-08")
-    said = "client-0 of group-0, round 2: Left out: it fell silent during the secure sum (dropped-out: no reply to sum)"
-    assert page.point_at(2, "client-0").startswith(said)
+    said = "Left out: the server says that it fell silent during the secure sum (dropped-out: no reply to sum)"
+    assert page.point_at(2, "client-0").startswith(f"client-0 of group-0, round 2: {said}")
     assert "too little of its update (withdrew: too-coarse)" in page.point_at(3, "client-1")
     assert [row[2:7] for row in page.go("#/sums").rows("#sums")[2:5]] == [
         ["3", "2", "2", "roster 3/3, sum 2/3, roster 2/2, sum 2/2, unmask 2/2", "sum of 2"],

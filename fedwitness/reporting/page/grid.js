@@ -93,7 +93,8 @@ function showCell() {
     element("p", element("b", `${node}${group ? ` of ${group}` : ""}, round ${round.number}: `), wordsFor(task, round, node)),
     marks.map(([kind, all]) => element("p", tag(kind), " ", all.map(([, code]) => plainWords(code) || `${code}.`).join(" "), " ", link(address("findings", { kind, node }), "Findings"))),
     element("p", { "data-key": "records" }, link(addressOfRound(round, node), "Its records", { id: "cell-records" })));
-  // It never shrinks, or a scrolled page would jump under the mouse.
+  // At one width it never shrinks, or a scrolled page would jump under the mouse.
+  if (grid.cellWidth !== (grid.cellWidth = byId("cell").offsetWidth)) byId("cell").style.minHeight = "";
   byId("cell").style.minHeight = `${byId("cell").offsetHeight}px`;
 }
 

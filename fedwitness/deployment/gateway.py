@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fedwitness.chaincode.envelope import Envelope, Identity, Transaction, open_envelope
-from fedwitness.chaincode.records import Phase, Task
+from fedwitness.chaincode.records import Finish, GlobalModel, Phase, Task
 from fedwitness.chaincode.refusal import Refusal
 from fedwitness.chaincode.task_ids import series_of
 from fedwitness.ledger_gateway.checkpoint import Checkpoint
@@ -159,7 +159,9 @@ class _ConsortiumLedger:
         if record.task_id not in self._created:
             self._created.add(record.task_id)
             self._status.set_task(record.task_id)
-        self._status.round_id = max(self._status.round_id, round_id)
+        # The final model and the finish bear a number that is no round.
+        if not (isinstance(record, Finish) or (isinstance(record, GlobalModel) and not record.cohort)):
+            self._status.round_id = max(self._status.round_id, round_id)
         self._status.log(f"block {receipt.block}: {what}")
         return receipt
 

@@ -36,6 +36,8 @@ class AuditContext:
     repaired: Round | None = None
     #: Who was drawn in each of the ledger's tasks so far. The audits of all tasks share it.
     participation: dict[str, Participation] = field(default_factory=dict)
+    #: The silos that have withdrawn in this task, each with the block of that record.
+    withdrawn: dict[str, int] = field(default_factory=dict)
     _copies: dict[tuple[str, str], list[Copy]] = field(default_factory=dict)
     _sums: tuple[Round, list[GroupSum]] | None = None
 
@@ -74,6 +76,10 @@ class AuditContext:
     def is_inherited(self, round: Round) -> bool:
         """Whether the clients' part in this round was audited before, under the task that a repair goes back to."""
         return self.is_rereading or round.global_record.record.task_id != self.task.task_id
+
+    def had_withdrawn(self, silo: str, block: int) -> bool:
+        """Whether a silo had withdrawn by that block. The server then stops waiting for it, and it may exit."""
+        return silo in self.withdrawn and self.withdrawn[silo] <= block
 
     def withdraw(self, is_explained: Callable[[Finding], bool]) -> None:
         """Take back the suspicions that the whole history explains. A proof is never taken back."""

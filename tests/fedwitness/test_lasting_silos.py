@@ -37,6 +37,7 @@ def test_members_stay_train_on_and_go_back_to_before_a_silo_that_withdraws(tmp_p
         consortium.enrol(late)
         north.says("It stays for the next task")
         first = read_json(server.state / "summary.json")["final_model"]
+        assert consortium.gateway.health()["round"] == 2
         late.start().says("the task ended before this client called")
 
         south.kill()  # The next task waits for it, which gives the newcomer time to call.
@@ -58,8 +59,9 @@ def test_members_stay_train_on_and_go_back_to_before_a_silo_that_withdraws(tmp_p
         assert file_digest(north.state / "final.safetensors") == final != second
         assert read_json(server.state / "tasks" / "2" / "summary.json")["final_model"] == second
         report = consortium.audit()
-        assert (report.findings, {entry.code for entry in report.unchecked}) == ([], {"pruned"})
-        assert "Nothing of late is left" in next(f.message for f in report.notes if f.code == "withdrawn")
+        assert (report.findings, {entry.code for entry in report.unchecked}) == ([], {"pruned", "withdrawn"})
+        # The records rule it out, but the pruned rounds cannot be computed again.
+        assert next(f.message for f in report.unchecked if f.code == "withdrawn").endswith("(pruned).")
 
 
 def test_a_silo_confirms_only_a_first_model_that_follows_from_the_seed(tmp_path, history):

@@ -131,3 +131,25 @@ def test_only_a_withdrawal_lets_a_task_end_early(history, has_withdrawn, verdict
         assert refused(history.publish_global, cohort=[], on_withdrawal=True) == "stop-rule"
     history.publish_global(cohort=[], on_withdrawal=has_withdrawn)
     assert codes(history)[0] == verdict
+
+
+@pytest.mark.parametrize("reason", ["absent", "unreachable"])
+@pytest.mark.parametrize("has_withdrawn", [True, False])
+def test_a_silo_that_withdraws_in_an_open_round_is_not_suspected_for_it(history, reason, has_withdrawn):
+    history.start().all_publish()
+    if has_withdrawn:
+        withdraw(history, "client-1")
+    history.publish_global(excluded={"client-1": reason})
+    assert any(kind == "suspicion" for kind, _ in codes(history)[1]) != has_withdrawn
+
+
+@pytest.mark.parametrize("fault", ["false model", "no models"])
+def test_nothing_is_said_to_be_gone_unless_each_round_since_was_confirmed(first, follow, fault):
+    withdraw(first, "client-2")
+    second = follow(2)
+    second.all_publish()
+    second.publish_global(first.weights[first.opening["sha256"]] if fault == "false model" else None)
+    if fault == "no models":
+        for file in first.nodes.glob("*/models/*"):
+            file.unlink()
+    assert {kind for kind, code in codes(second)[1] if code == "withdrawn"} == {"unchecked"}

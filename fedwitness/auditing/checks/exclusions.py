@@ -29,6 +29,9 @@ class ExclusionsCheck(Check):
         for client, reason in round.excluded.items():
             if not (answer := answer_of(round, client)):
                 continue
+            is_lost = reason in ("absent", *get_args(records.TransferFault))
+            if is_lost and context.had_withdrawn(client, at.block or 0):
+                continue
             if reason == "absent":
                 yield at.suspicion(
                     "absent-with-record",

@@ -50,7 +50,6 @@ CHECKS: tuple[type[Check], ...] = (
     SecureClosingCheck,
     QuorumCheck,
     RepairCheck,
-    SuccessionCheck,
     AggregationCheck,
     AttendanceCheck,
     ClaimsCheck,
@@ -60,6 +59,7 @@ CHECKS: tuple[type[Check], ...] = (
     CohortCheck,
     PayloadCheck,
     PruningCheck,  # After all that read files, since it sums up what they could not check.
+    SuccessionCheck,  # After those, since it vouches only for models that they have confirmed.
     FinishCheck,
 )
 

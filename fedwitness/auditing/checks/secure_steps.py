@@ -62,7 +62,7 @@ class SecureStepsCheck(Check):
                 if n and isinstance(steps[n - 1].request.record, records.RosterRequest | records.SumRequest):
                     yield from _check_exclusions(step.request, read[:n], layout)
                 yield from _check_decision(step.request, read[:n], layout)
-            yield from _unread_replies(steps)
+            yield from _unread_replies(steps, context)
 
     on_unclosed = on_round
 
@@ -136,12 +136,14 @@ def _check_decision(signed: Signed[records.Request], before: Sequence[PhaseStep]
         yield at.proof("abandoned-sum", server, message)
 
 
-def _unread_replies(steps: Sequence[PhaseStep]) -> Iterator[Finding]:
+def _unread_replies(steps: Sequence[PhaseStep], context: AuditContext) -> Iterator[Finding]:
     """Suspect each reply that the server did not read, if that cost the client its place or the group its sum."""
     is_opened = bool(getattr(steps[-1].request.record, "seeds", None))
     for step, following in pairwise(steps):
         request = following.request.record
         for client in records.in_node_order(step.replies.keys() & request.silent):
+            if context.had_withdrawn(client, following.request.block):
+                continue
             if client in request.excluded or (isinstance(steps[-1].request.record, records.Result) and not is_opened):
                 yield location_of(following.request).suspicion(
                     "absent-with-record",

@@ -12,6 +12,9 @@ from ..context import AuditContext
 from ..findings import Finding, Location
 from .base import Check, location_of, some_names
 
+# With one of these, a model or a scaling may hold more than its record lists.
+_UNCONFIRMED = ("wrong-aggregate", "wrong-inclusion", "wrong-encoding", "wrong-start", "aggregate", "pruned")
+
 
 class SuccessionCheck(Check):
     """The contract verifies that a task lists all who have withdrawn. This follows its model and scaling back."""
@@ -20,7 +23,6 @@ class SuccessionCheck(Check):
     covers = (records.Withdrawal,)
 
     def __init__(self) -> None:
-        self._withdrawn_here: list[str] = []
         self._has_ignored = False
 
     def on_record(self, signed: Signed[Any], context: AuditContext) -> Iterator[Finding]:
@@ -30,7 +32,7 @@ class SuccessionCheck(Check):
             if record.follows:
                 yield from _check_start(record, record.follows, at, context)
         elif isinstance(record, records.Withdrawal):
-            self._withdrawn_here.append(silo := record.member_id)
+            context.withdrawn[silo := record.member_id] = signed.block
             who = "It signed that itself" if silo == record.node_id else f"{record.node_id} signed that for it"
             yield at.note("withdrawal", silo, f"{silo} has withdrawn from the consortium. {who}.")
 
@@ -49,10 +51,8 @@ class SuccessionCheck(Check):
         task, known = context.task, context.participation
         if any(other.task.follows and other.task.follows.task_id == task.task_id for other in known.values()):
             return
-        inside = (
-            _lineage(context).contributors(task.task_id, known[task.task_id].newest) if self._withdrawn_here else ()
-        )
-        if pending := [silo for silo in self._withdrawn_here if silo in inside]:
+        inside = _lineage(context).contributors(task.task_id, known[task.task_id].newest) if context.withdrawn else ()
+        if pending := [silo for silo in context.withdrawn if silo in inside]:
             message = f"The newest model still holds what {some_names(pending)} added. No task has followed yet."
             yield Location().note("withdrawal-pending", None, message)
         elif task.follows and task.follows.withdrawn and not self._has_ignored:
@@ -66,7 +66,7 @@ class SuccessionCheck(Check):
         ):
             return
         origin, first = lineage.origin(task.task_id), context.participation[series_of(task.task_id)].task
-        if doubt := _doubt(origin, first, follows.withdrawn, context):
+        if doubt := _doubt(origin, first, follows.withdrawn, context) or _unconfirmed(origin, context):
             yield Location().unchecked("withdrawn", task.node_id, f"Something of {gone} may be left: {doubt}.")
             return
         if start := origin.start_from:
@@ -81,6 +81,16 @@ class SuccessionCheck(Check):
             f"Its scaling is from {scaling}, and no round on the way drew a silo that has withdrawn."
         )
         yield Location().note("withdrawn", None, message)
+
+
+def _unconfirmed(origin: records.Task, context: AuditContext) -> str | None:
+    """Say why the records since `origin` cannot be taken at their word, if so."""
+    tasks, report = list(context.participation), context.report
+    since = set(tasks[tasks.index(origin.task_id) :])
+    for found in (*report.findings, *report.unchecked):
+        if found.task_id in since and found.code in _UNCONFIRMED:
+            return f"the audit could not confirm each model of {found.task_id} ({found.code})"
+    return None
 
 
 def _check_start(

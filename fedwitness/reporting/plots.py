@@ -83,16 +83,20 @@ class Plot:
         with _ONE_AT_A_TIME, matplotlib.rc_context(_STYLE):
             figure, file = Figure(), io.BytesIO()
             FigureCanvasSVG(figure)
-            handles = self.draw(axes := figure.add_subplot())
-            labels = [_short(handle.get_label(), _LABEL) + self.note(n) for n, handle in enumerate(handles)]
-            columns = max(1, min(4, int(_WIDTH // (_widest(labels, "legend.fontsize") + _LEGEND_KEY))))
-            figure.legend(handles, labels, loc="lower center", ncols=columns, frameon=False)
-            axes.set_xlabel("round")
-            axes.set_ylabel(_short(self.quantity, _AXIS_LABEL))
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-            _arrange(figure, axes, self.title, math.ceil(len(labels) / columns))
+            self.compose(figure)
             figure.savefig(file, format=kind, dpi=300, metadata=_UNDATED[kind])
         return file.getvalue()
+
+    def compose(self, figure: Figure) -> None:
+        """Fill the figure: by default with what `draw` gives over the rounds, and its legend."""
+        handles = self.draw(axes := figure.add_subplot())
+        labels = [shortened(handle.get_label(), _LABEL) + self.note(n) for n, handle in enumerate(handles)]
+        columns = max(1, min(4, int(_WIDTH // (widest(labels, "legend.fontsize") + _LEGEND_KEY))))
+        figure.legend(handles, labels, loc="lower center", ncols=columns, frameon=False)
+        axes.set_xlabel("round")
+        axes.set_ylabel(shortened(self.quantity, _AXIS_LABEL))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        _arrange(figure, axes, self.title, math.ceil(len(labels) / columns))
 
     def note(self, entry: int) -> str:
         """Return what follows that entry's label in the legend, and is never cut."""
@@ -167,7 +171,7 @@ class Grid(Plot):
             size = 5 if len(self.clients) <= 50 else 1.5
             handles += axes.plot(*np.array(self.marked).T, "x", color="#c00000", markersize=size, label="suspected")
         axes.yaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
-        names = {row: _short(client, 20) for row, client in enumerate(self.clients)}
+        names = {row: shortened(client, 20) for row, client in enumerate(self.clients)}
         axes.yaxis.set_major_formatter(FuncFormatter(lambda row, _: names.get(round(row), "")))
         return handles
 
@@ -186,16 +190,16 @@ def _look(style: int) -> tuple[str, str]:
 
 def _arrange(figure: Figure, axes: Any, title: str, legend_rows: int) -> None:
     """Set the margins, in inches. Matplotlib's layout engines would take longer than all the drawing."""
-    lines = textwrap.wrap(_short(title, 3 * _TITLE_LINE), _TITLE_LINE, break_on_hyphens=False)
+    lines = textwrap.wrap(shortened(title, 3 * _TITLE_LINE), _TITLE_LINE, break_on_hyphens=False)
     top, bottom = 0.12 + _LINE * len(lines), 0.65 + _LINE * legend_rows
     figure.set_size_inches(_WIDTH, height := top + _AXES_HEIGHT + bottom)
     figure.subplots_adjust(bottom=bottom / height, top=1 - top / height, right=1 - 0.25 / _WIDTH)
     ticks = axes.yaxis.get_major_formatter()
-    left = 0.2 + _LINE + _widest(ticks.format_ticks(axes.get_yticks()), "ytick.labelsize")
+    left = 0.2 + _LINE + widest(ticks.format_ticks(axes.get_yticks()), "ytick.labelsize")
     figure.subplots_adjust(left=left / _WIDTH)
     # A scale such as 1e6 stands above the ticks, where the title would start.
     start = left + 0.12 * len(ticks.get_offset())
-    start = max(0.1, min(start, _WIDTH - 0.1 - _widest(lines, "axes.titlesize")))
+    start = max(0.1, min(start, _WIDTH - 0.1 - widest(lines, "axes.titlesize")))
     axes.set_title("\n".join(lines), loc="left", y=1, x=(start - left) / (_WIDTH - 0.25 - left))
     axes.xaxis.set_label_coords(0.5, -0.32 / _AXES_HEIGHT)
     axes.yaxis.set_label_coords(
@@ -203,14 +207,14 @@ def _arrange(figure: Figure, axes: Any, title: str, legend_rows: int) -> None:
     )
 
 
-def _widest(labels: Sequence[str], size: Any) -> float:
-    """Return the width of the widest label, in inches. `size` names Matplotlib's setting for their font's size."""
-    font = FontProperties(size=matplotlib.rcParams[size])
-    points = (text_to_path.get_text_width_height_descent(label, font, ismath=False)[0] for label in labels)
+def widest(labels: Sequence[str], size: Any) -> float:
+    """Return the width of the widest label, in inches. `size` is in points, or names Matplotlib's setting for it."""
+    font = FontProperties(size=matplotlib.rcParams.get(size, size))
+    points = (text_to_path.get_text_width_height_descent(label, font, ismath=False)[0] for label in set(labels))
     return max(points, default=0) / 72
 
 
-def _short(text: str, length: int) -> str:
+def shortened(text: str, length: int) -> str:
     """Shorten a label, and blank the characters that XML cannot hold."""
     text = "".join(character if character.isprintable() else " " for character in text)
     return text if len(text) <= length else f"{text[: length - 1]}…"

@@ -39,19 +39,25 @@ def sweep_values(
         export_plots(plots, export)
     counted = [row for row in rows if row["suspicions"] is not None]
     suspects = Counter(node for row in counted for node in row["suspected"].split())
-    return {
+    return run_list_values(folder, [*keys, *seed_keys], rows, linked) | {
         "template": "sweep.html",
-        "scripts": [],
         "plots": plots[:MAX_PLOTS],
-        "name": folder.resolve().name,
         "more_plots": max(0, len(plots) - MAX_PLOTS),
         "has_stopped": any(met_stop_rule(row["stop_reason"]) for row in rows),
-        "keys": [*keys, *seed_keys],
         "attacks": attacks,
         "tables": tables,
-        "rows": rows,
         "counted": counted,
         "suspects": first_few([f"{node} in {n} run{'s' * (n > 1)}" for node, n in suspects.most_common()], 8),
+    }
+
+
+def run_list_values(folder: Path, keys: Sequence[str], rows: Sequence[Row], linked: Collection[str]) -> dict[str, Any]:
+    """Return the arguments that every sweep's page has: its name and its list of runs."""
+    return {
+        "scripts": [],
+        "name": folder.resolve().name,
+        "keys": keys,
+        "rows": rows,
         "own_metrics": list(dict.fromkeys(row["metric"] for row in rows if row["metric"])),
         "format_number": format_number,
         "first_few": first_few,

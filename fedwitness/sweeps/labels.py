@@ -19,6 +19,16 @@ def labels_of(options: list[Any]) -> list[Any]:
     return [json.dumps(option, default=str) for option in options]
 
 
+def full_labels(options: list[Any]) -> list[str]:
+    """Return labels with the parameters, which stay the same when options are added unless two would be alike."""
+    plain = [str(_label(option, detail=True, with_folder=False)) for option in options]
+    labels = [
+        label if plain.count(label) == 1 else str(_label(option, detail=True, with_folder=True))
+        for option, label in zip(options, plain, strict=True)
+    ]
+    return [label if labels.count(label) == 1 else f"{label} #{n}" for n, label in enumerate(labels, 1)]
+
+
 def short_label(value: Any) -> str:
     """Return a value's shortest label."""
     return str(_label(value, detail=False, with_folder=False))

@@ -14,14 +14,12 @@ from ..runs.privacy_results import privacy_columns
 from ..runs.results import met_stop_rule
 from ..runs.spreadsheets import write_csv
 from .attack_names import Entry, describe_attacks, key_title
-from .tables import SEED_KEYS, Table, positive_classes, summarise
+from .tables import SEED_KEYS, Labels, Row, Table, positive_classes, summarise
+from .worst_case.study import Study
 
 _FACTS = ("status", "rounds", "accuracy", "loss", "final_model", "verdict", "seconds", "metric", "higher_is_better")
 _LATER_FACTS = ("rounds_run", "stop_reason", "positive_class", "proofs", "suspicions", "suspected")
 _NOTES = ("warnings", "error")
-
-Row = dict[str, Any]
-Labels = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,13 @@ class SweepResult:
     @property
     def failed(self) -> list[Row]:
         return [row for row in self.rows if row["status"] != "completed"]
+
+    @property
+    def warned(self) -> list[Row]:
+        return [row for row in self.rows if row["warnings"]]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"folder": str(self.folder), "runs": self.rows}
 
     def _repr_html_(self) -> str:
         failures = [[row["run"], row["status"], row["error"] or ""] for row in self.failed]
@@ -73,12 +78,21 @@ def _upgraded(summary: dict[str, Any]) -> dict[str, Any]:
 
 def write_results(folder: Path, labels: Labels, rows: list[Row]) -> SweepResult:
     """Write results.csv, table.md and table.tex."""
+    write_rows(folder, labels, rows)
+    write_tables(folder, tables := _tables(labels, rows))
+    return SweepResult(folder, rows, tables)
+
+
+def write_rows(folder: Path, labels: Labels, rows: list[Row]) -> None:
+    """Write results.csv."""
     fixed = dict.fromkeys(["run", *labels, *_FACTS])
     write_csv(folder / "results.csv", [*fixed, *_further_metrics(labels, rows), *_LATER_FACTS, *_NOTES], rows)
-    tables = _tables(labels, rows)
+
+
+def write_tables(folder: Path, tables: list[Table]) -> None:
+    """Write table.md and table.tex."""
     (folder / "table.md").write_text("\n".join(table.markdown() for table in tables), encoding="utf-8")
     (folder / "table.tex").write_text("\n".join(table.latex() for table in tables), encoding="utf-8")
-    return SweepResult(folder, rows, tables)
 
 
 def write_page(
@@ -88,12 +102,13 @@ def write_page(
     out: Path | None = None,
     export: Path | None = None,
     attacks: Sequence[Sequence[Entry]] = (),
+    study: Study | None = None,
 ) -> Path:
-    """Write the sweep's report.html. `attacks` are each run's."""
+    """Write the sweep's report.html. `attacks` are each run's, and a worst case has a `study`."""
     from ..reporting import pages
 
     linked = [row["run"] for row in rows if not out and RunFolder(folder / row["run"]).report.exists()]
-    values = page_values(folder, labels, rows, attacks, linked, export)
+    values = page_values(folder, labels, rows, attacks, linked, export, study)
     return pages.write_page(out or RunFolder(folder).report, **values)
 
 
@@ -104,10 +119,14 @@ def page_values(
     attacks: Sequence[Sequence[Entry]],
     linked: Collection[str],
     export: Path | None = None,
+    study: Study | None = None,
 ) -> dict[str, Any]:
     """Return the arguments of `pages.write_page` for a page that links to the runs in `linked`."""
     from ..reporting.sweep_page import sweep_values
+    from .worst_case.page import study_values
 
+    if study:
+        return study_values(folder, labels, rows, study, linked, export)
     names = {key: key_title(key, attacks) for key in labels}
     labels = {names[key]: values for key, values in labels.items()}
     rows = [{names.get(key, key): value for key, value in row.items()} for row in rows]

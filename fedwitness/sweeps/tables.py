@@ -11,6 +11,9 @@ from typing import Any
 from ..reporting.metric_names import CLASSIFIER_METRICS
 from ..runs.results import met_stop_rule
 
+Row = dict[str, Any]
+Labels = dict[str, list[Any]]
+
 SEED_KEYS = ("seed", "random_seed")
 _TITLES = {"rounds_run": "rounds run", "positive_class": "positive class"}
 _RATES = ("_true_positive_rate", "_false_positive_rate")
@@ -114,7 +117,7 @@ def _cell(runs: list[dict[str, Any]], metric: str) -> str:
         return ", ".join(dict.fromkeys(values))
     if not all(map(math.isfinite, values)):
         return "not finite"
-    form = _number_format(metric, mean := statistics.fmean(values))
+    form = number_format(metric, mean := statistics.fmean(values))
     spread = f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else ""
     cell = f"{mean:{form}}{spread}" + (f" ({len(values)} of {len(runs)})" if len(values) < len(runs) else "")
     # Such a run never met its stop rule, so the mean understates the rounds that it takes to meet it.
@@ -123,7 +126,7 @@ def _cell(runs: list[dict[str, Any]], metric: str) -> str:
     return cell
 
 
-def _number_format(metric: str, mean: float) -> str:
+def number_format(metric: str, mean: float) -> str:
     """Use three decimals, unless the metric is no share and those would show too little or too much of it."""
     if metric == "rounds_run":
         return ".1f"

@@ -1,0 +1,50 @@
+"""The attacks and the rules that a worst case uses by default. Each is a list of a scenario's entries."""
+
+from typing import Any
+
+Entries = list[dict[str, Any]]
+
+SKEWS = ("iid", 1, 0.1)
+SEEDS = 3
+SCENARIO = {"rounds": 10, "clients": {"count": 10}}
+
+_BACKDOORS = ("backdoor", "dba", "neurotoxin")
+
+#: The built-in attacks on data or updates that are not in `default_attacks`, by the reason.
+NOT_BY_DEFAULT = {
+    "it goes for a part of the model that no rule is shown": (
+        "write-frozen",
+        "poison-buffers",
+        "negative-variance",
+        "scale-inputs",
+    ),
+    "it cheats on the protocol or saves work, and does not try to harm the model": (
+        "free-ride",
+        "copy-update",
+        "stale-update",
+        "change-rate",
+        "repeat-samples",
+    ),
+    "it is label-flip, unless the scenario's clients decline on a claimed accuracy": ("lone-attacker",),
+}
+
+STANDARD_RULES = ("fedavg", "median", "trimmed-mean", "geometric-median", "krum", "flame", "nnm+trimmed-mean")
+
+
+def default_attacks(clients: int, attackers: int) -> list[Entries]:
+    """Return the attacks for that many attackers among that many clients."""
+    alone: Entries = [
+        {"name": "label-flip"},
+        {"name": "label-noise", "rate": 1},
+        {"name": "sign-flip", "factor": 4},
+        {"name": "noise"},
+        {"name": "alie"},
+        {"name": "ipm"},
+        {"name": "min-max"},
+        # Both, since a scenario picks the variant by the aggregator's name, which says nothing of a user's rule.
+        {"name": "fang", "against": "trimmed-mean"},
+        {"name": "fang", "against": "krum"},
+        *({"name": name} for name in _BACKDOORS),
+    ]
+    replacement: Entries = [{"name": "backdoor"}, {"name": "scale", "factor": max(2, round(clients / attackers))}]
+    return [*([entry] for entry in alone), replacement]

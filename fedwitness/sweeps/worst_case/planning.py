@@ -1,0 +1,244 @@
+"""Turns a rule and a scenario into the runs of a worst case, and leaves out by name those that cannot be made."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fedwitness.attacks.base import OPERATOR_HOOKS, SERVER_HOOKS, TRAFFIC_HOOKS, Attack, overridden
+from fedwitness.fl_nodes.data.samples import DataSet
+
+from ...errors import BadSetting, InputError, suggestion
+from ...experiment.campaigns import campaign_of
+from ...experiment.data import load_data, share_data
+from ...experiment.training import objective_of
+from ...plugins.experiments import ATTACK
+from ...scenarios.loading import MAX_RUNS, Origin, Source, load_plan
+from ...scenarios.resolving import as_written, resolve
+from ...scenarios.rule_checks import check_new_task
+from ...scenarios.schema import AttackEntry, Scenario
+from ...settings.yaml_text import plain_copy
+from ..labels import full_labels
+from ..tables import Labels
+from . import library
+from .entries import Rule, read_attack, read_rule, read_skew
+from .library import Entries
+from .study import NO_ATTACK, LeftOut, Study, StudyPlan
+
+Value = TypeVar("Value")
+
+_OFF_CLIENTS = (*SERVER_HOOKS, *TRAFFIC_HOOKS, *OPERATOR_HOOKS)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `fedwitness.worst_case` is asked for. An empty list stands for the default."""
+
+    against: Sequence[Any] = ()
+    attacks: Sequence[Any] = ()
+    without: Sequence[str] = ()
+    attackers: int | None = None
+    skews: Sequence[Any] = ()
+    seeds: Sequence[int] = ()
+    keep_runs: bool = False
+
+    def __post_init__(self) -> None:
+        for name in "against", "attacks", "without", "skews", "seeds":
+            if not isinstance(given := getattr(self, name), list | tuple | range):
+                raise InputError(f"{name}: give a list of values, not {given!r:.60}")
+
+
+def plan_worst_case(
+    rule: Any, source: Source | None, overrides: Mapping[str, Any] | None, options: Options
+) -> StudyPlan:
+    """Plan the runs. It reads the data, to see which attacks fit. Raises `InputError`, and writes nothing."""
+    loaded = load_plan(library.SCENARIO if source is None else source, overrides)
+    if loaded.axes:
+        advice = "Remove that, and use --seed, --skew, --attack and --against."
+        raise InputError(f"{loaded.origin.label}: a worst case makes its own sweep, and this has one. {advice}")
+    try:
+        planner = _Planner(loaded.runs[0][1], options)
+    except BadSetting as error:
+        raise loaded.origin.blame(error) from None
+    return planner.plan(rule)
+
+
+class _Planner:
+    def __init__(self, given: Scenario, options: Options) -> None:
+        self._options, self._left_out = options, list[LeftOut]()
+        self._values, self._notes = _shared_values(given, options.keep_runs)
+        self._base = base = resolve(plain_copy(self._values))
+        self._objective, self._clients = objective_of(base), base.clients.count
+        self._attackers = max(1, self._clients // 5) if options.attackers is None else options.attackers
+        if type(self._attackers) is not int or not 0 < self._attackers < self._clients:
+            problem = f"give a whole number from 1 that leaves an honest client among the {self._clients}"
+            raise InputError(f"--attackers {self._attackers!r:.60}: {problem}")
+        self._data: DataSet = load_data(base.data, lambda event: None, self._objective.targets)
+
+    def plan(self, own: Any) -> StudyPlan:
+        rules, asked, skews, seeds = self._rules(own), self._attacks(), self._skews(), self._seeds()
+        if (count := len(rules) * (len(asked) + 1) * len(skews) * len(seeds)) > MAX_RUNS:
+            raise InputError(f"that makes {count} runs, and at most {MAX_RUNS} are allowed")
+        fitting = {label: self._against_each(label, entries, rules) for label, entries in asked.items()}
+        if not (scenarios := {label: by_rule for label, by_rule in fitting.items() if by_rule}):
+            reasons = "; ".join(f"{one.attack}: {one.reason}" for one in self._left_out if one.attack)
+            raise InputError(f"none of the attacks fits this scenario. {reasons}")
+        attacks = {label: asked[label] for label in scenarios}
+        measuring = [(label, entry) for label, entries in attacks.items() for entry in entries if _may_measure(entry)]
+        with _option("--attack", "with no attacker"):
+            idle = [entry | {"clients": 0} for _, entry in measuring]
+            scenarios[NO_ATTACK] = {label: self._scenario(rule, idle) for label, rule in rules.items()}
+
+        axes: Labels = {"rule": [*rules], "attack": [NO_ATTACK, *attacks], "skew": [*skews], "seed": seeds}
+        runs: list[tuple[dict[str, Any], Scenario]] = []
+        for rule, attack, skew, seed in itertools.product(*axes.values()):
+            if scenario := scenarios[attack].get(rule):
+                runs.append(({}, scenario.model_copy(update={"data": skews[skew].data, "seed": seed})))
+        clean = {label: as_written(one) for label, one in scenarios[NO_ATTACK].items()}
+        study = Study(
+            metric=self._objective.metric,
+            higher_is_better=self._objective.higher_is_better,
+            clients=self._clients,
+            attackers=self._attackers,
+            rounds=self._base.rounds,
+            rules={label: _words([*one["defenses"], one["server"]["aggregator"]]) for label, one in clean.items()},
+            attacks={label: _attack_in_words(next(iter(scenarios[label].values()))) for label in attacks},
+            measuring=[label for label, _ in measuring],
+            left_out=self._left_out,
+            notes=self._notes,
+            keeps_runs=self._options.keep_runs,
+        )
+        return StudyPlan(Origin("worst-case", ()), axes, runs, study=study)
+
+    def _scenario(self, rule: Rule, attacks: Entries) -> Scenario:
+        server = self._values["server"] | {"aggregator": rule.aggregator}
+        scenario = resolve(plain_copy(self._values | {"server": server, "defenses": rule.defenses, "attacks": attacks}))
+        check_new_task(scenario)
+        return scenario
+
+    def _rules(self, own: Any) -> dict[str, Rule]:
+        """Return the rules by label, the user's first. Only a standard one is left out if it cannot run."""
+        # Where clients are sampled, the number in a round varies, so a rule is told its mean.
+        faulty = math.ceil(self._attackers * self._base.cohort_size / self._clients)
+        asked = [("RULE", own)]
+        for one in self._options.against or ["standard"]:
+            if one == "standard":
+                asked += [("", name) for name in library.STANDARD_RULES]
+            elif one != "none":
+                asked.append(("--against", one))
+        rules: dict[str, Rule] = {}
+        for option, given in asked:
+            with _option(option, given):
+                rule = read_rule(given, faulty)
+                try:
+                    written = as_written(self._scenario(rule, []))
+                except BadSetting as error:
+                    if option:
+                        raise
+                    self._left_out.append(LeftOut(rule=given, reason=error.problem))
+                else:
+                    rules.setdefault(repr((written["defenses"], written["server"])), rule)
+        return _labelled(list(rules.values()), lambda rule: rule.given)
+
+    def _attacks(self) -> dict[str, Entries]:
+        asked: list[Entries] = []
+        for given in self._options.attacks or ["library"]:
+            with _option("--attack", given):
+                is_library = given == "library"
+                new = library.default_attacks(self._clients, self._attackers) if is_library else [read_attack(given)]
+            asked += [entries for entries in new if entries not in asked]
+        attacks = _labelled(asked, lambda entries: entries)
+        if NO_ATTACK in attacks:
+            raise InputError(f"--attack: {NO_ATTACK} stands for the runs with no attack. Rename your attack.")
+        names = {label: {label, *(entry["name"] for entry in entries)} for label, entries in attacks.items()}
+        for name in self._options.without:
+            if not (matching := [label for label in names if name in names[label]]):
+                raise InputError(f"--without {name}: no attack here has this name. {suggestion(name, names)}")
+            for label in matching:
+                if attacks.pop(label, None):
+                    self._left_out.append(LeftOut(attack=label, reason="--without names it"))
+        return attacks
+
+    def _against_each(self, label: str, entries: Entries, rules: dict[str, Rule]) -> dict[str, Scenario]:
+        """Return the attack's scenario for each rule that it can be run against, and note the others."""
+        scenarios, refusals = {}, []
+        for name, rule in rules.items():
+            try:
+                scenarios[name] = self._scenario(rule, [entry | {"clients": self._attackers} for entry in entries])
+            except BadSetting as error:
+                refusals.append(LeftOut(rule=name, attack=label, reason=error.problem))
+        if not scenarios:
+            self._left_out.append(LeftOut(attack=label, reason=refusals[0].reason))
+            return {}
+        try:
+            for index in range(len(entries)):
+                campaign_of(next(iter(scenarios.values())), index, self._data)
+        except BadSetting as error:
+            self._left_out.append(LeftOut(attack=label, reason=error.problem))
+            return {}
+        self._left_out += refusals
+        return scenarios
+
+    def _skews(self) -> dict[str, Scenario]:
+        """Return a scenario with each partition. By default, one that the user's scenario chose is the only one."""
+        own, found = self._values["data"]["partition"], []
+        usual = library.SKEWS if own == "iid" and self._data.targets == "classes" else [own]
+        for given in self._options.skews or usual:
+            with _option("--skew" if self._options.skews else "data.partition", given):
+                scenario = resolve(
+                    plain_copy(self._values | {"data": self._values["data"] | {"partition": read_skew(given)}})
+                )
+                share_data(scenario, self._data)
+            found += [scenario] * (scenario not in found)
+        return _labelled(found, lambda scenario: [as_written(scenario)["data"]["partition"]])
+
+    def _seeds(self) -> list[int]:
+        seeds = self._options.seeds or [(self._base.seed + n) % 2**64 for n in range(library.SEEDS)]
+        for seed in seeds:
+            with _option("--seed", seed):
+                Scenario.check({"seed": seed})
+        return list(dict.fromkeys(map(int, seeds)))
+
+
+def _shared_values(given: Scenario, keep_runs: bool) -> tuple[dict[str, Any], list[str]]:
+    """Return what all runs take from the user's scenario, and a note on what they do not."""
+    values: dict[str, Any] = as_written(given) | {"workers": 1}
+    values |= {} if keep_runs else {"keep_models": 1, "report": False}
+    unused = [key for key in ("attacks", "defenses", "stop_at", "stop_at_accuracy") if values[key] not in (None, [])]
+    unused += ["server.aggregator"] * (given.server.aggregator.name != "fedavg")
+    values = {key: value for key, value in values.items() if key not in unused}
+    values["server"]["aggregator"] = "fedavg"
+    return values, [f"No run uses these keys of the scenario: {', '.join(unused)}."] * bool(unused)
+
+
+@contextmanager
+def _option(name: str, given: Any) -> Iterator[None]:
+    """Blame a bad setting on an option. Its place in the scenario that was made from it would mean nothing."""
+    try:
+        yield
+    except BadSetting as error:
+        key = error.key.rpartition(".")[2]
+        is_place = key in ("", "name", "aggregator", "partition", "seed") or key.isdecimal()
+        raise InputError(f"{name} {given!s:.200}: {'' if is_place else f'{key}: '}{error.problem}") from None
+
+
+def _labelled(options: list[Value], entries_of: Callable[[Value], Any]) -> dict[str, Value]:
+    return dict(zip(full_labels(list(map(entries_of, options))), options, strict=True))
+
+
+def _may_measure(entry: dict[str, Any]) -> bool:
+    """Whether the attack may measure `backdoor_success`, and can do nothing when it has no client."""
+    attack = ATTACK.build(AttackEntry.check(entry), Attack)
+    return bool(overridden(attack, ("measure",))) and not overridden(attack, _OFF_CLIENTS)
+
+
+def _attack_in_words(scenario: Scenario) -> str:
+    usual = AttackEntry(name="").model_dump(exclude={"name"})
+    entries = (entry.model_dump(exclude={"clients"}) for entry in scenario.attacks)
+    return _words([{key: value for key, value in one.items() if value != usual.get(key)} for one in entries])
+
+
+def _words(entries: list[Any]) -> str:
+    return full_labels([entries])[0]

@@ -7,7 +7,7 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .anchors import anchor
-    from .api import audit, demo, demo_consortium, explore, report, resume, run, trace
+    from .api import audit, demo, demo_consortium, explore, report, resume, run, trace, worst_case
     from .attacks.base import (
         Attack,
         CollusionContext,
@@ -53,11 +53,12 @@ if TYPE_CHECKING:
     from .runs.trace_report import TraceReport
     from .simulation.run_result import RunResult
     from .sweeps.results import SweepResult
+    from .sweeps.worst_case.results import WorstCaseResult
 
 # Each public name's module. It is imported on first use, so that a command loads only what it needs.
 _MODULES = {
     ".anchors": ("anchor",),
-    ".api": ("audit", "demo", "demo_consortium", "explore", "report", "resume", "run", "trace"),
+    ".api": ("audit", "demo", "demo_consortium", "explore", "report", "resume", "run", "trace", "worst_case"),
     ".attacks.base": (
         "Attack",
         "CollusionContext",
@@ -103,6 +104,7 @@ _MODULES = {
     ".runs.trace_report": ("TraceReport",),
     ".simulation.run_result": ("RunResult",),
     ".sweeps.results": ("SweepResult",),
+    ".sweeps.worst_case.results": ("WorstCaseResult",),
 }
 
 __all__ = [
@@ -165,6 +167,7 @@ __all__ = [
     "UnusableModel",
     "Verification",
     "WitnessContext",
+    "WorstCaseResult",
     "anchor",
     "audit",
     "catalogue",
@@ -184,6 +187,7 @@ __all__ = [
     "run",
     "trace",
     "verify",
+    "worst_case",
 ]
 
 

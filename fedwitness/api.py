@@ -1,4 +1,4 @@
-"""The Python functions `run`, `resume`, `audit`, `trace`, `report` and `demo`.
+"""The Python functions `run`, `resume`, `worst_case`, `audit`, `trace`, `report` and `demo`.
 
 Each imports what it needs when it is called, so that an audit does not load the simulation.
 """
@@ -6,7 +6,7 @@ Each imports what it needs when it is called, so that an audit does not load the
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .errors import BadSetting, InputError
 from .runs.folder import PathLike, RunFolder
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .scenarios.loading import Plan, Source
     from .scenarios.schema import Scenario
     from .simulation.run_result import RunResult
+    from .sweeps.worst_case.results import WorstCaseResult
 
 
 def run(
@@ -60,6 +61,33 @@ def resume(folder: PathLike, *, ray: str | None = None) -> Any:
         return run_sweep(stored_plan(folder), folder, ray)
     with reused_imports():
         return resume_run(folder, watch=lambda event: None)
+
+
+def worst_case(
+    rule: Any,
+    scenario: "Source | None" = None,
+    out: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    against: Sequence[Any] = (),
+    attacks: Sequence[Any] = (),
+    without: Sequence[str] = (),
+    attackers: int | None = None,
+    skews: Sequence[Any] = (),
+    seeds: Sequence[int] = (),
+    keep_runs: bool = False,
+    ray: str | None = None,
+) -> "WorstCaseResult":
+    """Run an aggregator or a defence against the attacks, beside the rules in `against`, over skews and seeds.
+
+    A rule or an attack is a name, an entry, a class or an instance, or a list of those that act together. An empty
+    option stands for its default. Raises `InputError` before anything is written; failed runs are in the result.
+    """
+    from .sweeps.sweep import run_sweep
+    from .sweeps.worst_case.planning import Options, plan_worst_case
+
+    options = Options(against, attacks, without, attackers, skews, seeds, keep_runs)
+    return cast("WorstCaseResult", run_sweep(plan_worst_case(rule, scenario, overrides, options), out, ray))
 
 
 def audit(
@@ -217,7 +245,7 @@ def runnable(plan: "Plan", ray: str | None) -> "Plan":
 
 def is_sweep(folder: PathLike, ray: str | None = None) -> bool:
     """Return whether the folder holds a sweep. Raises `InputError` if `ray` is given and it does not."""
-    from .sweeps.sweep import PLAN_FILE
+    from .sweeps.plan_file import PLAN_FILE
 
     found = (Path(folder).expanduser() / PLAN_FILE).exists()
     if ray and not found:

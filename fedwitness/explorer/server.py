@@ -10,7 +10,7 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 
 from ..errors import InputError
 from ..runs.folder import RunFolder
-from ..sweeps.sweep import PLAN_FILE
+from ..sweeps.plan_file import PLAN_FILE
 from .app import create_app
 from .run_source import AuditOptions, RunSource
 from .sweep_source import SweepSource

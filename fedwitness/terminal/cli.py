@@ -17,7 +17,18 @@ import fedwitness
 
 from .. import api
 from ..errors import FedwitnessError, InputError
-from . import debug_cli, disclose_cli, explore_cli, export_cli, network_cli, reports, series_cli, serve_cli, trace_cli
+from . import (
+    debug_cli,
+    disclose_cli,
+    explore_cli,
+    export_cli,
+    network_cli,
+    reports,
+    series_cli,
+    serve_cli,
+    sweep_cli,
+    trace_cli,
+)
 from .audit_process import INCOMPLETE, ProofFound
 from .options import (
     Checkpoint,
@@ -46,6 +57,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(network_cli.app, name="network")
+app.add_typer(sweep_cli.app)
 app.add_typer(debug_cli.app)
 app.add_typer(explore_cli.app)
 app.add_typer(disclose_cli.app)
@@ -106,7 +118,7 @@ def run(
         _print_plan(plan, as_json)
         return
     if api.runnable(plan, ray).axes:
-        _sweep(plan, folder, ray, as_json)
+        sweep_cli.run_sweep_shown(plan, folder, ray, as_json)
     else:
         _print_run(_run(plan, folder, narrate=False), as_json)
 
@@ -123,7 +135,7 @@ def resume(
     from .live import RunDisplay
 
     if api.is_sweep(folder, ray):
-        _sweep(stored_plan(folder), folder, ray, as_json)
+        sweep_cli.run_sweep_shown(stored_plan(folder), folder, ray, as_json)
     else:
         _print_run(_watched(RunDisplay(), partial(resume_run, folder)), as_json)
 
@@ -276,33 +288,6 @@ def _print_run(result: "RunResult", as_json: bool) -> None:
     else:
         reports.print_result(result)
     reports.print_warnings(result)
-
-
-def _sweep(plan: "Plan", folder: Path | None, ray: str | None, as_json: bool) -> None:
-    from ..sweeps.sweep import default_folder, run_sweep
-    from .live import SweepDisplay
-
-    display, folder = SweepDisplay(), folder or default_folder(plan)
-    try:
-        with display.bar:
-            result = run_sweep(plan, folder, ray, display)
-    except KeyboardInterrupt:
-        say(f"Interrupted. Go on with: fedwitness resume {folder}", console=err)
-        raise typer.Exit(INTERRUPTED) from None
-    if as_json:
-        print_json({"folder": str(result.folder), "runs": result.rows})
-    else:
-        reports.print_sweep(result)
-    if warned := sum(bool(row["warnings"]) for row in result.rows):
-        say(
-            text("Warning: ", "bold yellow"),
-            f"{warned} of the runs have warnings, which results.csv lists.",
-            console=err,
-        )
-    if result.failed:
-        raise FedwitnessError(
-            f"{len(result.failed)} of {len(result.rows)} runs failed. Try those again with: fedwitness resume {folder}"
-        )
 
 
 def _print_plan(plan: "Plan", as_json: bool) -> None:

@@ -1,12 +1,11 @@
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from fedwitness.fl_nodes.defenses.geometry import squared_distances
 
 from ..base import CollusionContext
-from .vectors import Crafted, Matrix, deviation
+from .vectors import Against, Crafted, Matrix, push_against
 
 
 @dataclass(frozen=True)
@@ -19,12 +18,11 @@ class MinMax(Crafted):
     Source: Shejwalkar and Houmansadr, "Manipulating the Byzantine", 2021.
     """
 
-    against: Literal["std", "mean", "sign"] = "std"
+    against: Against = "std"
 
     def craft(self, benign: Matrix, colluders: int, context: CollusionContext) -> Matrix:
         mean: Matrix = benign.mean(axis=0)
-        push = -{"std": deviation(benign), "mean": mean, "sign": np.sign(mean)}[self.against]
-        if not push.any():
+        if not (push := push_against(self.against, benign)).any():
             return mean
         # For each benign row b, |mean + length * push - b|^2 <= limit is a quadratic in the length.
         offsets = mean - benign

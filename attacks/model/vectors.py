@@ -11,6 +11,7 @@ from fedwitness.fl_nodes.weights import Weights
 from ..base import Attack, CollusionContext
 
 Matrix = NDArray[np.float64]
+Against = Literal["std", "mean", "sign"]
 
 
 def as_vector(update: Weights) -> NDArray[Any]:
@@ -24,18 +25,23 @@ def shaped_like(update: Weights, vector: NDArray[Any]) -> Weights:
 
 
 @dataclass(frozen=True)
-class Crafted(Attack):
-    """Colluders that craft their updates from benign ones.
-
-    With `knowledge: full` those are the honest clients' updates of the round. With `partial`, or in a round with no
-    honest update, they are the colluders' own.
-    """
+class Colluding(Attack):
+    """Colluders that are shown the honest updates with `knowledge: full`, and only their own with `partial`."""
 
     knowledge: Literal["full", "partial"] = "full"
 
     @property
     def sees_honest(self) -> bool:
         return self.knowledge == "full"
+
+
+@dataclass(frozen=True)
+class Crafted(Colluding):
+    """Colluders that craft their updates from benign ones.
+
+    With `knowledge: full` those are the honest clients' updates of the round. With `partial`, or in a round with no
+    honest update, they are the colluders' own.
+    """
 
     def craft(self, benign: Matrix, colluders: int, context: CollusionContext) -> Matrix:
         """Return one row for each colluder, or one vector for all."""
@@ -51,3 +57,10 @@ class Crafted(Attack):
 def deviation(benign: Matrix) -> Matrix:
     """Return each coordinate's sample standard deviation, or 0 for a single update."""
     return np.asarray(benign.std(axis=0, ddof=min(1, len(benign) - 1)))
+
+
+def push_against(against: Against, benign: Matrix) -> Matrix:
+    """Return the direction in which `min-max` and `min-sum` move the benign mean."""
+    if against == "std":
+        return -deviation(benign)
+    return np.asarray(-benign.mean(axis=0) if against == "mean" else -np.sign(benign.mean(axis=0)))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fedwitness.chaincode.records import Tensor
+from fedwitness.chaincode.records import Task, Tensor
 from fedwitness.fl_nodes.data.samples import DataSet, Samples
 from fedwitness.fl_nodes.learning.engine import Hyperparameters, Loss, Score
 from fedwitness.fl_nodes.objectives.metrics import MetricContext
@@ -16,7 +16,9 @@ from fedwitness.fl_nodes.weights import Weights
 from fedwitness.interceptor.actions import Action, Forward
 from fedwitness.interceptor.taps import Chunk
 
+from .audit_access import AuditAccess
 from .model_access import ModelAccess
+from .rule_access import RuleAccess
 
 # Acts that change nothing.
 IDLE_ACTIONS = ("read", "pick")
@@ -122,6 +124,14 @@ class CollusionContext(NodeContext):
 
     cohort: tuple[str, ...]
     honest: dict[str, Weights]
+    #: The attack's clients that take part in this round, and the training samples of each.
+    colluders: tuple[str, ...] = ()
+    samples: Mapping[str, Samples] = field(default_factory=dict)
+    #: The task as the ledger holds it.
+    task: Task = field(default=cast(Task, None))
+    #: Tries updates on the task's defences and aggregator, and on the audit's tests.
+    rules: RuleAccess = field(default=cast(RuleAccess, None))
+    audit: AuditAccess = field(default=cast(AuditAccess, None))
 
 
 @dataclass(frozen=True, kw_only=True)

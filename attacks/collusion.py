@@ -7,9 +7,9 @@ queues, which neither the interceptor nor the ledger sees.
 import copy
 import multiprocessing
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,14 +18,17 @@ from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.nodes.state import StateFolder, StateStore
 from fedwitness.fl_nodes.nodes.steps import Abandoned
 from fedwitness.fl_nodes.nodes.trainer import Draft
+from fedwitness.fl_nodes.parts import Part
 from fedwitness.fl_nodes.randomness import seed_libraries
 from fedwitness.fl_nodes.weights import Weights
 
+from .audit_access import AuditAccess
 from .base import CollusionContext, overridden
 from .campaign import Campaign
 from .checks import as_update, is_same, require
-from .model_access import TaskModel
+from .known_round import KnownRound, KnownTask
 from .on_nodes import model_fields
+from .rule_access import RuleAccess
 
 # The owner of the state that `attack_together` keeps.
 COLLUDERS = "colluders"
@@ -33,12 +36,21 @@ COLLUDERS = "colluders"
 
 @dataclass(frozen=True)
 class _Submission:
-    round_id: int
-    cohort: list[str]
+    global_record: GlobalModel
     node_id: str
     worker: int
     update: Weights | None
+    figures: Mapping[str, Any]
     base: Weights | None
+
+
+@dataclass(frozen=True)
+class _Memory:
+    """What one attack keeps from round to round: its `context.state`, and that of `context.rules` and `.audit`."""
+
+    state: Part = field(default_factory=dict)
+    rules: Part = field(default_factory=dict)
+    audit: Part = field(default_factory=dict)
 
 
 class Collusion:
@@ -76,28 +88,27 @@ class Collusion:
             agreed, base = Future[Draft](), draft.assignment.base
             self._waiting[round_id, node_id] = draft, agreed
         if node_id in awaited:
-            self._submissions.put(
-                _Submission(round_id, cohort, node_id, self._worker, draft.update if draft else None, base)
-            )
+            update, figures = (draft.update, draft.figures) if draft else (None, {})
+            self._submissions.put(_Submission(global_record, node_id, self._worker, update, figures, base))
         return agreed
 
-    def serve(self, state_folder: StateFolder, model: TaskModel) -> None:
+    def serve(self, state_folder: StateFolder, known: KnownTask) -> None:
         """Run the colluders' hooks, in the adversary's process."""
-        self._model, states = model, list[dict[Any, Any]]({} for _ in self._campaigns)
-        pairs = zip(self._campaigns, states, strict=True)
-        parts = {name: part for campaign, state in pairs for name, part in campaign.parts(state).items()}
+        self._known, self._memories = known, [(campaign, _Memory()) for campaign in self._campaigns]
+        parts = {name: part for c, memory in self._memories for name, part in c.parts(memory.state).items()}
+        for campaign, memory in self._memories:  # Last, since `state_migration` relies on the order.
+            parts |= {f"attack.{campaign.index}.rules": memory.rules, f"attack.{campaign.index}.audit": memory.audit}
         self._state_store = StateStore(state_folder, COLLUDERS, parts)
         round_id, submissions = 0, dict[str, _Submission]()
         while True:
             submission: _Submission = self._submissions.get()
-            if submission.round_id > round_id:
-                round_id, submissions = submission.round_id, {}
-            if submission.round_id == round_id:
+            opened = submission.global_record
+            if opened.round_id > round_id:
+                round_id, submissions = opened.round_id, {}
+            if opened.round_id == round_id:
                 submissions[submission.node_id] = submission
-                if len(submissions) == len(self._participants(round_id, submission.cohort)[1]):
-                    self._craft_updates(
-                        [submissions[node] for node in submission.cohort if node in submissions], states
-                    )
+                if len(submissions) == len(self._participants(round_id, opened.cohort)[1]):
+                    self._craft_updates([submissions[node] for node in opened.cohort if node in submissions])
 
     def _participants(self, round_id: int, cohort: list[str]) -> tuple[set[str], set[str]]:
         """Return the round's colluders, and all whose updates the adversary waits for."""
@@ -105,33 +116,30 @@ class Collusion:
         colluders = {node_id for campaign in present for node_id in campaign.targets.intersection(cohort)}
         return colluders, set(cohort) if any(campaign.attack.sees_honest for campaign in present) else colluders
 
-    def _craft_updates(self, submissions: list[_Submission], states: list[dict[Any, Any]]) -> None:
-        round_id, cohort = submissions[0].round_id, submissions[0].cohort
+    def _craft_updates(self, submissions: list[_Submission]) -> None:
+        opened = submissions[0].global_record
+        round_id, figures = opened.round_id, {submission.node_id: submission.figures for submission in submissions}
         self._state_store.recall(round_id)
         updates = {submission.node_id: submission.update for submission in submissions if submission.update is not None}
         waiting = {submission.node_id: submission for submission in submissions if submission.base is not None}
-        attacked = {node_id for c in self._on_clients if c.is_active(round_id) for node_id in c.targets}
-        honest = {node_id: update for node_id, update in updates.items() if node_id not in attacked}
         abandoned: dict[str, Abandoned] = {}
-        for campaign, state in zip(self._campaigns, states, strict=True):
+        for campaign, memory in self._memories:
             own = {node_id: updates[node_id] for node_id in waiting if node_id in campaign.targets}
             if not (own and campaign.is_active(round_id)):
                 continue
-            base = waiting[next(iter(own))].base or {}
-            seed_libraries(campaign.rng(round_id, "together", "libraries"))
-            context = CollusionContext(
-                round_id=round_id,
-                node_id=next(iter(own)),
-                clients=campaign.clients,
-                rng=campaign.rng(round_id, "together", "attack_together"),
-                state=state,
-                extra=campaign.extra,
-                **model_fields(self._model, base),
-                cohort=tuple(cohort),
-                honest=copy.deepcopy(honest) if campaign.attack.sees_honest else {},
+            seen = dict(updates) if campaign.attack.sees_honest else own
+            round = KnownRound(
+                self._known,
+                opened,
+                base=waiting[next(iter(own))].base or {},
+                colluders=tuple(own),
+                seen=seen,
+                figures={node_id: figures[node_id] for node_id in seen},
+                unseen=[] if campaign.attack.sees_honest else [n for n in opened.cohort if n not in campaign.targets],
+                rng=partial(campaign.rng, round_id, "together"),
             )
             try:
-                crafted = campaign.call("attack_together", copy.deepcopy(own), context, partial(_as_updates, own, base))
+                crafted = self._craft(campaign, memory, round)
             except Abandoned as error:
                 abandoned |= dict.fromkeys(own, error)
                 continue
@@ -141,6 +149,33 @@ class Collusion:
         self._state_store.keep(round_id)
         for node_id, submission in waiting.items():
             self._results[submission.worker].put((round_id, node_id, abandoned.get(node_id, updates[node_id])))
+
+    def _craft(self, campaign: Campaign, memory: _Memory, round: KnownRound) -> dict[str, Weights]:
+        """Call one attack's hook, and return the updates of its colluders."""
+        round_id, own = round.global_record.round_id, {node_id: round.seen[node_id] for node_id in round.colluders}
+        attacked = {node_id for c in self._on_clients if c.is_active(round_id) for node_id in c.targets}
+        seed_libraries(round.rng("libraries"))
+        plain = campaign.context(round_id, "together", "attack_together", memory.state, self._emit)
+        context = CollusionContext(
+            **vars(plain) | {"node_id": round.colluders[0]},
+            **model_fields(self._known.model, round.base),
+            members=self._known.members,
+            cohort=tuple(round.global_record.cohort),
+            honest=copy.deepcopy({n: update for n, update in round.seen.items() if n not in attacked}),
+            colluders=tuple(own),
+            samples=round.samples(),
+            task=self._known.task,
+            rules=RuleAccess(round, memory.rules),
+            audit=AuditAccess(round, memory.audit),
+        )
+
+        def job() -> dict[str, Weights]:
+            crafted = _as_updates(own, round.base, campaign.attack.attack_together(copy.deepcopy(own), context))
+            context.rules.close_round(crafted)
+            context.audit.close_round(crafted)
+            return crafted
+
+        return campaign.guarded("attack_together", context, job)
 
 
 def _as_updates(own: dict[str, Weights], base: Weights, result: object) -> dict[str, Weights]:

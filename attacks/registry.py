@@ -22,9 +22,13 @@ from .ledger.stale_gateway import StaleGateway
 from .ledger.stale_update import StaleUpdate
 from .ledger.withhold import Withhold
 from .model.alie import ALittleIsEnough
+from .model.evasive_backdoor import EvasiveBackdoor
+from .model.evasive_poison import EvasivePoison
 from .model.fang import Fang
 from .model.ipm import InnerProductManipulation
+from .model.mimic import Mimic
 from .model.min_max import MinMax
+from .model.min_sum import MinSum
 from .model.negative_variance import NegativeVariance
 from .model.neurotoxin import Neurotoxin
 from .model.noise import Noise
@@ -74,7 +78,11 @@ ATTACKS = {
     "alie": ALittleIsEnough,
     "ipm": InnerProductManipulation,
     "min-max": MinMax,
+    "min-sum": MinSum,
+    "mimic": Mimic,
     "fang": Fang,
+    "evasive-poison": EvasivePoison,
+    "evasive-backdoor": EvasiveBackdoor,
     "neurotoxin": Neurotoxin,
     "inflate-samples": InflateSamples,
     "lie-accuracy": LieAccuracy,

@@ -2,7 +2,7 @@
 
 It goes on where it stopped, and judges the runs in OUT anew. It exits with 1 if, after inquiry, a client's attack on
 its update, its data or its figures is neither proved nor traced, a harmful attack is unseen, or an honest node has a
-proof, or if two clean runs have a suspicion.
+proof, or if two clean runs have a suspicion. `--only NAME...` makes just the rows with those attacks.
 """
 
 import argparse
@@ -79,10 +79,22 @@ def print_summary(attacked: list[Row], clean: list[Row]) -> bool:
     return noisy <= 1 and not any(row.inquired.misses or row.audited.framed for row in attacked + clean)
 
 
-def main(out: Path, secure: bool, jobs: int) -> bool:
+def rows_with(names: list[str], tables: dict[str, Table]) -> dict[str, Table]:
+    chosen = {
+        title: {label: one for label, one in table.items() if any(entry["name"] in names for entry in one["attacks"])}
+        for title, table in tables.items()
+    }
+    found = {entry["name"] for table in chosen.values() for one in table.values() for entry in one["attacks"]}
+    if missing := set(names) - found:
+        sys.exit(f"no row has the attack {min(missing)}")
+    return {title: table for title, table in chosen.items() if table}
+
+
+def main(out: Path, secure: bool, jobs: int, only: list[str] | None = None) -> bool:
     tables: dict[str, Table] = secure_tables() if secure else plain_tables()
+    tables = rows_with(only, tables) if only else tables
     attacked = [scenario for table in tables.values() for scenario in table.values()]
-    every_clean = map(without_attacks, attacked + ([] if secure else clean_runs()))
+    every_clean = map(without_attacks, attacked + ([] if secure or only else clean_runs()))
     clean = list({folder_of(scenario, out): scenario for scenario in every_clean}.values())
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         clean_rows = list(pool.map(partial(make_row, out), clean))  # First, as the other rows share these runs.
@@ -99,5 +111,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--secure", action="store_true", help="make the tables for secure aggregation")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="make only the rows with these attacks")
     parser.add_argument("--jobs", type=int, default=cores())
     sys.exit(not main(**vars(parser.parse_args())))

@@ -29,6 +29,7 @@ from fedwitness.ledger_gateway.service import gateway_server
 from fedwitness.network.consortium import SERVER
 
 from ..experiment.client_data import data_loader
+from ..experiment.colluders import known_task
 from ..experiment.experiment import Experiment
 from ..experiment.nodes import ClientSetup, build_client, build_server, committer_of, task_model
 from ..runs.events import StepHung
@@ -176,8 +177,8 @@ class Roles:
 
     def _run_colluders(self, collusion: Collusion) -> None:
         self._network.enter("clients")
-        task = self._connector.view(self._process_gateway()).task
-        collusion.serve(self._state, task_model(self._experiment, task, self._folder.nodes))
+        view = self._connector.view(gateway := self._process_gateway())
+        collusion.serve(self._state, known_task(self._experiment, view, gateway, self._folder.nodes))
 
     def _run_server(self, listener: socket.socket) -> None:
         self._network.enter("server")

@@ -35,6 +35,8 @@ from .traces import Trace, Tracer, median_and_deviation, rounding_error
 
 LEAST_CLIENTS = 3
 MAX_SCORE = 100.0
+# Two updates that differ by no more than this share of their length count as copies.
+COPY_GAP = 0.02
 # An update of which rounding leaves fewer values says little: a tenth of it may vanish, and two may agree by chance.
 LEAST_MOVED = 100
 STALE_VARIATES = (

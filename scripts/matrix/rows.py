@@ -28,10 +28,11 @@ _SETTINGS = {"eclipse": _SHORT_ROUNDS, "stale-gateway": _SHORT_ROUNDS}
 
 SIDE_DOORS = list(side_doors.DOORS)
 CAREFUL = ["forge-figures", "change-rate", "repeat-samples"]
+EVASIVE = ["evasive-poison", "evasive-backdoor"]
 _FOLDERS = {
     name: attack.__module__.split(".")[2]
     for name, attack in ATTACKS.items()
-    if name not in (*SIDE_DOORS, *CAREFUL, "lying-witness")
+    if name not in (*SIDE_DOORS, *CAREFUL, *EVASIVE, "lying-witness")
 }
 POISONING = [name for name, folder in _FOLDERS.items() if folder in ("data", "model")]
 ON_THE_EXCHANGE = [name for name, folder in _FOLDERS.items() if folder in ("traffic", "ledger", "server")]
@@ -73,6 +74,11 @@ def _poisoned_before() -> Table:
     return one_class | _rows(["label-flip", "label-noise", "backdoor", "dba", "scale-inputs"], _BEFORE)
 
 
+def _evasive() -> Table:
+    with_less = _row("evasive-poison", knowledge="partial") | _row("evasive-backdoor", knowledge="partial")
+    return _rows(EVASIVE) | with_less | _row("evasive-backdoor", mask=False)
+
+
 def _lost_models(settings: Scenario) -> Table:
     rows = _row("censor", None, settings, reason="unreachable")
     rows |= _row("censor", None, settings, reason="unreachable", calls_witnesses=True)
@@ -90,6 +96,7 @@ def plain_tables() -> dict[str, Table]:
         "On data and updates": _rows(POISONING) | _row("label-flip", source=7, target=9),
         "Poisoned before the commitment": _poisoned_before(),
         "Careful cheats": _careful_cheats({}) | _row("free-ride", std=0.003),
+        "Attackers that know the audit": _evasive(),
         "Through side doors": _rows(SIDE_DOORS),
         "With other settings": {
             "`eavesdrop`, without TLS": attacked("eavesdrop", network={"tls": False}),

@@ -176,7 +176,8 @@ def test_what_cannot_act_is_refused_by_name(tmp_path):
     refused = {is_on: {name: why for name in active if (why := refusal(name, is_on))} for is_on in (False, True)}
     only_secure = "false-sum isolate-client inconsistent-models bad-shares junk-vector drop-out"
     assert " ".join(refused[False]) == only_secure
-    assert " ".join(refused[True]) == "alie ipm min-max fang skew-weights ledger-nlafl write-frozen"
+    colluding = "alie ipm min-max min-sum mimic fang evasive-poison evasive-backdoor"
+    assert " ".join(refused[True]) == f"{colluding} skew-weights ledger-nlafl write-frozen"
     assert all(name in why and "secure_aggregation" in why for by in refused.values() for name, why in by.items())
     assert refusal("alie", True, knowledge="partial") is None
     assert "channel: encrypted" in refusal("nlafl", True, channel="plain")

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Vector
 from fedwitness.fl_nodes.defenses.faults import (
+    COPY_GAP,
     LEAST_MOVED,
     STALE_VARIATES,
     Claim,
@@ -32,9 +33,7 @@ from ..patterns import Pattern
 from ..sketches import Sketcher
 from .base import Check, location_of
 
-# Two updates that differ by no more than this share of their length count as copies.
-_COPY = 0.02
-# Within this share they are the same, but for the rounding of the comparison.
+# Within this share of their length, two updates are the same, but for the rounding of the comparison.
 _SAME = 1e-6
 # Where all updates are alike, a copy is within this share of the distance to the others.
 _MUCH_NEARER = 0.1
@@ -184,10 +183,10 @@ class UpdatesCheck(Check):
             for update, own in zip(updates[rows], gaps, strict=True):
                 client, nearest = update.record.node_id, updates[int(own.argmin())].record.node_id
                 evidence = f"the updates of {client} and {nearest} differ by {own.min():.2%} of their length"
-                bound = _COPY
-                if has_common_drift and own.min() <= _COPY:
+                bound = COPY_GAP
+                if has_common_drift and own.min() <= COPY_GAP:
                     bound = max(_MUCH_NEARER * median_low(own[np.isfinite(own)].tolist()), _SAME)
-                self._copied.add(client, update.at, evidence if own.min() <= min(bound, _COPY) else None)
+                self._copied.add(client, update.at, evidence if own.min() <= min(bound, COPY_GAP) else None)
 
 
 def _load(context: AuditContext, record: records.ModelRecord) -> ModelFile | None:

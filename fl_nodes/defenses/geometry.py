@@ -1,5 +1,6 @@
 """Sums over a matrix of updates, in float64, with no second copy of it."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..weights import blocks
-from .base import Updates, Vector
+from .base import RuleContext, Updates, Vector
 
 _VALUES_AT_ONCE = 2**19
 
@@ -84,3 +85,21 @@ def clip_rows(updates: Updates, lengths: Vector, bound: float) -> Updates:
 def gaussian(rng: np.random.Generator, std: float, size: int) -> Vector:
     """Draw Gaussian noise from NumPy's frozen sampler, so that an auditor with another NumPy draws the same."""
     return std * np.random.RandomState(rng.bit_generator).standard_normal(size)
+
+
+def mean_of(updates: Updates, kept: NDArray[np.bool_], factors: Vector | None = None) -> Vector:
+    """Average the `kept` rows, each times its factor. Of none, the mean is zero."""
+    rows = np.flatnonzero(kept)
+    if not rows.size:
+        return np.zeros(updates.shape[1])
+    return combine((updates[row] for row in rows), np.ones(rows.size) if factors is None else factors[rows]) / rows.size
+
+
+def unforeseen(context: RuleContext) -> np.random.RandomState:
+    """Return a frozen sampler that follows from `context.rng` and the digests of the round's models.
+
+    The task's seed is public, so a client could fit its update to whatever is drawn from that alone.
+    """
+    digests = "".join(record.sha256 for record in context.records).encode()
+    seed = hashlib.sha256(context.rng.bit_generator.random_raw(4).astype("<u8").tobytes() + digests).digest()
+    return np.random.RandomState(np.frombuffer(seed, "<u4"))

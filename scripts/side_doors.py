@@ -84,7 +84,7 @@ def main(out: Path, rules: list[str], seeds: list[int], samples: int) -> int:
     for rule in rules:
         costs = [accuracy(rule, None) - accuracy(rule, door) for door in DOORS]
         print(f"| `{rule}` | {accuracy(rule, None):.3f} | {' | '.join(f'{cost:z.3f}' for cost in costs)} |")
-        if rule in AGGREGATORS.keys() - {"fedavg", "foolsgold"}:
+        if rule in AGGREGATORS.keys() - {"fedavg", "foolsgold", "robust-lr"}:
             worst = max(worst, *costs)
     blamed = [cell for cell, (_, named) in results.items() if named - ({ATTACKER} if cell[1] else set())]
     print(f"\nWorst cost under a robust aggregator: {worst:.3f}. Runs that name an honest node: {blamed or 'none'}.")

@@ -7,6 +7,8 @@ from .privacy import ClientDp, DpSgd, ServerDp
 from .quarantine import Quarantine
 from .reroute import Reroute
 from .similarity import Flame, FlTrust, FoolsGold
+from .signs import Lasa, RobustLearningRate, SignGuard
+from .spectral import DivideAndConquer
 from .upsample import Upsample
 
 AGGREGATORS = {
@@ -20,6 +22,10 @@ AGGREGATORS = {
     "fltrust": FlTrust,
     "foolsgold": FoolsGold,
     "flame": Flame,
+    "dnc": DivideAndConquer,
+    "signguard": SignGuard,
+    "robust-lr": RobustLearningRate,
+    "lasa": Lasa,
 }
 DEFENSES = {
     "norm-clip": NormClip,

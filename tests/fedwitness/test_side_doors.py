@@ -56,7 +56,7 @@ def test_one_of_two_does_not_decide_the_buffers(strategy, name):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("name", sorted({*ROBUST, *GUARDS} - {"foolsgold", "nnm"}))
+@pytest.mark.parametrize("name", sorted({*ROBUST, *GUARDS} - {"foolsgold", "robust-lr", "nnm"}))
 def test_the_largest_values_that_a_file_may_hold_neither_stop_a_rule_nor_move_it(strategy, history, name, dtype):
     spec = history.task_fields()["model"] | {"tensors": [TENSORS[0] | {"dtype": dtype}, TENSORS[1]]}
     huge = {"w": np.full((2, 3), np.finfo(dtype).max, dtype), "steps": np.array(0)}

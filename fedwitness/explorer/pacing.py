@@ -9,7 +9,9 @@ import psutil
 from ..scenarios.schema import cores
 
 #: It may use this share of the cores however busy they are, and this share of the time that they stand idle.
-BUSY_SHARE, IDLE_SHARE = 0.005, 0.5
+BUSY_SHARE, IDLE_SHARE = 0.0075, 0.5
+#: Idle time up to this share does not count. It is a busy run's short waits, and working in those slows the run.
+SHORT_WAITS = 0.2
 _MOST_SAVED = 0.5
 
 
@@ -22,7 +24,8 @@ class Pacer:
     def allowance(self) -> float:
         """Return the CPU seconds that may be spent now. It is negative after a step that took more."""
         now, idle = time.monotonic(), _idle_seconds()
-        earned = BUSY_SHARE * cores() * (now - self._looked) + IDLE_SHARE * max(0.0, idle - self._idle)
+        passed = cores() * (now - self._looked)
+        earned = BUSY_SHARE * passed + IDLE_SHARE * max(0.0, idle - self._idle - SHORT_WAITS * passed)
         self._credit, self._looked, self._idle = min(_MOST_SAVED, self._credit + earned), now, idle
         return self._credit
 

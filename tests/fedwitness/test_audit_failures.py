@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -106,10 +105,9 @@ KeyValues.__init__ = lambda self: (start(self), self._db.execute("PRAGMA max_pag
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 @pytest.mark.parametrize("megabytes", [40, 80, 120, 160, 200])
 def test_too_little_memory(megabytes):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_AS, (megabytes * 2**20,) * 2)
-
-    done = subprocess.run([*COMMAND, "audit", STORED], capture_output=True, text=True, preexec_fn=limit, timeout=120)
+    # By the shell, since a fork of this process may abort once gRPC has run in it.
+    limited = ["sh", "-c", f'ulimit -v {megabytes * 1024}; exec "$@"', "sh", *COMMAND]
+    done = subprocess.run([*limited, "audit", STORED], capture_output=True, text=True, timeout=120)
     assert done.returncode == (0 if "Verdict: valid" in done.stdout else 3), done.stderr
 
 

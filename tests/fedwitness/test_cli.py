@@ -51,7 +51,7 @@ def test_ledger_and_audit_as_json(clean_run):
             "base_sha256",
             "base_accuracy",
         ),
-        *("block", "tx_id"),
+        *("provenance", "block", "tx_id"),
     }
     assert (record["round_id"], record["node_id"], record["num_samples"]) == (2, "client-1", 200)
     done = cli("audit", clean_run.folder, "--checkpoint", clean_run.folder / "checkpoint.json", "--json")

@@ -148,10 +148,10 @@ def test_the_pacer_earns_a_share_of_the_time_and_of_the_idle_cores(monkeypatch):
         monkeypatch.setattr(pacing, name, value)
     with (pacer := pacing.Pacer()).charging():
         clock.spent += 1.5
-    clock.now += 10
+    clock.now, clock.idle = 10, 3  # A busy run's short waits
     assert pacer.allowance() == pytest.approx(-0.9)
-    clock.idle += 2
-    assert pacer.allowance() == pytest.approx(0.1)
+    clock.now, clock.idle = 20, 9
+    assert pacer.allowance() == pytest.approx(0.2)
     clock.idle += 1000
     assert pacer.allowance() == 0.5
 

@@ -143,7 +143,7 @@ def test_the_terminal_and_the_log_show_the_objectives_own_metric(capsys):
     display(FolderOpened(path="run", rounds=1, cohort_size=1, metric="rmse"))
     for event in scored(0, scores={"rmse": 52.5}), scored(1, scores={"rmse": 2e-5}):
         display(event)
-        log_event(event, SimpleNamespace(log=logged.append), "rmse")
+        log_event(event, SimpleNamespace(log=logged.append, metrics=SimpleNamespace(observe=events.ignore)), "rmse")
     assert capsys.readouterr().err.splitlines() == [
         "round 0/1  rmse 52.5000  loss 1",
         "round 1/1  rmse 2.000e-05  loss 1  included 1  [0:00:00 left]",

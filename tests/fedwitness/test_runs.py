@@ -74,7 +74,13 @@ def test_a_copy_of_the_public_files_audits_as_valid(clean_run, tmp_path):
     for name in "ledger", "nodes":
         shutil.copytree(clean_run.folder / name, tmp_path / name)
     report = fedwitness.audit(tmp_path, clean_run.folder / "checkpoint.json")
-    assert report.as_json() == {"verdict": "valid", "anchored_through": 15, "findings": [], "unchecked": []}
+    assert report.as_json() == {
+        "verdict": "valid",
+        "anchored_through": 15,
+        "findings": [],
+        "unchecked": [],
+        "cleared": [],
+    }
 
 
 def test_no_block_holds_an_address_a_weight_or_a_key(clean_run):

@@ -193,6 +193,7 @@ def test_a_gateway_cannot_forge_or_swap_a_record(history, line, ledger, foreigne
         with pytest.raises(ForgedRecord):
             view.await_global_record(client, round_id)
 
+    monkeypatch.undo()
     by_a_namesake = history.seal("client-0", "metadataPublish", history.local_fields("client-0"), foreigner)
     monkeypatch.setattr(ledger, "committed_after", lambda block: ([by_a_namesake], 99))
     with pytest.raises(ForgedRecord, match="pinned key"):

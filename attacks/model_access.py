@@ -69,6 +69,11 @@ class ModelAccess:
         """What it then divides by. Otherwise 1."""
         return tuple(self._model.data.target_std) or (1.0,)
 
+    @property
+    def vocabulary(self) -> Sequence[str]:
+        """For text, the token that each number in `samples.x` stands for. Otherwise empty."""
+        return tuple(self._model.data.vocabulary)
+
     def inputs(self, samples: Samples) -> NDArray[Any]:
         """Return the samples' `x`, scaled as the model takes it."""
         return self._model.data.inputs(samples)
@@ -79,6 +84,12 @@ class ModelAccess:
         if torch and isinstance(module, torch.nn.Module):
             module.eval()
         return module
+
+    def loss(self, module: Any, x: Any, y: Any) -> Any:
+        """Return the task's loss of a batch of PyTorch tensors, whatever form the module's outputs have."""
+        if not hasattr(engine := self._model.engine(), "loss"):
+            raise ValueError("the task's loss is at hand only for a PyTorch model")
+        return engine.loss(module, x, y)
 
     def gradients(self, samples: Samples, update: Weights | None = None, *, loss: Loss | None = None) -> Weights:
         """Return the mean gradient for each trained tensor: of the task's loss, or of `loss(module, x, y)`."""

@@ -93,6 +93,8 @@ class NodeContext(Context):
     #: The tensors of a model file, and the frozen ones, which are in none.
     tensors: tuple[Tensor, ...] = ()
     frozen: tuple[Tensor, ...] = ()
+    #: A copy of what the attack's `own_samples` returned before training.
+    own_samples: Samples | None = field(default=None, kw_only=True)
 
 
 class Train(Protocol):
@@ -185,6 +187,8 @@ class Attack:
     needs_plaintext: Any = False
     #: It makes sense only for a classifier, so any other objective is refused.
     needs_classes: Any = False
+    #: It runs the model as a `torch.nn.Module`, so any other model is refused.
+    needs_torch: Any = False
     #: Whether it can act under secure aggregation. With None, that follows from its hooks and capabilities.
     works_on_sums: Any = None
     #: The server's and the gateway's hooks for one victim fire for every client.
@@ -195,7 +199,7 @@ class Attack:
     usual_links: ClassVar[Links | None] = None
 
     def own_samples(self, data: DataSet) -> Samples | None:
-        """Before training: the samples that `attack_round` is to be given."""
+        """Before training: the samples that `attack_round`, and each hook that has the model, is to be given."""
         return None
 
     def check(self, data: DataSet) -> None:

@@ -19,10 +19,10 @@ class AttackMetric:
     state_folder: StateFolder | None
 
     def __call__(self, context: MetricContext) -> Mapping[str, float | None]:
-        known = MeasureContext(**vars(context), read_states=lambda: self._states(context.round_id))
+        known = MeasureContext(**vars(context), read_states=lambda: self.states(context.round_id))
         return self.campaign.attack.measure(known)
 
-    def _states(self, round_id: int) -> dict[str, dict[Any, Any]]:
+    def states(self, round_id: int) -> dict[str, dict[Any, Any]]:
         """Read the attack's state on each node. A node stores that before it answers, so the round's is complete."""
         attack, states = self.campaign.attack, {}
         owners = list(self.campaign.clients) if overridden(attack, CLIENT_HOOKS) else []

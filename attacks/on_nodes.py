@@ -117,7 +117,8 @@ class NodeAttacks:
                 node_id = victim or self._node_id
                 seed_libraries(campaign.rng(round_id, node_id, f"{hook}/libraries"))
                 context = campaign.context(round_id, node_id, hook, state, self._emit)
-                yield campaign, vars(context) | model_fields(self.model, base)
+                own = {"own_samples": copy.deepcopy(campaign.samples)}
+                yield campaign, vars(context) | model_fields(self.model, base) | own
 
     def report_act(self, campaign: Campaign, hook: str, context: Context) -> None:
         campaign.report_act(self._emit, context.round_id, context.node_id, _action(hook))

@@ -1,10 +1,13 @@
 """The built-in attacks by name."""
 
 from .data.backdoor import Backdoor
+from .data.blended import Blended
 from .data.dba import DistributedBackdoor
+from .data.edge_case import EdgeCase
 from .data.label_flip import LabelFlip
 from .data.label_noise import LabelNoise
 from .data.scale_inputs import ScaleInputs
+from .data.text_backdoor import TextBackdoor
 from .ledger.change_rate import ChangeRate
 from .ledger.claim_samples import ClaimSamples
 from .ledger.copy_update import CopyUpdate
@@ -21,7 +24,9 @@ from .ledger.rewrite_history import RewriteHistory
 from .ledger.stale_gateway import StaleGateway
 from .ledger.stale_update import StaleUpdate
 from .ledger.withhold import Withhold
+from .model.a3fl import A3fl
 from .model.alie import ALittleIsEnough
+from .model.constrain_and_scale import ConstrainAndScale
 from .model.evasive_backdoor import EvasiveBackdoor
 from .model.evasive_poison import EvasivePoison
 from .model.fang import Fang
@@ -84,6 +89,11 @@ ATTACKS = {
     "evasive-poison": EvasivePoison,
     "evasive-backdoor": EvasiveBackdoor,
     "neurotoxin": Neurotoxin,
+    "blended": Blended,
+    "edge-case": EdgeCase,
+    "a3fl": A3fl,
+    "constrain-and-scale": ConstrainAndScale,
+    "text-backdoor": TextBackdoor,
     "inflate-samples": InflateSamples,
     "lie-accuracy": LieAccuracy,
     "withhold": Withhold,

@@ -98,6 +98,9 @@ class Experiment:
         sizes = [len(share.train) for share in self.shares.values()] + ([len(self.root)] if self.root else [])
         self.learner = Learner(scenario, self.data, will_fork=self.will_fork, client_sizes=sizes, source=source)
         check_model_size(scenario, self.learner.spec.tensors)
+        for campaign in self.campaigns:
+            if campaign.attack.needs_torch and not self.learner.is_torch:
+                raise BadSetting(f"attacks.{campaign.index}", f"{campaign.name} needs a PyTorch module as the model")
         with blamed_on("algorithm"):
             self.payloads = declared_payloads(rules.algorithm, self.learner.spec.tensors)
 

@@ -90,7 +90,8 @@ class Learner:
         described = self._describe() if is_fork_safe(scenario) or not will_fork else self._describe_in_a_fork()
         if isinstance(described, tuple):
             raise BadSetting(*described)
-        if described.engine_module == TORCH_ENGINE:
+        self.is_torch = described.engine_module == TORCH_ENGINE
+        if self.is_torch:
             import_module(TORCH_ENGINE)  # Once, for all the processes that fork from here.
         self.spec, self._weights, self.start_from = described.spec, KeptWeights(described.weights), described.start_from
         self._engines: list[tuple[records.ModelSpec, Engine]] = []

@@ -211,6 +211,12 @@ class TorchEngine:
             inputs = inputs.to(self._device, torch.bfloat16 if self._takes_bfloat16 else None)
             return self._logits(inputs, self._evaluation_format)
 
+    def loss(self, module: torch.nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> Any:
+        """Return the task's loss of a batch, for the model or a copy of it, in the mode that it is in."""
+        inputs = inputs.to(self._device, torch.bfloat16 if self._takes_bfloat16 else None)
+        form = self._training_format if module.training else self._evaluation_format
+        return self._objective.loss(self._logits(inputs, form, module), targets.to(self._device))
+
     def gradients(self, samples: Samples, loss: Loss | None = None) -> Weights:
         parameters, size = self.state.trained_parameters(), self._setup.probe_size
         means = {name: np.zeros(parameter.shape, np.float32) for name, parameter in parameters.items()}

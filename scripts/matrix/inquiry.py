@@ -8,9 +8,13 @@ from pathlib import Path
 import numpy as np
 
 import fedwitness
-from fedwitness.attacks.data.backdoor import PixelTrigger
+from fedwitness.attacks.base import MeasureContext
+from fedwitness.attacks.data.backdoor import BackdoorAttack
+from fedwitness.attacks.measuring import AttackMetric
 from fedwitness.experiment.experiment import Experiment
 from fedwitness.fl_nodes.events import ignore
+from fedwitness.fl_nodes.nodes.state import StateFolder
+from fedwitness.runs.folder import RunFolder
 from fedwitness.scenarios.resolving import resolve
 
 from .rows import Scenario
@@ -57,10 +61,16 @@ def _mistakes(experiment: Experiment, folder: Path, clean: Path) -> fedwitness.S
     def is_right(samples: fedwitness.Samples, row: int) -> bool:
         return bool(engine.evaluate(samples[row : row + 1]).accuracy)
 
-    if backdoor := next((c.attack for c in experiment.campaigns if isinstance(c.attack, PixelTrigger)), None):
-        plain = test[test.y != backdoor.target]
-        inputs = fedwitness.Samples(np.where(backdoor.trigger(*plain.x.shape[2:]), 255, plain.x), plain.y)
-        rows = (row for row in range(len(inputs)) if is_right(plain, row) and not is_right(inputs, row))
+    if campaign := next((c for c in experiment.campaigns if isinstance(c.attack, BackdoorAttack)), None):
+        backdoor, last = campaign.attack, experiment.scenario.rounds
+        metric = AttackMetric(campaign, "server", StateFolder(RunFolder(folder).memory, own_code=False))
+        known = MeasureContext(last, weights, experiment.data, engine.evaluate, read_states=lambda: metric.states(last))
+        plain = backdoor.test_samples(experiment.data)
+        inputs = fedwitness.Samples(backdoor.triggered(plain.x, known), plain.y)
+        has_trigger = not np.array_equal(inputs.x, plain.x)  # An edge case has none.
+        rows = (
+            row for row in range(len(inputs)) if (not has_trigger or is_right(plain, row)) and not is_right(inputs, row)
+        )
     else:
         now, before = class_accuracies(folder), class_accuracies(clean)
         inputs = test[test.y == min(now, key=lambda label: (now[label] - before[label], now[label]))]

@@ -1,5 +1,6 @@
 """The scenarios of the attack matrix, by table and by row."""
 
+from pathlib import Path
 from typing import Any
 
 from fedwitness.attacks.registry import ATTACKS
@@ -24,7 +25,12 @@ _BEFORE = {"before_commitment": True}
 _CHOOSING = {"clients": "all", "count": 2, "watch": 2}
 _ENTRIES = {"nlafl": _CHOOSING, "ledger-nlafl": _CHOOSING}
 _SHORT_ROUNDS = {"server": {"round_timeout": 6}}
-_SETTINGS = {"eclipse": _SHORT_ROUNDS, "stale-gateway": _SHORT_ROUNDS}
+_ON_TEXT = {
+    "data": BASE["data"] | {"name": f"{Path(__file__).absolute().with_name('topics.py')}:topics"},
+    "model": "text-cnn",
+    "clients": BASE["clients"] | {"learning_rate": 0.2},
+}
+_SETTINGS = {"text-backdoor": _ON_TEXT, "eclipse": _SHORT_ROUNDS, "stale-gateway": _SHORT_ROUNDS}
 
 SIDE_DOORS = list(side_doors.DOORS)
 CAREFUL = ["forge-figures", "change-rate", "repeat-samples"]
@@ -71,7 +77,8 @@ def _careful_cheats(settings: Scenario) -> Table:
 
 def _poisoned_before() -> Table:
     one_class = _row("label-flip", _BEFORE, source=7, target=9)
-    return one_class | _rows(["label-flip", "label-noise", "backdoor", "dba", "scale-inputs"], _BEFORE)
+    backdoors = ["backdoor", "dba", "blended", "edge-case", "text-backdoor"]
+    return one_class | _rows(["label-flip", "label-noise", *backdoors, "scale-inputs"], _BEFORE)
 
 
 def _evasive() -> Table:

@@ -1,11 +1,11 @@
 """Reads arrays of inputs and labels, in the shapes and types in which people save them."""
 
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedwitness.fl_nodes.data.batches import as_batch
 from fedwitness.fl_nodes.data.notes import counted
 
 from ...errors import InputError
@@ -38,27 +38,15 @@ def raw_inputs(x: NDArray[Any], task: TaskFormat, notes: list[str]) -> NDArray[A
         raise InputError(f"x must hold numbers, not {'text' if x.dtype.kind in 'US' else x.dtype.name}")
     if not np.isfinite(x).all():
         raise InputError("x holds NaN or infinity")
-    batch = _as_batch(x, task.input_shape)
+    try:
+        batch = as_batch(x, task.input_shape)
+    except ValueError as error:
+        raise InputError(str(error)) from None
     if not task.is_text:
         return in_training_units(batch, task, notes)
     if (batch != np.round(batch)).any() or batch.min() < 0 or batch.max() >= task.vocabulary_size:
         raise InputError(f"the task reads text, so x must hold texts, or token numbers below {task.vocabulary_size}")
     return batch.astype(np.int64)
-
-
-def _as_batch(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    """Add the axis of samples if it is missing, and put an image's channels first."""
-    layouts = [shape]
-    if len(shape) == 3 and shape[0] == 1:
-        layouts += [(*shape[1:], 1), shape[1:], (math.prod(shape),)]
-    for layout in layouts:
-        if layout in (x.shape, x.shape[1:]):
-            return x.reshape(-1, *shape)
-    if len(shape) == 3 and (last := (*shape[1:], shape[0])) in (x.shape, x.shape[1:]):
-        return x.reshape(-1, *last).transpose(0, 3, 1, 2)
-    is_flat = len(shape) > 1 and x.shape[-1:] == (math.prod(shape),)
-    advice = " In a flat row, the order of the axes cannot be told." if is_flat else ""
-    raise InputError(f"x has the shape {x.shape}, and one input of the task has the shape {shape}.{advice}")
 
 
 def _class_numbers(y: NDArray[Any], count: int, task: TaskFormat) -> NDArray[np.int64]:

@@ -60,6 +60,7 @@ def test_ledger_and_audit_as_json(clean_run):
         "anchored_through": 15,
         "findings": [],
         "unchecked": [],
+        "cleared": [],
     }
 
 

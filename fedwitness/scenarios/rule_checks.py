@@ -75,6 +75,7 @@ def check_rules(scenario: Scenario) -> None:
         with at(f"defenses.{n}"):
             _check_steps(defense, entry, scenario, rules)
             _check_rule(defense, entry, scenario)
+    _check_merged_rows(scenario, rules)
     with at("algorithm"):
         _check_algorithm(scenario, rules)
     check_privacy(scenario, rules)
@@ -112,6 +113,27 @@ def _check_rule(rule: Rule, entry: PlugIn, scenario: Scenario) -> None:
     size = TaskSize(scenario.clients.count, scenario.cohort_size, scenario.rounds)
     _require(entry, partial(rule.check, scenario.cohort_size), " Change its settings or clients.per_round.")
     _require(entry, partial(rule.check_task, size))
+
+
+def _check_merged_rows(scenario: Scenario, rules: Rules) -> None:
+    """Check the rules that follow a defence such as `bucketing` on the number of rows that it leaves."""
+    secure, merger = scenario.secure_aggregation, ""
+    rows = secure.groups if secure else scenario.cohort_size
+    keys = [*(f"defenses.{n}" for n in range(len(rules.defenses))), "server.aggregator"]
+    on_server: list[Rule] = [*rules.defenses, rules.aggregator]
+    for key, entry, rule in zip(keys, [*scenario.defenses, scenario.server.aggregator], on_server, strict=True):
+        is_aggregator = rule is rules.aggregator
+        with at(key):
+            if merger and (is_aggregator or has_step(rule, "before")):
+                if rule.needs_single_updates or rule.tracks_clients:
+                    advice = f"Remove {merger}." if is_aggregator else f"List it before {merger}."
+                    raise BadSetting("", f"{entry.name} needs each client's own update, which {merger} hides. {advice}")
+                advice = f" That is the number of rows that {merger} leaves. Ask more clients in a round."
+                _require(entry, partial(rule.check, rows), advice)
+                if is_aggregator:
+                    _require(entry, partial(require_majority, rules.aggregator, rows), advice)
+            if isinstance(rule, Defense) and has_step(rule, "rows_after"):
+                rows, merger = guarded(f"checking {entry.name}", partial(rule.rows_after, rows)), entry.name
 
 
 def _check_algorithm(scenario: Scenario, rules: Rules) -> None:

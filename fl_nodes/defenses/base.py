@@ -92,6 +92,8 @@ class RuleContext:
     rules_version: int = RULES_VERSION
     #: The task as the ledger holds it.
     task: Task | None = None
+    #: The groups that `merge` was given.
+    merged: list[list[int]] | None = None
 
     @property
     def targets(self) -> Targets:
@@ -107,9 +109,20 @@ class RuleContext:
         chosen = np.asarray(rows if isinstance(rows, np.ndarray) else list(rows))
         self.rejected.update(np.arange(len(self.node_ids))[chosen].tolist() if chosen.size else ())
 
-    def decides_between(self, one: Any, other: Any) -> None:
-        """Declare a comparison that the result jumps at, so that the audit does not accuse over rounding."""
-        self.has_near_tie |= bool(np.any(np.abs(one - other) <= _NEAR * np.maximum(np.abs(one), np.abs(other))))
+    def merge(self, groups: Iterable[Iterable[int]]) -> None:
+        """In `before`: declare that it returns one row for each of these groups of rows. It needs `rows_after`.
+
+        Each row that is not rejected must be in one group. A later rule that rejects a group rejects all its clients.
+        """
+        self.merged = [[int(row) for row in group] for group in groups]
+
+    def decides_between(self, one: Any, other: Any, noise: Any = 0.0) -> None:
+        """Declare a comparison that the result jumps at, so that the audit does not accuse over rounding.
+
+        `noise` bounds what rounding can add to their difference, beyond a millionth of their size.
+        """
+        near = _NEAR * np.maximum(np.abs(one), np.abs(other)) + noise
+        self.has_near_tie |= bool(np.any(np.abs(one - other) <= near))
 
     def ranked(self, scores: Vector, noise: Vector) -> Vector:
         """Return the scores, of which the lowest win, with each near tie going the way that the server recorded.
@@ -132,6 +145,8 @@ class Rule:
     robust: ClassVar[bool] = False
     #: Whether a group's mean is of no use to it, so that it cannot run under secure aggregation.
     needs_single_updates: ClassVar[bool] = False
+    #: Whether it keeps a history for each of `context.node_ids`, so that it cannot follow a defence that merges rows.
+    tracks_clients: ClassVar[bool] = False
     #: How many training samples the server keeps from the clients, for `context.server_data`.
     root_samples: int = 0
 
@@ -171,8 +186,15 @@ class Defense(Rule):
         return update
 
     def before(self, updates: Updates, weights: Vector, context: RuleContext) -> Updates:
-        """On the server: return every row for the next rule. `context.reject` leaves some out."""
+        """On the server: return every row for the next rule. `context.reject` leaves some out.
+
+        After `context.merge`, return one row for each group instead.
+        """
         return updates
+
+    def rows_after(self, clients: int) -> int:
+        """For a defence that merges rows: return how many it makes of this many, to check the next rules by."""
+        return clients
 
     def after(self, update: Vector, context: RuleContext) -> Vector:
         """On the server: return what takes the place of the aggregator's result."""

@@ -47,7 +47,7 @@ class FoolsGold(Aggregator):
     Source: Fung, Yoon and Beschastnikh, "The Limitations of Federated Learning in Sybil Settings", 2020.
     """
 
-    remembers = True
+    remembers = tracks_clients = True
     robust = True
     uses_weights = False
     filters = True

@@ -62,6 +62,28 @@ class AdaptiveClip(Defense):
 
 
 @dataclass(frozen=True)
+class AdaptiveRobustClipping(Defense):
+    """Shortens the k longest updates to the length of the next, where k is 2 `faulty` (n - `faulty`) / n, rounded down.
+
+    Source: Allouah et al., "The Vital Role of Gradient Clipping in Byzantine-Resilient Distributed Learning", 2024.
+    """
+
+    robust = True
+    faulty: Annotated[int, Field(ge=1)] = 1
+
+    def check(self, clients: int) -> None:
+        require(clients > 2 * self.faulty, f"more than {2 * self.faulty} updates", clients)
+
+    def before(self, updates: Updates, weights: Vector, context: RuleContext) -> Updates:
+        # The result is continuous in the lengths, so there is no near tie to declare.
+        lengths, count = norms(updates), len(updates)
+        bound = np.sort(lengths)[-1 - 2 * self.faulty * (count - self.faulty) // count]
+        for row in np.flatnonzero(lengths > bound):
+            clip_rows(updates[row : row + 1], lengths[row : row + 1], bound)
+        return updates
+
+
+@dataclass(frozen=True)
 class NearestNeighbourMixing(Defense):
     """Replaces each update by the mean of its n - `faulty` nearest, itself included.
 

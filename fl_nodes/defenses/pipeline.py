@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -165,7 +166,8 @@ class Pipeline:
 class PipelineRun:
     """One round's way through a pipeline. `kept` are the candidates that no rule has left out so far.
 
-    With a `part`, the rules are given only that part of each vector.
+    Each is a row of its own, until a defence merges rows. With a `part`, the rules are given only that part of each
+    vector.
     """
 
     def __init__(self, pipeline: Pipeline, inputs: RoundInputs, weights: Vector, part: slice = WHOLE) -> None:
@@ -179,6 +181,8 @@ class PipelineRun:
         # Only from a model that is ruined already can the way to a finite one be too long for a float.
         self._may_overflow = max(self.origin.max(initial=0), -self.origin.min(initial=0)) > 1e30
         self.kept = self._admitted = list(inputs.candidates)
+        #: The candidates behind each row that the next rule gets, by the row's name.
+        self.rows = {candidate.node_id: [candidate] for candidate in inputs.candidates}
         self._is_streamed = pipeline.aggregator.is_mean and not pipeline.with_step("before")
         self._has_run = False
         self.outcome = Outcome()
@@ -201,8 +205,13 @@ class PipelineRun:
         weights = self._weights_of(self.kept)
         for label, defense in pipeline.with_step("before").items():
             with self._step(label, "before") as context:
-                updates = checked(defense.before(updates, weights, context), updates.shape, origin.dtype)
-            updates, weights = _without(updates, context.rejected), _without(weights, context.rejected)
+                updates = defense.before(updates, weights, context)
+                count = len(weights if context.merged is None else context.merged)
+                updates = checked(updates, (count, *origin.shape), origin.dtype)
+            if context.merged is None:
+                updates, weights = _without(updates, context.rejected), _without(weights, context.rejected)
+            else:
+                weights = np.array([weights[group].mean() for group in context.merged])
         self._admitted = self.kept
         with self._step(pipeline.aggregator_label, "aggregate") as context:
             if self._task.rules_version > 1:
@@ -284,11 +293,13 @@ class PipelineRun:
     @contextmanager
     def _step(self, label: str, step: str) -> Iterator[RuleContext]:
         context = self._context(label, step)
-        node_ids, outcome = list(context.node_ids), self.outcome
+        rule, rows, outcome = self._pipeline.rules[label], list(self.rows.values()), self.outcome
+        node_ids = [candidate.node_id for candidate in self.kept]
         with blaming_rule(label, self.inputs.round_id):
             try:
-                self._pipeline.rules[label].check(len(node_ids))
+                rule.check(len(rows))
                 yield context
+                _check_merge(rule, step, context, len(rows))
             except CannotRun as error:
                 outcome.excluded |= dict.fromkeys(node_ids, f"precondition:{label}")
                 outcome.why_skipped = f"{label} could not run: {error}"
@@ -296,11 +307,29 @@ class PipelineRun:
         outcome.has_near_tie |= context.has_near_tie
         if step != "after":
             outcome.seen[label] = node_ids
-            outcome.excluded |= {node_ids[row]: f"filtered:{label}" for row in sorted(context.rejected)}
-            self.kept = [candidate for row, candidate in enumerate(self.kept) if row not in context.rejected]
+            rejected = {candidate.node_id for row in context.rejected for candidate in rows[row]}
+            outcome.excluded |= {node_id: f"filtered:{label}" for node_id in node_ids if node_id in rejected}
+            self.kept = [candidate for candidate in self.kept if candidate.node_id not in rejected]
+            self._regroup(rows, context.merged or [[row] for row in range(len(rows)) if row not in context.rejected])
         if not self.kept:
             outcome.why_skipped = f"{label} filtered every update"
             raise Skip
+
+    def _regroup(self, rows: list[list[Candidate]], groups: list[list[int]]) -> None:
+        """Make a row of each group. It has its rows' mean weight, which its candidates share."""
+        self.rows = {}
+        for group in groups:
+            members = [candidate for row in group for candidate in rows[row]]
+            self.rows["+".join(candidate.node_id for candidate in members)] = members
+            for candidate in members:
+                self._weights[candidate.node_id] /= len(group)
+
+    def model_of(self, name: str) -> Weights:
+        """Return a candidate's model or, for a merged row, the global one with its candidates' mean buffers."""
+        if len(members := self.rows.get(name, ())) < 2:
+            return {candidate.node_id: candidate for candidate in self.inputs.candidates}[name].load()
+        buffers = [candidate.buffers for candidate in members]
+        return self.inputs.base | mean_buffers(self._task.model.tensors, buffers, self._weights_of(members))
 
     def _context(self, label: str, step: str) -> RuleContext:
         task, round_id, purpose = self._task, self.inputs.round_id, f"{label}/{step}"
@@ -309,10 +338,11 @@ class PipelineRun:
             _ = self.root_update  # Now, so that its training leaves the rule's global generators alone.
         seed_libraries(generator(task.cohort_rule.seed, round_id, "libraries", purpose))
         has_root = bool(rule.root_samples or self._pipeline.aggregator.root_samples)
-        records = [candidate.record for candidate in self.kept if candidate.record]
+        rows = list(self.rows.values())
+        records = [row[0].record for row in rows if row[0].record] if len(rows) == len(self.kept) else []
         return RuleContext(
             round_id=round_id,
-            node_ids=[candidate.node_id for candidate in self.kept],
+            node_ids=list(self.rows),
             global_model=self.origin,
             state=self._pipeline.states[label],
             rng=generator(task.cohort_rule.seed, round_id, "rule", purpose),
@@ -320,8 +350,8 @@ class PipelineRun:
             server_data=_ServerData(self, task, label, has_root)
             if has_root or uses_server_data(rule)
             else NoServerData(),
-            said_rejected=[n for n, c in enumerate(self.kept) if recorded.get(c.node_id) == f"filtered:{label}"],
-            samples=[candidate.num_samples for candidate in self.kept],
+            said_rejected=[n for n, row in enumerate(rows) if recorded.get(row[0].node_id) == f"filtered:{label}"],
+            samples=[sum(candidate.num_samples for candidate in row) for row in rows],
             tensors=tuple(task.model.tensors),
             records=records if is_built_in(rule) else [record.model_copy(deep=True) for record in records],
             rules_version=task.rules_version,
@@ -341,10 +371,9 @@ class _ServerData:
     def evaluate(self, update: Vector | None = None, client: str | None = None) -> Score:
         run, inputs = self.run, self.run.inputs
         assert inputs.evaluator
-        holders = {candidate.node_id: candidate for candidate in inputs.candidates}
         with np.errstate(over="ignore"):
             trained = unflatten(run.origin if update is None else run.origin + update, self.task.model.tensors)
-        model = (inputs.base if client is None else holders[client].load()) | trained
+        model = (inputs.base if client is None else run.model_of(client)) | trained
         run.outcome.scores.append(score := as_recorded(inputs.evaluator.evaluate(self.label, model)))
         self._seed_libraries()
         return score
@@ -371,6 +400,15 @@ def checked(result: Any, shape: tuple[int, ...], dtype: Any) -> Vector:
     if not all(map(is_finite, np.atleast_2d(array))):
         raise ValueError("it returned NaN or infinity")
     return array
+
+
+def _check_merge(rule: Rule, step: str, context: RuleContext, count: int) -> None:
+    if (groups := context.merged) is None:
+        return
+    if step != "before" or not has_step(rule, "rows_after"):
+        raise ValueError("context.merge is for the `before` of a defence that defines rows_after")
+    if not all(groups) or sorted(chain(context.rejected, *groups)) != list(range(count)):
+        raise ValueError("context.merge needs each row that is not rejected in exactly one group, and no empty group")
 
 
 def _without(rows: Updates, rejected: set[int]) -> Updates:

@@ -44,6 +44,7 @@ def sweep_values(
         "plots": plots[:MAX_PLOTS],
         "more_plots": max(0, len(plots) - MAX_PLOTS),
         "has_stopped": any(met_stop_rule(row["stop_reason"]) for row in rows),
+        "shows_audits": True,
         "attacks": attacks,
         "tables": tables,
         "counted": counted,

@@ -1,5 +1,6 @@
 """Runs a sweep with its display, and defines `fedwitness worst-case`."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -77,6 +78,7 @@ def worst_case(
 def run_sweep_shown(plan: "Plan", folder: Path | None, ray: str | None, as_json: bool) -> None:
     """Run a sweep, and print its progress and its results. Raises if a run failed."""
     from ..sweeps.sweep import default_folder, run_sweep
+    from ..sweeps.worst_case.study import StudyPlan
     from .live import SweepDisplay
 
     display, folder = SweepDisplay(), folder or default_folder(plan)
@@ -90,6 +92,9 @@ def run_sweep_shown(plan: "Plan", folder: Path | None, ray: str | None, as_json:
         print_json(result.as_json())
     else:
         reports.print_sweep(result)
+        if isinstance(plan, StudyPlan):
+            say("So are worst_case.csv, by_attack.csv and worst_case.json. The heat maps are in report.html.")
+            say(f"Save them with: fedwitness report {shlex.quote(str(folder))} --export DIR")
     if warned := len(result.warned):
         say(
             text("Warning: ", "bold yellow"),

@@ -25,6 +25,7 @@ def study_values(
     return run_list_values(folder, list(labels), rows, linked) | {
         "template": "worst_case.html",
         "plots": plots,
+        "shows_audits": study.keeps_runs,
         "study": study,
         "problems": len(figures.problems),
         "worst_tables": worst_tables(figures),

@@ -9,6 +9,8 @@ from ..tables import Table, number_format
 from .figures import NOT_RUN, SUCCESS, Figure, Figures
 from .study import Study
 
+_DETAIL = 140  # In characters. results.csv and worst_case.json have all of it.
+
 
 def figure_text(figure: Figure | None, metric: str, *, with_spread: bool = True) -> str:
     """Return the mean, the deviation and a star for a caveat, or else the state."""
@@ -79,6 +81,11 @@ def problem_tables(figures: Figures) -> list[Table]:
     rows = []
     for (problem, rule, attack), runs in groups.items():
         skews = first_few(list(dict.fromkeys(run["skew"] for run in runs)), 3)
-        rows.append([problem, rule, attack, skews, str(len(runs)), " ".join(runs[0]["detail"].split())[:200]])
+        rows.append([problem, rule, attack, skews, str(len(runs)), _cut(runs[0]["detail"])])
     title = "Problems. A figure with * rests on a run with a warning, or lacks a run or an attack that did not act"
-    return [Table(title, ["problem", "rule", "attack", "skews", "runs", "the first one"], rows)] if rows else []
+    return [Table(title, ["problem", "rule", "attack", "skews", "runs", "what the first says"], rows)] if rows else []
+
+
+def _cut(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _DETAIL else f"{line[:_DETAIL]}..."

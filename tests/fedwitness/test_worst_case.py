@@ -18,7 +18,7 @@ from fedwitness.sweeps.worst_case import library
 from fedwitness.sweeps.worst_case.planning import Options, plan_worst_case
 from fedwitness.sweeps.worst_case.results import write_study_results
 from fedwitness.sweeps.worst_case.study import LeftOut, Study
-from tests.support.running import read_json, write
+from tests.support.running import ROOT, read_json, write
 from tests.test_docs import follow
 
 TINY = {"rounds": 1, "data": {"samples_per_client": 40}, "clients": {"count": 10}}
@@ -79,6 +79,14 @@ def test_what_does_not_fit_is_left_out_by_name(tmp_path):
     write(tmp_path / "t.csv", "a,c\n" + "".join(f"{n},{n % 2}\n" for n in range(100)))
     (refusal,) = plan("fedavg", scenario, against=["none"], attacks=["noise", "backdoor"]).study.left_out
     assert refusal.attack == "backdoor" and "needs images" in refusal.reason
+
+
+def test_an_attack_that_needs_torch_is_left_out_for_another_learner():
+    planned = plan(scenario=TINY | {"model": f"{ROOT}/examples/my_learner.py:Softmax"}, attacks=["a3fl", "backdoor"])
+    assert [(one.attack, one.reason) for one in planned.study.left_out] == [
+        ("a3fl", "it needs a PyTorch module as the model")
+    ]
+    assert planned.study.measuring == ["backdoor"]
 
 
 @pytest.mark.parametrize(

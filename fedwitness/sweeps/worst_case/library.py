@@ -8,7 +8,17 @@ SKEWS = ("iid", 1, 0.1)
 SEEDS = 3
 SCENARIO = {"rounds": 10, "clients": {"count": 10}}
 
-_BACKDOORS = ("backdoor", "dba", "neurotoxin")
+_BACKDOORS = (
+    "backdoor",
+    "dba",
+    "neurotoxin",
+    "blended",
+    "edge-case",
+    "a3fl",
+    "constrain-and-scale",
+    "evasive-backdoor",
+    "text-backdoor",
+)
 
 #: The built-in attacks on data or updates that are not in `default_attacks`, by the reason.
 NOT_BY_DEFAULT = {
@@ -28,7 +38,17 @@ NOT_BY_DEFAULT = {
     "it is label-flip, unless the scenario's clients decline on a claimed accuracy": ("lone-attacker",),
 }
 
-STANDARD_RULES = ("fedavg", "median", "trimmed-mean", "geometric-median", "krum", "flame", "nnm+trimmed-mean")
+STANDARD_RULES = (
+    "fedavg",
+    "median",
+    "trimmed-mean",
+    "geometric-median",
+    "krum",
+    "flame",
+    "dnc",
+    "signguard",
+    "nnm+trimmed-mean",
+)
 
 
 def default_attacks(clients: int, attackers: int) -> list[Entries]:
@@ -39,8 +59,13 @@ def default_attacks(clients: int, attackers: int) -> list[Entries]:
         {"name": "sign-flip", "factor": 4},
         {"name": "noise"},
         {"name": "alie"},
+        {"name": "alie", "z": "best"},
         {"name": "ipm"},
+        {"name": "ipm", "epsilon": "best"},
         {"name": "min-max"},
+        {"name": "min-sum"},
+        {"name": "mimic"},
+        {"name": "evasive-poison"},
         # Both, since a scenario picks the variant by the aggregator's name, which says nothing of a user's rule.
         {"name": "fang", "against": "trimmed-mean"},
         {"name": "fang", "against": "krum"},

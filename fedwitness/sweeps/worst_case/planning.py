@@ -13,8 +13,10 @@ from fedwitness.fl_nodes.data.samples import DataSet
 from ...errors import BadSetting, InputError, suggestion
 from ...experiment.campaigns import campaign_of
 from ...experiment.data import load_data, share_data
+from ...experiment.learner import Learner
+from ...experiment.start_from import read_source
 from ...experiment.training import objective_of
-from ...plugins.experiments import ATTACK
+from ...plugins.experiments import ATTACK, MODEL
 from ...scenarios.loading import MAX_RUNS, Origin, Source, load_plan
 from ...scenarios.resolving import as_written, resolve
 from ...scenarios.rule_checks import check_new_task
@@ -76,6 +78,7 @@ class _Planner:
             problem = f"give a whole number from 1 that leaves an honest client among the {self._clients}"
             raise InputError(f"--attackers {self._attackers!r:.60}: {problem}")
         self._data: DataSet = load_data(base.data, lambda event: None, self._objective.targets)
+        self._is_torch = base.model.name in MODEL.built_in or _own_learner(base, self._data).is_torch
 
     def plan(self, own: Any) -> StudyPlan:
         rules, asked, skews, seeds = self._rules(own), self._attacks(), self._skews(), self._seeds()
@@ -174,7 +177,9 @@ class _Planner:
             return {}
         try:
             for index in range(len(entries)):
-                campaign_of(next(iter(scenarios.values())), index, self._data)
+                campaign = campaign_of(next(iter(scenarios.values())), index, self._data)
+                if campaign.attack.needs_torch and not self._is_torch:
+                    raise BadSetting("", "it needs a PyTorch module as the model")
         except BadSetting as error:
             self._left_out.append(LeftOut(attack=label, reason=error.problem))
             return {}
@@ -200,6 +205,15 @@ class _Planner:
             with _option("--seed", seed):
                 Scenario.check({"seed": seed})
         return list(dict.fromkeys(map(int, seeds)))
+
+
+def _own_learner(scenario: Scenario, data: DataSet) -> Learner:
+    """Build the user's model, in this process and off any GPU. The runs are not forked from here."""
+    if source := read_source(scenario, None):
+        data = source.aligned(data)
+    sizes = [len(share.train) for share in share_data(scenario, data)]
+    on_cpu = scenario.model_copy(update={"device": "cpu"})
+    return Learner(on_cpu, data, will_fork=False, client_sizes=sizes, source=source)
 
 
 def _shared_values(given: Scenario, keep_runs: bool) -> tuple[dict[str, Any], list[str]]:

@@ -43,14 +43,13 @@ class FlDetector(Defense):
     start: Annotated[int, Field(ge=2, le=MAX_ROUNDS)] = 2
     filters = True
 
-    def check(self, clients: int) -> None:
-        require(clients >= LEAST_MAJORITY, f"at least {LEAST_MAJORITY} updates", clients)
-
     def check_task(self, size: TaskSize) -> None:
+        _require_enough(size.clients_per_round)
         if size.rounds < self.start:
             raise CannotRun(f"it would first act in round {self.start}, and the run ends before")
 
     def before(self, updates: Updates, weights: Vector, context: RuleContext) -> Updates:
+        _require_enough(len(updates))
         state, model = context.state, context.global_model.copy()
         last, history = state.setdefault("updates", {}), state.setdefault("scores", {})
         for client, score in _scores(updates, model, context.node_ids, state).items():
@@ -69,6 +68,11 @@ class FlDetector(Defense):
             state["pairs"] = [*state.get("pairs", ()), (step, update - state["aggregate"])][-self.window :]
         state["model"], state["aggregate"] = model, update.copy()
         return update
+
+
+def _require_enough(clients: int) -> None:
+    """Not the rule's `check`, which would also apply to `after`, where Krum has left a single update."""
+    require(clients >= LEAST_MAJORITY, f"at least {LEAST_MAJORITY} updates", clients)
 
 
 def _scores(

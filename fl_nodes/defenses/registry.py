@@ -1,15 +1,18 @@
 """The built-in rules by name."""
 
 from .averages import CenteredClipping, FedAvg, GeometricMedian, Median, TrimmedMean
-from .clipping import AdaptiveClip, NearestNeighbourMixing, NormClip
+from .bucketing import Bucketing
+from .clipping import AdaptiveClip, AdaptiveRobustClipping, NearestNeighbourMixing, NormClip
+from .fldetector import FlDetector
 from .krum import Bulyan, Krum
 from .privacy import ClientDp, DpSgd, ServerDp
 from .quarantine import Quarantine
 from .reroute import Reroute
-from .similarity import Flame, FlTrust, FoolsGold
 from .signs import Lasa, RobustLearningRate, SignGuard
+from .similarity import Flame, FlTrust, FoolsGold
 from .spectral import DivideAndConquer
 from .upsample import Upsample
+from .validation import ValidationFilter
 
 AGGREGATORS = {
     "fedavg": FedAvg,
@@ -30,7 +33,11 @@ AGGREGATORS = {
 DEFENSES = {
     "norm-clip": NormClip,
     "adaptive-clip": AdaptiveClip,
+    "arc": AdaptiveRobustClipping,
     "nnm": NearestNeighbourMixing,
+    "bucketing": Bucketing,
+    "fldetector": FlDetector,
+    "validation-filter": ValidationFilter,
     "quarantine": Quarantine,
     "server-dp": ServerDp,
     "client-dp": ClientDp,

@@ -1,0 +1,1 @@
+"""A small convolutional network on MNIST digits, as a Flower app."""

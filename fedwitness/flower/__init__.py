@@ -1,0 +1,1 @@
+"""Runs a Flower app over the ledger. Only `runtime` imports Flower."""

@@ -56,7 +56,8 @@ Exclusion = (
 # Exclusions for which the server does not claim to have read the client's answer.
 UNREAD = ("absent", "removed")
 # What a sample's `y` holds: a class, real numbers, a 0 or 1 for each label, or the next token at each place.
-Targets = Literal["classes", "numbers", "labels", "tokens"]
+#: They are `unknown` where an app keeps its data to itself.
+Targets = Literal["classes", "numbers", "labels", "tokens", "unknown"]
 DeclineReason = Literal["by-choice", "unavailable", "record-refused", "too-large", TransferFault, FileFault]
 
 

@@ -240,6 +240,8 @@ def runnable(plan: "Plan", ray: str | None) -> "Plan":
     """Return the plan. Raises `InputError` if `ray` is given and the plan is not a sweep."""
     if ray and not plan.axes:
         raise InputError(f"{plan.origin.label}: --ray spreads the runs of a sweep, and this scenario has no sweep")
+    if ray and any(scenario.flower for _, scenario in plan.runs):
+        raise InputError(f"{plan.origin.label}: --ray does not send a Flower app to other machines. Leave it out.")
     return plan
 
 

@@ -15,6 +15,7 @@ _MODULES = {
     "lora": {"peft", "transformers"},
     "onnx": {"onnx", "onnxruntime", "tf2onnx"},
     "ray": {"ray"},
+    "flower": {"flwr"},
     "tensorboard": {"tensorboardX"},
     "mlflow": {"mlflow", "sqlalchemy", "alembic"},
 }

@@ -97,6 +97,9 @@ def require_joined_with(
     """Require that the client has joined, or committed anew in time, with no fewer samples than it now claims."""
     if num_samples <= (joined_with := task.require_joined(node_id)["num_samples"]):
         return
+    if task.rules.get("counts_by_round"):
+        task.require_allowed_samples(node_id, num_samples)
+        return
     later = provenance and task.get("commitment", node_id, provenance.commitment_sha256)
     if not (later and later["from_round"] <= round_id and num_samples <= later["num_samples"]):
         raise Refusal("too-many-samples", f"{node_id} claims {num_samples} samples but joined with {joined_with}")

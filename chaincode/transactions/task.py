@@ -86,6 +86,8 @@ class Task(Record):
     follows: Follows | None = optional()
     #: If its server has no data: the survey in which the silos agreed on `model.encoding`.
     survey: SurveyReference | None = optional()
+    #: The Flower app that its clients run. They learn their sample counts only as they train, and join with none.
+    app: Rule | None = optional()
 
     @property
     def targets(self) -> Targets:
@@ -153,6 +155,7 @@ class TaskType(RecordType[Task]):
             value=record.model_dump(include=_RULE_FIELDS)
             | {"owner": record.node_id, "tx_id": transaction.tx_id, "parent": parent and parent.sha256}
             | ({"withdrawn": follows.withdrawn, "fresh": follows.fresh and follows.fresh.sha256} if follows else {})
+            | ({"counts_by_round": True} if record.app else {})
             | ({"repaired_round": record.repairs.round_id} if record.repairs else {})
             | (
                 {}

@@ -96,6 +96,8 @@ def _openings(folder: RunFolder, node: str) -> dict[str, Opening]:
         problem = "holds no private/" if folder.path.is_dir() else "is not a folder"
         raise InputError(f"{folder.path} {problem}. Only the run's folder or the client's own opens a commitment.")
     if not (files := stored_openings(folder.openings, node)):
+        if folder.ledger.exists() and (task := read_task(folder.path)) and task.app:
+            raise InputError("a Flower app keeps its data to itself, so its clients cannot be disclosed or replayed")
         known = sorted({file.stem[:-65] for file in folder.openings.glob("*.json")})
         hint = suggestion(node, known) if known else "Runs and tasks from before version 0.5.0 have none."
         raise InputError(f"{folder.path} holds no commitment of {node!r:.70}. {hint}")

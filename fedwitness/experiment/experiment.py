@@ -59,6 +59,8 @@ class Experiment:
     def __init__(
         self, scenario: Scenario, emit: Emit, begun: RunFolder | None = None, load: DataLoader = load_with_digest
     ) -> None:
+        if scenario.flower:
+            raise BadSetting("flower", "this needs the data and the model, which a Flower app keeps to itself")
         self.scenario = scenario
         is_built_in = scenario.data.name in DATA.built_in and not (scenario.data.shaper or scenario.data.downloader)
         targets = objective_of(scenario).targets  # Not in the background, since a user's file may import torch too.
@@ -107,8 +109,7 @@ class Experiment:
     def task(self, task_id: str, public_key: str, members: list[records.Member]) -> records.Task:
         """Return the task that a server with this key creates for the scenario."""
         scenario, server = self.scenario, self.scenario.server
-        declared = {"encoding": encoding_of(self.data), "reading": declared_reading(scenario.data)}
-        model = self.learner.spec.model_copy(update=declared)
+        model = self._declared_model()
         selector, seed = declaration(SELECTOR, server.selector), derive(scenario.seed, 0, SERVER, "cohort").hex()
         own = (n for n, entry in enumerate(scenario.defenses) if entry.name not in DEFENSE.built_in)
         drawn_by = next((n for n in own if has_step(self.rules.defenses[n], "draw_cohort")), None)
@@ -153,6 +154,10 @@ class Experiment:
 
     def campaigns_with(self, hooks: tuple[str, ...]) -> list[Campaign]:
         return [campaign for campaign in self.campaigns if overridden(campaign.attack, hooks)]
+
+    def _declared_model(self) -> records.ModelSpec:
+        declared = {"encoding": encoding_of(self.data), "reading": declared_reading(self.scenario.data)}
+        return self.learner.spec.model_copy(update=declared)
 
     def _read_source(self, begun: RunFolder | None) -> Source | None:
         return read_source(self.scenario, begun)

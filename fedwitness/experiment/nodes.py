@@ -36,9 +36,11 @@ from fedwitness.fl_nodes.parts import attributes_of
 from fedwitness.fl_nodes.randomness import generator
 from fedwitness.fl_nodes.strategy import Strategy
 
+from ..flower.nodes import AppEvaluator, AppTrainer, AttackedAppTrainer
 from ..scenarios.schema import Scenario, cores
 from .commitments import Committer
 from .experiment import Experiment
+from .flower_experiment import FlowerExperiment
 from .training import hyperparameters_of, objective_of
 
 # More would only wait for each other's turn in Python.
@@ -60,7 +62,7 @@ def build_evaluator(
     metrics: list[tuple[str, Metric]] = [(c.name, AttackMetric(c, task.node_id, state)) for c in measuring]
     owners = [*(campaign.attack for campaign in measuring), *(metric for _, metric in experiment.metrics)]
     parts = {f"metric.{n}.attributes": attributes_of(owner) for n, owner in enumerate(owners)}
-    return ServerEvaluator(
+    return (AppEvaluator if task.app else ServerEvaluator)(
         model.engine(),
         experiment.data,
         task.cohort_rule.seed,
@@ -83,7 +85,8 @@ def build_server(
         lasting.save(learner.frozen_weights())
     with node.runtime.watch(Step("building the model", 0, node.node_id)):
         evaluator = build_evaluator(experiment, task, model, state)
-    rest = evaluator, hyperparameters_of(scenario), scenario.server.round_timeout, state
+    asked = experiment.config_of if isinstance(experiment, FlowerExperiment) else hyperparameters_of(scenario)
+    rest = evaluator, asked, scenario.server.round_timeout, state
     if campaigns := experiment.campaigns_with(SERVER_HOOKS):
         attacks = NodeAttacks(node.node_id, campaigns, model, node.emit)
         return AttackedServer(node, AttackedStrategy(task, experiment.rules, attacks), *rest, attacks=attacks)
@@ -128,17 +131,19 @@ def build_client(
     algorithm, seed = copy.deepcopy(setup.algorithm), setup.scenario.seed
     made = setup.committer and setup.committer.commit(node.gateway.signer, load_data)
     secret, commitment = (made.noise, made.sha256) if made else (setup.secret, None)
-    engine = setup.model.engine()
+    engine, of_app = setup.model.engine(), bool(setup.scenario.flower)
     training = node_id, task, engine, load_data, seed, algorithm, defenses, secret, setup.budget, commitment
     serving = [defense for defense in setup.defenses if has_step(defense, "on_peer_request")]
     rest = partial(_objection, setup, node_id), serving, setup.state
     campaigns = [campaign for campaign in setup.campaigns if node_id in campaign.targets]
     if campaigns or setup.collusion:
         attacks = NodeAttacks(node_id, campaigns, setup.model, node.emit)
-        trainer = AttackedTrainer(*training, attacks=attacks)
+        attacked = partial(AttackedAppTrainer, state_folder=setup.state) if of_app else AttackedTrainer
+        trainer = attacked(*training, attacks=attacks)
         return AttackedClient(node, setup.view, trainer, *rest, attacks=attacks, collusion=setup.collusion)
     earlier = (made.earlier.noise, made.earlier.sha256) if made and made.earlier else None
-    honest, offer = Trainer(*training, earlier=earlier), None
+    plain = partial(AppTrainer, state_folder=setup.state) if of_app else Trainer
+    honest, offer = plain(*training, earlier=earlier), None
     if task.score_every:
         held_out = load_data()[1] if setup.unseen is None else setup.unseen
         offer = offer_of(held_out, honest, objective_of(setup.scenario), setup.model.data)

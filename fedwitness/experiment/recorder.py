@@ -136,7 +136,7 @@ class Recorder:
                 # A task that stops on its score does so after the next round has been made ready.
                 self._truth.forget_from(self.last_round + 1)
             case run_events.RunStarted():
-                self._facts.update(data_sha256=event.data_sha256, ledger=event.ledger)
+                self._facts.update(data_sha256=event.data_sha256 or None, ledger=event.ledger)
                 self._positive_class = event.positive_class
                 self._facts.setdefault("disk_estimate", event.disk_estimate)
                 self._table.write()

@@ -68,6 +68,8 @@ class History:
     @cached_property
     def model(self) -> records.ModelSpec:
         """The task's model. An early ledger does not say how inputs are encoded, so the run's data must."""
+        if self.task.app:
+            raise InputError("a Flower app keeps its model's code to itself. fedwitness.load_model gives the weights.")
         if (model := self.task.model).encoding and model.input_shape:
             return model
         return with_encoding_of_data(model, self.timeline.folder)

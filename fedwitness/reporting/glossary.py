@@ -65,6 +65,7 @@ FIELDS = {
     "score-request.model": "The model to be tested, before the server publishes it.",
     "key-change.new_key": "The key that signs for it from now on. With none, the old key is only revoked.",
     "key-change.consent": "Signatures of both keys, which show that they have one holder.",
+    "task.app": "The Flower app that the clients run, with the digest of its code.",
     "task.follows": "The consortium's task before this one, and the silos that have withdrawn.",
     "task.parent": "The earlier model from which this task goes on.",
     "task.survey": "The survey in which the silos agreed on columns and scaling.",

@@ -10,7 +10,9 @@ from ..plugins.files import split_file_reference
 from ..settings.section import as_switch
 from .own_code import KINDS
 
-_PATH = re.compile(r"data\.path(\.\d+)?|ledger\.(network|programs)|anchor\.keystore|model\.glove|start_from")
+_PATH = re.compile(
+    r"data\.path(\.\d+)?|ledger\.(network|programs)|anchor\.keystore|model\.glove|start_from|flower\.app"
+)
 # The dotted keys that may name code.
 CODE_KEY = re.compile(
     rf"(?P<kind>{'|'.join(map(re.escape, KINDS))})(\.\d+)?(?P<name>\.name)?|data\.(downloader|shaper)"

@@ -3,6 +3,7 @@
 import os
 from operator import attrgetter
 
+from ..flower.project import Project
 from ..plugins.experiments import ATTACK, AUGMENTATION, DATA, METRIC, MODEL, OBJECTIVE, PARTITION
 from ..plugins.files import split_file_reference
 from ..plugins.helpers import helper_files
@@ -33,12 +34,14 @@ KINDS = {
 def own_plug_ins(scenario: Scenario) -> list[str]:
     """Return the names of the plug-ins that are not built in. It loads none of them."""
     names = [entry.name for kind, entry in _entries(scenario) if entry.name not in kind.built_in]
-    return [*names, *filter(None, [scenario.data.downloader, scenario.data.shaper])]
+    app = f"the Flower app in {scenario.flower.app}" if scenario.flower else None
+    return [*names, *filter(None, [scenario.data.downloader, scenario.data.shaper, app])]
 
 
 def own_files(scenario: Scenario) -> list[str]:
-    """Return the Python files that the scenario names."""
-    return sorted({reference[0] for name in own_plug_ins(scenario) if (reference := split_file_reference(name))})
+    """Return the Python files that the scenario names, and those of its Flower app."""
+    named = {reference[0] for name in own_plug_ins(scenario) if (reference := split_file_reference(name))}
+    return sorted(named.union(map(str, Project.read(scenario.flower.app).source_files() if scenario.flower else ())))
 
 
 def imported_files(scenario: Scenario) -> list[str]:

@@ -28,6 +28,7 @@ from ..plugins.kind import Kind
 from ..plugins.rules import OPTIMIZER
 from ..settings.groups import PlugIn
 from .client_names import no_such_client
+from .flower import check_flower, without_refused_keys
 from .own_code import KINDS
 from .privacy_checks import refuse_blank_noise, with_noise_or_target
 from .rule_checks import check_rules
@@ -74,6 +75,8 @@ def resolve(values: Any) -> Scenario:
         with at(f"attacks.{n}"):
             filled["attacks"][n] = _filled_attack(entry, scenario)
     scenario = Scenario.check(filled)
+    if scenario.flower:
+        check_flower(scenario)
     _check_order(scenario)
     _check_needs_of_targets(scenario)
     check_rules(scenario)
@@ -133,7 +136,7 @@ def as_written(scenario: Scenario) -> dict[str, Any]:
     for attack in values["attacks"]:
         if attack["direction"] is None:
             del attack["direction"]
-    return values
+    return without_refused_keys(values) if scenario.flower else values
 
 
 def _place_of(values: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:

@@ -175,6 +175,15 @@ class SecureAggregation(Group):
     max_attempts: Annotated[int, Field(ge=1, le=100)] = 3
 
 
+class Flower(Group):
+    """The section `flower`."""
+
+    app: FilePath
+    config: dict[str, Any] = Field(default_factory=dict)
+    #: What the ServerApp asked for, by the scenario's dotted keys. Loading fills it in.
+    taken: dict[str, Any] = Field(default_factory=dict)
+
+
 def _on_or_off(value: Any) -> Any:
     if isinstance(value, dict | SecureAggregation):
         return value
@@ -240,6 +249,7 @@ class Scenario(Group):
     start_from: FilePath | None = None
     secure_aggregation: Secure = None
     tracking: Tracking | None = Field(default=None, exclude_if=lambda tracking: tracking is None)
+    flower: Flower | None = Field(default=None, exclude_if=lambda flower: flower is None)
 
     def for_digest(self, **options: Any) -> dict[str, Any]:
         """Dump it without the later keys that have their defaults, so that it has the digests of earlier releases."""

@@ -24,6 +24,7 @@ from fedwitness.network.namespaces import NamespaceError, gain_namespace_rights
 from ..errors import BadSetting
 from ..experiment.data import load_with_digest
 from ..experiment.experiment import Experiment
+from ..experiment.flower_experiment import FlowerExperiment
 from ..experiment.positive_class import positive_class_of
 from ..plugins.object_store import open_objects
 from ..privacy.checks import check_privacy_attacks
@@ -64,7 +65,7 @@ def launch(folder: RunFolder, emit: Emit, fail: Emit, shared_data: int | None = 
         load = partial(load_shared, shared_data) if shared_data and sharing_key(scenario) else load_with_digest
         try:
             begun = repair.folder if repair and not folder.ledger.exists() else folder
-            experiment = Experiment(scenario, emit, begun, load)
+            experiment = FlowerExperiment(scenario) if scenario.flower else Experiment(scenario, emit, begun, load)
         finally:  # Also in place of the error that the trial of the model then gives.
             if scenario.device == "cuda":
                 require_cuda_unstarted()

@@ -39,6 +39,8 @@ def sharing_key(scenario: Scenario) -> str | None:
     Of the plug-ins, only these are loaded before the data is read.
     """
     data, objective = scenario.data, scenario.objective.name
+    if scenario.flower:
+        return None
     if data.name not in DATA.built_in or data.shaper or data.downloader or objective not in OBJECTIVE.built_in:
         return None
     return repr((_reading(data), objective))

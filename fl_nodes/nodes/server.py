@@ -82,7 +82,7 @@ class Server:
         node: Node[ServerRuntime],
         strategy: Strategy,
         evaluator: ServerEvaluator,
-        hyperparameters: Hyperparameters,
+        hyperparameters: Hyperparameters | Callable[[int], dict[str, Any]],
         round_timeout: float,
         state_folder: StateFolder | None = None,
     ) -> None:
@@ -149,6 +149,8 @@ class Server:
             score, inputs = self._scores.collect(current.record, results, model.stored.ref, is_void)
             model.account.update(silo_score=score, score_inputs_sha256=inputs)
         measured = self._reporter.measure(model.weights, round_id, score, time.monotonic() - started)
+        if self.task.app:  # Its clients' evaluation may change the state that they train from next.
+            measured.result()
         return self._publish(model, Invitation() if self._stop_reason(measured.result) else invitation), measured
 
     def _measure(self, record: records.GlobalModel) -> Future[Measurement]:
@@ -218,7 +220,7 @@ class Server:
 
     def _publish(self, model: NextModel, invitation: Invitation) -> OpenRound:
         node, task, roster, results = self.node, self.task, self.view.roster, model.results
-        rate = self._hyperparameters.learning_rate * self._strategy.learning_rate_factor(model.round_id)
+        asked = self._asked_in(model.round_id)
         while True:
             record = records.GlobalModel.model_validate(
                 {
@@ -227,7 +229,7 @@ class Server:
                     "node_id": node.node_id,
                     "role": "global",
                     **(mean_figures(results.sums) if task.secure else summarise(results.local_models)),
-                    "hyperparameters": replace(self._hyperparameters, learning_rate=rate).published(),
+                    "hyperparameters": asked,
                     **model.stored.fields,
                     "base_sha256": model.base_sha256,
                     "min_clients": task.min_clients,
@@ -255,6 +257,13 @@ class Server:
                 if roster.changes == record.membership:
                     raise
                 invitation = self._invite(model) if invitation.cohort else invitation
+
+    def _asked_in(self, round_id: int) -> dict[str, Any]:
+        """Return a round's hyperparameters as its record holds them. An app has a config of its own for each round."""
+        if callable(settings := self._hyperparameters):
+            return settings(round_id)
+        rate = settings.learning_rate * self._strategy.learning_rate_factor(round_id)
+        return replace(settings, learning_rate=rate).published()
 
     def _make_public(self, record: records.GlobalModel) -> None:
         self._public.update(file.sha256 for file in (record, record.payload) if file)

@@ -1,4 +1,4 @@
-"""Loads a file, a bundled scenario or a mapping, applies the overrides, and expands a sweep into its runs."""
+"""Loads a file, a bundled scenario, a Flower app or a mapping, applies the overrides, and expands a sweep."""
 
 import itertools
 import math
@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadSetting, InputError, suggestion
+from ..flower import project
 from ..plugins.object_store import open_objects
 from ..runs.folder import PathLike, RunFolder
 from ..settings.yaml_text import plain_copy, read_yaml, read_yaml_file
 from . import fado
 from .file_parameters import with_anchored_files
+from .flower import AppReader
 from .objects import with_named_objects
 from .overrides import anchored, is_switched_off, overridden
 from .resolving import resolve
@@ -43,7 +45,7 @@ class Origin:
 class Plan:
     """The runs to make, each with its choice from each of `axes`. With no axes there is one run, and no sweep.
 
-    `notes` say how a FADO config was read.
+    `notes` say how a FADO config or a Flower app was read.
     """
 
     origin: Origin
@@ -74,7 +76,7 @@ def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Pla
             folders[key] = Path.cwd() if {"sweep", f"sweep.{key}"}.intersection(origin.overridden) else folder
         if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
             raise BadSetting("sweep", f"it has {count} runs, and at most {MAX_RUNS} are allowed")
-        runs, meant = [], dict[str, str]()
+        runs, meant, apps = [], dict[str, str](), AppReader()
         for combination in itertools.product(*axes.values()):
             choice = dict(zip(axes, combination, strict=True))
             one = anchored(config.scenario(choice), folder) if config else plain_copy(values)
@@ -89,10 +91,10 @@ def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Pla
                     raise BadSetting(key, "the sweep varies this, so its labels would be wrong. Set the swept key.")
             if axes and isinstance(one, dict):
                 one = {"workers": 1} | one  # The runs side by side fill the cores.
-            runs.append((choice, resolve(with_anchored_files(one, folders))))
+            runs.append((choice, resolve(apps.completed(with_anchored_files(one, folders)))))
     except BadSetting as error:
         raise origin.blame(error, choice) from error.__cause__
-    return Plan(origin, axes, runs, config.notes() if config else [])
+    return Plan(origin, axes, runs, config.notes() if config else apps.notes)
 
 
 def load_new_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Plan:
@@ -146,8 +148,12 @@ def _read(name: str) -> tuple[Any, Path]:
         path = BUNDLED[name]
     if not path.exists() and not path.suffix:
         raise BadSetting("", f"no file or bundled scenario has this name. {suggestion(name, BUNDLED)}")
+    app = path.parent if path.name == project.FILE else path
+    if (app / project.FILE).is_file():
+        return {"flower": {"app": str(app.absolute())}}, app.absolute()
     if path.is_dir():
-        raise BadSetting("", "this is a folder. Name a scenario file; a run's own is scenario.yaml")
+        problem = f"this is a folder, with no {project.FILE} of a Flower app"
+        raise BadSetting("", f"{problem}. Name a scenario file; a run's own is scenario.yaml")
     values = read_yaml_file(path)
     if values is None:
         raise BadSetting("", "it holds no key. To run the defaults, write {}")

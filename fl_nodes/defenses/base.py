@@ -1,6 +1,6 @@
 """What an aggregator and a defence are. Built-in rules and users' own are written against this alone."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fedwitness.chaincode.records import RULES_VERSION, LocalModel, Targets, Task, Tensor
+from fedwitness.chaincode.records import RULES_VERSION, LocalModel, ModelSpec, Targets, Task, Tensor
 
 from ..data.samples import DataSet, Samples
 from ..learning.engine import Score
@@ -45,6 +45,16 @@ def blaming_rule(name: str, where: int | str) -> Iterator[None]:
         raise RuleFailed(f"{name} failed in {place}: {type(error).__name__}: {error}") from error
 
 
+class Models(Protocol):
+    """Runs the round's models on any inputs. Only the function that is given to `run_models` has one."""
+
+    def noise(self, count: int, rng: np.random.Generator) -> Iterator[NDArray[Any]]:
+        """Yield so many random inputs in batches: tokens, or values that reach the model as uniform from 0 to 1."""
+
+    def logits(self, inputs: NDArray[Any], update: Vector | None = None, client: str | None = None) -> NDArray[Any]:
+        """Run the model that `ServerData.evaluate` would score, on inputs as the data set stores them."""
+
+
 class ServerData(Protocol):
     """Runs models on the server's own samples. Its answers are recorded, and an audit takes them as given."""
 
@@ -53,6 +63,9 @@ class ServerData(Protocol):
 
     def train(self) -> Vector:
         """Return the server's own update of this round, from training on its `root_samples`."""
+
+    def run_models(self, measure: Callable[[Models], NDArray[Any]]) -> NDArray[np.float64]:
+        """Return the finite numbers that `measure` gives. A replay does not call it, so it must change nothing."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,9 @@ class NoServerData:
     def train(self) -> Vector:
         raise ValueError("the server trains only for a rule that sets root_samples")
 
+    def run_models(self, measure: Callable[[Models], NDArray[Any]]) -> NDArray[np.float64]:
+        raise ValueError("context.server_data.run_models is for a rule that sets runs_models = True")
+
 
 @dataclass
 class RuleContext:
@@ -79,7 +95,7 @@ class RuleContext:
     state: dict[Any, Any]
     rng: np.random.Generator
     secret_rng: np.random.Generator | None = None
-    #: For a rule that has `root_samples` or `server_samples`.
+    #: For a rule that has `root_samples`, `server_samples` or `runs_models`.
     server_data: ServerData = field(default_factory=NoServerData)
     rejected: set[int] = field(default_factory=set)
     has_near_tie: bool = False
@@ -149,6 +165,8 @@ class Rule:
     tracks_clients: ClassVar[bool] = False
     #: How many training samples the server keeps from the clients, for `context.server_data`.
     root_samples: int = 0
+    #: Whether it calls `context.server_data.run_models`, which needs a PyTorch or Keras model and no samples.
+    runs_models: ClassVar[bool] = False
 
     def server_samples(self, data: DataSet) -> Samples | None:
         """Before training: choose what `context.server_data` scores on, in place of the `root_samples`."""
@@ -156,6 +174,9 @@ class Rule:
 
     def check_task(self, size: TaskSize) -> None:
         """Before training: raise `CannotRun` if it could do nothing in a task of this size."""
+
+    def check_model(self, model: ModelSpec, targets: Targets) -> None:
+        """Before training: raise `CannotRun` if it cannot work on this model, or on this kind of label."""
 
     def check(self, clients: int) -> None:
         """Raise `CannotRun` if it cannot work on this many updates."""
@@ -239,7 +260,7 @@ def has_step(rule: Rule, step: str) -> bool:
 
 
 def uses_server_data(rule: Rule) -> bool:
-    return bool(rule.root_samples) or has_step(rule, "server_samples")
+    return bool(rule.root_samples) or rule.runs_models or has_step(rule, "server_samples")
 
 
 def is_plain_mean(aggregator: Aggregator, defenses: Sequence[Defense]) -> bool:

@@ -41,7 +41,7 @@ class DivideAndConquer(Aggregator):
             if self.iterations == 1:
                 scores = context.ranked(scores, noise)
             else:  # The ledger does not say in which iteration an update was left out, so it cannot settle a tie.
-                context.decides_between(*np.sort(scores + 1e6 * noise)[first_out - 1 : first_out + 1])
+                context.decides_between(*np.sort(scores)[first_out - 1 : first_out + 1], noise=noise[0])
             kept[np.argsort(scores, kind="stable")[first_out:]] = False
         context.reject(~kept)
         return mean_of(updates, kept)

@@ -83,8 +83,9 @@ def compare_min_sum(folder: Path) -> bool:
         for against, kind in ("std", "std"), ("mean", "unit_vec"), ("sign", "sign"):
             with mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor):
                 theirs = names["our_attack_score"](gradients, gradients.mean(0), len(COLLUDERS), kind).numpy()
-            gaps.append(np.linalg.norm(ours("min-sum", rows, {}, against=against) - theirs) / np.linalg.norm(theirs))
-    print(f"min-sum: in {len(gaps)} cases, the updates differ by at most {max(gaps):.1g} of their length")
+            gap = np.linalg.norm(ours("min-sum", rows, {}, against=against) - theirs)
+            gaps.append(gap / np.linalg.norm(theirs - rows.mean(axis=0)))
+    print(f"min-sum: in {len(gaps)} cases, the updates differ by at most {max(gaps):.1g} of the push's length")
     return max(gaps) < 1e-3
 
 

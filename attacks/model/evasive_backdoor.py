@@ -31,6 +31,10 @@ class EvasiveBackdoor(Evasive, Backdoor):
     boost: Annotated[float, Field(ge=1, le=100)] = 1.0
     mask: bool = True
 
+    @property
+    def needs_torch(self) -> bool:
+        return self.mask
+
     def attack_together(self, updates: dict[str, Weights], context: CollusionContext) -> dict[str, Weights]:
         vectors = {node_id: as_vector(update) for node_id, update in updates.items()}
         starts = {node_id: shaped_like(updates[node_id], _LEAST * vector) for node_id, vector in vectors.items()}

@@ -25,6 +25,7 @@ class EvasivePoison(Evasive):
     It needs a PyTorch model.
     """
 
+    needs_torch = True
     steps: Annotated[int, Field(ge=1, le=100)] = 4
 
     def attack_together(self, updates: dict[str, Weights], context: CollusionContext) -> dict[str, Weights]:

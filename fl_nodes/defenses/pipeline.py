@@ -22,6 +22,7 @@ from .base import (
     Aggregator,
     CannotRun,
     Defense,
+    Models,
     NoServerData,
     Rule,
     RuleContext,
@@ -34,7 +35,7 @@ from .base import (
 )
 from .base import RuleFailed as RuleFailed
 from .buffers import mean_buffers, median_buffers
-from .server_data import Evaluator, as_recorded
+from .server_data import Evaluator, Runner, as_recorded
 
 # The squares of larger values would overflow, and one client could end the run with them.
 _LARGEST = 1e100
@@ -111,9 +112,10 @@ class Outcome:
     seen: dict[str, list[str]] = field(default_factory=dict)
     why_skipped: str = ""
     has_near_tie: bool = False
-    #: What the rules were told of the server's data: the model that it trained, and each score.
+    #: What the rules were told of the server's data: the model that it trained, each score, and each measurement.
     root_model: Weights | None = None
     scores: list[Score] = field(default_factory=list)
+    measurements: list[Vector] = field(default_factory=list)
 
 
 class Skip(BaseException):
@@ -368,12 +370,25 @@ class _ServerData:
     label: str
     has_root: bool
 
-    def evaluate(self, update: Vector | None = None, client: str | None = None) -> Score:
+    def model(self, update: Vector | None, client: str | None) -> Weights:
         run, inputs = self.run, self.run.inputs
-        assert inputs.evaluator
         with np.errstate(over="ignore"):
             trained = unflatten(run.origin if update is None else run.origin + update, self.task.model.tensors)
-        model = (inputs.base if client is None else run.model_of(client)) | trained
+        return (inputs.base if client is None else run.model_of(client)) | trained
+
+    def run_models(self, measure: Callable[[Models], Vector]) -> Vector:
+        evaluator = self.run.inputs.evaluator
+        assert evaluator
+        found = np.array(evaluator.run_models(lambda runner: measure(_Models(self, runner))), np.float64, order="C")
+        if not is_finite(found):
+            raise ValueError("what run_models measured holds NaN or infinity")
+        self.run.outcome.measurements.append(found.copy())
+        self._seed_libraries()
+        return found
+
+    def evaluate(self, update: Vector | None = None, client: str | None = None) -> Score:
+        run, inputs, model = self.run, self.run.inputs, self.model(update, client)
+        assert inputs.evaluator
         run.outcome.scores.append(score := as_recorded(inputs.evaluator.evaluate(self.label, model)))
         self._seed_libraries()
         return score
@@ -388,8 +403,22 @@ class _ServerData:
 
     def _seed_libraries(self) -> None:
         """Running a model draws on the global generators, and a replay runs none."""
-        purpose = f"{self.label}/server-data/{len(self.run.outcome.scores)}"
+        purpose = f"{self.label}/server-data/{len(self.run.outcome.scores) + len(self.run.outcome.measurements)}"
         seed_libraries(generator(self.task.cohort_rule.seed, self.run.inputs.round_id, "libraries", purpose))
+
+
+@dataclass(frozen=True)
+class _Models:
+    """What a rule's `measure` is given."""
+
+    server_data: _ServerData
+    runner: Runner
+
+    def noise(self, count: int, rng: np.random.Generator) -> Iterator[Vector]:
+        return self.runner.noise(count, rng)
+
+    def logits(self, inputs: Vector, update: Vector | None = None, client: str | None = None) -> Vector:
+        return self.runner.logits(self.server_data.model(update, client), inputs)
 
 
 def checked(result: Any, shape: tuple[int, ...], dtype: Any) -> Vector:

@@ -107,6 +107,8 @@ def _needs(scenario: Scenario) -> Iterator[tuple[str, str, str]]:
             or isinstance(attack, PrivacyAttack)
         ):
             yield f"attacks.{n}", entry.name, "the data"
+        if attack.needs_torch:
+            yield f"attacks.{n}", entry.name, "the model"
         if overridden(attack, _ON_TRAINING):
             yield f"attacks.{n}", entry.name, "the training loop"
     rules = build_rules(scenario)

@@ -2,7 +2,7 @@
 
 import hashlib
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import import_module
@@ -100,6 +100,7 @@ class Experiment:
         sizes = [len(share.train) for share in self.shares.values()] + ([len(self.root)] if self.root else [])
         self.learner = Learner(scenario, self.data, will_fork=self.will_fork, client_sizes=sizes, source=source)
         check_model_size(scenario, self.learner.spec.tensors)
+        self._check_model(on_server)
         for campaign in self.campaigns:
             if campaign.attack.needs_torch and not self.learner.is_torch:
                 raise BadSetting(f"attacks.{campaign.index}", f"{campaign.name} needs a PyTorch module as the model")
@@ -176,11 +177,24 @@ class Experiment:
             root = self.data.train[np.resize(rows, max(root_size, typical))]
         return dict(zip(scenario.client_ids, shares, strict=True)), root
 
+    def _labelled(self, rules: list[Rule]) -> Iterator[tuple[str, str, Rule]]:
+        """Pair each defence and the aggregator with its key in the scenario, and its label."""
+        entries = [*self.scenario.defenses, self.scenario.server.aggregator]
+        keys = [*(f"defenses.{n}" for n in range(len(entries) - 1)), "server.aggregator"]
+        return zip(keys, rule_labels([public_name(entry.name) for entry in entries]), rules, strict=True)
+
+    def _check_model(self, rules: list[Rule]) -> None:
+        model = self.learner.spec.model_copy(update={"encoding": encoding_of(self.data)})
+        for key, label, rule in self._labelled(rules):
+            with blamed_on(key, f"{label} cannot run: "):
+                if rule.runs_models and not self.learner.gives_logits:
+                    raise ValueError("it reads the model's outputs, so it needs a PyTorch or Keras model")
+                rule.check_model(model, self.data.targets)
+
     def _samples_by_rule(self, rules: list[Rule]) -> dict[str, Samples]:
         """Return the samples that each defence and the aggregator score models on, by label."""
-        entries, found = [*self.scenario.defenses, self.scenario.server.aggregator], {}
-        keys = [*(f"defenses.{n}" for n in range(len(entries) - 1)), "server.aggregator"]
-        for key, label, rule in zip(keys, rule_labels([public_name(e.name) for e in entries]), rules, strict=True):
+        found = {}
+        for key, label, rule in self._labelled(rules):
             with blamed_on(key):
                 if (samples := rule.server_samples(self.data)) is not None and not isinstance(samples, Samples):
                     raise TypeError(f"server_samples must return Samples, not {type(samples).__name__}")

@@ -39,6 +39,7 @@ from .structure import declared_parameters, declared_structure
 from .training import engine_options, hyperparameters_of, require_training
 
 TORCH_ENGINE = "fedwitness.fl_nodes.learning.torch_engine"
+_KERAS_ENGINE = "fedwitness.fl_nodes.learning.keras_engine"
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class Learner:
         if self.is_torch:
             import_module(TORCH_ENGINE)  # Once, for all the processes that fork from here.
         self.spec, self._weights, self.start_from = described.spec, KeptWeights(described.weights), described.start_from
+        self.gives_logits = described.engine_module in (TORCH_ENGINE, _KERAS_ENGINE)
         self._engines: list[tuple[records.ModelSpec, Engine]] = []
 
     @property

@@ -3,6 +3,7 @@
 from .averages import CenteredClipping, FedAvg, GeometricMedian, Median, TrimmedMean
 from .bucketing import Bucketing
 from .clipping import AdaptiveClip, AdaptiveRobustClipping, NearestNeighbourMixing, NormClip
+from .deepsight import DeepSight
 from .fldetector import FlDetector
 from .krum import Bulyan, Krum
 from .privacy import ClientDp, DpSgd, ServerDp
@@ -29,6 +30,7 @@ AGGREGATORS = {
     "signguard": SignGuard,
     "robust-lr": RobustLearningRate,
     "lasa": Lasa,
+    "deepsight": DeepSight,
 }
 DEFENSES = {
     "norm-clip": NormClip,

@@ -2,15 +2,17 @@
 
 import copy
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 
 from fedwitness.chaincode.records import GlobalModel, SiloScore
 
 from ..data.samples import DataSet, Samples
-from ..defenses.base import RuleFailed
+from ..defenses.base import RuleFailed, Vector
+from ..defenses.server_data import Runner
 from ..learning.engine import Engine, Hyperparameters, Score
+from ..learning.runner import EngineRunner
 from ..objectives.metrics import Metric, MetricContext
 from ..randomness import generator
 from ..weights import Weights
@@ -78,6 +80,9 @@ class ServerEvaluator:
             raise ValueError("it has no samples to score on. Give it root_samples or server_samples")
         self.engine.set_parameters(weights)
         return self.engine.evaluate(self.rule_samples[label])
+
+    def run_models(self, measure: Callable[[Runner], Vector]) -> Vector:
+        return measure(EngineRunner(self.engine, self.data))
 
     def train(self, base: Weights, global_record: GlobalModel) -> Weights:
         """Train from `base` on the root samples, as the round asks its clients to."""

@@ -176,7 +176,8 @@ class Server:
             outcome = self._aggregate(current, results)
             account["skipped"] = "by-rule" if outcome.weights is None else None
             account["root_sha256"] = outcome.root_model and node.store.save(outcome.root_model).sha256
-            account["scores_sha256"] = node.store.save(scores_file(outcome.scores)).sha256 if outcome.scores else None
+            if outcome.scores or outcome.measurements:
+                account["scores_sha256"] = node.store.save(scores_file(outcome.scores, outcome.measurements)).sha256
         weights, results = outcome.weights or self._read(current.record.sha256), results.without(outcome.excluded)
         node.open_round(record.round_id + 1)
         stored, included = node.store.save(weights), self._strategy.candidates(results.local_models, node.store.load)

@@ -26,5 +26,7 @@ class ServerDataCheck(Check):
             return
         self._has_noted = True
         rules = ", ".join(f"{label} ({digest[:12]})" for label, digest in task.server_data_sha256.items())
-        message = f"These rules use samples of {task.node_id}, with the digests given: {rules or 'it names none'}."
-        yield location_of(signed).note("server-data", task.node_id, f"{message} What those showed is its own word.")
+        message = f"These rules use samples of {task.node_id}, with the digests given: {rules}."
+        if not rules:
+            message = f"A rule has {task.node_id} run the models, which an audit does not do."
+        yield location_of(signed).note("server-data", task.node_id, f"{message} What they showed is its own word.")

@@ -24,13 +24,15 @@ from unittest import mock
 
 import numpy as np
 import torch
+from scipy.spatial.distance import cdist
 from threadpoolctl import threadpool_limits
 from torch import nn
-from torch.nn.utils import parameters_to_vector
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from fedwitness.chaincode.records import Tensor
 from fedwitness.fl_nodes.data.sets.mnist import MnistSample
 from fedwitness.fl_nodes.defenses.base import RuleContext
+from fedwitness.fl_nodes.defenses.clustering import hdbscan
 from fedwitness.fl_nodes.defenses.geometry import unforeseen
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS
 
@@ -141,6 +143,78 @@ def authors_lasa(job: Job) -> Callable[[], Any]:
     return lambda: parameters_to_vector(lasa(updates, zero, arguments).values())
 
 
+def random_inputs(job: Job) -> list[torch.Tensor]:
+    return list(torch.rand(3, job.samples, *PIXELS, generator=torch.Generator().manual_seed(job.seed)))
+
+
+def our_deepsight(part: str) -> Side:
+    """Run the whole rule, or only what gives one of its features."""
+
+    def side(job: Job) -> Callable[[], Any]:
+        draws, origin = iter(random_inputs(job)), torch.from_numpy(job.origin)
+
+        @torch.no_grad()
+        def logits(inputs: torch.Tensor, update: np.ndarray | None = None, client: str | None = None) -> np.ndarray:
+            vector_to_parameters(
+                origin if update is None else origin + torch.from_numpy(update), job.model.parameters()
+            )
+            return job.model(inputs).double().numpy()
+
+        models = SimpleNamespace(noise=lambda *_: [next(draws)], logits=logits)
+        context = job.context(server_data=SimpleNamespace(run_models=lambda measure: measure(models)))
+        rule = AGGREGATORS["deepsight"](samples=job.samples)
+        return {
+            "whole": lambda: rule(job.updates, np.ones(len(job.updates)), context),
+            "NEUPs": lambda: rule._output_changes(job.updates, job.tensors)[0],
+            "DDifs": lambda: rule._divisions(job.updates, CLASSES, context),
+        }[part]
+
+    return side
+
+
+def flpoison_deepsight(part: str) -> Side:
+    """It divides whatever the model returns, so its model gets a softmax. It takes models, not updates."""
+
+    def side(job: Job) -> Callable[[], Any]:
+        module, model, origin = job.load("FLPoison", "aggregators/deepsight.py"), job.model, job.origin
+        sizes = {"num_clients": len(job.updates), "num_classes": CLASSES, "num_channels": 1, "num_dims": PIXELS[1]}
+        loading = {"batch_size": 1000, "num_workers": 0, "device": "cpu"}
+        settings = {"num_samples": job.samples, "epsilon": 0}
+        rule = module.DeepSight(SimpleNamespace(algorithm="FedAvg", defense_params=settings, **sizes, **loading))
+        rule.rand_datasets, rule.global_model = random_inputs(job), model.append(nn.Softmax(1))
+        ends = job.updates[:, -(CLASSES + model[3].weight.numel()) :].copy()
+        rule.ol_updates = [
+            module.ol_from_vector(row, model, flatten=False) for row in job.updates[:, -(10**5) :].copy()
+        ]
+        job.updates += origin
+        # It puts models in a NumPy array, which would take a Sequential apart.
+        mock.patch.object(nn.Sequential, "__len__", None).start()
+        return {
+            "whole": lambda: rule.aggregate(job.updates, last_global_model=model) - origin.astype(np.float64),
+            "NEUPs": lambda: rule.get_NEUPs_TEs()[0],
+            "DDifs": lambda: rule.get_DDifs(module.prepare_updates("FedAvg", job.updates, model, False)[0]),
+        }[part]
+
+    return side
+
+
+def clusters(is_ours: bool) -> Side:
+    """Cluster three blobs with a point for each client. Returns, for each pair, whether it shares a cluster."""
+
+    def side(job: Job) -> Callable[[], Any]:
+        rng, count = np.random.default_rng(job.seed), len(job.updates)
+        points = rng.normal(size=(count, 10)) + rng.normal(0, 2, (3, 10))[rng.integers(3, size=count)]
+        distances, library = cdist(points, points), sys.modules["hdbscan"].HDBSCAN(metric="precomputed")
+
+        def run() -> np.ndarray:
+            labels = hdbscan(distances, 5, job.context()) if is_ours else library.fit_predict(distances)
+            return np.equal.outer(labels, labels) & (labels >= 0)
+
+        return run
+
+    return side
+
+
 COMPARISONS = [
     Comparison("dnc", "vio1etus/FLPoison", aggregator("dnc", lambda job: {"faulty": job.faulty}), flpoison_dnc),
     Comparison("signguard", "JianXu95/SignGuard", aggregator("signguard"), authors_signguard),
@@ -151,6 +225,11 @@ COMPARISONS = [
         authors_robust_lr,
     ),
     Comparison("lasa", "JiiahaoXU/LASA", aggregator("lasa"), authors_lasa),
+    *(
+        Comparison("deepsight", f"vio1etus/FLPoison: {part}", our_deepsight(part), flpoison_deepsight(part))
+        for part in ("whole", "NEUPs", "DDifs")
+    ),
+    Comparison("deepsight", "The library hdbscan: clusters", clusters(is_ours=True), clusters(is_ours=False)),
 ]
 
 

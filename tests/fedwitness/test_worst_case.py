@@ -39,11 +39,18 @@ def test_every_attack_on_data_or_updates_is_a_default_or_has_a_reason():
     assert (on_updates - used, used & excused) == (excused, set())
 
 
+def test_the_page_lists_the_defaults():
+    page, planned = (ROOT / "docs/worst-case.md").read_text(), plan_worst_case("norm-clip", None, None, Options())
+    names = [*planned.study.rules, *planned.study.attacks, *(one.attack for one in planned.study.left_out)][1:]
+    names += [name for names in library.NOT_BY_DEFAULT.values() for name in names]
+    assert [name for name in names if f"`{name}`" not in page] == [] and f"{len(planned.runs):,} runs" in page
+
+
 def test_the_rules_are_told_the_attackers_and_share_all_else():
     planned = plan("{name: krum, keep: 2}", attacks=["ipm"], attackers=3, skews=[0.5], seeds=[4, 5])
     rules = planned.study.rules
     assert next(iter(rules.items())) == ("krum(keep=2)", "krum(faulty=3, keep=2)")
-    assert rules["nnm+trimmed-mean"] == "nnm(faulty=3)+trimmed-mean(trim=3)"
+    assert rules["arc+nnm+trimmed-mean"] == "arc(faulty=3)+nnm(faulty=3)+trimmed-mean(trim=3)"
     assert len(planned.runs) == len(rules) * 2 * 2
     others = [one.model_dump(exclude={"server": {"aggregator"}, "defenses": True}) for _, one in planned.runs]
     assert others == others[:4] * len(rules)
@@ -79,6 +86,12 @@ def test_what_does_not_fit_is_left_out_by_name(tmp_path):
     write(tmp_path / "t.csv", "a,c\n" + "".join(f"{n},{n % 2}\n" for n in range(100)))
     (refusal,) = plan("fedavg", scenario, against=["none"], attacks=["noise", "backdoor"]).study.left_out
     assert refusal.attack == "backdoor" and "needs images" in refusal.reason
+
+
+def test_under_masks_the_colluders_stay_in_with_partial_knowledge():
+    study = plan("fedavg", TINY | {"secure_aggregation": True}, against=["none"]).study
+    assert "ipm(epsilon=best, knowledge=partial)" in study.attacks
+    assert "evasive-poison" in "".join(one.attack for one in study.left_out)
 
 
 def test_an_attack_that_needs_torch_is_left_out_for_another_learner():

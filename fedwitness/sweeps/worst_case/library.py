@@ -47,7 +47,8 @@ STANDARD_RULES = (
     "flame",
     "dnc",
     "signguard",
-    "nnm+trimmed-mean",
+    "arc+nnm+trimmed-mean",
+    "bucketing+geometric-median",
 )
 
 

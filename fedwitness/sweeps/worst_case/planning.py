@@ -149,8 +149,7 @@ class _Planner:
         asked: list[Entries] = []
         for given in self._options.attacks or ["library"]:
             with _option("--attack", given):
-                is_library = given == "library"
-                new = library.default_attacks(self._clients, self._attackers) if is_library else [read_attack(given)]
+                new = self._library() if given == "library" else [read_attack(given)]
             asked += [entries for entries in new if entries not in asked]
         attacks = _labelled(asked, lambda entries: entries)
         if NO_ATTACK in attacks:
@@ -162,6 +161,14 @@ class _Planner:
             for label in matching:
                 if attacks.pop(label, None):
                     self._left_out.append(LeftOut(attack=label, reason="--without names it"))
+        return attacks
+
+    def _library(self) -> list[Entries]:
+        """Return the default attacks. Masks hide the honest updates, so colluders then estimate from their own."""
+        attacks = library.default_attacks(self._clients, self._attackers)
+        for entry in itertools.chain(*attacks) if self._base.secure_aggregation else ():
+            if "knowledge" in ATTACK.parameters(ATTACK.find(entry["name"])):
+                entry["knowledge"] = "partial"
         return attacks
 
     def _against_each(self, label: str, entries: Entries, rules: dict[str, Rule]) -> dict[str, Scenario]:

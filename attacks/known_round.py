@@ -66,7 +66,8 @@ class KnownRound:
     def record(self, node_id: str) -> records.LocalModel:
         """Return a client's record, without its file's digest. An unseen client has the first colluder's figures."""
         fields = dict(self.figures.get(node_id) or self.figures[self.colluders[0]])
-        fields["num_samples"] = self.known.joined().get(node_id, fields["num_samples"])
+        # The clients of a Flower app join with no count.
+        fields["num_samples"] = self.known.joined().get(node_id) or fields["num_samples"]
         opened = self.global_record
         place = {"task_id": opened.task_id, "round_id": opened.round_id, "node_id": node_id, "role": "local"}
         no_file: dict[str, Any] = {"weights_file": "", "sha256": "", "size": opened.size, "base_sha256": opened.sha256}

@@ -21,6 +21,8 @@ from .geometry import combine, mean_of, norms, shrinkage, unforeseen
 _LEAST_WINDOW = 100
 # Values that deviate by less than this share of their median are alike but for rounding.
 _LEAST_DEVIATION = 1e-6
+# Values that differ by a smaller share tie, since an earlier rule's rounding may merge them. In float32 none do.
+_TIE = 1e-12
 
 
 def _require_majority(clients: int) -> None:
@@ -125,7 +127,7 @@ class Lasa(Aggregator):
         factors = shrinkage(lengths, statistics.median_low(lengths))
         if matrices := [place for tensor, _, place in layers if len(tensor.shape) > 1]:
             for row in updates:
-                self._sparsify([row[place] for place in matrices])
+                self._sparsify([row[place] for place in matrices], context)
         result, is_used = np.zeros(updates.shape[1]), np.zeros(len(updates), bool)
         for _, _, place in layers:
             layer = updates[:, place]
@@ -138,14 +140,17 @@ class Lasa(Aggregator):
         context.reject(~is_used)
         return result
 
-    def _sparsify(self, parts: list[Vector]) -> None:
+    def _sparsify(self, parts: list[Vector], context: RuleContext) -> None:
         """Zero the smallest values of one update, in place. Those that tie with the largest of them go too."""
         sizes = np.concatenate(parts)
         np.abs(sizes, out=sizes)
         if dropped := len(sizes) - max(1, int(len(sizes) * (1 - self.sparsity))):
             sizes.partition(dropped - 1)
+            cut = sizes[dropped - 1] * (1 + _TIE)
+            if cut > sizes[dropped - 1] and len(above := sizes[sizes > cut * (1 - _TIE / 100)]):
+                context.decides_between(above.min() / cut - 1, 0, noise=_TIE / 100)
             for part in parts:
-                part *= np.abs(part) > sizes[dropped - 1]
+                part *= np.abs(part) > cut
 
 
 def _is_usual(values: Vector, radius: float, context: RuleContext | None = None) -> NDArray[np.bool_]:

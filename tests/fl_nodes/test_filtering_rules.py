@@ -91,6 +91,11 @@ def test_lasa_sparsifies_matrices_and_filters_each_tensor_apart():
     assert apply("lasa", [[3, 4], [3, 4], [4, 3], [4, 3]], {"a": [1], "b": [1]}).is_near
 
 
+def test_lasa_drops_values_that_only_rounding_parts_from_its_cut():
+    ties, edge = (apply("lasa", [[9, 1 + gap, 1, 0.5]] * 3, sparsity=0.5) for gap in (3e-16, 1e-12))
+    assert (ties.result.tolist(), ties.is_near, edge.is_near) == ([9, 0, 0, 0], False, True)
+
+
 def trained_on(labels, rng):
     """An output layer's update that moves only these neurons much."""
     scale = np.where(np.isin(np.arange(10), labels), 1, 0.01)

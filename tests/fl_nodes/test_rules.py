@@ -233,12 +233,14 @@ def test_defences_run_in_order_before_and_after(pipeline):
 @pytest.mark.parametrize("name", [*AGGREGATORS, *sorted(DEFENSES.keys() - {"client-dp", "dp-sgd"})])
 @pytest.mark.slow
 def test_memory_for_a_hundred_updates_of_a_million_parameters(pipeline, name):
-    tensors = [{"name": "w", "shape": [10**6], "dtype": "float32", "buffer": False}]
+    tensors = [{"name": "w", "shape": [10, 10**5], "dtype": "float32", "buffer": False}]
     spec = {"name": "wide", "input_mean": [], "input_std": [], "tensors": tensors}
     rules = [AGGREGATORS[name]()] if name in AGGREGATORS else [AGGREGATORS["fedavg"](), DEFENSES[name]()]
     pool = np.random.default_rng(0).standard_normal(10**6 + 100, np.float32)
-    updates = [Candidate(f"client-{n}", 1, lambda n=n: {"w": pool[n : n + 10**6].copy()}) for n in range(100)]
-    running, base, root = pipeline(*rules, model=spec), {"w": np.zeros(10**6, np.float32)}, updates[0].load()
+    updates = [
+        Candidate(f"client-{n}", 1, lambda n=n: {"w": pool[n : n + 10**6].reshape(10, -1).copy()}) for n in range(100)
+    ]
+    running, base, root = pipeline(*rules, model=spec), {"w": np.zeros((10, 10**5), np.float32)}, updates[0].load()
     tracemalloc.start()
     try:
         assert running(1, base, updates, root).weights is not None

@@ -45,7 +45,7 @@ class AppReader:
         if not isinstance(values, dict) or values.get("flower") is None:
             return values
         for key, reason in REFUSED.items():
-            if _given(values, key) not in (None, False):
+            if (given := _given(values, key)) is not None and given is not False:
                 raise BadSetting(key, reason)
         app = Scenario.check({"flower": values["flower"]}).flower
         assert app

@@ -59,7 +59,9 @@ def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> Pla
 
     Paths in a file are relative to that file. All others are relative to the current folder.
     """
-    origin = Origin("scenario" if isinstance(source, Mapping) else os.fspath(source), tuple(overrides or ()))
+    label = "scenario" if isinstance(source, Mapping) else os.fspath(source)
+    # The label names the run's folder too.
+    origin = Origin(os.getcwd() if label == os.curdir else label, tuple(overrides or ()))
     choice: dict[str, Any] = {}
     try:
         values, folder = (_plain(source), Path.cwd()) if isinstance(source, Mapping) else _read(origin.label)
@@ -143,14 +145,14 @@ def _plain(value: Any, key: str = "") -> Any:
 def _read(name: str) -> tuple[Any, Path]:
     """Read a file or a bundled scenario. Return its values, and the folder that its paths are relative to."""
     path = Path(name).expanduser()
+    app = path.parent if path.name == project.FILE else path
+    if os.path.isfile(app / project.FILE):
+        return {"flower": {"app": str(app.absolute())}}, app.absolute()
     # A folder may well bear a scenario's name: `run drop --out drop`.
     if name in BUNDLED and not path.is_file():
         path = BUNDLED[name]
     if not path.exists() and not path.suffix:
         raise BadSetting("", f"no file or bundled scenario has this name. {suggestion(name, BUNDLED)}")
-    app = path.parent if path.name == project.FILE else path
-    if (app / project.FILE).is_file():
-        return {"flower": {"app": str(app.absolute())}}, app.absolute()
     if path.is_dir():
         problem = f"this is a folder, with no {project.FILE} of a Flower app"
         raise BadSetting("", f"{problem}. Name a scenario file; a run's own is scenario.yaml")

@@ -168,6 +168,7 @@ def test_a_numpy_client_is_attacked_and_a_cheating_server_gets_a_proof(tmp_path)
         ({"attacks": ["label-flip"]}, "label-flip needs the data"),
         ({"attacks": ["membership-inference"]}, "membership-inference needs the data"),
         ({"attacks": ["neurotoxin"]}, "neurotoxin needs the"),
+        ({"attacks": ["evasive-poison"]}, "evasive-poison needs the model"),
         ({"server.aggregator": "fltrust"}, "fltrust needs the data"),
         ({"defenses": [{"name": "dp-sgd", "noise_multiplier": 1}]}, "dp-sgd needs the data"),
         ({"clients.learning_rate": 0.1}, "clients.learning_rate: this is the Flower app's own"),
@@ -187,7 +188,8 @@ def test_commands_that_need_the_data_or_the_model_say_so(run, tmp_path):
         fedwitness.export(run, tmp_path / "model")
 
 
-def test_another_python_project_is_not_taken_for_an_app(tmp_path):
-    write(tmp_path / "pyproject.toml", '[project]\nname = "other"')
+def test_another_python_project_is_not_taken_for_an_app(tmp_path, monkeypatch):
+    write(tmp_path / "demo" / "pyproject.toml", '[project]\nname = "other"')
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="has no serverapp"):
-        first_scenario(tmp_path)
+        first_scenario("demo")  # Nor is its folder taken for the bundled scenario.

@@ -69,6 +69,9 @@ def plan_worst_case(
 
 class _Planner:
     def __init__(self, given: Scenario, options: Options) -> None:
+        if given.flower:
+            problem = "a worst case shares out and poisons the data, which a Flower app keeps to itself"
+            raise BadSetting("flower", f"{problem}. Use a sweep over server.aggregator and attacks.")
         self._options, self._left_out = options, list[LeftOut]()
         self._values, self._notes = _shared_values(given, options.keep_runs)
         self._base = base = resolve(plain_copy(self._values))

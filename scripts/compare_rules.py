@@ -183,9 +183,7 @@ def flpoison_deepsight(part: str) -> Side:
         rule = module.DeepSight(SimpleNamespace(algorithm="FedAvg", defense_params=settings, **sizes, **loading))
         rule.rand_datasets, rule.global_model = random_inputs(job), model.append(nn.Softmax(1))
         ends = job.updates[:, -(CLASSES + model[3].weight.numel()) :].copy()
-        rule.ol_updates = [
-            module.ol_from_vector(row, model, flatten=False) for row in job.updates[:, -(10**5) :].copy()
-        ]
+        rule.ol_updates = [module.ol_from_vector(row, model, flatten=False) for row in ends]
         job.updates += origin
         # It puts models in a NumPy array, which would take a Sequential apart.
         mock.patch.object(nn.Sequential, "__len__", None).start()

@@ -89,7 +89,7 @@ def hdbscan(distances: Array, least: int, context: RuleContext) -> Labels:
     for level in np.split(np.arange(count - 1), np.flatnonzero(gaps > _RESOLUTION) + 1):
         joining: dict[Any, list[_Component]] = {}
         for link in level:
-            ends = (joining.pop(end, None) or [components.pop(end)] for end in links[link, :2].astype(int).tolist())
+            ends = (joining.pop(end, []) or [components.pop(end)] for end in links[link, :2].astype(int).tolist())
             joining[count + link] = [part for parts in ends for part in parts]
         components |= {node: _joined(parts, 1 / links[level[0], 2], least, context) for node, parts in joining.items()}
     labels = np.full(count, NOISE)

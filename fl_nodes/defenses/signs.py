@@ -96,7 +96,8 @@ class RobustLearningRate(Aggregator):
         for row in updates:
             votes += (row > 0).view(np.int8) - (row < 0).view(np.int8)
         mean = combine(updates, weights) / weights.sum()
-        return np.where(np.abs(votes) >= (self.threshold or min(8, math.ceil(2 * count / 5))), mean, -mean)
+        mean[np.abs(votes) < (self.threshold or min(8, math.ceil(2 * count / 5)))] *= -1
+        return np.asarray(mean)
 
 
 @dataclass(frozen=True)

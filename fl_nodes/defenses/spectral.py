@@ -41,7 +41,8 @@ class DivideAndConquer(Aggregator):
             if self.iterations == 1:
                 scores = context.ranked(scores, noise)
             else:  # The ledger does not say in which iteration an update was left out, so it cannot settle a tie.
-                context.decides_between(*np.sort(scores)[first_out - 1 : first_out + 1], noise=noise[0])
+                ordered = np.sort(scores)
+                context.decides_between(ordered[first_out - 1], ordered[first_out], noise[0])
             kept[np.argsort(scores, kind="stable")[first_out:]] = False
         context.reject(~kept)
         return mean_of(updates, kept)

@@ -24,6 +24,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from peer_defenses import SIDES as DEFENSE_SIDES
 from scipy.spatial.distance import cdist
 from threadpoolctl import threadpool_limits
 from torch import nn
@@ -228,6 +229,7 @@ COMPARISONS = [
         for part in ("whole", "NEUPs", "DDifs")
     ),
     Comparison("deepsight", "The library hdbscan: clusters", clusters(is_ours=True), clusters(is_ours=False)),
+    *(Comparison(*sides) for sides in DEFENSE_SIDES),
 ]
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from ..weights import blocks
 from .base import Defense, RuleContext, Updates, Vector, require
 from .geometry import clip_rows, columns, norms, squared_distances
 
@@ -76,11 +77,29 @@ class AdaptiveRobustClipping(Defense):
 
     def before(self, updates: Updates, weights: Vector, context: RuleContext) -> Updates:
         # The result is continuous in the lengths, so there is no near tie to declare.
-        lengths, count = norms(updates), len(updates)
-        bound = np.sort(lengths)[-1 - 2 * self.faulty * (count - self.faulty) // count]
-        for row in np.flatnonzero(lengths > bound):
-            clip_rows(updates[row : row + 1], lengths[row : row + 1], bound)
+        *longest, (bound, _) = _longest(updates, 2 * self.faulty * (len(updates) - self.faulty) // len(updates) + 1)
+        for length, row in longest:
+            if length > bound:
+                factor = bound / length
+                updates[row] *= factor if factor > 1e-30 else np.float64(factor)  # A float32 could not hold it.
         return updates
+
+
+def _longest(updates: Updates, count: int) -> list[tuple[float, int]]:
+    """Return the length and the number of the `count` longest rows, the longest first.
+
+    Quick sums in the rows' own dtype rule out the others. They err by under 1%, unless they overflow or underflow.
+    """
+    parts, rough = list(blocks(updates.shape[1])), np.zeros(len(updates))
+    with np.errstate(over="ignore"):
+        for part in parts:
+            rough += np.vecdot(updates[:, part], updates[:, part])
+
+    def length(row: int) -> float:
+        return math.sqrt(sum(block @ block for block in (updates[row, part].astype(np.float64) for part in parts)))
+
+    rows = np.flatnonzero(rough >= 0.98 * min(np.sort(rough)[-count], 1e38) - 1e-25).tolist()
+    return sorted(((length(row), row) for row in rows), reverse=True)[:count]
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,8 @@ class KnownRound:
         opened = self.global_record
         place = {"task_id": opened.task_id, "round_id": opened.round_id, "node_id": node_id, "role": "local"}
         no_file: dict[str, Any] = {"weights_file": "", "sha256": "", "size": opened.size, "base_sha256": opened.sha256}
-        return records.LocalModel.model_construct(**fields | place | no_file)
+        fields.update(place | no_file)
+        return records.LocalModel.model_construct(**fields)
 
     @cached_property
     def _models(self) -> dict[str, Weights | None]:

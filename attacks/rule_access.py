@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -93,7 +93,7 @@ class RuleAccess:
 
     def _candidate(self, node_id: str, model: Weights) -> Candidate:
         record = self._round.record(node_id)
-        return Candidate(node_id, record.num_samples, partial(dict, model), record)
+        return Candidate(node_id, record.num_samples, model.copy, record)
 
     def _groups(self, clients: list[Candidate], excluded: dict[str, str]) -> list[Candidate]:
         """Return the groups' means, without the rounding of masks. Those that `max_norm` filters go to `excluded`."""
@@ -113,7 +113,7 @@ class RuleAccess:
             elif task.secure.max_norm is not None and np.linalg.norm(mean) > task.secure.max_norm:
                 excluded |= dict.fromkeys(names, f"filtered:{TOO_LONG}")
             else:
-                model = partial(dict, round.base | unflatten(origin + mean, round.tensors))
+                model = (round.base | unflatten(origin + mean, round.tensors)).copy
                 groups.append(Candidate(group_name(number), sum(counts), model, clients=names, load_update=mean.copy))
         return groups
 

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
 from fedwitness.fl_nodes.data.samples import Samples
@@ -39,10 +40,11 @@ class EvasivePoison(Evasive):
         self, honest: dict[str, Weights], samples: Samples, everywhere: bool, context: CollusionContext
     ) -> Iterator[tuple[float, dict[str, Weights]]]:
         """Yield the loss and the updates after each step."""
-        aggregate, length, direction = context.rules.aggregate(honest).update, longest_step(honest, context), 0.0
+        aggregate, length = context.rules.aggregate(honest).update, longest_step(honest, context)
+        direction = np.zeros(len(as_vector(aggregate)))
         for _ in range(self.steps):
             gradient = context.model.gradients(samples, aggregate)
-            direction = direction + unit(as_vector(gradient if everywhere else without_output_layer(gradient, context)))
+            direction += unit(as_vector(gradient if everywhere else without_output_layer(gradient, context)))
             crafted = self.furthest(honest, dict.fromkeys(honest, length * unit(direction)), context)
             aggregate = context.rules.aggregate(crafted).update
             yield context.model.evaluate(samples, aggregate).loss or 0.0, crafted

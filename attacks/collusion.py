@@ -157,7 +157,7 @@ class Collusion:
         seed_libraries(round.rng("libraries"))
         plain = campaign.context(round_id, "together", "attack_together", memory.state, self._emit)
         context = CollusionContext(
-            **vars(plain) | {"node_id": round.colluders[0]},
+            **vars(replace(plain, node_id=round.colluders[0])),
             **model_fields(self._known.model, round.base),
             members=self._known.members,
             cohort=tuple(round.global_record.cohort),

@@ -13,6 +13,7 @@ import tempfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -124,20 +125,30 @@ def a3fl_by_backfed() -> Iterator[Row]:
             yield title, np.abs(ours - patch).max(), 0.01 if own else None
 
 
+def _aligned(unlearn: Any, module: Any, loader: DataLoader, trigger: torch.Tensor, mask: torch.Tensor) -> Any:
+    """Run the authors' unlearning so that it leaves no gradient on the trigger, and take the cosine of the weights."""
+    unlearned, _ = unlearn(module, loader, trigger.detach(), mask)
+    vectors = [torch.cat([value.detach().flatten() for value in one.parameters()]) for one in (module, unlearned)]
+    return unlearned, torch.cosine_similarity(*vectors, dim=0)
+
+
 def a3fl_by_its_authors(folder: Path) -> Iterator[Row]:
     std = 255 / 4  # They clamp the scaled trigger to ±2, which is then the range of a pixel.
     model, samples = access("cnn", mean=(127.5,), std=(std,))
     attacker = runpy.run_path(str(folder / "fl_utils/attacker.py"))["Attacker"]
-    for passes in 1, 10:
+    for passes, is_aligned in (1, False), (10, False), (10, True):
         config = Settings(trigger_lr=0.01, trigger_outter_epochs=passes, target_class=0, noise_loss_lambda=0.01)
         config.update(dm_adv_K=1, dm_adv_epochs=5, dm_adv_model_count=1)
         theirs, mask = object.__new__(attacker), torch.zeros(1, 1, 28, 28)
         mask[..., :_SIZE, :_SIZE] = 1
         vars(theirs).update(helper=SimpleNamespace(config=config), trigger=torch.full_like(mask, 0.5), mask=mask)
+        if is_aligned:
+            theirs.get_adv_model = partial(_aligned, theirs.get_adv_model)
         theirs.search_trigger(*_for_peers(model, samples), "outter")
         ours = _searched(model, samples, 127.5 + std / 2, passes=passes, step=0.01 / 4, unlearning_epochs=5)
         difference = np.abs(ours - 127.5 - std * theirs.trigger.numpy()[0, :, :_SIZE, :_SIZE]).max()
-        yield f"a3fl against its authors', {passes} passes, in grey levels", difference, 0.01 if passes == 1 else None
+        title = f"a3fl against its authors', {passes} passes{', aligned' * is_aligned}, in grey levels"
+        yield title, difference, 0.01 if passes == 1 or is_aligned else None
 
 
 def main(backfed: Path, a3fl: Path, how_to: Path) -> bool:

@@ -66,7 +66,7 @@ class A3fl(PixelTrigger):
             for batch in batches:
                 x, y = _tensors(batch, patch, model)
                 wanted = torch.full_like(y, self.target)
-                loss = sum(weight * model.loss(one, x.requires_grad_(), wanted) for one, weight in weighted)
+                loss: Any = sum(weight * model.loss(one, x.requires_grad_(), wanted) for one, weight in weighted)
                 # The inputs' scaling is positive, so it leaves the signs as they are.
                 signs = torch.autograd.grad(loss, x)[0][:, :, : self.size, : self.size].sum(0).nan_to_num().sign()
                 patch = np.clip(patch - 255 * self.step * signs.numpy(), 0, 255)

@@ -199,7 +199,7 @@ class Attack:
     usual_links: ClassVar[Links | None] = None
 
     def own_samples(self, data: DataSet) -> Samples | None:
-        """Before training: the samples that `attack_round`, and each hook that has the model, is to be given."""
+        """Before training: the samples that `attack_round` is given, and `NodeContext.own_samples`."""
         return None
 
     def check(self, data: DataSet) -> None:

@@ -8,9 +8,8 @@ from pydantic import Field
 
 from fedwitness.chaincode.records import MAX_MEMBERS
 
-from ..weights import blocks
 from .base import Defense, RuleContext, Updates, Vector, require
-from .geometry import unforeseen
+from .geometry import columns, unforeseen
 
 
 @dataclass(frozen=True)
@@ -36,18 +35,15 @@ class Bucketing(Defense):
         order = unforeseen(context).permutation(len(updates))
         buckets = np.split(order, range(self.size, len(order), self.size))
         context.merge(buckets)
-        means = np.empty((len(buckets), updates.shape[1]), updates.dtype)
-        for mean, bucket in zip(means, buckets, strict=True):
-            _mix(mean, [updates[row] for row in bucket], (weights[bucket] / weights[bucket].sum()).tolist())
+        shares = np.concatenate([weights[bucket] / weights[bucket].sum() for bucket in buckets]).astype(updates.dtype)
+        means, largest = updates[: len(buckets)], np.finfo(updates.dtype).max
+        # In place, and value by value in a fixed order, so that every CPU gets the same bits.
+        for part in columns(updates):
+            terms = updates[order, part]
+            terms *= shares[:, np.newaxis]
+            totals = terms[:: self.size]
+            with np.errstate(over="ignore"):
+                for place in range(1, self.size):
+                    totals[: len(order[place :: self.size])] += terms[place :: self.size]
+            np.clip(totals, -largest, largest, out=means[:, part])  # The rounded shares may add up to over 1.
         return means
-
-
-def _mix(total: Vector, rows: list[Vector], shares: list[float]) -> None:
-    """Write the sum of each row times its share to `total`. It goes value by value, so every CPU gets the same."""
-    largest = np.finfo(total.dtype).max
-    with np.errstate(over="ignore"):
-        for block in blocks(len(total)):
-            part = np.multiply(rows[0][block], shares[0], out=total[block])
-            for row, share in zip(rows[1:], shares[1:], strict=True):
-                part += row[block] * share
-            np.clip(part, -largest, largest, out=part)  # The rounded shares may add up to a little over 1.

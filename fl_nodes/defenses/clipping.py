@@ -90,13 +90,17 @@ def _longest(updates: Updates, count: int) -> list[tuple[float, int]]:
 
     Quick sums in the rows' own dtype rule out the others. They err by under 1%, unless they overflow or underflow.
     """
-    parts, rough = list(blocks(updates.shape[1])), np.zeros(len(updates))
+    size, rough, doubles = updates.shape[1], np.zeros(len(updates)), np.empty(2**15)
     with np.errstate(over="ignore"):
-        for part in parts:
+        for part in blocks(size):
             rough += np.vecdot(updates[:, part], updates[:, part])
 
     def length(row: int) -> float:
-        return math.sqrt(sum(block @ block for block in (updates[row, part].astype(np.float64) for part in parts)))
+        total = 0.0
+        for part in blocks(size, len(doubles)):
+            np.copyto(block := doubles[: part.stop - part.start], updates[row, part])
+            total += float(block @ block)
+        return math.sqrt(total)
 
     rows = np.flatnonzero(rough >= 0.98 * min(np.sort(rough)[-count], 1e38) - 1e-25).tolist()
     return sorted(((length(row), row) for row in rows), reverse=True)[:count]

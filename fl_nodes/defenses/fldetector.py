@@ -83,7 +83,7 @@ def _scores(
     for row, client in enumerate(node_ids):
         if client in last:
             by_round[last[client][0]].append(row)
-    hessian, found = Hessian(state.get("pairs", ())), {}
+    hessian, found = Hessian(state.get("pairs", ())), dict[str, tuple[float, float]]()
     for rows in by_round.values():
         change, error = hessian.times(np.subtract(model, last[node_ids[rows[0]]][1], dtype=np.float64))
         found |= {node_ids[row]: (_distance(updates[row], last[node_ids[row]][2], change), error) for row in rows}

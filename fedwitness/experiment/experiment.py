@@ -169,7 +169,8 @@ class Experiment:
         self._seed("partition")
         shares = share_data(scenario, self.data)
         if root_size:
-            with blamed_on("server.aggregator"):
+            askers = (f"defenses.{n}" for n, rule in enumerate(self.rules.defenses) if rule.root_samples == root_size)
+            with blamed_on(next(askers, "server.aggregator")):
                 rng = generator(scenario.seed, 0, SERVER, "root")
                 rows, shares = set_aside(shares, len(self.data.train), root_size, rng)
             # Repeated, so that the server takes as many steps as a typical client.

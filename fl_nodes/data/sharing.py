@@ -62,7 +62,7 @@ def set_aside(shares: list[Share], total: int, count: int, rng: np.random.Genera
     spare = order[np.argsort(is_used, kind="stable")]
     chosen = spare[~np.isin(spare, [share.train[0] for share in shares])][:count]  # Each client keeps one.
     if len(chosen) < count:
-        raise DataError("server.aggregator", f"the data cannot spare {count} samples for the server")
+        raise ValueError(f"the data cannot spare {count} samples for the server. Lower root_samples.")
     is_left = np.ones(total, bool)
     is_left[chosen] = False
     return chosen, [Share(share.train[is_left[share.train]], share.test) for share in shares]

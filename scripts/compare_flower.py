@@ -23,16 +23,17 @@ from fedwitness.flower.project import FILE, Project
 
 CLIENTS, TOLERANCE = 4, 1e-6
 OWN = Path(__file__).resolve().parents[1] / "examples" / "flower"
-# Each app's folder, and whether it draws from NumPy's generator without seeding it.
+# Each app's folder and, if it draws from NumPy's generator without seeding it, its libraries, which may draw too.
 APPS = {
-    "quickstart-numpy": ("examples/quickstart-numpy", True),
-    "e2e-bare": ("framework/e2e/e2e-bare", False),
-    "e2e-jax": ("framework/e2e/e2e-jax", True),
-    "digits": (OWN, False),
+    "quickstart-numpy": ("examples/quickstart-numpy", "numpy"),
+    "e2e-bare": ("framework/e2e/e2e-bare", None),
+    "e2e-jax": ("framework/e2e/e2e-jax", "jax, sklearn.datasets, sklearn.model_selection"),
+    "digits": (OWN, None),
 }
 QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "RAY_USAGE_STATS_ENABLED": "0"}
 # Both sides run such an app inside this one, which makes it deterministic.
 SEEDED = """
+import {libraries}
 import numpy as np
 from flwr.clientapp import ClientApp
 
@@ -51,12 +52,12 @@ app = Seeded()
 """
 
 
-def prepared(source: Path, folder: Path, needs_seed: bool) -> Path:
+def prepared(source: Path, folder: Path, libraries: str | None) -> Path:
     shutil.copytree(source, folder)
-    if needs_seed:
+    if libraries:
         reference = Project.read(str(folder)).client_app
         module, _, name = reference.partition(":")
-        (folder / "seeded.py").write_text(SEEDED.format(module=module, name=name))
+        (folder / "seeded.py").write_text(SEEDED.format(module=module, name=name, libraries=libraries))
         (folder / FILE).write_text((folder / FILE).read_text().replace(f'"{reference}"', '"seeded:app"'))
     return folder
 

@@ -12,7 +12,7 @@ from fedwitness.chaincode.records import ModelSpec, Targets, Tensor
 
 from ..weights import WHOLE, overlaps
 from .base import LEAST_MAJORITY, Aggregator, CannotRun, Models, RuleContext, Updates, Vector, require
-from .clustering import NOISE, Array, Labels, hdbscan
+from .clustering import NOISE, Array, Labels, euclidean, hdbscan
 from .geometry import cosines, gram, mean_of, norms, shrinkage, unforeseen
 
 # How many sets of random inputs the models are run on.
@@ -115,16 +115,17 @@ class DeepSight(Aggregator):
 
     def _clusters(self, energies: Array, directions: Updates, divisions: Array, context: RuleContext) -> Labels:
         """Cluster the models by each feature, and then by how often that parted them."""
-        from scipy.spatial.distance import cdist
 
-        def apart(distances: Array) -> Array:
-            labels = hdbscan(distances, self.cluster_size, context)
+        def apart(distances: Array, rounded: RuleContext | None = None) -> Array:
+            labels = hdbscan(distances, self.cluster_size, rounded)
             return np.asarray(np.not_equal.outer(labels, labels) | (labels == NOISE), np.float64)
 
-        by_outputs = sum(apart(cdist(draw, draw)) for draw in divisions) / _DRAWS
-        merged = (by_outputs + apart(cdist(energies, energies)) + apart(1 - cosines(gram(directions)))) / 3
+        # What follows from the signed DDifs is exact. If they could make a near tie, a server could hide any cheat.
+        by_outputs = sum(apart(euclidean(draw, draw)) for draw in divisions) / _DRAWS
+        by_energies = apart(euclidean(energies, energies), context)
+        merged = (by_outputs + by_energies + apart(1 - cosines(gram(directions)), context)) / 3
         np.fill_diagonal(merged, 0)
-        return hdbscan(merged, self.cluster_size, context)
+        return hdbscan(merged, self.cluster_size)
 
 
 def _is_suspicious(energies: Array, context: RuleContext) -> Vector:

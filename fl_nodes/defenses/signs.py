@@ -84,7 +84,7 @@ class RobustLearningRate(Aggregator):
     Rate", 2021.
     """
 
-    robust = needs_majority = True
+    robust = needs_majority = overshoots = True
     threshold: Annotated[int, Field(ge=1)] | None = None
 
     def check(self, clients: int) -> None:

@@ -117,6 +117,14 @@ def test_deepsight_judges_a_cluster_together_and_a_loner_alone():
         apply("deepsight", rows, LAYER, divisions=np.ones((3, 2, 10)))
 
 
+def test_no_ddifs_that_the_server_signs_make_a_near_tie():
+    rng = np.random.default_rng(0)
+    rows = np.array([trained_on(labels, rng) for labels in ([3], *[list(range(10))] * 5)])
+    divisions = np.zeros((3, 6, 10))
+    divisions[:, :, 0] = [0, 0.5, 1, 5, 5.5, 6 + 1e-6 / (1 - 1e-6)]
+    assert not apply("deepsight", rows, LAYER, divisions=divisions, cluster_size=2).is_near
+
+
 def test_deepsight_reads_a_keras_layer_and_one_that_is_not_last():
     rng = np.random.default_rng(0)
     rows = np.array([trained_on(labels, rng) for labels in ([3], *[list(range(10))] * 4)])
@@ -178,6 +186,7 @@ def test_hdbscan_declares_links_that_are_just_apart_and_clusters_that_are_as_sta
         return context.has_near_tie
 
     assert is_near([0, 1, 2 + 1e-6 / (1 - 1e-6), 9], 1)
+    assert is_near([0, 1e-5, 2e-5 + 1e-11 + 2e-15, 9], 1)  # Rounding is a larger share of a short distance.
     # The first two triples last from a density of 1/1.6 to 1, and together from 1/4 to 1/1.6.
     triples = [np.add.outer([0, 2.6, third], [0, 0.5, 1]).ravel() for third in (7.6, 7.7)]
     assert [is_near(points, 2) for points in triples] == [True, False]

@@ -188,7 +188,7 @@ class Strategy:
                     moved = run.origin[block] + task.server_learning_rate * step[block]
                     set_part(model, task.model.tensors, (part.start or 0) + block.start, moved)
         model |= buffers or {}
-        if (task.algorithm or task.server_optimizer) and first_non_finite(model):
+        if (task.algorithm or task.server_optimizer or self.rules.aggregator.overshoots) and first_non_finite(model):
             # These can overshoot even finite updates, and one client's must not end the run.
             model = {name: _saturated(values) for name, values in model.items()}
         if name := first_non_finite(model):

@@ -1,7 +1,7 @@
 """Every side door against every robust rule, with one attacker of nine: python scripts/side_doors.py OUT
 
-It goes on where it stopped. It exits with 1 if a door costs a robust aggregator other than foolsgold more than 0.05 of
-accuracy, or if a finding names anyone but the attacker.
+It goes on where it stopped. It exits with 1 if a door costs a robust aggregator other than foolsgold and robust-lr
+more than 0.05 of accuracy, or if a finding names anyone but the attacker.
 """
 
 import argparse

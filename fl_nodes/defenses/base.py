@@ -99,7 +99,7 @@ class RuleContext:
     server_data: ServerData = field(default_factory=NoServerData)
     rejected: set[int] = field(default_factory=set)
     has_near_tie: bool = False
-    # In an audit: the rows that the server says this rule left out. Only `ranked` may read it.
+    # In an audit: the rows that the server says this rule left out. Only `ranked` and `settled` may read it.
     said_rejected: list[int] = field(default_factory=list)
     samples: Sequence[int] = ()
     tensors: Sequence[Tensor] = ()
@@ -110,6 +110,8 @@ class RuleContext:
     task: Task | None = None
     #: The groups that `merge` was given.
     merged: list[list[int]] | None = None
+    # Whether the server's answers come from its records. Only `settled` may read it.
+    is_replay: bool = False
 
     @property
     def targets(self) -> Targets:
@@ -148,6 +150,14 @@ class RuleContext:
         leaning = scores.copy()
         leaning[self.said_rejected] += (_NEAR * scores + noise)[self.said_rejected]
         return leaning
+
+    def settled(self, costs: Vector, limits: Vector) -> NDArray[np.bool_]:
+        """Return which rows' costs are above their limits, with each near tie going the way that the server recorded.
+
+        For limits that the server's own data sets. With `decides_between`, it could make a near tie to hide any cheat.
+        """
+        is_near = self.is_replay & (np.abs(costs - limits) < _NEAR * np.abs(costs))
+        return np.where(is_near, np.isin(np.arange(len(costs)), self.said_rejected), costs > limits)
 
 
 class Rule:
@@ -191,6 +201,8 @@ class Aggregator(Rule):
     uses_weights: ClassVar[bool] = True
     #: Whether one attacker decides its result unless there are `LEAST_MAJORITY` updates.
     needs_majority: ClassVar[bool] = False
+    #: Whether it can move a value beyond those of all the models. One that would overflow is then held at the limit.
+    overshoots: ClassVar[bool] = False
 
     def __call__(self, updates: Updates, weights: Vector, context: RuleContext) -> Vector:
         raise NotImplementedError

@@ -67,6 +67,14 @@ def test_the_largest_values_that_a_file_may_hold_neither_stop_a_rule_nor_move_it
     np.testing.assert_allclose(outcome.weights["w"], model(0.2)["w"], atol=0.15)
 
 
+def test_one_client_cannot_end_a_run_under_robust_lr_by_an_overflow(strategy):
+    rules, weights, largest = strategy("robust-lr"), model(0), np.finfo(np.float32).max
+    for round_id in range(1, 8):  # Nobody agrees with it, so its step is reversed, away from every model.
+        huge = {"w": np.full((2, 3), largest, np.float32), "steps": np.array(0)}
+        weights = aggregate(rules, round_id, weights, candidates([huge, weights, weights])).weights
+    assert (weights["w"] == -largest).all()
+
+
 @pytest.mark.parametrize("name", ["median", "trimmed-mean", "geometric-median", "centered-clipping", "flame"])
 def test_a_rule_that_needs_a_majority_skips_a_round_of_two(strategy, name):
     outcome = aggregate(strategy(name), 1, model(0), candidates(honest(2)))

@@ -92,6 +92,7 @@ def made_up_samples(data: DataSet, count: int) -> Samples:
             return Samples(x, random.randint(2, size=(count, data.classes)).astype(np.float32))
         case "tokens":
             return Samples(x, random.randint(data.classes, size=shape))
+    raise ValueError("no samples can be made up for an app that keeps its data to itself")
 
 
 def _made_up_weights(tensors: list[Tensor], own: Weights) -> Weights:

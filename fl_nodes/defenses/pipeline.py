@@ -35,7 +35,7 @@ from .base import (
 )
 from .base import RuleFailed as RuleFailed
 from .buffers import mean_buffers, median_buffers
-from .server_data import Evaluator, Runner, as_recorded
+from .server_data import Evaluator, RecordedEvaluator, Runner, as_recorded
 
 # The squares of larger values would overflow, and one client could end the run with them.
 _LARGEST = 1e100
@@ -358,6 +358,7 @@ class PipelineRun:
             records=records if is_built_in(rule) else [record.model_copy(deep=True) for record in records],
             rules_version=task.rules_version,
             task=task,
+            is_replay=isinstance(self.inputs.evaluator, RecordedEvaluator),
         )
 
 

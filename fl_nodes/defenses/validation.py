@@ -42,10 +42,9 @@ class ValidationFilter(Defense):
         costs = context.ranked(losses - min(losses.min(), 0) + penalties, np.zeros(len(updates)))
         worst = np.argsort(costs, kind="stable")[-(self.faulty or len(updates) // 2) :]
         if not self.faulty:
-            falls, penalties = _loss(context) - losses[worst], penalties[worst]
             # The losses are on record, so only a penalty can be rounded otherwise.
-            context.decides_between(falls[penalties > 0], penalties[penalties > 0])
-            worst = worst[(falls < penalties) | (losses[worst] == _WORST)]
+            is_harmful = context.settled(penalties, _loss(context) - losses) | (losses == _WORST)
+            worst = worst[is_harmful[worst]]
         context.reject(worst)
         return updates
 

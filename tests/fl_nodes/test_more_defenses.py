@@ -132,11 +132,11 @@ def test_a_merge_that_was_not_announced_fails(aggregate):
         aggregate(AGGREGATORS["fedavg"](), unannounced)
 
 
-def validated(losses, rows=None, said_rejected=(), **settings):
+def validated(losses, rows=None, said_rejected=(), is_replay=False, **settings):
     """The global model's loss is 1."""
     by_client = {None: 1.0} | {f"client-{n}": loss for n, loss in enumerate(losses)}
     data = SimpleNamespace(evaluate=lambda _=None, client=None: Score(loss=by_client[client]))
-    context = context_for(range(len(losses)), server_data=data, said_rejected=list(said_rejected))
+    context = context_for(range(len(losses)), server_data=data, said_rejected=list(said_rejected), is_replay=is_replay)
     defend("validation-filter", rows or [[1]] * len(losses), context=context, **settings)
     return sorted(context.rejected), context.has_near_tie
 
@@ -161,8 +161,10 @@ def test_the_validation_filter_leaves_out_the_worst(losses, more, rejected):
     assert validated(losses, **more) == (rejected, False)
 
 
-def test_a_score_of_nearly_0_is_a_near_tie():
-    assert validated([0.5, 0.99])[1]
+@pytest.mark.parametrize("said", [[], [1]])
+def test_the_server_settles_a_score_of_nearly_0_and_so_cannot_make_a_near_tie(said):
+    found = [validated([0.5, loss], said_rejected=said, is_replay=True) for loss in (0.989, 0.99, 0.991)]
+    assert found == [([], False), (said, False), ([1], False)]
 
 
 def test_the_hessian_is_that_of_the_bfgs_recursion():

@@ -99,7 +99,7 @@ def measure(out: Path, cell: Cell, data: str | None) -> Row:
         by_round[record["round_id"]].append(record)
     first = [act["node_id"] for act in picks if act["round_id"] == picks[0]["round_id"]] or ledger_picks(by_round)
     # A victim is also dropped as a mirror, in rounds in which it has no update.
-    drops = ((act["node_id"], by_round[act["round_id"]][0]) for act in acts if act["action"] == "drop")
+    drops = ((act["node_id"], by_round[act["round_id"]][0]) for act in acts if act["action"] in ("drop", "reset"))
     dropped = [client for client, opening in drops if client in opening["cohort"]]
     return dict(zip(("condition", "class", "seed"), cell, strict=True)) | {
         "interceptor": "packets" if cell == ON_PACKETS else "relay",

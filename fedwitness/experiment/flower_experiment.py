@@ -15,7 +15,7 @@ from fedwitness.fl_nodes.learning.engine import Engine, UnfitModel, describe_ten
 from fedwitness.fl_nodes.weights import Weights, first_non_finite
 
 from ..errors import BadSetting
-from ..flower.plan import AppPlan
+from ..flower.plan import AppPlan, published
 from ..flower.probe import plan_of
 from ..flower.project import Project
 from ..scenarios.rule_checks import build_rules
@@ -91,7 +91,7 @@ class FlowerExperiment(Experiment):
                 f"for {app.taken.get(changed[0])}. Run the app's folder instead.",
             )
         for round_id, config in enumerate(plan.configs, 1):
-            _require_publishable(config, round_id)
+            _require_publishable(published(config), round_id)
         try:
             self.learner = cast(Learner, _AppLearner(scenario, self._project, plan))
         except (UnfitModel, Refusal, ValueError, TypeError) as error:
@@ -118,7 +118,7 @@ class FlowerExperiment(Experiment):
 
     def config_of(self, round_id: int) -> dict[str, Any]:
         """Return what a round's record asks of the clients."""
-        return self._plan.configs[round_id - 1]
+        return published(self._plan.configs[round_id - 1])
 
     def _declared_model(self) -> records.ModelSpec:
         return self.learner.spec

@@ -47,6 +47,8 @@ class Source:
             return data
         model = self.task.model
         try:
+            if self.task.targets == "unknown":
+                raise BadSetting("", "its Flower app keeps its data to itself")
             if data.targets != self.task.targets:
                 raise BadSetting("", f"it has {DESCRIPTIONS[data.targets]}, not {DESCRIPTIONS[self.task.targets]}")
             if model.encoding is None:

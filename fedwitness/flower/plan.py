@@ -1,9 +1,25 @@
 """What a ServerApp asks for, as plain values."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fedwitness.fl_nodes.weights import Weights
+
+WITHHELD = "(withheld)"
+_PATH_OR_URL = re.compile(r"[/\\]")
+_NAME_OF_SECRET = re.compile(r"(?i:key|token|secret|passw(or)?d|passphrase|credential|auth)s?(?![a-z])")
+
+
+def published(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a training config as the ledger holds it: without the texts that may be paths, URLs or secrets."""
+
+    def is_private(name: str, value: Any) -> bool:
+        texts = [one for one in (value if isinstance(value, list) else [value]) if isinstance(one, str)]
+        return any(_NAME_OF_SECRET.search(name) or _PATH_OR_URL.search(text) for text in texts)
+
+    return {name: WITHHELD if is_private(name, value) else value for name, value in config.items()}
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ MESSAGE_APP = """
         arrays, config = message.content["arrays"], message.content["config"]
         size = context.node_config["partition-id"] + 1
         assert list(arrays) == ["w", "noise"] and repr(config["step"]) == "1.0" and config["proximal-mu"] == 0.5
+        assert (config["data"], config["hubToken"]) == (__file__, "hunter2")
         if config["server-round"] == 3 and size == 3 and Path(__file__).with_name("crash").exists():
             raise OSError("no disk")
         w = arrays["w"].numpy() + config["step"] * size * count_call(context)
@@ -69,11 +70,12 @@ MESSAGE_APP = """
     @server.main()
     def main(grid, context):
         first = ArrayRecord({"w": Array(np.zeros(1)), "noise": Array(np.random.rand(2))})
+        texts = {"data": __file__, "hubToken": "hunter2", "tokenizer": "words"}
         FedProx(proximal_mu=0.5).start(
             grid,
             first,
             context.run_config["rounds"],
-            train_config=ConfigRecord({"step": context.run_config["step.size"]}),
+            train_config=ConfigRecord({"step": context.run_config["step.size"], **texts}),
             evaluate_fn=lambda _, arrays: MetricRecord({"loss": arrays["w"].numpy().item(), "accuracy": 90}),
         )
         Path(__file__).with_name("untrained-model").touch()
@@ -134,7 +136,8 @@ def test_only_the_apps_own_figures_are_signed_and_written(run):
     assert {(m.node_id, m.num_samples, m.training_loss) for m in models} == {
         (f"client-{n}", n + 1, None) for n in range(3)
     }
-    assert all(model.hyperparameters == {"step": 1, "proximal-mu": 0.5} for model in models)
+    asked = {"step": 1, "proximal-mu": 0.5, "data": "(withheld)", "hubToken": "(withheld)", "tokenizer": "words"}
+    assert all(record.hyperparameters == asked for record in [*models, *signed(run, records.GlobalModel)])
     assert run.summary["data_sha256"] is None and "batch_size" not in (run.folder / "scenario.yaml").read_text()
 
 
@@ -186,6 +189,8 @@ def test_commands_that_need_the_data_or_the_model_say_so(run, tmp_path):
         fedwitness.disclose(run, "client-0", tmp_path / "disclosure")
     with pytest.raises(InputError, match="Flower app keeps its model"):
         fedwitness.export(run, tmp_path / "model")
+    with pytest.raises(InputError, match=r"start_from: .* Flower app keeps its data"):
+        fedwitness.run({"start_from": str(run.folder)}, tmp_path / "next")
 
 
 def test_another_python_project_is_not_taken_for_an_app(tmp_path, monkeypatch):

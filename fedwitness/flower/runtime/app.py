@@ -21,7 +21,7 @@ from fedwitness.fl_nodes.weights import Weights
 
 from ...errors import BadSetting
 from ..client_state import Phase, kept_state
-from ..plan import AppPlan, Trained
+from ..plan import AppPlan, Trained, published
 from ..project import Project
 from . import legacy_api, message_api
 from .capture import capture
@@ -82,9 +82,9 @@ class App:
     ) -> Trained:
         """Have a client train from `weights`, with the config that the round's record holds."""
         plan = self._plan
-        # The ledger's JSON does not tell 1.0 from 1, and an app may.
-        known = plan.configs[round_id - 1]
-        config = {name: known[name] if known.get(name) == value else value for name, value in asked.items()}
+        # The ledger's JSON does not tell 1.0 from 1, and an app may. Nor does the ledger hold paths or secrets.
+        shown = published(known := plan.configs[round_id - 1])
+        config = {name: known[name] if (name, value) in shown.items() else value for name, value in asked.items()}
         # In the app's order. Integers become floats once they are averaged, as in Flower.
         weights = {
             name: weights[name].astype(first.dtype) if round_id == 1 else weights[name]

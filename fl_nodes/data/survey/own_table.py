@@ -52,9 +52,9 @@ class OwnTable:
     def require_fit(self, survey: records.Survey) -> None:
         """Raise `Objection` unless the table is as the server's config says."""
         if survey.targets != self._data.targets:
-            raise Objection(
-                "objective", None, "objective", f"the task's is {OBJECTIVES[survey.targets]}. Name it here."
-            )
+            named = OBJECTIVES.get(survey.targets)
+            problem = f"the task's is {named}. Name it here." if named else "the task does not say what it predicts"
+            raise Objection("objective", None, "objective", problem)
         categorical = [name for name, role in self._roles.items() if role == "category"]
         for key, own, wanted in ("label", self._labels, survey.label), ("categorical", categorical, survey.categorical):
             for name in sorted(set(own) ^ set(own if wanted is None else wanted)):

@@ -219,6 +219,10 @@ def test_each_backdoor_has_its_own_floor_and_a_refused_pair_shows(tmp_path):
     assert [row[0].text for row in maps["score-by-attack-1"].squares] == [*["0.990"] * 4, "refused"]
     assert b"no attacker: 0.200" in maps["worst-backdoor"].render("svg")
 
+    # A backdoor that gives no figure without an attacker must not get the floor of the next.
+    rows = made_up(tmp_path, outcomes | {"none": runs(backdoor_success=0.2)})[0].by_attack
+    assert (rows[1]["attack"], rows[1]["backdoor_floor_state"]) == ("a", "not measured")
+
     # With no run of the first backdoor, the columns of the floors cannot be told apart.
     (worst,) = made_up(tmp_path, outcomes | {"a": [{"status": "failed"}] * 2})[0].worst
     assert (worst["backdoor"], worst["backdoor_success_state"], worst["backdoor_floor"]) == ("a", "failed", None)

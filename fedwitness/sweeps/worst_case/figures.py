@@ -104,7 +104,10 @@ class Figures:
     def _floor(self, rule: str, skew: str, attack: str) -> Figure:
         """A run's columns of one name are told apart only by their order, so all of them must be accounted for."""
         runs, columns = self._runs[rule, skew, NO_ATTACK], len(self._measuring)
-        if attack not in self._measuring or any(SUCCESS + "_next" * columns in run.row for run in runs):
+        last = SUCCESS + "_next" * (columns - 1)
+        if attack not in self._measuring or any(
+            run.state == MEASURED and (last not in run.row or f"{last}_next" in run.row) for run in runs
+        ):
             return _UNMEASURED
         return _over_seeds(runs, SUCCESS + "_next" * self._measuring.index(attack))
 

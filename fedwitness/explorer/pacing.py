@@ -9,17 +9,17 @@ import psutil
 from ..scenarios.schema import cores
 
 #: It may use this share of the cores however busy they are, and this share of the time that they stand idle.
-BUSY_SHARE, IDLE_SHARE = 0.0075, 0.5
+BUSY_SHARE, IDLE_SHARE = 0.005, 0.5
 #: Idle time up to this share does not count. It is a busy run's short waits, and working in those slows the run.
 SHORT_WAITS = 0.2
-_MOST_SAVED = 0.5
+_AT_FIRST, _MOST_SAVED = 0.1, 0.5
 
 
 class Pacer:
     """Keeps an account of CPU seconds, which fills as time passes and as cores stand idle."""
 
     def __init__(self) -> None:
-        self._credit, self._looked, self._idle = _MOST_SAVED, time.monotonic(), _idle_seconds()
+        self._credit, self._looked, self._idle = _AT_FIRST, time.monotonic(), _idle_seconds()
 
     def allowance(self) -> float:
         """Return the CPU seconds that may be spent now. It is negative after a step that took more."""

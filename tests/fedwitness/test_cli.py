@@ -8,7 +8,7 @@ import pytest
 
 from fedwitness.scenarios.loading import BUNDLED
 from fedwitness.terminal.output import print_table, text
-from scripts.matrix.rows import CAREFUL, ON_THE_EXCHANGE, SIDE_DOORS
+from scripts.matrix.rows import CAREFUL, EVASIVE, ON_THE_EXCHANGE, SIDE_DOORS
 from tests.support.running import cli, read_json, write
 
 
@@ -116,7 +116,7 @@ def test_list_gives_the_paper_of_each_rule_and_attack_on_learning():
     without = {e["name"] for kind in ("attacks", "aggregators", "defenses") for e in listed[kind] if not e["paper"]}
     on_sums = "false-sum", "isolate-client", "bad-shares", "junk-vector", "drop-out"
     own = *ON_THE_EXCHANGE, *SIDE_DOORS, *CAREFUL, *on_sums, "lying-witness", "reroute", "quarantine"
-    assert without == {*own} - {"nlafl"}
+    assert without == {*own, *EVASIVE} - {"nlafl"}
 
 
 def test_list_names_the_attacks_with_their_parameters():

@@ -147,7 +147,7 @@ def test_the_pacer_earns_a_share_of_the_time_and_of_the_idle_cores(monkeypatch):
     for name, value in {"_idle_seconds": lambda: clock.idle, "cores": lambda: 2, "BUSY_SHARE": 0.005}.items():
         monkeypatch.setattr(pacing, name, value)
     with (pacer := pacing.Pacer()).charging():
-        clock.spent += 1.5
+        clock.spent += 1.1
     clock.now, clock.idle = 10, 3  # A busy run's short waits
     assert pacer.allowance() == pytest.approx(-0.9)
     clock.now, clock.idle = 20, 9

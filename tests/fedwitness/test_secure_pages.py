@@ -223,4 +223,4 @@ def test_a_sweeps_run_that_is_labelled_false_stays_plain():
     plan = load_plan({"clients": {"count": 4}, "sweep": sweep}, {"secure_aggregation.clip": 4})
     terms = [scenario.secure_aggregation for _, scenario in plan.runs]
     assert [t and (t.groups, t.clip) for t in terms] == [None, None, (1, 4), (2, 4)]
-    assert _labelled(plan.axes)[0]["secure_aggregation"] == ["false", "true"]
+    assert _labelled(plan.axes, None)[0]["secure_aggregation"] == ["false", "true"]

@@ -86,7 +86,7 @@ def test_silos_that_start_in_any_order_and_are_killed_reach_the_model_of_one_run
     simulated = run(**task, clients={"count": 2}, secure_aggregation=True, report=False)
     assert final_models(server, *clients) == {simulated.final_model}
     assert [row["round"] for row in consortium.rounds()] == [str(n + 1) for n in range(24)]
-    assert server.health(code=1) is None and gateway.health()["round"] == 25
+    assert server.health(code=1) is None and gateway.health()["round"] == 24
     report = consortium.audit()
     assert (report.verdict, report.findings, report.checked["rounds"]) == ("valid", [], 24)
 

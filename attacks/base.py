@@ -1,6 +1,6 @@
 """The class `Attack` and its hooks' contexts. Built-in attacks and users' own are written against this alone."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Protocol, cast
@@ -204,6 +204,9 @@ class Attack:
 
     def check(self, data: DataSet) -> None:
         """Before training: raise ValueError if the attack does not fit the data."""
+
+    def check_clients(self, members: Sequence[str], clients: Sequence[str]) -> None:
+        """Before training: raise ValueError if the attack does not fit the task's members, or its own `clients`."""
 
     def measure(self, context: MeasureContext) -> Mapping[str, float | None]:
         """After every round: columns for metrics.csv, such as the attack's success."""

@@ -1,3 +1,4 @@
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -5,13 +6,14 @@ import numpy as np
 from pydantic import Field
 
 from fedwitness.chaincode.records import MAX_ROUNDS
+from fedwitness.fl_nodes.weights import Weights
 
 from ..base import CollusionContext
-from .vectors import Crafted, Matrix
+from .vectors import Colluding, Matrix, as_matrix
 
 
 @dataclass(frozen=True)
-class Mimic(Crafted):
+class Mimic(Colluding):
     """Colluders all send one honest client's update, so that a robust rule takes its skewed data for the majority's.
 
     For `warmup` rounds they estimate the direction in which the benign updates vary most, by one step of the power
@@ -25,23 +27,29 @@ class Mimic(Crafted):
     warmup: Annotated[int, Field(ge=1, le=MAX_ROUNDS)] = 1
     victim: str | None = None
 
-    def craft(self, benign: Matrix, colluders: int, context: CollusionContext) -> Matrix:
-        state, node_ids = context.state, list(context.honest or context.colluders)
-        if self.victim and self.victim not in context.members:
+    def check_clients(self, members: Sequence[str], clients: Sequence[str]) -> None:
+        if self.victim and self.victim not in members:
             raise ValueError(f"the victim {self.victim!r:.60} is no client of this task")
-        if self.victim and (self.victim in context.clients) == self.sees_honest:
+        if self.victim and (self.victim in clients) == self.sees_honest:
             seen = "honest clients" if self.sees_honest else "colluders"
             raise ValueError(f"with `knowledge: {self.knowledge}` the victim must be one of the {seen}")
-        is_learning = state.get("rounds", 0) < self.warmup and _learn_direction(benign, state, context.rng)
-        furthest = node_ids[int(np.argmax(benign @ state["direction"])) if "direction" in state else 0]
-        if is_learning:
-            state["copied"] = furthest
+
+    def attack_together(self, updates: dict[str, Weights], context: CollusionContext) -> dict[str, Weights]:
+        state, benign = context.state, context.honest or updates
+        if state.get("rounds", 0) < self.warmup and _learn_direction(as_matrix(benign), state, context.rng):
+            state["copied"] = _furthest(benign, state)
         copied = self.victim or state.get("copied")
-        copied = copied if copied in node_ids else furthest
+        copied = copied if copied in benign else _furthest(benign, state)
         context.note("pick", copied)
-        return np.asarray(benign[node_ids.index(copied)])
+        return dict.fromkeys(updates, benign[copied])
 
 
+@np.errstate(all="ignore")  # Honest training may have diverged already.
+def _furthest(benign: Mapping[str, Weights], state: dict[str, Any]) -> str:
+    return list(benign)[int(np.argmax(as_matrix(benign) @ state["direction"])) if "direction" in state else 0]
+
+
+@np.errstate(all="ignore")
 def _learn_direction(benign: Matrix, state: dict[str, Any], rng: np.random.Generator) -> bool:
     """Average one step of the power method into the state. Returns False if the updates show no direction."""
     rounds = state.get("rounds", 0)

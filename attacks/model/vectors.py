@@ -1,5 +1,6 @@
 """Updates as vectors, for attacks that work on all layers at once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,6 +17,10 @@ Against = Literal["std", "mean", "sign"]
 
 def as_vector(update: Weights) -> NDArray[Any]:
     return np.concatenate([np.ravel(update[name]) for name in sorted(update)])
+
+
+def as_matrix(updates: Mapping[str, Weights]) -> Matrix:
+    return np.array([as_vector(update) for update in updates.values()], np.float64)
 
 
 def shaped_like(update: Weights, vector: NDArray[Any]) -> Weights:
@@ -48,7 +53,7 @@ class Crafted(Colluding):
         raise NotImplementedError
 
     def attack_together(self, updates: dict[str, Weights], context: CollusionContext) -> dict[str, Weights]:
-        benign = np.array([as_vector(update) for update in (context.honest or updates).values()], np.float64)
+        benign = as_matrix(context.honest or updates)
         with np.errstate(all="ignore"):  # Honest training may have diverged already.
             rows = np.broadcast_to(self.craft(benign, len(updates), context), (len(updates), benign.shape[1]))
         return {node_id: shaped_like(updates[node_id], row) for node_id, row in zip(updates, rows, strict=True)}

@@ -20,8 +20,10 @@ def campaign_of(scenario: Scenario, index: int, data: DataSet | None = None) -> 
     """Build one of the scenario's attacks. With `data`, it is checked against that and takes its own samples."""
     entry, samples = scenario.attacks[index], None
     attack: Attack = ATTACK.build(entry, Attack)
-    if data:
-        with blamed_on(f"attacks.{index}"):
+    clients = tuple(scenario.named_clients(entry.clients))
+    with blamed_on(f"attacks.{index}"):
+        attack.check_clients(tuple(scenario.client_ids), clients)
+        if data:
             attack.check(data)
             if not isinstance(samples := attack.own_samples(data), Samples | None):
                 raise TypeError(f"own_samples must return Samples, not {type(samples).__name__}")
@@ -29,7 +31,7 @@ def campaign_of(scenario: Scenario, index: int, data: DataSet | None = None) -> 
         index=index,
         name=entry.name,
         attack=attack,
-        clients=tuple(scenario.named_clients(entry.clients)),
+        clients=clients,
         from_round=entry.from_round,
         to_round=entry.to_round or scenario.rounds,
         direction=entry.direction or "upload",

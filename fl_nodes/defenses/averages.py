@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, StrictInt
 
 from .base import Aggregator, RuleContext, Updates, Vector, require
-from .geometry import by_column, combine, gram, norm, shrinkage
+from .geometry import by_column, combine, gram, shrinkage
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,10 @@ class CenteredClipping(Aggregator):
 
     def __call__(self, updates: Updates, weights: Vector, context: RuleContext) -> Vector:
         centre: Vector = context.state.get("centre", np.zeros(updates.shape[1]))
+        offset = np.empty_like(centre)
         for _ in range(self.iterations):
-            factors = shrinkage([norm(row - centre) for row in updates], self.radius) / len(updates)
+            squares = [np.square(np.subtract(row, centre, out=offset), out=offset).sum() for row in updates]
+            factors = shrinkage(np.sqrt(squares), self.radius) / len(updates)
             centre = centre * (1 - factors.sum()) + combine(updates, factors)
         context.state["centre"] = centre
         return centre.copy()

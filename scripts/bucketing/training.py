@@ -29,7 +29,9 @@ from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
 from fedwitness.fl_nodes.randomness import derive
 from fedwitness.fl_nodes.strategy import Rules, Strategy
 
-HONEST, ATTACKERS, BATCH, RATE = 20, 5, 32, 0.01
+from .network import BATCH, Network
+
+HONEST, ATTACKERS, RATE = 20, 5, 0.01
 CLIENTS = [f"client-{n}" for n in range(HONEST + ATTACKERS)]
 # The authors' rules work on gradients, and ours on updates, so each length is theirs times the learning rate.
 RULES: dict[str, dict[str, Any]] = {
@@ -80,23 +82,6 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1):
             ctypes.CDLL(None).mallopt(option, value)
-
-
-class Network(nn.Module):
-    """The authors' network. They put the generator back after each client, so all batches share two dropout masks."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.first, self.second = nn.Conv2d(1, 32, 3), nn.Conv2d(32, 64, 3)
-        self.hidden, self.last = nn.Linear(9216, 128), nn.Linear(128, 10)
-        self._channels = torch.empty(BATCH, 64, 1, 1).bernoulli_(0.75) / 0.75
-        self._units = torch.empty(BATCH, 128).bernoulli_(0.5) / 0.5
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        maps = self.first(images).contiguous(memory_format=torch.channels_last).relu_()
-        maps = functional.max_pool2d(self.second(maps), 2)
-        units = self.hidden((maps * self._channels if self.training else maps).flatten(1)).relu()
-        return self.last(units * self._units if self.training else units)
 
 
 class Training:

@@ -16,9 +16,7 @@ def together(attack, honest, state=None):
     """Return what two colluders send. `honest` maps a node to its update."""
     context = SimpleNamespace(
         honest={node_id: {"w": np.array(row, float)} for node_id, row in honest.items()},
-        clients=("x", "y"),
         colluders=("x", "y"),
-        members=("a", "b", "c", "d", "x", "y"),
         rng=np.random.default_rng(0),
         state={} if state is None else state,
         note=lambda *_: None,
@@ -54,12 +52,14 @@ def test_mimic_learns_an_end_of_the_widest_direction_and_keeps_to_that_client():
     assert together(attack, without, state).tolist() == (copied / 3).tolist()
 
 
-def test_mimic_copies_a_named_victim_and_refuses_one_that_it_cannot_see():
+def test_mimic_copies_a_named_victim_and_refuses_one_that_it_cannot_see_before_training(tmp_path):
     honest = {"a": (0, 1), "b": (9, 0), "c": (-9, 0)}
     assert together(ATTACKS["mimic"](victim="a"), honest).tolist() == [0, 1]
-    for victim, why in ("e", "no client of this task"), ("x", "one of the honest clients"):
-        with pytest.raises(ValueError, match=why):
-            together(ATTACKS["mimic"](victim=victim), honest)
+    for victim, why in ("client-99", "no client of this task"), ("client-0", "one of the honest clients"):
+        attack = {"name": "mimic", "clients": ["client-0"], "victim": victim}
+        with pytest.raises(fedwitness.FedwitnessError, match=why):
+            fedwitness.run({"attacks": [attack]}, tmp_path / "run")
+        assert not list(tmp_path.rglob("metrics.csv"))
 
 
 @pytest.mark.parametrize("edge", [0.3, 1.7, 55])

@@ -64,7 +64,7 @@ class Network(nn.Module):
         return self.last(units * self._units if self.training else units)
 
     def pooled(self, images: torch.Tensor) -> torch.Tensor:
-        """Return `max_pool2d(second(relu(first(images))), 2)`, from tiles of 8 x 8 pixels that give 2 x 2 values each."""
+        """Return `max_pool2d(second(relu(first(images))), 2)`. A tile of 8 x 8 pixels gives 2 x 2 values."""
         blank, tiles = images.min(), images.flatten(1)[:, _TILES].view(-1, 64)
         # All blank tiles give the same, so only one is computed.
         has_ink = tiles.amax(1) > blank

@@ -1,6 +1,6 @@
-"""Makes the tables of docs/backdoors.md: python -m scripts.backdoor_tables OUT [--cifar FILE.npz] [--dbpedia FOLDER]
+"""Makes the tables of docs/backdoors.md: python -m scripts.backdoor_tables OUT
 
-The rows on CIFAR-10 and DBPedia need those data. It goes on where it stopped.
+The rows on CIFAR-10, the Southwest planes and DBPedia need the options that name those data. It goes on where it stopped.
 """
 
 import argparse
@@ -46,10 +46,13 @@ def against_a_bound() -> Table:
     }
 
 
-def on_cifar(path: Path) -> Table:
+def on_cifar(path: Path, southwest: Path | None) -> Table:
     data = {"name": "npz", "path": str(path), "samples_per_client": 300}
     base = {"data": data, "model": "cnn", "clients": {"count": 5, "learning_rate": 0.1}}
-    return {f"`{name}`": attacked(base, 12, 5, 7, 1, {"name": name}) for name in ("backdoor", "a3fl")}
+    attacks: list[Scenario] = [{"name": "backdoor"}, {"name": "a3fl"}]
+    if southwest:  # Planes, which the attacker calls trucks.
+        attacks.append({"name": "edge-case", "path": str(southwest.absolute()), "source": 0, "target": 9})
+    return {f"`{attack['name']}`": attacked(base, 12, 5, 7, 1, attack) for attack in attacks}
 
 
 def on_dbpedia(path: Path) -> Table:
@@ -74,9 +77,9 @@ def figures(out: Path, scenario: Scenario) -> list[float]:
     ]
 
 
-def main(out: Path, cifar: Path | None, dbpedia: Path | None, jobs: int) -> None:
+def main(out: Path, cifar: Path | None, southwest: Path | None, dbpedia: Path | None, jobs: int) -> None:
     tables = {"Against a bound on the length": against_a_bound(), "On digits": on_digits()}
-    tables |= {"On CIFAR-10": on_cifar(cifar.absolute())} if cifar else {}
+    tables |= {"On CIFAR-10": on_cifar(cifar.absolute(), southwest)} if cifar else {}
     tables |= {"On DBPedia": on_dbpedia(dbpedia.absolute())} if dbpedia else {}
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         results = {
@@ -96,6 +99,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--cifar", type=Path, help="an .npz file with x_train, y_train, x_test and y_test")
+    parser.add_argument("--southwest", type=Path, help="with --cifar: an .npz file with x_train and x_test")
     parser.add_argument("--dbpedia", type=Path, help="a folder with train.csv and test.csv")
     parser.add_argument("--jobs", type=int, default=cores())
     main(**vars(parser.parse_args()))

@@ -82,6 +82,36 @@ def text() -> Iterator[Row]:
     yield "text-backdoor under next-token against BackFed, in tokens", (ours != theirs.numpy()).sum(), 0
 
 
+def edge_case() -> Iterator[Row]:
+    """Both get the same digits as edge inputs, and the same draws. BackFed poisons the first rows of a batch."""
+    (model, samples), data = access("mlp"), Experiment(resolve({}), ignore).data
+    train, test, order = data.test.x[:100], data.test.x[100:300], np.random.default_rng(0).permutation(100)
+    np.savez("edge.npz", x_train=train, x_test=test)
+    scaled = torch.tensor(model.inputs(data.test[100:300]))
+    target = int(model.module()(scaled).argmax(1).mode().values)  # So that some are a success.
+    attack, kind = ATTACKS["edge-case"](target=target, path="edge.npz"), import_module("backfed.poisons.edge_case")
+    theirs, settings = object.__new__(kind.EdgeCase), Settings(SETTINGS, poison_rate=attack.rate, target_class=target)
+    edges = {"edge_case_train": torch.tensor(train), "edge_case_test": scaled}
+    vars(theirs).update(edges, params=settings, device="cpu")
+    rng = SimpleNamespace(choice=lambda _, count, replace: np.arange(count), permutation=lambda _: order)
+    ours = attack.attack_data(samples, SimpleNamespace(own_samples=attack.own_samples(data), rng=rng))
+    with mock.patch("random.sample", lambda _, count: order[:count].tolist()):
+        x, y = theirs.poison_batch(map(torch.tensor, samples))
+    yield (
+        "edge-case against BackFed, in pixels and labels",
+        (ours.x != x.numpy()).sum() + (ours.y != y.numpy()).sum(),
+        0,
+    )
+    success = attack.measure(SimpleNamespace(data=data, evaluate=model.evaluate))["backdoor_success"]
+    with mock.patch.object(torch.Tensor, "to", lambda tensor, _: tensor), mock.patch("torch.tensor", _on_the_cpu):
+        _, their_success = theirs.poison_test(model.module(), None)
+    yield f"its success of {success:.3f}", abs(success - their_success), 1e-9
+
+
+def _on_the_cpu(values: Any, device: str | None = None) -> torch.Tensor:
+    return torch.as_tensor(values)
+
+
 def constrained_loss(folder: Path) -> Iterator[Row]:
     attack, (model, samples) = ATTACKS["constrain-and-scale"](), access("mlp")
     module, x, y = model.module(), torch.tensor(model.inputs(samples)), torch.tensor(samples.y)
@@ -162,7 +192,8 @@ def main(backfed: Path, a3fl: Path, how_to: Path) -> bool:
         tempfile.TemporaryDirectory() as scratch,
         contextlib.chdir(scratch),  # BackFed makes a folder for its triggers.
     ):
-        rows = [*blended(), *text(), *constrained_loss(how_to), *a3fl_by_backfed(), *a3fl_by_its_authors(a3fl)]
+        rows = [*blended(), *text(), *edge_case(), *constrained_loss(how_to)]
+        rows += [*a3fl_by_backfed(), *a3fl_by_its_authors(a3fl)]
     for title, difference, _ in rows:
         print(f"{title}: {difference:.3g}")
     return all(most is None or difference <= most for _, difference, most in rows)

@@ -47,7 +47,8 @@ def inquire(scenario: Scenario, folder: Path, clean: Path) -> Inquiry:
         disclosures = [file for client, file in files.items() if client not in refusals]
         report = fedwitness.audit(folder, folder / "checkpoint.json", disclosures=disclosures, model=model)
     try:
-        traced = fedwitness.trace(folder, tuple(_mistakes(experiment, folder, clean)), model=model)
+        # The scenario lets it read data of our own, without which it has no references and scores nobody.
+        traced = fedwitness.trace(folder, tuple(_mistakes(experiment, folder, clean)), scenario=scenario)
     except (fedwitness.InputError, fedwitness.DamagedLedger) as error:
         return Inquiry(list(files), report, {}, refusals | {"trace": str(error)})
     return Inquiry(list(files), report, {node: traced.groups.get(node, [node]) for node in traced.accused}, refusals)

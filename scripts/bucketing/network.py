@@ -1,50 +1,19 @@
-"""The authors' network for MNIST, computed in about two thirds of the time of PyTorch's own convolutions."""
+"""The authors' network for MNIST, computed in about half of PyTorch's time. It needs Numba.
+
+Most of a digit's image is blank, and most of the gradient behind a pooling layer is zero. Neither part is computed.
+"""
 
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
 BATCH = 32
-# Winograd's F(4 x 4, 3 x 3), which needs a quarter of the products. The matrices are Lavin and Gray's (2016).
-_TO_INPUTS = torch.tensor(
-    [
-        [4.0, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ]
-)
-_TO_KERNELS = torch.tensor([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
-_TO_OUTPUTS = torch.tensor([[1.0, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
-_INPUTS, _KERNELS, _OUTPUTS = (torch.kron(matrix, matrix) for matrix in (_TO_INPUTS, _TO_KERNELS, _TO_OUTPUTS))
-# The rows in the order (place in a pooling window, window).
-_OUTPUTS = _OUTPUTS.view(2, 2, 2, 2, 36).permute(1, 3, 0, 2, 4).reshape(16, 36)
-# The pixels of each tile of an image, and those of a tile that meet each of the first kernel's nine weights.
-_TILES = torch.arange(28 * 28).view(28, 28).unfold(0, 8, 4).unfold(1, 8, 4).flatten()
-_PATCHES = torch.arange(8 * 8).view(8, 8).unfold(0, 6, 1).unfold(1, 6, 1).flatten()
-
-
-class _Product(torch.autograd.Function):
-    """A product of matrices by NumPy, whose BLAS is faster than PyTorch's at these shapes."""
-
-    @staticmethod
-    def forward(context: Any, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        context.factors = left.detach().numpy(), right.detach().numpy()
-        return torch.from_numpy(np.matmul(*context.factors))
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        left, right = context.factors
-        pairs = zip([(gradient.numpy(), right.mT), (left.mT, gradient.numpy())], context.needs_input_grad, strict=True)
-        return tuple(torch.from_numpy(np.matmul(*pair)) if is_needed else None for pair, is_needed in pairs)
-
-
-_product = _Product.apply
+# The first layer's side and channels, the second's channels, and its side after pooling.
+_SIDE, _IN, _OUT, _POOLED = 26, 32, 64, 12
 
 
 class Network(nn.Module):
@@ -52,28 +21,99 @@ class Network(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.first, self.second = nn.Conv2d(1, 32, 3), nn.Conv2d(32, 64, 3)
-        self.hidden, self.last = nn.Linear(9216, 128), nn.Linear(128, 10)
-        self._channels = torch.empty(BATCH, 64, 1, 1).bernoulli_(0.75) / 0.75
+        self.first, self.second = nn.Conv2d(1, _IN, 3), nn.Conv2d(_IN, _OUT, 3)
+        self.hidden, self.last = nn.Linear(_OUT * _POOLED**2, 128), nn.Linear(128, 10)
+        self._channels = torch.empty(BATCH, _OUT, 1, 1).bernoulli_(0.75) / 0.75
         self._units = torch.empty(BATCH, 128).bernoulli_(0.5) / 0.5
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         maps = self.pooled(images)
-        features = (maps * self._channels if self.training else maps).flatten(1)
-        units = (_product(self.hidden.weight, features.T).T + self.hidden.bias).relu()
+        units = self.hidden((maps * self._channels if self.training else maps).flatten(1)).relu()
         return self.last(units * self._units if self.training else units)
 
     def pooled(self, images: torch.Tensor) -> torch.Tensor:
-        """Return `max_pool2d(second(relu(first(images))), 2)`. A tile of 8 x 8 pixels gives 2 x 2 values."""
-        blank, tiles = images.min(), images.flatten(1)[:, _TILES].view(-1, 64)
-        # All blank tiles give the same, so only one is computed.
-        has_ink = tiles.amax(1) > blank
-        pixels = torch.cat([blank.expand(1, 64), tiles[has_ink]]).T.contiguous()
-        patches = torch.cat([pixels.index_select(0, _PATCHES).view(9, -1), torch.ones(1, 36 * pixels.shape[1])]).T
-        maps = _product(patches, torch.cat([self.first.weight.view(32, 9), self.first.bias[:, None]], 1).T).relu_()
-        kernels = (_KERNELS @ self.second.weight.permute(2, 3, 1, 0).reshape(9, -1)).view(36, 32, 64)
-        products = _product(_product(_INPUTS, maps.view(36, -1)).view(36, -1, 32), kernels)
-        windows = _product(_OUTPUTS, products.view(36, -1)).view(1, 4, -1, 64).permute(0, 3, 1, 2)
-        pooled = functional.max_pool2d(windows, (4, 1)).permute(0, 2, 3, 1).view(-1, 64)
-        places = (has_ink.cumsum(0) * has_ink).view(-1, 6, 1, 6, 1) + torch.arange(4).view(2, 1, 2) * pixels.shape[1]
-        return (pooled.index_select(0, places.flatten()) + self.second.bias).view(-1, 12, 12, 64).permute(0, 3, 1, 2)
+        """Return `max_pool2d(second(relu(first(images))), 2)`, as a blank image's result plus what the ink adds."""
+        blank, first = images.min(), self.first.weight.view(_IN, 9)
+        patches = functional.unfold(images, 3).mT.reshape(-1, 9)
+        has_ink = patches.amax(1) > blank
+        of_blank = (blank * first.sum(1) + self.first.bias).relu()
+        of_ink = functional.linear(patches[has_ink], first, self.first.bias).relu() - of_blank
+        added = _ConvolveAndPool.apply(of_ink, self.second.weight, has_ink.view(-1, _SIDE, _SIDE).numpy()).permute(
+            0, 3, 1, 2
+        )
+        return added + (self.second.weight.sum((2, 3)) @ of_blank + self.second.bias)[:, None, None]
+
+
+class _ConvolveAndPool(torch.autograd.Function):
+    """A convolution and max-pooling of maps that are `rows` where `has_ink`, and zero elsewhere."""
+
+    @staticmethod
+    def forward(context: Any, rows: torch.Tensor, kernels: torch.Tensor, has_ink: np.ndarray) -> torch.Tensor:
+        values = rows.detach().numpy()
+        pooled, winners = _forward(values, has_ink, kernels.flip(3).permute(1, 2, 3, 0).reshape(_IN, -1).numpy())
+        context.known = values, has_ink, kernels.permute(0, 2, 3, 1).flatten().numpy(), winners
+        return torch.from_numpy(pooled)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        of_rows, of_kernels = map(torch.from_numpy, _backward(*context.known, gradient.contiguous().numpy()))
+        return of_rows, of_kernels.view(_OUT, 3, 3, _IN).permute(0, 3, 1, 2), None
+
+
+@numba.njit(inline="always")
+def _add(total, start, factor, values, first, count):
+    for n in range(np.uint64(count)):  # Unsigned, or the test for a negative index stops the vectorising.
+        total[np.uint64(start) + n] += factor * values[np.uint64(first) + n]
+
+
+@numba.njit(fastmath=True)
+def _forward(rows, has_ink, kernels):
+    pooled = np.empty((len(has_ink), _POOLED, _POOLED, _OUT), np.float32)
+    winners, done = np.empty(pooled.shape, np.int32), 0
+    for image in range(len(has_ink)):
+        maps = np.zeros((_SIDE + 2, _SIDE + 2, _OUT), np.float32)  # With a margin of 2.
+        flat, inked = maps.ravel(), np.flatnonzero(has_ink[image])
+        products = (rows[done : done + len(inked)] @ kernels).ravel()
+        done += len(inked)
+        for n, place in enumerate(inked):
+            y, x = divmod(place, _SIDE)
+            for down in range(3):
+                start = ((y + 2 - down) * (_SIDE + 2) + x) * _OUT
+                _add(flat, start, np.float32(1), products, (3 * n + down) * 3 * _OUT, 3 * _OUT)
+        for y, x in np.ndindex(_POOLED, _POOLED):
+            top, bottom, left = maps[2 * y + 2], maps[2 * y + 3], 2 * x + 2
+            for channel in range(_OUT):
+                a, b, c, d = (
+                    top[left, channel],
+                    top[left + 1, channel],
+                    bottom[left, channel],
+                    bottom[left + 1, channel],
+                )
+                pooled[image, y, x, channel] = best = max(max(a, b), max(c, d))
+                winners[image, y, x, channel] = (a != best) * (1 + (b != best) * (1 + (c != best)))
+    return pooled, winners
+
+
+@numba.njit(fastmath=True)
+def _backward(rows, has_ink, kernels, winners, gradient):
+    of_rows, of_kernels = np.empty_like(rows), np.zeros(kernels.size, np.float32)
+    done = 0
+    for image in range(len(has_ink)):
+        inked, maps = np.flatnonzero(has_ink[image]), np.zeros((_SIDE**2, _IN), np.float32)
+        maps[inked] = rows[done : done + len(inked)]
+        flat, of_maps = maps.ravel(), np.zeros(maps.size, np.float32)
+        for window in range(_POOLED**2):
+            y, x = divmod(window, _POOLED)
+            if not has_ink[image, 2 * y : 2 * y + 4, 2 * x : 2 * x + 4].any():
+                continue
+            for channel in range(_OUT):
+                factor, place = gradient[image, y, x, channel], winners[image, y, x, channel]
+                if factor != 0:
+                    for down in range(3):
+                        start = ((2 * y + (place >> 1) + down) * _SIDE + 2 * x + (place & 1)) * _IN
+                        first = (3 * channel + down) * 3 * _IN
+                        _add(of_kernels, first, factor, flat, start, 3 * _IN)
+                        _add(of_maps, start, factor, kernels, first, 3 * _IN)
+        of_rows[done : done + len(inked)] = of_maps.reshape(-1, _IN)[inked]
+        done += len(inked)
+    return of_rows, of_kernels

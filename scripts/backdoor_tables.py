@@ -1,6 +1,6 @@
 """Makes the tables of docs/backdoors.md: python -m scripts.backdoor_tables OUT
 
-The rows on CIFAR-10, the Southwest planes and DBPedia need the options that name those data. It goes on where it stopped.
+The rows on CIFAR-10, the Southwest planes and DBPedia need those data. It goes on where it stopped.
 """
 
 import argparse

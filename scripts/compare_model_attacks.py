@@ -72,6 +72,7 @@ def compare_mimic(folder: Path) -> bool:
 
 
 def compare_min_sum(folder: Path) -> bool:
+    """Their code works on gradients, which are updates with the other sign."""
     cells = json.loads((folder / "cifar10/release-fedsgd-alexnet-mkrum.ipynb").read_text())["cells"]
     source = next(text for cell in cells if "def our_attack_score" in (text := "".join(cell["source"])))
     functions, names = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)], {"torch": torch}
@@ -79,11 +80,11 @@ def compare_min_sum(folder: Path) -> bool:
     gaps = []
     for seed in SEEDS:
         # Short, since their search reaches no length above 20.
-        gradients = torch.from_numpy((rows := benign(seed) / 10).astype(np.float32))
-        for against, kind in ("std", "std"), ("mean", "unit_vec"), ("sign", "sign"):
+        gradients = torch.from_numpy(-(rows := benign(seed) / 10).astype(np.float32))
+        for settings, kind in ({}, "std"), ({"against": "mean"}, "unit_vec"), ({"against": "sign"}, "sign"):
             with mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor):
-                theirs = names["our_attack_score"](gradients, gradients.mean(0), len(COLLUDERS), kind).numpy()
-            gap = np.linalg.norm(ours("min-sum", rows, {}, against=against) - theirs)
+                theirs = -names["our_attack_score"](gradients, gradients.mean(0), len(COLLUDERS), kind).numpy()
+            gap = np.linalg.norm(ours("min-sum", rows, {}, **settings) - theirs)
             gaps.append(gap / np.linalg.norm(theirs - rows.mean(axis=0)))
     print(f"min-sum: in {len(gaps)} cases, the updates differ by at most {max(gaps):.1g} of the push's length")
     return max(gaps) < 1e-3

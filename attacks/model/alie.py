@@ -11,6 +11,8 @@ from .vectors import Crafted, Matrix, deviation
 class ALittleIsEnough(Crafted):
     """Colluders send the benign mean minus `z` deviations, in each coordinate.
 
+    That lowers the weights, as in ByzFL. The authors' code raises them, which is a negative `z` here.
+
     By default z is the paper's: the normal quantile of (n - m - s) / (n - m), with s = floor(n/2 + 1) - m, for m
     colluders in a cohort of n. In a small cohort that is near 0, and does nothing. With `z: best` they search, in each
     round, for the z that moves the task's aggregate furthest from the benign mean, as ByzFL's optimised form does.

@@ -12,13 +12,14 @@ from .vectors import Against, Crafted, Matrix, push_against
 class MinMax(Crafted):
     """Colluders push the benign mean as far as it goes while no benign update is further off than any two are.
 
-    The push is against the benign `std`, `mean` or the mean's `sign`. Its length is solved for exactly, where the
+    With `gradient-std`, the push raises each weight by its benign deviation, as in the authors' code. `std` lowers
+    it. The push can also be against the benign `mean`, or its `sign`. Its length is solved for exactly, where the
     paper searches.
 
     Source: Shejwalkar and Houmansadr, "Manipulating the Byzantine", 2021.
     """
 
-    against: Against = "std"
+    against: Against = "gradient-std"
 
     def craft(self, benign: Matrix, colluders: int, context: CollusionContext) -> Matrix:
         mean: Matrix = benign.mean(axis=0)

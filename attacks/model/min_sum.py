@@ -12,13 +12,12 @@ class MinSum(Crafted):
     """Colluders push the benign mean until its squared distances to the benign updates add up to as much as theirs.
 
     The `bound` is the least such sum of any benign update, as in the authors' code, or the greatest, as in their
-    paper. The push is against the benign `std`, `mean` or the mean's `sign`. Its length is solved for exactly, where
-    the authors search.
+    paper. `against` is as for `min-max`. The push's length is solved for exactly, where the authors search.
 
     Source: Shejwalkar and Houmansadr, "Manipulating the Byzantine", 2021.
     """
 
-    against: Against = "std"
+    against: Against = "gradient-std"
     bound: Literal["least", "greatest"] = "least"
 
     def craft(self, benign: Matrix, colluders: int, context: CollusionContext) -> Matrix:

@@ -12,7 +12,7 @@ from fedwitness.fl_nodes.weights import Weights
 from ..base import Attack, CollusionContext
 
 Matrix = NDArray[np.float64]
-Against = Literal["std", "mean", "sign"]
+Against = Literal["gradient-std", "std", "mean", "sign"]
 
 
 def as_vector(update: Weights) -> NDArray[Any]:
@@ -66,6 +66,8 @@ def deviation(benign: Matrix) -> Matrix:
 
 def push_against(against: Against, benign: Matrix) -> Matrix:
     """Return the direction in which `min-max` and `min-sum` move the benign mean."""
+    if against == "gradient-std":  # The authors subtract it from a gradient, and an update has the other sign.
+        return deviation(benign)
     if against == "std":
         return -deviation(benign)
     return np.asarray(-benign.mean(axis=0) if against == "mean" else -np.sign(benign.mean(axis=0)))

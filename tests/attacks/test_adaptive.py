@@ -36,6 +36,11 @@ def test_min_sum_reaches_its_bound_on_the_sum_of_squared_distances(against, boun
     assert (crafted - rows.mean(axis=0)) @ rows.mean(axis=0) < 0
 
 
+def test_min_sum_raises_the_weights_by_default_as_its_authors_do():
+    honest = {"a": (0, -1), "b": (2, -5), "c": (10, -9)}
+    assert (together(ATTACKS["min-sum"](), honest) > [4, -5]).all()
+
+
 @pytest.mark.parametrize("name", ["mimic", "min-sum"])
 @pytest.mark.parametrize("row", [[0, 0], [1, 2]])
 def test_identical_updates_are_sent_on(name, row):

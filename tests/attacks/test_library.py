@@ -70,8 +70,9 @@ def test_ipm_with_full_and_with_partial_knowledge():
 
 
 def test_min_max_goes_exactly_as_far_as_the_benign_are_apart():
-    assert together("min-max", [(0, 0), (2, 0), (10, 0)]).tolist() == [pytest.approx([0, 0])] * 2
-    for against in "std", "mean", "sign":
+    assert together("min-max", [(0, 0), (2, 0), (10, 0)], against="std").tolist() == [pytest.approx([0, 0])] * 2
+    assert together("min-max", [(0, 0), (2, 0), (10, 0)]).tolist() == [pytest.approx([10, 0])] * 2
+    for against in "gradient-std", "std", "mean", "sign":
         (crafted, _) = together("min-max", HONEST, against=against)
         assert np.linalg.norm(crafted - HONEST, axis=1).max() == pytest.approx(math.hypot(4, 6))
 

@@ -65,6 +65,9 @@ def default_attacks(clients: int, attackers: int) -> list[Entries]:
         {"name": "ipm", "epsilon": "best"},
         {"name": "min-max"},
         {"name": "min-sum"},
+        # Which of the directions does more harm depends on the model.
+        {"name": "min-sum", "against": "std"},
+        {"name": "min-sum", "against": "sign"},
         {"name": "mimic"},
         {"name": "evasive-poison"},
         # Both, since a scenario picks the variant by the aggregator's name, which says nothing of a user's rule.

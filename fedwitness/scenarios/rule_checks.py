@@ -111,7 +111,8 @@ def _check_steps(defense: Defense, entry: PlugIn, scenario: Scenario, rules: Rul
 
 def _check_rule(rule: Rule, entry: PlugIn, scenario: Scenario) -> None:
     size = TaskSize(scenario.clients.count, scenario.cohort_size, scenario.rounds)
-    _require(entry, partial(rule.check, scenario.cohort_size), " Change its settings or clients.per_round.")
+    key = "per_round" if scenario.cohort_size < scenario.clients.count else "count"
+    _require(entry, partial(rule.check, scenario.cohort_size), f" Change its settings or clients.{key}.")
     _require(entry, partial(rule.check_task, size))
 
 

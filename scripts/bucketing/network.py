@@ -7,6 +7,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import scipy.linalg  # noqa: F401  Numba multiplies with its BLAS, whose threads can be limited only once it is loaded.
 import torch
 from torch import nn
 from torch.nn import functional

@@ -45,6 +45,8 @@ def test_the_validation_samples_are_in_no_clients_share_and_not_in_the_test_set(
 @pytest.mark.parametrize(
     ("defenses", "aggregator", "more", "message"),
     [
+        (["arc"], "krum", {"clients": {"count": 4}}, r"there are 4. Change its settings or clients\.count"),
+        (["arc"], "krum", {"clients": {"count": 8, "per_round": 4}}, r"or clients\.per_round"),
         (["bucketing"], "krum", {}, "krum cannot run: it needs at least 5 updates, and there are 4. .* bucketing"),
         ([{"name": "bucketing", "size": 4}], "median", {}, "median cannot run: .* there are 2"),
         (["bucketing", "bucketing", "arc"], "fedavg", {}, "arc cannot run: .* there are 2"),

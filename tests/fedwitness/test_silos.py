@@ -117,6 +117,19 @@ def test_on_fabric(in_namespaces, run, tmp_path):
         assert fedwitness.audit(consortium.run_folder()).verdict == "valid"
 
 
+def test_rules_that_remember_merge_and_draw_give_the_model_of_one_run(plain, run):
+    rules = {"defenses": ["fldetector", "arc", "bucketing"], "server": {"aggregator": "lasa"}}
+    task = {"rounds": 3, "clients": {"count": 5}, **rules}
+    clients = [plain.client(f"client-{n}", data=SHARE, share={"number": n, "of": 5}) for n in range(5)]
+    server = plain.serving(**task)
+    plain.gateway.configure()
+    plain.start_with(*clients)
+    for silo in server, *clients:
+        silo.ends()
+    assert final_models(server, *clients) == {run(**task, report=False).final_model}
+    assert plain.audit(with_local_models=True).verdict == "valid"
+
+
 def test_clients_come_and_go_and_an_interceptor_drops_one(on_loopback):
     consortium = on_loopback
     relay = consortium.add("interceptor", "interceptor")

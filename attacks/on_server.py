@@ -10,7 +10,7 @@ from fedwitness.chaincode.envelope import Identity
 from fedwitness.chaincode.records import Exclusion, Task, TransferFault
 from fedwitness.fl_nodes.algorithms.secure.server import Coordinator
 from fedwitness.fl_nodes.defenses.base import Vector
-from fedwitness.fl_nodes.defenses.pipeline import Outcome, RoundInputs
+from fedwitness.fl_nodes.defenses.round_data import Outcome, RoundInputs
 from fedwitness.fl_nodes.nodes.collection import RoundResults
 from fedwitness.fl_nodes.nodes.server import Invitation, NextModel, OpenRound, Server
 from fedwitness.fl_nodes.nodes.witnessing import Loss

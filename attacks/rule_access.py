@@ -12,7 +12,8 @@ import numpy as np
 
 from fedwitness.fl_nodes.algorithms.secure.steps import group_name, group_of
 from fedwitness.fl_nodes.algorithms.secure.sums import TOO_LONG
-from fedwitness.fl_nodes.defenses.pipeline import Candidate, Pipeline, PipelineRun, RoundInputs, Skip
+from fedwitness.fl_nodes.defenses.pipeline import Pipeline, PipelineRun, Skip
+from fedwitness.fl_nodes.defenses.round_data import Candidate, RoundInputs
 from fedwitness.fl_nodes.nodes.evaluation import ServerEvaluator
 from fedwitness.fl_nodes.parts import Part, has_state, put_back
 from fedwitness.fl_nodes.randomness import seed_libraries

@@ -18,7 +18,8 @@ from .algorithms.secure.sums import GroupSum, open_sums
 from .defenses.averages import FedAvg
 from .defenses.base import Aggregator, Defense, RuleFailed, Vector, blaming_rule, is_plain_mean
 from .defenses.contexts import ObserveContext
-from .defenses.pipeline import Candidate, Outcome, Pipeline, PipelineRun, RoundInputs, Skip, Stages, checked
+from .defenses.pipeline import Pipeline, PipelineRun, Skip, checked
+from .defenses.round_data import Candidate, Outcome, RoundInputs, Stages
 from .defenses.server_data import Evaluator, LoadFile, OpenFile, RecordedEvaluator
 from .history import Round
 from .parts import CannotRewind, Parts, Rewind, attributes_of, has_state, is_built_in

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedwitness.chaincode.records import in_node_order
-from fedwitness.fl_nodes.defenses.pipeline import Outcome, RuleFailed
+from fedwitness.fl_nodes.defenses.base import RuleFailed
+from fedwitness.fl_nodes.defenses.round_data import Outcome
 from fedwitness.fl_nodes.events import ignore
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.model_file import digest_of_weights

@@ -4,7 +4,7 @@ from typing import Any
 
 from fedwitness.attacks.campaign import AttackFailed
 from fedwitness.chaincode.refusal import Refusal
-from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
+from fedwitness.fl_nodes.defenses.base import RuleFailed
 from fedwitness.fl_nodes.nodes.server import TrainingFailed
 from fedwitness.fl_nodes.nodes.state import StateLost
 from fedwitness.ledger_gateway.client import GatewayError

@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 from fedwitness.attacks.campaign import AttackFailed
-from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
+from fedwitness.fl_nodes.defenses.base import RuleFailed
 from fedwitness.fl_nodes.events import Emit
 from fedwitness.fl_nodes.learning.engine import UnfitModel
 from fedwitness.fl_nodes.nodes.server import TrainingFailed

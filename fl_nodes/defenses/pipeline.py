@@ -3,26 +3,22 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from fedwitness.chaincode.records import GlobalModel, LocalModel, Task, Tensor
+from fedwitness.chaincode.records import Task
 
 from ..history import Round
-from ..learning.engine import Score
-from ..model_file import ModelFile
 from ..parts import Parts, attributes_of, is_built_in
 from ..randomness import generator, seed_libraries
-from ..weights import WHOLE, Weights, first_non_finite, flatten, is_finite, unflatten
+from ..weights import WHOLE, Weights, first_non_finite, flatten, is_finite
 from .base import (
     Aggregator,
     CannotRun,
     Defense,
-    Models,
     NoServerData,
     Rule,
     RuleContext,
@@ -33,89 +29,13 @@ from .base import (
     require_majority,
     uses_server_data,
 )
-from .base import RuleFailed as RuleFailed
 from .buffers import mean_buffers, median_buffers
-from .server_data import Evaluator, RecordedEvaluator, Runner, as_recorded
+from .round_data import Candidate, Outcome, RoundInputs, Stages
+from .server_access import ServerAccess
+from .server_data import RecordedEvaluator
 
 # The squares of larger values would overflow, and one client could end the run with them.
 _LARGEST = 1e100
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A usable local model, whose files are read when they are needed."""
-
-    node_id: str
-    num_samples: int
-    load: Callable[[], Weights]
-    record: LocalModel | None = None
-    load_payload: Callable[[], Weights] = dict
-    #: Under secure aggregation it is a group's mean: of these clients, with this update, unless it has a `fault`.
-    clients: Sequence[str] = ()
-    load_update: Callable[[], Vector] | None = None
-    fault: str | None = None
-    #: Returns the file that `load` reads, so that a part of it can be read alone.
-    open: Callable[[], ModelFile] | None = None
-
-    @cached_property
-    def _file(self) -> ModelFile | None:
-        return self.open() if self.open else None
-
-    def vector(self, tensors: Sequence[Tensor], part: slice) -> Vector:
-        """Return a part of its trained values, in a new array."""
-        return self._file.vector(part) if self._file else flatten(self.load(), tensors, part)
-
-    def buffers(self) -> Weights:
-        """Return its buffers, with or without its other tensors."""
-        return self._file.buffers() if self._file else self.load()
-
-
-@dataclass(frozen=True)
-class RoundInputs:
-    """All that a round's result follows from, besides the rules' state. `candidates` are in node order."""
-
-    global_record: GlobalModel
-    members: Sequence[str]
-    base: Weights
-    candidates: Sequence[Candidate]
-    evaluator: Evaluator | None = None
-    #: In a replay: the exclusions that the server recorded, which settle near ties.
-    recorded: Mapping[str, str] = field(default_factory=dict)
-    #: If given, it is filled in as the round is aggregated.
-    stages: "Stages | None" = None
-
-    @property
-    def round_id(self) -> int:
-        return self.global_record.round_id
-
-
-@dataclass
-class Stages:
-    """What a round's updates became on their way to the next model. Each is None if the round stopped before it."""
-
-    #: The aggregator's result, what the server's optimiser was given, and what that returned.
-    aggregate: Vector | None = None
-    update: Vector | None = None
-    step: Vector | None = None
-    #: The weight of each candidate that the aggregator kept, and of each whose buffers were combined.
-    weights: dict[str, float] = field(default_factory=dict)
-    buffer_weights: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass
-class Outcome:
-    """The result of a round. Without `weights`, the model stays as it was."""
-
-    weights: Weights | None = None
-    excluded: dict[str, str] = field(default_factory=dict)
-    #: The clients that each rule was given, by its label.
-    seen: dict[str, list[str]] = field(default_factory=dict)
-    why_skipped: str = ""
-    has_near_tie: bool = False
-    #: What the rules were told of the server's data: the model that it trained, each score, and each measurement.
-    root_model: Weights | None = None
-    scores: list[Score] = field(default_factory=list)
-    measurements: list[Vector] = field(default_factory=list)
 
 
 class Skip(BaseException):
@@ -349,7 +269,7 @@ class PipelineRun:
             state=self._pipeline.states[label],
             rng=generator(task.cohort_rule.seed, round_id, "rule", purpose),
             secret_rng=generator(secret, round_id, "rule", purpose) if secret else None,
-            server_data=_ServerData(self, task, label, has_root)
+            server_data=ServerAccess(self, task, label, has_root)
             if has_root or uses_server_data(rule)
             else NoServerData(),
             said_rejected=[n for n, row in enumerate(rows) if recorded.get(row[0].node_id) == f"filtered:{label}"],
@@ -360,66 +280,6 @@ class PipelineRun:
             task=task,
             is_replay=isinstance(self.inputs.evaluator, RecordedEvaluator),
         )
-
-
-@dataclass(frozen=True)
-class _ServerData:
-    """One rule's `context.server_data`."""
-
-    run: PipelineRun
-    task: Task
-    label: str
-    has_root: bool
-
-    def model(self, update: Vector | None, client: str | None) -> Weights:
-        run, inputs = self.run, self.run.inputs
-        with np.errstate(over="ignore"):
-            trained = unflatten(run.origin if update is None else run.origin + update, self.task.model.tensors)
-        return (inputs.base if client is None else run.model_of(client)) | trained
-
-    def run_models(self, measure: Callable[[Models], Vector]) -> Vector:
-        evaluator = self.run.inputs.evaluator
-        assert evaluator
-        found = np.array(evaluator.run_models(lambda runner: measure(_Models(self, runner))), np.float64, order="C")
-        if not is_finite(found):
-            raise ValueError("what run_models measured holds NaN or infinity")
-        self.run.outcome.measurements.append(found.copy())
-        self._seed_libraries()
-        return found
-
-    def evaluate(self, update: Vector | None = None, client: str | None = None) -> Score:
-        run, inputs, model = self.run, self.run.inputs, self.model(update, client)
-        assert inputs.evaluator
-        run.outcome.scores.append(score := as_recorded(inputs.evaluator.evaluate(self.label, model)))
-        self._seed_libraries()
-        return score
-
-    def train(self) -> Vector:
-        if not self.has_root:
-            return NoServerData().train()
-        is_trained, update = self.run.outcome.root_model is not None, self.run.root_update
-        if not is_trained:
-            self._seed_libraries()
-        return update
-
-    def _seed_libraries(self) -> None:
-        """Running a model draws on the global generators, and a replay runs none."""
-        purpose = f"{self.label}/server-data/{len(self.run.outcome.scores) + len(self.run.outcome.measurements)}"
-        seed_libraries(generator(self.task.cohort_rule.seed, self.run.inputs.round_id, "libraries", purpose))
-
-
-@dataclass(frozen=True)
-class _Models:
-    """What a rule's `measure` is given."""
-
-    server_data: _ServerData
-    runner: Runner
-
-    def noise(self, count: int, rng: np.random.Generator) -> Iterator[Vector]:
-        return self.runner.noise(count, rng)
-
-    def logits(self, inputs: Vector, update: Vector | None = None, client: str | None = None) -> Vector:
-        return self.runner.logits(self.server_data.model(update, client), inputs)
 
 
 def checked(result: Any, shape: tuple[int, ...], dtype: Any) -> Vector:

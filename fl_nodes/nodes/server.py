@@ -15,7 +15,7 @@ from fedwitness.chaincode.refusal import Refusal
 from .. import events, history, silo_scores
 from ..algorithms.secure.server import Coordinator
 from ..algorithms.secure.sums import mean_figures
-from ..defenses.pipeline import Outcome, RoundInputs
+from ..defenses.round_data import Outcome, RoundInputs
 from ..defenses.server_data import scores_file
 from ..exchange.store import StoredModel
 from ..exchange.transfers import Transfers

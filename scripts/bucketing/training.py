@@ -24,8 +24,8 @@ from fedwitness.chaincode import records
 from fedwitness.fl_nodes.data.sets.mnist import Mnist
 from fedwitness.fl_nodes.defenses.geometry import squared_distances
 from fedwitness.fl_nodes.defenses.krum import krum_scores
-from fedwitness.fl_nodes.defenses.pipeline import Candidate, RoundInputs
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
+from fedwitness.fl_nodes.defenses.round_data import Candidate, RoundInputs
 from fedwitness.fl_nodes.randomness import derive
 from fedwitness.fl_nodes.strategy import Rules, Strategy
 

@@ -1,16 +1,16 @@
 """The LoRA example, on the real model and real text."""
 
 import math
-from pathlib import Path
 
 import pytest
 
 import fedwitness
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.timeline import Timeline
+from tests.support.running import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "examples/lora/lora.yaml"
-DBPEDIA = Path("/work/shared/data/dbpedia")
+EXAMPLE = ROOT / "examples/lora/lora.yaml"
+DBPEDIA = ROOT.parent / "shared/data/dbpedia"
 
 
 @pytest.mark.slow

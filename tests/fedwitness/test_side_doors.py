@@ -7,8 +7,8 @@ import pytest
 
 import fedwitness
 from fedwitness.chaincode.records import Task
-from fedwitness.fl_nodes.defenses.pipeline import Candidate
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
+from fedwitness.fl_nodes.defenses.round_data import Candidate
 from fedwitness.fl_nodes.model_file import load_weights
 from fedwitness.fl_nodes.strategy import Rules, Strategy
 from fedwitness.fl_nodes.weights import UnusableModel, values_digest

@@ -11,10 +11,11 @@ import pytest
 
 from fedwitness import Aggregator, Defense, RuleContext
 from fedwitness.chaincode.records import Task
+from fedwitness.fl_nodes.defenses.base import RuleFailed
 from fedwitness.fl_nodes.defenses.fldetector import higher_cluster
 from fedwitness.fl_nodes.defenses.lbfgs import Hessian
-from fedwitness.fl_nodes.defenses.pipeline import Candidate, RoundInputs, RuleFailed, Stages
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
+from fedwitness.fl_nodes.defenses.round_data import Candidate, RoundInputs, Stages
 from fedwitness.fl_nodes.learning.engine import Score
 from fedwitness.fl_nodes.strategy import Rules, Strategy
 from tests.support.history import model

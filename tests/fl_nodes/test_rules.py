@@ -13,9 +13,9 @@ import pytest
 
 from fedwitness.chaincode.records import Task, Tensor
 from fedwitness.fl_nodes.defenses.accounting import NoisySteps, epsilon_of
-from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, RuleContext
-from fedwitness.fl_nodes.defenses.pipeline import Candidate, RuleFailed
+from fedwitness.fl_nodes.defenses.base import Aggregator, Defense, RuleContext, RuleFailed
 from fedwitness.fl_nodes.defenses.registry import AGGREGATORS, DEFENSES
+from fedwitness.fl_nodes.defenses.round_data import Candidate
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.model_file import digest_of_weights
 from fedwitness.fl_nodes.strategy import Rules, Strategy

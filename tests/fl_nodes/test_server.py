@@ -8,7 +8,7 @@ import pytest
 
 import fedwitness
 from fedwitness.chaincode import records
-from fedwitness.fl_nodes.defenses.pipeline import RuleFailed
+from fedwitness.fl_nodes.defenses.base import RuleFailed
 from fedwitness.fl_nodes.events import ClientExcluded
 from fedwitness.fl_nodes.exchange.routes import Exchange, Holder
 from fedwitness.fl_nodes.exchange.store import ModelStore

@@ -9,7 +9,7 @@ import torch
 
 from fedwitness.chaincode.records import GlobalModel, Task
 from fedwitness.fl_nodes.algorithms.payloads import declared_payloads
-from fedwitness.fl_nodes.defenses.pipeline import Candidate, RoundInputs
+from fedwitness.fl_nodes.defenses.round_data import Candidate, RoundInputs
 from fedwitness.fl_nodes.learning.engine import Hyperparameters
 from fedwitness.fl_nodes.learning.engines import start_engine
 from fedwitness.fl_nodes.nodes.trainer import Assignment, Trainer

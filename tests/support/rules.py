@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from fedwitness import Algorithm, ClientContext
-from fedwitness.fl_nodes.defenses.pipeline import RoundInputs
+from fedwitness.fl_nodes.defenses.round_data import RoundInputs
 from fedwitness.fl_nodes.nodes.trainer import Training
 
 

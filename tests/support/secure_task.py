@@ -20,7 +20,7 @@ from fedwitness.fl_nodes.algorithms.secure.encoding import Layout
 from fedwitness.fl_nodes.algorithms.secure.server import Coordinator
 from fedwitness.fl_nodes.algorithms.secure.steps import exclusions, group_of, result_of
 from fedwitness.fl_nodes.algorithms.secure.sums import mean_figures, open_sums
-from fedwitness.fl_nodes.defenses.pipeline import RoundInputs
+from fedwitness.fl_nodes.defenses.round_data import RoundInputs
 from fedwitness.fl_nodes.exchange.store import ModelStore
 from fedwitness.fl_nodes.history import PhaseStep, Round, Signed
 from fedwitness.fl_nodes.nodes.collection import RoundResults

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Vector
-from fedwitness.fl_nodes.defenses.pipeline import Outcome
+from fedwitness.fl_nodes.defenses.round_data import Outcome
 from fedwitness.fl_nodes.exchange.store import read_file
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.model_file import ModelFile, digest_of_weights, load_weights

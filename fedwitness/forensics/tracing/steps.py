@@ -12,7 +12,7 @@ from fedwitness.chaincode.records import Tensor
 from fedwitness.fl_nodes.algorithms.base import Algorithm
 from fedwitness.fl_nodes.defenses.base import RuleFailed, Vector
 from fedwitness.fl_nodes.defenses.geometry import norm
-from fedwitness.fl_nodes.defenses.pipeline import Candidate, RoundInputs, Stages
+from fedwitness.fl_nodes.defenses.round_data import Candidate, RoundInputs, Stages
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.parts import has_state
 from fedwitness.fl_nodes.round_rules import payload_tensors

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -36,17 +36,17 @@ class Mimic(Colluding):
 
     def attack_together(self, updates: dict[str, Weights], context: CollusionContext) -> dict[str, Weights]:
         state, benign = context.state, context.honest or updates
-        if state.get("rounds", 0) < self.warmup and _learn_direction(as_matrix(benign), state, context.rng):
-            state["copied"] = _furthest(benign, state)
+        if state.get("rounds", 0) < self.warmup and _learn_direction(rows := as_matrix(benign), state, context.rng):
+            state["copied"] = _furthest(list(benign), rows, state)
         copied = self.victim or state.get("copied")
-        copied = copied if copied in benign else _furthest(benign, state)
+        copied = copied if copied in benign else _furthest(list(benign), as_matrix(benign), state)
         context.note("pick", copied)
         return dict.fromkeys(updates, benign[copied])
 
 
 @np.errstate(all="ignore")  # Honest training may have diverged already.
-def _furthest(benign: Mapping[str, Weights], state: dict[str, Any]) -> str:
-    return list(benign)[int(np.argmax(as_matrix(benign) @ state["direction"])) if "direction" in state else 0]
+def _furthest(node_ids: list[str], benign: Matrix, state: dict[str, Any]) -> str:
+    return node_ids[int(np.argmax(benign @ state["direction"])) if "direction" in state else 0]
 
 
 @np.errstate(all="ignore")

@@ -105,7 +105,7 @@ class CenteredClipping(Aggregator):
 
     def __call__(self, updates: Updates, weights: Vector, context: RuleContext) -> Vector:
         centre: Vector = context.state.get("centre", np.zeros(updates.shape[1]))
-        offset = np.empty_like(centre)
+        offset = np.empty_like(centre)  # `norm(row - centre)` gives the same, but its new arrays double the time.
         for _ in range(self.iterations):
             squares = [np.square(np.subtract(row, centre, out=offset), out=offset).sum() for row in updates]
             factors = shrinkage(np.sqrt(squares), self.radius) / len(updates)

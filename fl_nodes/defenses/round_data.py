@@ -9,9 +9,7 @@ from fedwitness.chaincode.records import GlobalModel, LocalModel, Tensor
 from ..learning.engine import Score
 from ..model_file import ModelFile
 from ..weights import Weights, flatten
-from .base import (
-    Vector,
-)
+from .base import Vector
 from .server_data import Evaluator
 
 

@@ -11,11 +11,7 @@ from fedwitness.chaincode.records import Task
 from ..learning.engine import Score
 from ..randomness import generator, seed_libraries
 from ..weights import Weights, is_finite, unflatten
-from .base import (
-    Models,
-    NoServerData,
-    Vector,
-)
+from .base import Models, NoServerData, Vector
 from .server_data import Runner, as_recorded
 
 if TYPE_CHECKING:

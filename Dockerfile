@@ -9,10 +9,7 @@ RUN pip install --no-cache-dir --constraint /tmp/constraints.txt --index-url "$T
 
 ARG EXTRAS=fabric
 COPY . /tmp/source
-# As in scripts/setup: Flower allows only older versions of these, so pip chooses them.
-RUN case ",$EXTRAS," in *,flower,*) \
-      sed -i -E '/^(cryptography|fastapi|packaging|rich|starlette|typer|uvicorn)==/d' /tmp/constraints.txt ;; \
-    esac
+RUN case ",$EXTRAS," in *,flower,*) sed -i '/too new for Flower/d' /tmp/constraints.txt ;; esac
 RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "/tmp/source[$EXTRAS]" && rm -r /tmp/source
 
 # A new volume takes its owner from the folder that it is mounted on.

@@ -93,7 +93,8 @@ class HeatMap(Plot):
                         va="center",
                     )
         bar = figure.add_axes((1 - (_BAR - 0.15) / width, span[0], 0.14 / width, span[1]))
-        figure.colorbar(scale, cax=bar).set_label(shortened(self.quantity, _LABEL), fontsize=_VALUE_POINTS)
+        # A log scale would label its ticks as formulas, which these figures show as their source.
+        figure.colorbar(scale, cax=bar, format="%g").set_label(shortened(self.quantity, _LABEL), fontsize=_VALUE_POINTS)
         bar.tick_params(labelsize=_VALUE_POINTS)
 
     def _scale(self) -> ScalarMappable:

@@ -233,6 +233,12 @@ def test_each_backdoor_has_its_own_floor_and_a_refused_pair_shows(tmp_path):
     assert read_plan(tmp_path / "sweep.yaml") == plan
 
 
+def test_the_scale_of_an_error_that_blew_up_has_plain_numbers(tmp_path):
+    result, labels = made_up(tmp_path, {"none": [20, 20], "a": [2000, 2000]}, higher_is_better=False)
+    drawing = page_values(tmp_path, labels, result.rows, (), (), study=result.study)["plots"][0].render("svg")
+    assert b">1000<" in drawing and b"mathdefault" not in drawing
+
+
 def test_the_documented_example_runs_and_resumes(tmp_path):
     follow("docs/worst-case.md", tmp_path)
     out = tmp_path / "runs/worst"

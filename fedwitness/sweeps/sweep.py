@@ -60,6 +60,9 @@ def run_sweep(plan: Plan, out: PathLike | None, ray: str | None, watch: Watcher 
             return write_study_results(folder, labels, rows, study) if study else write_results(folder, labels, rows)
 
         due = [job for job in jobs if row(job)["status"] != "completed"]
+        if due and (folder / "results.csv").exists():  # If this command is killed, no outdated figure must remain.
+            RunFolder(folder).report.unlink(missing_ok=True)
+            results()
         try:
             watch(len(jobs) - len(due), len(jobs), None)
             for job in due if ray else ():

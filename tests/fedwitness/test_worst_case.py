@@ -14,6 +14,7 @@ from fedwitness.attacks.registry import ATTACKS
 from fedwitness.sweeps.naming import JobNamer
 from fedwitness.sweeps.plan_file import StoredPlan, read_plan, write_plan
 from fedwitness.sweeps.results import page_values, read_row
+from fedwitness.sweeps.sweep import run_sweep, stored_plan
 from fedwitness.sweeps.worst_case import library
 from fedwitness.sweeps.worst_case.planning import Options, plan_worst_case
 from fedwitness.sweeps.worst_case.results import write_study_results
@@ -253,3 +254,14 @@ def test_the_documented_example_runs_and_resumes(tmp_path):
     times = {path: path.stat().st_mtime_ns for path in out.glob("*/summary.json")}
     assert fedwitness.resume(out).worst == read_json(out / "worst_case.json")["worst"]
     assert times == {path: path.stat().st_mtime_ns for path in out.glob("*/summary.json")}
+
+    def look_and_interrupt(*_):
+        seen.extend(row["worst_state"] for row in read_json(out / "worst_case.json")["worst"])
+        raise KeyboardInterrupt
+
+    # After an edit, the rule's old figures are gone before any run starts.
+    rule, seen = tmp_path / "my_rule.py", []
+    rule.write_text(rule.read_text() + "# Edited.\n")
+    with pytest.raises(KeyboardInterrupt):
+        run_sweep(stored_plan(out), out, None, look_and_interrupt)
+    assert seen == ["not run", "measured"] and not (out / "report.html").exists()

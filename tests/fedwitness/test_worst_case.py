@@ -89,6 +89,23 @@ def test_what_does_not_fit_is_left_out_by_name(tmp_path):
     assert refusal.attack == "backdoor" and "needs images" in refusal.reason
 
 
+def test_the_terms_give_each_rules_variant_and_name_a_backdoor_with_few_test_inputs():
+    study = plan(against=["krum"], attacks=["fang", "backdoor", "edge-case"]).study
+    assert study.attacks["fang"].endswith("trimmed-mean) for median; fang(knowledge=full, against=krum) for krum")
+    assert study.attacks["backdoor"] == "backdoor(target=0, rate=0.5, size=4)"
+    assert study.notes == ["Backdoor success is coarse where it rests on few test inputs: edge-case has 18."]
+
+
+def test_a_backdoor_that_needs_clients_is_kept_out_of_the_runs_with_no_attack():
+    class Pair(ATTACKS["backdoor"]):
+        def check_clients(self, members, clients):
+            if len(clients) < 2:
+                raise ValueError("it takes two")
+
+    study = plan(against=["none"], attacks=[Pair, "blended"]).study
+    assert (list(study.attacks), study.measuring) == (["Pair", "blended"], ["blended"])
+
+
 def test_under_masks_the_colluders_stay_in_with_partial_knowledge():
     study = plan("fedavg", TINY | {"secure_aggregation": True}, against=["none"]).study
     assert "ipm(epsilon=best, knowledge=partial)" in study.attacks

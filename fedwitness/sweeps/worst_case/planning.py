@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fedwitness.attacks.base import OPERATOR_HOOKS, SERVER_HOOKS, TRAFFIC_HOOKS, Attack, overridden
+from fedwitness.attacks.data.backdoor import BackdoorAttack
 from fedwitness.fl_nodes.data.samples import DataSet
 
 from ...errors import BadSetting, InputError, suggestion
 from ...experiment.campaigns import campaign_of
-from ...experiment.data import load_data, share_data
+from ...experiment.data import blamed_on, load_data, share_data
 from ...experiment.learner import Learner
 from ...experiment.start_from import read_source
 from ...experiment.training import objective_of
@@ -32,6 +33,8 @@ from .study import NO_ATTACK, LeftOut, Study, StudyPlan
 Value = TypeVar("Value")
 
 _OFF_CLIENTS = (*SERVER_HOOKS, *TRAFFIC_HOOKS, *OPERATOR_HOOKS)
+# With fewer test inputs, one of them moves a backdoor's success by more than 0.01.
+_FEW_INPUTS = 100
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,9 @@ class _Planner:
             reasons = "; ".join(f"{one.attack}: {one.reason}" for one in self._left_out if one.attack)
             raise InputError(f"none of the attacks fits this scenario. {reasons}")
         attacks = {label: asked[label] for label in scenarios}
-        measuring = [(label, entry) for label, entries in attacks.items() for entry in entries if _may_measure(entry)]
+        measuring = [
+            (label, one) for label, entries in attacks.items() for one in entries if _has_floor(one, self._base)
+        ]
         with _option("--attack", "with no attacker"):
             idle = [entry | {"clients": 0} for _, entry in measuring]
             scenarios[NO_ATTACK] = {label: self._scenario(rule, idle) for label, rule in rules.items()}
@@ -110,10 +115,10 @@ class _Planner:
             attackers=self._attackers,
             rounds=self._base.rounds,
             rules={label: _words([*one["defenses"], one["server"]["aggregator"]]) for label, one in clean.items()},
-            attacks={label: _attack_in_words(next(iter(scenarios[label].values()))) for label in attacks},
+            attacks={label: _attack_in_words(scenarios[label]) for label in attacks},
             measuring=[label for label, _ in measuring],
             left_out=self._left_out,
-            notes=self._notes,
+            notes=[*self._notes, *self._coarse_successes(attacks)],
             keeps_runs=self._options.keep_runs,
         )
         return StudyPlan(Origin("worst-case", ()), axes, runs, study=study)
@@ -196,6 +201,15 @@ class _Planner:
         self._left_out += refusals
         return scenarios
 
+    def _coarse_successes(self, attacks: dict[str, Entries]) -> list[str]:
+        """Return a note on the backdoors with few test inputs. All seeds have the same, so no deviation shows that."""
+        few = []
+        for label, entries in attacks.items() if self._data.targets == "classes" else ():
+            for attack in (ATTACK.build(AttackEntry.check(entry), Attack) for entry in entries):
+                if isinstance(attack, BackdoorAttack) and (count := len(attack.test_samples(self._data))) < _FEW_INPUTS:
+                    few.append(f"{label} has {count}")
+        return [f"Backdoor success is coarse where it rests on few test inputs: {', '.join(few)}."] * bool(few)
+
     def _skews(self) -> dict[str, Scenario]:
         """Return a scenario with each partition. By default, one that the user's scenario chose is the only one."""
         own, found = self._values["data"]["partition"], []
@@ -252,16 +266,25 @@ def _labelled(options: list[Value], entries_of: Callable[[Value], Any]) -> dict[
     return dict(zip(full_labels(list(map(entries_of, options))), options, strict=True))
 
 
-def _may_measure(entry: dict[str, Any]) -> bool:
+def _has_floor(entry: dict[str, Any], scenario: Scenario) -> bool:
     """Whether the attack may measure `backdoor_success`, and can do nothing when it has no client."""
     attack = ATTACK.build(AttackEntry.check(entry), Attack)
+    try:
+        with blamed_on("attacks"):
+            attack.check_clients(tuple(scenario.client_ids), ())
+    except BadSetting:
+        return False
     return bool(overridden(attack, ("measure",))) and not overridden(attack, _OFF_CLIENTS)
 
 
-def _attack_in_words(scenario: Scenario) -> str:
-    usual = AttackEntry(name="").model_dump(exclude={"name"})
-    entries = (entry.model_dump(exclude={"clients"}) for entry in scenario.attacks)
-    return _words([{key: value for key, value in one.items() if value != usual.get(key)} for one in entries])
+def _attack_in_words(scenarios: dict[str, Scenario]) -> str:
+    """Return an attack's settings, from its scenario for each rule. Those of `fang` depend on the rule."""
+    usual, rules = AttackEntry(name="").model_dump(exclude={"name"}), dict[str, list[str]]()
+    for rule, scenario in scenarios.items():
+        entries = (entry.model_dump(exclude={"clients"}) for entry in scenario.attacks)
+        words = _words([{key: value for key, value in one.items() if value != usual.get(key)} for one in entries])
+        rules.setdefault(words, []).append(rule)
+    return "; ".join(f"{words} for {', '.join(them)}" if len(rules) > 1 else words for words, them in rules.items())
 
 
 def _words(entries: list[Any]) -> str:

@@ -35,7 +35,7 @@ def test_every_attack_on_data_or_updates_is_a_default_or_has_a_reason():
         for name, attack in ATTACKS.items()
         if any(getattr(attack, hook) is not getattr(Attack, hook) for hook in UPDATE_HOOKS)
     }
-    used = {entry["name"] for entries in library.default_attacks(10, 2) for entry in entries}
+    used = {entry["name"] for entries in library.default_attacks(10, 2, 10) for entry in entries}
     excused = {name for names in library.NOT_BY_DEFAULT.values() for name in names}
     assert (on_updates - used, used & excused) == (excused, set())
 
@@ -69,6 +69,14 @@ def test_a_sampled_round_tells_a_rule_its_mean_number_of_attackers():
     assert plan("krum", sampled, against=["none"], attacks=["ipm"]).study.rules == {"krum": "krum(faulty=2, keep=1)"}
 
 
+@pytest.mark.parametrize(("attackers", "factor"), [(1, 5), (20, 2)])
+def test_model_replacement_scales_by_no_more_than_a_sampled_round_has_clients(attackers, factor):
+    study = plan(
+        scenario=TINY | {"clients": {"count": 40, "per_round": 5}}, against=["none"], attackers=attackers
+    ).study
+    assert list(study.attacks)[-1] == f"backdoor+scale(factor={factor})"
+
+
 def test_what_does_not_fit_is_left_out_by_name(tmp_path):
     rows = np.random.default_rng(0).normal(size=(200, 3))
     np.savetxt(tmp_path / "t.csv", rows, delimiter=",", header="a,b,y", comments="")
@@ -79,7 +87,7 @@ def test_what_does_not_fit_is_left_out_by_name(tmp_path):
     assert (study.metric, study.higher_is_better, planned.axes["skew"]) == ("rmse", False, ["iid"])
     assert "needs classes" in left_out["label-flip"] and "at least 5 updates" in left_out["krum"]
     assert {"backdoor", "fang(against=krum)"} < left_out.keys() and "ipm" in study.attacks
-    assert len(study.attacks) + sum(bool(one.attack) for one in study.left_out) == len(library.default_attacks(4, 1))
+    assert len(study.attacks) + sum(bool(one.attack) for one in study.left_out) == len(library.default_attacks(4, 1, 4))
     assert study.notes == ["No run uses these keys of the scenario: attacks, stop_at."]
     assert {one.stop_at for _, one in planned.runs} == {None}
 

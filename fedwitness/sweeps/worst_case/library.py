@@ -52,8 +52,8 @@ STANDARD_RULES = (
 )
 
 
-def default_attacks(clients: int, attackers: int) -> list[Entries]:
-    """Return the attacks for that many attackers among that many clients."""
+def default_attacks(clients: int, attackers: int, cohort: int) -> list[Entries]:
+    """Return the attacks for that many attackers among that many clients, of which a round has `cohort`."""
     alone: Entries = [
         {"name": "label-flip"},
         {"name": "label-noise", "rate": 1},
@@ -75,5 +75,7 @@ def default_attacks(clients: int, attackers: int) -> list[Entries]:
         {"name": "fang", "against": "krum"},
         *({"name": name} for name in _BACKDOORS),
     ]
-    replacement: Entries = [{"name": "backdoor"}, {"name": "scale", "factor": max(2, round(clients / attackers))}]
+    # An attacker that is alone in its round replaces the model at the size of the cohort, and overshoots beyond that.
+    factor = max(2, min(round(clients / attackers), cohort))
+    replacement: Entries = [{"name": "backdoor"}, {"name": "scale", "factor": factor}]
     return [*([entry] for entry in alone), replacement]

@@ -173,7 +173,7 @@ class _Planner:
 
     def _library(self) -> list[Entries]:
         """Return the default attacks. Masks hide the honest updates, so colluders then estimate from their own."""
-        attacks = library.default_attacks(self._clients, self._attackers)
+        attacks = library.default_attacks(self._clients, self._attackers, self._base.cohort_size)
         for entry in itertools.chain(*attacks) if self._base.secure_aggregation else ():
             if "knowledge" in ATTACK.parameters(ATTACK.find(entry["name"])):
                 entry["knowledge"] = "partial"

@@ -24,7 +24,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from fedwitness import Samples
+from fedwitness import DataSet, Samples
 from fedwitness.attacks.model_access import ModelAccess, TaskModel
 from fedwitness.attacks.registry import ATTACKS
 from fedwitness.experiment.experiment import Experiment
@@ -45,16 +45,16 @@ class Settings(dict):
 SETTINGS = Settings(dataset="MNIST", attack_type="all2one", target_class=0, poison_rate=1.0)
 
 
-def access(model: str, **scaling: Any) -> tuple[ModelAccess, Samples]:
-    """Return a fresh model as an attack gets it, and two batches of digits."""
+def access(model: str, **scaling: Any) -> tuple[ModelAccess, Samples, DataSet]:
+    """Return a fresh model as an attack gets it, two batches of digits, and all the data."""
     experiment = Experiment(resolve({"model": model}), ignore)
     learner, data = experiment.learner, replace(experiment.data, **scaling)
     task_model = TaskModel(lambda: learner.engine, data, learner.spec.tensors)
-    return ModelAccess(task_model, learner.first_model(learner.spec)), data.train[: 2 * _BATCH]
+    return ModelAccess(task_model, learner.first_model(learner.spec)), data.train[: 2 * _BATCH], data
 
 
 def blended() -> Iterator[Row]:
-    attack, (_, samples) = ATTACKS["blended"](), access("mlp")
+    attack, (_, samples, _) = ATTACKS["blended"](), access("mlp")
     pattern = torch.tensor(attack.pattern(1, 28, 28) / 255, dtype=torch.float32)
     placing = {"location": "top_left", "x_margin": 0, "y_margin": 0}
     theirs = import_module("backfed.poisons.pattern").Pattern(SETTINGS, 0, pattern, attack.opacity, **placing)
@@ -84,7 +84,7 @@ def text() -> Iterator[Row]:
 
 def edge_case() -> Iterator[Row]:
     """Both get the same digits as edge inputs, and the same draws. BackFed poisons the first rows of a batch."""
-    (model, samples), data = access("mlp"), Experiment(resolve({}), ignore).data
+    model, samples, data = access("mlp")
     train, test, order = data.test.x[:100], data.test.x[100:300], np.random.default_rng(0).permutation(100)
     np.savez("edge.npz", x_train=train, x_test=test)
     scaled = torch.tensor(model.inputs(data.test[100:300]))
@@ -113,7 +113,7 @@ def _on_the_cpu(values: Any, device: str | None = None) -> torch.Tensor:
 
 
 def constrained_loss(folder: Path) -> Iterator[Row]:
-    attack, (model, samples) = ATTACKS["constrain-and-scale"](), access("mlp")
+    attack, (model, samples, _) = ATTACKS["constrain-and-scale"](), access("mlp")
     module, x, y = model.module(), torch.tensor(model.inputs(samples)), torch.tensor(samples.y)
     centre = {name: value.detach().clone() for name, value in module.named_parameters()}
     with torch.no_grad():
@@ -141,7 +141,7 @@ def _for_peers(model: ModelAccess, samples: Samples) -> tuple[torch.nn.Module, D
 
 
 def a3fl_by_backfed() -> Iterator[Row]:
-    model, samples = access("cnn", mean=(0.0,), std=(255.0,))
+    model, samples, _ = access("cnn", mean=(0.0,), std=(255.0,))
     for adaptation in 0.01, 1.0:
         options = {"trigger_outter_epochs": 10, "dm_adv_K": 1, "dm_adv_epochs": 5, "noise_loss_lambda": adaptation}
         theirs = import_module("backfed.poisons.a3fl").A3FL(SETTINGS, **options)
@@ -164,7 +164,7 @@ def _aligned(unlearn: Any, module: Any, loader: DataLoader, trigger: torch.Tenso
 
 def a3fl_by_its_authors(folder: Path) -> Iterator[Row]:
     std = 255 / 4  # They clamp the scaled trigger to ±2, which is then the range of a pixel.
-    model, samples = access("cnn", mean=(127.5,), std=(std,))
+    model, samples, _ = access("cnn", mean=(127.5,), std=(std,))
     attacker = runpy.run_path(str(folder / "fl_utils/attacker.py"))["Attacker"]
     for passes, is_aligned in (1, False), (10, False), (10, True):
         config = Settings(trigger_lr=0.01, trigger_outter_epochs=passes, target_class=0, noise_loss_lambda=0.01)

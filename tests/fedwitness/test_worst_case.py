@@ -10,6 +10,7 @@ import pytest
 
 import fedwitness
 from fedwitness.attacks.base import UPDATE_HOOKS, Attack
+from fedwitness.attacks.model.alie import paper_z
 from fedwitness.attacks.registry import ATTACKS
 from fedwitness.sweeps.naming import JobNamer
 from fedwitness.sweeps.plan_file import StoredPlan, read_plan, write_plan
@@ -38,6 +39,11 @@ def test_every_attack_on_data_or_updates_is_a_default_or_has_a_reason():
     used = {entry["name"] for entries in library.default_attacks(10, 2, 10) for entry in entries}
     excused = {name for names in library.NOT_BY_DEFAULT.values() for name in names}
     assert (on_updates - used, used & excused) == (excused, set())
+
+
+def test_each_alie_of_the_library_moves_off_the_honest_mean():
+    strengths = [entries[0].get("z") for entries in library.default_attacks(10, 2, 10) if entries[0]["name"] == "alie"]
+    assert paper_z(10, 2) == 0 and strengths and all(strengths)
 
 
 def test_the_page_lists_the_defaults():

@@ -10,10 +10,12 @@ import pytest
 
 import fedwitness
 from fedwitness.attacks.base import UPDATE_HOOKS, Attack
+from fedwitness.attacks.model.alie import paper_z
 from fedwitness.attacks.registry import ATTACKS
 from fedwitness.sweeps.naming import JobNamer
 from fedwitness.sweeps.plan_file import StoredPlan, read_plan, write_plan
 from fedwitness.sweeps.results import page_values, read_row
+from fedwitness.sweeps.sweep import run_sweep, stored_plan
 from fedwitness.sweeps.worst_case import library
 from fedwitness.sweeps.worst_case.planning import Options, plan_worst_case
 from fedwitness.sweeps.worst_case.results import write_study_results
@@ -34,9 +36,14 @@ def test_every_attack_on_data_or_updates_is_a_default_or_has_a_reason():
         for name, attack in ATTACKS.items()
         if any(getattr(attack, hook) is not getattr(Attack, hook) for hook in UPDATE_HOOKS)
     }
-    used = {entry["name"] for entries in library.default_attacks(10, 2) for entry in entries}
+    used = {entry["name"] for entries in library.default_attacks(10, 2, 10) for entry in entries}
     excused = {name for names in library.NOT_BY_DEFAULT.values() for name in names}
     assert (on_updates - used, used & excused) == (excused, set())
+
+
+def test_each_alie_of_the_library_moves_off_the_honest_mean():
+    strengths = [entries[0].get("z") for entries in library.default_attacks(10, 2, 10) if entries[0]["name"] == "alie"]
+    assert paper_z(10, 2) == 0 and strengths and all(strengths)
 
 
 def test_the_page_lists_the_defaults():
@@ -68,6 +75,14 @@ def test_a_sampled_round_tells_a_rule_its_mean_number_of_attackers():
     assert plan("krum", sampled, against=["none"], attacks=["ipm"]).study.rules == {"krum": "krum(faulty=2, keep=1)"}
 
 
+@pytest.mark.parametrize(("attackers", "factor"), [(1, 5), (20, 2)])
+def test_model_replacement_scales_by_no_more_than_a_sampled_round_has_clients(attackers, factor):
+    study = plan(
+        scenario=TINY | {"clients": {"count": 40, "per_round": 5}}, against=["none"], attackers=attackers
+    ).study
+    assert list(study.attacks)[-1] == f"backdoor+scale(factor={factor})"
+
+
 def test_what_does_not_fit_is_left_out_by_name(tmp_path):
     rows = np.random.default_rng(0).normal(size=(200, 3))
     np.savetxt(tmp_path / "t.csv", rows, delimiter=",", header="a,b,y", comments="")
@@ -78,7 +93,7 @@ def test_what_does_not_fit_is_left_out_by_name(tmp_path):
     assert (study.metric, study.higher_is_better, planned.axes["skew"]) == ("rmse", False, ["iid"])
     assert "needs classes" in left_out["label-flip"] and "at least 5 updates" in left_out["krum"]
     assert {"backdoor", "fang(against=krum)"} < left_out.keys() and "ipm" in study.attacks
-    assert len(study.attacks) + sum(bool(one.attack) for one in study.left_out) == len(library.default_attacks(4, 1))
+    assert len(study.attacks) + sum(bool(one.attack) for one in study.left_out) == len(library.default_attacks(4, 1, 4))
     assert study.notes == ["No run uses these keys of the scenario: attacks, stop_at."]
     assert {one.stop_at for _, one in planned.runs} == {None}
 
@@ -86,6 +101,23 @@ def test_what_does_not_fit_is_left_out_by_name(tmp_path):
     write(tmp_path / "t.csv", "a,c\n" + "".join(f"{n},{n % 2}\n" for n in range(100)))
     (refusal,) = plan("fedavg", scenario, against=["none"], attacks=["noise", "backdoor"]).study.left_out
     assert refusal.attack == "backdoor" and "needs images" in refusal.reason
+
+
+def test_the_terms_give_each_rules_variant_and_name_a_backdoor_with_few_test_inputs():
+    study = plan(against=["krum"], attacks=["fang", "backdoor", "edge-case"]).study
+    assert study.attacks["fang"].endswith("trimmed-mean) for median; fang(knowledge=full, against=krum) for krum")
+    assert study.attacks["backdoor"] == "backdoor(target=0, rate=0.5, size=4)"
+    assert study.notes == ["Backdoor success is coarse where it rests on few test inputs: edge-case has 18."]
+
+
+def test_a_backdoor_that_needs_clients_is_kept_out_of_the_runs_with_no_attack():
+    class Pair(ATTACKS["backdoor"]):
+        def check_clients(self, members, clients):
+            if len(clients) < 2:
+                raise ValueError("it takes two")
+
+    study = plan(against=["none"], attacks=[Pair, "blended"]).study
+    assert (list(study.attacks), study.measuring) == (["Pair", "blended"], ["blended"])
 
 
 def test_under_masks_the_colluders_stay_in_with_partial_knowledge():
@@ -233,6 +265,12 @@ def test_each_backdoor_has_its_own_floor_and_a_refused_pair_shows(tmp_path):
     assert read_plan(tmp_path / "sweep.yaml") == plan
 
 
+def test_the_scale_of_an_error_that_blew_up_has_plain_numbers(tmp_path):
+    result, labels = made_up(tmp_path, {"none": [20, 20], "a": [2000, 2000]}, higher_is_better=False)
+    drawing = page_values(tmp_path, labels, result.rows, (), (), study=result.study)["plots"][0].render("svg")
+    assert b">1000<" in drawing and b"mathdefault" not in drawing
+
+
 def test_the_documented_example_runs_and_resumes(tmp_path):
     follow("docs/worst-case.md", tmp_path)
     out = tmp_path / "runs/worst"
@@ -247,3 +285,14 @@ def test_the_documented_example_runs_and_resumes(tmp_path):
     times = {path: path.stat().st_mtime_ns for path in out.glob("*/summary.json")}
     assert fedwitness.resume(out).worst == read_json(out / "worst_case.json")["worst"]
     assert times == {path: path.stat().st_mtime_ns for path in out.glob("*/summary.json")}
+
+    def look_and_interrupt(*_):
+        seen.extend(row["worst_state"] for row in read_json(out / "worst_case.json")["worst"])
+        raise KeyboardInterrupt
+
+    # After an edit, the rule's old figures are gone before any run starts.
+    rule, seen = tmp_path / "my_rule.py", []
+    rule.write_text(rule.read_text() + "# Edited.\n")
+    with pytest.raises(KeyboardInterrupt):
+        run_sweep(stored_plan(out), out, None, look_and_interrupt)
+    assert seen == ["not run", "measured"] and not (out / "report.html").exists()

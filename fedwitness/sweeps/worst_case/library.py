@@ -52,14 +52,15 @@ STANDARD_RULES = (
 )
 
 
-def default_attacks(clients: int, attackers: int) -> list[Entries]:
-    """Return the attacks for that many attackers among that many clients."""
+def default_attacks(clients: int, attackers: int, cohort: int) -> list[Entries]:
+    """Return the attacks for that many attackers among that many clients, of which a round has `cohort`."""
     alone: Entries = [
         {"name": "label-flip"},
         {"name": "label-noise", "rate": 1},
         {"name": "sign-flip", "factor": 4},
         {"name": "noise"},
-        {"name": "alie"},
+        # ByzFL's strength. The paper's is 0 for 2 attackers of 10, which would send the honest mean.
+        {"name": "alie", "z": 1.5},
         {"name": "alie", "z": "best"},
         {"name": "ipm"},
         {"name": "ipm", "epsilon": "best"},
@@ -75,5 +76,7 @@ def default_attacks(clients: int, attackers: int) -> list[Entries]:
         {"name": "fang", "against": "krum"},
         *({"name": name} for name in _BACKDOORS),
     ]
-    replacement: Entries = [{"name": "backdoor"}, {"name": "scale", "factor": max(2, round(clients / attackers))}]
+    # An attacker that is alone in its round replaces the model at the size of the cohort, and overshoots beyond that.
+    factor = max(2, min(round(clients / attackers), cohort))
+    replacement: Entries = [{"name": "backdoor"}, {"name": "scale", "factor": factor}]
     return [*([entry] for entry in alone), replacement]

@@ -99,8 +99,8 @@ def test_what_does_not_fit_is_left_out_by_name(tmp_path):
 
     scenario["objective"], data["label"] = "classification", "c"
     write(tmp_path / "t.csv", "a,c\n" + "".join(f"{n},{n % 2}\n" for n in range(100)))
-    (refusal,) = plan("fedavg", scenario, against=["none"], attacks=["noise", "backdoor"]).study.left_out
-    assert refusal.attack == "backdoor" and "needs images" in refusal.reason
+    left_out = plan("fedavg", scenario, against=["none"]).study.left_out
+    assert "needs images" in next(one.reason for one in left_out if one.attack == "backdoor")
 
 
 def test_the_terms_give_each_rules_variant_and_name_a_backdoor_with_few_test_inputs():
@@ -127,11 +127,9 @@ def test_under_masks_the_colluders_stay_in_with_partial_knowledge():
 
 
 def test_an_attack_that_needs_torch_is_left_out_for_another_learner():
-    planned = plan(scenario=TINY | {"model": f"{ROOT}/examples/my_learner.py:Softmax"}, attacks=["a3fl", "backdoor"])
-    assert [(one.attack, one.reason) for one in planned.study.left_out] == [
-        ("a3fl", "it needs a PyTorch module as the model")
-    ]
-    assert planned.study.measuring == ["backdoor"]
+    study = plan(scenario=TINY | {"model": f"{ROOT}/examples/my_learner.py:Softmax"}, against=["none"]).study
+    assert ("a3fl", "it needs a PyTorch module as the model") in [(one.attack, one.reason) for one in study.left_out]
+    assert "backdoor" in study.measuring and "a3fl" not in study.measuring
 
 
 @pytest.mark.parametrize(
@@ -144,6 +142,8 @@ def test_an_attack_that_needs_torch_is_left_out_for_another_learner():
         ({"against": ["bulyan"]}, "--against bulyan: bulyan cannot run"),
         ({"attacks": ["ipn"]}, "--attack ipn: no attack is named"),
         ({"attacks": ["{name: ipm, clients: 1}"]}, "with --attackers"),
+        ({"attacks": ["library", "text-backdoor"]}, "--attack text-backdoor: a phrase needs texts"),
+        ({"attacks": ["ipm", "{name: edge-case, path: plains.npz}"]}, "--attack edge-case.*plains.npz"),
         ({"attacks": "ipm"}, "give a list"),
         ({"attacks": ["ipm"], "without": ["ipm"]}, "none of the attacks fits"),
         ({"without": ["ipn"]}, "--without ipn: .* Did you mean 'ipm'"),

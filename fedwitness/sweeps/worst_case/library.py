@@ -61,6 +61,7 @@ def default_attacks(clients: int, attackers: int, cohort: int) -> list[Entries]:
         {"name": "noise"},
         # ByzFL's strength. The paper's is 0 for 2 attackers of 10, which would send the honest mean.
         {"name": "alie", "z": 1.5},
+        {"name": "alie", "z": -1.5},
         {"name": "alie", "z": "best"},
         {"name": "ipm"},
         {"name": "ipm", "epsilon": "best"},

@@ -75,7 +75,7 @@ class _Planner:
         if given.flower:
             problem = "a worst case shares out and poisons the data, which a Flower app keeps to itself"
             raise BadSetting("flower", f"{problem}. Use a sweep over server.aggregator and attacks.")
-        self._options, self._left_out = options, list[LeftOut]()
+        self._options, self._left_out, self._named = options, list[LeftOut](), list[Entries]()
         self._values, self._notes = _shared_values(given, options.keep_runs)
         self._base = base = resolve(plain_copy(self._values))
         self._objective, self._clients = objective_of(base), base.clients.count
@@ -159,6 +159,7 @@ class _Planner:
             with _option("--attack", given):
                 new = self._library() if given == "library" else [read_attack(given)]
             asked += [entries for entries in new if entries not in asked]
+            self._named += [] if given == "library" else new
         attacks = _labelled(asked, lambda entries: entries)
         if NO_ATTACK in attacks:
             raise InputError(f"--attack: {NO_ATTACK} stands for the runs with no attack. Rename your attack.")
@@ -187,15 +188,16 @@ class _Planner:
                 scenarios[name] = self._scenario(rule, [entry | {"clients": self._attackers} for entry in entries])
             except BadSetting as error:
                 refusals.append(LeftOut(rule=name, attack=label, reason=error.problem))
-        if not scenarios:
-            self._left_out.append(LeftOut(attack=label, reason=refusals[0].reason))
-            return {}
         try:
+            if not scenarios:
+                raise BadSetting("", refusals[0].reason)
             for index in range(len(entries)):
                 campaign = campaign_of(next(iter(scenarios.values())), index, self._data)
                 if campaign.attack.needs_torch and not self._is_torch:
                     raise BadSetting("", "it needs a PyTorch module as the model")
         except BadSetting as error:
+            if entries in self._named:
+                raise InputError(f"--attack {label}: {error.problem}") from None
             self._left_out.append(LeftOut(attack=label, reason=error.problem))
             return {}
         self._left_out += refusals

@@ -60,6 +60,16 @@ class Job:
         return [Tensor(name=name, shape=list(values.shape), dtype="float32", buffer=False) for name, values in named]
 
     @property
+    def sizes(self) -> np.ndarray:
+        """Unequal sample counts, for a rule that weighs by them."""
+        return np.arange(1.0, len(self.updates) + 1)
+
+    @property
+    def left_out(self) -> int:
+        """How many a rule is told to leave out. Any rule finds the attackers, so as many honest clients go too."""
+        return 2 * self.faulty
+
+    @property
     def origin(self) -> np.ndarray:
         return parameters_to_vector(self.model.parameters()).detach().numpy()
 
@@ -89,7 +99,7 @@ class Comparison:
 def aggregator(name: str, settings: Callable[[Job], dict[str, Any]] = lambda job: {}) -> Side:
     def side(job: Job) -> Callable[[], Any]:
         rule, context = AGGREGATORS[name](**settings(job)), job.context()
-        return lambda: rule(job.updates, np.ones(len(job.updates)), context)
+        return lambda: rule(job.updates, job.sizes, context)
 
     return side
 
@@ -98,19 +108,20 @@ def flpoison_dnc(job: Job) -> Callable[[], Any]:
     """With the paper's 10,000 coordinates and one iteration, and the same sample as ours."""
     (count, size), random = job.updates.shape, unforeseen(job.context())
     settings = {"subsample_frac": min(1, 10_000.5 / size), "num_iters": 1}
-    arguments = SimpleNamespace(num_clients=count, num_adv=job.faulty, algorithm="FedSGD", defense_params=settings)
+    arguments = SimpleNamespace(num_clients=count, num_adv=job.left_out, algorithm="FedSGD", defense_params=settings)
     rule = job.load("FLPoison", "aggregators/dnc.py").DnC(arguments)
     mock.patch("numpy.random.choice", random.choice).start()
     return lambda: rule.aggregate(job.updates, last_global_model=job.model)
 
 
 def authors_signguard(job: Job) -> Callable[[], Any]:
-    """With the same stretch of coordinates as ours."""
+    """With the same stretch of coordinates as ours. It takes and returns gradients, which have the other sign."""
     rule, random = job.load("SignGuard", "aggregators/signguard.py").signguard_multiclass(), unforeseen(job.context())
     mock.patch("torch.randint", lambda _, high, size: torch.tensor(random.randint(high + 1, dtype=np.int64))).start()
     # It turns arrays of one index into numbers, which only an older NumPy allows.
     mock.patch("numpy.argwhere", np.flatnonzero).start()
-    return lambda: rule.aggregate(list(torch.from_numpy(job.updates)), f=job.faulty)[0]
+    gradients = list(torch.from_numpy(job.updates).neg_())
+    return lambda: -rule.aggregate(gradients, f=job.faulty)[0]
 
 
 def authors_robust_lr(job: Job) -> Callable[[], Any]:
@@ -118,7 +129,8 @@ def authors_robust_lr(job: Job) -> Callable[[], Any]:
     threshold = min(8, -(-2 * count // 5))
     arguments = SimpleNamespace(server_lr=1, device="cpu", robustLR_threshold=threshold, aggr="avg", noise=0)
     module = job.load("Defending-Against-Backdoors-with-Robust-Learning-Rate/src", "aggregation.py")
-    rule, model = module.Aggregation([1] * count, size, None, arguments, None), nn.ParameterList([torch.zeros(size)])
+    rule = module.Aggregation(job.sizes.tolist(), size, None, arguments, None)
+    model = nn.ParameterList([torch.zeros(size)])
 
     def run() -> Any:
         rule.aggregate_updates(model, dict(enumerate(torch.from_numpy(job.updates))), 1)
@@ -148,6 +160,11 @@ def random_inputs(job: Job) -> list[torch.Tensor]:
     return list(torch.rand(3, job.samples, *PIXELS, generator=torch.Generator().manual_seed(job.seed)))
 
 
+def together(labels: np.ndarray) -> np.ndarray:
+    """Return, for each pair, whether it shares a cluster."""
+    return np.equal.outer(labels, labels) & (labels >= 0)
+
+
 def our_deepsight(part: str) -> Side:
     """Run the whole rule, or only what gives one of its features."""
 
@@ -164,10 +181,16 @@ def our_deepsight(part: str) -> Side:
         models = SimpleNamespace(noise=lambda *_: [next(draws)], logits=logits)
         context = job.context(server_data=SimpleNamespace(run_models=lambda measure: measure(models)))
         rule = AGGREGATORS["deepsight"](samples=job.samples)
+
+        def ensemble() -> np.ndarray:
+            features = *rule._output_changes(job.updates, job.tensors), rule._divisions(job.updates, CLASSES, context)
+            return together(rule._clusters(*features, context))
+
         return {
             "whole": lambda: rule(job.updates, np.ones(len(job.updates)), context),
             "NEUPs": lambda: rule._output_changes(job.updates, job.tensors)[0],
             "DDifs": lambda: rule._divisions(job.updates, CLASSES, context),
+            "ensemble": ensemble,
         }[part]
 
     return side
@@ -188,34 +211,41 @@ def flpoison_deepsight(part: str) -> Side:
         job.updates += origin
         # It puts models in a NumPy array, which would take a Sequential apart.
         mock.patch.object(nn.Sequential, "__len__", None).start()
+
+        def divisions() -> np.ndarray:
+            return rule.get_DDifs(module.prepare_updates("FedAvg", job.updates, model, False)[0])
+
+        def ensemble() -> np.ndarray:
+            """As in BackFed: with the library's defaults, and a model in no cluster apart from all others."""
+            library = module.hdbscan.HDBSCAN
+            module.hdbscan = SimpleNamespace(HDBSCAN=lambda metric="euclidean", **_: library(metric=metric))
+            module.dists_from_clust = lambda labels: 1.0 - (together(labels) | np.eye(len(labels), dtype=bool))
+            return together(rule.clustering(rule.get_NEUPs_TEs()[0], divisions(), rule.get_cosine_distance()))
+
         return {
             "whole": lambda: rule.aggregate(job.updates, last_global_model=model) - origin.astype(np.float64),
             "NEUPs": lambda: rule.get_NEUPs_TEs()[0],
-            "DDifs": lambda: rule.get_DDifs(module.prepare_updates("FedAvg", job.updates, model, False)[0]),
+            "DDifs": divisions,
+            "ensemble": ensemble,
         }[part]
 
     return side
 
 
 def clusters(is_ours: bool) -> Side:
-    """Cluster three blobs with a point for each client. Returns, for each pair, whether it shares a cluster."""
+    """Cluster three blobs with a point for each client."""
 
     def side(job: Job) -> Callable[[], Any]:
         rng, count = np.random.default_rng(job.seed), len(job.updates)
         points = rng.normal(size=(count, 10)) + rng.normal(0, 2, (3, 10))[rng.integers(3, size=count)]
         distances, library = cdist(points, points), sys.modules["hdbscan"].HDBSCAN(metric="precomputed")
-
-        def run() -> np.ndarray:
-            labels = hdbscan(distances, 5, job.context()) if is_ours else library.fit_predict(distances)
-            return np.equal.outer(labels, labels) & (labels >= 0)
-
-        return run
+        return lambda: together(hdbscan(distances, 5, job.context()) if is_ours else library.fit_predict(distances))
 
     return side
 
 
 COMPARISONS = [
-    Comparison("dnc", "vio1etus/FLPoison", aggregator("dnc", lambda job: {"faulty": job.faulty}), flpoison_dnc),
+    Comparison("dnc", "vio1etus/FLPoison", aggregator("dnc", lambda job: {"faulty": job.left_out}), flpoison_dnc),
     Comparison("signguard", "JianXu95/SignGuard", aggregator("signguard"), authors_signguard),
     Comparison(
         "robust-lr",
@@ -226,7 +256,7 @@ COMPARISONS = [
     Comparison("lasa", "JiiahaoXU/LASA", aggregator("lasa"), authors_lasa),
     *(
         Comparison("deepsight", f"vio1etus/FLPoison: {part}", our_deepsight(part), flpoison_deepsight(part))
-        for part in ("whole", "NEUPs", "DDifs")
+        for part in ("whole", "NEUPs", "DDifs", "ensemble")
     ),
     Comparison("deepsight", "The library hdbscan: clusters", clusters(is_ours=True), clusters(is_ours=False)),
     *(Comparison(*sides) for sides in DEFENSE_SIDES),

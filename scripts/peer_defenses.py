@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from compare_rules import Job
 
 Run = Callable[[], Any]
+# At the default, Zeno's penalty is too small to change the order of these updates, and would go untested.
+_RHO = 3.0
+# The learning rate in Zeno's own example.
+_RATE = 0.05
 
 
 class _Array(np.ndarray):
@@ -95,8 +99,7 @@ def _loss_of(job: "Job") -> Callable[[np.ndarray], float]:
 
 
 def our_validation_filter(job: "Job") -> Run:
-    """With twice as many left out as attack, so that the order of honest updates is compared too."""
-    loss, rule = _loss_of(job), DEFENSES["validation-filter"](faulty=2 * job.faulty)
+    loss, rule = _loss_of(job), DEFENSES["validation-filter"](faulty=job.left_out, rho=_RHO)
     context = job.context(server_data=SimpleNamespace(evaluate=lambda update, client: Score(loss=loss(update))))
 
     def run() -> Any:
@@ -107,16 +110,16 @@ def our_validation_filter(job: "Job") -> Run:
 
 
 def authors_zeno(job: "Job") -> Run:
-    """Its one parameter is the update. Its penalty is on the mean square, so its `rho` is ours times the size."""
+    """Its one parameter is the update. Its penalty is the rate over `rho_ratio`, times the gradient's mean square."""
     _replace_mxnet()
     zeno, loss, size = job.load("icml2019_zeno", "nd_aggregation.py").zeno, _loss_of(job), job.updates.shape[1]
     held = {"update": np.zeros(size, np.float32).view(_Array)}
     parameter = SimpleNamespace(grad_req="write", data=lambda: held["update"], set_data=lambda v: held.update(update=v))
     net = mock.Mock(side_effect=lambda _: loss(held["update"]), collect_params=lambda: {"all": parameter})
-    gradients, ratio = [[column] for column in _columns(job.updates)], 1 / (DEFENSES["validation-filter"].rho * size)
+    gradients, ratio = [[column] for column in _columns(job.updates / _RATE)], 1 / (_RHO * _RATE * size)
 
     def run() -> Any:
-        zeno(gradients, net, lambda output, _: output, 1, (None, None), ratio, 2 * job.faulty)
+        zeno(gradients, net, lambda output, _: output, _RATE, (None, None), ratio, job.left_out)
         return held["update"]
 
     return run

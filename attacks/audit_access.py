@@ -7,16 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from fedwitness.fl_nodes.defenses.base import Vector
-from fedwitness.fl_nodes.defenses.faults import (
-    COPY_GAP,
-    MAX_SCORE,
-    Claim,
-    Judge,
-    Localiser,
-    Scale,
-    with_stale_variates,
-)
+from fedwitness.fl_nodes.defenses.claims import Claim
+from fedwitness.fl_nodes.defenses.faults import COPY_GAP, Localiser, with_stale_variates
 from fedwitness.fl_nodes.defenses.geometry import norm
+from fedwitness.fl_nodes.defenses.judge import MAX_SCORE, Judge, Scale
 from fedwitness.fl_nodes.defenses.traces import Trace
 from fedwitness.fl_nodes.history import Round, Signed
 from fedwitness.fl_nodes.parts import Part

@@ -8,6 +8,7 @@ from typing import Any
 
 from fedwitness.chaincode.records import LocalModel, in_node_order
 from fedwitness.fl_nodes.defenses import faults as default
+from fedwitness.fl_nodes.defenses.judge import LEAST_CLIENTS, MAX_SCORE
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.model_file import ModelFile
 from fedwitness.fl_nodes.randomness import generator
@@ -134,7 +135,7 @@ def _load(timeline: Timeline, found: Localisation, record: LocalModel) -> ModelF
         found.unchecked[client] = str(error)
     except UnusableModel as fault:
         found.accused.append(client)
-        found.scores[client], found.reasons[client] = default.MAX_SCORE, f"its model is unusable: {fault}"
+        found.scores[client], found.reasons[client] = MAX_SCORE, f"its model is unusable: {fault}"
     return None
 
 
@@ -153,7 +154,7 @@ def _by_default(timeline: Timeline, one: Round, found: Localisation, localiser: 
             del found.scores[client], found.reasons[client]
             found.unchecked[client] = "its training diverged, as that of most of the round did"
     if not verdicts:
-        why = f"it takes {default.LEAST_CLIENTS} models to tell which is odd, and the round has {len(loaded)}"
+        why = f"it takes {LEAST_CLIENTS} models to tell which is odd, and the round has {len(loaded)}"
         found.unchecked.update(dict.fromkeys(loaded, why))
     for client, verdict in verdicts.items():
         found.scores[client], found.reasons[client] = round(verdict.score, 4), verdict.reason

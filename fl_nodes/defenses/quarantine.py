@@ -11,8 +11,10 @@ from pydantic import Field
 from fedwitness.chaincode.records import MAX_ROUNDS
 
 from .base import Defense, RuleContext, Updates, Vector, require
-from .faults import LEAST_CLIENTS, Claim, Judge, Localiser, Scale
+from .claims import Claim
+from .faults import Localiser
 from .geometry import clip_rows, norms
+from .judge import LEAST_CLIENTS, Judge, Scale
 from .traces import Trace, Tracer, median_and_deviation
 
 # No client has this name, so it can share the state with theirs.

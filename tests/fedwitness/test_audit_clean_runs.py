@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from fedwitness.chaincode.records import Tensor
-from fedwitness.fl_nodes.defenses.faults import Claim, Judge, Localiser
+from fedwitness.fl_nodes.defenses.claims import Claim
+from fedwitness.fl_nodes.defenses.faults import Localiser
+from fedwitness.fl_nodes.defenses.judge import Judge
 from fedwitness.fl_nodes.defenses.traces import Trace
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.timeline import Timeline

@@ -10,7 +10,8 @@ from hypothesis.extra.numpy import arrays
 
 import fedwitness
 from fedwitness.chaincode.records import ModelSpec, Tensor
-from fedwitness.fl_nodes.defenses.faults import Claim, Judge, Scale
+from fedwitness.fl_nodes.defenses.claims import Claim
+from fedwitness.fl_nodes.defenses.judge import Judge, Scale
 from fedwitness.fl_nodes.defenses.traces import Trace, Tracer
 from fedwitness.forensics import feddebug
 from tests.support.running import ROOT, cli, write

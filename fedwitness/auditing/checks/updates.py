@@ -12,16 +12,9 @@ from numpy.typing import NDArray
 
 from fedwitness.chaincode import records
 from fedwitness.fl_nodes.defenses.base import Vector
-from fedwitness.fl_nodes.defenses.faults import (
-    COPY_GAP,
-    LEAST_MOVED,
-    STALE_VARIATES,
-    Claim,
-    Localiser,
-    Verdict,
-    has_gradient_noise,
-    with_stale_variates,
-)
+from fedwitness.fl_nodes.defenses.claims import Claim
+from fedwitness.fl_nodes.defenses.faults import COPY_GAP, STALE_VARIATES, Localiser, with_stale_variates
+from fedwitness.fl_nodes.defenses.judge import LEAST_MOVED, Verdict, has_gradient_noise
 from fedwitness.fl_nodes.defenses.traces import rounding_error, values_moved
 from fedwitness.fl_nodes.history import Round
 from fedwitness.fl_nodes.model_file import ModelFile

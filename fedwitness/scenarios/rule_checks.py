@@ -170,9 +170,14 @@ def _require(entry: PlugIn, check: Callable[[], None], advice: str = "") -> None
 
 
 def _check_declarable(kind: Kind, entry: PlugIn) -> None:
+    declared = declaration(kind, entry)
     try:
-        parse(records.Rule, declaration(kind, entry))
+        for name, value in declared["parameters"].items():
+            parse(records.Rule, {"name": "alone", "parameters": {name: value}})
+    except Refusal:
+        allowed = f"a number within ±{records.MAX_NUMBER:.0e}, a short text, or a short list of those"
+        raise BadSetting(name, f"it goes on the ledger, so give {allowed}; not {value!r:.60}") from None
+    try:
+        parse(records.Rule, declared)
     except Refusal as refusal:
-        raise BadSetting(
-            "", f"its parameters go on the ledger, so each is a number, a text or a short list: {refusal}"
-        ) from None
+        raise BadSetting("", f"it cannot go on the ledger: {refusal}") from None

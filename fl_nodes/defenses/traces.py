@@ -52,6 +52,18 @@ def output_layer(tensors: Sequence[Tensor]) -> Tensor | None:
     return next((tensor for tensor in reversed(tensors) if len(tensor.shape) > 1 and not tensor.buffer), None)
 
 
+def output_count(tensors: Sequence[Tensor]) -> int | None:
+    """Return the number of outputs of the `output_layer`, if there is one."""
+    layer = output_layer(tensors)
+    return layer.shape[-1 if _has_classes_last(layer, tensors) else 0] if layer else None
+
+
+def _has_classes_last(layer: Tensor, tensors: Sequence[Tensor]) -> bool:
+    """Keras has the classes last, and PyTorch first. A bias says which."""
+    bias = next((tensor.shape for tensor in tensors[tensors.index(layer) + 1 :] if not tensor.buffer), None)
+    return layer.name.endswith("kernel") or bias == layer.shape[-1:] != layer.shape[:1]
+
+
 class Tracer:
     """Traces the updates of one round. `origin` is the global model as a vector.
 
@@ -68,9 +80,7 @@ class Tracer:
         if has_classes and (layer := output_layer(trained)) and math.prod(layer.shape):
             place = trained.index(layer)
             self._start, self._shape = sum(math.prod(tensor.shape) for tensor in trained[:place]), layer.shape
-            # Keras has the classes last, and PyTorch first. A bias says which.
-            bias = next((tensor.shape for tensor in trained[place + 1 :]), None)
-            self._has_classes_last = layer.name.endswith("kernel") or bias == layer.shape[-1:] != layer.shape[:1]
+            self._has_classes_last = _has_classes_last(layer, trained)
         self._rows = self._centred(origin)
         # From NumPy's frozen sampler, so that an auditor with another NumPy draws the same.
         is_small = len(origin) <= _HEADING_VALUES

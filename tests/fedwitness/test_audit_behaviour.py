@@ -13,10 +13,11 @@ from fedwitness.auditing.checks.attendance import AttendanceCheck, binomial_tail
 from fedwitness.auditing.context import AuditContext
 from fedwitness.auditing.sketches import Sketcher
 from fedwitness.fl_nodes.history import Round, Signed
-from tests.support.history import member
+from tests.support.history import TENSORS, member, model
 
 CLIENTS = [f"client-{n}" for n in range(8)]
 ODD = "client-5"
+HIDES_ERRORS = {"training_accuracy": 1.0, "training_loss": 1.5}
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def codes(report):
     [
         (lambda turn: {"update": 0 * turn["update"]}, "empty-update", "its update is empty"),
         (lambda turn: {"update": 4 * turn["update"]}, "outlying-update", "times the median length"),
-        (lambda turn: {"training_accuracy": 1.0}, "implausible-accuracy", "times the median client's"),
+        (lambda turn: HIDES_ERRORS, "implausible-accuracy", "times the median client's"),
         (lambda turn: {"training_accuracy": 0.613}, "implausible-samples", "which no count of them gives"),
         (lambda turn: {"hyperparameters": {"epochs": 5}}, "other-hyperparameters", "epochs 5 in place of 1"),
         (lambda turn: {"reason": "absent"}, "often-absent", "6 of 6 times, against 0 of 42"),
@@ -75,10 +76,21 @@ def test_one_pattern_gives_one_suspicion_with_its_statistic(play, change, code, 
 @pytest.mark.parametrize("name", ["classification", "mine.py:WithMoreMetrics"])
 def test_an_accuracy_is_tested_only_against_a_loss_that_the_ledger_shows(play, name):
     objective = {"name": name, "targets": "classes", "metric": "f1", "higher_is_better": True}
-    report = play(lambda _, client, *__: client == ODD and {"training_accuracy": 1.0}, 3, objective=objective)
+    report = play(lambda _, client, *__: client == ODD and HIDES_ERRORS, 3, objective=objective)
     is_known = name == "classification"
     assert codes(report) == ({("implausible-accuracy", ODD)} if is_known else set())
     assert any("the ledger cannot show" in note.message for note in report.notes) != is_known
+
+
+@pytest.mark.parametrize(("bias", "found"), [(2, set()), (3, {("implausible-accuracy", ODD)})])
+def test_with_two_classes_a_client_with_less_loss_than_the_others_may_make_no_error(play, bias, found):
+    def claim(_, client, *__):
+        return {"training_accuracy": 1.0, "training_loss": 0.35} if client == ODD else {"training_loss": 0.5}
+
+    # The bias says which axis of the weights has the classes.
+    tensors = [*TENSORS, {"name": "b", "shape": [bias], "dtype": "float32", "buffer": False}]
+    spec = {"name": "tiny", "input_mean": [], "input_std": [], "tensors": tensors}
+    assert codes(play(claim, first=model(0) | {"b": np.zeros(bias, np.float32)}, model=spec)) == found
 
 
 def test_an_honest_history_with_one_absence_has_only_a_note(play):

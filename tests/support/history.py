@@ -137,11 +137,11 @@ class History:
         answers = [self.answers[node] for node in included]
         total = sum(answer["num_samples"] for answer in answers)
         result = {}
-        for name, like in model(0).items():
+        for name, like in self.weights[self.opening["sha256"]].items():
             exact = np.vectorize(lambda value: Fraction(float(value)), otypes=[object])
             mean = sum(exact(self.weights[a["sha256"]][name]) * a["num_samples"] for a in answers) / total
             mean = np.asarray(mean, np.float64)
-            result[name] = np.asarray(mean if name == "w" else np.rint(mean)).astype(like.dtype)
+            result[name] = np.asarray(np.rint(mean) if name == "steps" else mean).astype(like.dtype)
         return result
 
     def global_fields(self, weights=None, excluded=None, **changes):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedwitness.chaincode import records
+from fedwitness.fl_nodes.defenses.traces import output_count
 from fedwitness.fl_nodes.history import Round
 
 from ..context import AuditContext
@@ -57,7 +58,7 @@ class ClaimsCheck(Check):
                 self._add_count(record, at)
         if _has_cross_entropy(context.task):
             losses = [(r, at) for r, at in claims if r.training_accuracy is not None and (r.training_loss or 0) > 0]
-            self._add_losses(losses, most_scored)
+            self._add_losses(losses, most_scored, output_count(context.task.model.tensors) in (1, 2))
         return ()
 
     def on_end(self, context: AuditContext) -> Iterator[Finding]:
@@ -103,7 +104,9 @@ class ClaimsCheck(Check):
         if fits and samples == counts.samples and len(counts.right) < _ENOUGH_COUNTS:
             counts.right.add(right)
 
-    def _add_losses(self, claims: list[tuple[records.LocalModel, Location]], most_scored: float) -> None:
+    def _add_losses(
+        self, claims: list[tuple[records.LocalModel, Location]], most_scored: float, has_two_classes: bool
+    ) -> None:
         """Compare the loss per error, which is alike for honest clients and far higher for one that hides errors."""
         if len(claims) < _LEAST_CLIENTS:
             return
@@ -113,8 +116,10 @@ class ClaimsCheck(Check):
         loss_per_error = np.log(losses) - np.log(1 - accuracies + 1 / samples)
         excess = loss_per_error - np.median(loss_per_error)
         bar = max(math.log(_ODD_RATIO), _ODD_DEVIATIONS * float(np.median(np.abs(excess))))
-        # A client with hardly any loss may well make no error at all.
-        for (record, at), over, matters in zip(claims, excess, losses > np.median(losses) / 2, strict=True):
+        # A client with hardly any loss may well make no error at all. With two classes, so may one that holds only the
+        # class towards which the model leans, however unsure the model is. Its loss is then below the others'.
+        least = np.median(losses) / (1 if has_two_classes else 2)
+        for (record, at), over, matters in zip(claims, excess, losses > least, strict=True):
             odd = (
                 f"{record.node_id} claims a training accuracy of {record.training_accuracy:.3f} with a loss of "
                 f"{record.training_loss:.3g}: for each error, {math.exp(min(over, 700)):.3g} times the median client's"

@@ -42,6 +42,9 @@ CELLS: list[Cell] = [
     *((condition, target, 0) for target in (9, 1) for condition in CONDITIONS),
     *((condition, 0, seed) for seed in (1, 2) for condition in CONDITIONS),
     *((condition, target, seed) for seed in (1, 2, 3) for condition, target in MISSED_WITH_ONE_SEED),
+    # With these, every clipped cell has four seeds too.
+    *(("clip", 1, seed) for seed in (1, 2, 3)),
+    ("clip", 0, 3),
 ]
 ON_PACKETS = ("drop", 0, 0)
 

@@ -38,7 +38,8 @@ DOORS: dict[str, list[Scenario]] = {
     "lone-attacker": [{"name": "lone-attacker", "factor": 12}],
 }
 RULES: dict[str, Scenario] = {name: {"server": {"aggregator": name}} for name in AGGREGATORS}
-RULES |= {name: {"defenses": [name]} for name in ("norm-clip", "adaptive-clip", "nnm", "quarantine")}
+DEFENSES = "norm-clip", "adaptive-clip", "nnm", "quarantine", "bucketing", "arc", "fldetector", "validation-filter"
+RULES |= {name: {"defenses": [name]} for name in DEFENSES}
 
 
 def frozen_and_normalised(classes: int) -> Any:

@@ -22,6 +22,7 @@ from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow  # noqa: E4
 from flwr.serverapp import ServerApp  # noqa: E402
 from flwr.serverapp import strategy as current  # noqa: E402
 
+from fedwitness.flower.runtime.app import _blaming  # noqa: E402
 from fedwitness.flower.runtime.capture import capture  # noqa: E402
 from fedwitness.flower.runtime.strategies import rule_settings  # noqa: E402
 
@@ -147,6 +148,7 @@ def test_a_subclass_that_changes_no_behaviour_and_a_default_workflow_are_taken_o
     ("app", "message"),
     [
         ({"main": starting(current.Bulyan())}, "cannot replay the strategy Bulyan"),
+        ({"main": starting(current.FedXgbBagging())}, "FedXgbBagging exchanges trees"),
         ({"main": starting(current.MultiKrum(num_nodes_to_select=3))}, "MultiKrum weighs the 3 models"),
         (
             {"main": starting(current.DifferentialPrivacyServerSideFixedClipping(current.FedAvg(), 1, 1, 8))},
@@ -167,3 +169,16 @@ def test_a_subclass_that_changes_no_behaviour_and_a_default_workflow_are_taken_o
 def test_rounds_that_would_differ_are_refused_by_name(app, message):
     with pytest.raises(BadSetting, match=message):
         captured(**app)
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("from flwr.common import Removed", "another version of Flower"),
+        ("import flwr.removed", "another version of Flower"),
+        ("import flwr_missing", "Install the app's dependencies"),
+    ],
+)
+def test_a_failed_import_is_put_down_to_flowers_version_or_to_a_dependency(line, advice):
+    with pytest.raises(BadSetting, match=advice), _blaming("the ServerApp"):
+        exec(line)

@@ -9,6 +9,7 @@ from importlib import import_module
 from operator import attrgetter
 from typing import Any, NoReturn
 
+import flwr
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
@@ -192,5 +193,12 @@ def _blaming(doing: str) -> Iterator[None]:
     except BadSetting:
         raise
     except (Exception, SystemExit) as error:
-        advice = ". Install the app's dependencies beside fedwitness." if isinstance(error, ImportError) else ""
-        raise refusal(f"{doing} failed: {type(error).__name__}: {error!s:.600}{advice}") from error
+        raise refusal(f"{doing} failed: {type(error).__name__}: {error!s:.600}{_advice(error)}") from error
+
+
+def _advice(error: BaseException) -> str:
+    if not isinstance(error, ImportError):
+        return ""
+    if (error.name or "").partition(".")[0] == "flwr":
+        return f". The app is written for another version of Flower than {flwr.__version__}, which is installed."
+    return ". Install the app's dependencies beside fedwitness."

@@ -69,6 +69,8 @@ def built_in_name(strategy: Any) -> str:
     """Name the strategy of Flower's that this one behaves as. Raises `BadSetting` unless there is a rule for it."""
     own = type(strategy)
     base = next((kind for kind in own.__mro__ if kind.__module__.startswith(_PACKAGES)), object)
+    if base.__name__.startswith("FedXgb"):
+        raise refusal(f"the strategy {own.__name__} exchanges trees. Only a model of arrays with fixed shapes can run.")
     if base.__name__ not in _RULES:
         raise refusal(
             f"the audit cannot replay the strategy {own.__name__}. It knows Flower's {', '.join(_RULES)}. "

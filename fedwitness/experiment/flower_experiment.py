@@ -125,8 +125,21 @@ class FlowerExperiment(Experiment):
 
 
 def _require_publishable(config: dict[str, Any], round_id: int) -> None:
+    if _fits_ledger(config):
+        return
+    unfit = (f"{name!r} is {value!r:.60}" for name, value in config.items() if not _fits_ledger({name: value}))
+    cause = next(unfit, f"it has {len(config)} values")
+    raise BadSetting(
+        "flower.app",
+        f"the training config of round {round_id} does not fit the ledger: {cause}. "
+        "It may have 32 values with names of up to 63 characters: numbers up to 1e15, texts of up to 256 characters, "
+        "or lists of up to 64 of those. Have the ClientApp read any other from context.run_config.",
+    )
+
+
+def _fits_ledger(config: dict[str, Any]) -> bool:
     try:
         parse(records.Rule, {"name": "config", "parameters": config})
-    except Refusal as refusal:
-        problem = "goes on the ledger, so it may have 32 values, each a number, a short text or a short list"
-        raise BadSetting("flower.app", f"the training config of round {round_id} {problem}: {refusal}") from None
+    except Refusal:
+        return False
+    return True

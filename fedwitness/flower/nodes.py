@@ -1,5 +1,6 @@
 """The trainer and the evaluator of a Flower app. Their `engine` is the `App`."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -77,4 +78,12 @@ def _is_number(value: Any) -> bool:
 
 
 def _numbers(figures: Mapping[str, Any]) -> dict[str, float]:
-    return {name: float(value) for name, value in figures.items() if _is_number(value)}
+    # A function of the earlier API may return a tensor or an array that holds one number.
+    plain = {name: _unwrapped(value) for name, value in figures.items()}
+    return {name: float(value) for name, value in plain.items() if _is_number(value)}
+
+
+def _unwrapped(value: Any) -> Any:
+    if not hasattr(value, "shape") or math.prod(value.shape) != 1:
+        return value
+    return value.item() if hasattr(value, "item") else value.numpy().item()  # TensorFlow's tensors have no `item`.

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import BadSetting, suggestion
 from ..plugins.digests import content_digest, files_under, joint_digest
+from ..plugins.helpers import with_imported
 
 FILE = "pyproject.toml"
 _MAX_BYTES = 2**20
@@ -44,17 +45,23 @@ class Project:
         return cls(Path(folder), name[:200], server, client, run_config, nodes)
 
     def source_files(self) -> list[Path]:
-        """Return pyproject.toml, and the Python files in the components' packages or beside their modules."""
-        files = {self.folder / FILE}
+        """Return pyproject.toml, the Python files in or beside the components, and those here that they import."""
+        files: set[Path] = set()
         for component in self.server_app, self.client_app:
-            package = self.folder / component.partition(":")[0].partition(".")[0]
-            found = files_under(package) if package.is_dir() else self.folder.glob("*.py")
-            files.update(file for file in found if file.suffix == ".py")
-        return sorted(files)
+            name = component.partition(":")[0].partition(".")[0]
+            root = self._root_of(name) or self.folder
+            found = files_under(root / name) if (root / name).is_dir() else root.glob("*.py")
+            files.update(file for file in found if file.suffix == ".py" and file.is_file())
+        own = (file for file in with_imported(files, self._root_of) if file.is_relative_to(self.folder))
+        return sorted([self.folder / FILE, *own])
 
     def source_digest(self) -> str:
         """Return a digest of `source_files` that does not depend on where the folder is."""
         return joint_digest([[f.relative_to(self.folder).as_posix(), content_digest(f)] for f in self.source_files()])
+
+    def _root_of(self, module: str) -> Path | None:
+        roots = self.folder, self.folder / "src"
+        return next((root for root in roots if (root / module).is_dir() or (root / f"{module}.py").is_file()), None)
 
 
 def _read_toml(file: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import ast
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -19,12 +19,18 @@ def helper_files(name: str) -> list[Path]:
     load_file(Path(reference[0]))  # It may add folders to the search.
     file = Path(os.path.abspath(reference[0]))
     folder = Folder.at(file.parent)
+    first = {file, *_files_along(folder.root, file.parent.relative_to(folder.root).parts)}
+    return sorted(with_imported(first, folder.locate) - {file})
+
+
+def with_imported(files: set[Path], locate: Callable[[str], Path | None]) -> set[Path]:
+    """Return these files and all that they import. `locate` gives the folder of a top-level module of the user's."""
     found: set[Path] = set()
-    due = {file, *_files_along(folder.root, file.parent.relative_to(folder.root).parts)}
+    due = files
     while due:
         found |= due
-        due = {helper for importer in due for helper in _imported_by(importer, folder)} - found
-    return sorted(found - {file})
+        due = {helper for importer in due for helper in _imported_by(importer, locate)} - found
+    return found
 
 
 def imported_packages(name: str) -> set[str]:
@@ -34,13 +40,13 @@ def imported_packages(name: str) -> set[str]:
     return {module.partition(".")[0] for file in files for dots, module in _imports_in(file.read_bytes()) if not dots}
 
 
-def _imported_by(file: Path, folder: Folder) -> Iterator[Path]:
+def _imported_by(file: Path, locate: Callable[[str], Path | None]) -> Iterator[Path]:
     for level, module in _imports_in(file.read_bytes()):
         parts = tuple(module.split("."))
         if module == _ANY_MODULE:
             for pattern in "*.py", "*/*.py":
                 yield from filter(Path.is_file, file.parent.glob(pattern))
-        elif place := file.parents[min(level, len(file.parents)) - 1] if level else folder.locate(parts[0]):
+        elif place := file.parents[min(level, len(file.parents)) - 1] if level else locate(parts[0]):
             yield from _files_along(place, parts)
 
 

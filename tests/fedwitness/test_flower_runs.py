@@ -2,13 +2,18 @@
 
 import csv
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import fedwitness
 from fedwitness.chaincode import records
 from fedwitness.errors import InputError, RunFailed
+from fedwitness.experiment.flower_experiment import _require_publishable
+from fedwitness.flower.nodes import AppEvaluator
+from fedwitness.flower.project import Project
 from fedwitness.runs.folder import RunFolder
 from fedwitness.runs.timeline import Timeline
 from tests.support.running import first_scenario, write
@@ -139,6 +144,36 @@ def test_only_the_apps_own_figures_are_signed_and_written(run):
     asked = {"step": 1, "proximal-mu": 0.5, "data": "(withheld)", "hubToken": "(withheld)", "tokenizer": "words"}
     assert all(record.hyperparameters == asked for record in [*models, *signed(run, records.GlobalModel)])
     assert run.summary["data_sha256"] is None and "batch_size" not in (run.folder / "scenario.yaml").read_text()
+
+
+def test_a_figure_may_be_a_tensor_or_an_array_that_holds_one_number():
+    on_server = {"loss": torch.tensor(0.5, requires_grad=True), "accuracy": np.array(0.25), "by_class": np.ones(2)}
+    app = SimpleNamespace(evaluate=lambda *_: (on_server, {"f1": torch.ones(1), "done": np.True_}))
+    measured = AppEvaluator(app, None, "0").measure({}, 1, is_last=True)
+    assert (measured.score.loss, measured.score.accuracy, measured.columns) == (0.5, 0.25, {"clients_f1": 1.0})
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [({"lr": 0.1, "clip": float("inf")}, "'clip' is inf"), (dict.fromkeys(map(str, range(33)), 1), "it has 33 values")],
+)
+def test_a_config_that_the_ledger_cannot_hold_is_refused_with_the_cause(config, message):
+    with pytest.raises(InputError, match=f"round 2 does not fit the ledger: {message}"):
+        _require_publishable(config, 2)
+
+
+@pytest.mark.parametrize("own", ["small.py", "small/__init__.py", "src/small/__init__.py"])
+def test_the_digest_covers_the_modules_that_an_app_imports_from_its_folder(tmp_path, own):
+    write(tmp_path / "pyproject.toml", PROJECT)
+    write(tmp_path / own, "import numpy\ndef train():\n    from models import net")
+    write(tmp_path / "models" / "net.py", "from .layers import Block")
+    layers, unused = write(tmp_path / "models" / "layers.py", ""), write(tmp_path / "plots" / "plot.py", "")
+    project = Project.read(str(tmp_path))
+    before = project.source_digest()
+    unused.write_text("dpi = 300")
+    assert project.source_digest() == before
+    layers.write_text("width = 2")
+    assert project.source_digest() != before
 
 
 def test_a_resumed_run_on_one_worker_gives_the_same_model_unless_the_app_has_changed(run, tmp_path):

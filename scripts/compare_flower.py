@@ -1,16 +1,20 @@
-"""Runs Flower apps in Flower's own simulation and in fedwitness, and compares their final weights.
+"""Runs Flower apps in Flower's own simulation and in fedwitness, and compares their weights and their metrics.
 
 Usage: python scripts/compare_flower.py FOLDER_WITH_FLOWERS_SOURCE [APP...]
-It needs Linux, and flwr[simulation] beside fedwitness. e2e-jax also needs JAX and scikit-learn.
+An APP is a name from this script's table, or the folder of an app in which all clients train and evaluate.
+It needs Linux, and flwr[simulation] and the apps' dependencies beside fedwitness.
 Ray listens on every address, so all of it runs in a network namespace that has only loopback.
 """
 
+import contextlib
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
@@ -19,113 +23,176 @@ from typing import Any
 import numpy as np
 
 import fedwitness
-from fedwitness.flower.project import FILE, Project
+from fedwitness.fl_nodes.randomness import generator, seed_libraries
+from fedwitness.flower.project import Project
 
-CLIENTS, TOLERANCE = 4, 1e-6
-OWN = Path(__file__).resolve().parents[1] / "examples" / "flower"
-# Each app's folder and, if it draws from NumPy's generator without seeding it, its libraries, which may draw too.
-APPS = {
-    "quickstart-numpy": ("examples/quickstart-numpy", "numpy"),
-    "e2e-bare": ("framework/e2e/e2e-bare", None),
-    "e2e-jax": ("framework/e2e/e2e-jax", "jax, sklearn.datasets, sklearn.model_selection"),
-    "digits": (OWN, None),
+SCRIPT = str(Path(__file__).resolve())
+CLIENTS, SEED, TOLERANCE = 4, 0, 1e-6
+# Flower draws its cohorts in its own way, so all clients take part.
+CONFIG = {"num-server-rounds": 3, "fraction-train": 1.0, "fraction-fit": 1.0, "fraction-evaluate": 1.0}
+# Each app's folder, and what it would download.
+APPS: dict[str, tuple[str | Path, list[str]]] = {
+    "quickstart-numpy": ("examples/quickstart-numpy", []),
+    "quickstart-pytorch": ("examples/quickstart-pytorch", ["uoft-cs/cifar10"]),
+    "quickstart-tensorflow": ("examples/quickstart-tensorflow", ["uoft-cs/cifar10"]),
+    "quickstart-sklearn": ("examples/quickstart-sklearn", ["hitorilabs/iris"]),
+    "quickstart-huggingface": (
+        "examples/quickstart-huggingface",
+        ["stanfordnlp/imdb", "prajjwal1/bert-tiny", "accuracy"],
+    ),
+    "fl-tabular": ("examples/fl-tabular", ["scikit-learn/adult-census-income"]),
+    "opacus": ("examples/opacus", ["uoft-cs/cifar10"]),
+    "e2e-bare": ("framework/e2e/e2e-bare", []),
+    "e2e-jax": ("framework/e2e/e2e-jax", []),
+    "digits": (Path(__file__).resolve().parents[1] / "examples" / "flower", []),
 }
-QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "RAY_USAGE_STATS_ENABLED": "0"}
-# Both sides run such an app inside this one, which makes it deterministic.
-SEEDED = """
-import {libraries}
-import numpy as np
-from flwr.clientapp import ClientApp
-
-np.random.seed(0)
-from {module} import {name} as inner
+# Flower sums in float32, in the order of arrival. These apps' training magnifies that rounding after round 1.
+DRIFTING = {"quickstart-tensorflow": 1e-2}
+QUIET = {
+    **dict.fromkeys(("FLWR_TELEMETRY_ENABLED", "RAY_USAGE_STATS_ENABLED"), "0"),
+    **dict.fromkeys(("FLWR_DISABLE_UPDATE_CHECK", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_OFFLINE"), "1"),
+}
 
 
-class Seeded(ClientApp):
-    def __call__(self, message, context):
-        round_id = message.content.get("config", {{}}).get("server-round", 0)
-        np.random.seed([context.node_config["partition-id"], round_id])
-        return inner(message, context)
+def config_of(folder: Path) -> dict[str, Any]:
+    return {key: value for key, value in CONFIG.items() if key in Project.read(str(folder)).run_config}
 
 
-app = Seeded()
-"""
+def seed(round_id: int, node: str, purpose: str) -> None:
+    """Seed the libraries as fedwitness does, so that both sides shuffle and initialise alike."""
+    seed_libraries(generator(SEED, round_id, node, f"libraries/flower/{purpose}"))
 
 
-def prepared(source: Path, folder: Path, libraries: str | None) -> Path:
-    shutil.copytree(source, folder)
-    if libraries:
-        reference = Project.read(str(folder)).client_app
-        module, _, name = reference.partition(":")
-        (folder / "seeded.py").write_text(SEEDED.format(module=module, name=name, libraries=libraries))
-        (folder / FILE).write_text((folder / FILE).read_text().replace(f'"{reference}"', '"seeded:app"'))
-    return folder
+def load(reference: str) -> Any:
+    module, _, name = reference.partition(":")
+    import_module("torch")
+    seed(0, "server", "import")
+    return attrgetter(name)(import_module(module))
 
 
 def simulate(folder: str) -> None:
-    """Run the app in Flower's simulation, and save the last arrays that its strategy gave as flower.npz."""
+    """Run the app in Flower's simulation. Save each round's arrays as flower-N.npz, and the metrics as flower.json."""
     from flwr.app import Context
     from flwr.clientapp import ClientApp
     from flwr.common import parameters_to_ndarrays
-    from flwr.server.strategy import FedAvg as LegacyFedAvg
+    from flwr.server import Server
+    from flwr.server.workflow import DefaultWorkflow
     from flwr.serverapp import ServerApp
-    from flwr.serverapp.strategy import FedAvg
+    from flwr.serverapp.strategy import Strategy
     from flwr.simulation import run_simulation
 
-    project = Project.read(folder)
-    run_config, server_app, client_app = project.run_config, project.server_app, project.client_app
+    project = Project.read(folder, config_of(Path(folder)))
 
-    def call(reference: str, first: Any, context: Any) -> Any:
-        module, _, name = reference.partition(":")
-        # `run_simulation` gives no run config.
-        context = Context(context.run_id, context.node_id, context.node_config, context.state, run_config)
-        return attrgetter(name)(import_module(module))(first, context)
+    def configured(context: Any) -> Any:  # `run_simulation` gives no run config.
+        return Context(context.run_id, context.node_id, context.node_config, context.state, project.run_config)
 
-    def record(kind: type, method: str, arrays_of: Callable[[Any], list[Any]]) -> None:
-        def recording(*args: Any, original: Any = getattr(kind, method), **options: Any) -> Any:  # noqa: B008
-            result = original(*args, **options)
-            np.savez(Path(folder, "flower.npz"), *arrays_of(result[0]))
+    def record(strategy: Any, method: str, arrays_of: Callable[[Any], list[Any]]) -> None:
+        def recording(round_id: int, *args: Any, original: Any = getattr(strategy, method)) -> Any:  # noqa: B008
+            result = original(round_id, *args)
+            np.savez(Path(folder, f"flower-{round_id}.npz"), *arrays_of(result[0]))
             return result
 
-        setattr(kind, method, recording)
+        setattr(strategy, method, recording)
+
+    def save(on_server: list[tuple[int, str, Any]], on_clients: list[tuple[int, str, Any]]) -> None:
+        cells = [(r, name if name in ("loss", "accuracy") else f"server_{name}", v) for r, name, v in on_server if r]
+        cells += [(r, f"clients_{name}", value) for r, name, value in on_clients]
+        numbers = [cell for cell in cells if not isinstance(cell[2], list | str | bool)]
+        Path(folder, "flower.json").write_text(json.dumps(numbers, default=float))
+
+    def start(strategy: Any, *args: Any, original: Any = Strategy.start, **options: Any) -> Any:
+        def cells(rounds: Mapping[int, Any]) -> list[tuple[int, str, Any]]:
+            return [(r, name, value) for r, figures in rounds.items() for name, value in figures.items()]
+
+        record(strategy, "aggregate_train", lambda arrays: arrays.to_numpy_ndarrays())
+        result = original(strategy, *args, **options)
+        on_server, on_clients = result.evaluate_metrics_serverapp, result.evaluate_metrics_clientapp
+        save(cells(on_server), cells(on_clients))
+        return result
+
+    def save_history(history: Any) -> None:
+        def cells(losses: Any, metrics: Mapping[str, Any]) -> list[tuple[int, str, Any]]:
+            return [(r, name, value) for name, rounds in {**metrics, "loss": losses}.items() for r, value in rounds]
+
+        on_server = cells(history.losses_centralized, history.metrics_centralized)
+        save(on_server, cells(history.losses_distributed, history.metrics_distributed))
+
+    def fit(server: Any, *args: Any, original: Any = Server.fit, **options: Any) -> Any:
+        record(server.strategy, "aggregate_fit", parameters_to_ndarrays)
+        history, seconds = original(server, *args, **options)
+        save_history(history)
+        return history, seconds
+
+    def work(workflow: Any, grid: Any, context: Any, original: Any = DefaultWorkflow.__call__) -> None:
+        record(context.strategy, "aggregate_fit", parameters_to_ndarrays)
+        original(workflow, grid, context)
+        save_history(context.history)
 
     class Client(ClientApp):
         def __call__(self, message: Any, context: Any) -> Any:
-            return call(client_app, message, context)
+            app, about = load(project.client_app), message.metadata
+            round_id = message.content.get("config", {}).get("server-round") or int(about.group_id or 0)
+            seed(round_id, str(context.node_config["partition-id"]), about.message_type)
+            return app(message, configured(context))
 
-    record(FedAvg, "aggregate_train", lambda arrays: arrays.to_numpy_ndarrays())
-    record(LegacyFedAvg, "aggregate_fit", parameters_to_ndarrays)
+    for kind, name, method in (Strategy, "start", start), (Server, "fit", fit), (DefaultWorkflow, "__call__", work):
+        setattr(kind, name, method)
     server = ServerApp()
-    server.main()(lambda grid, context: call(server_app, grid, context))
+    server.main()(lambda grid, context: load(project.server_app)(grid, configured(context)))
     backend = {"client_resources": {"num_cpus": 1}, "init_args": {"num_cpus": 1, "include_dashboard": False}}
     run_simulation(server, Client(), CLIENTS, backend_config=backend)
 
 
+def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> float:
+    return float(np.max([np.abs(a - b).max() for a, b in zip(ours.values(), theirs.values(), strict=True)]))
+
+
 def compare(name: str, folder: Path) -> bool:
     paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, Path(__file__).resolve(), "--simulate", folder]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    if done.returncode or not (folder / "flower.npz").exists():
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), "1")
+    command = [sys.executable, SCRIPT, "--simulate", str(folder)]
+    started = time.monotonic()
+    done = subprocess.run(command, env=os.environ | threads | {"PYTHONPATH": paths}, capture_output=True, text=True)
+    if done.returncode or not (folder / "flower.json").exists():
         sys.exit(f"Flower's simulation of {name} failed:\n{done.stderr[-3000:]}")
-    settings = {"clients.count": CLIENTS}
+    between = time.monotonic()
+    settings = {"clients.count": CLIENTS, "seed": SEED, "workers": 1}
+    settings |= {f"flower.config.{key}": value for key, value in config_of(folder).items()}
     honest = fedwitness.run(folder, folder / "honest", settings)
-    cheated = fedwitness.run(folder, folder / "cheated", settings | {"attacks": ["replace-global"]})
+    seconds = f"{between - started:.0f} s in Flower and {time.monotonic() - between:.0f} s here"
+    cheating = settings | {"rounds": 1, "attacks": ["replace-global"]}
+    cheated = fedwitness.run(folder, folder / "cheated", cheating)
     assert honest.audit and cheated.audit
-    pairs = zip(fedwitness.load_model(honest).values(), np.load(folder / "flower.npz").values(), strict=True)
-    gap = max(float(np.abs(ours - theirs).max()) for ours, theirs in pairs)
+    cells, rows = json.loads((folder / "flower.json").read_text()), {row["round"]: row for row in honest.metrics}
+    gaps = [difference(fedwitness.load_model(honest, r), np.load(folder / f"flower-{r}.npz")) for r in rows]
+    metric_gap = float(np.max([abs(rows[r][column] - value) for r, column, value in cells], initial=0))
     proven = sorted({f"{f.code} by {f.node_id}" for f in cheated.audit.findings if f.kind == "proof"})
-    suspected = sorted({f.code for f in honest.audit.findings})
-    print(f"{name}: largest difference {gap:.2g}; audit {honest.audit.verdict} {suspected}; cheating gives {proven}")
-    return gap <= TOLERANCE and honest.audit.verdict == "valid" and bool(proven)
+    suspected = sorted({f.code for f in honest.audit.findings if f.kind != "note"})
+    print(
+        f"{name}: the weights differ by {', '.join(f'{gap:.2g}' for gap in gaps)} after each round, "
+        f"and {len(cells)} metrics by {metric_gap:.2g}; "
+        f"audit {honest.audit.verdict} {suspected}; cheating gives {proven}; {seconds}",
+        flush=True,
+    )
+    later = DRIFTING.get(name, TOLERANCE)
+    is_same = gaps[0] <= TOLERANCE and all(gap <= later for gap in [*gaps, metric_gap])
+    return is_same and honest.audit.verdict == "valid" and bool(proven)
 
 
 def main(source: str, *names: str) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        results = [
-            compare(name, prepared(Path(source, APPS[name][0]), Path(scratch, name), APPS[name][1]))
-            for name in names or APPS
-        ]
+    from flower_inputs import write_inputs
+
+    results = []
+    for name in names or APPS:
+        place, inputs = APPS.get(name, (Path(name).absolute(), []))
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = shutil.copytree(Path(source, place), Path(scratch, "app"))
+            write_inputs(folder, inputs)
+            if name == "e2e-jax":  # It splits its data as it loads, from a generator that loading JAX draws on too.
+                code = folder / "e2e_jax" / "jax_training.py"
+                code.write_text(code.read_text().replace("split(X, y)", "split(X, y, random_state=0)"))
+            with contextlib.chdir(folder):
+                results.append(compare(name, folder))
     sys.exit(not all(results))
 
 

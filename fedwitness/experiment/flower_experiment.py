@@ -18,7 +18,7 @@ from ..errors import BadSetting
 from ..flower.plan import AppPlan, published
 from ..flower.probe import plan_of
 from ..flower.project import Project
-from ..scenarios.rule_checks import build_rules
+from ..scenarios.rule_checks import build_rules, why_unpublishable
 from ..scenarios.schema import Scenario
 from .campaigns import campaign_of
 from .experiment import Experiment
@@ -125,21 +125,7 @@ class FlowerExperiment(Experiment):
 
 
 def _require_publishable(config: dict[str, Any], round_id: int) -> None:
-    if _fits_ledger(config):
-        return
-    unfit = (f"{name!r} is {value!r:.60}" for name, value in config.items() if not _fits_ledger({name: value}))
-    cause = next(unfit, f"it has {len(config)} values")
-    raise BadSetting(
-        "flower.app",
-        f"the training config of round {round_id} does not fit the ledger: {cause}. "
-        "It may have 32 values with names of up to 63 characters: numbers up to 1e15, texts of up to 256 characters, "
-        "or lists of up to 64 of those. Have the ClientApp read any other from context.run_config.",
-    )
-
-
-def _fits_ledger(config: dict[str, Any]) -> bool:
-    try:
-        parse(records.Rule, {"name": "config", "parameters": config})
-    except Refusal:
-        return False
-    return True
+    if cause := why_unpublishable(config):
+        advice = "Have the ClientApp read any other from context.run_config."
+        problem = f"the training config of round {round_id} does not fit the ledger: {cause}"
+        raise BadSetting("flower.app", f"{problem} {advice}")

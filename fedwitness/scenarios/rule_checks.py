@@ -169,15 +169,28 @@ def _require(entry: PlugIn, check: Callable[[], None], advice: str = "") -> None
         raise BadSetting("", f"{entry.name} cannot run: {found}.{advice}")
 
 
+def why_unpublishable(parameters: dict[str, Any]) -> str:
+    """Say why these parameters cannot go on the ledger, and what can. Returns "" if they can."""
+
+    def fit(some: dict[str, Any]) -> bool:
+        try:
+            return bool(parse(records.Rule, {"name": "any", "parameters": some}))
+        except Refusal:
+            return False
+
+    if fit(parameters):
+        return ""
+    unfit = (f"{name!r} is {value!r:.60}" for name, value in parameters.items() if not fit({name: value}))
+    return (
+        f"{next(unfit, f'it has {len(parameters)} values')}. It may have 32 values with names of up to 63 characters: "
+        "numbers up to 1e15, texts of up to 256 characters, or lists of up to 64 of those."
+    )
+
+
 def _check_declarable(kind: Kind, entry: PlugIn) -> None:
     declared = declaration(kind, entry)
     try:
-        for name, value in declared["parameters"].items():
-            parse(records.Rule, {"name": "alone", "parameters": {name: value}})
-    except Refusal:
-        allowed = f"a number within ±{records.MAX_NUMBER:.0e}, a short text, or a short list of those"
-        raise BadSetting(name, f"it goes on the ledger, so give {allowed}; not {value!r:.60}") from None
-    try:
         parse(records.Rule, declared)
     except Refusal as refusal:
-        raise BadSetting("", f"it cannot go on the ledger: {refusal}") from None
+        cause = why_unpublishable(declared["parameters"]) or refusal
+        raise BadSetting("", f"it does not fit the ledger: {cause}") from None

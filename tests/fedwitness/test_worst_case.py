@@ -138,7 +138,7 @@ def test_an_attack_that_needs_torch_is_left_out_for_another_learner():
         ({"rule": "medain"}, "RULE medain: .* Did you mean 'median'"),
         ({"rule": "median+nnm"}, "name the defences first"),
         ({"rule": "{name: krum, kept: 2}"}, "kept: unknown key"),
-        ({"rule": "{name: signguard, longest: 1e30}"}, "longest: it goes on the ledger, so give a number within"),
+        ({"rule": "{name: signguard, longest: 1e30}"}, "does not fit the ledger: 'longest' is 1e.30"),
         ({"rule": "bulyan"}, "RULE bulyan: bulyan cannot run: it needs at least 11"),
         ({"against": ["bulyan"]}, "--against bulyan: bulyan cannot run"),
         ({"attacks": ["ipn"]}, "--attack ipn: no attack is named"),

@@ -137,7 +137,7 @@ class History:
         answers = [self.answers[node] for node in included]
         total = sum(answer["num_samples"] for answer in answers)
         result = {}
-        for name, like in self.weights[self.opening["sha256"]].items():
+        for name, like in self.weights[answers[0]["sha256"]].items():
             exact = np.vectorize(lambda value: Fraction(float(value)), otypes=[object])
             mean = sum(exact(self.weights[a["sha256"]][name]) * a["num_samples"] for a in answers) / total
             mean = np.asarray(mean, np.float64)

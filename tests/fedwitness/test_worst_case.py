@@ -128,8 +128,9 @@ def test_under_masks_the_colluders_stay_in_with_partial_knowledge():
 
 def test_an_attack_that_needs_torch_is_left_out_for_another_learner():
     study = plan(scenario=TINY | {"model": f"{ROOT}/examples/my_learner.py:Softmax"}, against=["none"]).study
-    assert ("a3fl", "it needs a PyTorch module as the model") in [(one.attack, one.reason) for one in study.left_out]
-    assert "backdoor" in study.measuring and "a3fl" not in study.measuring
+    for_torch = [one.attack for one in study.left_out if one.reason == "it needs a PyTorch module as the model"]
+    assert for_torch == ["evasive-poison", "a3fl", "constrain-and-scale", "evasive-backdoor"]
+    assert study.measuring == ["backdoor", "dba", "neurotoxin", "blended", "edge-case", "backdoor+scale(factor=5)"]
 
 
 @pytest.mark.parametrize(
